@@ -1,0 +1,14 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+os.environ["TILELANG_CACHE_DIR"] = tempfile.mkdtemp(prefix="tile-test-cache-")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))

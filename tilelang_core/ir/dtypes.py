@@ -1,0 +1,92 @@
+"""Scalar types. A dtype in the IR is its name, such as "bfloat16"; there are no vector types."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3", "float8_e8m0fnu")
+
+_BITS = {
+    "bool": 8,
+    **{f"{sign}int{width}": width for sign in ("", "u") for width in (4, 8, 16, 32, 64)},
+    **{f"float{width}": width for width in (16, 32, 64)},
+    "bfloat16": 16,
+    **dict.fromkeys(FLOAT8, 8),
+    "float4_e2m1fn": 4,
+}
+NAMES = tuple(_BITS)
+
+
+def bits(dtype: str) -> int:
+    """The width of one element in memory. Four-bit elements lie two to a byte, the first in the low half."""
+    return _BITS[dtype]
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_integer(dtype: str) -> bool:
+    return "int" in dtype
+
+
+def is_unsigned(dtype: str) -> bool:
+    return dtype.startswith("uint")
+
+
+def to_numpy(dtype: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+def limits(dtype: str) -> tuple[Any, Any]:
+    """The least and the greatest finite value."""
+    if dtype == "bool":
+        return 0, 1
+    if is_float(dtype):
+        info = ml_dtypes.finfo(to_numpy(dtype))
+        return float(info.min), float(info.max)
+    width = bits(dtype)
+    return (0, 2**width - 1) if is_unsigned(dtype) else (-(2 ** (width - 1)), 2 ** (width - 1) - 1)
+
+
+def wrap(value: int, dtype: str) -> int:
+    """`value` modulo the range of an integer type."""
+    low, high = limits(dtype)
+    return (value - low) % (high - low + 1) + low
+
+
+def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
+    """What a cast gives on every target.
+
+    Floats round to nearest even, through float32 when the result is narrower. float8_e4m3fn and float4_e2m1fn
+    saturate; the other types overflow to infinity, or to NaN if they have none. Floats become integers by
+    truncation, and integers wrap.
+    """
+    array = np.asarray(values)
+    if array.dtype.name == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        if array.dtype.name in ("int4", "uint4"):
+            array = array.astype(np.int8)
+        if is_float(dtype) and bits(dtype) < 32:
+            array = array.astype(np.float32)
+            if dtype in ("float8_e4m3fn", "float4_e2m1fn"):
+                array = np.clip(array, *limits(dtype))
+        elif is_integer(dtype) and is_float(array.dtype.name):
+            array = array.astype(np.float64).astype(np.uint64 if dtype == "uint64" else np.int64)
+        return np.asarray(array).astype(to_numpy(dtype))
+
+
+def identity(combiner: str, dtype: str) -> int | float:
+    """The value that leaves others unchanged under "sum", "max", "min", "bitand", "bitor" or "bitxor"."""
+    if combiner == "bitand":
+        return wrap(-1, dtype)
+    if combiner not in ("max", "min"):
+        return 0
+    has_infinity = is_float(dtype) and (bits(dtype) >= 16 or dtype == "float8_e5m2")
+    low, high = (-math.inf, math.inf) if has_infinity else limits(dtype)
+    return low if combiner == "max" else high

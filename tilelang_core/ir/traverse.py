@@ -1,0 +1,150 @@
+"""Searching and rewriting the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tvm_ffi
+
+from . import build
+from . import nodes as n
+from .nodes import Expr, Stmt, Var
+from .registry import Op, op_of
+from .structure import Kernel
+
+
+def find(root: Any, kinds: type | tuple[type, ...]) -> list[Any]:
+    """Every node of these classes in a node or a list of nodes, inner ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append), order="post")
+    return found
+
+
+def calls(root: Any, *wanted: Op) -> list[n.Call]:
+    return [call for call in find(root, n.Call) if op_of(call) in wanted]
+
+
+def variables(root: Any) -> set[Var]:
+    """The variables and buffers that occur."""
+    return set(find(root, Var))
+
+
+def replace(root: Any, kinds: type | tuple[type, ...], rule: Callable[[Any], Any]) -> Any:
+    """Apply `rule` to every node of these classes, inner ones first. It returns the node or its replacement."""
+    return tvm_ffi.structural_map(root, (kinds, rule))
+
+
+def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
+    """Replace variables by values of the same dtype, or buffers by buffers."""
+    return replace(root, Var, lambda name: values.get(name, name)) if values else root
+
+
+def blocks_of(stmt: Stmt) -> list[Stmt]:
+    """The statements directly inside a statement."""
+    kind = type(stmt)
+    if kind is n.SeqStmt:
+        return list(stmt.seq)
+    if kind is n.IfThenElse:
+        return [stmt.then_case] if stmt.else_case is None else [stmt.then_case, stmt.else_case]
+    return [stmt.body] if kind in (n.For, n.While, n.AttrStmt) else []
+
+
+def walk(body: build.Body) -> Iterator[Stmt]:
+    """Every statement in program order, outer ones first."""
+    pending = build.statements(body)[::-1]
+    while pending:
+        stmt = pending.pop()
+        if type(stmt) is not n.SeqStmt:
+            yield stmt
+        pending.extend(reversed(blocks_of(stmt)))
+
+
+def map_blocks(stmt: Stmt, rule: Callable[[Stmt], build.Body]) -> Stmt:
+    """A statement with `rule` applied to each statement directly inside it, at that statement's span."""
+
+    def apply(child: Stmt) -> Stmt:
+        token = build.current_span.set(child.span)
+        try:
+            result = rule(child)
+            return result if isinstance(result, Stmt) else build.seq(result)
+        finally:
+            build.current_span.reset(token)
+
+    old = blocks_of(stmt)
+    new = [apply(child) for child in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return stmt
+    kind, span = type(stmt), stmt.span
+    if kind is n.SeqStmt:
+        with build.at(span):
+            return build.seq(new)
+    if kind is n.IfThenElse:
+        return n.IfThenElse(stmt.condition, new[0], new[1] if build.statements(new[1:]) else None, span)
+    if kind is n.For:
+        return n.For(stmt.loop_var, stmt.min, stmt.extent, stmt.kind, new[0], None, stmt.annotations, None, span)
+    if kind is n.While:
+        return n.While(stmt.condition, new[0], span)
+    return n.AttrStmt(stmt.node, stmt.attr_key, stmt.value, new[0], span)
+
+
+def rewrite(body: build.Body, rule: Callable[[Stmt], build.Body]) -> Stmt:
+    """Apply `rule` to statements, outer ones first. Where it returns None, go on inside; `[]` removes a statement."""
+
+    def visit(stmt: Stmt) -> build.Body:
+        result = None if type(stmt) is n.SeqStmt else rule(stmt)
+        return map_blocks(stmt, visit) if result is None else result
+
+    root = build.seq(body)
+    with build.at(root.span):
+        return build.seq(visit(root))
+
+
+def map_exprs(stmt: Stmt, rule: Callable[[Any], Any]) -> Stmt:
+    """A statement with `rule` applied to its own expressions, but not to the statements inside it."""
+    kind, span = type(stmt), stmt.span
+    if kind is n.Store:
+        return n.Store(stmt.buffer, rule(stmt.value), [rule(index) for index in stmt.indices], span)
+    if kind is n.Bind:
+        return n.Bind(stmt.var, rule(stmt.value), span)
+    if kind is n.Evaluate:
+        return n.Evaluate(rule(stmt.value), span)
+    if kind is n.IfThenElse:
+        return n.IfThenElse(rule(stmt.condition), stmt.then_case, stmt.else_case, span)
+    if kind is n.While:
+        return n.While(rule(stmt.condition), stmt.body, span)
+    if kind is n.For:
+        extent = build.cast(rule(stmt.extent), n.dtype_of(stmt.loop_var))
+        return n.For(stmt.loop_var, stmt.min, extent, stmt.kind, stmt.body, None, stmt.annotations, None, span)
+    return stmt
+
+
+def own_exprs(stmt: Stmt) -> list[Expr]:
+    """The expressions that `map_exprs` visits."""
+    kind = type(stmt)
+    if kind is n.Store:
+        return [stmt.value, *stmt.indices]
+    if kind in (n.Bind, n.Evaluate):
+        return [stmt.value]
+    if kind in (n.IfThenElse, n.While):
+        return [stmt.condition]
+    return [stmt.extent] if kind is n.For else []
+
+
+def kernels(func: n.PrimFunc) -> list[Kernel]:
+    def search(stmt: Stmt) -> list[Kernel]:
+        kernel = Kernel.of(stmt)
+        return [kernel] if kernel else [found for child in blocks_of(stmt) for found in search(child)]
+
+    return search(func.body)
+
+
+def symbols(func: n.PrimFunc) -> list[Var]:
+    """The run-time sizes: variables that the function uses but neither takes nor defines, in order of appearance."""
+    defined = set(func.params)
+    defined.update(stmt.var if type(stmt) is n.Bind else stmt.loop_var for stmt in find(func.body, (n.Bind, n.For)))
+    for kernel in kernels(func):
+        defined.update((*kernel.blocks, kernel.thread))
+    used = dict.fromkeys(find([*func.params, func.body], Var))
+    sizes = find([[name.ty.shape, name.ty.strides] for name in used if n.is_buffer(name)], Var)
+    return [name for name in dict.fromkeys([*sizes, *used]) if name not in defined and not n.is_buffer(name)]

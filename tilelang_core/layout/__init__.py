@@ -1,0 +1,1 @@
+"""Layouts: which thread, register or shared-memory offset holds each element of a tile."""

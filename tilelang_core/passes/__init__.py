@@ -1,0 +1,1 @@
+"""The compiler's passes, one a file. Private: users see them through `kernel.trace`."""
