@@ -1,0 +1,35 @@
+"""A small library of kernels, written in the language as a user would write them.
+
+Each factory takes sizes and tiles and returns a compiled kernel. The default tiles suit an H100; `CATALOGUE` has
+tiles for smaller GPUs, with inputs, a reference and a tolerance for every kernel.
+
+The benchmarks also load this package on upstream TileLang. So it takes nothing from `tilelang_core` but the names that
+upstream has too, and its modules import each other relatively.
+"""
+
+from ._attention import attention, attention_backward, mla_decode
+from ._catalogue import CATALOGUE
+from ._entry import Entry
+from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
+from ._quantized import per_token_cast, w4a16_gemv
+from ._rows import add, cumsum, rms_norm, softmax, topk_routing
+
+__all__ = [
+    "CATALOGUE",
+    "Entry",
+    "add",
+    "attention",
+    "attention_backward",
+    "block_sparse_gemm",
+    "conv2d",
+    "cumsum",
+    "gemm",
+    "grouped_gemm",
+    "mla_decode",
+    "per_token_cast",
+    "rms_norm",
+    "softmax",
+    "split_k_gemm",
+    "topk_routing",
+    "w4a16_gemv",
+]

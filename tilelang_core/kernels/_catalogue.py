@@ -1,0 +1,283 @@
+"""The library's kernels by name, each with sizes, inputs, a reference and an error bound."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+
+import torch
+
+from . import _references as references
+from ._attention import attention, attention_backward, mla_decode
+from ._entry import Draw, Entry
+from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
+from ._quantized import per_token_cast, w4a16_gemv
+from ._rows import add, cumsum, rms_norm, softmax, topk_routing
+
+_FLOAT32 = 2.0**-24
+#: A few dozen float32 operations, an approximate exponential of an argument up to about 20 among them.
+_SHORT_CHAIN = 64 * _FLOAT32
+
+
+def _sum_error(terms: int) -> float:
+    return (terms + 16) * _FLOAT32
+
+
+def _product_error(o: SimpleNamespace) -> float:
+    # Hopper's FP8 tensor cores keep 14 bits of the accumulator, and cut off the rest after every 32 terms.
+    return _sum_error(o.K) + (math.ceil(o.K / 32 + 8) * 2.0**-13 if "float8" in o.dtype else 0)
+
+
+def _attention_error(o: SimpleNamespace) -> float:
+    # The weights are rounded to the operands' dtype before their product. Each error is at most half an epsilon and
+    # they add in quadrature, which leaves this bound some ten standard deviations away.
+    return 3 * torch.finfo(getattr(torch, o.dtype)).eps
+
+
+def _matrix(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    return [draw.normal(o.dtype, o.M, o.N)]
+
+
+def _operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    B_shape = (o.N, o.K) if getattr(o, "transpose_B", True) else (o.K, o.N)
+    return [draw.normal(o.dtype, o.M, o.K), draw.normal(o.dtype, *B_shape)]
+
+
+def _grouped_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    offsets = draw.integers(0, o.M + 1, o.groups + 1).sort().values
+    offsets[0], offsets[-1] = 0, o.M
+    return [draw.normal(o.dtype, o.M, o.K), draw.normal(o.dtype, o.groups, o.N, o.K), offsets]
+
+
+def _sparse_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    """Half of each row of blocks is kept, so that the work is known in advance."""
+    order = draw.normal("float32", math.ceil(o.N / 128), math.ceil(o.K / 128)).argsort(-1)
+    return [*_operands(o, draw), order % 2 == 0]
+
+
+def _images(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    return [
+        draw.normal(o.dtype, o.batch, o.height, o.width, o.channels),
+        draw.normal(o.dtype, o.window, o.window, o.channels, o.filters),
+    ]
+
+
+def _queries_keys_values(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    return [draw.normal(o.dtype, o.batch, o.heads, o.length, o.dim) for _ in range(3)]
+
+
+def _forward_pass(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    Q, K, V = _queries_keys_values(o, draw)
+    out, log_sum_exp = references.attention(Q, K, V, causal=o.causal)
+    return [Q, K, V, out.to(Q.dtype), log_sum_exp.float(), draw.normal(o.dtype, *Q.shape)]
+
+
+def _latent_cache(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    return [draw.normal(o.dtype, o.batch, rows, dim) for rows in (o.heads, o.length) for dim in (o.dim, o.rope_dim)]
+
+
+def _packed_weights(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    packed = draw.integers(-(2**31), 2**31, o.N, o.K // 8)
+    return [draw.normal(o.dtype, o.K), packed, draw.normal(o.dtype, o.N, o.K // o.group)]
+
+
+def _product_flops(o: SimpleNamespace) -> float:
+    return 2 * o.M * o.N * o.K
+
+
+def _attention_flops(o: SimpleNamespace) -> float:
+    return (2 if o.causal else 4) * o.batch * o.heads * o.length**2 * o.dim
+
+
+def _convolution_flops(o: SimpleNamespace) -> float:
+    reach = o.dilation * (o.window - 1) + 1
+    pixels = math.prod((side + 2 * o.padding - reach) // o.stride + 1 for side in (o.height, o.width))
+    return 2 * o.batch * pixels * o.window**2 * o.channels * o.filters
+
+
+_ROWS = {"M": 32768, "N": 8192}
+_CUBE = {"M": 4096, "N": 4096, "K": 4096}
+_COMPACT_PRODUCT = {"block_M": 128, "block_N": 128, "block_K": 32, "stages": 2}
+
+
+def _row_entries() -> list[Entry]:
+    return [
+        Entry(
+            "add",
+            add,
+            references.add,
+            {"M": 6, "N": 600},
+            {"M": 8192, "N": 8192},
+            lambda o, draw: _matrix(o, draw) + _matrix(o, draw),
+            lambda o: _FLOAT32,
+        ),
+        Entry("softmax", softmax, references.softmax, {"M": 3, "N": 1000}, _ROWS, _matrix, lambda o: _SHORT_CHAIN),
+        Entry(
+            "rms_norm",
+            rms_norm,
+            references.rms_norm,
+            {"M": 3, "N": 1000},
+            _ROWS,
+            lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)],
+            lambda o: _SHORT_CHAIN,
+        ),
+        Entry(
+            "cumsum",
+            cumsum,
+            references.cumsum,
+            {"M": 6, "N": 700},
+            {"M": 8192, "N": 8192},
+            _matrix,
+            lambda o: _sum_error(o.N),
+        ),
+        Entry(
+            "topk_routing",
+            topk_routing,
+            references.topk_routing,
+            {"tokens": 20, "experts": 60, "k": 3},
+            {"tokens": 65536, "experts": 256, "k": 8},
+            # Logits that came from a bfloat16 product have ties.
+            lambda o, draw: [draw.normal("bfloat16", o.tokens, o.experts).float()],
+            lambda o: _SHORT_CHAIN,
+        ),
+        Entry(
+            "per_token_cast",
+            per_token_cast,
+            references.per_token_cast,
+            {"M": 40, "N": 208, "out_dtype": "float8_e4m3fn"},
+            {"M": 16384, "N": 7168, "out_dtype": "float8_e4m3fn"},
+            _matrix,
+            lambda o: 8 * _FLOAT32,
+        ),
+        Entry(
+            "w4a16_gemv",
+            w4a16_gemv,
+            references.w4a16_gemv,
+            {"N": 12, "K": 1152},
+            {"N": 8192, "K": 8192},
+            _packed_weights,
+            lambda o: _sum_error(o.K),
+        ),
+    ]
+
+
+def _product_entries() -> list[Entry]:
+    small = {"M": 136, "N": 120, "K": 272}
+    fp8 = {"dtype": "float8_e4m3fn", "block_K": 128}
+    rating = (_product_error, _product_flops, _COMPACT_PRODUCT)
+    return [
+        Entry("gemm", gemm, references.gemm, small, _CUBE, _operands, *rating),
+        Entry(
+            "gemm_kn",
+            gemm,
+            references.gemm,
+            {**small, "transpose_B": False},
+            {**_CUBE, "transpose_B": False},
+            _operands,
+            *rating,
+        ),
+        Entry(
+            "fp8_gemm",
+            gemm,
+            references.gemm,
+            {"M": 72, "N": 120, "K": 144, **fp8},
+            {"M": 8192, "N": 8192, "K": 8192, **fp8},
+            _operands,
+            _product_error,
+            _product_flops,
+            {**_COMPACT_PRODUCT, "block_K": 64},
+        ),
+        Entry(
+            "split_k_gemm",
+            split_k_gemm,
+            references.gemm,
+            {"M": 40, "N": 72, "K": 200, "splits": 2},
+            {"M": 512, "N": 1024, "K": 32768},
+            _operands,
+            *rating,
+        ),
+        Entry(
+            "grouped_gemm",
+            grouped_gemm,
+            references.grouped_gemm,
+            {"M": 150, "N": 72, "K": 72, "groups": 3},
+            {"M": 16384, "N": 4096, "K": 4096, "groups": 8},
+            _grouped_operands,
+            *rating,
+        ),
+        Entry(
+            "block_sparse_gemm",
+            block_sparse_gemm,
+            references.block_sparse_gemm,
+            {"M": 72, "N": 136, "K": 400},
+            {"M": 4096, "N": 4096, "K": 8192},
+            _sparse_operands,
+            _product_error,
+            lambda o: _product_flops(o) / 2,
+            _COMPACT_PRODUCT,
+        ),
+        Entry(
+            "conv2d",
+            conv2d,
+            references.conv2d,
+            {"batch": 2, "height": 9, "width": 11, "channels": 16, "filters": 24, "stride": 2},
+            {"batch": 64, "height": 56, "width": 56, "channels": 128, "filters": 128},
+            _images,
+            lambda o: _sum_error(o.window**2 * o.channels),
+            _convolution_flops,
+            _COMPACT_PRODUCT,
+        ),
+    ]
+
+
+def _attention_entries(suffix: str, causal: bool) -> list[Entry]:
+    small = {"batch": 1, "heads": 1, "length": 168, "dim": 64, "causal": causal}
+    large = {"batch": 4, "heads": 32, "length": 4096, "dim": 128, "causal": causal}
+    return [
+        Entry(
+            f"attention{suffix}",
+            attention,
+            references.attention,
+            small,
+            large,
+            _queries_keys_values,
+            _attention_error,
+            _attention_flops,
+            {"block_M": 64, "block_N": 32, "threads": 128},
+        ),
+        Entry(
+            f"attention_backward{suffix}",
+            attention_backward,
+            references.attention_backward,
+            small,
+            large,
+            _forward_pass,
+            _attention_error,
+            lambda o: 2.5 * _attention_flops(o),
+            {"block_M": 32, "block_N": 64, "stages": 1, "threads": 256},
+        ),
+    ]
+
+
+_MLA_DECODE = Entry(
+    "mla_decode",
+    mla_decode,
+    references.mla_decode,
+    {"batch": 1, "heads": 16, "length": 150, "dim": 128},
+    {"batch": 128, "heads": 128, "length": 4096},
+    _latent_cache,
+    _attention_error,
+    lambda o: 2 * o.batch * o.heads * o.length * (2 * o.dim + o.rope_dim),
+    {"block_H": 16, "block_N": 32, "stages": 1, "threads": 128},
+)
+
+CATALOGUE: dict[str, Entry] = {
+    entry.name: entry
+    for entry in (
+        *_row_entries(),
+        *_product_entries(),
+        *_attention_entries("", causal=False),
+        *_attention_entries("_causal", causal=True),
+        _MLA_DECODE,
+    )
+}

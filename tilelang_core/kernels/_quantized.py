@@ -1,0 +1,115 @@
+"""Kernels that make or use narrow numbers with a scale for each group."""
+
+from typing import Any
+
+import tilelang_core as tilelang
+import tilelang_core.language as T
+
+#: The bits of the float32 2**23, whose mantissa counts in ones.
+_TWO_TO_23 = 0x4B000000
+FLOAT8_LIMITS = {"float8_e4m3fn": 448.0, "float8_e4m3fnuz": 240.0, "float8_e5m2": 57344.0, "float8_e5m2fnuz": 57344.0}
+
+
+def _weight(word: Any, place: Any) -> Any:
+    """Nibble `place` of a word, less 8, as an exact float32.
+
+    Converting an integer is slow. Masking the nibble into the mantissa of 2**23, where it lies, takes one logical
+    operation, and one multiply-add then removes the power of two and the nibble's position.
+    """
+    shift = place % 4 * 4
+    half = (word >> (place // 4 * 16)) | _TWO_TO_23
+    unit = 1.0 / T.cast(1 << shift, "float32")
+    return T.reinterpret(half & (_TWO_TO_23 | (15 << shift)), "float32") * unit - (2.0**23 * unit + 8.0)
+
+
+@tilelang.jit(out_idx=-1)
+def w4a16_gemv(
+    N: int, K: int, group: int = 128, dtype: str = "bfloat16", rows: int = 8, threads: int = 128
+) -> T.PrimFunc:
+    """Y = W @ X for 4-bit weights: W[n, k] is (nibble k % 8 of Packed[n, k // 8] - 8) * Scales[n, k // group].
+
+    A thread takes 32 neighbours along K from each of `rows` rows. That keeps `rows` 16-byte loads in flight, and the
+    rows share the work of loading and widening X.
+    """
+    if group % 32 or K % group:
+        raise ValueError(f"group must be a multiple of 32 that divides K, but it is {group} and K is {K}")
+
+    @T.prim_func
+    def w4a16_gemv(
+        X: T.Tensor((K,), dtype),
+        Packed: T.Tensor((N, K // 8), "int32"),
+        Scales: T.Tensor((N, K // group), dtype),
+        Y: T.Tensor((N,), dtype),
+    ) -> None:
+        with T.Kernel(T.ceildiv(N, rows), threads=threads) as bx:
+            tx = T.get_thread_binding()
+            words = T.alloc_local((rows, 4), "int32")
+            scales = T.alloc_local((rows,), dtype)
+            x = T.alloc_local((4, 8), dtype)
+            dot = T.alloc_local((rows,), "float32")
+            acc = T.alloc_local((rows,), "float32")
+            exchanged = T.alloc_shared((rows, threads), "float32")
+            partial = T.alloc_fragment((rows, threads), "float32")
+            total = T.alloc_fragment((rows,), "float32")
+
+            for r in T.unroll(rows):
+                acc[r] = 0.0
+            for step in T.serial(T.ceildiv(K, threads * 32)):
+                chunk = step * threads + tx
+                for r in T.unroll(rows):
+                    for w in T.vectorized(4):
+                        words[r, w] = Packed[bx * rows + r, chunk * 4 + w]
+                    scales[r] = Scales[bx * rows + r, chunk // (group // 32)]
+                    dot[r] = 0.0
+                for w in T.unroll(4):
+                    for place in T.vectorized(8):
+                        x[w, place] = X[chunk * 32 + w * 8 + place]
+                for w in T.unroll(4):
+                    for place in T.unroll(8):
+                        for r in T.unroll(rows):
+                            dot[r] += _weight(words[r, w], place) * T.cast(x[w, place], "float32")
+                for r in T.unroll(rows):
+                    acc[r] += dot[r] * T.cast(scales[r], "float32")
+
+            for r in T.unroll(rows):
+                exchanged[r, tx] = acc[r]
+            T.copy(exchanged, partial)
+            T.reduce_sum(partial, total, dim=1)
+            T.copy(total, Y[bx * rows])
+
+    return w4a16_gemv
+
+
+@tilelang.jit(out_idx=[-2, -1])
+def per_token_cast(
+    M: int,
+    N: int,
+    group: int = 128,
+    dtype: str = "bfloat16",
+    out_dtype: str = "float8_e4m3fn",
+    block_M: int = 32,
+    threads: int = 128,
+) -> T.PrimFunc:
+    """X as FP8 values Y and Scales, one for each `group` neighbours in a row, so that Y * Scales is about X."""
+    limit = FLOAT8_LIMITS[out_dtype]
+    groups = tilelang.cdiv(N, group)
+
+    @T.prim_func
+    def per_token_cast(
+        X: T.Tensor((M, N), dtype), Y: T.Tensor((M, N), out_dtype), Scales: T.Tensor((M, groups), "float32")
+    ) -> None:
+        with T.Kernel(groups, T.ceildiv(M, block_M), threads=threads) as (bx, by):
+            x = T.alloc_fragment((block_M, group), "float32")
+            peak = T.alloc_fragment((block_M,), "float32")
+
+            T.copy(X[by * block_M, bx * group], x)
+            T.reduce_absmax(x, peak, dim=1)
+            for i in T.Parallel(block_M):
+                peak[i] = T.max(peak[i], 1e-4)
+            for i, j in T.Parallel(block_M, group):
+                x[i, j] *= limit / peak[i]
+            T.copy(x, Y[by * block_M, bx * group])
+            for i in T.Parallel(block_M):
+                Scales[by * block_M + i, bx] = peak[i] / limit
+
+    return per_token_cast
