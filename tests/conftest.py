@@ -5,6 +5,7 @@ import pytest
 import torch
 
 os.environ["TILELANG_CACHE_DIR"] = tempfile.mkdtemp(prefix="tile-test-cache-")
+os.environ["TILELANG_VERIFY"] = "1"
 
 
 def pytest_collection_modifyitems(items):

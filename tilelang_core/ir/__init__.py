@@ -5,10 +5,26 @@ Only this package (and the CPU target's call into LLVM) imports TVM.
 
 # ruff: noqa: F403
 from . import dtypes, ops
+from .affine import Index
+from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
 from .build import *
+from .effects import (
+    ATOMICS,
+    PRIVATE,
+    Access,
+    Divergence,
+    Storage,
+    accesses,
+    defined_in,
+    has_jump,
+    is_branch,
+    is_collective,
+)
 from .nodes import *
 from .numeric import apply_binary, tabulate
+from .ops import if_then_else
 from .printer import Listing, listing, show
 from .registry import Kind, Op, args, op_of
 from .structure import MULTIPROCESSORS, Kernel, ParallelLoop, ThreadGroup
 from .traverse import *
+from .verify import verify

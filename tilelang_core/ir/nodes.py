@@ -24,8 +24,7 @@ import math
 from typing import Any
 
 import tvm_ffi
-from tvm.ir import Call, Expr, Span, Var
-from tvm.ir import TensorLoad as Load
+from tvm.ir import Expr, Span, Var
 from tvm.ir import TensorRegion as Region
 from tvm.tirx import (
     EQ,
@@ -37,41 +36,25 @@ from tvm.tirx import (
     Add,
     AllocBuffer,
     And,
-    AttrStmt,
-    Bind,
     BitwiseAnd,
-    BitwiseNot,
     BitwiseOr,
     BitwiseXor,
-    Break,
     BufferType,
-    Cast,
-    Continue,
     Div,
     Evaluate,
-    FloatImm,
     FloorDiv,
     FloorMod,
     For,
-    ForKind,
-    IfThenElse,
     IntImm,
     LShift,
     Max,
     Min,
     Mod,
     Mul,
-    Not,
     Or,
-    PrimFunc,
     RShift,
-    Select,
-    SeqStmt,
-    Stmt,
     Sub,
-    While,
 )
-from tvm.tirx import BufferStore as Store
 
 from . import dtypes
 

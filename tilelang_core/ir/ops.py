@@ -4,6 +4,7 @@ A combiner is "sum", "max", "min", "bitand", "bitor" or "bitxor". An `order` is 
 "acq_rel", relaxed when absent. An attribute that is absent is false.
 """
 
+from . import build, nodes
 from .registry import Kind, define
 
 PURE, THREAD, SYNC, TILE, DECLARATION = Kind.PURE, Kind.THREAD, Kind.SYNC, Kind.TILE, Kind.DECLARATION
@@ -11,6 +12,15 @@ PURE, THREAD, SYNC, TILE, DECLARATION = Kind.PURE, Kind.THREAD, Kind.SYNC, Kind.
 # Values
 
 IF_THEN_ELSE = define("if_then_else", PURE, "condition a b", "Evaluates only the chosen arm.")
+
+
+def if_then_else(condition: nodes.Expr, a: nodes.Expr, b: build.Value) -> nodes.Expr:
+    """The operation, or one arm if the condition is constant."""
+    dtype, known = nodes.dtype_of(a), nodes.as_int(condition)
+    b = build.expr(b, dtype)
+    return IF_THEN_ELSE(condition, a, b, dtype=dtype) if known is None else a if known else b
+
+
 REINTERPRET = define("reinterpret", PURE, "value", "The same bits as another dtype of that width.")
 WARP_SIZE = define("warp_size", PURE, "", "The lanes in a warp; a constant once the target is known.")
 CLUSTER_RANK = define("cluster_rank", PURE, "", "This block's number within its cluster.")

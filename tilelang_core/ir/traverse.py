@@ -148,3 +148,23 @@ def symbols(func: n.PrimFunc) -> list[Var]:
     used = dict.fromkeys(find([*func.params, func.body], Var))
     sizes = find([[name.ty.shape, name.ty.strides] for name in used if n.is_buffer(name)], Var)
     return [name for name in dict.fromkeys([*sizes, *used]) if name not in defined and not n.is_buffer(name)]
+
+
+def map_operands(node: Any, rule: Callable[[Any], Any]) -> Any:
+    """An expression with `rule` applied to its direct operands. Constants fold."""
+    kind = type(node)
+    if kind in n.BINARY:
+        return build.binary(kind, rule(node.a), rule(node.b))
+    if kind is n.Load:
+        return build.load(node.source, [rule(index) for index in node.indices])
+    if kind is n.Cast:
+        return build.cast(rule(node.value), n.dtype_of(node))
+    if kind is n.Call:
+        return n.Call(node.op, [rule(operand) for operand in node.args], node.attrs, ret_ty=node.ty)
+    if kind is n.Region:
+        return build.region(node.source, *([rule(each) for each in axes] for axes in (n.starts(node), n.extents(node))))
+    if kind is n.Select:
+        return build.select(rule(node.condition), rule(node.true_value), rule(node.false_value))
+    if kind is n.Not:
+        return build.negate(rule(node.a))
+    return n.BitwiseNot(rule(node.a)) if kind is n.BitwiseNot else node

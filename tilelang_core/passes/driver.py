@@ -1,9 +1,10 @@
-"""Runs a list of passes, and traces, times and verifies each."""
+"""Runs a list of passes, and traces and times each. With TILELANG_VERIFY set, as in the tests, it verifies each."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +93,10 @@ class Compilation:
     #: "serial", "roles": [{"name", "first", "count"}], "buffers": [{"name", "stages", "bytes", "lineno", "full",
     #: "empty", "readers": [lineno]}]}. "full" and "empty" name the barriers, or are None.
     pipelines: list[dict[str, Any]] = field(default_factory=list)
+    sizes: list[ir.Var] = field(default_factory=list)  #: The run-time sizes.
+    own_buffers: set[str] = field(default_factory=set)  #: The buffers that passes added.
     _names: set[str] = field(default_factory=set)
+    _addressed: set[str] = field(default_factory=set)
 
     @property
     def func(self) -> ir.PrimFunc:
@@ -101,6 +105,34 @@ class Compilation:
 
     def has(self, feature: str) -> bool:
         return feature in self.target.features
+
+    def facts(self) -> ir.Facts:
+        """What is known at the start of the function."""
+        wanted = multiples(self.trace[0].func)
+        usual = {name: size for name, size in wanted.items() if name not in self.variant.ragged}
+        return ir.Facts(self.sizes, usual)
+
+    def is_aligned(self, buffer: ir.Buffer) -> bool:
+        """Whether a buffer that owns its memory starts on a multiple of 16 bytes."""
+        return buffer.name not in self.variant.misaligned and buffer.name not in self._addressed
+
+    def scratch(self, stem: str, shape: Sequence[Any], dtype: str, scope: str) -> ir.Buffer:
+        """A new buffer of the compiler's own."""
+        buffer = ir.buffer(self.fresh(stem), shape, dtype, scope)
+        self.own_buffers.add(buffer.name)
+        return buffer
+
+    def clone(self, body: ir.Body, values: Mapping[ir.Var, ir.Expr] | None = None) -> ir.Stmt:
+        """A copy of some statements with variables and buffers of its own, and `values` put in for others."""
+        body, renamed = ir.seq(body), dict(values or {})
+        for old in ir.defined_in(body):
+            if not ir.is_buffer(old):
+                renamed[old] = ir.var(old.name, ir.dtype_of(old))
+                continue
+            renamed[old] = ir.Var(self.fresh(old.name), ir.substitute(old.ty, renamed), old.span)
+            if old.name in self.own_buffers:
+                self.own_buffers.add(renamed[old].name)
+        return ir.substitute(body, renamed)
 
     def remark(self, message: str, where: ir.Span | None = None) -> None:
         remark = Remark(*ir.location(where if where is not None else ir.current_span.get()), message)
@@ -121,19 +153,19 @@ class Compilation:
 Pass = Callable[[ir.PrimFunc, Compilation], ir.PrimFunc]
 
 
-def kernel_pass(rule: Callable[[ir.Kernel, Compilation], Any]) -> Pass:
-    """Make a pass from a function of one kernel. It returns the new kernel, or its new body."""
+def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> Pass:
+    """Make a pass from a function of one kernel and the facts inside it. It returns the new kernel or its body."""
 
     @functools.wraps(rule)
     def run(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
-        def visit(stmt: ir.Stmt) -> ir.Stmt | None:
+        def visit(stmt: ir.Stmt, facts: ir.Facts) -> ir.Stmt | None:
             kernel = ir.Kernel.of(stmt)
             if kernel is None:
                 return None
-            result = rule(kernel, compilation)
+            result = rule(kernel, facts.in_kernel(kernel), compilation)
             return (result if isinstance(result, ir.Kernel) else dataclasses.replace(kernel, body=result)).stmt()
 
-        return ir.with_body(func, ir.rewrite(func.body, visit))
+        return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
 
     return run
 
@@ -141,6 +173,8 @@ def kernel_pass(rule: Callable[[ir.Kernel, Compilation], Any]) -> Pass:
 def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilation) -> Compilation:
     """Fill in `compilation`. Its trace starts with the step "trace", the program as it was written."""
     compilation._names.update(name.name for name in ir.variables([*func.params, func.body]))
+    compilation._addressed.update(call.args[0].name for call in ir.calls(func.body, ir.ops.FROM_ADDRESS))
+    compilation.sizes = ir.symbols(func)
     compilation.trace.append(Step("trace", "The program as your Python built it.", 0.0, func))
     for run in passes:
         start = time.perf_counter()
@@ -150,6 +184,8 @@ def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilati
         except TileError as error:
             error.trace = compilation.trace
             raise
+        if os.environ.get("TILELANG_VERIFY"):
+            ir.verify(func, compilation.sizes, run.__name__)
         summary = (run.__doc__ or "").strip().splitlines()[0]
         compilation.trace.append(Step(run.__name__, summary, time.perf_counter() - start, func))
     return compilation

@@ -1,0 +1,164 @@
+"""What statements read and write, and what differs between threads.
+
+Pipelining, the placement of waits and barriers, and the reuse of shared memory all start from here.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from . import build, ops, traverse
+from . import nodes as n
+from .registry import Kind, Op, op_of
+from .structure import Kernel, ParallelLoop, ThreadGroup
+
+ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
+PRIVATE = ("local", "var")
+
+
+class Access(NamedTuple):
+    buffer: n.Buffer
+    reads: bool
+    writes: bool
+    starts: list[n.Expr]
+    extents: list[n.Expr] | None  #: None for the load or store of one element.
+    call: n.Call | None
+
+    @property
+    def scope(self) -> str:
+        return n.scope_of(self.buffer)
+
+    @property
+    def op(self) -> Op | None:
+        return op_of(self.call)
+
+
+def accesses(root: Any) -> list[Access]:
+    """Every access in a node or list of nodes, in the order of evaluation."""
+    found = []
+    for node in traverse.find(root, (n.Load, n.Store, n.Call)):
+        if type(node) is n.Load:
+            found.append(Access(node.source, True, False, list(node.indices), None, None))
+        elif type(node) is n.Store:
+            found.append(Access(node.buffer, False, True, list(node.indices), None, None))
+        elif op := op_of(node):
+            for position, operand in enumerate(node.args):
+                if type(operand) is n.Region and (effect := op.effect(position)):
+                    box = n.starts(operand), n.extents(operand)
+                    found.append(Access(operand.source, "r" in effect, "w" in effect, *box, node))
+    return found
+
+
+class Storage:
+    """Sees through views, to the buffers that own the memory."""
+
+    def __init__(self, root: Any) -> None:
+        self.bases: dict[n.Buffer, n.Buffer] = {}
+        for call in traverse.calls(root, ops.VIEW):
+            view, base = call.args
+            self.bases[view] = self.of(base)
+
+    def of(self, buffer: n.Buffer) -> n.Buffer:
+        return self.bases.get(buffer, buffer)
+
+    def is_viewed(self, buffer: n.Buffer) -> bool:
+        return buffer in self.bases or buffer in self.bases.values()
+
+    def read(self, root: Any) -> set[n.Buffer]:
+        return {self.of(access.buffer) for access in accesses(root) if access.reads}
+
+    def written(self, root: Any) -> set[n.Buffer]:
+        return {self.of(access.buffer) for access in accesses(root) if access.writes}
+
+    def touched(self, root: Any) -> set[n.Buffer]:
+        return {self.of(access.buffer) for access in accesses(root)}
+
+
+def is_collective(stmt: n.Stmt) -> bool:
+    """Whether the threads of the group share this statement's work."""
+    if type(stmt) is n.For:
+        return bool(stmt.kind == n.ForKind.PARALLEL)
+    op = op_of(stmt)
+    if op is None or op.kind is not Kind.TILE:
+        return False
+    return not any(type(arg) is n.Region and n.scope_of(arg.source) in PRIVATE for arg in stmt.value.args)
+
+
+def has_jump(body: build.Body) -> bool:
+    """Whether control can leave these statements other than at their end."""
+
+    def escapes(stmt: n.Stmt) -> bool:
+        if type(stmt) in (n.Break, n.Continue):
+            return True
+        return type(stmt) not in (n.For, n.While) and any(map(escapes, traverse.blocks_of(stmt)))
+
+    stmts = build.statements(body)
+    return any(map(escapes, stmts)) or bool(traverse.calls(stmts, ops.THREAD_RETURN))
+
+
+def defined_in(root: Any) -> list[n.Var]:
+    """The variables and buffers that statements introduce."""
+    names = []
+    for node in traverse.find(root, (n.Bind, n.For, n.AllocBuffer, n.Call)):
+        if type(node) is not n.Call:
+            names.append(node.var if type(node) is n.Bind else node.loop_var if type(node) is n.For else node.buffer)
+        elif op_of(node) in (ops.VIEW, ops.FROM_ADDRESS):
+            names.append(node.args[0])
+    return names
+
+
+class Divergence:
+    """The variables and private buffers of a kernel whose values may differ between the threads that see them."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.varying: set[n.Var] = {kernel.thread}
+        self._storage = Storage(kernel.body)
+        known = 0
+        while known != len(self.varying):
+            known = len(self.varying)
+            self._visit(build.seq(kernel.body), False)
+
+    def varies(self, root: Any) -> bool:
+        for node in traverse.find(root, (n.Var, n.Call)):
+            if self._storage.of(node) in self.varying if type(node) is n.Var else op_of(node) in _PER_THREAD:
+                return True
+        return False
+
+    def splits(self, stmt: n.Stmt) -> bool:
+        """Whether threads may take different paths at this branch or loop."""
+        if self.varies(traverse.own_exprs(stmt)):
+            return True
+        return type(stmt) in (n.For, n.While) and self._leaves_unevenly(stmt.body, False)
+
+    def _leaves_unevenly(self, stmt: n.Stmt, uneven: bool) -> bool:
+        if type(stmt) in (n.Break, n.Continue, n.For, n.While):
+            return uneven and type(stmt) in (n.Break, n.Continue)
+        uneven = uneven or type(stmt) is n.AttrStmt or (type(stmt) is n.IfThenElse and self.varies(stmt.condition))
+        return any(self._leaves_unevenly(child, uneven) for child in traverse.blocks_of(stmt))
+
+    def _visit(self, stmt: n.Stmt, uneven: bool) -> None:
+        kind = type(stmt)
+        if kind is n.Bind and self.varies(stmt.value):
+            self.varying.add(stmt.var)
+        if kind in (n.Store, n.Evaluate, n.Bind):
+            for access in accesses(stmt):
+                if access.writes and access.scope in PRIVATE and (uneven or self.varies(stmt)):
+                    self.varying.add(self._storage.of(access.buffer))
+            return
+        if loop := ParallelLoop.of(stmt):
+            self.varying.update(loop.indices)
+            uneven = True
+        elif kind is not n.SeqStmt and (self.splits(stmt) or is_branch(ThreadGroup.of(stmt))):
+            uneven = True
+        for child in traverse.blocks_of(stmt):
+            self._visit(child, uneven)
+
+
+def is_branch(group: ThreadGroup | None) -> bool:
+    """Whether a group is a branch on the thread index, rather than a role with its own control flow."""
+    return group is not None and not any(
+        is_collective(stmt) or op_of(stmt) is ops.MBARRIER_WAIT for stmt in traverse.walk(group.body)
+    )
+
+
+_PER_THREAD = (*ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.ACTIVE_MASK, ops.WARP_REDUCE, ops.CALL_EXTERN)
