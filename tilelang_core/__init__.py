@@ -1,1 +1,68 @@
-"""A compiler and runtime for the TileLang language."""
+"""A compiler and runtime for the TileLang language.
+
+Names load on first use, so that running a compiled kernel never imports the compiler or TVM.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import types
+from typing import Any
+
+__version__ = "0.1.0"
+
+#: The public names, by the module that defines them.
+_PUBLIC = {
+    "._alias": ("alias",),
+    ".errors": ("TileError",),
+    ".env": ("set_log_level",),
+    ".layout": ("Fragment", "Layout"),
+    ".math": ("cdiv", "next_power_of_2"),
+    ".runtime.cache": ("clear_cache", "disable_cache", "enable_cache", "is_cache_enabled"),
+    ".runtime.devices": ("device_info",),
+    ".runtime.executable": ("Executable",),
+    ".runtime.jit": ("JITImpl", "jit", "lower", "par_compile"),
+    ".runtime.kernel": ("JITKernel", "compile"),
+    ".runtime.lowering": ("warm_up",),
+    ".runtime.options": ("PassConfigKey", "register_cuda_postproc_callback", "register_hip_postproc_callback"),
+    ".runtime.plan": ("Program",),
+    ".runtime.profiler": ("Profiler",),
+    ".runtime.scope": ("default_target", "observe"),
+    ".runtime.supply": ("TensorSupplyType",),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    elif name == "DataType":
+        value = importlib.import_module(".language", __name__).dtype
+    elif name == "tvm":
+        value = importlib.import_module("tvm")
+    elif name.isidentifier() and not name.startswith("_") and _is_submodule(name):
+        value = importlib.import_module(f".{name}", __name__)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def _is_submodule(name: str) -> bool:
+    return importlib.import_module("importlib.util").find_spec(f".{name}", __name__) is not None
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+class _Package(types.ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`jit` is both a function and a module: importing the module must not replace the function."""
+        if not (name in _HOMES and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,1 @@
+"""The search behind recommended tiles, which we do not have."""

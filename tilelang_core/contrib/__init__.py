@@ -1,0 +1,1 @@
+"""Queries about toolchains, under the module paths that scripts know."""

@@ -1,0 +1,21 @@
+"""The compute capability of a target. Nothing here runs nvcc."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..runtime.targets import resolve
+
+__all__ = ["get_target_compute_version", "parse_compute_version"]
+
+
+def get_target_compute_version(target: Any = None) -> str:
+    """Such as "9.0". If the target is not an NVIDIA GPU, that of the target "cuda"."""
+    arch = resolve(target).arch
+    digits = (arch if arch.startswith("sm_") else resolve("cuda").arch).removeprefix("sm_").rstrip("a")
+    return f"{digits[:-1]}.{digits[-1]}"
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    major, minor = compute_version.split(".")[:2]
+    return int(major), int(minor)

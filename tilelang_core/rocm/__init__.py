@@ -1,0 +1,1 @@
+"""Helpers for AMD GPUs, under the module paths that scripts know."""

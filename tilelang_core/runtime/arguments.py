@@ -1,0 +1,44 @@
+"""The arguments of a device function, in the form that CUDA's and HIP's launches take."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+
+from . import elements
+from .plan import Launch
+
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+
+
+class ArgumentBlock(threading.local):
+    """Memory for the values, and the array of pointers to them that a launch is given.
+
+    Each thread has its own, since the driver reads it while other Python threads run. `state` is `(memory, offset,
+    pointers)`: fill it by `pack_into(memory, offset, *values)`, then pass the address `pointers`.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        layout, offsets = _layout(launch)
+        size = struct.calcsize(layout)
+        memory = ctypes.create_string_buffer(size + _MAP_ALIGNMENT)
+        start = -ctypes.addressof(memory) % _MAP_ALIGNMENT
+        addresses = [ctypes.addressof(memory) + start + offset for offset in offsets]
+        self._pointers = (ctypes.c_void_p * (len(addresses) + 1))(*addresses)
+        self.state = memoryview(memory).cast("B"), start, ctypes.addressof(self._pointers)
+
+
+def _layout(launch: Launch) -> tuple[str, list[int]]:
+    layout, offsets = "<", []
+    for _, kind, dtype in launch.arguments:
+        layout += f"{-struct.calcsize(layout) % (_MAP_ALIGNMENT if kind == 'tensor_map' else 8)}x"
+        offsets.append(struct.calcsize(layout))
+        layout += {"buffer": "Q", "tensor_map": f"{_MAP_BYTES}s"}.get(kind) or elements.struct_format(dtype)
+    return layout, offsets
+
+
+def packer(launch: Launch) -> Callable[..., None]:
+    """The `pack_into` for a launch's `ArgumentBlock`."""
+    return struct.Struct(_layout(launch)[0]).pack_into

@@ -1,0 +1,165 @@
+"""Runs compiled kernels: chooses the device and the variant for a call, and keeps a fast path for the next one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import binding, codegen, devices
+from .binding import Bound
+from .blame import at_caller, entry_point
+from .devices import Device, Launcher, Module
+from .plan import Launch, Plan, Program, Signature, Traits
+
+#: Each kind of call adds a launcher to a chain, which starts afresh when it is this long.
+_LONGEST_CHAIN = 8
+
+
+class Dispatcher:
+    """The launching half of a kernel. `program_for` gives the variant for some traits, built for a device."""
+
+    def __init__(
+        self, signature: Signature, kind: str, arch: str, program_for: Callable[[Traits, Device], Program]
+    ) -> None:
+        self.signature, self.kind, self.arch, self._program_for = signature, kind, arch, program_for
+        #: Does a whole call, given the tuple of its arguments.
+        self.call: codegen.Call = self._call_checked
+        self._hosts: dict[tuple[Traits, Device], Callable[..., None]] = {}
+        self._chained: set[Any] = set()
+        self._lock = threading.RLock()
+
+    def bind(self, args: Sequence[Any], device_type: str | None = None) -> Bound:
+        """Check a call. Without a `device_type` its tensors may be on any one device."""
+        accepted = binding.accept(self.signature, args)
+        if device_type is None:
+            tensors = [value for value in accepted.values() if isinstance(value, torch.Tensor)]
+            usual = devices.torch_type(self.kind) if devices.is_present(self.kind) else "cpu"
+            device_type = tensors[0].device.type if tensors else usual
+        where = binding.device_of(accepted, device_type, "this call")
+        return binding.complete(self.signature, accepted, where or torch.device(device_type))
+
+    def device(self, bound: Mapping[str, Any]) -> Device:
+        if not devices.is_present(self.kind):
+            raise at_caller(
+                f"{self.signature.name} was compiled for {self.arch}, and torch finds no such GPU here",
+                fix='use kernel.simulate(...) on CPU tensors, or compile with target="cpu"',
+            )
+        purpose = f"a kernel for {'cpu' if self.kind == 'cpu' else self.arch}"
+        return devices.device_for(self.kind, binding.device_of(bound, devices.torch_type(self.kind), purpose))
+
+    def traits(self, bound: Mapping[str, Any]) -> Traits:
+        return self.relevant(binding.traits_of(self.signature, bound))
+
+    def relevant(self, traits: Traits) -> Traits:
+        return Traits(wide=traits.wide) if self.kind == "cpu" else traits
+
+    def runner(self, bound: Mapping[str, Any]) -> Callable[[], None]:
+        """A function that launches a bound call, with no further checks."""
+        host = self._host(self.traits(bound), self.device(bound))
+        run = functools.partial(host, *(binding.address(bound[name]) for name in self.signature.names))
+        vars(run)["tensors"] = list(bound.values())  # The addresses are good only while these live.
+        return run
+
+    def _host(self, traits: Traits, device: Device) -> Callable[..., None]:
+        with self._lock:
+            if (traits, device) not in self._hosts:
+                program = self._program_for(traits, device)
+                host = codegen.host_function(self.signature, program.plan, device, device.load(program))
+                self._hosts[traits, device] = host
+            return self._hosts[traits, device]
+
+    def _call_checked(self, args: Sequence[Any]) -> Any:
+        accepted = binding.accept(self.signature, args)
+        device = self.device(accepted)
+        bound = binding.complete(self.signature, accepted, device.torch_device)
+        traits = binding.traits_of(self.signature, bound)
+        host = self._host(self.relevant(traits), device)
+        host(*(binding.address(bound[name]) for name in self.signature.names))
+        self._chain(bound, traits, device, host)
+        return binding.result(self.signature, bound)
+
+    def _chain(self, bound: Bound, traits: Traits, device: Device, host: Callable[..., None]) -> None:
+        forms = [getattr(bound[param.name], "dtype", type(bound[param.name])) for param in self.signature.inputs]
+        key = (traits, device, *forms)
+        with self._lock:
+            if key in self._chained:
+                return
+            if len(self._chained) == _LONGEST_CHAIN:
+                self.call, self._chained = self._call_checked, set()
+            self.call = codegen.call_function(self.signature, bound, traits, device, host, self.call)
+            self._chained.add(key)
+
+
+class Executable:
+    """Runs a `Program`. For a GPU it needs neither the compiler nor TVM."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._dispatcher = Dispatcher(program.signature, program.kind, program.arch, self._program_for)
+
+    def _program_for(self, traits: Traits, device: Device) -> Program:
+        program, name = self.program, self.program.signature.name
+        if program.kind != "cpu" and not devices.runs_binary(device.arch, program.arch):
+            raise at_caller(f"{name} was built for {program.arch}, but the GPU is {device.arch}", "compile it again")
+        if not program.traits.covers(traits):
+            raise at_caller(
+                f"this build of {name} cannot take these arguments, since {traits}",
+                fix="build the program from arguments like these: kernel.program(kernel.bind(...))",
+            )
+        return program
+
+    @entry_point
+    def __call__(self, *args: Any) -> Any:
+        return self._dispatcher.call(args)
+
+    @entry_point
+    def bind(self, *args: Any) -> Bound:
+        return self._dispatcher.bind(args)
+
+    @entry_point
+    def run(self, bound: Mapping[str, Any]) -> None:
+        self._dispatcher.runner(bound)()
+
+
+class LaunchShape(NamedTuple):
+    """One launch that a call would make."""
+
+    name: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    cluster: tuple[int, ...]
+
+
+class Rehearsal(Device, Module):
+    """A device that only notes what is launched."""
+
+    torch_device = torch.device("meta")
+
+    def __init__(self, kind: str, multiprocessors: int) -> None:
+        self.multiprocessors = multiprocessors
+        self.grid_limits = (devices.CpuDevice if kind == "cpu" else Device).grid_limits
+        self.launches: list[LaunchShape] = []
+
+    def load(self, program: Program) -> Module:
+        return self
+
+    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
+        return lambda *measures: b""
+
+    def launcher(self, launch: Launch) -> Launcher:
+        details = launch.threads, launch.shared_bytes, tuple(launch.cluster)
+        return lambda x, y, z, *values: self.launches.append(LaunchShape(launch.symbol, (x, y, z), *details))
+
+
+def rehearse(
+    signature: Signature, plan: Plan, kind: str, bound: Mapping[str, Any], multiprocessors: int
+) -> list[LaunchShape]:
+    """The launches of a bound call, with no device."""
+    device = Rehearsal(kind, multiprocessors)
+    codegen.host_function(signature, plan, device, device)(*(binding.address(bound[name]) for name in signature.names))
+    return device.launches

@@ -1,0 +1,218 @@
+"""`tilelang.jit`, and compiling several kernels at once."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import functools
+import inspect
+import os
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import TileError
+from ..language.source import KernelSource
+from . import options
+from .blame import at_caller, entry_point, shortened
+from .kernel import JITKernel, compile_func
+from .scope import DEFAULT_TARGET, OBSERVER, announce, observe
+
+_KERNELS_KEPT = 256
+# `os.environ.get` takes a tenth of a launch to say that a name is not set.
+_ENVIRONMENT: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
+_TARGET_VARIABLE = getattr(os.environ, "encodekey", str)("TILELANG_TARGET")
+
+
+class JITImpl:
+    """A function under `@tilelang.jit`.
+
+    If it returns a `T.prim_func`, a call gives the `JITKernel`. Otherwise it is the kernel, and a call runs it. Either
+    way a kernel is kept for each set of compile-time values, until something else that the function reads changes.
+    """
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        out_idx: int | Sequence[int] | None = None,
+        target: Any = None,
+        pass_configs: Mapping[Any, Any] | None = None,
+        compile_flags: str | Sequence[str] | None = None,
+    ) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self.func, self.out_idx, self.target = func, out_idx, target
+        self.pass_configs, self.compile_flags = pass_configs, compile_flags
+        self._source = KernelSource(func)
+        self._is_lazy: bool | None = None
+        self._kernels: dict[Any, JITKernel] = {}
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<jit function {getattr(self, '__name__', '')}{self.signature}>"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return self._source.signature  # type: ignore[no-any-return]
+
+    def with_options(self, **changes: Any) -> JITImpl:
+        """The same function with another `out_idx`, `target`, `pass_configs` or `compile_flags`."""
+        names = ("out_idx", "target", "pass_configs", "compile_flags")
+        changed = JITImpl(self.func, **{**{name: getattr(self, name) for name in names}, **changes})
+        changed._source = self._source  # It may hold names from the frames around the definition.
+        return changed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            kernel, arguments = self._find(args, kwargs)
+            if OBSERVER.get() is not None:
+                announce(kernel)
+                return kernel if self._is_lazy else kernel(*arguments)
+            return kernel if self._is_lazy else kernel._dispatcher.call(arguments)
+        except TileError as error:
+            shortened(error)
+            raise
+
+    @entry_point
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments, without running it. Sizes given by keyword can stand in for tensors."""
+        return announce(self._find(args, kwargs)[0])
+
+    @entry_point
+    def get_tir(self, *args: Any, **kwargs: Any) -> Any:
+        """The traced `T.prim_func` for these arguments."""
+        self.is_lazy(*args, **kwargs)
+        return self._source.trace(args, kwargs)
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    @entry_point
+    def is_lazy(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether a call gives a kernel, as opposed to running one. The first call decides."""
+        if self._is_lazy is None:
+            self._is_lazy = bool(self._source.is_lazy(args, kwargs))
+        return self._is_lazy
+
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+    ) -> list[Any]:
+        """The kernel for each dict of keywords or tuple of arguments, with the binaries built in parallel."""
+        calls = [((), config) if isinstance(config, Mapping) else (tuple(config), {}) for config in configs]
+        builders = [functools.partial(self.compile, *args, **kwargs) for args, kwargs in calls]
+        return _build_all(builders, num_workers, ignore_error)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, Sequence[Any]]:
+        if self._is_lazy is None:
+            self.is_lazy(*args, **kwargs)
+        values, arguments = self._source.split(args, kwargs)
+        key = values, DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks
+        return self._kernels.get(key) or self._make(key, args, kwargs), arguments
+
+    def _make(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+        with observe(None):
+            traced = self._source.trace(args, kwargs)
+        kernel = copy.copy(compile_func(traced, self.out_idx, self.target, self.pass_configs, self.compile_flags))
+        kernel.config = self._config(kernel, args, kwargs)
+        with self._lock:
+            kernel = self._kernels.setdefault(key, kernel)
+            if len(self._kernels) > _KERNELS_KEPT:
+                del self._kernels[next(iter(self._kernels))]
+        return kernel
+
+    def _config(self, kernel: JITKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The compile-time values of a call."""
+        parameters = self.signature.parameters
+        values = {name: value for name, value in kwargs.items() if name not in parameters}
+        with contextlib.suppress(TypeError):
+            bound = self.signature.bind_partial(*args, **{name: kwargs[name] for name in kwargs if name in parameters})
+            bound.apply_defaults()
+            values = {**bound.arguments, **values}
+        run_time = set() if self._is_lazy else {param.name for param in kernel.params}
+        return {
+            name: value
+            for name, value in values.items()
+            if name not in run_time and not isinstance(value, torch.Tensor | np.ndarray)
+        }
+
+
+@entry_point
+def jit(
+    func: Any = None,
+    *,
+    out_idx: int | Sequence[int] | None = None,
+    target: Any = None,
+    target_host: Any = None,
+    execution_backend: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    debug_root_path: str | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+) -> Any:
+    """Decorate a kernel, or a function that returns a `T.prim_func`. The options are those of `compile`."""
+
+    @entry_point
+    def decorate(function: Any) -> Any:
+        if hasattr(function, "func") and not isinstance(function, functools.partial | JITImpl):  # A prim_func.
+            return announce(compile_func(function, out_idx, target, pass_configs, compile_flags))
+        if not callable(function):
+            raise at_caller(f"jit takes a function, but {function!r:.60} came", "give options by keyword: out_idx=...")
+        return JITImpl(function, out_idx, target, pass_configs, compile_flags)
+
+    return decorate if func is None else decorate(func)
+
+
+def _build_all(builders: Sequence[Callable[[], JITKernel]], workers: int | None, ignore_error: bool) -> list[Any]:
+    """Threads suffice: the device compilers, which take most of the time, run outside Python's lock."""
+
+    def build(builder: Callable[[], JITKernel]) -> JITKernel | None:
+        try:
+            with observe(None):
+                kernel = builder()
+            kernel.binary  # noqa: B018
+            return kernel
+        except TileError as error:
+            if not ignore_error:
+                raise
+            warnings.warn(f"a kernel did not compile: {error}", stacklevel=1)
+            return None
+
+    pool = ThreadPoolExecutor(workers or os.cpu_count(), "tile-compile")
+    try:
+        tasks = [pool.submit(contextvars.copy_context().run, build, builder) for builder in builders]
+        return [kernel and announce(kernel) for kernel in (task.result() for task in tasks)]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@entry_point
+def par_compile(
+    funcs: Iterable[Any],
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: Any = None,
+    target_host: Any = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    num_workers: int | None = None,
+    ignore_error: bool = False,
+) -> list[Any]:
+    """`compile` for several functions, binaries included. With `ignore_error`, one that fails gives None."""
+    builders = [functools.partial(compile_func, func, out_idx, target, pass_configs, compile_flags) for func in funcs]
+    return _build_all(builders, num_workers, ignore_error)
+
+
+@entry_point
+def lower(func: Any, target: Any = "auto", target_host: Any = None, **settings: Any) -> JITKernel:
+    """Compile as far as source: the result has `kernel_source`, `params` and `trace`, and builds no binary."""
+    return compile_func(func, target=target, pass_configs=settings.get("pass_configs"))
