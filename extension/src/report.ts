@@ -69,6 +69,9 @@ export interface Check {
   maxError: number | null;
   rtol: number;
   atol: number;
+  /** The tolerance in words, where `rtol` and `atol` do not tell all of it. */
+  tolerance?: string | null;
+  dtype?: string | null;
   /** The worst element; values are text so that "nan" can travel. */
   worst?: { index: number[]; actual: string; expected: string } | null;
   /**

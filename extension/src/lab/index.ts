@@ -1,0 +1,98 @@
+/** The JupyterLab plugins: the renderer of reports, the IR diff panel and the link to the cell's editor. */
+import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette, WidgetTracker } from '@jupyterlab/apputils';
+import { EditorExtensionRegistry, IEditorExtensionRegistry } from '@jupyterlab/codemirror';
+import { INotebookTracker } from '@jupyterlab/notebook';
+import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
+import { tableRowsIcon } from '@jupyterlab/ui-components';
+import styles from '../../style/index.css?text';
+import labStyles from '../../style/lab.css?text';
+import { MIME_TYPE } from '../report';
+import { editorLink } from './editor';
+import { DiffPanel } from './panel';
+import { plotter } from './plotly';
+import { ReportRenderer } from './renderer';
+
+const OPEN_PANEL = 'tile-workbench:open-panel';
+
+/** Commands that press a key in the panel's view of passes. */
+const PASS_COMMANDS = [
+  { id: 'next-pass', label: 'Next Pass', key: ']' },
+  { id: 'previous-pass', label: 'Previous Pass', key: '[' },
+  { id: 'next-change', label: 'Next Change', key: 'n' },
+  { id: 'previous-change', label: 'Previous Change', key: 'p' },
+  { id: 'toggle-unified', label: 'Switch Between Split and Unified', key: 'u' },
+  { id: 'toggle-whole', label: 'Show or Fold Unchanged Lines', key: 'w' },
+  { id: 'search', label: 'Search the Passes', key: '/' },
+];
+
+const renderer: JupyterFrontEndPlugin<void> = {
+  id: 'tile-workbench:renderer',
+  description: 'Draws the report of a %%tile cell.',
+  autoStart: true,
+  requires: [IRenderMimeRegistry],
+  activate(app: JupyterFrontEnd, registry: IRenderMimeRegistry): void {
+    document.head.append(Object.assign(document.createElement('style'), { textContent: styles + labStyles }));
+    const openPanel = (): void => void app.commands.execute(OPEN_PANEL);
+    // Safe, because nothing in a report is ever read as markup: an untrusted notebook shows its reports too.
+    registry.addFactory({
+      safe: true,
+      mimeTypes: [MIME_TYPE],
+      defaultRank: 0,
+      createRenderer: () => new ReportRenderer({ plot: plotter(registry), openPanel }),
+    });
+  },
+};
+
+const panel: JupyterFrontEndPlugin<void> = {
+  id: 'tile-workbench:panel',
+  description: 'A dockable IR diff that follows the active %%tile cell.',
+  autoStart: true,
+  requires: [IRenderMimeRegistry, INotebookTracker],
+  optional: [ICommandPalette, ILayoutRestorer],
+  activate(
+    app: JupyterFrontEnd,
+    registry: IRenderMimeRegistry,
+    notebooks: INotebookTracker,
+    palette: ICommandPalette | null,
+    restorer: ILayoutRestorer | null,
+  ): void {
+    const tracker = new WidgetTracker<DiffPanel>({ namespace: 'tile-workbench' });
+    const openPanel = (): DiffPanel | undefined => tracker.find(() => true);
+
+    const create = (): DiffPanel => {
+      const widget = new DiffPanel(notebooks, { plot: plotter(registry) });
+      widget.id = 'tile-workbench-panel';
+      Object.assign(widget.title, { label: 'IR Diff', icon: tableRowsIcon, closable: true });
+      void tracker.add(widget);
+      app.shell.add(widget, 'main', { mode: 'split-right', ref: notebooks.currentWidget?.id });
+      return widget;
+    };
+
+    const addCommand = (command: string, label: string, execute: () => void, isEnabled = () => true): void => {
+      app.commands.addCommand(command, { label, execute, isEnabled, describedBy: { args: {} } });
+      palette?.addItem({ command, category: 'Tile Workbench' });
+    };
+    addCommand(OPEN_PANEL, 'Open IR Diff Panel', () => app.shell.activateById((openPanel() ?? create()).id));
+    for (const { id, label, key } of PASS_COMMANDS) {
+      const press = (): void => openPanel()?.press(key);
+      addCommand(`tile-workbench:${id}`, `IR Diff: ${label}`, press, () => Boolean(openPanel()));
+    }
+    void restorer?.restore(tracker, { command: OPEN_PANEL, name: () => 'panel' });
+  },
+};
+
+const editor: JupyterFrontEndPlugin<void> = {
+  id: 'tile-workbench:editor',
+  description: 'Links the lines of a %%tile cell to the IR and the code that came from them.',
+  autoStart: true,
+  requires: [IEditorExtensionRegistry],
+  activate(_: JupyterFrontEnd, extensions: IEditorExtensionRegistry): void {
+    extensions.addExtension({
+      name: 'tile-workbench:link',
+      factory: ({ inline }) => (inline ? EditorExtensionRegistry.createImmutableExtension(editorLink) : null),
+    });
+  },
+};
+
+export default [renderer, panel, editor];

@@ -1,0 +1,119 @@
+/** Works out from a layout's digits where each element lives, as `tilelang_core.layout.algebra` defines it. */
+import type { Digit, Layout, LayoutChoice } from '../report';
+
+const REPLICA = -1;
+export const BANKS = 32;
+const BANK_BITS = 32;
+/** A vector is drawn in rows of this many elements. */
+const VECTOR_ROW = 32;
+
+export type Property = 'thread' | 'warp' | 'lane' | 'register' | 'bank' | 'offset';
+
+/** A tile as a grid. Elements are numbered in row-major order, and leading dimensions are folded into rows. */
+export class Tile {
+  readonly size: number;
+  readonly columns: number;
+  readonly rows: number;
+  readonly shared: boolean;
+  private readonly layout: Layout;
+  private readonly positions: Record<Digit['axis'], Int32Array>;
+
+  constructor(
+    readonly choice: LayoutChoice,
+    readonly warpSize: number,
+  ) {
+    const { shape } = (this.layout = choice.layout);
+    this.size = shape.reduce((product, extent) => product * extent, 1);
+    const extents = shape.filter(extent => extent > 1);
+    this.columns = Math.max(1, extents.length > 1 ? extents[extents.length - 1] : Math.min(this.size, VECTOR_ROW));
+    this.rows = Math.ceil(this.size / this.columns);
+    this.shared = choice.kind === 'shared';
+    this.positions = { thread: this.table('thread'), register: this.table('register'), offset: this.table('offset') };
+  }
+
+  private digits(axis: Digit['axis']): Digit[] {
+    return this.layout.digits.filter(digit => digit.axis === axis);
+  }
+
+  private get replicas(): Digit[] {
+    return this.layout.digits.filter(digit => digit.dim === REPLICA);
+  }
+
+  private table(axis: Digit['axis']): Int32Array {
+    const { shape, swizzle } = this.layout;
+    const table = new Int32Array(this.size);
+    for (const { dim, step, size, stride } of this.digits(axis)) {
+      if (dim === REPLICA) continue;
+      const inner = shape.slice(dim + 1).reduce((product, extent) => product * extent, 1);
+      for (let element = 0; element < this.size; element++) {
+        const index = Math.floor(element / inner) % shape[dim];
+        table[element] += (Math.floor(index / step) % size) * stride;
+      }
+    }
+    if (axis !== 'offset' || !swizzle) return table;
+    const { unit, ways, period } = swizzle;
+    return table.map(offset => {
+      const chunk = Math.floor(offset / unit);
+      const place = chunk % ways;
+      return offset + ((place ^ (Math.floor(chunk / period) % ways)) - place) * unit;
+    });
+  }
+
+  /** How many threads, registers of a thread, or elements of shared memory the layout takes. */
+  extent(axis: Digit['axis']): number {
+    return this.digits(axis).reduce((sum, digit) => sum + (digit.size - 1) * digit.stride, 1);
+  }
+
+  /** The shape that the digits cover, which is larger than the tile's when it is padded. */
+  get covered(): number[] {
+    const { shape, digits } = this.layout;
+    return shape.map((_, dim) => digits.reduce((product, digit) => product * (digit.dim === dim ? digit.size : 1), 1));
+  }
+
+  get copies(): number {
+    return this.replicas.reduce((product, digit) => product * digit.size, 1);
+  }
+
+  get bits(): number {
+    return this.choice.bits ?? BANK_BITS;
+  }
+
+  index(element: number): number[] {
+    const index: number[] = [];
+    for (const extent of [...this.layout.shape].reverse()) {
+      index.unshift(element % extent);
+      element = Math.floor(element / extent);
+    }
+    return index;
+  }
+
+  /** Of a replicated element, this tells of the first thread that holds it. */
+  get(property: Property, element: number): number {
+    switch (property) {
+      case 'warp':
+        return Math.floor(this.positions.thread[element] / this.warpSize);
+      case 'lane':
+        return this.positions.thread[element] % this.warpSize;
+      case 'bank':
+        return Math.floor((this.positions.offset[element] * this.bits) / BANK_BITS) % BANKS;
+      default:
+        return this.positions[property][element];
+    }
+  }
+
+  /** Every thread that holds an element. */
+  holders(element: number): number[] {
+    let threads = [this.get('thread', element)];
+    for (const { size, stride } of this.replicas) {
+      threads = threads.flatMap(thread => Array.from({ length: size }, (_, copy) => thread + copy * stride));
+    }
+    return threads.sort((first, second) => first - second);
+  }
+
+  /** For each element, 1 if it belongs to a thread, or in shared memory if it lies in a bank. */
+  ownedBy(owner: number): Uint8Array {
+    const copy = this.replicas.reduce((sum, { size, stride }) => sum + (Math.floor(owner / stride) % size) * stride, 0);
+    const property = this.shared ? 'bank' : 'thread';
+    return new Uint8Array(this.size).map((_, element) => Number(this.get(property, element) === owner - copy));
+  }
+}

@@ -1,0 +1,103 @@
+/** A kernel's detail, unpacked and indexed for the views. */
+import type { Detail, Failure, Kernel, Line, Note, Packed } from '../report';
+import { fingerprint, type Selection } from './selection';
+
+export interface SourceLine {
+  line: Line;
+  number: number;
+  text: string;
+  file: string;
+  /** The fingerprint of its source. */
+  source: string;
+  inCell: boolean;
+  notes: Note[];
+}
+
+export interface Listing {
+  lines: string[];
+  origins: Line[];
+}
+
+export interface Step {
+  /** Unique, although a pass may run twice. */
+  key: string;
+  name: string;
+  summary: string;
+  seconds: number;
+  changed: boolean;
+  listing: Listing;
+}
+
+export interface Program extends Detail {
+  lines: SourceLine[];
+  steps: Step[];
+}
+
+async function unpack<T extends object>(value: Packed<T>): Promise<T> {
+  if (!('gzip' in value)) return value;
+  const bytes = Uint8Array.from(atob(value.gzip), character => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream('gzip'));
+  return (await new Response(stream).json()) as T;
+}
+
+/** A failure is shown against its lines too, unless the writer already put it there. */
+function withFailure(notes: Note[], failure: Failure | null | undefined): Note[] {
+  const [line, ...otherLines] = failure?.lines ?? [];
+  if (!failure || !line || notes.some(note => note.kind === 'finding' && note.line === line)) return notes;
+  return [{ kind: 'finding', line, otherLines, message: failure.message }, ...notes];
+}
+
+function sourceLines(detail: Detail, notes: Note[]): SourceLine[] {
+  const lines: SourceLine[] = [];
+  for (const { name, first, text, cell } of detail.sources) {
+    const common = { file: name, source: fingerprint(text), inCell: Boolean(cell) };
+    text.split('\n').forEach((text, index) => {
+      lines.push({ ...common, line: lines.length + 1, number: first + index, text, notes: [] });
+    });
+  }
+  for (const note of notes) {
+    for (const line of new Set([note.line, ...(note.otherLines ?? [])])) lines[line - 1]?.notes.push(note);
+  }
+  return lines;
+}
+
+function steps(detail: Detail): Step[] {
+  const runs = new Map<string, number>();
+  let listing: Listing = { lines: [], origins: [] };
+  return detail.passes.map(({ name, summary, seconds, lines, origins }) => {
+    const run = (runs.get(name) ?? 0) + 1;
+    runs.set(name, run);
+    if (lines) listing = { lines: lines.map(index => detail.irLines[index]), origins: origins ?? [] };
+    return { key: run > 1 ? `${name} (${run})` : name, name, summary, seconds, changed: Boolean(lines), listing };
+  });
+}
+
+export async function loadProgram(kernel: Kernel): Promise<Program> {
+  const detail = await unpack(kernel.detail);
+  const notes = withFailure(detail.notes, kernel.error);
+  return { ...detail, notes, lines: sourceLines(detail, notes), steps: steps(detail) };
+}
+
+/** The line of this program that is selected, or 0. */
+export function selectedLine(program: Program, selected: Selection | null): Line {
+  const found = selected && program.lines.find(at => at.number === selected.number && at.source === selected.source);
+  return found?.line ?? 0;
+}
+
+/** "line 12", with the file if it is not the cell. */
+export function describeLine(program: Program, line: Line): string {
+  const at = program.lines[line - 1];
+  if (!at) return '';
+  return at.inCell ? `line ${at.number}` : `${at.file.split('/').pop()}:${at.number}`;
+}
+
+/** The step with a key. Without one: the last if the compile failed there, else the first that changed anything. */
+export function findStep(steps: Step[], key: string | null, failed: boolean): number {
+  const named = steps.findIndex(step => step.key === key);
+  if (named >= 0) return named;
+  if (failed) return steps.map(step => step.changed).lastIndexOf(true);
+  return Math.max(
+    0,
+    steps.findIndex((step, index) => index > 0 && step.changed),
+  );
+}

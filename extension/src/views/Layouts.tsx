@@ -1,0 +1,267 @@
+import type { VNode } from 'preact';
+import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
+import { palette } from '../model/colours';
+import { bytes, clamp, classes, plural, range } from '../model/format';
+import { BANKS, Tile, type Property } from '../model/layout';
+import type { LayoutChoice } from '../report';
+import { handleKey, reveal, useScene } from './context';
+import { Grid } from './Grid';
+import { Choice, Facts, Quote } from './parts';
+
+const LIST_WIDTH = 760;
+const MOST_ZOOM = 32;
+/** The side of the magnified square around the hovered element. */
+const LOUPE = 8;
+
+const GROUPS = { fragment: 'Fragments', shared: 'Shared tiles', loop: 'Parallel loops' };
+const THREAD_PROPERTIES: Property[] = ['thread', 'warp', 'lane', 'register'];
+const SHARED_PROPERTIES: Property[] = ['bank', 'offset'];
+
+const shapeOf = (choice: LayoutChoice): string => choice.layout.shape.join('×') || 'scalar';
+
+function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: LayoutChoice }): VNode {
+  const { view, line } = useScene();
+  const box = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => reveal(box.current, box.current?.querySelector('[aria-selected=true]')), [current]);
+  const move = (by: number) => () =>
+    view.update({ layout: choices[clamp(choices.indexOf(current) + by, 0, choices.length - 1)].name });
+  return (
+    <div class="tw-side">
+      <div
+        class="tw-list"
+        role="listbox"
+        aria-label="Layouts"
+        tabIndex={0}
+        ref={box}
+        onKeyDown={event => handleKey(event, { ArrowDown: move(1), ArrowUp: move(-1) })}
+      >
+        {choices.map((choice, index) => [
+          choices[index - 1]?.kind !== choice.kind && <div class="tw-group">{GROUPS[choice.kind]}</div>,
+          <div
+            role="option"
+            aria-selected={choice === current}
+            class={classes('tw-item', line && choice.line === line && 'tw-lit')}
+            title={choice.name}
+            onClick={() => view.update({ layout: choice.name })}
+          >
+            <span class="tw-name">{choice.name}</span>
+            {Boolean(choice.converts?.length) && <span title="Needs a conversion">⇄</span>}
+            <span class="tw-faint">{shapeOf(choice)}</span>
+          </div>,
+        ])}
+      </div>
+    </div>
+  );
+}
+
+/** Who holds an element, in words. */
+function Owner({ tile, element }: { tile: Tile; element: number }): VNode {
+  const get = (property: Property): number => tile.get(property, element);
+  const holders = tile.holders(element);
+  const others = holders.slice(1, 4).join(', ') + (holders.length > 4 ? ` and ${holders.length - 4} more` : '');
+  const register = tile.choice.kind === 'loop' ? 'iteration' : 'register';
+  return (
+    <div class="tw-owner" aria-live="polite">
+      <div class="tw-mono">
+        {tile.choice.name}[{tile.index(element).join(', ')}]
+      </div>
+      {tile.shared ? (
+        <div>
+          <b>bank {get('bank')}</b>, offset {get('offset')} (byte {Math.floor((get('offset') * tile.bits) / 8)})
+        </div>
+      ) : (
+        <div>
+          <b>thread {get('thread')}</b> (warp {get('warp')}, lane {get('lane')}), {register} {get('register')}
+          {others && <div class="tw-faint">copies in threads {others}</div>}
+        </div>
+      )}
+    </div>
+  );
+}
+
+/** The elements around one, large enough to read. */
+function Loupe(props: { tile: Tile; property: Property; element: number; owned: Uint8Array | null }): VNode {
+  const { tile, property, element, owned } = props;
+  const { dark } = useScene();
+  const colourOf = useMemo(() => palette(tile, property, dark), [tile, property, dark]);
+  const around = (index: number, count: number): number[] => {
+    const first = index - (index % LOUPE);
+    return range(Math.min(LOUPE, count - first), first);
+  };
+  const cell = (at: number): VNode | false =>
+    at < tile.size && (
+      <td
+        class={classes(at === element && 'tw-cursor', owned?.[at] && 'tw-owned')}
+        style={{ '--tw-fill': `rgb(${colourOf(tile.get(property, at)).join()})` }}
+      >
+        {tile.get(tile.shared ? 'bank' : 'thread', at)}
+        <small>{tile.shared ? tile.get('offset', at) : `r${tile.get('register', at)}`}</small>
+      </td>
+    );
+  const columns = around(element % tile.columns, tile.columns);
+  return (
+    <table class="tw-loupe" title={tile.shared ? 'Bank, above the offset' : 'Thread, above the register'}>
+      {around(Math.floor(element / tile.columns), tile.rows).map(row => (
+        <tr>{columns.map(column => cell(row * tile.columns + column))}</tr>
+      ))}
+    </table>
+  );
+}
+
+function LayoutFacts({ tile }: { tile: Tile }): VNode {
+  const { layout, kind, dtype } = tile.choice;
+  const { swizzle } = layout;
+  const padded = tile.covered.some((extent, dim) => extent > layout.shape[dim]);
+  const each = plural(tile.extent('register'), kind === 'loop' ? 'iteration' : 'element');
+  const copies = tile.copies > 1 ? `, in ${tile.copies} copies` : '';
+  return (
+    <Facts
+      facts={[
+        ['Tile', `${shapeOf(tile.choice)} ${dtype ?? ''}${padded ? `, padded to ${tile.covered.join('×')}` : ''}`],
+        ['Threads', !tile.shared && `${tile.extent('thread')}, ${each} each${copies}`],
+        ['Size', tile.shared && bytes((tile.extent('offset') * tile.bits) / 8)],
+        [
+          'Swizzle',
+          tile.shared && (swizzle ? `XOR of ${swizzle.ways} × ${bytes((swizzle.unit * tile.bits) / 8)}` : 'none'),
+        ],
+      ]}
+    />
+  );
+}
+
+function OwnerInput(props: { tile: Tile; owner: number | null; onChange: (owner: number | null) => void }): VNode {
+  const name = props.tile.shared ? 'Bank' : 'Thread';
+  return (
+    <label title={`Light the elements of one ${name.toLowerCase()}, or click one in the grid`}>
+      {name}{' '}
+      <input
+        type="number"
+        min={0}
+        max={(props.tile.shared ? BANKS : props.tile.extent('thread')) - 1}
+        placeholder="all"
+        value={props.owner ?? ''}
+        onInput={({ currentTarget }) => props.onChange(currentTarget.value === '' ? null : currentTarget.valueAsNumber)}
+      />
+    </label>
+  );
+}
+
+/** One layout, after those that are converted to it. */
+function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false }): VNode {
+  const { program } = useScene();
+  const tiles = useMemo(() => {
+    const sources = program.layouts.filter(other => choice.converts?.includes(other.name));
+    return [...sources, choice].map(each => new Tile(each, program.warpSize));
+  }, [program, choice]);
+  const tile = tiles[tiles.length - 1];
+
+  const [preferred, setPreferred] = useState<Property>('thread');
+  const [owner, setOwner] = useState<number | null>(null);
+  const [zoom, setZoom] = useState(1);
+  const [hover, setHover] = useState<{ tile: Tile; element: number } | null>(null);
+  useLayoutEffect(() => setZoom(1), [tile]);
+  useLayoutEffect(() => setOwner(null), [tile.shared]);
+
+  const propertiesOf = (each: Tile): Property[] => (each.shared ? SHARED_PROPERTIES : THREAD_PROPERTIES);
+  const propertyOf = (each: Tile): Property =>
+    propertiesOf(each).includes(preferred) ? preferred : propertiesOf(each)[0];
+  const owned = useMemo(() => tiles.map(each => (owner === null ? null : each.ownedBy(owner))), [tiles, owner]);
+  const focus = hover && tiles.includes(hover.tile) ? hover : { tile, element: 0 };
+  const follows = (each: Tile): boolean => shapeOf(each.choice) === shapeOf(focus.tile.choice);
+  const pick = (each: Tile, element: number): void => {
+    const picked = each.get(each.shared ? 'bank' : 'thread', element);
+    setOwner(picked === owner ? null : picked);
+  };
+
+  return (
+    <div class="tw-main">
+      <div class="tw-toolbar">
+        {menu}
+        <Choice label="Colour by" options={propertiesOf(tile)} value={propertyOf(tile)} onChange={setPreferred} />
+        <OwnerInput tile={tile} owner={owner} onChange={setOwner} />
+        <span class="tw-grow tw-faint">
+          {owner !== null && plural(owned[tiles.length - 1]?.filter(Boolean).length ?? 0, 'element')}
+        </span>
+        <span class="tw-choice">
+          <button
+            class="tw-button"
+            aria-label="Zoom out"
+            aria-disabled={zoom === 1}
+            onClick={() => setZoom(Math.max(1, zoom / 2))}
+          >
+            −
+          </button>
+          <button class="tw-button" onClick={() => setZoom(1)}>
+            Fit
+          </button>
+          <button class="tw-button" aria-label="Zoom in" onClick={() => setZoom(Math.min(MOST_ZOOM, zoom * 2))}>
+            +
+          </button>
+        </span>
+      </div>
+      <div class="tw-caption tw-cause">
+        <span>{choice.reason.replace(/^./, first => first.toUpperCase())}</span>
+        <Quote line={choice.line} />
+      </div>
+      <div class="tw-explorer">
+        <div class="tw-grids">
+          {tiles.map((each, index) => (
+            <div class="tw-main">
+              {tiles.length > 1 && (
+                <div class="tw-group">
+                  {each === tile ? 'After' : 'Before'}: <span class="tw-mono">{each.choice.name}</span>
+                </div>
+              )}
+              <Grid
+                tile={each}
+                property={propertyOf(each)}
+                owned={owned[index]}
+                zoom={zoom}
+                hovered={focus === hover && follows(each) ? focus.element : null}
+                onHover={element => setHover({ tile: each, element })}
+                onPick={element => pick(each, element)}
+              />
+            </div>
+          ))}
+        </div>
+        <div class="tw-inspector">
+          <Loupe {...focus} property={propertyOf(focus.tile)} owned={owned[tiles.indexOf(focus.tile)]} />
+          <div>
+            {tiles.filter(follows).map(each => (
+              <Owner tile={each} element={focus.element} />
+            ))}
+            <LayoutFacts tile={tile} />
+          </div>
+        </div>
+      </div>
+    </div>
+  );
+}
+
+export function Layouts(): VNode {
+  const { program, state, view, width } = useScene();
+  const choices = useMemo(
+    () => Object.keys(GROUPS).flatMap(kind => program.layouts.filter(choice => choice.kind === kind)),
+    [program],
+  );
+  const current = choices.find(choice => choice.name === state.layout) ?? choices[0];
+  const menu = width < LIST_WIDTH && (
+    <select
+      aria-label="Layout"
+      value={current.name}
+      onChange={event => view.update({ layout: event.currentTarget.value })}
+    >
+      {choices.map(choice => (
+        <option value={choice.name}>
+          {choice.name} ({choice.kind}, {shapeOf(choice)})
+        </option>
+      ))}
+    </select>
+  );
+  return (
+    <div class="tw-view">
+      {!menu && <LayoutList choices={choices} current={current} />}
+      <Explorer choice={current} menu={menu} />
+    </div>
+  );
+}

@@ -1,0 +1,171 @@
+import type { VNode } from 'preact';
+import { distinctHue } from '../model/colours';
+import { bytes, plural, range } from '../model/format';
+import type { Pipeline as PipelineData, PipelineBuffer } from '../report';
+import { useScene } from './context';
+import { Quote } from './parts';
+
+type Role = PipelineData['roles'][number];
+
+const KINDS: Record<PipelineData['kind'], { title: string; how: string }> = {
+  specialized: {
+    title: 'TMA with producer and consumer warps',
+    how: 'The producer fills stages ahead while the consumers compute. Barriers hand each stage over and back.',
+  },
+  tma: {
+    title: 'TMA',
+    how: 'The threads that compute also start the copies for later iterations, and a barrier says when each lands.',
+  },
+  'cp.async': {
+    title: 'Asynchronous copies (cp.async)',
+    how: 'Every thread starts its share of the copies for later iterations, then waits for the oldest.',
+  },
+  registers: {
+    title: 'Prefetch through registers',
+    how: 'The next tiles are loaded into registers during the computation, then stored to shared memory.',
+  },
+  serial: { title: 'Serial loop', how: 'Nothing runs ahead: each iteration loads, then computes.' },
+};
+
+/** The columns of the schedule. */
+const SLOTS = 12;
+const MOST_STAGES_DRAWN = 8;
+
+const stageColour = (stage: number): Record<string, string> => ({ '--tw-hue': String(distinctHue(stage)) });
+
+function Roles({ title, roles }: { title: string; roles: Role[] }): VNode {
+  const { warpSize } = useScene().program;
+  return (
+    <div class="tw-role">
+      <b>{title}</b>
+      {roles.map(({ name, first, count }) => (
+        <div class="tw-faint">
+          {roles.length > 1 && `${name}: `}
+          threads {first}–{first + count - 1} ({plural(Math.ceil(count / warpSize), 'warp')})
+        </div>
+      ))}
+    </div>
+  );
+}
+
+function Flow({ buffer }: { buffer: PipelineBuffer }): VNode {
+  const { name, stages, full, empty } = buffer;
+  return (
+    <>
+      <div class="tw-end">
+        <Quote line={buffer.line} />
+      </div>
+      <div class="tw-arrows">
+        <div class="tw-forward">fills</div>
+        {empty && (
+          <div class="tw-backward" title={`The barrier ${empty} says that a stage may be filled again`}>
+            {empty}
+          </div>
+        )}
+      </div>
+      <div class="tw-ring">
+        <div>
+          <b class="tw-mono">{name}</b>{' '}
+          <span class="tw-faint">
+            {stages} × {bytes(buffer.bytes)}
+          </span>
+        </div>
+        <div class="tw-stages">
+          {range(Math.min(stages, MOST_STAGES_DRAWN)).map(stage => (
+            <span class="tw-stage" style={stageColour(stage)} title={`Stage ${stage}`}>
+              {stage}
+            </span>
+          ))}
+          {stages > MOST_STAGES_DRAWN && '…'}
+        </div>
+      </div>
+      <div class="tw-arrows">
+        <div class="tw-forward" title={full ? `The barrier ${full} says that a stage is filled` : undefined}>
+          {full ?? 'read by'}
+        </div>
+        {empty && <div class="tw-backward">releases</div>}
+      </div>
+      <div class="tw-end">
+        {buffer.readers.map(line => (
+          <Quote line={line} />
+        ))}
+      </div>
+    </>
+  );
+}
+
+/** Which iteration is being loaded and which computed at each moment, when the loads are as far ahead as they can be. */
+function Schedule({ pipeline }: { pipeline: PipelineData }): VNode {
+  const stages = Math.max(1, ...pipeline.buffers.map(buffer => buffer.stages));
+  const lead = pipeline.kind === 'serial' ? 0 : pipeline.kind === 'registers' ? Math.max(1, stages - 1) : stages - 1;
+  const iterationAt = (slot: number, computing: boolean): number =>
+    lead ? slot - (computing ? lead : 0) : slot % 2 === Number(computing) ? Math.floor(slot / 2) : -1;
+  const lane = (name: string, computing: boolean): VNode[] => [
+    <span>{name}</span>,
+    ...range(SLOTS).map(slot => {
+      const iteration = iterationAt(slot, computing);
+      if (iteration < 0) return <span />;
+      const stage = iteration % stages;
+      return (
+        <span class="tw-stage" style={stageColour(stage)} title={`Iteration ${iteration}, in stage ${stage}`}>
+          {iteration}
+        </span>
+      );
+    }),
+  ];
+  return (
+    <>
+      <div class="tw-schedule" style={{ '--tw-slots': String(SLOTS) }}>
+        {lane('Load', false)}
+        {lane('Compute', true)}
+      </div>
+      <div class="tw-faint">
+        Iterations from left to right, coloured by stage.{' '}
+        {lead ? `Loads run up to ${plural(lead, 'iteration')} ahead.` : 'Loads do not overlap the computation.'} This is
+        the order that the program allows, not a measurement.
+      </div>
+    </>
+  );
+}
+
+function Loop({ pipeline }: { pipeline: PipelineData }): VNode {
+  const { title, how } = KINDS[pipeline.kind] ?? { title: pipeline.kind, how: '' };
+  const producers = pipeline.roles.filter(role => role.name.startsWith('producer'));
+  const consumers = pipeline.roles.filter(role => !producers.includes(role));
+  const total = pipeline.buffers.reduce((sum, buffer) => sum + buffer.stages * buffer.bytes, 0);
+  return (
+    <section class="tw-pipeline">
+      <div class="tw-cause">
+        <b>{title}</b>
+        <Quote line={pipeline.line} />
+      </div>
+      <div class="tw-faint">{how}</div>
+      {pipeline.buffers.length > 0 && (
+        <div class="tw-flow">
+          <Roles title={producers.length ? 'Producer' : 'Load'} roles={producers.length ? producers : consumers} />
+          <span />
+          <div class="tw-role">
+            <b>Shared memory</b>
+            <div class="tw-faint">{bytes(total)} in stages</div>
+          </div>
+          <span />
+          <Roles title={producers.length ? 'Consumers' : 'Compute'} roles={consumers} />
+          {pipeline.buffers.map(buffer => (
+            <Flow buffer={buffer} />
+          ))}
+        </div>
+      )}
+      <Schedule pipeline={pipeline} />
+    </section>
+  );
+}
+
+export function Pipeline(): VNode {
+  return (
+    <div class="tw-page">
+      {useScene().program.pipelines.map(pipeline => (
+        <Loop pipeline={pipeline} />
+      ))}
+    </div>
+  );
+}

@@ -1,0 +1,229 @@
+import type { ComponentChildren, VNode } from 'preact';
+import { useErrorBoundary, useLayoutEffect, useRef, useState } from 'preact/hooks';
+import { classes } from '../model/format';
+import { loadProgram, selectedLine, type Program } from '../model/program';
+import { selection } from '../model/selection';
+import type { Tab, View } from '../model/state';
+import { useStore } from '../model/store';
+import { VERSION, type Kernel, type Report as ReportData } from '../report';
+import { Code } from './Code';
+import { handleKey, SceneContext, useDark, useScene, useSize, type Host, type Scene } from './context';
+import { Layouts } from './Layouts';
+import { Quote, Toggle } from './parts';
+import { Passes } from './Passes';
+import { Pipeline } from './Pipeline';
+import { FailureText, Figures, Summary, verdict } from './Summary';
+import { Timing } from './Timing';
+
+interface TabEntry {
+  View: () => VNode;
+  /** Why a program has nothing to show here, if so. */
+  lacks: (program: Program) => string | false;
+}
+
+const TABS: Record<Tab, TabEntry> = {
+  Summary: { View: Summary, lacks: () => false },
+  Passes: { View: Passes, lacks: program => !program.steps.length && 'No pass ran.' },
+  Layouts: {
+    View: Layouts,
+    lacks: program => !program.layouts.length && 'No layouts were chosen. They belong to kernels compiled for a GPU.',
+  },
+  Code: { View: Code, lacks: program => !program.code.length && 'No code was generated.' },
+  Pipeline: {
+    View: Pipeline,
+    lacks: program => !program.pipelines.length && 'No loop was pipelined. That takes T.Pipelined and a GPU target.',
+  },
+  Timing: {
+    View: Timing,
+    lacks: program =>
+      !program.charts.length && program.history.length < 2 && 'Nothing was timed. Only a run on a device is.',
+  },
+};
+const TAB_NAMES = Object.keys(TABS) as Tab[];
+
+function Tabs(): VNode {
+  const { program, state, view, host } = useScene();
+  const list = useRef<HTMLDivElement>(null);
+  const move = (by: number) => () => {
+    const index = (TAB_NAMES.indexOf(state.tab) + by + TAB_NAMES.length) % TAB_NAMES.length;
+    view.update({ tab: TAB_NAMES[index] });
+    (list.current?.children[index] as HTMLElement).focus();
+  };
+  // After a click the view's own keys should work at once.
+  const enter = (tab: Tab): void => {
+    view.update({ tab });
+    const root = list.current?.closest('.tw-root');
+    requestAnimationFrame(() => root?.querySelector<HTMLElement>('.tw-view')?.focus({ preventScroll: true }));
+  };
+  return (
+    <div class="tw-tabs">
+      <div
+        role="tablist"
+        ref={list}
+        onKeyDown={event => handleKey(event, { ArrowLeft: move(-1), ArrowRight: move(1) })}
+      >
+        {TAB_NAMES.map(tab => (
+          <button
+            role="tab"
+            class={classes(TABS[tab].lacks(program) && 'tw-vacant')}
+            aria-selected={tab === state.tab}
+            tabIndex={tab === state.tab ? 0 : -1}
+            onClick={() => enter(tab)}
+          >
+            {tab}
+          </button>
+        ))}
+      </div>
+      {(state.tab === 'Passes' || state.tab === 'Code') && (
+        <Toggle
+          on={state.showSource}
+          title="Show the source, linked line by line"
+          onChange={showSource => view.update({ showSource })}
+        >
+          Source
+        </Toggle>
+      )}
+      {host.openPanel && (
+        <button
+          class="tw-button"
+          title="Open the IR diff panel, which follows the active cell"
+          onClick={host.openPanel}
+        >
+          Open panel
+        </button>
+      )}
+    </div>
+  );
+}
+
+function Headline(props: { kernels: Kernel[]; kernel: Kernel; view: View }): VNode {
+  const { kernels, kernel, view } = props;
+  const { text, tone } = verdict(kernel);
+  const settings = ({ parameters }: Kernel): string => parameters.map(pair => pair.join('=')).join(' ');
+  return (
+    <div class="tw-headline">
+      <span class={`tw-verdict ${tone}`}>{text}</span>
+      {kernels.length > 1 ? (
+        <select
+          aria-label="Kernel"
+          value={kernels.indexOf(kernel)}
+          onChange={event => view.update({ kernel: Number(event.currentTarget.value) })}
+        >
+          {kernels.map((each, index) => (
+            <option value={index}>
+              {`${verdict(each).tone === 'tw-bad' ? '✕ ' : ''}${each.name} (${index + 1} of ${kernels.length}), ${each.target} ${settings(each)}`}
+            </option>
+          ))}
+        </select>
+      ) : (
+        <b class="tw-mono">{kernel.name}</b>
+      )}
+      <span class="tw-tag">{kernel.target}</span>
+      <Figures kernel={kernel} />
+      {kernel.parameters.length > 0 && (
+        <span class="tw-settings tw-mono" title={settings(kernel)}>
+          {settings(kernel)}
+        </span>
+      )}
+    </div>
+  );
+}
+
+/** Keeps a report that cannot be drawn from taking the rest of the page with it. */
+function Guard({ watch, children }: { watch: unknown[]; children: ComponentChildren }): VNode {
+  const [error, reset] = useErrorBoundary(error => console.error(error)) as [unknown, () => void];
+  useLayoutEffect(reset, watch);
+  return error ? <Unreadable error={error} /> : <>{children}</>;
+}
+
+function Unreadable({ error }: { error: unknown }): VNode {
+  return <div class="tw-empty">This report is damaged ({String(error)}). Run the cell again.</div>;
+}
+
+interface Props {
+  report: ReportData;
+  view: View;
+  host: Host;
+}
+
+function KernelReport({ report, view, host, dark, width }: Props & { dark: boolean; width: number }): VNode {
+  const state = useStore(view);
+  const selected = useStore(selection);
+  const wanted = report.kernels[state.kernel] ?? report.kernels[0];
+  // The last kernel stays up while the next is unpacked, so that moving a control does not make the page jump.
+  const [loaded, setLoaded] = useState<{ kernel: Kernel; program?: Program; error?: unknown }>({ kernel: wanted });
+  useLayoutEffect(() => {
+    let current = true;
+    loadProgram(wanted).then(
+      program => current && setLoaded({ kernel: wanted, program }),
+      (error: unknown) => current && setLoaded({ kernel: wanted, error }),
+    );
+    return () => void (current = false);
+  }, [wanted]);
+
+  const { kernel, program, error } = loaded;
+  const headline = <Headline kernels={report.kernels} kernel={wanted} view={view} />;
+  if (!program) return <>{[headline, Boolean(error) && <Unreadable error={error} />]}</>;
+
+  const line = selectedLine(program, selected);
+  const select: Scene['select'] = (next, by = null) => {
+    const at = next === line ? undefined : program.lines[next - 1];
+    selection.set(at ? { source: at.source, number: at.number, by } : null);
+  };
+  const scene = { kernel, program, view, state, host, dark, width, line, selectedBy: selected?.by ?? null, select };
+  const { View, lacks } = TABS[state.tab];
+  const lacking = lacks(program);
+  return (
+    <SceneContext.Provider value={scene}>
+      {headline}
+      {kernel.error && (
+        <FailureText failure={kernel.error}>
+          {(kernel.error.lines ?? []).map(at => (
+            <Quote line={at} />
+          ))}
+        </FailureText>
+      )}
+      <Tabs />
+      <div class="tw-body" role="tabpanel" aria-label={state.tab}>
+        <Guard watch={[program, state.tab]}>{lacking ? <div class="tw-empty">{lacking}</div> : <View />}</Guard>
+      </div>
+    </SceneContext.Provider>
+  );
+}
+
+function Contents(props: Props & { dark: boolean; width: number }): VNode {
+  const { version, error, kernels } = props.report;
+  if (version !== VERSION) {
+    return (
+      <div class="tw-empty">
+        This report has format version {String(version)}, and this Tile Workbench reads version {VERSION}. Upgrade it,
+        or run the cell again.
+      </div>
+    );
+  }
+  return (
+    <>
+      {error && <FailureText failure={error} />}
+      {kernels.length > 0 && <KernelReport {...props} />}
+      {!error && !kernels.length && <div class="tw-empty">This cell compiled no kernel.</div>}
+    </>
+  );
+}
+
+export function Report(props: Props): VNode {
+  const root = useRef<HTMLDivElement>(null);
+  const dark = useDark(root);
+  const { width } = useSize(root);
+  const onKeyDown = (event: KeyboardEvent): void => {
+    if (selection.value) handleKey(event, { Escape: () => selection.set(null) });
+    // Outside a text field a letter would reach the notebook, where "x" cuts the cell and "m" makes it Markdown.
+    if (event.key.length === 1 && !event.ctrlKey && !event.metaKey && !event.altKey) event.stopPropagation();
+  };
+  return (
+    <div class={classes('tw-root', dark && 'tw-dark', width < 640 && 'tw-narrow')} ref={root} onKeyDown={onKeyDown}>
+      <Guard watch={[props.report]}>
+        <Contents {...props} dark={dark} width={width} />
+      </Guard>
+    </div>
+  );
+}

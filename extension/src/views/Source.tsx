@@ -1,0 +1,54 @@
+import type { VNode } from 'preact';
+import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
+import { distinctHue } from '../model/colours';
+import { classes, plural } from '../model/format';
+import type { Line } from '../report';
+import { isPlainClick, reveal, useScene } from './context';
+import { Highlighted, NoteText } from './parts';
+
+/** The stripe that a source line shares with every line that came from it. */
+export function stripe(line: Line | undefined): Record<string, string> | undefined {
+  return line ? { '--tw-stripe': `hsl(${distinctHue(line)} 65% 55%)` } : undefined;
+}
+
+/** The user's program beside a listing. `origins` are the listing's: they say which lines produced something. */
+export function Source({ origins }: { origins: Line[] }): VNode {
+  const { program, line: selected, selectedBy, select } = useScene();
+  const box = useRef<HTMLDivElement>(null);
+  const counts = useMemo(() => {
+    const counts = new Map<Line, number>();
+    for (const origin of origins) counts.set(origin, (counts.get(origin) ?? 0) + 1);
+    return counts;
+  }, [origins]);
+
+  useLayoutEffect(() => {
+    if (selectedBy !== box) reveal(box.current, box.current?.querySelector('.tw-lit')?.parentElement);
+  }, [selected, selectedBy]);
+
+  return (
+    <div class="tw-source tw-mono" ref={box} aria-label="Source">
+      {program.lines.map(({ line, number, text, file, source, notes }) => {
+        const count = counts.get(line);
+        const startsFile = program.sources.length > 1 && program.lines[line - 2]?.source !== source;
+        return (
+          <div>
+            {startsFile && <div class="tw-file">{file}</div>}
+            <div
+              class={classes('tw-line', line === selected && 'tw-lit')}
+              style={stripe(count && line)}
+              title={count ? `Became ${plural(count, 'line')}` : undefined}
+              onClick={() => isPlainClick() && select(line, box)}
+            >
+              <span class="tw-gutter">
+                {notes[0] && <span class={`tw-dot tw-note-${notes[0].kind}`} title={notes[0].message} />}
+                {number}
+              </span>
+              <Highlighted text={text} language="python" />
+            </div>
+            {notes.map(note => (line === selected || note.kind === 'finding') && <NoteText note={note} />)}
+          </div>
+        );
+      })}
+    </div>
+  );
+}

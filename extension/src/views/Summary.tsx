@@ -1,0 +1,222 @@
+import type { VNode } from 'preact';
+import { useLayoutEffect, useRef } from 'preact/hooks';
+import { byteRate, bytes, duration, flopRate, integer, percent, plural, significant } from '../model/format';
+import type { Check, Failure, Kernel, Resources, Timing } from '../report';
+import { useScene } from './context';
+import { Facts, NoteText, Quote } from './parts';
+
+const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
+
+export function verdict(kernel: Kernel): { text: string; tone: string } {
+  if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
+  if (kernel.checks.some(check => !check.passed)) return { text: '✕ Wrong', tone: 'tw-bad' };
+  if (kernel.checks.length) return { text: '✓ Right', tone: 'tw-good' };
+  return { text: kernel.run === 'none' ? 'Compiled' : 'Not checked', tone: 'tw-faint' };
+}
+
+function rate({ flops, bytes, bound, seconds }: Timing): string | null {
+  if (flops && (bound !== 'memory' || !bytes)) return flopRate(flops / seconds);
+  return bytes ? byteRate(bytes / seconds) : null;
+}
+
+function Figure(props: { value: string; unit?: string; title?: string | null; bad?: boolean }): VNode {
+  return (
+    <span class={props.bad ? 'tw-figure tw-bad' : 'tw-figure'} title={props.title ?? undefined}>
+      <b>{props.value}</b> {props.unit}
+    </span>
+  );
+}
+
+/** The figures of the one-line summary. Of several device functions it gives the worst. */
+export function Figures({ kernel }: { kernel: Kernel }): VNode {
+  const worst = (field: 'registers' | 'spillBytes' | 'sharedBytes' | 'occupancy', pick = Math.max): number | null => {
+    const values = kernel.resources.map(resources => resources[field]).filter(isKnown);
+    return values.length ? pick(...values) : null;
+  };
+  const [registers, spills, shared] = [worst('registers'), worst('spillBytes'), worst('sharedBytes')];
+  const occupancy = worst('occupancy', Math.min);
+  const timing = kernel.run === 'device' ? kernel.timing : null;
+  const speed = timing && rate(timing);
+  return (
+    <>
+      {kernel.run === 'simulated' && (
+        <span class="tw-tag" title={kernel.runNote ?? undefined}>
+          simulated
+        </span>
+      )}
+      {timing && <Figure value={duration(timing.seconds)} title={timing.method} />}
+      {speed && <Figure value={speed} />}
+      {timing?.baseline && (
+        <Figure
+          value={`${significant(timing.baseline.seconds / timing.seconds)}×`}
+          unit={timing.baseline.name}
+          title={`Speed relative to ${timing.baseline.name}, which took ${duration(timing.baseline.seconds)}`}
+        />
+      )}
+      {isKnown(registers) && <Figure value={String(registers)} unit="regs" title="Registers for each thread" />}
+      {isKnown(spills) && <Figure value={spills ? bytes(spills) : 'no'} unit="spills" bad={spills > 0} />}
+      {isKnown(shared) && <Figure value={bytes(shared)} unit="shared" title="Shared memory for each block" />}
+      {isKnown(occupancy) && <Figure value={percent(occupancy)} unit="occupancy" />}
+    </>
+  );
+}
+
+export function FailureText({ failure, children }: { failure: Failure; children?: (VNode | null)[] }): VNode {
+  return (
+    <div class="tw-failure" role="alert">
+      <div>
+        <b class="tw-bad">{failure.kind}:</b> {failure.message}
+      </div>
+      {children}
+      {failure.fix && (
+        <div>
+          <b>Fix:</b> {failure.fix}
+        </div>
+      )}
+    </div>
+  );
+}
+
+const MAP_SIDE = 128;
+const MAP_COLOURS: Record<string, string> = { '.': '#8882', '0': '#2ca58d70', n: '#a445d6' };
+
+function ErrorMap({ check, map }: { check: Check; map: string[] }): VNode {
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [rows, columns] = [map.length, map[0].length];
+  useLayoutEffect(() => {
+    const pen = canvas.current?.getContext('2d');
+    if (!pen) return;
+    pen.clearRect(0, 0, columns, rows);
+    map.forEach((cells, row) =>
+      [...cells].forEach((cell, column) => {
+        pen.fillStyle = MAP_COLOURS[cell] ?? `rgb(222 50 60 / ${0.5 + Number(cell) / 18})`;
+        pen.fillRect(column, row, 1, 1);
+      }),
+    );
+  }, [map, rows, columns]);
+  const side = (count: number): string => `${Math.max(24, (MAP_SIDE * count) / Math.max(rows, columns))}px`;
+  const key = (pattern: RegExp, colour: string, text: string): VNode | false =>
+    map.some(cells => pattern.test(cells)) && (
+      <span>
+        <i style={{ background: colour }} />
+        {text}
+      </span>
+    );
+  return (
+    <div class="tw-map">
+      <canvas
+        ref={canvas}
+        width={columns}
+        height={rows}
+        style={{ width: side(columns), height: side(rows) }}
+        role="img"
+        aria-label={`Where ${check.output} is wrong`}
+      />
+      <div class="tw-legend">
+        {key(/[1-9]/, 'rgb(222 50 60)', 'wrong')}
+        {key(/n/, MAP_COLOURS.n, 'NaN or unwritten')}
+        {key(/0/, MAP_COLOURS[0], 'right')}
+        {key(/\./, MAP_COLOURS['.'], 'not compared')}
+      </div>
+    </div>
+  );
+}
+
+function CheckCard({ check }: { check: Check }): VNode {
+  const { worst, map } = check;
+  const size = check.shape.reduce((product, extent) => product * extent, 1);
+  const sampled = check.compared < size;
+  return (
+    <section class="tw-card">
+      <h4>
+        Output <span class="tw-mono">{check.output}</span>{' '}
+        <span class="tw-faint">
+          {check.shape.join('×')} {check.dtype}
+        </span>
+      </h4>
+      <Facts
+        facts={[
+          ['Wrong', !check.passed && <b class="tw-bad">{plural(check.wrong, 'element')}</b>],
+          ['Compared', sampled ? `${integer(check.compared)} of ${integer(size)}` : `all ${plural(size, 'element')}`],
+          ['Largest error', isKnown(check.maxError) ? significant(check.maxError) : 'not finite'],
+          ['Tolerance', check.tolerance ?? `rtol ${significant(check.rtol)}, atol ${significant(check.atol)}`],
+          ['Worst', !check.passed && worst && `[${worst.index.join(', ')}] is ${worst.actual}, not ${worst.expected}`],
+        ]}
+      />
+      {map?.[0] && <ErrorMap check={check} map={map} />}
+    </section>
+  );
+}
+
+function RunCard({ kernel }: { kernel: Kernel }): VNode {
+  const { timing, compileSeconds } = kernel;
+  const cached = kernel.cached ? ', from the cache' : '';
+  return (
+    <section class="tw-card">
+      <h4>{{ device: 'Run', simulated: 'Simulated run', none: 'Not run' }[kernel.run]}</h4>
+      {kernel.runNote && <div class="tw-faint">{kernel.runNote}</div>}
+      <Facts
+        facts={[
+          ['Time', timing && [duration(timing.seconds), timing.method].filter(Boolean).join(', ')],
+          ['Baseline', timing?.baseline && `${duration(timing.baseline.seconds)}, ${timing.baseline.name}`],
+          ['Compute', timing?.flops ? flopRate(timing.flops / timing.seconds) : null],
+          ['Memory', timing?.bytes ? byteRate(timing.bytes / timing.seconds) : null],
+          ['Compile', isKnown(compileSeconds) && duration(compileSeconds) + cached],
+        ]}
+      />
+    </section>
+  );
+}
+
+function LaunchCard({ resources, named }: { resources: Resources; named: boolean }): VNode {
+  const { grid, threads, registers, spillBytes, sharedBytes, occupancy, blocksPerUnit, limitedBy } = resources;
+  const resident = [isKnown(blocksPerUnit) && plural(blocksPerUnit, 'block'), limitedBy && `limited by ${limitedBy}`];
+  return (
+    <section class="tw-card">
+      <h4>Launch {named && <span class="tw-mono">{resources.name}</span>}</h4>
+      <Facts
+        facts={[
+          ['Grid', grid?.length ? grid.join(' × ') : null],
+          ['Threads', threads],
+          ['Registers', isKnown(registers) && `${registers}${spillBytes ? `, ${bytes(spillBytes)} spilled` : ''}`],
+          ['Shared', isKnown(sharedBytes) && bytes(sharedBytes)],
+          ['Occupancy', isKnown(occupancy) && [percent(occupancy), ...resident].filter(Boolean).join(', ')],
+        ]}
+      />
+    </section>
+  );
+}
+
+export function Summary(): VNode {
+  const { kernel, program } = useScene();
+  // The failure is shown in full above the tabs.
+  const notes = program.notes.filter(note => note.message !== kernel.error?.message);
+  const lines = [...new Set(notes.map(note => note.line))].sort((first, second) => first - second);
+  return (
+    <div class="tw-page">
+      <div class="tw-cards">
+        {kernel.checks.map(check => (
+          <CheckCard check={check} />
+        ))}
+        <RunCard kernel={kernel} />
+        {kernel.resources.map(resources => (
+          <LaunchCard resources={resources} named={kernel.resources.length > 1} />
+        ))}
+      </div>
+      {lines.length > 0 && (
+        <section class="tw-remarks" aria-label="Remarks">
+          {lines.map(line => [
+            <div>
+              <Quote line={line} />
+            </div>,
+            <div>
+              {notes
+                .filter(note => note.line === line)
+                .map(note => [<NoteText note={note} />, note.otherLines?.map(other => <Quote line={other} />)])}
+            </div>,
+          ])}
+        </section>
+      )}
+    </div>
+  );
+}
