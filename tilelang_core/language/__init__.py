@@ -1,0 +1,89 @@
+"""The language: `import tilelang_core.language as T`. docs/language.md describes every name.
+
+The modules of this package, but for `dtypes` and `fp8`, are private.
+"""
+
+# ruff: noqa: F401
+import difflib as _difflib
+import typing as _typing
+
+from ..layout import Fragment, Layout
+from . import arithmetic as _arithmetic
+from . import diagnostics as _diagnostics
+from . import dtypes, fp8
+from . import unsupported as _unsupported
+from .allocation import (
+    alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
+    alloc_var, make_tensor, reshape, view,
+)  # fmt: skip
+from .arithmetic import (
+    And, Not, Or, Select, abs, align_up, assume, ceildiv, clamp, clz, evaluate, floordiv, floormod, if_then_else,
+    index_to_coordinates, infinity, max, max_value, min, min_value, popcount, pow, round, sigmoid, truncdiv, truncmod,
+)  # fmt: skip
+from .asynchrony import (
+    async_copy, cp_async_barrier_noinc, fence_proxy_async, mbarrier_arrive, mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx, mbarrier_wait_parity, pdl_sync, pdl_trigger, ptx_commit_group, ptx_cp_async, ptx_wait_group,
+    tma_copy, tma_store_arrive, tma_store_wait, wait_wgmma,
+)  # fmt: skip
+from .atomics import (
+    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
+)  # fmt: skip
+from .bits import Cast, cast, reinterpret
+from .copies import clear, copy, fill, im2col, transpose
+from .dtypes import dtype
+from .external import access_ptr, address_of, call_extern, device_assert, import_source, print
+from .functions import PrimFunc, macro, prim_func
+from .hints import (
+    annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
+    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_safe_value,
+    dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
+)  # fmt: skip
+from .launch import (
+    ClusterKernel, Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
+    get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, ws,
+)  # fmt: skip
+from .loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
+from .parameters import (
+    Buffer, FragmentBuffer, LocalBuffer, Ref, SharedBuffer, StridedTensor, Tensor, const, dynamic, empty, ptr,
+)  # fmt: skip
+from .products import GemmWarpPolicy, dp4a, gemm, gemm_sp, wgmma_gemm
+from .randomness import rng_init, rng_rand, rng_rand_float
+from .reductions import (
+    all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
+    reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
+)  # fmt: skip
+from .scheduling import PersistentTileScheduler
+from .script_forms import (
+    IntImm, attr, comm_reducer, func_attr, reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce,
+    tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
+)  # fmt: skip
+from .values import Value as PrimExpr
+from .warps import (
+    activemask, all_sync, any_sync, ballot, ballot_sync, block_rank_in_cluster, cluster_arrive, cluster_sync,
+    cluster_wait, get_lane_idx, get_warp_group_idx, get_warp_idx, loop_break, match_all_sync, match_any_sync,
+    named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, shuffle_elect, sync_grid, sync_threads, sync_warp,
+    syncthreads_and, syncthreads_count, syncthreads_or, thread_return, warp_reduce_bitand, warp_reduce_bitor,
+    warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+)  # fmt: skip
+
+# Other spellings.
+Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel
+barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
+symbolic, handle, cdiv, power, c2d_im2col = dynamic, ptr, ceildiv, pow, im2col
+get_warp_idx_sync, no_set_max_nreg, warpgroup_wait = get_warp_idx, disable_warp_group_reg_alloc, wait_wgmma
+FloatImm, block, writes = IntImm, sblock, reads
+
+globals().update(_arithmetic.FUNCTIONS | _arithmetic.OPERATORS)
+globals().update({_name: dtype(_name) for _name in dtypes.NAMES})
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Vector dtypes, and the names that are known but not supported."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    found = getattr(dtypes, name, None)
+    found = found if isinstance(found, dtype) else _unsupported.look_up(name)
+    if found is None:
+        close = _difflib.get_close_matches(name, [known for known in globals() if not known.startswith("_")], 1)
+        raise _diagnostics.reject_as(AttributeError, f"T.{name} does not exist", f"try T.{close[0]}" if close else None)
+    return found

@@ -1,0 +1,117 @@
+"""What the names of one running function hold, and in which device block each got its value.
+
+Python runs each branch and each loop body once, so after a block a name would hold whatever was traced last. This
+record turns that into the right value or an error.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import ir
+from .builder import CONDITIONAL, Block, Builder
+from .diagnostics import reject
+from .values import Value, is_literal, is_symbolic
+
+_FIX = "declare it with `{} = T.alloc_var(dtype)` before the branch or loop, so that assignments store into it"
+
+
+@dataclass(frozen=True)
+class Binding:
+    value: Any
+    block: Block
+    span: ir.Span | None
+    #: Whether the name has another value if this block does not run.
+    is_contested: bool = False
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (is_literal(a) or isinstance(a, str)) and a == b)
+
+
+class Names:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.bindings: dict[str, Binding] = {}
+        self._in_python: dict[str, Any] = {}
+        self._read_at: dict[str, list[Block]] = {}
+        self.loop_conditions: list[tuple[Block, set[str]]] = []  #: The names that each open `while` tests.
+        self.reading: set[str] | None = None
+
+    def value(self, name: str) -> Any:
+        binding = self.bindings.get(name)
+        return None if binding is None else binding.value
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self.bindings.get(name)
+        if binding is None or self._in_python.get(name) is not value:
+            return value
+        if self.reading is not None:
+            self.reading.add(name)
+        if binding.block.is_open:
+            if binding.block is not self.builder.block:
+                self._read_at[name] = list(self.builder.stack)
+        elif binding.is_contested:
+            raise reject(
+                f"`{name}` is assigned under a device {'branch' if binding.block.kind == 'branch' else 'loop'} and "
+                f"used after it, on line {ir.location(ir.current_span.get())[1]}, but a plain name cannot change "
+                "while the kernel runs",
+                _FIX.format(name),
+                binding.span,
+            )
+        return binding.value
+
+    def forget(self, name: str) -> None:
+        """The name is about to be a loop's index, whatever it held."""
+        self.bindings.pop(name, None)
+
+    def write(self, name: str, value: Any) -> Any:
+        block, old = self.builder.block, self.bindings.get(name)
+        is_contested = False
+        if old is not None and block.kind in CONDITIONAL:
+            is_contested = old.is_contested or (old.block is not block and not _same(old.value, value))
+            if is_contested and old.block.is_open and old.block is not block:
+                self._check_carried(name, old)
+            elif not old.block.is_open and not is_symbolic(value) and _is_gone(old):
+                is_contested = False
+        self.bindings[name] = Binding(value, block, ir.current_span.get(), is_contested)
+        self._in_python[name] = value
+        self._read_at.pop(name, None)
+        return value
+
+    def _check_carried(self, name: str, old: Binding) -> None:
+        """A loop that reads a name and then rebinds it looks as if it carried the value round, and does not."""
+        inner = self.builder.stack[self.builder.stack.index(old.block) + 1 :]
+        if any(block in inner and name in tested for block, tested in self.loop_conditions):
+            raise reject(f"the `while` loop tests `{name}`, which this assignment cannot change", _FIX.format(name))
+        if any(block.kind == "loop" and block in self._read_at.get(name, ()) for block in inner):
+            message = f"`{name}` is rebound in a device loop: each iteration starts from its value before the loop"
+            self.builder.remark(f"{message}; {_FIX.format(name)}")
+            filename, line = ir.location(ir.current_span.get())
+            warnings.warn_explicit(f"{message}; {_FIX.format(name)}", UserWarning, filename or "", line or 0)
+
+    def before_branch(self) -> dict[str, Binding]:
+        return dict(self.bindings)
+
+    def start_second_arm(self, before: dict[str, Binding]) -> dict[str, Binding]:
+        """Give names their values from before the branch again. Returns what the first arm made of them."""
+        first = {name: binding for name, binding in self.bindings.items() if before.get(name) is not binding}
+        for name in first:
+            if name in before:
+                self.bindings[name] = before[name]
+        return first
+
+    def join(self, before: dict[str, Binding], first: dict[str, Binding]) -> None:
+        for name, binding in first.items():
+            second = self.bindings.get(name)
+            if second is None or second is before.get(name):
+                self.bindings[name] = binding
+            elif second is not binding:
+                self.bindings[name] = replace(second, is_contested=not _same(binding.value, second.value))
+
+
+def _is_gone(binding: Binding) -> bool:
+    """Whether a name held only a scalar of a block that has ended, which nothing can have meant to keep."""
+    return isinstance(binding.value, Value) and not binding.is_contested

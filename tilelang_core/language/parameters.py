@@ -1,0 +1,149 @@
+"""Annotations of parameters, the sizes that they mention, and the outputs of an eager kernel."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from . import dtypes
+from .allocation import make_buffer, sizes_of
+from .buffers import Buffer as TracedBuffer
+from .buffers import shape_text
+from .builder import current, symbol
+from .diagnostics import describe, reject
+from .values import Value
+
+
+class NamedSize(int):
+    """What `T.const` gives while the signature is being learnt: a stand-in that remembers its name."""
+
+    name: str
+
+
+def _is_open(entry: Any) -> bool:
+    """`int` or `Any` in place of a size or a dtype: whatever the argument has."""
+    return entry is int or entry is Any or entry is None
+
+
+def _entries(given: Any, what: str) -> tuple[Any, ...]:
+    entries = list(given) if isinstance(given, list | tuple) else [given]
+    sizes = sizes_of([1 if _is_open(entry) else entry for entry in entries], what)
+    pairs = zip(entries, sizes, strict=True)
+    return tuple(None if _is_open(entry) else entry if isinstance(entry, NamedSize) else size for entry, size in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    """An annotation. None stands for what is taken from the argument."""
+
+    shape: tuple[Any, ...] | None
+    dtype: dtypes.dtype | None
+    strides: tuple[Any, ...] | None = None
+
+    def __or__(self, other: Any) -> TensorType:
+        return self  # `T.Tensor(...) | None`: any tensor may be None.
+
+
+class _Annotation:
+    """`T.Tensor` and its relatives, which take their arguments in round or square brackets."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, shape: Any, dtype: Any = "float32", data: Any = None, scope: Any = None, **options: Any) -> Any:
+        strides = options.pop("strides", None)
+        if options:
+            raise reject(f"T.{self._name} has no option {next(iter(options))!r}")
+        if data is not None:
+            raise reject(f"T.{self._name} cannot take `data`", "use T.view or T.make_tensor")
+        sizes = _entries(shape, "a shape")
+        steps = None if strides is None else _entries(strides, "a list of strides")
+        if steps is not None and len(steps) != len(sizes):
+            raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
+        return TensorType(sizes, None if dtype is Any else dtypes.dtype(dtype), steps)
+
+    def __getitem__(self, key: Any) -> Any:
+        has_dtype = isinstance(key, tuple) and len(key) > 1 and not isinstance(key[-1], int | Value)
+        return self(*key) if has_dtype else self(key)
+
+    def __or__(self, other: Any) -> _Annotation:
+        return self
+
+    def __repr__(self) -> str:
+        return f"T.{self._name}"
+
+
+class _Strided(_Annotation):
+    def __call__(self, shape: Any, strides: Any, dtype: Any = "float32", scope: Any = None) -> Any:  # type: ignore[override]
+        return super().__call__(shape, dtype, strides=strides)
+
+
+Tensor = _Annotation("Tensor")
+Buffer = _Annotation("Buffer")
+SharedBuffer = _Annotation("SharedBuffer")
+FragmentBuffer = _Annotation("FragmentBuffer")
+LocalBuffer = _Annotation("LocalBuffer")
+StridedTensor = _Strided("StridedTensor")
+
+
+class _Pointer(dtypes.dtype):
+    """`T.ptr`: an address, as a parameter or as the element of a tensor."""
+
+    def __call__(self, dtype: Any = None, storage_scope: str = "global", *, is_size_var: bool = False) -> Any:  # type: ignore[override]
+        return self
+
+
+ptr = str.__new__(_Pointer, "handle")
+ptr.element, ptr.lanes = "handle", 1
+
+
+class Ref:
+    """Annotates a macro's parameter that stands for the caller's variable or element, so that it can be assigned."""
+
+    def __class_getitem__(cls, _: Any) -> type[Ref]:
+        return cls
+
+
+def run_time_type(annotation: Any) -> TensorType | dtypes.dtype | None:
+    """The type of a run-time argument, or None if the annotation leaves the parameter a compile-time value."""
+    if isinstance(annotation, _Annotation):
+        return TensorType(None, None)
+    return annotation if isinstance(annotation, TensorType | dtypes.dtype) else None
+
+
+def _each_name(names: Any, dtype: Any, what: str, make: Any) -> Any:
+    if not isinstance(names, str) or not (parts := re.findall(r"[^,\s]+", names)):
+        raise reject(f"{what} takes names in a string, but got {describe(names)}", f'write {what}("M, N")')
+    held = dtypes.dtype(dtype).held
+    if "int" not in held:
+        raise reject(f"a size must be an integer, not {held}")
+    made = tuple(make(name, held) for name in parts)
+    return made if len(made) > 1 or "," in names else made[0]
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """Sizes that are read at each launch, so that one compilation serves them all. Equal names are one size."""
+    return _each_name(name, dtype, "T.dynamic", lambda each, held: Value(symbol(each, held)))
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """Sizes that are read from the arguments of an eager kernel, which is compiled for each value."""
+    sizes = current("T.const").sizes
+    if sizes is None:
+        raise reject("T.const works only in an eager @tilelang.jit function", "use a Python int, or T.dynamic")
+    return _each_name(name, dtype, "T.const", sizes.value)
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> TracedBuffer:
+    """An output of an eager kernel: uninitialised, allocated by the call, and to be returned."""
+    builder = current("T.empty")
+    if len(builder.stack) > 1:
+        raise reject("T.empty is inside a kernel, branch or loop", "declare outputs before `with T.Kernel(...)`")
+    if len(shape) == 2 and not isinstance(shape[1], int | Value):
+        shape, dtype = shape[:1], shape[1]
+    sizes = sizes_of(shape[0] if len(shape) == 1 else shape)
+    made = make_buffer(builder.unique(builder.hint("output")), sizes, dtypes.dtype(dtype), "global")
+    builder.declare(made.var)
+    builder.outputs.append(made)
+    return made

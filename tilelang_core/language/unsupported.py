@@ -1,0 +1,61 @@
+"""Names of the language that we know and do not implement. Each can be imported, and says so when it is used."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from .diagnostics import reject
+
+_REASONS = {
+    r"alloc_tmem|deallocate_tmem|tcgen05_\w+|ptx_tcgen05_\w+|ptx_(init|deallocate)_tensor_memory": (
+        "needs Blackwell's tensor memory, which is not supported",
+        "accumulate in T.alloc_fragment with T.gemm",
+    ),
+    r"mma_gemm_blockscaled|gemm_blockscaled": (
+        "needs Blackwell's block-scaled tensor cores, which are not supported",
+        "apply the scales to the result of T.gemm",
+    ),
+    r"clc_\w+": ("needs Blackwell's cluster launch control, which is not supported", "use T.Persistent"),
+    r"annotate_ws_schedule|ws_op|WS[A-Z]\w*": (
+        "belongs to explicit warp schedules, which are not supported",
+        "let T.Pipelined specialise the warps, or write the roles with T.ws and T.alloc_barrier",
+    ),
+    r"(ldg|stg|lds|sts)(32|64|128|256)": (
+        "is a sized memory access, which is not supported",
+        "use a slice, as in local[0:4] = A[i : i + 4], which is moved in one access",
+    ),
+    r"alloc_\w*desc\w*|\w+_descriptor(_offset)?|tma_load\w*|tma_store|tma_(gather|scatter)4\w*|copy_cluster": (
+        "works with raw descriptors or transfers, which are not supported",
+        "use T.copy or T.tma_copy",
+    ),
+    r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(intrin|pure_extern|packed|llvm\w+)": (
+        "is a raw instruction, which is not supported",
+        "use T.gemm and T.copy, or call your own C with T.call_extern",
+    ),
+    r"match_buffer|decl_buffer|launch_thread|env_thread|axis|init|where|Let\w*|Ramp|Broadcast|Shuffle|BufferLoad|"
+    r"BufferStore|buffer_store|Call|Var|If|Then|Else|While|Assert|allocate|realize": (
+        "is a raw TVM constructor, which is not supported",
+        "write it with T.Kernel, T.Tensor and Python's own statements",
+    ),
+}
+
+
+class Unsupported:
+    def __init__(self, name: str, reason: str, fix: str) -> None:
+        self._name, self._reason, self._fix = name, reason, fix
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise reject(f"T.{self._name} {self._reason}", self._fix)
+
+    def __getattr__(self, name: str) -> Unsupported:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __repr__(self) -> str:
+        return f"T.{self._name} (not supported)"
+
+
+def look_up(name: str) -> Unsupported | None:
+    return next((Unsupported(name, *why) for pattern, why in _REASONS.items() if re.fullmatch(pattern, name)), None)
