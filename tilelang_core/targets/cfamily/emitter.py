@@ -1,0 +1,316 @@
+"""Statements, kernels and whole programs as C."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ... import ir
+from ...ir import dtypes, ops
+from ...passes.driver import Compilation
+from ..backends import Entry, Origin, Source
+from ..names import Names
+from ..ranges import Range, Ranges, Use
+from ..signature import Signature, kind_of
+from . import library
+from .expressions import Symbol
+from .operations import Operations
+from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, storage_type
+
+Line = tuple[str, Origin]
+_NOWHERE: Origin = (None, None)
+_LINE_WIDTH = 120
+_MATH_NAMES = {f"{name}{suffix}" for name in (*ops.MATH, "fabs", "fmin", "fmax") for suffix in ("", "f")}
+_COMPOUND = {ir.Add: "+=", ir.Sub: "-=", ir.Mul: "*=", ir.Div: "/="}
+
+
+class Emitter(Operations):
+    """Writes one program. A dialect supplies the attributes and methods left open here, and its own operations."""
+
+    #: The lines that every source starts with. They define TL_DEVICE.
+    preamble: str
+    reserved: frozenset[str]
+    thread_index: str
+    block_indices: tuple[str, ...]
+    arena_declaration: str
+
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation = compilation
+        self.target = compilation.target
+        self.kernels = ir.kernels(compilation.func)
+        self.preludes = list(dict.fromkeys(filter(None, (kernel.options.get("prelude") for kernel in self.kernels))))
+        self.helpers = {}
+        for path in (Path(__file__).with_name("common.h"), *self.helper_files()):
+            self.helpers.update(library.read_helpers(path))
+        self.lines: list[Line] = []
+        self.depth = 0
+
+    def helper_files(self) -> list[Path]:
+        """Files of helpers. A definition replaces an earlier one of the same name."""
+        raise NotImplementedError
+
+    def prelude_support(self) -> tuple[str, Sequence[str]]:
+        """What the user's own C may rely on: text that goes first, and helpers made visible without `tl::`."""
+        raise NotImplementedError
+
+    def kernel_attributes(self, kernel: ir.Kernel) -> str:
+        raise NotImplementedError
+
+    # Programs
+
+    def source(self) -> Source:
+        func = self.compilation.func
+        macros = re.findall(r"#\s*define\s+(\w+)", "\n".join(self.preludes))
+        externs = [ir.attrs(call)["function"] for call in ir.calls(func.body, ops.CALL_EXTERN)]
+        reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *externs)
+        self.names = Names(reserved)
+        entries = [self._kernel(func, kernel) for kernel in self.kernels]
+        lines = [*self._header(), *self.lines]
+        return Source("".join(f"{text}\n" for text, _ in lines), [origin for _, origin in lines], entries)
+
+    def _header(self) -> list[Line]:
+        body = "\n".join(text for text, _ in self.lines)
+        support, offered = self.prelude_support() if self.preludes else ("", ())
+        mentioned = set(library.words("\n".join([body, *self.preludes])))
+        visible = [name for name in dict.fromkeys([*NARROW_FLOATS.values(), *offered]) if name in mentioned]
+        helpers = library.select(self.helpers, [*visible, *re.findall(r"\btl::(\w+)", body)])
+        mentioned.update(word for text in helpers.values() for word in library.words(text))
+        integers = [f"using {name} = {meaning};" for name, meaning in INTEGERS.items() if name in mentioned]
+        parts = [support, "\n".join([self.preamble, *integers])]
+        if helpers:
+            exports = "".join(f"\nusing tl::{name};" for name in visible)
+            parts += ["namespace tl {", *helpers.values(), "}  // namespace tl" + exports]
+        lines = [(text, _NOWHERE) for text in "\n\n".join(filter(None, parts)).split("\n")]
+        for prelude in self.preludes:
+            owner = next(kernel for kernel in self.kernels if kernel.options.get("prelude") == prelude)
+            lines += [(text, ir.location(owner.span)) for text in ("", *prelude.strip("\n").splitlines())]
+        return lines
+
+    def _kernel(self, func: ir.PrimFunc, kernel: ir.Kernel) -> Entry:
+        self.kernel, self.signature = kernel, Signature(func, kernel)
+        self.ranges, self.symbols = Ranges(self.signature), {}
+        name = self.names.take(f"{kernel.options.get('name') or ir.attrs(func).get('name', 'main')}_kernel")
+        with ir.at(kernel.span), ExitStack() as scope:
+            parameters = [self._parameter(each, scope) for each in self.signature.arguments]
+            self.arena = ir.var("shared_memory", "uint8")
+            self.line("")
+            self.line(f'extern "C" __global__ void {self.kernel_attributes(kernel)}')
+            heading = f"{name}({', '.join(parameters)})"
+            if len(heading) > _LINE_WIDTH - 2:
+                heading = f"{name}(" + f",\n{' ' * (len(name) + 1)}".join(parameters) + ")"
+            with self.braces(heading), ExitStack() as inner:
+                inner.enter_context(self._if_used(self.arena, lambda symbol: self.arena_declaration % symbol.name))
+                places = zip((*kernel.blocks, kernel.thread), (*self.block_indices, self.thread_index), strict=True)
+                for variable, value in places:
+                    inner.enter_context(self._if_used(variable, _constant(variable, value)))
+                self.block([self.signature.declarations, kernel.body])
+        return self.signature.entry(name)
+
+    def _parameter(self, argument: ir.Var, scope: ExitStack) -> str:
+        name, dtype = scope.enter_context(self._declared(argument)).name, ir.dtype_of(argument)
+        kind = kind_of(argument)
+        if kind == "tensor_map":
+            if "tma" not in self.target.features:
+                raise ir.error(f"Tensor maps are not available on {self.target}.")
+            return f"const __grid_constant__ tl::TensorMap {name}"
+        if kind == "scalar":
+            return f"{TYPES[dtype]} {name}"
+        const = "" if argument in self.signature.written else "const "
+        exclusive = self.signature.is_exclusive(argument) and not self.compilation.variant.aliased
+        return f"{const}{storage_type(dtype)}*{' __restrict__' if exclusive else ''} {name}"
+
+    # Lines and scopes
+
+    def line(self, text: str) -> None:
+        origin = ir.location(ir.current_span.get())
+        self.lines += [(("  " * self.depth + part).rstrip(), origin) for part in text.split("\n")]
+
+    @contextmanager
+    def braces(self, heading: str, joined: bool = False) -> Iterator[None]:
+        """A block. One that is `joined` starts on the line that closed the previous one."""
+        if joined:
+            self.lines.pop()
+        self.line(f"{'} ' if joined else ''}{heading} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def _declared(self, variable: ir.Var) -> Iterator[Symbol]:
+        outer = self.symbols.get(variable)
+        symbol = self.symbols[variable] = Symbol(self.names.take(variable.name))
+        yield symbol
+        self.names.release(symbol.name)
+        del self.symbols[variable]
+        if outer is not None:
+            self.symbols[variable] = outer
+
+    @contextmanager
+    def _bounded(self, variable: ir.Var, bounds: Range | None) -> Iterator[None]:
+        outer = self.ranges.set(variable, bounds)
+        yield
+        self.ranges.set(variable, outer)
+
+    @contextmanager
+    def _if_used(self, variable: ir.Var, declare: Callable[[Symbol], str], always: bool = False) -> Iterator[None]:
+        """A declaration that is written when its scope ends, since only then is it known how it is used, if at all."""
+        position, span = len(self.lines), ir.current_span.get()
+        with self._declared(variable) as symbol:
+            yield
+        if always or symbol.use is not None:
+            with ir.at(span):
+                self.lines.insert(position, ("  " * self.depth + declare(symbol), ir.location(span)))
+
+    # Statements
+
+    def block(self, body: ir.Body) -> None:
+        pending = ir.statements(body)[::-1]
+        with ExitStack() as scope:
+            while pending:
+                stmt = pending.pop()
+                with ir.at(stmt.span):
+                    if group := ir.ThreadGroup.of(stmt):
+                        self._thread_groups(_disjoint_run(group, pending))
+                    else:
+                        self._statement(stmt, scope)
+
+    def _statement(self, stmt: ir.Stmt, scope: ExitStack) -> None:
+        kind, op = type(stmt), ir.op_of(stmt)
+        if kind is ir.Store:
+            self._store(stmt)
+        elif kind is ir.Bind:
+            self._bind(stmt.var, stmt.value, scope)
+        elif kind is ir.AllocBuffer:
+            scope.enter_context(self._if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol.name)))
+        elif op in (ops.VIEW, ops.FROM_ADDRESS):
+            scope.enter_context(self._if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol.name)))
+        elif kind is ir.For:
+            self._for(stmt)
+        elif kind is ir.IfThenElse:
+            self._if(stmt)
+        elif kind is ir.While:
+            with self.braces(f"while ({self.expr(stmt.condition)})"):
+                self.block(stmt.body)
+        elif kind in (ir.Break, ir.Continue):
+            self.line(f"{kind.__name__.lower()};")
+        elif kind is not ir.Evaluate:
+            raise ir.error(f"A statement of kind {kind.__name__} cannot be written for {self.target}.")
+        elif op is ops.ATOMIC:
+            self.line(f"{self.op_atomic(stmt.value, returns=False)};")
+        elif op is None or op.kind is not ir.Kind.DECLARATION:
+            self.line(f"{self.expr(stmt.value)};")
+
+    def _store(self, stmt: ir.Stmt) -> None:
+        buffer, index, value = stmt.buffer, stmt.indices[0], stmt.value
+        if type(value) in _COMPOUND and ir.dtype_of(buffer) in ("float32", "float64"):
+            old = value.a
+            if type(old) is ir.Load and old.source.same_as(buffer) and ir.same(old.indices[0], index):
+                self.line(f"{self.load(buffer, index)} {_COMPOUND[type(value)]} {self.expr(value.b)};")
+                return
+        self.line(f"{self.store(buffer, index, self.expr(value))};")
+
+    def _bind(self, variable: ir.Var, value: ir.Expr, scope: ExitStack) -> None:
+        def declare(symbol: Symbol) -> str:
+            code = self.expr(value, Use.DATA if symbol.use is None else symbol.use)
+            return _constant(variable, code)(symbol)
+
+        has_effect = any(
+            op is not None and op.kind is not ir.Kind.PURE for op in map(ir.op_of, ir.find(value, ir.Call))
+        )
+        bounds = self.ranges.of_value(value)
+        scope.enter_context(self._if_used(variable, declare, always=has_effect))
+        scope.enter_context(self._bounded(variable, bounds))
+
+    def _allocation(self, stmt: ir.Stmt, name: str) -> str:
+        buffer = stmt.buffer
+        dtype, scope = ir.dtype_of(buffer), ir.scope_of(buffer)
+        ctype = storage_type(dtype)
+        if scope == "var":
+            return f"{TYPES[dtype]} {name};"
+        if scope in ("shared", "barrier"):
+            offset = ir.attrs(stmt)["offset"]
+            return f"{ctype}* const {name} = ({ctype}*)({self.name(self.arena)} + {offset});"
+        if scope != "local":
+            raise ir.error(f"`{buffer.name}` cannot be allocated in {scope} memory inside a kernel.")
+        size, width = max(ir.bytes_of(buffer), 1), max(dtypes.bits(dtype) // 8, 1)
+        alignment = min(1 << (size.bit_length() - 1), 16)
+        return f"{f'alignas({alignment}) ' if alignment > width else ''}{ctype} {name}[{max(size // width, 1)}];"
+
+    def _alias(self, stmt: ir.Stmt, name: str) -> str:
+        buffer, origin = ir.args(stmt)
+        ctype = storage_type(ir.dtype_of(buffer))
+        if ir.op_of(stmt) is ops.FROM_ADDRESS:
+            start = self.expr(origin).at(ATOM)
+        else:
+            start = ("&" if ir.scope_of(origin) == "var" else "") + self.name(origin)
+        if ir.scope_of(buffer) == "var":
+            return f"{ctype}& {name} = *({ctype}*){start};"
+        return f"{ctype}* const {name} = ({ctype}*){start};"
+
+    def _for(self, stmt: ir.Stmt) -> None:
+        options = ir.attrs(stmt)
+        if options.get("rolled"):
+            self.line("#pragma unroll 1")
+        elif factor := options.get("unroll_factor"):
+            self.line(f"#pragma unroll {int(factor)}")
+        elif stmt.kind != ir.ForKind.SERIAL:
+            self.line("#pragma unroll")
+        extent, bounds = self.index(stmt.extent), self.ranges.below(stmt.extent)
+        with ExitStack() as scope:
+            name = scope.enter_context(self._declared(stmt.loop_var)).name
+            scope.enter_context(self._bounded(stmt.loop_var, bounds))
+            start = f"{TYPES[ir.dtype_of(stmt.loop_var)]} {name} = 0"
+            if ir.find(stmt.extent, (ir.Load, ir.Call)):  # The body may change what the extent was computed from.
+                end = scope.enter_context(self._declared(ir.var(f"{name}_end"))).name
+                start, extent = f"{start}, {end} = {extent}", Code(end)
+            with self.braces(f"for ({start}; {name} < {extent.at(SUM)}; ++{name})"):
+                self.block(stmt.body)
+
+    def _if(self, stmt: ir.Stmt, chained: bool = False) -> None:
+        with self.braces(f"{'else ' if chained else ''}if ({self.expr(stmt.condition)})", joined=chained):
+            self.block(stmt.then_case)
+        otherwise = stmt.else_case
+        if type(otherwise) is ir.IfThenElse:
+            with ir.at(otherwise.span):
+                self._if(otherwise, chained=True)
+        elif otherwise is not None:
+            with self.braces("else", joined=True):
+                self.block(otherwise)
+
+    def _thread_groups(self, groups: list[ir.ThreadGroup]) -> None:
+        """One chain of branches: ptxas moves registers between warp groups only if each takes one arm."""
+        thread = self.kernel.thread
+        outer = self.ranges.of(thread)
+        remaining = set(range(outer.low, outer.high + 1))
+        for position, group in enumerate(groups):
+            first, end = group.first, group.first + group.count
+            tests = []
+            if remaining and min(remaining) < first:
+                tests.append(f"{self.name(thread)} >= {first}")
+            if remaining and max(remaining) >= end:
+                tests.append(f"{self.name(thread)} < {end}")
+            if group.count == 1 or not remaining:
+                tests = [f"{self.name(thread)} == {first}" if remaining else "false"]
+            heading = " ".join(["else"] * bool(position) + [f"if ({' && '.join(tests)})"] * bool(tests))
+            remaining.difference_update(range(first, end))
+            with ir.at(group.span), self.braces(heading, joined=bool(position)):
+                with self._bounded(thread, Range(first, end - 1)):
+                    self.block(group.body)
+
+
+def _constant(variable: ir.Var, value: Code | str) -> Callable[[Symbol], str]:
+    return lambda symbol: f"const {TYPES[ir.dtype_of(variable)]} {symbol.name} = {value};"
+
+
+def _disjoint_run(first: ir.ThreadGroup, pending: list[ir.Stmt]) -> list[ir.ThreadGroup]:
+    """`first` and the groups right after it that share no thread, which are taken off the end of `pending`."""
+    groups = [first]
+    while pending and (group := ir.ThreadGroup.of(pending[-1])):
+        if any(group.first < other.first + other.count and other.first < group.first + group.count for other in groups):
+            break
+        groups.append(group)
+        pending.pop()
+    return groups

@@ -1,0 +1,36 @@
+"""NVIDIA GPUs, through CUDA C++ and NVRTC."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...passes.driver import Compilation, Pass
+from ...passes.machine import Target
+from ..backends import Binary, Origin, Source
+from . import toolchain
+from .dialect import CudaEmitter
+
+
+class CudaBackend:
+    language = "cuda"
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        from ...passes.pipelines import GPU
+
+        return GPU
+
+    def emit(self, compilation: Compilation) -> Source:
+        return CudaEmitter(compilation).source()
+
+    def build(self, text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
+        return toolchain.compile_cubin(text, target.arch, flags, origins)
+
+    def version(self) -> str:
+        return toolchain.version()
+
+    def disassemble(self, data: bytes) -> str:
+        return toolchain.disassemble(data)
+
+
+BACKEND = CudaBackend()

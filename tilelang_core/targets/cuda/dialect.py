@@ -1,0 +1,215 @@
+"""CUDA C++, with inline PTX in place of the toolkit's headers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from ... import ir
+from ...ir import dtypes, ops
+from ..cfamily import library
+from ..cfamily.emitter import Emitter
+from ..cfamily.expressions import length, size
+from ..cfamily.operations import ACQUIRING
+from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
+from ..ranges import Use
+from . import ptx
+from .instructions import Instructions
+
+_HERE = Path(__file__).parent
+_CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
+_ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
+_SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
+
+#: Operations that are a call of the helper of the same name, with `pending` as its template argument.
+_DIRECT = (
+    ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT,
+    ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.WGMMA_COMMIT, ops.PREFETCH_TENSOR_MAP,
+)  # fmt: skip
+_FEATURES = {
+    **dict.fromkeys((ops.WGMMA, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.MATRIX_DESCRIPTOR), "wgmma"),
+    **dict.fromkeys((ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE, ops.PREFETCH_TENSOR_MAP), "tma"),
+    **dict.fromkeys((ops.CLUSTER_RANK, ops.SYNC_CLUSTER), "clusters"),
+    ops.SET_MAX_REGISTERS: "setmaxnreg",
+    ops.STMATRIX: "stmatrix",
+}
+
+
+class CudaEmitter(Instructions, Emitter):
+    preamble = "#define TL_DEVICE __device__ __forceinline__"
+    reserved = frozenset({"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"})
+    thread_index = "threadIdx.x"
+    block_indices = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+    arena_declaration = "extern __shared__ __align__(1024) uint8_t %s[];"
+    fast_functions = frozenset(
+        {"exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt", "divide"}
+    )
+
+    @property
+    def generation(self) -> int:
+        return ptx.generation(self.target.arch)
+
+    def helper_files(self) -> list[Path]:
+        files = [_HERE / f"sm{number}.cuh" for number in (80, 89, 90) if number <= self.generation]
+        return files + [_HERE / "prelude.cuh"] * bool(self.preludes)
+
+    def prelude_support(self) -> tuple[str, Sequence[str]]:
+        return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>", list(library.read_helpers(_HERE / "prelude.cuh"))
+
+    def kernel_attributes(self, kernel: ir.Kernel) -> str:
+        bounds = f"__launch_bounds__({kernel.threads}, {kernel.options.get('min_blocks') or 1})"
+        cluster = kernel.options.get("cluster")
+        if not cluster or (math.prod(cluster) == 1 and "clusters" not in self.target.features):
+            return bounds
+        if "clusters" not in self.target.features:
+            raise ir.error(f"Clusters of blocks are not available on {self.target}.", "Compile for sm_90a.")
+        return f"{bounds} {call('__cluster_dims__', *cluster)}"
+
+    def math_function(self, name: str, dtype: str) -> str:
+        return name if dtype == "float64" else f"{name}f"
+
+    def narrow_arithmetic(self, kind: type, dtype: str) -> str | None:
+        if kind not in _ARITHMETIC or not (dtype == "float16" or (dtype == "bfloat16" and self.generation >= 90)):
+            return None
+        name, ctype = _ARITHMETIC[kind], TYPES[dtype]
+        operands = '"=h"(bits) : "h"(bitcast<uint16_t>(a)), "h"(bitcast<uint16_t>(b))'
+        body = f'asm("{name}.rn.{ptx.TYPES[dtype]} %0, %1, %2;" : {operands});'
+        parameters, result = f"{ctype} a, {ctype} b", f"return bitcast<{ctype}>(bits);"
+        return self.define(f"{name}_{ptx.TYPES[dtype]}", ctype, parameters, "uint16_t bits;", body, result)
+
+    def operation(self, node: ir.Call, use: Use) -> Code:
+        op = ir.op_of(node)
+        if op in _FEATURES and _FEATURES[op] not in self.target.features:
+            raise ir.error(f"`{op.name}` is not available on {self.target}.", "Compile for sm_90a.")
+        return super().operation(node, use)
+
+    def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
+        if op not in _DIRECT:
+            return super().other_operation(op, node)
+        pending = f"<{int(ir.attrs(node).get('pending', 0))}>" if op is ops.CP_ASYNC_WAIT else ""
+        return self.helper(op.name + pending, *self.arguments(node))
+
+    def helper(self, name: str, *arguments: Code | int) -> Code:
+        """A call of a helper that only some generations have."""
+        stem = name.partition("<")[0]
+        if stem not in self.helpers:
+            raise ir.error(f"`{stem}` is not available on {self.target}.", "Compile for sm_90a.")
+        return call(f"tl::{name}", *arguments)
+
+    # Warps
+
+    def _mask(self, node: ir.Expr) -> Code:
+        known = ir.as_int(node)
+        return self.expr(node) if known is None else integer(known & 0xFFFFFFFF, "uint32")
+
+    def op_shuffle(self, node: ir.Call) -> Code:
+        value, lane, width, mask = node.args
+        rest = [self.index(lane)] + ([] if ir.as_int(width) == 32 else [self.index(width)])
+        function = _SHUFFLES[ir.attrs(node)["mode"]]
+        return self.as_word(value, lambda word: call(function, self._mask(mask), word, *rest))
+
+    def op_vote(self, node: ir.Call) -> Code:
+        predicate, mask = node.args
+        vote = call(f"__{ir.attrs(node)['mode']}_sync", self._mask(mask), self.expr(predicate))
+        return call(TYPES[ir.dtype_of(node)], vote)
+
+    def op_match(self, node: ir.Call) -> Code:
+        value, mask = node.args
+        function = "__match_any_sync" if ir.attrs(node)["mode"] == "any" else "tl::match_all"
+        return call(TYPES[ir.dtype_of(node)], call(function, self._mask(mask), self.word_of(value)))
+
+    def op_active_mask(self, node: ir.Call) -> Code:
+        return Code("uint64_t(__activemask())")
+
+    # Synchronisation
+
+    def op_sync_threads(self, node: ir.Call) -> Code:
+        return call("__syncthreads")
+
+    def op_sync_count(self, node: ir.Call) -> Code:
+        mode = ir.attrs(node)["mode"]
+        result = call(f"__syncthreads_{mode}", self.expr(ir.cast(node.args[0], "bool")))
+        return call(TYPES[ir.dtype_of(node)], result if mode == "count" else infix(result, "!=", integer(0)))
+
+    def op_sync_warp(self, node: ir.Call) -> Code:
+        return call("__syncwarp", *([] if ir.as_int(node.args[0]) == -1 else [self._mask(node.args[0])]))
+
+    def op_named_barrier(self, node: ir.Call) -> Code:
+        return self.helper("barrier_sync" if ir.attrs(node).get("wait") else "barrier_arrive", *self.arguments(node))
+
+    def op_sync_cluster(self, node: ir.Call) -> Code:
+        return self.helper(f"cluster_{ir.attrs(node).get('only', 'sync')}")
+
+    def op_fence(self, node: ir.Call) -> Code:
+        kind = ir.attrs(node)["kind"]
+        return call("__threadfence") if kind == "device" else self.helper(f"fence_{kind}")
+
+    def op_mbarrier_arrive(self, node: ir.Call) -> Code:
+        return self.helper("mbarrier_arrive" if len(node.args) == 1 else "mbarrier_arrive_in", *self.arguments(node))
+
+    def op_mbarrier_expect(self, node: ir.Call) -> Code:
+        name = "mbarrier_expect_and_arrive" if ir.attrs(node).get("arrive") else "mbarrier_expect"
+        return self.helper(name, *self.arguments(node))
+
+    def op_bulk_wait(self, node: ir.Call) -> Code:
+        options = ir.attrs(node)
+        return self.helper(f"bulk_wait{'_read' if options.get('read') else ''}<{int(options.get('pending', 0))}>")
+
+    def op_set_max_registers(self, node: ir.Call) -> Code:
+        options = ir.attrs(node)
+        return self.helper(f"{'raise' if options.get('increase') else 'lower'}_registers<{options['count']}>")
+
+    def op_dependent_launch(self, node: ir.Call) -> Code:
+        return self.helper(f"dependent_launch_{ir.attrs(node)['mode']}")
+
+    # Atomics
+
+    def native_atomic(self, combiner: str, dtype: str, scope: str, order: str, returns: bool) -> str | None:
+        name = ptx.atomic_name(combiner, dtype, self.target.arch)
+        if name is None:
+            return None
+        bits, constraint = bits_type(dtype), _CONSTRAINTS[dtypes.bits(dtype)]
+        inputs = [_address(scope), f'"{constraint}"(bitcast<{bits}>(value))']
+        semantics = {"consume": "acquire", "seq_cst": "acq_rel"}.get(order, order)
+        name = f"{semantics}.{'cta.shared' if scope == 'shared' else 'gpu.global'}.{name}"
+        fence = "fence.sc.gpu; " if order == "seq_cst" else ""
+        if not returns and order not in ACQUIRING and combiner != "exchange":
+            return ptx.asm(f"red.{name} [%0], %1;", inputs=inputs)
+        lines = [f"{bits} old;", ptx.asm(f"{fence}atom.{name} %0, [%1], %2;", [f'"={constraint}"(old)'], inputs)]
+        return "\n".join(lines + [f"return bitcast<{TYPES[dtype]}>(old);"] * returns)
+
+    def ordered_access(self, width: int, order: str, stores: bool) -> str:
+        fence, constraint = "fence.sc.gpu; " if order == "seq_cst" else "", _CONSTRAINTS[width]
+        semantics = "relaxed" if order == "relaxed" else "release" if stores else "acquire"
+        register = f"uint{max(width, 16)}_t"
+        if stores:
+            inputs = ['"l"(address)', f'"{constraint}"({register}(value))']
+            return ptx.asm(f"{fence}st.{semantics}.gpu.u{width} [%0], %1;", inputs=inputs)
+        load = ptx.asm(f"{fence}ld.{semantics}.gpu.u{width} %0, [%1];", [f'"={constraint}"(value)'], ['"l"(address)'])
+        return f"{register} value;\n{load}\nreturn value;"
+
+    def op_atomic_vector(self, node: ir.Call) -> Code:
+        target = node.args[0]
+        dtype, scope, words = ir.dtype_of(target), ir.scope_of(target.source), size(target) // 4
+        wide = "vector_atomics" in self.target.features and scope == "global" and words in (2, 4)
+        if dtype == "float32" and wide:
+            kind = "add"
+        elif dtypes.bits(dtype) == 16 and dtypes.is_float(dtype) and ptx.atomic_name("sum", dtype, self.target.arch):
+            kind = "add.noftz"
+        else:
+            return super().op_atomic_vector(node)
+        element = "f32" if dtype == "float32" else f"{ptx.TYPES[dtype]}x2"
+        name = f"red.relaxed.{'cta.shared' if scope == 'shared' else 'gpu.global'}.{kind}"
+        if wide:
+            text = f"{name}.v{words}.{element} [%0], {ptx.vector(1, words)};"
+        else:
+            text = " ".join(f"{name}.{element} [%0 + {4 * word}], %{word + 1};" for word in range(words))
+        body = ptx.asm(text, inputs=[_address(scope), *self.registers("values", dtype, words)])
+        parameters = f"{TYPES[dtype]}* address, const {TYPES[dtype]}* values"
+        helper = self.define(f"atomic_sum_{dtype}x{length(target)}_{scope}", "void", parameters, body)
+        return call(helper, *self.arguments(node))
+
+
+def _address(scope: str) -> str:
+    return '"r"(shared_address(address))' if scope == "shared" else '"l"(address)'

@@ -1,0 +1,73 @@
+"""PTX instructions that come in too many variants to list: their text, and the registers that they take."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from ... import ir
+
+TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2", "int8": "s8", "uint8": "u8", "int32": "s32", "uint32": "u32", "int64": "s64",
+    "uint64": "u64",
+}  # fmt: skip
+_ATOMICS = {
+    "sum": "add",
+    "max": "max",
+    "min": "min",
+    "bitand": "and",
+    "bitor": "or",
+    "bitxor": "xor",
+    "exchange": "exch",
+}
+_WIDTH = 100
+
+
+def generation(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def operand_type(dtype: str) -> str:
+    """The type of a factor of a matrix product."""
+    return "tf32" if dtype == "float32" else TYPES[dtype]
+
+
+def shape_name(node: ir.Call) -> str:
+    return "m{}n{}k{}".format(*ir.attrs(node)["shape"])
+
+
+def mma_name(node: ir.Call) -> str:
+    a, b, c = map(ir.dtype_of, node.args)
+    return f"mma.sync.aligned.{shape_name(node)}.row.col.{TYPES[c]}.{operand_type(a)}.{operand_type(b)}.{TYPES[c]}"
+
+
+def atomic_name(combiner: str, dtype: str, arch: str) -> str | None:
+    """The operation and type of `atom` and `red`, if there is such an instruction."""
+    width, operation = ir.dtypes.bits(dtype), _ATOMICS[combiner]
+    if combiner == "sum" and (dtype == "float16" or (dtype == "bfloat16" and generation(arch) >= 90)):
+        return f"add.noftz.{TYPES[dtype]}"
+    if width < 32 or (combiner in ("max", "min") and ir.dtypes.is_float(dtype)):
+        return None
+    if combiner in ("sum", "max", "min"):
+        return f"{operation}.{'u64' if (combiner, dtype) == ('sum', 'int64') else TYPES[dtype]}"
+    return f"{operation}.b{width}"
+
+
+def vector(first: int, count: int, sigil: str = "%") -> str:
+    """A list of `count` operands in braces."""
+    return "{" + ", ".join(f"{sigil}{number}" for number in range(first, first + count)) + "}"
+
+
+def asm(text: str, outputs: Sequence[str] = (), inputs: Sequence[str] = (), memory: bool = True) -> str:
+    """A volatile inline assembly statement, on one line if that is short."""
+    clobbers = ' : "memory"' if memory else ""
+    line = f'asm volatile("{text}" : {", ".join(outputs)} : {", ".join(inputs)}{clobbers});'.replace(":  :", "::")
+    if len(line) <= _WIDTH + 14:
+        return line
+    lines = [f'"{part}"' for part in textwrap.wrap(text, _WIDTH, drop_whitespace=False)]
+    for operands in (outputs, inputs):
+        wrapped = textwrap.wrap(", ".join(each.replace(" ", "\0") for each in operands), _WIDTH) or [""]
+        lines += [f"{'  ' if row else ': '}{part}".replace("\0", " ").rstrip() for row, part in enumerate(wrapped)]
+    return "asm volatile(\n" + textwrap.indent("\n".join(lines), "  ") + clobbers + ");"

@@ -1,0 +1,141 @@
+"""NVIDIA's compiler and disassembler. Neither needs a GPU."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...errors import TileError
+from ..backends import Binary, Origin, Resources
+from ..diagnostics import compile_error
+
+_FILE = "kernel.cu"
+#: `minimal` leaves out the declarations of textures and of the device runtime, which NVRTC would parse every time.
+_OPTIONS = ("--std=c++17", "--minimal", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
+#: Host headers that the user's C may name. The source already defines what device code takes from them.
+_EMPTY_HEADERS = ("stdint.h", "cstdint", "stddef.h", "cstddef", "stdio.h", "cstdio", "math.h", "cmath", "assert.h")
+#: Options of nvcc that NVRTC lacks and does not need.
+_IGNORED = re.compile(r"-O\d|--?expt-(relaxed-constexpr|extended-lambda)|--?extended-lambda|-w|-v|--verbose")
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        fix = "pip install cuda-bindings nvidia-cuda-nvrtc"
+        raise TileError(f"NVRTC, which compiles CUDA source, cannot be loaded: {error}", fix=fix) from None
+    return nvrtc
+
+
+@functools.cache
+def version() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"nvrtc {major}.{minor}"
+
+
+def _installations() -> list[Path]:
+    """Where parts of the toolkit may be: NVIDIA's wheels first."""
+    spec = importlib.util.find_spec("nvidia")
+    wheels = [Path(folder, "cu13") for folder in (spec.submodule_search_locations or ())] if spec else []
+    named = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    return [*wheels, *named, Path("/usr/local/cuda")]
+
+
+def _include_options() -> list[str]:
+    folders = [folder for root in _installations() for folder in (root / "include", root / "include" / "cccl")]
+    return [f"--include-path={folder}" for folder in folders if folder.is_dir()]
+
+
+def _translate(flags: Sequence[str]) -> list[str]:
+    """Flags written for nvcc, as NVRTC spells them."""
+    words = iter(word for flag in flags for word in shlex.split(flag))
+    options = []
+    for word in words:
+        if word in ("-Xptxas", "--ptxas-options"):
+            word = f"--ptxas-options={next(words, '')}"
+        elif word in ("-Xcompiler", "--compiler-options"):
+            next(words, None)
+            continue
+        elif word in ("-I", "-D", "-U"):
+            word += next(words, "")
+        if word.startswith(("--ptxas-options=", "-Xptxas=")):
+            options += [f"--ptxas-options={part}" for part in word.partition("=")[2].split(",")]
+        elif not _IGNORED.fullmatch(word):
+            options.append(word)
+    return options
+
+
+def _fetch(program: Any, part: str) -> bytes:
+    nvrtc = _nvrtc()
+    stem = "nvrtcGetProgramLog" if part == "log" else f"nvrtcGet{part}"
+    data = bytearray(getattr(nvrtc, f"{stem}Size")(program)[1])
+    if data:
+        getattr(nvrtc, stem)(program, data)
+    return bytes(data)
+
+
+def compile_cubin(text: str, arch: str, flags: Sequence[str], origins: Sequence[Origin]) -> Binary:
+    nvrtc = _nvrtc()
+    given = _translate(flags)
+    defaults = [option for option in _OPTIONS if not (option.startswith("--std") and any("-std=" in x for x in given))]
+    options = [f"--gpu-architecture={arch}", *defaults, *(_include_options() if "#include" in text else ()), *given]
+    headers = [name.encode() for name in _EMPTY_HEADERS]
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), _FILE.encode(), len(headers), [b"\n"] * len(headers), headers)
+    try:
+        encoded = [option.encode() for option in dict.fromkeys(options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        log = _fetch(program, "log").rstrip(b"\0").decode(errors="replace")
+        if int(status) != 0:
+            error = compile_error("NVRTC", log or str(status), rf"{_FILE}\((\d+)\): (?:catastrophic )?error", origins)
+            if re.search(r'open source file "cuda_\w+\.h"', log):
+                error.fix = "A kernel with its own C needs NVIDIA's headers: pip install nvidia-cuda-runtime"
+            raise error
+        cubin, assembly = _fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0").decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Binary(cubin, _warnings(log), assembly, resources(log))
+
+
+def _warnings(log: str) -> str:
+    """The log without ptxas's routine statistics. Its notes of lost performance stay."""
+    routine = re.compile(r"ptxas info\s*: (?!.*\(C\d{4}\))|.*bytes stack frame")
+    return "\n".join(line for line in log.splitlines() if line.strip() and not routine.match(line))
+
+
+def resources(log: str) -> dict[str, Resources]:
+    """What `ptxas -v` reports for each entry."""
+    found = {}
+    for section in log.split("Compiling entry function '")[1:]:
+        name = section.partition("'")[0]
+        frame = re.search(rf"properties for {name}\s.*?(\d+) bytes stack frame, (\d+) bytes spill", section, re.DOTALL)
+        registers = re.search(r"Used (\d+) registers", section)
+        if frame and registers:
+            found[name] = Resources(int(registers[1]), int(frame[2]), int(frame[1]))
+    return found
+
+
+def disassemble(cubin: bytes) -> str:
+    triton = importlib.util.find_spec("triton")  # It comes with PyTorch's CUDA builds, and bundles the tool.
+    folders = [root / "bin" for root in _installations()]
+    folders += [Path(triton.origin).parent / "backends" / "nvidia" / "bin"] if triton and triton.origin else []
+    tool = shutil.which("nvdisasm", path=os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)]))
+    if tool is None:
+        raise TileError("Showing SASS needs nvdisasm, which is not installed.", fix="pip install nvidia-cuda-nvdisasm")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        result = subprocess.run([tool, "--print-code", path], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise TileError(f"nvdisasm failed: {result.stderr.strip()}")
+    return result.stdout

@@ -1,0 +1,177 @@
+"""HIP, with clang's builtins in place of ROCm's headers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from ... import ir
+from ...ir import dtypes, ops
+from ...passes.driver import Compilation
+from ..cfamily.emitter import Emitter
+from ..cfamily.expressions import length, size
+from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
+
+#: Functions that the compiler expands by itself, with full accuracy. The rest come from ROCm's math library.
+_BUILTIN = ("fabs", "fmin", "fmax", "fma", "copysign", "sqrt", "floor", "ceil", "trunc", "rint", "round")
+_BUILTIN_FOR_FLOAT = ("exp", "exp2", "log", "log2", "log10")
+_OPERATORS = ("neg", "abs", "popcount", "clz", "isnan", "isinf", "isfinite", "max_nan", "min_nan", "divide", "dp4a")
+_ATOMICS = {
+    "sum": "fetch_add", "max": "fetch_max", "min": "fetch_min", "bitand": "fetch_and", "bitor": "fetch_or",
+    "bitxor": "fetch_xor", "exchange": "exchange",
+}  # fmt: skip
+_FLOAT8 = {"float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8", "float8_e5m2": "bf8", "float8_e5m2fnuz": "bf8"}
+_SIMDS = 4  # In a compute unit.
+
+
+def _math_helpers() -> dict[str, str]:
+    """C's math functions under their own names."""
+    arities = {name: len(op.operands) for name, op in ops.MATH.items() if name not in (*_OPERATORS, "rsqrt")}
+    helpers = {"printf": 'extern "C" __device__ int printf(const char*, ...);'}
+    for name, arity in {**arities, "fabs": 1, "fmin": 2, "fmax": 2}.items():
+        for ctype, suffix, width in (("float", "f", 32), ("double", "", 64)):
+            parameters = ", ".join(f"{ctype} {letter}" for letter in "xyz"[:arity])
+            if name in _BUILTIN or (name in _BUILTIN_FOR_FLOAT and width == 32):
+                declaration, function = "", f"__builtin_{name}{suffix}"
+            else:
+                function = f"__ocml_{name}_f{width}"
+                declaration = f'extern "C" __device__ {ctype} {function}({parameters});\n'
+            body = call(function, *"xyz"[:arity])
+            helpers[name + suffix] = f"{declaration}TL_DEVICE {ctype} {name}{suffix}({parameters}) {{ return {body}; }}"
+    return helpers
+
+
+class HipEmitter(Emitter):
+    preamble = "\n".join(
+        [
+            *(f"#define __{name}__ __attribute__(({name}))" for name in ("global", "device", "shared")),
+            "#define TL_DEVICE __device__ inline __attribute__((always_inline))",
+        ]
+    )
+    reserved = frozenset()
+    thread_index = "__builtin_amdgcn_workitem_id_x()"
+    block_indices = tuple(f"__builtin_amdgcn_workgroup_id_{axis}()" for axis in "xyz")
+    arena_declaration = "extern __shared__ uint8_t %s[] __attribute__((aligned(16)));"
+    fast_functions = frozenset({"exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "divide"})
+
+    def __init__(self, compilation: Compilation) -> None:
+        super().__init__(compilation)
+        self.helpers.update(_math_helpers())
+
+    def helper_files(self) -> list[Path]:
+        return [Path(__file__).with_name("cdna.h")]
+
+    def prelude_support(self) -> tuple[str, Sequence[str]]:
+        macros = "#define __host__ __attribute__((host))\n#define __forceinline__ inline __attribute__((always_inline))"
+        return macros, ["uint", "ushort", "uchar", "rsqrtf", *_math_helpers()]
+
+    def kernel_attributes(self, kernel: ir.Kernel) -> str:
+        if math.prod(kernel.options.get("cluster") or ()) > 1:
+            raise ir.error(f"Clusters of blocks are NVIDIA's, and {self.target} has none.", "Use T.Kernel.")
+        attributes = [f"amdgpu_flat_work_group_size(1, {kernel.threads})"]
+        if blocks := kernel.options.get("min_blocks"):
+            waves = math.ceil(blocks * math.ceil(kernel.threads / self.target.warp_size) / _SIMDS)
+            attributes.append(f"amdgpu_waves_per_eu({min(waves, 8)})")
+        return f"__attribute__(({', '.join(attributes)}))"
+
+    def math_function(self, name: str, dtype: str) -> str:
+        return f"tl::{name}" if dtype == "float64" else f"tl::{name}f"
+
+    def printf(self) -> str:
+        return "tl::printf"
+
+    def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
+        fix = "Leave it out for AMD GPUs: T.copy, T.gemm and T.Pipelined work on every target."
+        raise ir.error(f"`{op.name}` needs an NVIDIA GPU, and the target is {self.target}.", fix)
+
+    # Wavefronts. Their lanes run in step, so only votes need a mask.
+
+    def _mask(self, node: ir.Expr) -> Code:
+        return integer(-1) if ir.as_int(node) == -1 else self.expr(node)
+
+    def op_shuffle(self, node: ir.Call) -> Code:
+        value, lane, width, _ = node.args
+        function = f"tl::shuffle_{ir.attrs(node)['mode']}"
+        return self.as_word(value, lambda word: call(function, word, self.index(lane), self.index(width)))
+
+    def op_vote(self, node: ir.Call) -> Code:
+        return call(f"tl::{ir.attrs(node)['mode']}", self.expr(node.args[0]), self._mask(node.args[1]))
+
+    def op_match(self, node: ir.Call) -> Code:
+        lanes = call(f"tl::match_{ir.attrs(node)['mode']}", self.word_of(node.args[0]), self._mask(node.args[1]))
+        return call(TYPES[ir.dtype_of(node)], lanes)
+
+    def op_active_mask(self, node: ir.Call) -> Code:
+        return call("tl::ballot", "true")
+
+    # Synchronisation
+
+    def op_sync_threads(self, node: ir.Call) -> Code:
+        return call("tl::sync_threads")
+
+    def op_sync_warp(self, node: ir.Call) -> Code:
+        return call("tl::sync_warp")
+
+    def op_sync_grid(self, node: ir.Call) -> Code:
+        return call("tl::sync_grid")
+
+    def op_sync_count(self, node: ir.Call) -> Code:
+        mode, predicate = ir.attrs(node)["mode"], ir.cast(node.args[0], "bool")
+        count = call("tl::sync_count", self.expr(ir.negate(predicate) if mode == "and" else predicate))
+        result = count if mode == "count" else infix(count, "==" if mode == "and" else "!=", integer(0))
+        return call(TYPES[ir.dtype_of(node)], result)
+
+    def op_fence(self, node: ir.Call) -> Code:
+        return call("tl::device_fence") if ir.attrs(node)["kind"] == "device" else self.other_operation(ops.FENCE, node)
+
+    # Atomics
+
+    def native_atomic(self, combiner: str, dtype: str, scope: str, order: str, returns: bool) -> str | None:
+        if dtypes.bits(dtype) < 32 or (dtypes.is_float(dtype) and combiner in ("max", "min")):
+            return None
+        atomic = call(f"__hip_atomic_{_ATOMICS[combiner]}", "address", "value", *_ordering(order, scope))
+        return f"{'return ' * returns}{atomic};"
+
+    def ordered_access(self, width: int, order: str, stores: bool) -> str:
+        pointer = f"({'' if stores else 'const '}{bits_type(f'uint{width}')}*)address"
+        if stores:
+            return f"{call('__hip_atomic_store', pointer, 'value', *_ordering(order))};"
+        return f"return {call('__hip_atomic_load', pointer, *_ordering(order))};"
+
+    # Matrix cores
+
+    def op_mfma(self, node: ir.Call) -> Code:
+        a, b, c = node.args
+        name = _mfma_name(node)
+        sums = f"Vector<{TYPES[ir.dtype_of(c)]}, {length(c)}>"
+        factors = [f"*(const {_factor_type(region)}*){letter}" for letter, region in (("a", a), ("b", b))]
+        product = call(f"__builtin_amdgcn_{name}", *factors, "sums", 0, 0, 0)
+        body = f"auto& sums = *({sums}*)c;", f"sums = {product};"
+        return call(self.define(name, "void", "const void* a, const void* b, void* c", *body), *self.arguments(node))
+
+
+def _ordering(order: str, scope: str = "global") -> tuple[str, str]:
+    return f"__ATOMIC_{order.upper()}", f"__HIP_MEMORY_SCOPE_{'WORKGROUP' if scope == 'shared' else 'AGENT'}"
+
+
+def _mfma_name(node: ir.Call) -> str:
+    a, b, c = map(ir.dtype_of, node.args)
+    shape, count = "x".join(map(str, ir.attrs(node)["shape"])), length(node.args[0])
+    if a in _FLOAT8:
+        factors = f"_{_FLOAT8[a]}_{_FLOAT8[b]}"
+    elif count == 4:
+        factors = {"float16": "f16", "bfloat16": "bf16_1k", "int8": "i8"}[a]
+    else:
+        factors = {"float16": "_f16", "bfloat16": "_bf16", "int8": "_i8", "float32": "f32", "float64": "f64"}[a]
+    return f"mfma_{c[0]}{dtypes.bits(c)}_{shape}{factors}"
+
+
+def _factor_type(region: ir.Region) -> str:
+    """The type in which the builtin takes a lane's elements."""
+    dtype, count = ir.dtype_of(region), length(region)
+    if dtypes.bits(dtype) == 8:
+        return {4: "int", 8: "long", 16: "Vector<int, 4>"}[size(region)]
+    if dtypes.bits(dtype) == 16:
+        return f"Vector<{'_Float16' if dtype == 'float16' else 'short' if count == 4 else '__bf16'}, {count}>"
+    return TYPES[dtype]

@@ -1,0 +1,160 @@
+"""Bounds on integer expressions, which decide where the source can use a language's plain operators.
+
+Signed integers wrap in the IR, but their overflow is undefined in C, and device compilers rely on that to make
+addressing cheap. So arithmetic is written plainly where it cannot overflow, or where an overflow would be a fault
+of the program anyway, and through unsigned integers everywhere else.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import NamedTuple
+
+from .. import ir
+from ..ir import dtypes, ops
+from .signature import Signature
+
+RING = (ir.Add, ir.Sub, ir.Mul)
+_LARGEST_STRIDE = 1 << 20  # A larger constant factor is taken for a hash's, which is meant to overflow.
+
+
+class Use(enum.IntEnum):
+    """What a value is for. The greater, the more that it is trusted not to overflow."""
+
+    DATA = 0
+    GUARD = 1  #: One side of a comparison.
+    INDEX = 2  #: An index or a loop bound.
+
+
+class Range(NamedTuple):
+    low: int
+    high: int
+    #: The bounds come from a type rather than from the program, so an overflow is possible but not expected.
+    loose: bool = False
+    #: More than a linear function of coordinates and run-time sizes.
+    irregular: bool = False
+
+    def fits(self, dtype: str) -> bool:
+        low, high = _limits(dtype)
+        return low <= self.low and self.high <= high
+
+
+_limits = functools.cache(dtypes.limits)
+
+
+def anything(dtype: str) -> Range:
+    return Range(*_limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True)
+
+
+def is_integral(dtype: str) -> bool:
+    return dtype == "bool" or dtypes.is_integer(dtype)
+
+
+class Ranges:
+    """The bounds of the variables in scope, and of expressions over them."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._variables: dict[ir.Var, Range] = {}
+        self._memo: dict[ir.Expr, Range] = {}
+        for size in signature.sizes:
+            self.set(size, Range(0, _limits(ir.dtype_of(size))[1], loose=True))
+        for stmt in signature.host:
+            if type(stmt) is ir.Bind:
+                self.set(stmt.var, self.of_value(stmt.value))
+            elif type(stmt) is ir.For:
+                self.set(stmt.loop_var, self.below(stmt.extent))
+        kernel = signature.kernel
+        self.set(kernel.thread, Range(0, kernel.threads - 1))
+        for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
+            self.set(block, self.below(ir.expr(extent)))
+
+    def set(self, name: ir.Var, bounds: Range | None) -> Range | None:
+        """Give a variable new bounds, or none, and return those that it had."""
+        self._memo.clear()
+        old = self._variables.pop(name, None)
+        if bounds is not None:
+            self._variables[name] = bounds
+        return old
+
+    def below(self, extent: ir.Expr) -> Range:
+        """The range of a counter."""
+        bounds = self.of(extent)
+        return Range(0, max(bounds.high - 1, 0), bounds.loose)
+
+    def of_value(self, node: ir.Expr) -> Range | None:
+        return self.of(node) if is_integral(ir.dtype_of(node)) else None
+
+    def of(self, node: ir.Expr) -> Range:
+        """Bounds that hold even if the expression wraps."""
+        bounds, dtype = self._unwrapped(node), ir.dtype_of(node)
+        if bounds.fits(dtype):
+            return bounds
+        return anything(dtype)._replace(irregular=bounds.irregular or not bounds.loose)
+
+    def is_plain(self, node: ir.Expr, use: Use) -> bool:
+        """Whether a sum, difference or product may be left to signed arithmetic."""
+        bounds = self._unwrapped(node)
+        if bounds.fits(ir.dtype_of(node)):
+            return True
+        return bounds.loose and (use is Use.INDEX or (use is Use.GUARD and not bounds.irregular))
+
+    def _unwrapped(self, node: ir.Expr) -> Range:
+        kind = type(node)
+        if kind is ir.IntImm:
+            value = int(node.value)
+            value = value if value >= 0 else dtypes.wrap(value, ir.dtype_of(node))
+            return Range(value, value)
+        if kind is ir.Var:
+            return self._variables.get(node) or anything(ir.dtype_of(node))
+        bounds = self._memo.get(node)
+        if bounds is None:
+            bounds = self._memo[node] = self._compute(node) or anything(ir.dtype_of(node))
+        return bounds
+
+    def _compute(self, node: ir.Expr) -> Range | None:
+        kind = type(node)
+        if kind in ir.BINARY and ir.dtype_of(node) != "bool":
+            a, b = self.of(node.a), self.of(node.b)
+            ends = _combine(kind, a, b)
+            if ends is None:
+                return None
+            factors = [abs(each.low) for each in (a, b) if each.low == each.high]
+            nonlinear = kind is ir.Mul and min(factors, default=_LARGEST_STRIDE) >= _LARGEST_STRIDE
+            masked = kind in (ir.FloorMod, ir.BitwiseAnd) and not b.loose
+            loose = (a.loose or b.loose) and not masked
+            return Range(*ends, loose, a.irregular or b.irregular or nonlinear)
+        if kind is ir.Cast:
+            return self.of_value(node.value)
+        if kind is ir.Select or ir.op_of(node) is ops.IF_THEN_ELSE:
+            a, b = map(self.of, (node.true_value, node.false_value) if kind is ir.Select else ir.args(node)[1:])
+            return Range(min(a.low, b.low), max(a.high, b.high), a.loose or b.loose, a.irregular or b.irregular)
+        return self.of(node.args[0]) if ir.op_of(node) is ops.CHECKED else None
+
+
+def _combine(kind: type, a: Range, b: Range) -> tuple[int, int] | None:
+    """The least and greatest result of an operator on unbounded integers, if they are easily known."""
+    if kind is ir.Add:
+        return a.low + b.low, a.high + b.high
+    if kind is ir.Sub:
+        return a.low - b.high, a.high - b.low
+    if kind in (ir.Min, ir.Max):
+        pick = min if kind is ir.Min else max
+        return pick(a.low, b.low), pick(a.high, b.high)
+    corners = [(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+    natural = a.low >= 0 and b.low >= 0
+    if kind is ir.Mul:
+        values = [x * y for x, y in corners]
+    elif (kind is ir.FloorDiv and b.low >= 0) or (kind is ir.Div and natural):
+        values = [x // max(y, 1) for x, y in corners]
+    elif (kind is ir.FloorMod and b.low >= 0) or (kind is ir.Mod and natural):
+        values = [0, max(min(a.high, b.high - 1) if natural else b.high - 1, 0)]
+    elif kind in (ir.LShift, ir.RShift) and b.low >= 0 and b.high < 64:
+        values = [x << y if kind is ir.LShift else x >> y for x, y in corners]
+    elif kind is ir.BitwiseAnd and (a.low >= 0 or b.low >= 0):
+        values = [0, min(each.high for each in (a, b) if each.low >= 0)]
+    elif kind in (ir.BitwiseOr, ir.BitwiseXor) and natural:
+        values = [0, (1 << max(a.high, b.high).bit_length()) - 1]
+    else:
+        return None
+    return min(values), max(values)

@@ -1,0 +1,91 @@
+"""What a kernel takes from the host program, and what it does with it."""
+
+from __future__ import annotations
+
+from .. import ir
+from ..ir import ops
+from .backends import Argument, Entry
+
+_DECLARATIONS = (ops.VIEW, ops.FROM_ADDRESS)
+_ORDERING = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR, ops.CALL_EXTERN)
+
+
+def host_statements(body: ir.Stmt) -> list[ir.Stmt]:
+    """The statements outside the kernels, in program order."""
+    if ir.Kernel.of(body):
+        return []
+    return [body, *(stmt for child in ir.blocks_of(body) for stmt in host_statements(child))]
+
+
+class Signature:
+    """The arguments of one kernel's device function."""
+
+    def __init__(self, func: ir.PrimFunc, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.host = host_statements(func.body)
+        self.calls = [(ir.op_of(call), call) for call in ir.find(kernel.body, ir.Call)]
+        self.ops = {op for op, _ in self.calls}
+        used = ir.variables(kernel.body)
+        #: The host's views and buffers at an address that the kernel uses. It declares them again for itself.
+        self.declarations: list[ir.Stmt] = []
+        for stmt in reversed(self.host):
+            if ir.op_of(stmt) in _DECLARATIONS and ir.args(stmt)[0] in used:
+                self.declarations.insert(0, stmt)
+                used |= ir.variables(stmt)
+        self.sizes = ir.symbols(func)
+        defined = [name for stmt in self.host if (name := _defined(stmt)) is not None]
+        self.arguments = [name for name in dict.fromkeys([*func.params, *defined, *self.sizes]) if name in used]
+        self.written = self._written()
+
+    def _written(self) -> set[ir.Var]:
+        """The buffers whose storage the kernel may write, through any view or tensor map."""
+        written = {store.buffer for store in ir.find(self.kernel.body, ir.Store)}
+        maps = {stmt.var: stmt.value for stmt in self.host if type(stmt) is ir.Bind}
+        for op, call in self.calls:
+            assert op is not None
+            for position, operand in enumerate(call.args):
+                if type(operand) is ir.Region and "w" in op.effect(position):
+                    written.add(operand.source)
+            if op is ops.TMA_STORE:
+                written.add(maps[call.args[1]].args[0])
+        views = [
+            ir.args(each) for each in (*self.host, *(call for _, call in self.calls)) if ir.op_of(each) is ops.VIEW
+        ]
+        for view, base in reversed(views):
+            if view in written:
+                written.add(base)
+        return written
+
+    def is_exclusive(self, buffer: ir.Buffer) -> bool:
+        """Whether this thread's accesses may be reordered freely, given that no other argument overlaps the buffer."""
+        declared = {ir.op_of(stmt) for stmt in self.declarations}
+        if ops.FROM_ADDRESS in self.ops | declared or ops.DEPENDENT_LAUNCH in self.ops:
+            return False
+        communicates = any(op is not None and (op.kind is ir.Kind.SYNC or op in _ORDERING) for op in self.ops)
+        return not (communicates and buffer in self.written)
+
+    def entry(self, name: str) -> Entry:
+        return Entry(
+            name,
+            tuple(Argument(str(each.name), kind_of(each), ir.dtype_of(each)) for each in self.arguments),
+            self.kernel.threads,
+            int(self.kernel.options.get("shared_bytes", 0)),
+            cooperative=ops.SYNC_GRID in self.ops,
+            dependent=any(op is ops.DEPENDENT_LAUNCH and ir.attrs(call)["mode"] == "wait" for op, call in self.calls),
+        )
+
+
+def arguments_of(func: ir.PrimFunc, kernel: ir.Kernel) -> list[ir.Var]:
+    """The variables behind `Entry.arguments`, in the same order."""
+    return Signature(func, kernel).arguments
+
+
+def kind_of(argument: ir.Var) -> str:
+    return "buffer" if ir.is_buffer(argument) else "tensor_map" if ir.dtype_of(argument) == "handle" else "scalar"
+
+
+def _defined(stmt: ir.Stmt) -> ir.Var | None:
+    kind = type(stmt)
+    if kind is ir.Bind:
+        return stmt.var
+    return stmt.buffer if kind is ir.AllocBuffer else stmt.loop_var if kind is ir.For else None
