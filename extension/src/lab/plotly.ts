@@ -12,8 +12,16 @@ const PLOTLY = 'application/vnd.plotly.v1+json';
 /** A template lies under the figure's own layout. */
 function template(dark: boolean): object {
   const [ink, rule] = dark ? ['#c9ced6', '#ffffff1f'] : ['#3b434d', '#0000001a'];
-  const axis = { gridcolor: rule, linecolor: rule, zerolinecolor: rule, automargin: true, title: { standoff: 6 } };
+  const axis = {
+    gridcolor: rule,
+    linecolor: rule,
+    zerolinecolor: rule,
+    automargin: true,
+    title: { standoff: 6 },
+    minorloglabels: 'none',
+  };
   return {
+    data: { histogram: [{ opacity: 0.75 }] },
     layout: {
       colorway: SERIES,
       paper_bgcolor: '#0000',

@@ -6,7 +6,7 @@ import { describeLine } from '../model/program';
 import type { Code as CodeData } from '../report';
 import { handleKey, isPlainClick, useScene, useSize } from './context';
 import { Choice, Highlighted, Search } from './parts';
-import { Source, stripe } from './Source';
+import { lineStyle, Source } from './Source';
 
 /** As in the style sheet. Lines do not wrap, so only those in sight are drawn. */
 const LINE_HEIGHT = 18;
@@ -152,7 +152,7 @@ export function Code(): VNode {
               <div
                 key={at}
                 class={classes('tw-line', line && origins[at] === line && 'tw-lit', at === cursor && 'tw-cursor')}
-                style={stripe(origins[at])}
+                style={lineStyle(origins[at], lines[at])}
                 onClick={() => origins[at] && isPlainClick() && select(origins[at], box)}
               >
                 <span class="tw-gutter">{at + 1}</span>

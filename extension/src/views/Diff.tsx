@@ -6,7 +6,7 @@ import { contains } from '../model/highlight';
 import type { Listing } from '../model/program';
 import { isPlainClick, useScene } from './context';
 import { Highlighted } from './parts';
-import { stripe } from './Source';
+import { lineStyle } from './Source';
 
 /** Unchanged lines kept on each side of a change. */
 const CONTEXT = 3;
@@ -76,7 +76,7 @@ export function Diff({ before, after, rows, unified, whole, query = '', box }: P
           origin && origin === selected && 'tw-lit',
           current && contains(text, query) && 'tw-found',
         )}
-        style={{ ...stripe(origin), '--tw-indent': `${text.length - text.trimStart().length}` }}
+        style={lineStyle(origin, text)}
         onClick={() => origin && isPlainClick() && select(origin, box)}
       >
         <span class="tw-gutter" data-sign={sign}>

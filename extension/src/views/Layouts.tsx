@@ -113,12 +113,13 @@ function LayoutFacts({ tile }: { tile: Tile }): VNode {
   const { swizzle } = layout;
   const padded = tile.covered.some((extent, dim) => extent > layout.shape[dim]);
   const each = plural(tile.extent('register'), kind === 'loop' ? 'iteration' : 'element');
-  const copies = tile.copies > 1 ? `, in ${tile.copies} copies` : '';
+  const copies = tile.copies > 1 ? `, holding ${tile.copies} copies` : '';
   return (
     <Facts
       facts={[
         ['Tile', `${shapeOf(tile.choice)} ${dtype ?? ''}${padded ? `, padded to ${tile.covered.join('×')}` : ''}`],
-        ['Threads', !tile.shared && `${tile.extent('thread')}, ${each} each${copies}`],
+        ['Threads', !tile.shared && `${tile.extent('thread')}${copies}`],
+        ['Each has', !tile.shared && each],
         ['Size', tile.shared && bytes((tile.extent('offset') * tile.bits) / 8)],
         [
           'Swizzle',

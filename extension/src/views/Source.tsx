@@ -6,9 +6,12 @@ import type { Line } from '../report';
 import { isPlainClick, reveal, useScene } from './context';
 import { Highlighted, NoteText } from './parts';
 
-/** The stripe that a source line shares with every line that came from it. */
-export function stripe(line: Line | undefined): Record<string, string> | undefined {
-  return line ? { '--tw-stripe': `hsl(${distinctHue(line)} 65% 55%)` } : undefined;
+/** The stripe that a source line shares with every line that came from it, and the indentation to wrap at. */
+export function lineStyle(origin: Line | undefined, text: string): Record<string, string> {
+  return {
+    '--tw-stripe': origin ? `hsl(${distinctHue(origin)} 65% 55%)` : 'transparent',
+    '--tw-indent': String(text.length - text.trimStart().length),
+  };
 }
 
 /** The user's program beside a listing. `origins` are the listing's: they say which lines produced something. */
@@ -27,15 +30,15 @@ export function Source({ origins }: { origins: Line[] }): VNode {
 
   return (
     <div class="tw-source tw-mono" ref={box} aria-label="Source">
-      {program.lines.map(({ line, number, text, file, source, notes }) => {
+      {program.lines.map(({ line, number, text, file, source, inCell, notes }) => {
         const count = counts.get(line);
-        const startsFile = program.sources.length > 1 && program.lines[line - 2]?.source !== source;
-        return (
+        const startsFile = program.lines[line - 2]?.source !== source;
+        return [
+          startsFile && <div class="tw-file">{inCell ? 'Source: click a line to see what it became' : file}</div>,
           <div>
-            {startsFile && <div class="tw-file">{file}</div>}
             <div
               class={classes('tw-line', line === selected && 'tw-lit')}
-              style={stripe(count && line)}
+              style={lineStyle(count && line, text)}
               title={count ? `Became ${plural(count, 'line')}` : undefined}
               onClick={() => isPlainClick() && select(line, box)}
             >
@@ -46,8 +49,8 @@ export function Source({ origins }: { origins: Line[] }): VNode {
               <Highlighted text={text} language="python" />
             </div>
             {notes.map(note => (line === selected || note.kind === 'finding') && <NoteText note={note} />)}
-          </div>
-        );
+          </div>,
+        ];
       })}
     </div>
   );
