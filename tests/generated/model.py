@@ -1,0 +1,233 @@
+"""Memory and values of the NumPy model. Nothing here comes from the compiler.
+
+Every value is a whole number, held as a float64, and a program is illegal if a result could depend on the order or
+the precision of its arithmetic. So a kernel must match the model exactly. NaN marks an element that was never written.
+"""
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+#: Each dtype holds all the whole numbers up to this magnitude.
+EXACT = {
+    "float64": 2**40,
+    "float32": 2**24,
+    "float16": 2**11,
+    "bfloat16": 2**8,
+    "float8_e4m3fn": 2**4,
+    "int64": 2**40,
+    "int32": 2**31 - 1,
+    "int16": 2**15 - 1,
+    "int8": 2**7 - 1,
+}
+_LARGEST = {**EXACT, "float16": 60000, "bfloat16": 2**24, "float8_e4m3fn": 448}
+
+
+class Illegal(Exception):
+    """The program has no single right answer."""
+
+
+def require_exact(values, dtype):
+    if np.abs(values).max(initial=0) > EXACT[dtype]:
+        raise Illegal(f"not exact in {dtype}")
+    return values
+
+
+def numpy_dtype(dtype):
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+def cast(values, dtype):
+    values = np.asarray(values, np.float64)
+    if np.abs(values).max(initial=0) > _LARGEST[dtype]:
+        raise Illegal(f"too large for {dtype}")
+    return values.astype(numpy_dtype(dtype)).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    scope: str  #: "global", "shared" or "fragment"
+    shape: tuple
+    dtype: str
+    base: "Buffer | None" = None  #: The buffer that this one reshapes.
+    dynamic: tuple = ()  #: The axes whose size is known only at launch.
+    padding: int = 0  #: Unused elements after each row of a global tensor.
+    offset: int = 0  #: Elements between an aligned address and the start of a global tensor.
+    layout: str = ""  #: Source text of a layout to annotate it with.
+
+    @property
+    def storage(self):
+        return self.base or self
+
+    def whole(self):
+        return Region(self, ("0",) * len(self.shape), self.shape)
+
+
+@dataclass
+class State:
+    arrays: dict
+    scalars: dict
+    #: For the destinations of atomic sums, the sum of the magnitudes, which bounds every partial sum.
+    mass: dict = field(default_factory=dict)
+
+    def index(self, text):
+        """Indices and conditions are Python that means the same in NumPy as in a kernel."""
+        try:
+            return eval(text, {"__builtins__": {}}, self.scalars)
+        except (NameError, IndexError) as error:
+            raise Illegal(str(error)) from error
+
+    def locate(self, buffer, indices, active=True):
+        """The array, the places that are active and inside it, and the indices of those places."""
+        *indices, active = np.broadcast_arrays(*indices, active)
+        inside = active.copy()
+        for index, size in zip(indices, buffer.shape, strict=True):
+            inside &= (index >= 0) & (index < size)
+        if buffer.scope != "global" and (inside != active).any():
+            raise Illegal(f"outside {buffer.name}")
+        array = self.arrays[buffer.storage.name].reshape(buffer.shape)
+        return array, inside, tuple(index[inside] for index in indices)
+
+    def read(self, buffer, indices, active=True):
+        array, inside, places = self.locate(buffer, indices, active)
+        values = np.zeros(inside.shape)
+        values[inside] = array[places]
+        if np.isnan(values).any():
+            raise Illegal(f"{buffer.name} is not initialised")
+        return values
+
+    def write(self, buffer, indices, values, active=True):
+        array, inside, places = self.locate(buffer, indices, active)
+        array[places] = cast(np.broadcast_to(values, inside.shape)[inside], buffer.dtype)
+
+    def combine(self, buffer, indices, values, combiner, active=True):
+        """Fold values into elements that other threads may be updating too."""
+        self.read(buffer, indices, active)
+        array, inside, places = self.locate(buffer, indices, active)
+        values = cast(np.broadcast_to(values, inside.shape)[inside], buffer.dtype)
+        if combiner == "add":
+            mass = self.mass.setdefault(buffer.name, np.abs(np.nan_to_num(array)))
+            np.add.at(mass, places, np.abs(values))
+            require_exact(mass + np.abs(np.nan_to_num(array)), buffer.dtype)
+        {"add": np.add, "max": np.maximum, "min": np.minimum}[combiner].at(array, places, values)
+
+
+def plus(left, right):
+    """The text of a sum."""
+    left, right = str(left), str(right)
+    if left.isdigit() and right.isdigit():
+        return str(int(left) + int(right))
+    return left if right == "0" else right if left == "0" else f"{left} + {right}".replace("+ -", "- ")
+
+
+@dataclass(frozen=True)
+class Region:
+    buffer: Buffer
+    starts: tuple
+    extents: tuple  #: None for an axis that has a single index.
+    as_corner: bool = False  #: Written as its first element, which leaves the extents to the other operand.
+
+    @property
+    def shape(self):
+        return tuple(extent for extent in self.extents if extent is not None)
+
+    def __str__(self):
+        if self == self.buffer.whole() and not self.buffer.dynamic:
+            return self.buffer.name
+        entries = (
+            start if extent is None or self.as_corner else f"{start}:{plus(start, extent)}"
+            for start, extent in zip(self.starts, self.extents, strict=True)
+        )
+        return f"{self.buffer.name}[{', '.join(entries)}]"
+
+    def _indices(self, state):
+        steps = iter(np.indices(self.shape, sparse=True))
+        pairs = zip(self.starts, self.extents, strict=True)
+        return [state.index(start) + (0 if extent is None else next(steps)) for start, extent in pairs]
+
+    def read(self, state):
+        return state.read(self.buffer, self._indices(state))
+
+    def write(self, state, values):
+        state.write(self.buffer, self._indices(state), values)
+
+    def combine(self, state, values, combiner):
+        state.combine(self.buffer, self._indices(state), values, combiner)
+
+    def element(self, indices):
+        """The element at these indices of the region."""
+        steps = iter(indices)
+        pairs = zip(self.starts, self.extents, strict=True)
+        return Element(self.buffer, tuple(plus(start, 0 if extent is None else next(steps)) for start, extent in pairs))
+
+
+@dataclass(frozen=True)
+class Element:
+    buffer: Buffer
+    indices: tuple
+
+    def __str__(self):
+        return f"{self.buffer.name}[{', '.join(self.indices)}]"
+
+    def located(self, state):
+        return self.buffer, [state.index(index) for index in self.indices]
+
+    def text(self, dtype):
+        return str(self) if dtype == self.buffer.dtype else f'T.cast({self}, "{dtype}")'
+
+    def value(self, state, dtype, active):
+        return cast(state.read(*self.located(state), active), dtype)
+
+
+@dataclass(frozen=True)
+class Number:
+    """An index expression, or a constant, used as a value."""
+
+    index: str
+
+    def text(self, dtype):
+        return f'T.cast({self.index}, "{dtype}")'
+
+    def value(self, state, dtype, active):
+        return cast(state.index(self.index), dtype)
+
+
+def _on_integers(function):
+    return lambda *operands: function(*(np.asarray(operand).astype(np.int64) for operand in operands))
+
+
+OPERATIONS = {
+    "({} + {})": np.add,
+    "({} - {})": np.subtract,
+    "({} * {})": np.multiply,
+    "(-{})": np.negative,
+    "T.abs({})": np.abs,
+    "T.max({}, {})": np.maximum,
+    "T.min({}, {})": np.minimum,
+    "T.if_then_else({} > 0, {}, {})": lambda condition, a, b: np.where(condition > 0, a, b),
+}
+FLOAT_OPERATIONS = {"T.floor({} / 4)": lambda a: np.floor(a / 4)}
+INTEGER_OPERATIONS = {
+    "({} // 3)": _on_integers(lambda a: a // 3),
+    "({} % 5)": _on_integers(lambda a: a % 5),
+    "({} // 4)": _on_integers(lambda a: a // 4),
+    "({} >> 1)": _on_integers(lambda a: a >> 1),
+    "({} & {})": _on_integers(np.bitwise_and),
+    "({} ^ {})": _on_integers(np.bitwise_xor),
+}
+_ALL_OPERATIONS = {**OPERATIONS, **FLOAT_OPERATIONS, **INTEGER_OPERATIONS}
+
+
+@dataclass(frozen=True)
+class Operation:
+    template: str
+    operands: tuple
+
+    def text(self, dtype):
+        return self.template.format(*(operand.text(dtype) for operand in self.operands))
+
+    def value(self, state, dtype, active):
+        operands = (operand.value(state, dtype, active) for operand in self.operands)
+        return require_exact(_ALL_OPERATIONS[self.template](*operands), dtype)

@@ -1,0 +1,116 @@
+"""A whole generated kernel: its source text, its inputs, and what the model says that it leaves in them."""
+
+import functools
+import math
+import re
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .model import Buffer, State
+from .statements import indented, lines_of, run_all, simpler_bodies
+
+#: Numbers from 0 to 3 that a kernel reads for offsets, conditions and loop lengths.
+TABLE = Buffer("Table", "global", (16,), "int32")
+
+
+@functools.lru_cache(maxsize=256)
+def _initial(seed, buffer):
+    random = np.random.default_rng([seed, zlib.crc32(buffer.name.encode())])
+    if buffer.name == TABLE.name:
+        return random.integers(0, 4, buffer.shape)
+    if buffer.name.startswith("Out"):
+        # Unlike most results, so that a store that is missing, or one too many, shows.
+        return random.choice([-112, -96, 96, 112], buffer.shape)
+    return random.integers(-3, 4, buffer.shape)
+
+
+def strides_of(buffer):
+    padded = (*buffer.shape[:-1], buffer.shape[-1] + buffer.padding)
+    return tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded)))
+
+
+def _parameter(buffer):
+    sizes = [f"{buffer.name}_{axis}" if axis in buffer.dynamic else size for axis, size in enumerate(buffer.shape)]
+    shape = str(tuple(sizes)).replace("'", "")
+    if buffer.padding:
+        return f'{buffer.name}: T.StridedTensor({shape}, {strides_of(buffer)}, "{buffer.dtype}"),'
+    return f'{buffer.name}: T.Tensor({shape}, "{buffer.dtype}"),'
+
+
+def _allocation(buffer):
+    if buffer.base:
+        return f"{buffer.name} = T.reshape({buffer.base.name}, {buffer.shape})"
+    return f'{buffer.name} = T.alloc_{buffer.scope}({buffer.shape}, "{buffer.dtype}")'
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    grid: tuple
+    threads: int
+    count: int  #: The value of the kernel's one scalar parameter.
+    pass_configs: tuple  #: The keys that are switched on.
+    buffers: tuple = ()
+    body: tuple = ()
+
+    @functools.cached_property
+    def _used(self):
+        words = set(re.findall(r"\w+", "\n".join(lines_of(self.body))))
+        words |= {buffer.storage.name for buffer in self.buffers if buffer.name in words}
+        return [buffer for buffer in (TABLE, *self.buffers) if buffer.name in words]
+
+    @property
+    def tensors(self):
+        return [buffer for buffer in self._used if buffer.scope == "global"]
+
+    def source(self):
+        """A module that defines `kernel` and `pass_configs`."""
+        sizes = [f"{buffer.name}_{axis}" for buffer in self.tensors for axis in buffer.dynamic]
+        tiles = [buffer for buffer in self._used if buffer.scope != "global"]
+        body = [
+            *(["T.use_swizzle(2)", f"bx = x + {self.grid[0]} * y"] if len(self.grid) == 2 else []),
+            "tx = T.get_thread_binding()",
+            *map(_allocation, tiles),
+            *(f"T.annotate_layout({{{tile.name}: {tile.layout}}})" for tile in tiles if tile.layout),
+            *lines_of(self.body),
+        ]
+        blocks = "(x, y)" if len(self.grid) == 2 else "bx"
+        launch = f"with T.Kernel({', '.join(map(str, self.grid))}, threads={self.threads}) as {blocks}:"
+        lines = [
+            "import tilelang_core.language as T",
+            "from tilelang_core.layout import make_swizzled_layout",
+            "",
+            f"pass_configs = {dict.fromkeys(self.pass_configs, True)}",
+            *(f'{size} = T.dynamic("{size}")' for size in sizes),
+            "",
+            "@T.prim_func",
+            "def kernel(",
+            *indented([*map(_parameter, self.tensors), "count: T.int32,"]),
+            "):",
+            *indented([launch, *indented(body)]),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def initial(self):
+        return {buffer.name: _initial(self.seed, buffer).astype(np.float64) for buffer in self.tensors}
+
+    def expected(self):
+        """Each tensor after the kernel. Raises `Illegal` if the program has no single right answer."""
+        tensors, mass = self.initial(), {}
+        for block in range(math.prod(self.grid)):
+            tiles = {tile.name: np.full(tile.shape, np.nan) for tile in self._used if tile.scope != "global"}
+            scalars = {"bx": block, "count": self.count, TABLE.name: _initial(self.seed, TABLE)}
+            run_all(self.body, State({**tensors, **tiles}, scalars, mass))
+        return tensors
+
+    def simpler(self):
+        """Programs with one thing less. Some are illegal."""
+        yield from (replace(self, body=body) for body in simpler_bodies(self.body))
+        if self.pass_configs:
+            yield replace(self, pass_configs=())
+        for tile in self._used:
+            if tile.layout:
+                plain = tuple(replace(other, layout="") if other == tile else other for other in self.buffers)
+                yield replace(self, buffers=plain)

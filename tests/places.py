@@ -1,0 +1,136 @@
+"""The places where a test can run a kernel, behind one interface that takes and gives CPU tensors."""
+
+import inspect
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import tilelang_core as tilelang
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    target: str
+    simulated: bool = False
+
+    @property
+    def device(self):
+        return "cpu" if self.simulated or self.target == "cpu" else "cuda"
+
+    @property
+    def warp_size(self):
+        return 64 if self.target.startswith("gfx") else 32
+
+    def compile(self, func, outputs=1, **options):
+        """Compile a prim_func whose last `outputs` parameters are its results."""
+        return tilelang.compile(func, out_idx=list(range(-outputs, 0)) or None, target=self.target, **options)
+
+    def call(self, kernel, *arguments):
+        """Run with poisoned outputs. The simulator raises if it finds a race, a hang or a bad access."""
+        placed = [_copied(value, self.device) if torch.is_tensor(value) else value for value in arguments]
+        bound = kernel.bind(*placed)
+        for param in kernel.params:
+            if param.is_output:
+                _poison(bound[param.name])
+        if self.simulated:
+            simulation = kernel.simulate_bound(bound, blocks=None)
+            assert not simulation.sampled
+        else:
+            kernel.run(bound)
+        for value, copy in zip(arguments, placed, strict=True):
+            if copy is not value:
+                value.untyped_storage().copy_(copy.untyped_storage())
+        result = kernel.result(bound)
+        if isinstance(result, list | tuple):
+            return [tensor.cpu() for tensor in result]
+        return None if result is None else result.cpu()
+
+    def run(self, func, *arguments, outputs=1, **options):
+        return self.call(self.compile(func, outputs, **options), *arguments)
+
+
+def _copied(tensor, device):
+    """The tensor on a device, with the strides and the misalignment that it had."""
+    if tensor.device.type == device:
+        return tensor
+    storage = tensor.untyped_storage().to(device=torch.device(device))
+    copy = torch.empty(0, dtype=tensor.dtype, device=device)
+    return copy.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _poison(tensor):
+    tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.is_floating_point() else 0xA5)
+
+
+PLACES = {
+    place.name: place
+    for place in (
+        Place("cpu", "cpu"),
+        Place("sm_80", "sm_80", simulated=True),
+        Place("sm_90a", "sm_90a", simulated=True),
+        Place("gfx942", "gfx942", simulated=True),
+        Place("gpu_sm_80", "sm_80"),
+        Place("gpu_sm_90a", "sm_90a"),
+        Place("gpu_gfx942", "gfx942"),
+    )
+}
+
+
+def why_absent(place):
+    """Why the attached GPU cannot be this place, or None if it can."""
+    if place.device == "cpu":
+        return None
+    if torch.version.hip:
+        present = torch.cuda.get_device_properties(0).gcnArchName.startswith(place.target)
+    else:
+        major = torch.cuda.get_device_capability()[0]
+        present = {"sm_80": major >= 8, "sm_90a": major == 9}.get(place.target, False)
+    return None if present else f"this GPU does not run {place.target} code"
+
+
+def _cases(targets):
+    return [
+        pytest.param(place, id=place.name, marks=[pytest.mark.gpu] * (place.device == "cuda"))
+        for place in PLACES.values()
+        if not targets or place.target in targets
+    ]
+
+
+@pytest.fixture(params=_cases(()))
+def where(request):
+    """Each place in turn."""
+    if reason := why_absent(request.param):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    return request.param
+
+
+def on(*targets):
+    """Confine a test's `where` to these targets, simulated and real."""
+    return pytest.mark.parametrize("where", _cases(targets), indirect=True)
+
+
+on_hopper = on("sm_90a")
+on_nvidia = on("sm_80", "sm_90a")
+on_gpus = on("sm_80", "sm_90a", "gfx942")
+
+
+def integers(*shape, dtype="float32", limit=3):
+    """Small whole numbers. Their sums and products are exact in any order, so a test needs no tolerance."""
+    low = 0 if dtype.startswith("uint") else -limit
+    return torch.randint(low, limit + 1, shape).to(getattr(torch, dtype))
+
+
+def assert_same(actual, expected):
+    """Every element is equal, a NaN to a NaN, whatever the two dtypes are."""
+    expected = torch.as_tensor(expected)
+    wide = torch.float64 if actual.is_floating_point() or expected.is_floating_point() else torch.int64
+    torch.testing.assert_close(actual.to(wide), expected.to(wide), rtol=0, atol=0, equal_nan=True)
+
+
+def line_of(text):
+    """The number of the first line of the calling test that has this text."""
+    lines, first = inspect.getsourcelines(inspect.currentframe().f_back)
+    return first + next(number for number, line in enumerate(lines) if text in line)
