@@ -18,13 +18,15 @@ A buffer is a `Var`. Its scope is one of:
 Nodes hash and compare by identity; `same` compares by structure.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import math
 from typing import Any
 
 import tvm_ffi
-from tvm.ir import Expr, Span, Var
+from tvm.ir import Call, Expr, Span, Var
+from tvm.ir import TensorLoad as Load
 from tvm.ir import TensorRegion as Region
 from tvm.tirx import (
     EQ,
@@ -36,25 +38,41 @@ from tvm.tirx import (
     Add,
     AllocBuffer,
     And,
+    AttrStmt,
+    Bind,
     BitwiseAnd,
+    BitwiseNot,
     BitwiseOr,
     BitwiseXor,
+    Break,
     BufferType,
+    Cast,
+    Continue,
     Div,
     Evaluate,
+    FloatImm,
     FloorDiv,
     FloorMod,
     For,
+    ForKind,
+    IfThenElse,
     IntImm,
     LShift,
     Max,
     Min,
     Mod,
     Mul,
+    Not,
     Or,
+    PrimFunc,
     RShift,
+    Select,
+    SeqStmt,
+    Stmt,
     Sub,
+    While,
 )
+from tvm.tirx import BufferStore as Store
 
 from . import dtypes
 
