@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -265,6 +265,21 @@ class KernelSource:
             *[_description(arguments[name]) for name in plan.inspected],
         )
         return key, [arguments[name] for name in plan.run_time if arguments[name] is not ABSENT]
+
+    def constants(self, kwargs: Mapping[str, Any]) -> list[str]:
+        """The names that `T.const` declares, given the compile-time values."""
+        if self._run_time is None:
+            return []
+        return list(self._plan(self.split((), kwargs)[0][0], self._bind((), kwargs)).sizes)  # type: ignore[index]
+
+    @property
+    def environment(self) -> Callable[[], Hashable]:
+        """Gives a key that changes when something that the function reads from outside itself does."""
+        return self._captures.key
+
+    def inspected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+        """The parameters of an eager call whose own shape or dtype the function reads."""
+        return self._plan(self.split(args, kwargs)[0][0], self._bind(args, kwargs)).inspected  # type: ignore[index]
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         if self._definition is None:
