@@ -19,6 +19,7 @@ _PUBLIC = {
     ".env": ("set_log_level",),
     ".layout": ("Fragment", "Layout"),
     ".math": ("cdiv", "next_power_of_2"),
+    ".runtime.autotune": ("AutoTuner", "autotune"),
     ".runtime.cache": ("clear_cache", "disable_cache", "enable_cache", "is_cache_enabled"),
     ".runtime.devices": ("device_info",),
     ".runtime.executable": ("Executable",),
@@ -26,10 +27,12 @@ _PUBLIC = {
     ".runtime.kernel": ("JITKernel", "compile"),
     ".runtime.lowering": ("warm_up",),
     ".runtime.options": ("PassConfigKey", "register_cuda_postproc_callback", "register_hip_postproc_callback"),
-    ".runtime.plan": ("Program",),
+    ".runtime.plan": ("KernelParam", "Program"),
     ".runtime.profiler": ("Profiler",),
     ".runtime.scope": ("default_target", "observe"),
     ".runtime.supply": ("TensorSupplyType",),
+    ".runtime.work": ("Work", "count_work"),
+    ".runtime.torch_op": ("custom_op",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -17,9 +17,11 @@ from .expressions import Expression
 from .plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Signature, Traits
 
 Call = Callable[[Sequence[Any]], Any]
+#: What a launcher gives for a call that it was not written for.
+MISS = object()
 
 
-class _Writer:
+class Writer:
     """The text of one function, and the objects that it names."""
 
     def __init__(self) -> None:
@@ -59,7 +61,7 @@ class _Writer:
         return self.scope.pop(name)
 
 
-class _HostWriter(_Writer):
+class _HostWriter(Writer):
     """Writes `host`, which takes an address or a number for each of the signature's names and does the launches."""
 
     def __init__(self, signature: Signature, plan: Plan, device: Device, module: Module) -> None:
@@ -174,7 +176,7 @@ class _Miss(Exception):
     """The call is not the kind that this launcher was written for."""
 
 
-class _CallWriter(_Writer):
+class _CallWriter(Writer):
     """Writes `call`, for calls that have the same dtypes, device, absent tensors and traits as an example."""
 
     def __init__(self, signature: Signature, example: Mapping[str, Any], traits: Traits, device: Device) -> None:

@@ -19,6 +19,10 @@ from .plan import Launch, Plan, Program, Signature, Traits
 _LONGEST_CHAIN = 8
 
 
+def _miss(args: Sequence[Any]) -> Any:
+    return codegen.MISS
+
+
 class Dispatcher:
     """The launching half of a kernel. `program_for` gives the variant for some traits, built for a device."""
 
@@ -26,8 +30,8 @@ class Dispatcher:
         self, signature: Signature, kind: str, arch: str, program_for: Callable[[Traits, Device], Program]
     ) -> None:
         self.signature, self.kind, self.arch, self._program_for = signature, kind, arch, program_for
-        #: Does a whole call, given the tuple of its arguments.
-        self.call: codegen.Call = self._call_checked
+        #: Does a whole call that is like an earlier one, given the tuple of its arguments, or returns `MISS`.
+        self.attempt: codegen.Call = _miss
         self._hosts: dict[tuple[Traits, Device], Callable[..., None]] = {}
         self._chained: set[Any] = set()
         self._lock = threading.RLock()
@@ -72,7 +76,8 @@ class Dispatcher:
                 self._hosts[traits, device] = host
             return self._hosts[traits, device]
 
-    def _call_checked(self, args: Sequence[Any]) -> Any:
+    def call(self, args: Sequence[Any]) -> Any:
+        """Do any call, with every check, and prepare for more like it."""
         accepted = binding.accept(self.signature, args)
         device = self.device(accepted)
         bound = binding.complete(self.signature, accepted, device.torch_device)
@@ -89,8 +94,8 @@ class Dispatcher:
             if key in self._chained:
                 return
             if len(self._chained) == _LONGEST_CHAIN:
-                self.call, self._chained = self._call_checked, set()
-            self.call = codegen.call_function(self.signature, bound, traits, device, host, self.call)
+                self.attempt, self._chained = _miss, set()
+            self.attempt = codegen.call_function(self.signature, bound, traits, device, host, self.attempt)
             self._chained.add(key)
 
 
@@ -114,7 +119,8 @@ class Executable:
 
     @entry_point
     def __call__(self, *args: Any) -> Any:
-        return self._dispatcher.call(args)
+        result = self._dispatcher.attempt(args)
+        return self._dispatcher.call(args) if result is codegen.MISS else result
 
     @entry_point
     def bind(self, *args: Any) -> Bound:

@@ -13,22 +13,31 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import TileError
+from ..language.functions import PrimFunc
 from ..language.source import KernelSource
 from . import options
 from .blame import at_caller, entry_point, shortened
+from .codegen import MISS
 from .kernel import JITKernel, compile_func
 from .scope import DEFAULT_TARGET, OBSERVER, announce, observe
+from .shortcuts import Shortcut, shortcut
 
 _KERNELS_KEPT = 256
+_SHORTCUTS_TRIED = 4
 # `os.environ.get` takes a tenth of a launch to say that a name is not set.
 _ENVIRONMENT: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _TARGET_VARIABLE = getattr(os.environ, "encodekey", str)("TILELANG_TARGET")
+
+
+class _Made(NamedTuple):
+    kernel: JITKernel
+    shortcuts: dict[Any, Shortcut | None]  #: By the number of arguments and the keywords of a call.
 
 
 class JITImpl:
@@ -51,7 +60,9 @@ class JITImpl:
         self.pass_configs, self.compile_flags = pass_configs, compile_flags
         self._source = KernelSource(func)
         self._is_lazy: bool | None = None
-        self._kernels: dict[Any, JITKernel] = {}
+        self._made: dict[Any, _Made] = {}
+        #: The shortcuts of the latest calls, and the settings under which they hold.
+        self._recent: tuple[Any, tuple[Shortcut, ...]] = None, ()
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -73,25 +84,46 @@ class JITImpl:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            kernel, arguments = self._find(args, kwargs)
-            if OBSERVER.get() is not None:
-                announce(kernel)
-                return kernel if self._is_lazy else kernel(*arguments)
-            return kernel if self._is_lazy else kernel._dispatcher.call(arguments)
+            settings = DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks
+            usual, recent = self._recent
+            if settings == usual and OBSERVER.get() is None:
+                for attempt in recent:
+                    result = attempt(args, kwargs)
+                    if result is not MISS:
+                        return result
+            return self._call(args, kwargs)
         except TileError as error:
             shortened(error)
             raise
 
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key, made, arguments = self._find(args, kwargs)
+        announce(made.kernel)
+        result = made.kernel if self._is_lazy else made.kernel(*arguments)
+        form = len(args), *kwargs
+        if form not in made.shortcuts:
+            made.shortcuts[form] = shortcut(self._source, made.kernel, args, kwargs)
+        if (latest := made.shortcuts[form]) is not None:
+            usual, recent = self._recent
+            others = [each for each in recent if each is not latest] if usual == key[1] else []
+            self._recent = key[1], (latest, *others[: _SHORTCUTS_TRIED - 1])
+        return result
+
     @entry_point
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, without running it. Sizes given by keyword can stand in for tensors."""
-        return announce(self._find(args, kwargs)[0])
+        return announce(self._find(args, kwargs)[1].kernel)
 
     @entry_point
     def get_tir(self, *args: Any, **kwargs: Any) -> Any:
         """The traced `T.prim_func` for these arguments."""
         self.is_lazy(*args, **kwargs)
         return self._source.trace(args, kwargs)
+
+    @entry_point
+    def constants(self, **kwargs: Any) -> list[str]:
+        """The sizes that the function declares with `T.const`, given its compile-time values."""
+        return self._source.constants(kwargs)
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
@@ -111,23 +143,24 @@ class JITImpl:
         builders = [functools.partial(self.compile, *args, **kwargs) for args, kwargs in calls]
         return _build_all(builders, num_workers, ignore_error)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, Sequence[Any]]:
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, _Made, Sequence[Any]]:
+        """The key of a call, its kernel, and its run-time arguments."""
         if self._is_lazy is None:
             self.is_lazy(*args, **kwargs)
         values, arguments = self._source.split(args, kwargs)
-        key = values, DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks
-        return self._kernels.get(key) or self._make(key, args, kwargs), arguments
+        key = values, (DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks)
+        return key, self._made.get(key) or self._make(key, args, kwargs), arguments
 
-    def _make(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+    def _make(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Made:
         with observe(None):
             traced = self._source.trace(args, kwargs)
         kernel = copy.copy(compile_func(traced, self.out_idx, self.target, self.pass_configs, self.compile_flags))
         kernel.config = self._config(kernel, args, kwargs)
         with self._lock:
-            kernel = self._kernels.setdefault(key, kernel)
-            if len(self._kernels) > _KERNELS_KEPT:
-                del self._kernels[next(iter(self._kernels))]
-        return kernel
+            made = self._made.setdefault(key, _Made(kernel, {}))
+            if len(self._made) > _KERNELS_KEPT:
+                del self._made[next(iter(self._made))]
+        return made
 
     def _config(self, kernel: JITKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The compile-time values of a call."""
@@ -162,7 +195,7 @@ def jit(
 
     @entry_point
     def decorate(function: Any) -> Any:
-        if hasattr(function, "func") and not isinstance(function, functools.partial | JITImpl):  # A prim_func.
+        if isinstance(function, PrimFunc):
             return announce(compile_func(function, out_idx, target, pass_configs, compile_flags))
         if not callable(function):
             raise at_caller(f"jit takes a function, but {function!r:.60} came", "give options by keyword: out_idx=...")

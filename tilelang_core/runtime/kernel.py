@@ -19,6 +19,7 @@ from ..targets.backends import Origin, Resources
 from . import binding, cache, codegen, devices, elements, occupancy, options, planning
 from .binding import Bound
 from .blame import at_caller, entry_point, shortened
+from .codegen import MISS
 from .executable import Dispatcher, LaunchShape, Rehearsal, rehearse
 from .lowering import Lowering, Request
 from .plan import KernelParam, Program, Traits
@@ -56,8 +57,6 @@ class JITKernel:
         self._variants = {Traits(): self._shown}
         self._lock = threading.Lock()
         self._dispatcher = Dispatcher(self._signature, request.target.kind, request.target.arch, self._program)
-        if self._shown.plan is None:
-            self._dispatcher.call = self._call_simulated
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(param.name for param in self._signature.inputs)}) for {self.target}>"
@@ -223,10 +222,13 @@ class JITKernel:
 
     def __call__(self, *args: Any) -> Any:
         try:
-            if (observer := OBSERVER.get()) is None:
-                return self._dispatcher.call(args)
-            with observe(None):
-                return observer.call(self, args)
+            if (observer := OBSERVER.get()) is not None:
+                with observe(None):
+                    return observer.call(self, args)
+            result = self._dispatcher.attempt(args)
+            if result is not MISS:
+                return result
+            return self._call_simulated(args) if self.is_simulated else self._dispatcher.call(args)
         except TileError as error:
             shortened(error)
             raise
