@@ -5,6 +5,7 @@ import { EditorExtensionRegistry, IEditorExtensionRegistry } from '@jupyterlab/c
 import { INotebookTracker } from '@jupyterlab/notebook';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { tableRowsIcon } from '@jupyterlab/ui-components';
+import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 import styles from '../../style/index.css?text';
 import labStyles from '../../style/lab.css?text';
 import { MIME_TYPE } from '../report';
@@ -69,16 +70,25 @@ const panel: JupyterFrontEndPlugin<void> = {
       return widget;
     };
 
-    const addCommand = (command: string, label: string, execute: () => void, isEnabled = () => true): void => {
+    const addCommand = (
+      command: string,
+      label: string,
+      execute: (args: ReadonlyPartialJSONObject) => void,
+      isEnabled = () => true,
+    ): void => {
       app.commands.addCommand(command, { label, execute, isEnabled, describedBy: { args: {} } });
       palette?.addItem({ command, category: 'Tile Workbench' });
     };
-    addCommand(OPEN_PANEL, 'Open IR Diff Panel', () => app.shell.activateById((openPanel() ?? create()).id));
+    addCommand(OPEN_PANEL, 'Open IR Diff Panel', ({ restoring }) => {
+      const { id } = openPanel() ?? create();
+      // The palette gives the focus back as it closes, so the panel takes it afterwards.
+      if (!restoring) setTimeout(() => app.shell.activateById(id));
+    });
     for (const { id, label, key } of PASS_COMMANDS) {
       const press = (): void => openPanel()?.press(key);
       addCommand(`tile-workbench:${id}`, `IR Diff: ${label}`, press, () => Boolean(openPanel()));
     }
-    void restorer?.restore(tracker, { command: OPEN_PANEL, name: () => 'panel' });
+    void restorer?.restore(tracker, { command: OPEN_PANEL, args: () => ({ restoring: true }), name: () => 'panel' });
   },
 };
 

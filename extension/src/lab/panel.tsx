@@ -24,7 +24,8 @@ function isWorthFollowing(cell: ICellModel | undefined): cell is ICodeCellModel 
 
 /** Shows the report of the active `%%tile` cell. Other cells leave it as it is, since running one moves to the next. */
 export class DiffPanel extends Widget {
-  private readonly view = createView('Passes');
+  // The cell's editor is beside the panel, and serves as its source.
+  private readonly view = createView({ tab: 'Passes', showSource: false });
   private cell: ICodeCellModel | null = null;
   private report: ReportData | null = null;
 

@@ -12,7 +12,7 @@ const views = new WeakMap<Element, Map<string, View>>();
 /** Draws a report in a cell's output. */
 export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
   private report: ReportData | null = null;
-  private view = createView('Summary');
+  private view = createView();
 
   constructor(private readonly host: Host) {
     super();

@@ -21,9 +21,9 @@ export interface ViewState {
 
 export type View = Store<ViewState>;
 
-export function createView(tab: Tab): View {
+export function createView(choices: Partial<ViewState> = {}): View {
   return new Store<ViewState>({
-    tab,
+    tab: 'Summary',
     kernel: 0,
     pass: null,
     base: null,
@@ -34,5 +34,6 @@ export function createView(tab: Tab): View {
     query: '',
     code: null,
     layout: null,
+    ...choices,
   });
 }

@@ -11,7 +11,7 @@ import { Report } from '../views/Report';
 const TAG = `tile-workbench-report-v${VERSION}`;
 
 class ReportElement extends HTMLElement {
-  private readonly view = createView('Summary');
+  private readonly view = createView();
   private readonly mount = document.createElement('div');
 
   connectedCallback(): void {

@@ -78,6 +78,12 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
   const cell = clamp(fitted >= 2 ? Math.floor(fitted) : fitted, 1, LARGEST_FITTED_CELL) * zoom;
   const [left, top] = [LEFT - scroll.x, TOP - scroll.y];
 
+  // Zooming closes in on the element that the inspector shows.
+  useLayoutEffect(() => {
+    const [row, column] = [Math.floor((hovered ?? 0) / tile.columns), (hovered ?? 0) % tile.columns];
+    box.current?.scrollTo(column * cell - width / 2, row * cell - height / 2);
+  }, [zoom, tile]);
+
   useLayoutEffect(() => {
     const pen = canvas.current?.getContext('2d');
     if (!pen || !width) return;

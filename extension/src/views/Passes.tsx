@@ -10,7 +10,7 @@ import { Choice, Search, Toggle } from './parts';
 import { Source } from './Source';
 
 /** The width of view that has room for the list of passes, and for two listings side by side as well. */
-const LIST_WIDTH = 640;
+const LIST_WIDTH = 760;
 const SPLIT_WIDTH = 1000;
 
 /** Commands outside the view send it one of its keys in this event. */

@@ -132,7 +132,9 @@ function Headline(props: { kernels: Kernel[]; kernel: Kernel; view: View }): VNo
 /** Keeps a report that cannot be drawn from taking the rest of the page with it. */
 function Guard({ watch, children }: { watch: unknown[]; children: ComponentChildren }): VNode {
   const [error, reset] = useErrorBoundary(error => console.error(error)) as [unknown, () => void];
-  useLayoutEffect(reset, watch);
+  useLayoutEffect(() => {
+    if (error) reset();
+  }, watch);
   return error ? <Unreadable error={error} /> : <>{children}</>;
 }
 
