@@ -280,16 +280,18 @@ def test_overlapping_arguments():
     assert x.tolist() == list(range(256))
 
 
-def test_a_tile_far_larger_than_a_stack():
+def test_tiles_larger_than_a_stack():
     @T.prim_func
-    def flip(X: T.Tensor((2048, 2048)), Y: T.Tensor((2048, 2048))):
+    def flip(X: T.Tensor((1024, 1024)), Y: T.Tensor((1024, 1024))):
         with T.Kernel(1):
-            x = T.alloc_fragment((2048, 2048), "float32")
-            T.copy(X, x)
-            for i, j in T.Parallel(2048, 2048):
-                Y[i, j] = x[2047 - i, j]
+            staged = T.alloc_shared((1024, 1024), "float64")
+            x = T.alloc_fragment((1024, 1024), "float64")
+            T.copy(X, staged)
+            T.copy(staged, x)
+            for i, j in T.Parallel(1024, 1024):
+                Y[i, j] = x[1023 - i, j]
 
-    x = torch.randn(2048, 2048)
+    x = torch.randn(1024, 1024)
     assert torch.equal(native(flip, out_idx=1)(x), x.flip(0))
 
 

@@ -1,0 +1,225 @@
+"""`python -m tilelang_core doctor`: what was found on this machine, and how to mend what was not.
+
+Each check imports what it needs, so that a broken package is a finding and not the end of the report.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from . import __version__
+from .errors import TileError
+
+OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
+#: The only pair that is known to work: other releases of the ffi crash this TVM.
+PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_REPIN = "pip install " + " ".join(f"{name}=={version}" for name, version in PINNED.items())
+
+
+class Finding(NamedTuple):
+    state: str  #: `ABSENT` is for what the rest works without.
+    text: str
+    fix: str | None = None
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _python() -> Finding:
+    return Finding(OK, f"{platform.python_version()} at {sys.executable}, with Tile Workbench {__version__}")
+
+
+def _torch() -> Finding:
+    import torch
+
+    build = (
+        f"ROCm {torch.version.hip}"
+        if torch.version.hip
+        else f"CUDA {torch.version.cuda}"
+        if torch.version.cuda
+        else "the CPU only"
+    )
+    if torch.__version__ < "2.11":  # It compares as a version, not as text.
+        return Finding(BROKEN, f"{torch.__version__} is too old", 'pip install "torch>=2.11"')
+    return Finding(OK, f"{torch.__version__}, built for {build}")
+
+
+def _tvm() -> Finding:
+    found = {name: _installed(name) for name in PINNED}
+    text = ", ".join(f"{name} {version or 'is missing'}" for name, version in found.items())
+    return Finding(OK, text) if found == PINNED else Finding(BROKEN, text, _REPIN)
+
+
+def _upstream() -> Finding:
+    version = _installed("tilelang")
+    if version is None:
+        return Finding(OK, "the tilelang package is not installed, so nothing clashes")
+    text = f"tilelang {version} is installed here; it brings another TVM and needs another ffi"
+    return Finding(BROKEN, text, f"give it an environment of its own: pip uninstall tilelang && {_REPIN}")
+
+
+def _gpu() -> Finding:
+    import torch
+
+    from .runtime import devices
+
+    if devices.gpu_kind():
+        cards = (devices.device_info(index) for index in range(torch.cuda.device_count()))
+        return Finding(
+            OK, "; ".join(f"{card.name} ({card.arch}, {card.memory_bytes / 2**30:.0f} GiB)" for card in cards)
+        )
+    if shutil.which("nvidia-smi") or os.path.exists("/dev/kfd"):
+        fix = "install a torch that is built for this GPU and its driver, and check CUDA_VISIBLE_DEVICES"
+        return Finding(ABSENT, "a GPU's driver is installed, but torch finds no GPU", fix)
+    return Finding(ABSENT, "none; kernels run on the cpu target and in the simulator")
+
+
+def _driver() -> Finding:
+    from .runtime import devices
+
+    if devices.gpu_kind() != "cuda":
+        return Finding(ABSENT, "not needed without an NVIDIA GPU")
+    from cuda.bindings import driver, nvrtc
+
+    version, compiler = driver.cuDriverGetVersion()[1], nvrtc.nvrtcVersion()[1]
+    text = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
+    if version // 1000 < compiler:
+        return Finding(BROKEN, f"{text}, but NVRTC writes code for CUDA {compiler}", "update the NVIDIA driver")
+    return Finding(OK, text)
+
+
+def _compiler(target: str, gpu_kind: str | None = None) -> Finding:
+    """Build a kernel. Failing to is a fault only if this machine has the device."""
+    from .runtime import devices
+    from .targets.backends import backend_for
+
+    try:
+        kernel = _doubling(target)
+        kernel.binary  # noqa: B018
+    except TileError as error:
+        is_needed = gpu_kind is not None and devices.gpu_kind() == gpu_kind
+        return Finding(BROKEN if is_needed else ABSENT, error.message.partition("\n")[0], error.fix)
+    version = backend_for(kernel.target).version().split(";")[0]
+    return Finding(OK, f"built a kernel for {kernel.target}" + (f" with {version}" if target != "hip" else ""))
+
+
+def _rocm() -> Finding:
+    import torch
+
+    finding = _compiler("hip", "hip")
+    if not torch.version.hip:
+        return finding._replace(text=f"{finding.text}; running on an AMD GPU needs a torch that is built for ROCm")
+    from .runtime.hip import library_path
+
+    return finding._replace(text=f"{finding.text}; launches go through {library_path()}")
+
+
+def _cutedsl() -> Finding:
+    if version := _installed("nvidia-cutlass-dsl"):
+        return Finding(OK, f"nvidia-cutlass-dsl {version}")
+    return Finding(ABSENT, 'needed only to build for target="cutedsl"', "pip install nvidia-cutlass-dsl")
+
+
+def _cache() -> Finding:
+    from .runtime import cache
+
+    if not cache.is_cache_enabled():
+        return Finding(ABSENT, "turned off by TILELANG_DISABLE_CACHE")
+    try:
+        tempfile.TemporaryFile(dir=cache._private_folder()).close()
+    except OSError as error:
+        return Finding(
+            ABSENT, f"every kernel is compiled afresh: {error}", "set TILELANG_CACHE_DIR to a folder of your own"
+        )
+    return Finding(OK, cache.cache_dir())
+
+
+def _doubling(target: str) -> Any:
+    from . import language as T
+    from .runtime.kernel import compile
+
+    @T.prim_func
+    def double(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")) -> None:  # type: ignore[valid-type]
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                Y[i] = 2 * X[i]  # type: ignore[index]
+
+    return compile(double, out_idx=1, target=target)
+
+
+def _runs(kind: str | None) -> Finding:
+    import torch
+
+    from .runtime import devices, worker
+
+    if kind is None:
+        return Finding(ABSENT, "there is no GPU to run on")
+    kernel, x = _doubling(kind), torch.randn(256, device=devices.torch_type(kind))
+    if kind == (devices.gpu_kind() or "cpu"):
+        worker.trial(kernel, kernel.bind(x), timeout=60)
+    if not torch.equal(kernel(x), 2 * x):
+        return Finding(
+            BROKEN, f"a kernel for {kernel.target} gave a wrong result", "please report this, with this output"
+        )
+    return Finding(OK, f"a kernel for {kernel.target.arch} gave the right result")
+
+
+def _runs_on_gpu() -> Finding:
+    from .runtime import devices
+
+    return _runs(devices.gpu_kind())
+
+
+_CHECKS: dict[str, Callable[[], Finding]] = {
+    "Python": _python,
+    "torch": _torch,
+    "TVM": _tvm,
+    "upstream": _upstream,
+    "GPU": _gpu,
+    "driver": _driver,
+    "cache": _cache,
+    "CuTe DSL": _cutedsl,
+}
+#: These use TVM, which the wrong ffi can crash.
+_COMPILING: dict[str, Callable[[], Finding]] = {
+    "NVRTC": lambda: _compiler("cuda", "cuda"),
+    "ROCm": _rocm,
+    "CPU run": lambda: _runs("cpu"),
+    "GPU run": _runs_on_gpu,
+}
+
+
+def findings() -> Iterator[tuple[str, Finding]]:
+    for subject, check in {**_CHECKS, **_COMPILING}.items():
+        try:
+            is_unsafe = subject in _COMPILING and _tvm().state != OK
+            finding = Finding(ABSENT, "not tried until TVM is mended") if is_unsafe else check()
+        except TileError as error:
+            finding = Finding(BROKEN, error.message, error.fix)
+        except Exception as error:
+            finding = Finding(BROKEN, f"{type(error).__name__}: {error}", "install Tile Workbench in a new environment")
+        yield subject, finding
+
+
+def main() -> int:
+    """Print the report. The status is 1 if anything is broken."""
+    broken = []
+    for subject, finding in findings():
+        print(f"{finding.state:<7} {subject:<9} {finding.text}", flush=True)
+        if finding.fix:
+            print(f"{'':<17} fix: {finding.fix}")
+        if finding.state == BROKEN:
+            broken.append(subject)
+    print(f"\nTo mend: {', '.join(broken)}." if broken else "\nNothing is broken.")
+    return int(bool(broken))
