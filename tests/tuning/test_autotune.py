@@ -33,7 +33,7 @@ def burn(X, waste):
     return T.if_then_else(x == 7, 1.0, 0.0)
 
 
-def doubling(size=100, block=128, waste=0, factor=2, shift=0):
+def doubling(size=128, block=128, waste=0, factor=2, shift=0):
     assert block % 2 == 0, "the block must be even"
 
     @T.prim_func
@@ -65,7 +65,7 @@ def test_the_fastest_right_configuration_wins():
     assert errors[1] is None and errors[4] is None
     assert "differs from the reference" in errors[2].message
     assert isinstance(errors[3], OutOfBounds)
-    x = torch.randn(100)
+    x = torch.randn(128)
     assert torch.equal(result.kernel(x), 2 * x)
 
 

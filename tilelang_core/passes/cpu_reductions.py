@@ -16,7 +16,7 @@ _LANES = 16  #: The partial results of a long row.
 @kernel_pass
 def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Turns reductions, scans and updates of reducers into loops and stores."""
-    rules = {ops.REDUCE: _reduce, ops.SCAN: _scan, ops.REDUCE_UPDATE: _update}
+    rules: dict[Any, Callable[..., Any]] = {ops.REDUCE: _reduce, ops.SCAN: _scan, ops.REDUCE_UPDATE: _update}
 
     def visit(stmt: ir.Stmt) -> Any:
         op = ir.op_of(stmt)

@@ -38,7 +38,7 @@ __all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "tr
 
 _STARTUP_SECONDS = 300
 _DYING_SECONDS = 10
-_START = f"import sys, {__package__}.worker_main as w; w.main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))"
+_START = f"from {__package__}.worker_main import main; main()"
 _SIMULATE = "kernel.simulate(...) on small CPU tensors finds the line"
 
 
@@ -65,7 +65,7 @@ class _Process:
         paths = dict.fromkeys([*filter(None, sys.path), str(Path(__file__).parents[2])])
         with theirs:
             self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *map(str, (theirs.fileno(), os.getpid(), kind, _current_gpu()))],
+                [sys.executable, "-P", "-c", _START, kind, *map(str, (theirs.fileno(), os.getpid(), _current_gpu()))],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # What a kernel prints is shown by its real run.

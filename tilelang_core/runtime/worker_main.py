@@ -116,7 +116,8 @@ def _answer(job: Job, descriptor: int | None, connection: Connection) -> Answer:
         return Answer(error=TileError(str(error).partition("\n")[0]), is_fatal=_is_gpu_lost())
 
 
-def main(descriptor: int, parent: int, kind: str, gpu: int) -> None:
+def main() -> None:
+    kind, (descriptor, parent, gpu) = sys.argv[1], map(int, sys.argv[2:])
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel, connection = socket.socket(fileno=os.dup(descriptor)), Connection(descriptor)

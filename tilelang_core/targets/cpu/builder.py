@@ -81,7 +81,7 @@ class Module:
 
 
 class Loop(NamedTuple):
-    index: Value
+    counter: Value
     next: str  #: The block where `continue` goes.
     done: str
 

@@ -89,7 +89,7 @@ def _write_runner(module: Module, name: str, arguments: Sequence[ir.Var], heap: 
     out.start(turn)
     start = out.let(f"atomicrmw add ptr {_slot(out, Slot.NEXT_BLOCK)}, {per_turn.typed} monotonic", "first")
     with out.loop("block", per_turn) as loop:
-        number = out.let(f"add i64 {start}, {loop.index.text}")
+        number = out.let(f"add i64 {start}, {loop.counter.text}")
         with out.leave_if(out.let(f"or i1 {out.let(f'icmp sge i64 {number}, {blocks}')}, {_stopped(out)}")):
             out.do(f"call void @free(ptr {arena})")
         for size in grid:
@@ -166,7 +166,7 @@ class _Block:
     def operation(self, stmt: ir.Stmt) -> None:
         op, out = ir.op_of(stmt), self.out
         if op is ops.GEMM:
-            self.gemm(*ir.args(stmt), bool(ir.attrs(stmt).get("transpose_a")))
+            self.gemm(stmt)
         elif op in (ops.VIEW, ops.FROM_ADDRESS):
             self.pointers[ir.args(stmt)[0]] = self.declared_pointer(stmt.value)
         elif op is ops.DEVICE_ASSERT:
@@ -194,7 +194,7 @@ class _Block:
         if known is not None:
             self.limits[stmt.loop_var] = known
         with self.out.loop(stmt.loop_var.name, self.value(stmt.extent)) as loop:
-            self.values[stmt.loop_var] = loop.index
+            self.values[stmt.loop_var] = loop.counter
             if (known is None or known > _SHORT_LOOP) and ir.find(stmt.body, ir.For):
                 self.leave_if_stopped()
             self.loop_body(loop, stmt.body)
@@ -232,7 +232,9 @@ class _Block:
         out.start(joined)
         return results
 
-    def gemm(self, a: ir.Region, b: ir.Region, c: ir.Region, accumulate: ir.Expr, transpose_a: bool) -> None:
+    def gemm(self, stmt: ir.Stmt) -> None:
+        a, b, c, accumulate = ir.args(stmt)
+
         def matrix(region: ir.Region) -> gemm.Matrix:
             starts, extents = ir.starts(region), ir.extents(region)
             self.element(region.source, [ir.add(s, ir.sub(e, 1)) for s, e in zip(starts, extents, strict=True)])
@@ -240,7 +242,7 @@ class _Block:
 
         m, n, k = (size.value for size in (*ir.extents(c)[-2:], ir.extents(b)[-2]))
         left = matrix(a)
-        if transpose_a:
+        if ir.attrs(stmt).get("transpose_a"):
             left = gemm.Matrix(left.pointer, 1, left.row_stride)
         gemm.multiply(self.out, left, matrix(b), matrix(c), (m, n, k), ir.dtype_of(c), self.truth(accumulate))
 

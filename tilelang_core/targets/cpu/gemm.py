@@ -38,7 +38,7 @@ def _pieces(out: Function, name: str, total: int, size: int) -> Iterator[tuple[s
     """The start and size of each piece: a loop over the whole ones, then the remainder."""
     if total >= size:
         with out.loop(name, Value(str(total // size), "int64")) as loop:
-            yield out.let(f"mul nsw {loop.index.typed}, {size}"), size
+            yield out.let(f"mul nsw {loop.counter.typed}, {size}"), size
     if total % size:
         yield str(total - total % size), total % size
 
@@ -65,8 +65,8 @@ def _multiply_in_registers(
         first = out.let(f"select i1 {accumulate}, {vector} {old}, {vector} zeroinitializer")
         phis.append(f"{held} = phi {vector} [{first}, %{{before}}], [{new}, %{{next}}]")
     with out.loop("gemm_k", Value(str(k), "int64"), tuple(phis)) as loop:
-        right = out.let(f"load {vector}, ptr {_address(out, b, dtype, loop.index.text, 0)}, align 1")
-        column = a._replace(pointer=_address(out, a, dtype, 0, loop.index.text))
+        right = out.let(f"load {vector}, ptr {_address(out, b, dtype, loop.counter.text, 0)}, align 1")
+        column = a._replace(pointer=_address(out, a, dtype, 0, loop.counter.text))
         for row, (held, new) in enumerate(zip(sums, updated, strict=True)):
             left = out.let(f"load <1 x {scalar}>, ptr {_address(out, column, dtype, row, 0)}, align 1")
             left = out.let(f"shufflevector <1 x {scalar}> {left}, <1 x {scalar}> poison, <{n} x i32> zeroinitializer")

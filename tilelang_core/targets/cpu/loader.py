@@ -9,6 +9,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ class Module:
         if blocks >= 2**62:
             raise TileError(f"A grid of {' x '.join(map(str, grid))} blocks is too large.", fix="Launch fewer blocks.")
         threads = min(blocks, torch.get_num_threads())
-        frame = (ctypes.c_int64 * (Slot.ARGUMENTS + len(values)))()
+        frame: Any = (ctypes.c_int64 * (Slot.ARGUMENTS + len(values)))()
         frame[Slot.BLOCKS_PER_TURN] = max(1, blocks // (threads * _TURNS_PER_THREAD))
         frame[Slot.GRID : Slot.GRID + 3] = [*grid, 1, 1][:3]
         frame[Slot.ARGUMENTS :] = values
