@@ -3,7 +3,7 @@
 The modules of this package, but for `dtypes` and `fp8`, are private.
 """
 
-# ruff: noqa: F401
+# ruff: noqa: F401, I001
 import difflib as _difflib
 import typing as _typing
 

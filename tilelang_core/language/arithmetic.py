@@ -141,17 +141,11 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
     """The quotient, rounded up."""
     _integers("T.ceildiv", lhs, rhs)
     lhs, rhs = simplest(lhs), simplest(rhs)
-    known = constant(rhs)
-    if known is not None and known > 0:
-        return (lhs + (rhs - 1)) // rhs
-    if known is None and isinstance(rhs, Value) and _is_size(rhs):
+    is_unsigned = any(isinstance(each, Value) and ir.dtypes.is_unsigned(each.held) for each in (lhs, rhs))
+    is_size = isinstance(rhs, Value) and type(rhs.expr) is ir.Var and is_symbol(rhs.expr)
+    if is_unsigned or is_size or (constant(rhs) or 0) > 0:
         return (lhs + (rhs - 1)) // rhs
     return -(-lhs // rhs)
-
-
-def _is_size(value: Value) -> bool:
-    """Whether a divisor cannot be negative: unsigned, or made of run-time sizes alone."""
-    return ir.dtypes.is_unsigned(value.held) or (type(value.expr) is ir.Var and is_symbol(value.expr))
 
 
 def align_up(x: Any, alignment: Any) -> Any:

@@ -11,7 +11,7 @@ from .copies import emit_copy, tile_operation
 from .diagnostics import describe, reject
 from .loops import lanes
 from .reductions import check_combiner
-from .values import Value, call, convert, scalar
+from .values import Value, call, constant, convert, scalar
 from .vectors import Vector
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
@@ -36,6 +36,14 @@ def _is_tile(operand: Any) -> bool:
     return isinstance(operand, Buffer | Region) and bool(region_of(operand, "").long_axes())
 
 
+def _is_corner(value: Any, target: Region) -> bool:
+    """An element stands for the tile that starts there, as in a copy, if its buffer has room for one."""
+    if not isinstance(value, Element) or value.buffer.ndim < len(target.long_axes()):
+        return False
+    pairs = zip(reversed(target.extents), reversed(value.buffer.shape), strict=False)
+    return all(constant(size) is None or size >= (constant(extent) or 2) for extent, size in pairs)
+
+
 def _atomic(what: str, combiner: str, dst: Any, value: Any, memory_order: Any, return_prev: bool) -> Any:
     builder, target = in_kernel(what), region_of(dst, f"the destination of {what}")
     _check_place(target.buffer, what)
@@ -46,7 +54,7 @@ def _atomic(what: str, combiner: str, dst: Any, value: Any, memory_order: Any, r
     if isinstance(value, Buffer | Region) or _is_tile(dst):
         if return_prev:
             raise reject(f"{what} on a tile cannot return the old values", "apply it to one element")
-        if isinstance(value, Buffer | Region):
+        if isinstance(value, Buffer | Region) or _is_corner(value, target):
             emit_copy(what, value, dst, combiner=combiner, order=order)
         else:
             held = convert(value, target.dtype.held).expr

@@ -45,7 +45,7 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     if old * len(lanes) != new * kind.lanes and not (len(lanes) > 1 and old == new):
         if {old * len(lanes), new * kind.lanes} != {4, 8}:
             raise reject(
-                f"{old * len(lanes)} bits of {lanes[0].held} cannot be reinterpreted as the {new * kind.lanes} of {kind}",
+                f"the {old * len(lanes)} bits of {lanes[0].held} cannot be read as the {new * kind.lanes} of {kind}",
                 "cast to a type of that width first",
             )
         return _same_bits(convert(_unsigned(lanes[0]), f"uint{new}"), kind.held)  # A lone nibble sits in a byte.

@@ -232,7 +232,9 @@ class Builder:
         if is_pure(expr):
             self.facts.define(bound, expr)
         self.append(ir.bind(bound, expr))
-        return Value(bound)
+        named = Value(bound)
+        named.nominal = value.nominal
+        return named
 
     def settle(self, name: str, value: Value) -> Value:
         """A value that may be used later and many times: bound only if it reads memory or has an effect."""

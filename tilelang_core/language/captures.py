@@ -7,6 +7,7 @@ import dis
 import enum
 import sys
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -110,15 +111,29 @@ class Captures:
     def __init__(self, function: FunctionType, also: frozenset[str] = frozenset()) -> None:
         self._function, self._also = function, also
         self._state = self._survey()
+        self._excused: dict[Hashable, Hashable] = {}
 
     def key(self) -> Hashable:
         """Changes when one of the values does. It takes one comparison for each value while none has."""
+        key = self._current()
+        return self._excused.get(key, key) if self._excused else key
+
+    def _current(self) -> Hashable:
         watched, mutable, key = self._state
         for read, value in watched:
             if read() is not value:
                 watched, mutable, key = self._state = self._survey()
                 break
         return (key, *map(freeze, mutable)) if mutable else key
+
+    @contextmanager
+    def excusing(self) -> Iterator[None]:
+        """Keep the key through what a trace itself changes, such as a count of its calls or a table that it fills."""
+        before = self.key()
+        yield
+        after = self._current()
+        if after != before:
+            self._excused = {after: before}
 
     def _survey(self) -> tuple[list[tuple[Callable[[], Any], Any]], list[Any], Hashable]:
         watched: list[tuple[Callable[[], Any], Any]] = []

@@ -157,6 +157,8 @@ class Frame:
 
     def capture(self, name: str, value: Any) -> Any:
         """A value as it is now, whatever is stored later."""
+        if isinstance(value, ir.Expr):
+            value = scalar(value)
         if _is_place(value) and not value.is_named:
             return value
         if isinstance(value, Element) and value.buffer.space == "barrier":
@@ -183,7 +185,7 @@ class Frame:
         is_new = isinstance(value, Buffer) or (_is_place(value) and not value.is_named)
         if _is_place(old) and not is_new and self.builder.is_live(old.buffer.var):
             old.store(value)
-            return self.names.write(name, old) if outer is None and self.read(name, old) is not old else old
+            return old
         if name == "_" and isinstance(value, Value) and values.is_pure(value.expr, loads=True):
             return self.names.write(name, value)
         value = self.capture(name, value)

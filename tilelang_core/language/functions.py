@@ -146,7 +146,8 @@ class Trace:
                 "with `from __future__ import annotations`, a name of an outer function that has already returned "
                 "is lost unless the kernel's body uses it too",
             ) from None
-        declared = self._declare(name, annotation)
+        is_number = any(annotation is python for python in (int, float, bool))
+        declared = self._declare(name, dtypes.dtype(annotation) if is_number else annotation)
         if declared is None:
             raise reject(
                 f"the parameter `{name}` needs a tensor type or a dtype as its annotation",

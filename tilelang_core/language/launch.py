@@ -53,10 +53,10 @@ class Kernel:
             raise reject(f"a grid has at most 3 axes, but this one has {len(blocks)}", "fold two axes into one")
         self._grid = [index(size, "the size of a grid") for size in blocks or (1,)]
         for axis, size in enumerate(self._grid):
-            if not 0 <= (constant(size) or 0) <= limits.GRID[axis]:
+            if not 0 <= (constant(size) or 0) <= limits.BLOCKS:
                 raise reject(
-                    f"axis {'xyz'[axis]} of the grid has {size} blocks; it may have 0 to {limits.GRID[axis]}",
-                    "use larger tiles, or make the longest axis the first",
+                    f"axis {'xyz'[axis]} of the grid has {size} blocks; it may have 0 to {limits.BLOCKS}",
+                    "use larger tiles",
                 )
         self._shape = _three(128 if threads is None else threads, "threads")
         if math.prod(self._shape) > limits.THREADS:

@@ -9,4 +9,4 @@ EXPRESSION_SIZE = 20_000
 RANK = 16
 TILE_ELEMENTS = 2**20  #: Elements of one on-chip buffer.
 THREADS = 1024
-GRID = (2**31 - 1, 65_535, 65_535)
+BLOCKS = 2**31 - 1  #: Along one axis. GPUs allow fewer along y and z, which the launch checks.

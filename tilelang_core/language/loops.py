@@ -201,7 +201,7 @@ def Pipelined(
     annotations: Any = None,
 ) -> Loop:
     """A serial loop whose copies into shared memory may run up to `num_stages` iterations ahead."""
-    stages = static_int(num_stages, "num_stages", 0)
+    stages = static_int(0 if num_stages is None else num_stages, "num_stages", 0)
     if order or stage or sync or group:
         current("T.Pipelined").remark("the schedule comes from the loop's dependences, not from order, stage or group")
         stages = stages or max(static_int(entry, "a stage") for entry in stage or [0]) + 1

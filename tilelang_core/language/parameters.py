@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Union, get_args, get_origin
 
 from . import dtypes
-from .allocation import make_buffer, sizes_of
+from .allocation import make_buffer, make_tensor, sizes_of, view
 from .buffers import Buffer as TracedBuffer
 from .buffers import shape_text
 from .builder import current, symbol
@@ -46,7 +46,7 @@ class TensorType:
 
 
 class _Annotation:
-    """`T.Tensor` and its relatives, which take their arguments in round or square brackets."""
+    """`T.Tensor` and its relatives, in round or square brackets. Given `data`, they view that buffer or address."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -56,7 +56,11 @@ class _Annotation:
         if options:
             raise reject(f"T.{self._name} has no option {next(iter(options))!r}")
         if data is not None:
-            raise reject(f"T.{self._name} cannot take `data`", "use T.view or T.make_tensor")
+            return (
+                view(data, shape, dtype)
+                if isinstance(data, TracedBuffer) and not strides
+                else make_tensor(data, shape, dtype, strides)
+            )
         sizes = _entries(shape, "a shape")
         steps = None if strides is None else _entries(strides, "a list of strides")
         if steps is not None and len(steps) != len(sizes):
@@ -69,6 +73,9 @@ class _Annotation:
 
     def __or__(self, other: Any) -> _Annotation:
         return self
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, TracedBuffer)
 
     def __repr__(self) -> str:
         return f"T.{self._name}"
@@ -107,6 +114,8 @@ class Ref:
 
 def run_time_type(annotation: Any) -> TensorType | dtypes.dtype | None:
     """The type of a run-time argument, or None if the annotation leaves the parameter a compile-time value."""
+    if get_origin(annotation) is Union:
+        annotation = get_args(annotation)[0]
     if isinstance(annotation, _Annotation):
         return TensorType(None, None)
     return annotation if isinstance(annotation, TensorType | dtypes.dtype) else None

@@ -1,7 +1,6 @@
 """From a Python function to its rewritten twin: finding the source, and giving the twin the same surroundings."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -213,7 +213,8 @@ class KernelSource:
             assert self._definition is not None
             plan = _Plan()
             if self._run_time:
-                Trace(self._definition, self._given(arguments), _Sizes(plan, arguments, None)).run()
+                with self._captures.excusing():
+                    Trace(self._definition, self._given(arguments), _Sizes(plan, arguments, None)).run()
             plan.run_time.sort(key=list(self._defaults).index)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -290,7 +291,8 @@ class KernelSource:
             return self._call_factory(args, kwargs, arguments)
         plan = self._plan(self.split(args, kwargs)[0][0], arguments)  # type: ignore[index]
         sizes = _Sizes(plan, arguments, self._sizes(plan, arguments))
-        traced: PrimFunc = Trace(self._definition, given, sizes).run()
+        with self._captures.excusing():
+            traced: PrimFunc = Trace(self._definition, given, sizes).run()
         if unknown := [name for name in self._others(arguments) if name not in sizes.asked and not self._more]:
             raise self._misfit(f"has no parameter or T.const size named `{unknown[0]}`")
         return traced
@@ -298,7 +300,8 @@ class KernelSource:
     def _call_factory(self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]) -> PrimFunc:
         if (unknown := self._others(arguments)) and not self._more:
             raise self._misfit(f"has no parameter named `{unknown[0]}`")
-        made = self.function(*args, **kwargs)
+        with self._captures.excusing():
+            made = self.function(*args, **kwargs)
         if not isinstance(made, PrimFunc):
             assert self._definition is not None
             code = self._definition.function.__code__

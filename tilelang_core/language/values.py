@@ -11,6 +11,7 @@ import numpy as np
 from .. import ir
 from . import dtypes, limits
 from .diagnostics import describe, reject
+from .foreign import from_tvm
 
 _LITERALS = (int, float, np.integer, np.floating, np.bool_)
 _BITWISE = {ir.BitwiseAnd: ir.And, ir.BitwiseOr: ir.Or, ir.BitwiseXor: ir.NE}
@@ -81,6 +82,8 @@ class Value(Operand):
     def __init__(self, expr: ir.Expr, *parts: Any) -> None:
         self.expr = expr
         self.held = ir.dtype_of(expr)
+        #: The type by the rules of promotion. It is narrower than `held` only where a shift widened the operands.
+        self.nominal = self.held
         self.depth = self.size = 1
         for part in parts:
             if isinstance(part, Value):
@@ -94,7 +97,10 @@ class Value(Operand):
 
     @property
     def dtype(self) -> dtypes.dtype:
-        return dtypes.dtype(self.held)
+        return dtypes.dtype(self.nominal)
+
+    def __tvm_ffi_object__(self) -> ir.Expr:
+        return ir.cast(self.expr, self.nominal)
 
     @property
     def value(self) -> Any:
@@ -129,7 +135,7 @@ def is_literal(value: Any) -> bool:
 
 
 def is_symbolic(value: Any) -> bool:
-    return isinstance(value, Operand)
+    return isinstance(value, Operand | ir.Expr)
 
 
 def simplest(value: Any) -> Any:
@@ -143,6 +149,8 @@ def constant(value: Any) -> int | None:
     """The Python integer for an integer known while tracing, else None."""
     if isinstance(value, Value):
         return ir.as_int(value.expr)
+    if isinstance(value, ir.Expr):
+        return ir.as_int(value)
     return int(value) if isinstance(value, numbers.Integral) else None
 
 
@@ -150,6 +158,8 @@ def scalar(value: Any, like: str | None = None) -> Value:
     """A scalar or a Python number as a `Value`. A number keeps all its digits where the type `like` has room."""
     if isinstance(value, Value):
         return value
+    if isinstance(value, ir.Expr):
+        return Value(from_tvm(value))
     if not is_literal(value):
         if hasattr(value, "as_scalar"):
             return value.as_scalar()
@@ -208,7 +218,7 @@ def truth(value: Any) -> Value:
 def convert(value: Any, held: str) -> Value:
     """One scalar in one of the IR's types."""
     if isinstance(value, Value) and value.held == held:
-        return value
+        return value if value.nominal == held else Value(value.expr, value)
     if isinstance(value, float) and held != "bool":
         return Value(ir.const(value, held) if ir.dtypes.is_float(held) else ir.cast(ir.const(value, "float64"), held))
     source = scalar(value)
@@ -243,7 +253,15 @@ def unify(*operands: Any) -> list[Value]:
 
 
 def binary(kind: type, a: Any, b: Any) -> Any:
-    return elementwise(lambda x, y: _binary(kind, x, y), a, b)
+    def apply(left: Any, right: Any) -> Value:
+        left, right = (each if is_literal(each) else scalar(each) for each in (left, right))
+        result = _binary(kind, left, right)
+        if result.held in ("int32", "uint32") and isinstance(left, Value) and isinstance(right, Value):
+            nominal = dtypes.promote(left.nominal, right.nominal)
+            result.nominal = nominal if nominal in ("int8", "uint8", "int16", "uint16") else result.held
+        return result
+
+    return elementwise(apply, a, b)
 
 
 def _binary(kind: type, left: Any, right: Any) -> Value:
@@ -284,8 +302,8 @@ def _shift(kind: type, a: Value, b: Value) -> Value:
 
 
 def call(op: ir.Op, *operands: Any, dtype: str, **attributes: Any) -> Value:
-    """An operation that gives a value. Operands that are IR already, such as regions, pass through."""
-    held = [operand if isinstance(operand, ir.Expr) else expr_of(operand) for operand in operands]
+    """An operation that gives a value. Operands are scalars or the IR's regions."""
+    held = [operand if type(operand) is ir.Region else expr_of(operand) for operand in operands]
     return Value(op(*held, dtype=dtype, **attributes), *operands)
 
 

@@ -1,0 +1,1 @@
+"""What kernels import for NVIDIA GPUs alone."""

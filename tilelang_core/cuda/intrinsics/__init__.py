@@ -1,0 +1,1 @@
+"""Formats that kernels share with the tensor cores."""

@@ -1,0 +1,1 @@
+"""Where kernels also find `GemmWarpPolicy`."""

@@ -1,0 +1,25 @@
+"""Estimates for a kernel that need no GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ..runtime.work import count_work
+
+__all__ = ["AnalysisResult", "Analyzer"]
+
+
+@dataclass(frozen=True)
+class AnalysisResult:
+    total_flops: int | None  #: None if the data decides the length of a loop.
+    total_global_bytes: int  #: Each element counts once for reading and once for writing.
+
+
+class Analyzer:
+    @staticmethod
+    def analysis(func: Any, device: Any = None) -> AnalysisResult:
+        """The work that one call of a `T.prim_func` does. It is the same on every device."""
+        work = count_work(SimpleNamespace(prim_func=func), {})  # type: ignore[arg-type]
+        return AnalysisResult(work.flops, work.bytes)
