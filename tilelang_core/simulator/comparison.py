@@ -1,0 +1,112 @@
+"""Finds the first pass that changes what a program computes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import ir
+from ..errors import TileError
+from ..ir import ops
+from ..passes.driver import Step
+from ..passes.machine import Target
+from .program import run
+from .results import Simulation
+from .sites import indexed
+
+#: Passes may reorder sums, so results may differ by this many roundings of the coarsest type that is computed in.
+_ROUNDINGS = 16
+_TF32_EPSILON = 2.0**-10
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str  #: Of the pass.
+    message: str
+    error: TileError | None = None  #: If the program fails after that pass.
+
+    def __str__(self) -> str:
+        return f"after {self.name}: {self.message}"
+
+
+def first_change(
+    steps: Sequence[Step], target: Target, arguments: Mapping[str, Any], *, rtol: float | None = None, **options: Any
+) -> Change | None:
+    """The first step of a trace whose program fails, or gives another result than the first; None if all agree.
+
+    Each runs on copies of the tensors, with the `options` of `run`. Integers must be equal. A float may differ by
+    `rtol` of its own size plus the tensor's typical size, which by default follows from the dtypes.
+    """
+    expected, previous = None, None
+    for step in steps:
+        if previous is not None and step.func.same_as(previous):
+            continue
+        previous, copies = step.func, _copies(arguments)
+        try:
+            simulation = run(step.func, target, copies, **options)
+        except TileError as error:
+            return Change(step.name, str(error), error)
+        expected = expected or (copies, simulation, _coarsest(step.func))
+        if difference := _difference(copies, simulation, *expected, rtol):
+            return Change(step.name, difference)
+    return None
+
+
+def _copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies that keep the strides, alignment and overlap of the tensors."""
+    storages: dict[int, Any] = {}
+    copies = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            held = value.untyped_storage()
+            if held.data_ptr() not in storages:
+                storages[held.data_ptr()] = held.clone()
+            place = storages[held.data_ptr()], value.storage_offset(), value.shape, value.stride()
+            copies[name] = torch.empty(0, dtype=value.dtype).set_(*place)
+    return copies
+
+
+def _coarsest(func: ir.PrimFunc) -> float:
+    """The epsilon of the coarsest float of 16 bits or more that the program keeps on the chip."""
+    kept = {ir.dtype_of(each.buffer) for each in ir.find(func.body, ir.AllocBuffer)}
+    epsilons = [torch.finfo(getattr(torch, name)).eps for name in kept & {"float16", "bfloat16", "float32"}]
+    products = any(ir.dtype_of(call.args[0]) == "float32" for call in ir.calls(func.body, ops.GEMM))
+    return max([*epsilons, _TF32_EPSILON * products])
+
+
+def _difference(
+    tensors: dict[str, Any],
+    simulation: Simulation,
+    expected: dict[str, Any],
+    reference: Simulation,
+    epsilon: float,
+    rtol: float | None,
+) -> str | None:
+    for name, written in reference.written.items():
+        actual, wanted = tensors[name], expected[name]
+        now = simulation.written.get(name, torch.zeros_like(written))
+        if not simulation.sampled and not reference.sampled and (missing := written & ~now).any():
+            return f"{indexed(name, missing.nonzero()[0])} is no longer written"
+        compared = written & now if simulation.sampled or reference.sampled else written | now
+        wrong = ~_close(actual, wanted, compared, epsilon, rtol) & compared
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            count = f"{int(wrong.sum())} of {int(compared.sum())} elements differ"
+            return f"{indexed(name, at)} is {actual[at].item()} where it was {wanted[at].item()}; {count}"
+    return None
+
+
+def _close(actual: Any, wanted: Any, compared: Any, epsilon: float, rtol: float | None) -> Any:
+    if not actual.dtype.is_floating_point or "float4" in str(actual.dtype):
+        same_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+        return actual.view(same_bits) == wanted.view(same_bits)
+    own = torch.finfo(actual.dtype).eps
+    if rtol is None:
+        rtol = max(own, _ROUNDINGS * max(epsilon, own if actual.element_size() > 1 else 0))
+    actual, wanted = actual.double(), wanted.double()
+    finite = wanted[compared & wanted.isfinite()]
+    typical = float(finite.abs().mean()) if finite.numel() else 0.0
+    return torch.isclose(actual, wanted, rtol=rtol, atol=rtol * typical, equal_nan=True)

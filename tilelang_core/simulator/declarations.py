@@ -1,0 +1,171 @@
+"""Allocations, views and buffers at an address: how a buffer gets its storage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import ir
+from ..errors import OutOfBounds, TileError
+from ..ir import dtypes, ops
+from .barriers import MBarrier
+from .compiler import Compiler, handles
+from .lanes import Action, Lanes
+from .memory import Array, PrivateArray, Storage
+from .races import History
+from .registers import Registers
+
+
+class Absent:
+    """A buffer with no memory, which is an error only if it is accessed."""
+
+    ndim = 0
+    storage = None
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def view(self, name: str, dtype: str, shape: Any) -> Absent:
+        return self
+
+
+class Barriers:
+    """A buffer of mbarriers."""
+
+    ndim = 0
+
+    def __init__(self, name: str, shape: tuple[int, ...], lanes: Lanes) -> None:
+        self.shape = shape
+        names = [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(*shape)]
+        self.elements = [MBarrier(each, lanes.block) for each in names]
+
+
+def sizes(compiler: Compiler, nodes: Any) -> Callable[[Lanes], list[int]]:
+    parts = [compiler.integer(node) for node in nodes]
+    return lambda lanes: [part(lanes) for part in parts]
+
+
+def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action:
+    buffer, options = stmt.buffer, ir.attrs(stmt)
+    slot, scope = compiler.slot(buffer), ir.scope_of(buffer)
+    if "safe_value" in options:
+        compiler.safe_values[buffer.name] = options["safe_value"]
+    if scope == "global":
+        return _scratch(compiler, buffer)
+    make = _barriers(compiler, buffer, options) if scope == "barrier" else _on_chip(compiler, buffer)
+
+    def declare(lanes: Lanes) -> None:
+        array = lanes.block.buffers.get(slot)
+        if array is None:
+            array = lanes.block.buffers[slot] = make(lanes)
+        elif scope != "barrier":
+            array.forget(lanes)
+        lanes.values[slot] = array
+
+    return declare
+
+
+def _on_chip(compiler: Compiler, buffer: ir.Buffer) -> Callable[[Lanes], Array]:
+    name, dtype, scope, shape = buffer.name, ir.dtype_of(buffer), ir.scope_of(buffer), ir.static_shape(buffer)
+    cell_bytes, survey, tag = compiler.program.cell_bytes(buffer), compiler.kernel, -1 - compiler.slot(buffer)
+    if scope == "fragment":
+        size = ir.bytes_of(buffer)
+        return lambda lanes: Array(name, dtype, shape, Storage.undefined(scope, size, cell_bytes))
+    if scope == "shared":
+        assert survey is not None
+        offset = survey.offsets[buffer]
+        return lambda lanes: Array(name, dtype, shape, lanes.block.arena, offset, tag=tag)
+    watched = survey is not None and buffer in survey.wgmma_registers and compiler.run.check_races
+
+    def private(lanes: Lanes) -> Array:
+        array = PrivateArray.allocate(name, dtype, shape, lanes.block.threads, cell_bytes)
+        if watched:
+            array.storage.registers = Registers(array.storage.cells)
+        return array
+
+    return private
+
+
+def _barriers(compiler: Compiler, buffer: ir.Buffer, options: dict[str, Any]) -> Callable[[Lanes], Barriers]:
+    name, shape, site = buffer.name, ir.static_shape(buffer), compiler.site("initialisation", buffer.name)
+    counts = options.get("counts")
+
+    def make(lanes: Lanes) -> Barriers:
+        barriers = Barriers(name, shape, lanes)
+        if counts is not None:
+            for barrier, count in zip(barriers.elements, np.broadcast_to(counts, math.prod(shape)), strict=True):
+                barrier.initialize(int(count), site)
+        return barriers
+
+    return make
+
+
+def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:
+    name, dtype, slot = buffer.name, ir.dtype_of(buffer), compiler.slot(buffer)
+    shape, cell_bytes = sizes(compiler, ir.shape_of(buffer)), compiler.program.cell_bytes(buffer)
+
+    def declare(lanes: Lanes) -> None:
+        size = -(-math.prod(shape(lanes)) * dtypes.bits(dtype) // 8)
+        lanes.values[slot] = Array(name, dtype, shape(lanes), Storage.undefined("global", size, cell_bytes))
+
+    return declare
+
+
+@handles(ops.VIEW)
+def _view(compiler: Compiler, call: ir.Call) -> Action:
+    view, base = call.args
+    name, dtype, shape = view.name, ir.dtype_of(view), sizes(compiler, ir.shape_of(view))
+    slot, base_slot, on_chip = compiler.slot(view), compiler.slot(base), ir.scope_of(view) != "global"
+
+    def declare(lanes: Lanes) -> None:
+        array = lanes.block.buffers.get(slot) if on_chip else None
+        if array is None:
+            array = lanes.block.buffers[slot] = lanes.values[base_slot].view(name, dtype, shape(lanes))
+        lanes.values[slot] = array
+
+    return declare
+
+
+def from_address(compiler: Compiler, call: ir.Call) -> tuple[Any, Callable[[Lanes, int], None]]:
+    """The address of a buffer, and how to declare it in lanes that agree on that."""
+    buffer, site = call.args[0], compiler.site("declaration", call.args[0].name)
+    name, dtype, slot = buffer.name, ir.dtype_of(buffer), compiler.slot(buffer)
+    shape, strides = sizes(compiler, ir.shape_of(buffer)), sizes(compiler, buffer.ty.strides)
+    written = compiler.kernel is not None and buffer in compiler.kernel.writes
+
+    def declare(lanes: Lanes, address: int) -> None:
+        run = lanes.block.run
+        storage = run.tensors.containing(address) if address else None
+        if storage is None:
+            lanes.values[slot] = Absent(f"at the address {address:#x}, where there is no CPU tensor")
+            return
+        if address % dtypes.to_numpy(dtype).itemsize:
+            raise site.error(OutOfBounds, f"{name} is at the address {address:#x}, which is not aligned for {dtype}")
+        if written and run.check_races and storage.history is None:
+            storage.history = History(storage.cells, is_global=True)
+        lanes.values[slot] = Array(name, dtype, shape(lanes), storage, address - storage.address, strides(lanes))
+
+    return compiler.defined(call.args[1], f"is used as the address of {name}"), declare
+
+
+@handles(ops.ASSUME)
+def _assume(compiler: Compiler, call: ir.Call) -> Action | None:
+    """The launch checks the assumptions outside kernels. Those inside are promises that nothing checks."""
+    if compiler.kernel is not None:
+        return None
+    condition, site = compiler.defined(call.args[0], "is assumed"), compiler.site("assumption")
+    message = ir.attrs(call).get("message") or f"`{ir.show(call.args[0])}` does not hold"
+
+    def check(lanes: Lanes) -> None:
+        if not np.all(condition(lanes)):
+            raise site.error(TileError, message)
+
+    return check
+
+
+@handles(ops.ANNOTATE_LAYOUT, ops.REMARK, ops.PREFETCH_TENSOR_MAP, ops.DEPENDENT_LAUNCH, ops.FINALIZE_REDUCER)
+def _no_effect(compiler: Compiler, call: ir.Call) -> None:
+    return None

@@ -1,0 +1,140 @@
+"""Binds a program's arguments and runs its host statements, which launch its kernels."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import ir
+from ..errors import TileError
+from ..ir import dtypes
+from ..passes.machine import Target
+
+# Importing the modules of the operations registers them.
+from . import atomics, copies, debugging, declarations, matrices, statements, synchronization, tiles, tma, warps  # noqa: F401
+from .compiler import Compiler
+from .lanes import Lanes
+from .launch import Launch
+from .machine import Cluster, Run
+from .memory import Array
+from .results import Simulation
+from .survey import KernelSurvey, Survey
+from .tensors import Tensors, cells_of
+
+#: The statements that one block may run before its loop counts as endless.
+STEP_LIMIT = 1_000_000
+#: A persistent kernel has a block for each multiprocessor. With few, a small problem still goes round its tile loop;
+#: with many, one block of a large problem is cheap.
+_FEW_MULTIPROCESSORS, _MANY_MULTIPROCESSORS, _LARGE_TENSOR = 4, 132, 1 << 20
+
+
+def run(
+    func: ir.PrimFunc,
+    target: Target,
+    arguments: Mapping[str, Any],
+    *,
+    blocks: str | int | Iterable[Any] | None = None,
+    step_limit: int = STEP_LIMIT,
+    progress: Callable[[int, int], None] | None = None,
+    seconds: float | None = None,
+    undefined: Iterable[str] = (),
+) -> Simulation:
+    """Run a program, as any pass left it, on CPU tensors in place. A finding is raised as a `SimulationError`.
+
+    `arguments` gives each parameter and run-time size by name. `blocks` is None for all, "sample" for the first, the
+    last and an edge, "auto" for all if that is cheap and else the sample, a number of blocks to spread over the grid,
+    or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
+    total. The tensors named in `undefined` start uninitialised.
+    """
+    start = time.perf_counter()
+    program = Survey(func)
+    deadline = None if seconds is None else start + seconds
+    synchronized = bool(program.attributes.get("synchronized"))
+    state = Run(target, Tensors(), _checked_choice(blocks), step_limit, progress, deadline, synchronized)
+    compiler = Compiler(state, program)
+    compiler.location = ir.location(func.span)
+    outputs = {func.params[int(position)].name for position in program.attributes.get("outputs", ())}
+    with np.errstate(all="ignore"):
+        body = statements.as_action(statements.block(compiler, func.body), compiler.site("program"))
+        host = _host(compiler)
+        _bind_scalars(compiler, func, arguments, host)
+        tensors = _bind_tensors(compiler, func, arguments, host, {*undefined, *outputs})
+        body(host)
+    changed = {buffer.name for kernel in compiler.kernels for buffer in kernel.writes}
+    written = {
+        name: cells_of(tensor, array.storage, array.storage.written)[..., 0]
+        for name, (tensor, array) in tensors.items()
+        if name in changed or name in outputs
+    }
+    elapsed = time.perf_counter() - start
+    return Simulation(tuple(state.launches), written, state.traffic.lines(), synchronized, state.steps, elapsed)
+
+
+def _checked_choice(blocks: Any) -> Any:
+    if isinstance(blocks, Iterable) and not isinstance(blocks, str):
+        return list(blocks)
+    if blocks in (None, "all", "sample", "auto") or (type(blocks) is int and blocks > 0):
+        return blocks
+    raise TileError(f"blocks={blocks!r} chooses no blocks", fix='pass "all", "sample", "auto", a count or a list')
+
+
+def _host(compiler: Compiler) -> Lanes:
+    """The host runs its statements as the only thread of an empty kernel."""
+    kernel = ir.Kernel((), (), ir.var("host"), 1, ir.seq())
+    launch = Launch(compiler.run, kernel, KernelSurvey(kernel, compiler.program), [1], compiler.site("program"), [])
+    return Lanes(Cluster(launch, 0).blocks[0], np.zeros(1, np.intp), {})
+
+
+def _bind_scalars(compiler: Compiler, func: ir.PrimFunc, arguments: Mapping[str, Any], host: Lanes) -> None:
+    largest = max((each.numel() for each in arguments.values() if isinstance(each, torch.Tensor)), default=0)
+    many = largest >= _LARGE_TENSOR and compiler.run.blocks not in (None, "all")
+    given = {ir.MULTIPROCESSORS: _MANY_MULTIPROCESSORS if many else _FEW_MULTIPROCESSORS, **arguments}
+    for variable in (*func.params, *ir.symbols(func)):
+        if ir.is_buffer(variable):
+            continue
+        value, dtype = given.get(variable.name), ir.dtype_of(variable)
+        if isinstance(value, torch.Tensor):
+            value = (
+                value.data_ptr() if variable.name in compiler.program.attributes.get("pointers", ()) else value.item()
+            )
+        value = value or 0  # A size that only absent tensors carry has no value, and nothing that runs needs it.
+        value = dtypes.wrap(int(value), dtype) if dtypes.is_integer(dtype) else value
+        host.values[compiler.slot(variable)] = dtypes.convert(value, dtype)[()]
+
+
+def _bind_tensors(
+    compiler: Compiler, func: ir.PrimFunc, arguments: Mapping[str, Any], host: Lanes, undefined: set[str]
+) -> dict[str, tuple[torch.Tensor, Array]]:
+    program, memory = compiler.program, compiler.run.tensors
+    memory.pointed_cell_bytes = min(map(program.cell_bytes, program.pointed), default=8)
+    buffers = {buffer: arguments.get(buffer.name) for buffer in func.params if ir.is_buffer(buffer)}
+    cell_bytes: dict[int, int] = defaultdict(lambda: 8)
+    for buffer, tensor in buffers.items():
+        if tensor is None:
+            continue
+        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+            raise TileError(f"the simulator needs a CPU tensor for {buffer.name}", *compiler.location)
+        address = tensor.untyped_storage().data_ptr()
+        cell_bytes[address] = min(cell_bytes[address], program.cell_bytes(buffer), tensor.element_size())
+    bound = {}
+    for buffer, tensor in buffers.items():
+        if tensor is None:
+            host.values[compiler.slot(buffer)] = declarations.Absent("None")
+            continue
+        storage = memory.add(tensor, cell_bytes[tensor.untyped_storage().data_ptr()])
+        shape, strides = (declarations.sizes(compiler, nodes)(host) for nodes in (buffer.ty.shape, buffer.ty.strides))
+        offset = tensor.storage_offset() * tensor.element_size()
+        array = host.values[compiler.slot(buffer)] = Array(
+            buffer.name, ir.dtype_of(buffer), shape, storage, offset, strides
+        )
+        bound[buffer.name] = tensor, array
+    for name, (tensor, array) in bound.items():
+        alone = sum(other.storage is array.storage for _, other in bound.values()) == 1
+        if name in undefined and alone and tensor.numel():
+            array.storage.state = np.zeros(array.storage.cells, np.int64)
+    return bound
