@@ -1,0 +1,160 @@
+"""What a `%%tile` cell runs, checks and says."""
+
+import pytest
+import torch
+from cell_bodies import ADD, GATHER, INCREMENT, MATMUL
+from IPython.core.error import UsageError
+
+import workbench
+from tilelang_core.errors import TileError
+
+
+def test_generated_inputs_are_checked_and_timed(notebook):
+    ran = notebook.run("--ref torch.add N=1000 -o kept", ADD)
+    first, verdict, place = ran.text.split("\n")
+    assert first == "add(block=128, N=1000)"
+    assert verdict == "  C: float32[1000] matches torch.add within rtol 2e-05, atol 4e-05 × the row's median"
+    assert place.startswith("  ran on ") and place.endswith("× the speed of torch.add")
+    timing = ran.kernel["timing"]
+    assert (timing["bytes"], timing["flops"], timing["bound"]) == (12000, 1024, "memory")
+    kept = notebook.names["kept"]
+    assert kept.passed and kept.seconds == timing["seconds"] > 0 and kept.report is ran.report
+    assert torch.equal(kept.outputs[0], kept.inputs[0] + kept.inputs[1])
+    assert torch.equal(kept.kernel(*kept.inputs), kept.outputs[0])
+    assert not torch.equal(*kept.inputs)
+
+
+def test_a_lazy_kernel_with_values_from_the_namespace(notebook):
+    notebook.names["size"] = 64
+    ran = notebook.run("--ref torch.matmul M=N=2 * size K=M + 64 dtype=bfloat16 --vs lambda a, b: a + 1", MATMUL)
+    assert ran.text.startswith("matmul(M=128, N=128, K=192, block=64, stages=2, dtype=bfloat16)")
+    assert ran.kernel["checks"][0]["passed"] and ran.kernel["timing"]["flops"] == 2 * 128 * 128 * 192
+    assert ran.kernel["timing"]["baseline"]["name"] == "the baseline"
+    assert notebook.run("M=N=K=64 --flops 3*M*N", MATMUL).kernel["timing"]["flops"] == 3 * 64 * 64
+
+
+def test_the_seed_decides_the_inputs(notebook):
+    def first_input(line):
+        notebook.run(f"N=1000 -o kept {line}", ADD)
+        return notebook.names["kept"].inputs[0]
+
+    assert torch.equal(first_input(""), first_input("--seed 0"))
+    assert not torch.equal(first_input(""), first_input("--seed 1"))
+
+
+def test_a_wrong_result_fails_the_cell(notebook):
+    ran = notebook.run("--ref torch.sub N=1000 -o kept", ADD, fails=True)
+    assert isinstance(ran.error, workbench.WrongResult) and "is WRONG" in ran.text
+    assert ran.kernel["checks"][0]["wrong"] > 990 and notebook.names["kept"].passed is False
+    assert "matches" in notebook.run("--ref torch.sub N=1000 --atol 100", ADD).text
+
+
+def test_an_unwritten_element_is_seen(notebook):
+    body = ADD.replace("T.ceildiv(N, block)", "N // block")
+    ran = notebook.run("--ref torch.add N=1000", body, fails=True)
+    check = ran.kernel["checks"][0]
+    assert (check["wrong"], check["worst"]["actual"], check["map"][0][-1]) == (1000 - 896, "nan", "n")
+
+
+def test_a_pair_supplies_a_tensor_and_a_written_argument_is_an_output(notebook):
+    notebook.names["backwards"] = torch.arange(64).flip(0)
+    ran = notebook.run("--ref lambda x, order: x[order] order=backwards -o kept", GATHER)
+    assert "Y: int32[64] matches the reference exactly" in ran.text
+    assert notebook.names["kept"].inputs[1].tolist() == list(range(63, -1, -1))
+
+
+@pytest.mark.parametrize("reference", ["lambda x, step: x + step", "torch.Tensor.add_", "in_place"])
+def test_a_supplied_tensor_sees_one_run(notebook, reference):
+    notebook.names.update(mine=torch.zeros(100), in_place=lambda x, step: x.add_(step).sum() and None)
+    ran = notebook.run(f"--ref {reference} X=mine step=1.5", INCREMENT)
+    assert ran.kernel["checks"][0]["passed"] and ran.kernel["timing"]
+    assert notebook.names["mine"].tolist() == [1.5] * 100
+
+
+def test_calls_in_the_body_are_reported_with_its_own_tensors(notebook):
+    calls = """
+import tilelang
+x = torch.zeros(300, device=device)
+y = add(x + 1, x + 2)
+for _ in range(3):
+    increment(x, 2.0)
+def later(x, step):
+    return x + step
+y.sum().item()
+"""
+    ran = notebook.run("--ref later", ADD + INCREMENT + calls)
+    assert ran.value == 900 and notebook.names["x"].tolist() == [6.0] * 300
+    added, incremented = ran.report["kernels"]
+    assert (added["name"], added["checks"], added["run"]) == ("add", [], "device")
+    assert incremented["checks"][0]["compared"] == 300 and incremented["timing"]
+
+
+def test_a_kernel_that_the_body_only_compiles_runs_on_generated_inputs(notebook):
+    ran = notebook.run("--ref torch.matmul", MATMUL + "small = matmul(64, 64, 64)\nlarge = matmul(128, 64, 64)")
+    assert [kernel["run"] for kernel in ran.report["kernels"]] == ["none", "device"]
+    assert ran.kernel["checks"][0]["shape"] == [128, 64]
+
+
+def test_the_kernel_can_come_from_elsewhere(notebook):
+    notebook.run("N=128", ADD)
+    ran = notebook.run("--ref torch.add N=256", "add")
+    assert ran.value is None and ran.detail["sources"][0]["name"] == "Another cell"
+    ran = notebook.run("--ref torch.add M=8 N=512", "from tilelang_core.kernels import add")
+    assert ran.kernel["checks"][0]["passed"] and ran.detail["sources"][0]["name"].endswith(".py")
+    factory = MATMUL.removeprefix("@tilelang.jit(out_idx=-1)\n")
+    assert notebook.run("--ref torch.matmul M=N=K=64", factory).kernel["checks"][0]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("line", "body", "message"),
+    [
+        ("N=64 blok=32", ADD, "Did you mean block?"),
+        ("N=64 --ref torhc.add", ADD, "Did you mean torch?"),
+        ("N=64 --ref 3", ADD, "needs a function"),
+        ("N=64 --target sm90a", ADD, "Did you mean sm_90a?"),
+        ("N=64 --code sas", ADD, "Did you mean sass?"),
+        ("N=64 --ref torch.add --rtol=-1", ADD, "not negative"),
+        ("step=1", INCREMENT, "Add n=..."),
+        ("n=64", INCREMENT, "Add step=..."),
+        ("N=64", "x = 1", "no kernel"),
+    ],
+)
+def test_mistakes_in_the_line(notebook, line, body, message):
+    error = notebook.run(line, body, fails=True).error
+    assert isinstance(error, UsageError) and message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("lambda a: a", "A: float32[64], B: float32[64]"),
+        ("lambda a, b: (a, b)", "returned 2 values, but add writes C"),
+        ("lambda a, b: None", "returned nothing"),
+        ("lambda a, b: a[:32]", "has the shape [64], but the reference gives [32]"),
+    ],
+)
+def test_mistakes_in_the_reference(notebook, reference, message):
+    error = notebook.run(f"N=64 --ref {reference}", ADD, fails=True).error
+    assert isinstance(error, TileError) and message in str(error)
+
+
+def test_an_error_names_the_cells_line_and_shows_no_frames_of_ours(notebook, capsys):
+    ran = notebook.run("N=64", ADD.replace("+ B[bx * block + i]", "+ B[bx, i]"), fails=True)
+    assert isinstance(ran.error, TileError) and ran.error.lineno == 10
+    assert ran.text.endswith("TileError at line 10")
+    assert ran.source_line(ran.kernel["error"]["lines"][0]).endswith("B[bx, i]")
+    printed = capsys.readouterr().out
+    assert "B[bx, i]" in printed and "tilelang_core" not in printed and "workbench" not in printed
+
+
+@pytest.mark.parametrize(("body", "kind"), [("x = 1\n1 / 0", ZeroDivisionError), ("x = 1\ndef f(:", SyntaxError)])
+def test_a_slip_in_plain_python_stays_as_it_is(notebook, capsys, body, kind):
+    ran = notebook.run("", body, fails=True)
+    printed = capsys.readouterr().out
+    assert type(ran.error) is kind and not ran.shown
+    assert "line 3" in printed and "workbench" not in printed
+
+
+def test_windows_line_ends_and_tabs(notebook):
+    body = ADD.replace("    ", "\t").replace("\n", "\r\n").replace("block", "größe")
+    assert notebook.run("--ref torch.add N=200 größe=64  # a comment", body).kernel["checks"][0]["passed"]

@@ -1,0 +1,34 @@
+"""The notebook side of Tile Workbench: `%load_ext workbench` adds the `%%tile` cell magic.
+
+Only the names in `__all__` are public. The modules of this package are private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from .errors import WrongResult
+    from .render import MIME_TYPE
+    from .result import Result
+
+__all__ = ["MIME_TYPE", "Result", "WrongResult", "load_ipython_extension"]
+
+# These load on first use, so that `python -m workbench` need not wait for torch and TVM.
+_HOMES = {"MIME_TYPE": "render", "Result": "result", "WrongResult": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    """What `%load_ext workbench` calls."""
+    from .magic import install
+
+    install(shell)

@@ -1,0 +1,36 @@
+"""`python -m workbench tutorials [FOLDER]` copies out the tutorials."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def copy_tutorials(folder: Path) -> None:
+    """A notebook that is already there is kept, since it may hold the reader's work."""
+    package = Path(__file__).parent
+    home = package / "tutorials" if (package / "tutorials").is_dir() else package.parent / "notebooks"
+    folder.mkdir(parents=True, exist_ok=True)
+    for notebook in sorted(home.glob("*.ipynb")):
+        if (copy := folder / notebook.name).exists():
+            print(f"kept {copy}")
+        else:
+            shutil.copyfile(notebook, copy)
+            print(f"wrote {copy}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m workbench")
+    command = parser.add_subparsers(dest="command", required=True).add_parser("tutorials", help="copy the tutorials")
+    command.add_argument("folder", nargs="?", type=Path, default=Path("tile-tutorials"), help="default: %(default)s")
+    folder = parser.parse_args(argv).folder
+    try:
+        copy_tutorials(folder)
+    except OSError as error:
+        parser.exit(1, f"The tutorials could not be copied to {folder}: {error.strerror}.\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,284 @@
+"""One execution of a `%%tile` cell, and what its controls do afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import DisplayHandle, display
+
+import tilelang_core as tilelang
+from tilelang_core.errors import TileError
+
+from . import charts, listings, options, render, report
+from .bench import Bench, Picks
+from .body import Body
+from .controls import Choice, Controls
+from .history import History
+from .outcome import Outcome
+from .recorder import MOST_KERNELS, Recorder, outcome_for
+from .result import Result
+from .running import Call
+from .settings import Settings
+from .subject import Subject
+from .timing import Timing
+from .tuning import Search
+
+_TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
+
+
+class Cell:
+    def __init__(self, shell: InteractiveShell, line: str, text: str, history: History, cell_id: str | None) -> None:
+        self._shell, self._line, self._history, self._cell_id = shell, line.strip(), history, cell_id
+        self._options = options.parse(line)
+        self._settings = Settings(self._options, shell.user_ns)
+        self._body = Body(shell, text)
+        self.controls = Controls()
+        self._target = next(iter(self._options.targets), "auto")
+        self._code = [name.lower() for name in self._options.code]
+        _check_targets("--target", self._options.targets)
+        _check_targets("--code", self._code, listings.ASSEMBLIES)
+
+        self._outcomes: list[Outcome] = []
+        self._notices: list[str] = []
+        self._bench: Bench | None = None
+        self._picks: Picks = (0,) * len(self._options.pairs)
+        self._search: Search | None = None
+        self._measured: dict[tuple[str, Picks], Timing] = {}
+        self._versions: list[dict[str, Any]] = []
+        self._handle: DisplayHandle | None = None
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for every version of a cell. Where the front end does not name its cells, the kernel's name serves."""
+        return self._cell_id or (self._outcomes[-1].name if self._outcomes else None)
+
+    def execute(self) -> Any:
+        """Gives the value of the body's last expression. Raises the first failure, once the report shows it."""
+        recorder = Recorder(self._settings, self.controls.progress)
+        try:
+            with tilelang.default_target(self._target), tilelang.observe(recorder):
+                value = self._body.run()
+        except Exception as error:
+            self._show_failure(error, recorder)
+            raise
+        try:
+            call = self._review(recorder) if recorder.calls else self._generate(recorder)
+        finally:
+            self.controls.end()
+        if not self._outcomes:
+            return value
+        self._offer_controls()
+        self._publish(call)
+        if self._search is not None and self._search.is_interrupted:
+            raise KeyboardInterrupt
+        if failure := next((outcome.error for outcome in self._outcomes if outcome.error), None):
+            raise failure
+        return value
+
+    def _show_failure(self, error: Exception, recorder: Recorder) -> None:
+        """A slip in ordinary Python needs no report."""
+        self.controls.end()
+        if recorder.failed is not None and recorder.failed.error is error:
+            self._outcomes = [recorder.failed]
+        elif isinstance(error, TileError):
+            name = error.trace[0].ir.partition("(")[0].removeprefix("def ") if error.trace else "kernel"
+            self._outcomes = [Outcome(name, self._target, error=error)]
+        if self._outcomes:
+            self._publish(None)
+
+    def _review(self, recorder: Recorder) -> Call:
+        """The body called kernels itself."""
+        calls = recorder.reviewed_calls()
+        for call in calls:
+            try:
+                call.review()
+            except TileError as error:
+                call.outcome.error = error
+        uncalled = [kernel for key, kernel in recorder.kernels.items() if key not in recorder.calls]
+        self._keep([*map(outcome_for, uncalled), *(call.outcome for call in calls)], recorder)
+        if self._options.pairs or self._options.tune:
+            self._notices.append("The body calls its kernels itself, so the pairs and --tune are not used.")
+        return calls[-1]
+
+    def _generate(self, recorder: Recorder) -> Call | None:
+        """The body called none, so its last kernel runs on generated inputs."""
+        source = self._last_kernel(recorder)
+        if source is None:
+            if self._options.pairs or self._options.ref or self._options.tune or self._options.output:
+                raise UsageError("The cell has no kernel. Define one with @tilelang.jit, or end with the name of one.")
+            return None
+        self._bench = Bench(Subject(source), self._settings, self.controls.progress)
+        if self._options.tune:
+            self._tune(self._bench)
+        outcome, call = self._run()
+        key = outcome.kernel.key if outcome.kernel else None
+        others = [each for each in recorder.kernels.values() if each is not source and each.key != key]
+        self._keep([*map(outcome_for, others), outcome], recorder)
+        return call
+
+    def _last_kernel(self, recorder: Recorder) -> Any:
+        """A kernel that the body compiled stands for its function, unless the pairs ask for another."""
+        defined, compiled = self._body.kernels(), list(recorder.kernels.values())
+        functions = [each for each in defined if hasattr(each, "signature")]
+        named = {name for pair in self._options.pairs for name in pair.names}
+        if functions and compiled and named & {*functions[-1].signature.parameters, *(compiled[-1].config or ())}:
+            return functions[-1]
+        if compiled and not (defined and isinstance(defined[-1], tilelang.JITKernel)):
+            return compiled[-1]
+        return defined[-1] if defined else None
+
+    def _keep(self, outcomes: list[Outcome], recorder: Recorder) -> None:
+        self._outcomes = outcomes[-MOST_KERNELS:]
+        if recorder.left_out or len(outcomes) > MOST_KERNELS:
+            self._notices.append(f"Only the last {MOST_KERNELS} kernels are reported.")
+
+    def _chosen_target(self) -> str | None:
+        return None if self._target == "auto" else self._target
+
+    def _tune(self, bench: Bench) -> None:
+        progress = functools.partial(self.controls.progress, at_once=True)
+        search = self._search = Search(bench, self._chosen_target(), progress)
+        search.run()
+        if search.is_interrupted and not search.done:
+            raise KeyboardInterrupt
+        for self._picks in [] if search.is_interrupted else search.winners[:-1]:
+            self._run(on_copies=True)  # A sweep also needs each size's baseline.
+        self._picks = search.chosen
+        self._notices += search.summary()
+
+    def _run(self, on_copies: bool = False) -> tuple[Outcome, Call | None]:
+        assert self._bench is not None
+        outcome, call = self._bench.run(self._picks, self._chosen_target(), on_copies=on_copies)
+        if outcome.timing is not None:
+            self._measured[self._target, self._picks] = outcome.timing
+        return outcome, call
+
+    # The controls
+
+    def _offer_controls(self) -> None:
+        choices, chosen = [], []
+        if self._bench is not None:
+            for position, pair in enumerate(self._options.pairs):
+                if len(pair.choices) > 1:
+                    choices.append(Choice(pair.label, pair.choices, functools.partial(self._pick, position)))
+                    chosen.append(self._picks[position])
+            targets = self._options.targets if len(self._options.targets) > 1 else (*_TARGETS, self._target)
+            targets = tuple(dict.fromkeys(targets))
+            choices.append(Choice("Target", targets, lambda index: self._retarget(targets[index])))
+            chosen.append(targets.index(self._target))
+        self.controls.offer([*choices, Choice("Add code", ["", *listings.OFFERED], self._add_code)], [*chosen, 0])
+
+    def _pick(self, position: int, index: int) -> None:
+        self._picks = (*self._picks[:position], index, *self._picks[position + 1 :])
+        self._rerun()
+
+    def _retarget(self, target: str) -> None:
+        self._target = target
+        self._rerun()
+
+    def _rerun(self) -> None:
+        """An exception in a widget's callback would go to a log that nobody reads, so failures go in the report."""
+        self.controls.progress("Compiling", 0, 1, at_once=True)
+        try:
+            self._outcomes[-1], call = self._run()
+        except UsageError as error:
+            self._outcomes[-1], call = Outcome(self._outcomes[-1].name, self._target, error=error), None
+        finally:
+            self.controls.end()
+        self._publish(call)
+        self.release()
+
+    def _add_code(self, index: int) -> None:
+        if index:
+            self._code.append(list(listings.OFFERED.values())[index - 1])
+            self.controls.progress("Compiling", 0, 1, at_once=True)
+            try:
+                self._display()
+            finally:
+                self.controls.end()
+
+    # The report
+
+    def _publish(self, call: Call | None) -> None:
+        last = self._outcomes[-1]
+        source = f"%%tile {self._line}".rstrip() + f"\n{self._body.text}"
+        if self._bench is not None and (any(self._picks) or self._handle is not None):
+            source += f"\n# with {self._bench.written(self._picks, True)} on {self._target}"
+        self._versions = self._history.record((self.identity, last.name), source, last)
+        data, text = self._display()
+        if self._options.output:
+            self._shell.user_ns[self._options.output] = _result(last, call, data, text)
+
+    def _display(self) -> tuple[dict[str, Any], str]:
+        entries = [(outcome, report.Extras(self._code, charts.of_run(outcome))) for outcome in self._outcomes]
+        extras = entries[-1][1]
+        extras.charts = [*(self._search.charts() if self._search else ()), *self._sweeps(), *extras.charts]
+        extras.charts += charts.versions(self._versions)
+        extras.history = self._versions
+        data, text = report.build(self._body, entries, self._notices), render.plain_text(self._outcomes, self._notices)
+        if self._handle is None:
+            self._handle = display(render.bundle(data, text), raw=True, display_id=True)
+        else:
+            self._handle.update(render.bundle(data, text), raw=True)
+        return data, text
+
+    def _sweeps(self) -> list[charts.Chart]:
+        """A chart for each pair that has been measured at several values."""
+        made, last = [], self._outcomes[-1]
+        winners = self._search.winners if self._search else []
+        for position, pair in enumerate(self._options.pairs):
+            held = self._picks[:position], self._picks[position + 1 :]
+            along = [(*held[0], index, *held[1]) for index in range(len(pair.choices))]
+            if len(winners) == len({picks[position] for picks in winners}) > 1:  # It is the size: each at its best.
+                along = winners
+            timings = {pair.choices[picks[position]]: self._measured.get((self._target, picks)) for picks in along}
+            if len(points := {value: timing for value, timing in timings.items() if timing}) > 1:
+                made.append(charts.sweep(pair.label, points, last.name, last.target))
+        return made
+
+    def release(self) -> None:
+        """The frames of a traceback hold the run's tensors, and the controls would keep them."""
+        for outcome in self._outcomes:
+            if outcome.error is not None:
+                outcome.error = _without_frames(outcome.error)
+
+
+def _without_frames(error: Exception) -> Exception:
+    twin = type(error).__new__(type(error), *error.args)
+    twin.__dict__.update(error.__dict__)
+    return twin
+
+
+def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
+    for name in names:
+        try:
+            with contextlib.nullcontext() if name in others else tilelang.default_target(name):
+                pass
+        except TileError as error:
+            hint = options.suggestion(name, (*others, *_TARGETS, "cuda", "hip"))
+            raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None
+
+
+def _result(outcome: Outcome, call: Call | None, data: dict[str, Any], text: str) -> Result:
+    inputs = [call.bound[each.name] for each in call.kernel.params if not each.is_output] if call and call.bound else []
+    conflicts: dict[int, int] = {}
+    for line in outcome.traffic or ():
+        if line.conflicts:
+            conflicts[line.lineno] = max(line.ways, conflicts.get(line.lineno, 0))
+    timing = outcome.timing
+    return Result(
+        kernel=call.kernel if call else outcome.kernel,
+        inputs=inputs,
+        outputs=list(call.results.values()) if call else [],
+        passed=outcome.passed,
+        seconds=timing.seconds if timing else None,
+        baseline_seconds=timing.baseline_seconds if timing else None,
+        bank_conflicts=conflicts,
+        report=data,
+        _text=text,
+    )

@@ -1,0 +1,79 @@
+"""The row of ipywidgets above a report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ipywidgets
+from IPython.display import display
+
+_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+_QUIET_SECONDS = 0.5  # Work that ends sooner shows no progress bar.
+_REFRESH_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Choice:
+    label: str
+    options: Sequence[str]
+    on_change: Callable[[int], None]
+
+
+class Controls:
+    """The widgets are made when they are first shown, so that they never delay the run."""
+
+    def __init__(self) -> None:
+        self._row: Any = None
+        self._bar: Any = None
+        self._dropdowns: dict[str, Any] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        """Some work starts now."""
+        self._next_refresh = time.monotonic() + _QUIET_SECONDS
+
+    def _show(self) -> None:
+        if self._row is None:
+            self._bar = ipywidgets.IntProgress(style={"description_width": "initial"}, layout={"display": "none"})
+            self._row = ipywidgets.HBox([self._bar], layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
+            self._row.add_class("tile-controls")
+            view = {"version_major": 2, "version_minor": 0, "model_id": self._row.model_id}
+            display({_WIDGET_TYPE: view, "text/plain": ""}, raw=True)
+
+    def progress(self, activity: str, done: int, total: int, at_once: bool = False) -> None:
+        if at_once or time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+            self._show()
+            with self._bar.hold_sync():
+                self._bar.max, self._bar.value, self._bar.description = total, done, activity
+            self._bar.layout.display, self._bar.layout.width = None, "auto"
+
+    def end(self) -> None:
+        if self._bar is not None:
+            self._bar.layout.display = "none"
+
+    def offer(self, choices: Sequence[Choice], chosen: Sequence[int]) -> None:
+        self._show()
+        for choice, index in zip(choices, chosen, strict=True):
+            dropdown = self._dropdowns[choice.label] = ipywidgets.Dropdown(
+                options=list(choice.options),
+                index=index,
+                description=choice.label,
+                style={"description_width": "initial"},
+                layout={"width": "max-content"},
+            )
+            dropdown.observe(lambda change, choice=choice: choice.on_change(change["new"]), "index")
+        self._row.children = [*self._dropdowns.values(), self._bar]
+
+    def close(self) -> None:
+        """ipywidgets holds on to every widget, and so to the cell behind it, until it is closed."""
+        if self._row is not None:
+            for widget in (*self._row.children, self._row):
+                for part in (widget.layout, getattr(widget, "style", None), widget):
+                    if part is not None:
+                        part.close()
+        self._row = self._bar = None
+        self._dropdowns.clear()

@@ -1,0 +1,76 @@
+"""Generated code for the report.
+
+The kernel's own source is always there. The rest costs a disassembler's start or a whole compile, and space in the
+notebook, so it is made only when asked for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang_core import JITKernel
+from tilelang_core.errors import TileError
+
+from .sources import Sources
+
+#: For each kind of target: the name of its language, how to highlight it, and the suffix of its files.
+_LANGUAGES = {
+    "cuda": ("CUDA", "cuda", "cu"),
+    "hip": ("HIP", "hip", "hip"),
+    "cutedsl": ("CuTe DSL", "python", "py"),
+    "cpu": ("LLVM", "llvm", "ll"),
+}
+#: What the control offers. `--code` also takes any other target.
+OFFERED = {
+    "PTX": "ptx",
+    "SASS": "sass",
+    "CUDA (sm_90a)": "sm_90a",
+    "CUDA (sm_80)": "sm_80",
+    "HIP (gfx942)": "gfx942",
+    "CuTe DSL": "cutedsl",
+}
+ASSEMBLIES = ("ptx", "sass")
+
+
+def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[dict[str, Any]]:
+    entries = [_source(kernel, sources)]
+    for name in wanted:
+        try:
+            entries.append(_assembly(kernel, name) if name in ASSEMBLIES else _source(kernel.retarget(name), sources))
+        except TileError as error:
+            note = error.message + (f" To mend it, {error.fix}." if error.fix else "")
+            label = name.upper() if name in ASSEMBLIES else name
+            entries.append({"label": label, "language": "text", "filename": "", "text": "", "note": note})
+    return list({entry["label"]: entry for entry in reversed(entries)}.values())[::-1]
+
+
+def _source(kernel: JITKernel, sources: Sources) -> dict[str, Any]:
+    target = kernel.target
+    title, language, suffix = ("Program", "python", "txt") if kernel.is_simulated else _LANGUAGES[target.kind]
+    return {
+        "label": title if target.kind == "cpu" else f"{title} ({target.arch})",
+        "language": language,
+        "filename": f"{kernel.name}.{suffix}",
+        "text": kernel.kernel_source,
+        "origins": sources.lines(kernel.source_origins),
+    }
+
+
+def _assembly(kernel: JITKernel, name: str) -> dict[str, Any]:
+    """Only NVIDIA's GPUs have PTX, and only they and AMD's have machine code that we can list."""
+    if kernel.target.kind == "cpu" or (kernel.target.kind == "hip" and name == "ptx"):
+        kernel = kernel.retarget("cuda")
+    text = kernel.ptx if name == "ptx" else kernel.sass
+    language = "amdgcn" if kernel.target.kind == "hip" else name
+    entry = {
+        "label": language.upper(),
+        "language": language,
+        "filename": f"{kernel.name}.{language}",
+        "text": text or "",
+    }
+    if text is None:
+        tool = "llvm-objdump" if kernel.target.kind == "hip" else "nvdisasm (from the package nvidia-cuda-nvdisasm)"
+        entry["note"] = (
+            "This back end keeps no PTX." if name == "ptx" else f"No disassembler was found. Install {tool}."
+        )
+    return entry

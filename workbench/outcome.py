@@ -1,0 +1,54 @@
+"""What is known about one kernel of a cell, gathered as it is compiled, run, checked and timed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilelang_core import JITKernel
+
+from .timing import Timing
+
+_LONGEST_VALUE = 40
+
+
+@dataclass
+class Outcome:
+    """It holds no tensors, so the controls of an old cell keep no device memory alive."""
+
+    name: str
+    target: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    kernel: JITKernel | None = None
+    compile_seconds: float | None = None
+    run: str = "none"  #: As in the report: "device", "simulated" or "none".
+    where: str = ""  #: The device, or what the simulator ran.
+    launches: list[Any] = field(default_factory=list)
+    #: For each tensor that the kernel writes, its dtype and shape.
+    outputs: dict[str, str] = field(default_factory=dict)
+    reference: str | None = None
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    timing: Timing | None = None
+    #: The simulator's counts for each line, if it ran to the end.
+    traffic: list[Any] | None = None
+    simulator_asked: bool = False
+    remarks: list[str] = field(default_factory=list)  #: The workbench's own, about this run.
+    error: Exception | None = None
+
+    @property
+    def passed(self) -> bool | None:
+        """None if nothing was compared."""
+        if self.error is not None:
+            return False
+        return all(check["passed"] for check in self.checks) if any(c["compared"] for c in self.checks) else None
+
+
+def shown(value: Any) -> str:
+    """A parameter's value, short and the same in every run."""
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    text = str(getattr(value, "__name__", value))
+    text = type(value).__name__ if " at 0x" in text else text
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"

@@ -1,0 +1,98 @@
+"""The three renderings of a report.
+
+The plain text is for terminals and for nbval. Whatever depends on the machine is kept on lines that start with "ran"
+or "fastest", and it never quotes the compiler's passes or remarks, so the rest is the same everywhere.
+"""
+
+from __future__ import annotations
+
+import functools
+import html
+import json
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+from . import roofline
+from .charts import unit_for
+from .errors import WrongResult, user_line
+from .outcome import Outcome, shown
+
+MIME_TYPE = "application/vnd.tile-workbench+json"
+
+
+def bundle(report: dict[str, Any], text: str) -> dict[str, Any]:
+    return {MIME_TYPE: report, "text/html": page(report, text), "text/plain": text}
+
+
+@functools.cache
+def _template() -> str:
+    return (resources.files(__package__) / "static" / "standalone.html").read_text(encoding="utf-8")
+
+
+def page(report: dict[str, Any], text: str) -> str:
+    """The views with the report inside. The markers are filled in one pass, since the user's text may hold one."""
+    data = json.dumps(report, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    values = {"__REPORT__": data, "__TEXT__": html.escape(text)}
+    return re.sub("|".join(values), lambda marker: values[marker.group()], _template())
+
+
+def duration(seconds: float) -> str:
+    scale, unit = unit_for(seconds)
+    return f"{_figure(seconds * scale)} {unit}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def plain_text(outcomes: Sequence[Outcome], notices: Sequence[str] = ()) -> str:
+    lines = []
+    for outcome in outcomes:
+        values = ", ".join(f"{name}={shown(value)}" for name, value in outcome.parameters.items())
+        lines += [f"{outcome.name}({values})", *(f"  {line}" for line in _facts(outcome))]
+    return "\n".join([*lines, *notices])
+
+
+def _facts(outcome: Outcome) -> Iterator[str]:
+    if (error := outcome.error) is not None and not isinstance(error, WrongResult):
+        lineno = user_line(error)[1]
+        yield type(error).__name__ + (f" at line {lineno}" if lineno else "")
+        return
+    if outcome.run == "none":
+        yield "compiled, and not called"
+        return
+    checks = {check["output"]: check for check in outcome.checks}
+    for name, description in outcome.outputs.items():
+        yield f"{name}: {description} {_verdict(checks.get(name), outcome)}"
+    if outcome.simulator_asked:
+        yield "the simulator found no race, hang or bad access"
+    yield _where_and_how_fast(outcome)
+
+
+def _verdict(check: dict[str, Any] | None, outcome: Outcome) -> str:
+    if check is None:
+        return "was not checked"
+    if not check["compared"]:
+        return "was not checked: " + ("it is empty" if 0 in check["shape"] else "the sample finished none of it")
+    if check["passed"]:
+        return f"matches {outcome.reference} {check['tolerance']}"
+    return f"is WRONG: {check['wrong']} of {check['compared']} elements do not match {check['tolerance']}"
+
+
+def _where_and_how_fast(outcome: Outcome) -> str:
+    if outcome.run == "simulated":
+        return f"ran in the simulator ({outcome.target})" + (f": {outcome.where}" if outcome.where else "")
+    place = f"ran on {outcome.where} ({outcome.target})"
+    if (timing := outcome.timing) is None:
+        return place
+    figures = [duration(timing.seconds)]
+    if timing.flops and roofline.bound(timing, outcome.target) == "compute":
+        rate = timing.flops / timing.seconds
+        figures.append(f"{_figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{_figure(rate / 1e9)} GFLOP/s")
+    else:
+        figures.append(f"{_figure(timing.bytes / timing.seconds / 1e9)} GB/s")
+    if timing.baseline_seconds:
+        figures.append(f"{timing.baseline_seconds / timing.seconds:.2f}× the speed of {timing.baseline}")
+    return f"{place}: {', '.join(figures)}"

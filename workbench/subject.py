@@ -1,0 +1,127 @@
+"""The kernel that a cell ends with: compiling it with the pairs, and making its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import numbers
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from IPython.core.error import UsageError
+
+import tilelang_core as tilelang
+import tilelang_core.language as T
+from tilelang_core import JITKernel, KernelParam
+
+from . import tensors
+from .options import suggestion
+
+
+class Subject:
+    """A jit function, a `T.prim_func` or a compiled kernel.
+
+    The pairs do not say which of them are compiled in, and which are tensors, scalars and sizes of the run.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.name = source.name if isinstance(source, JITKernel | T.PrimFunc) else source.__name__
+
+    @property
+    def is_function(self) -> bool:
+        return not isinstance(self.source, JITKernel | T.PrimFunc)
+
+    def compile(self, values: Mapping[str, Any], target: str | None) -> JITKernel:
+        """A target that the cell names comes before the kernel's own."""
+        keywords = self._keywords(values)
+        with tilelang.default_target(target):
+            if self.is_function:
+                kernel = self.source.compile(**keywords)
+            else:
+                kernel = self.source if isinstance(self.source, JITKernel) else tilelang.compile(self.source)
+        is_pinned = isinstance(self.source, JITKernel) or getattr(self.source, "target", None) not in (None, "auto")
+        kernel = kernel.retarget(target) if target and is_pinned else kernel
+        at_run_time = [*(param.name for param in kernel.params), *kernel.sizes]
+        self._refuse_unknown(values, [*keywords, *self._parameters, *at_run_time])
+        return kernel
+
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return self.source.signature.parameters if self.is_function else {}
+
+    def _keywords(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The pairs that the function itself takes: its parameters and its `T.const` sizes."""
+        if not self.is_function:
+            return {}
+        if any(each.kind is inspect.Parameter.VAR_KEYWORD for each in self._parameters.values()):
+            return {name: value for name, value in values.items() if name in self._parameters or not _is_array(value)}
+        named = {name: value for name, value in values.items() if name in self._parameters}
+        self._refuse_misspelt(values, [name for name, each in self._parameters.items() if each.default is each.empty])
+        constants = self.source.constants(**named) if isinstance(self.source, tilelang.JITImpl) else []
+        self._refuse_misspelt(values, constants)
+        return {**{name: value for name, value in values.items() if name in constants}, **named}
+
+    def _refuse_misspelt(self, values: Mapping[str, Any], needed: Collection[str]) -> None:
+        """A needed name in the wrong case would otherwise be reported only as missing."""
+        missing = {name.lower(): name for name in needed if name not in values}
+        for name in values:
+            if name not in needed and name not in self._parameters and len(name) > 1 and name.lower() in missing:
+                raise UsageError(f"{self.name} has no {name}. Did you mean {missing[name.lower()]}?")
+
+    def _refuse_unknown(self, values: Mapping[str, Any], known: Collection[str]) -> None:
+        if unknown := [name for name in values if name not in known]:
+            listed = ", ".join(dict.fromkeys(known))
+            raise UsageError(f"{self.name} has no {unknown[0]}.{suggestion(unknown[0], known)} It takes {listed}.")
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def supplied_arguments(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that pairs give, by name."""
+    given = {param.name: values[param.name] for param in kernel.params if param.name in values}
+    if outputs := [param.name for param in kernel.params if param.is_output and param.name in given]:
+        raise UsageError(f"{outputs[0]} is an output that {kernel.name} allocates, so a pair cannot supply it.")
+    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in given.items()}
+
+
+def arguments_for(kernel: JITKernel, values: Mapping[str, Any], device: torch.device, seed: int) -> dict[str, Any]:
+    """The arguments of a call, in order: those that the pairs supply, and generated tensors for the rest."""
+    given = supplied_arguments(kernel, values)
+    sizes = {**_sizes_of(kernel, given), **{name: value for name, value in values.items() if _is_number(value)}}
+    inputs = [param for param in kernel.params if not param.is_output]
+    return {
+        param.name: given[param.name] if param.name in given else _generated(kernel, param, sizes, device, seed, place)
+        for place, param in enumerate(inputs)
+    }
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _sizes_of(kernel: JITKernel, given: Mapping[str, Any]) -> dict[str, int]:
+    """The run-time sizes that the supplied tensors show."""
+    sizes = {}
+    for param in kernel.params:
+        with contextlib.suppress(KeyError, AttributeError, ValueError):
+            shape = [*given[param.name].shape[:-1], *(size * param.packing for size in given[param.name].shape[-1:])]
+            sizes.update({name: size for name, size in zip(param.shape, shape, strict=True) if name in kernel.sizes})
+    return sizes
+
+
+def _generated(
+    kernel: JITKernel, param: KernelParam, sizes: Mapping[str, Any], device: torch.device, seed: int, place: int
+) -> torch.Tensor:
+    if not param.is_tensor:
+        raise UsageError(f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... above.")
+    try:
+        return tensors.generate(param, sizes, device, zlib.crc32(f"{seed} {place}".encode()))
+    except KeyError as missing:
+        size = missing.args[0]
+        raise UsageError(f"{param.name} has the run-time size {size}. Add {size}=... after %%tile.") from None
