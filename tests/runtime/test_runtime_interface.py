@@ -78,9 +78,8 @@ def test_a_gpu_kernel_compiles_with_no_gpu_and_says_how_to_run_it(machine, capsy
     assert len(kernel.source_origins) == len(kernel.kernel_source.splitlines())
     kernel.show_ptx()
     kernel.show_source("host")
-    assert (
-        all(text in capsys.readouterr().out for text in [".target sm_90a"]) and "def host" in kernel.get_host_source()
-    )
+    shown = capsys.readouterr().out
+    assert ".target sm_90a" in shown and "def host" in shown
     with pytest.raises(TileError, match="kernel.simulate"):
         kernel(a, a)
     assert torch.equal(kernel.simulate(a, a), a + a)
@@ -137,7 +136,7 @@ def test_a_repeated_eager_call_is_not_analysed_again(monkeypatch):
 
 def test_a_jit_function_compiles_without_tensors(monkeypatch):
     kernel = scaled.compile(n=5)
-    assert kernel.config == {"n": 5, "shift": 0}
+    assert kernel.config == {"shift": 0}
     assert [(p.name, p.dtype, p.shape) for p in kernel.params][2:] == [("by", "float32", []), ("B", "float32", [5])]
     anywhere = scaled.with_options(target=None)
     for target in ("sm_80", "gfx942"):
@@ -235,7 +234,11 @@ def test_host_helpers(machine):
     assert [tilelang.cdiv(*pair) for pair in ((7, 2), (8, 2), (0, 3), (7, -3))] == [4, 4, 0, -2]
     assert [tilelang.math.next_power_of_2(x) for x in (0, 1, 2, 3, 1025)] == [1, 1, 2, 4, 2048]
     assert tilelang.carver.arch.driver.get_num_sms() == 132
-    assert tilelang.testing.requires_cuda(lambda: None).pytestmark[0].args == (True,)
+
+    @tilelang.testing.requires_cuda
+    def skipped(): ...
+
+    assert skipped.pytestmark[0].args == (True,)
     assert tilelang.testing.requires_package("torch").args == (False,)
     assert all(getattr(tilelang, name) is not None for name in tilelang.__all__)
 

@@ -283,12 +283,11 @@ class _CallWriter(Writer):
         if expressions.is_variable(slot.declared):
             self.line(f"{name} = {self.measured(slot)}")
             return
-        at_zero, at_one = (
-            expressions.python(
-                slot.declared, lambda other, guess=guess: guess if other == size else self.local(other), True
-            )  # type: ignore[misc]
-            for guess in "01"
-        )
+
+        def given(guess: str) -> str:
+            return expressions.python(slot.declared, lambda each: guess if each == size else self.local(each), True)
+
+        at_zero, at_one = given("0"), given("1")
         self.line(f"{name} = ({self.measured(slot)} - {at_zero}) // ({at_one} - {at_zero})")
         self.require(f"{name} >= 0")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import copy
 import functools
@@ -163,13 +162,15 @@ class JITImpl:
         return made
 
     def _config(self, kernel: JITKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The compile-time values of a call."""
+        """The values of the compile-time parameters in a call."""
         parameters = self.signature.parameters
-        values = {name: value for name, value in kwargs.items() if name not in parameters}
-        with contextlib.suppress(TypeError):
-            bound = self.signature.bind_partial(*args, **{name: kwargs[name] for name in kwargs if name in parameters})
-            bound.apply_defaults()
-            values = {**bound.arguments, **values}
+        rest = next((name for name, each in parameters.items() if each.kind is each.VAR_KEYWORD), None)
+        bound = self.signature.bind_partial(
+            *args, **{name: kwargs[name] for name in kwargs if rest or name in parameters}
+        )
+        bound.apply_defaults()
+        values = dict(bound.arguments)
+        values.update(values.pop(rest) if rest else {})
         run_time = set() if self._is_lazy else {param.name for param in kernel.params}
         return {
             name: value

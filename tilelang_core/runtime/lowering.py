@@ -19,6 +19,9 @@ from ..passes.machine import Target
 from ..targets.backends import Binary, Origin, Resources, backend_for
 from . import cache, options, planning
 from .plan import Plan, Traits
+from .targets import resolve
+
+_INCLUDING = re.compile(r"-I|-isystem|--?include|--pre-include")
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,16 +165,11 @@ class Lowering:
         return binary
 
 
-_INCLUDING = re.compile(r"-I|-isystem|--?include|--pre-include")
-
-
 def warm_up(target: Any = None) -> None:
     """Pay the device compiler's start-up cost now, so that the first kernel does not. Never fails."""
-    from .targets import resolve
-
     with contextlib.suppress(TileError):
         resolved = resolve(target)
         backend = backend_for(resolved)
         cache.compiler_digest(), backend.passes, backend.version()
         if resolved.kind == "cuda":
-            backend.build('extern "C" __global__ void warm_up() {}', resolved)
+            backend.build('extern "C" __global__ void warm_up() {}', resolved, ["--no-cache"])
