@@ -1,4 +1,4 @@
-"""`python -m workbench tutorials [FOLDER]` copies out the tutorials."""
+"""The command `tile-workbench`, or `python -m workbench`: copies out the tutorials, and checks the installation."""
 
 from __future__ import annotations
 
@@ -22,10 +22,17 @@ def copy_tutorials(folder: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m workbench")
-    command = parser.add_subparsers(dest="command", required=True).add_parser("tutorials", help="copy the tutorials")
+    parser = argparse.ArgumentParser(prog="tile-workbench")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="say what was found on this machine, and how to mend what was not")
+    command = commands.add_parser("tutorials", help="copy the tutorials into a folder")
     command.add_argument("folder", nargs="?", type=Path, default=Path("tile-tutorials"), help="default: %(default)s")
-    folder = parser.parse_args(argv).folder
+    arguments = parser.parse_args(argv)
+    if arguments.command == "doctor":
+        from tilelang_core import doctor
+
+        parser.exit(doctor.main())
+    folder = arguments.folder
     try:
         copy_tutorials(folder)
     except OSError as error:

@@ -14,6 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
+from tilelang_core.errors import TileError
 
 _READY = {"T": T, "tilelang": tilelang, "torch": torch}
 
@@ -47,7 +48,10 @@ class Body:
         source = self.shell.transform_cell("# %%tile\n" + self.text)
         # With no time of modification, `linecache` never looks for a file of this name.
         linecache.cache[self.filename] = len(source), None, [f"{line}\n" for line in source.split("\n")], self.filename
-        tree = self.shell.transform_ast(self.shell.compile.ast_parse(source, self.filename))
+        try:
+            tree = self.shell.transform_ast(self.shell.compile.ast_parse(source, self.filename))
+        except SyntaxError as error:  # IPython would show it under a traceback through the magic.
+            raise TileError(f"{type(error).__name__}: {error.msg}", self.filename, error.lineno) from None
         self._statements = list(tree.body)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         namespaces = self.shell.user_global_ns, self.shell.user_ns

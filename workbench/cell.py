@@ -54,7 +54,7 @@ class Cell:
 
     @property
     def identity(self) -> Hashable:
-        """The same for every version of a cell. Where the front end does not name its cells, the kernel's name serves."""
+        """The same for every version of a cell. If the front end names no cells, the kernel's name serves."""
         return self._cell_id or (self._outcomes[-1].name if self._outcomes else None)
 
     def execute(self) -> Any:

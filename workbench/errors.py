@@ -38,14 +38,14 @@ def user_line(error: BaseException) -> tuple[str | None, int | None]:
 def presented(error: BaseException) -> BaseException:
     """The error, marked so that IPython prints it briefly. One that is our own bug keeps its whole traceback."""
     entries = _entries(error)
-    is_bug = not isinstance(error, TileError | SyntaxError) and bool(entries) and _is_ours(entries[-1])
+    is_bug = not isinstance(error, TileError | KeyboardInterrupt) and bool(entries) and _is_ours(entries[-1])
     if is_bug or os.environ.get("TILELANG_DEBUG") == "1":
         return error
     if isinstance(error, TileError):
         lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
     else:
         theirs = [(each.tb_frame, each.tb_lineno) for each in entries if not _is_ours(each)]
-        frames = [] if isinstance(error, SyntaxError) else traceback.StackSummary.extract(theirs).format()
+        frames = traceback.StackSummary.extract(theirs).format()
         lines = [text.rstrip() for text in (*frames, *traceback.format_exception_only(error))]
     error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
     return error

@@ -15,8 +15,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 import tilelang_core as tilelang
+from tilelang_core import worker
 from tilelang_core.errors import TileError
-from tilelang_core.runtime import worker
 
 from . import body
 from .cell import Cell

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 import tilelang_core as tilelang
-from tilelang_core import JITKernel
+from tilelang_core import JITKernel, worker
 from tilelang_core.errors import SimulationError, TileError
-from tilelang_core.runtime import worker
 
 from . import reference, tensors, timing
 from .errors import WrongResult
@@ -224,9 +223,7 @@ def signature(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def _blocks_of(simulation: Any) -> str:
-    ran = sum(len(launch.blocks) for launch in simulation.launches)
-    total = sum(launch.grid[0] * launch.grid[1] * launch.grid[2] for launch in simulation.launches)
-    return f"{ran} of {total} blocks"
+    return f"{simulation.blocks_run} of {simulation.blocks_total} blocks"
 
 
 def _sample_note(simulation: Any) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from tilelang_core import JITKernel
+from tilelang_core.autotuner import Winner, compile_all, recall, remember, search_key
 from tilelang_core.errors import TileError
-from tilelang_core.runtime.autotune import Winner, compile_all, recall, remember, search_key
 
 from . import charts
 from .bench import Bench, Picks

@@ -147,12 +147,11 @@ def test_an_error_names_the_cells_line_and_shows_no_frames_of_ours(notebook, cap
     assert "B[bx, i]" in printed and "tilelang_core" not in printed and "workbench" not in printed
 
 
-@pytest.mark.parametrize(("body", "kind"), [("x = 1\n1 / 0", ZeroDivisionError), ("x = 1\ndef f(:", SyntaxError)])
-def test_a_slip_in_plain_python_stays_as_it_is(notebook, capsys, body, kind):
-    ran = notebook.run("", body, fails=True)
+@pytest.mark.parametrize(("slip", "kind"), [("1 / 0", "ZeroDivisionError"), ("def f(:", "SyntaxError")])
+def test_a_slip_in_plain_python_is_shown_at_its_line(notebook, capsys, slip, kind):
+    notebook.run("", f"x = 1\n{slip}", fails=True)
     printed = capsys.readouterr().out
-    assert type(ran.error) is kind and not ran.shown
-    assert "line 3" in printed and "workbench" not in printed
+    assert kind in printed and "line 3" in printed and "workbench" not in printed
 
 
 def test_windows_line_ends_and_tabs(notebook):

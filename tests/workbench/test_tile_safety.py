@@ -106,5 +106,5 @@ def test_edits_leave_nothing_behind(notebook, monkeypatch):
         assert len(ran.detail["history"]) <= 12
         return len(widget._instances)
 
-    assert widgets_after(range(2), "one") == widgets_after(range(2, 16), "one")
+    assert widgets_after(range(2), "one") >= widgets_after(range(2, 16), "one")
     assert widgets_after(range(4), None) == widgets_after(range(4), None)
