@@ -133,7 +133,7 @@ def test_the_device_is_described():
     assert 1e10 < info.memory_bytes_per_second < 2e13, info
 
 
-def test_many_launches_all_happen(record_property):
+def test_many_launches_all_happen():
     @tilelang.jit
     def eager(A, B, C):
         n = T.const("n")
@@ -150,5 +150,5 @@ def test_many_launches_all_happen(record_property):
         start = time.perf_counter()
         for _ in range(9999):
             run(a, b, c)
-        record_property(f"{name} launch, us", (time.perf_counter() - start) * 100)
+        print(f"{name}: {(time.perf_counter() - start) * 100:.1f} us a launch")
     assert c.eq(20000).all()
