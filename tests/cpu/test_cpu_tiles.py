@@ -311,3 +311,28 @@ def test_arithmetic_that_a_simplifier_breaks():
     expected = torch.stack([x.round(), x.isnan().float(), x * 0, x.bfloat16().float()])
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(hashed, (torch.arange(64, dtype=torch.int32) * 1103515245 + 12345) // 65536 % 32768)
+
+
+@pytest.mark.parametrize("way", ["modulo", "mask", "division", "narrow", "variable"])
+def test_an_index_that_wraps_round_is_not_taken_for_consecutive(way):
+    period = 256 if way == "narrow" else 32
+
+    @T.prim_func
+    def rotate(X: T.Tensor((2 * period - 8,)), Y: T.Tensor((2, period))):
+        with T.Kernel(2) as bx:
+            tile = T.alloc_shared((period,), "float32")
+            held = T.alloc_var("int32")
+            for i in T.Parallel(period):
+                held = (i + 1) % period
+                source = {
+                    "modulo": (i + 1) % period,
+                    "mask": (i + 1) & (period - 1),
+                    "division": i + 1 - (i + 1) // period * period,
+                    "narrow": T.cast(T.cast(i + 1, "uint8"), "int32"),
+                    "variable": held,
+                }[way]
+                tile[i] = X[bx * period + source]
+            T.copy(tile, Y[bx, :])
+
+    x = torch.randn(2 * period - 8)
+    assert torch.equal(native(rotate, out_idx=1)(x), torch.nn.functional.pad(x, (0, 8)).view(2, period).roll(-1, 1))

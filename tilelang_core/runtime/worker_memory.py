@@ -135,6 +135,7 @@ def device_block(size: int, device: torch.device) -> Iterator[Block]:
             handle = _driver("cuIpcGetMemHandle", address)
             yield Block(_device_tensor(address, size, device), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), None)
         finally:
+            driver.cuCtxSynchronize()  # A copy of the results may still be reading it.
             driver.cuMemFree(address)
 
 

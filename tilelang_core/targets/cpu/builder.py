@@ -58,7 +58,7 @@ class Module:
     def __init__(self) -> None:
         self.lines: list[tuple[str, Origin]] = []
         self.globals: dict[str, str] = {}  #: Definitions and declarations by name, written after the functions.
-        self._loops = itertools.count(1)
+        self._loops = itertools.count(2)
 
     def string(self, text: str) -> str:
         data = text.encode() + b"\0"
@@ -67,11 +67,11 @@ class Module:
         self.globals[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
         return name
 
-    def rolled_loop(self) -> str:
+    def loop_hints(self, vectorise: bool) -> str:
         """Metadata that keeps a loop whole for the vectoriser: LLVM would unroll a short one into scalar code."""
         name = f"!{next(self._loops)}"
-        self.globals["!0"] = '!0 = !{!"llvm.loop.unroll.disable"}'
-        self.globals[name] = f"{name} = distinct !{{{name}, !0}}"
+        self.globals["!0"] = '!0 = !{!"llvm.loop.unroll.disable"}\n!1 = !{!"llvm.loop.vectorize.width", i32 1}'
+        self.globals[name] = f"{name} = distinct !{{{name}, !0{'' if vectorise else ', !1'}}}"
         return name
 
     def finish(self) -> tuple[str, list[Origin]]:
@@ -137,7 +137,7 @@ class Function:
         self.start(stay)
 
     @contextmanager
-    def loop(self, stem: str, extent: Value, carried: tuple[str, ...] = ()) -> Iterator[Loop]:
+    def loop(self, stem: str, extent: Value, carried: tuple[str, ...] = (), vectorise: bool = True) -> Iterator[Loop]:
         """Count from 0 to `extent`. `carried` are further phi nodes, where {before} and {next} name the two blocks."""
         head, body, next_, done = (self.name(f"{stem}_{part}") for part in ("test", "body", "next", "done"))
         index, following, before = f"%{self.name(stem)}", f"%{self.name(stem)}", self.block
@@ -154,7 +154,9 @@ class Function:
         self.start(next_)
         self.do(f"{following} = add {'nuw' if unsigned else 'nuw nsw'} {extent.type} {index}, 1")
         short = extent.text.isdigit() and int(extent.text) <= _ALWAYS_UNROLLED
-        self.do(f"br label %{head}" + ("" if short else f", !llvm.loop {self.module.rolled_loop()}"))
+        self.do(
+            f"br label %{head}" + ("" if short and vectorise else f", !llvm.loop {self.module.loop_hints(vectorise)}")
+        )
         self.start(done)
 
     def finish(self, heading: str) -> None:

@@ -18,6 +18,7 @@ from ..signature import arguments_of
 from . import arithmetic, gemm, memory
 from .builder import THIS_LINE, Function, Loop, Module, Value, constant, identifier, llvm_type
 from .frame import Slot
+from .vectors import may_vectorise
 
 _ALIGNMENT = 64
 _STACK_BYTES = 4096  #: For all of a block's small buffers, which LLVM can then keep in registers.
@@ -193,7 +194,7 @@ class _Block:
         known = ir.as_int(stmt.extent)
         if known is not None:
             self.limits[stmt.loop_var] = known
-        with self.out.loop(stmt.loop_var.name, self.value(stmt.extent)) as loop:
+        with self.out.loop(stmt.loop_var.name, self.value(stmt.extent), vectorise=may_vectorise(stmt)) as loop:
             self.values[stmt.loop_var] = loop.counter
             if (known is None or known > _SHORT_LOOP) and ir.find(stmt.body, ir.For):
                 self.leave_if_stopped()
@@ -208,7 +209,7 @@ class _Block:
         out.branch(self.truth(stmt.condition), body, done)
         out.start(body)
         self.loop_body(Loop(constant(0, "int32"), test, done), stmt.body)
-        out.jump(test)
+        out.do(f"br label %{test}, !llvm.loop {out.module.loop_hints(vectorise=False)}")
         out.start(done)
 
     def loop_body(self, loop: Loop, body: ir.Stmt) -> None:
