@@ -46,6 +46,8 @@ class Compiler:
         #: The first thread and the size of the enclosing group.
         self.group = (0, 1)
         self.kernels: list[KernelSurvey] = []
+        #: For each barrier buffer, how to find its barriers in a block.
+        self.barriers: dict[ir.Buffer, Callable[[Any], list[Any]]] = {}
         self.in_parallel_loop = False
         #: Whether stores to shared memory are copies that finish at a `cp_async_wait`.
         self.asynchronous = False
@@ -158,8 +160,9 @@ class Compiler:
         b = self.expression(right)
         if kind in (ir.And, ir.Or) and ir.find(right, (ir.Load, ir.Call)):
             settled = np.bool_(kind is ir.Or)
-            arms = (b, lambda lanes: settled) if kind is ir.And else (lambda lanes: settled, b)
-            return choose(a, *arms, np.dtype(bool))
+            if kind is ir.And:
+                return choose(a, b, lambda lanes: settled, bool)
+            return choose(a, lambda lanes: settled, b, bool)
         return lambda lanes: function(a(lanes), b(lanes))
 
     def _load(self, node: ir.Load) -> Expression:

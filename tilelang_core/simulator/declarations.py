@@ -14,9 +14,11 @@ from ..ir import dtypes, ops
 from .barriers import MBarrier
 from .compiler import Compiler, handles
 from .lanes import Action, Lanes
+from .machine import Block
 from .memory import Array, PrivateArray, Storage
 from .races import History
 from .registers import Registers
+from .sites import indexed
 
 
 class Absent:
@@ -32,36 +34,28 @@ class Absent:
         return self
 
 
-class Barriers:
-    """A buffer of mbarriers."""
-
-    ndim = 0
-
-    def __init__(self, name: str, shape: tuple[int, ...], lanes: Lanes) -> None:
-        self.shape = shape
-        names = [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(*shape)]
-        self.elements = [MBarrier(each, lanes.block) for each in names]
-
-
 def sizes(compiler: Compiler, nodes: Any) -> Callable[[Lanes], list[int]]:
     parts = [compiler.integer(node) for node in nodes]
     return lambda lanes: [part(lanes) for part in parts]
 
 
-def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action:
+def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action | None:
     buffer, options = stmt.buffer, ir.attrs(stmt)
     slot, scope = compiler.slot(buffer), ir.scope_of(buffer)
     if "safe_value" in options:
         compiler.safe_values[buffer.name] = options["safe_value"]
     if scope == "global":
         return _scratch(compiler, buffer)
-    make = _barriers(compiler, buffer, options) if scope == "barrier" else _on_chip(compiler, buffer)
+    if scope == "barrier":
+        compiler.barriers[buffer] = _barriers(compiler, buffer, options)
+        return None
+    make = _on_chip(compiler, buffer)
 
     def declare(lanes: Lanes) -> None:
         array = lanes.block.buffers.get(slot)
         if array is None:
             array = lanes.block.buffers[slot] = make(lanes)
-        elif scope != "barrier":
+        else:
             array.forget(lanes)
         lanes.values[slot] = array
 
@@ -89,18 +83,20 @@ def _on_chip(compiler: Compiler, buffer: ir.Buffer) -> Callable[[Lanes], Array]:
     return private
 
 
-def _barriers(compiler: Compiler, buffer: ir.Buffer, options: dict[str, Any]) -> Callable[[Lanes], Barriers]:
-    name, shape, site = buffer.name, ir.static_shape(buffer), compiler.site("initialisation", buffer.name)
-    counts = options.get("counts")
+def _barriers(compiler: Compiler, buffer: ir.Buffer, options: dict[str, Any]) -> Callable[[Block], list[MBarrier]]:
+    """A block's barriers are made on first use, which may be by another block of its cluster."""
+    names = [indexed(buffer.name, index) for index in np.ndindex(*ir.static_shape(buffer))]
+    slot, site, counts = compiler.slot(buffer), compiler.site("initialisation", buffer.name), options.get("counts")
 
-    def make(lanes: Lanes) -> Barriers:
-        barriers = Barriers(name, shape, lanes)
-        if counts is not None:
-            for barrier, count in zip(barriers.elements, np.broadcast_to(counts, math.prod(shape)), strict=True):
-                barrier.initialize(int(count), site)
-        return barriers
+    def barriers(block: Block) -> list[MBarrier]:
+        if slot not in block.buffers:
+            block.buffers[slot] = [MBarrier(name, block) for name in names]
+            if counts is not None:
+                for barrier, count in zip(block.buffers[slot], np.broadcast_to(counts, len(names)), strict=True):
+                    barrier.initialize(int(count), site)
+        return block.buffers[slot]
 
-    return make
+    return barriers
 
 
 def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import ir
 from ..errors import Deadlock, TileError
-from . import strands
+from . import strands, tables
 from .lanes import Lanes
 from .machine import Cluster, Run
 from .memory import Storage
@@ -25,12 +25,18 @@ from .survey import KernelSurvey
 
 #: With `blocks="auto"`, every block runs if that takes about this many steps or fewer.
 _AUTO_STEPS = 150_000
+#: When sampling, a launch whose results a later one needs still runs whole if it takes about this many or fewer.
+_NEEDED_STEPS = 500_000
 #: What starting a block costs, in steps.
 _STEPS_PER_BLOCK = 20
 #: How many clusters may be started for the sake of those that poll memory.
 _MOST_RESIDENT = 1024
 #: How often loops may poll unchanged memory, with nothing else to run, before that counts as a deadlock.
 _FUTILE_POLLS = 2000
+
+
+class _Abandoned(Exception):
+    pass
 
 
 class Launch:
@@ -67,22 +73,47 @@ class Launch:
         if self.run.progress is not None and self.code:
             size = math.prod(self.cluster_shape)
             self.run.progress(len(self._finished) * size, self._planned * size)
+        if self.survey.cooperative and len(self._finished) < self._total and self._too_costly():
+            raise _Abandoned
 
-    def start(self, variables: list[tuple[int, Any]], values: dict[int, Any], written: list[Any], whole: bool) -> None:
-        """`variables` are the slots and types of the block and thread indices. If `whole`, no block is left out."""
-        self._variables, self._values = variables, values
-        self._written: list[Storage] = [storage for storage in written if storage is not None]
+    def start(
+        self, variables: list[tuple[int, Any]], values: dict[int, Any], read: set[Any], written: set[Any], needed: bool
+    ) -> None:
+        """`variables` are the slots and types of the block and thread indices. `read` and `written` are storages, and
+        what is written is `needed` if a later launch uses it."""
+        self._variables, self._values, self._written = variables, values, written
+        earlier = {storage: storage.written for storage in written if storage.written is not None}
+        if self.run.blocks not in (None, "all") or self.run.deadline is not None:
+            for storage in earlier:
+                storage.written = tables.zeros(storage.cells, bool)
         self._forget_accesses()
-        self._schedule(iter(range(self._total)) if whole or self.survey.cooperative else self._chosen())
-        for storage in (*self.run.tensors, *self._written):
+        if not read & self.run.incomplete:
+            try:
+                self._schedule(self._chosen(needed))
+            except _Abandoned:
+                self._finished = []
+        for storage in (*self.run.tensors, *written):
             storage.history = None
-        if len(self._finished) < self._total:
-            for storage, cells in self.run.accumulating:
-                storage.written[cells] = False
-        self.run.accumulating.clear()
+        self._settle(earlier)
         blocks = (block for number in self._finished for block in self.blocks_of(number))
         name = str(self.options.get("name", "kernel"))
         self.run.launches.append(LaunchRecord(name, self.grid, tuple(sorted(blocks, key=lambda block: block[::-1]))))
+
+    def _settle(self, earlier: dict[Storage, Any]) -> None:
+        """Which elements hold their final value. A block that did not run might have written over those of an earlier
+        launch, or added to those that atomics update."""
+        complete = len(self._finished) == self._total
+        for storage, written in earlier.items():
+            if complete and written is not storage.written and storage in self.run.stored:
+                storage.written |= written
+            elif not complete and not self._finished:
+                storage.written = tables.zeros(storage.cells, bool)
+        if not complete:
+            self.run.incomplete |= self._written
+            for storage, cells in self.run.accumulating:
+                storage.written[cells] = False
+        self.run.stored |= self._written
+        self.run.accumulating.clear()
 
     def _forget_accesses(self) -> None:
         """Everything so far happens before everything that follows. Memory that nobody writes cannot race."""
@@ -92,26 +123,34 @@ class Launch:
 
     # Which blocks run
 
-    def _chosen(self) -> Iterator[int]:
+    def _chosen(self, needed: bool) -> Iterator[int]:
         wanted = self.run.blocks
-        if wanted is None or wanted == "all" or not self._total:
+        if wanted in (None, "all") or self.survey.cooperative or not self._total:
             first: Any = range(self._total)
-        elif wanted in ("sample", "auto") or isinstance(wanted, int):
+        elif needed or not isinstance(wanted, list):
             first = self._sample(wanted if isinstance(wanted, int) else 3)
         else:
             first = list(dict.fromkeys(map(self._cluster_of, wanted)))
-        self._planned, deadline = len(first), self.run.deadline
-        self.partial = self._planned < self._total or deadline is not None
-        rest = self._rest_if_cheap(first) if wanted == "auto" else ()
-        for number in itertools.chain(first, rest):
-            if deadline is not None and self._finished and time.perf_counter() > deadline:
+        self._planned = len(first)
+        self.partial = self._planned < self._total or self.run.deadline is not None
+        budget = _NEEDED_STEPS if needed else _AUTO_STEPS if wanted == "auto" else 0
+        for number in itertools.chain(first, self._rest_if_within(budget, first)):
+            if self._finished and self._is_late() and not self.survey.cooperative:
                 return
             yield number
 
-    def _rest_if_cheap(self, sample: list[int]) -> Iterator[int]:
-        if self._steps * self._total <= _AUTO_STEPS * len(sample):
+    def _rest_if_within(self, budget: int, sample: Any) -> Iterator[int]:
+        if len(sample) < self._total and 0 < self._steps * self._total <= budget * len(sample):
             self._planned, self.partial = self._total, self.run.deadline is not None
             yield from (number for number in range(self._total) if number not in sample)
+
+    def _is_late(self) -> bool:
+        return self.run.deadline is not None and time.perf_counter() > self.run.deadline
+
+    def _too_costly(self) -> bool:
+        """Blocks that wait for each other cannot be sampled, so such a launch can only be given up."""
+        steps = self._steps + sum(cluster.steps for cluster in self._resident)
+        return self._is_late() or (self.run.blocks == "auto" and steps > _NEEDED_STEPS)
 
     def _sample(self, count: int) -> list[int]:
         """The first, the last, the edges (last along one axis, midway along the others), then an even spread."""

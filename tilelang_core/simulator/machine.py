@@ -43,6 +43,9 @@ class Run:
     launches: list[Any] = field(default_factory=list)
     #: The cells that atomics of this launch updated, which are not final if blocks are left out.
     accumulating: list[tuple[Storage, Any]] = field(default_factory=list)
+    #: The storages that launches have written, and those that they wrote only in part, which no later one can read.
+    stored: set[Storage] = field(default_factory=set)
+    incomplete: set[Storage] = field(default_factory=set)
     #: Counts the changes to shared and global memory, so that a loop which polls can sleep until there is one.
     changes: int = 0
     steps: int = 0

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..errors import DataRace, UninitializedRead
 from ..ir import dtypes
+from . import tables
 from .lanes import Lanes
 from .races import Access, Actor, Conflict, History
 from .sites import Site, element
@@ -29,7 +30,7 @@ class Storage:
         self.cell_bytes = cell_bytes
         self.cells = len(data) // cell_bytes
         self.address = address
-        self.state: Any = None if defined else np.zeros(self.cells, np.int64)
+        self.state: Any = None if defined else tables.zeros(self.cells, np.int64)
         self.history: History | None = None
         #: In global memory, the cells that hold their final value.
         self.written: Any = None
@@ -82,6 +83,8 @@ class Array:
         self.address = storage.address + offset
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         self.size = reach + 1 if all(self.shape) else 0
+        #: The shape in which messages name an element.
+        self.shown_shape = (self.size,) if strides else self.shape
         data, width = storage.data[offset:], self.numpy_type.itemsize
         #: Whether the buffer claims more than its storage has, as one that is declared at an address may.
         self.overhangs = self.size * self.bits > 8 * len(data)
@@ -170,7 +173,7 @@ class Array:
                 flat = flat * size + each
             shift = np.asarray(flat - starts)
             return shape, index + shift.reshape(shift.shape + (1,) * (index.ndim - shift.ndim))
-        return (self.shape if self.size == math.prod(self.shape) else (self.size,)), index
+        return self.shown_shape, index
 
     def note(self, lanes: Lanes, site: Site, index: Any, actor: Actor | None, kind: str, cells: Any = None) -> None:
         """Check and remember a read or an atomic."""

@@ -123,9 +123,8 @@ class Place(Operand):
             offset = offset + (index if array.strides[axis] == 1 else index * array.strides[axis])
         inside = None if fits else self._inside(lanes, array, indices, length)
         if array.overhangs:
-            self.check_reach(
-                lanes, array, (offset + length - 1) * (True if fits else inside.reshape(lanes.count, -1)[:, -1])
-            )
+            ends = offset + length - 1
+            self.check_reach(lanes, array, ends if inside is None else ends * inside.reshape(lanes.count, -1)[:, -1])
         if self.alignment > 1 or self._traffic is not None:
             self._check_addresses(lanes, array, offset, inside)
         if not self.is_run:

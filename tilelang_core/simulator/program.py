@@ -24,6 +24,7 @@ from .machine import Cluster, Run
 from .memory import Array
 from .results import Simulation
 from .survey import KernelSurvey, Survey
+from .tables import zeros
 from .tensors import Tensors, cells_of
 
 #: The statements that one block may run before its loop counts as endless.
@@ -62,8 +63,9 @@ def run(
     with np.errstate(all="ignore"):
         body = statements.as_action(statements.block(compiler, func.body), compiler.site("program"))
         host = _host(compiler)
+        read = {buffer.name for kernel in compiler.kernels for buffer in kernel.reads}
         _bind_scalars(compiler, func, arguments, host)
-        tensors = _bind_tensors(compiler, func, arguments, host, {*undefined, *outputs})
+        tensors = _bind_tensors(compiler, func, arguments, host, {*undefined, *outputs} & read)
         body(host)
     changed = {buffer.name for kernel in compiler.kernels for buffer in kernel.writes}
     written = {
@@ -132,9 +134,11 @@ def _bind_tensors(
         array = host.values[compiler.slot(buffer)] = Array(
             buffer.name, ir.dtype_of(buffer), shape, storage, offset, strides
         )
+        if tensor.is_contiguous() and tensor.numel() == array.size:
+            array.shown_shape = tuple(tensor.shape)
         bound[buffer.name] = tensor, array
     for name, (tensor, array) in bound.items():
         alone = sum(other.storage is array.storage for _, other in bound.values()) == 1
         if name in undefined and alone and tensor.numel():
-            array.storage.state = np.zeros(array.storage.cells, np.int64)
+            array.storage.state = zeros(array.storage.cells, np.int64)
     return bound

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import tables
 from .clocks import Clocks, Message
 
 _LOG_LIMIT = 1 << 19
@@ -111,10 +112,10 @@ class History:
 
     def __init__(self, cells: int, is_global: bool) -> None:
         self._size = cells
-        self._writes = np.zeros(cells, np.int64)
-        self._writers = np.zeros(cells, np.int32) if is_global else None
+        self._writes = tables.zeros(cells, np.int64)
+        self._writers = tables.zeros(cells, np.int32) if is_global else None
         self._others: dict[str, tuple[Any, Any]] = {}
-        self._marks = np.zeros(cells, np.int32)
+        self._marks = tables.zeros(cells, np.int32)
         #: For each cell that an atomic released, the number of its message.
         self._published: Any = None
         self._messages: list[Message] = [{}]
@@ -157,7 +158,8 @@ class History:
             self._check_others(access, kind, fresh)
             self._others[kind][1][cells[fresh]] = 0
         self._record(access, slice(None) if twins is None else fresh)
-        self._check_simultaneous(access, positions, bits)
+        if twins is not None or np.count_nonzero(self._writes[cells] != access.records):
+            self._check_simultaneous(access, positions, bits)
 
     def publish(
         self, cells: Any, message: Message | None, extend: Callable[[Message, Message], Message] | None
@@ -166,7 +168,7 @@ class History:
         if self._published is None:
             if message is None:
                 return
-            self._published = np.zeros(self._size, np.int32)
+            self._published = tables.zeros(self._size, np.int32)
         if message is None:
             if extend is None:
                 self._published[cells] = 0
@@ -253,7 +255,7 @@ class History:
 
     def _tell_others(self, access: Access, kind: str) -> None:
         if kind not in self._others:
-            self._others[kind] = np.zeros(self._size, np.int64), np.zeros(self._size, np.int32)
+            self._others[kind] = tables.zeros(self._size, np.int64), tables.zeros(self._size, np.int32)
         records, clusters = self._others[kind]
         vacant = clusters[access.cells] == 0
         records[access.cells[vacant]] = access.records[vacant]

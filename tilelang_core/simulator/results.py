@@ -52,4 +52,5 @@ class Simulation:
         if not self.sampled:
             return f"simulated {'the only block' if self.blocks_total == 1 else f'all {self.blocks_total} blocks'}"
         shown = ", ".join(map(str, self.blocks[:6])) + ", ..." * (len(self.blocks) > 6)
-        return f"simulated {self.blocks_run} of {self.blocks_total} blocks: {shown}"
+        counted = f"simulated {self.blocks_run} of {self.blocks_total} blocks"
+        return f"{counted}: {shown}" if shown else f"{counted}; the last launch needs too many others to be sampled"

@@ -99,7 +99,7 @@ def _statement(compiler: Compiler, stmt: Any) -> Compiled:
     if kind is ir.Evaluate:
         return _evaluate(compiler, stmt.value)
     if kind is ir.AllocBuffer:
-        return declarations.allocate(compiler, stmt)
+        return declarations.allocate(compiler, stmt) or _nothing
     if kind is ir.IfThenElse:
         return _branch(compiler, stmt)
     if kind is ir.For:
@@ -131,7 +131,7 @@ def _store(compiler: Compiler, stmt: ir.Store) -> Action:
 def _evaluate(compiler: Compiler, node: Any) -> Compiled:
     op = ir.op_of(node)
     compiled = HANDLERS[op](compiler, node) if op in HANDLERS else compiler.expression(node)
-    if compiled is None or isinstance(compiled, list) or ir.dtype_of(node) == "void":
+    if compiled is None or isinstance(compiled, list) or (ir.dtype_of(node) == "void" and op is not ops.ATOMIC):
         return _nothing if compiled is None else compiled
 
     def discard(lanes: Lanes) -> None:
@@ -253,7 +253,7 @@ def _repeat(before: Code, condition: Callable[[Lanes], Any], body: Code, advance
     body = [strands.jump(targets[step] - at - 1) if step in targets else step for at, step in enumerate(body)]
     code = [*before, strands.skip_unless(condition, len(body) + len(ending)), *body, *ending]
     # A strand that has jumped back is about to run the first step, and must still count as inside.
-    return [strands.jump(0), *code, strands.join(len(code) + 1, Patience.BRANCH)]
+    return [*code, strands.join(len(code) + 1, Patience.BRANCH)]
 
 
 def _weight(body: ir.Stmt) -> int:
@@ -325,11 +325,14 @@ def _kernel(compiler: Compiler, kernel: ir.Kernel) -> Action:
 
     def launch(lanes: Lanes) -> None:
         values = {slot: value[0] if value.ndim else value for slot, value in lanes.with_all_values().values.items()}
-        written = [values[slot].storage for slot in map(compiler.slot, survey.writes) if slot in values]
+        read, written = (
+            {values[slot].storage for slot in map(compiler.slot, buffers) if slot in values} - {None}
+            for buffers in (survey.reads, survey.writes)
+        )
         # What a later launch reads must be complete, and a kernel in a host loop is its own successor.
         later = compiler.kernels[position - compiler.program.repeats :]
-        needed = any(survey.writes & (other.reads | other.writes) for other in later)
-        Launch(compiler.run, kernel, survey, grid(lanes), site, code).start(variables, values, written, needed)
+        needed = any(survey.writes & other.reads for other in later)
+        Launch(compiler.run, kernel, survey, grid(lanes), site, code).start(variables, values, read, written, needed)
 
     return launch
 

@@ -61,6 +61,11 @@ class Survey:
         """The roots of the global buffers that some statements read or write."""
         copies = ir.calls(body, ops.TMA_STORE if effect == "w" else ops.TMA_LOAD) if self._maps else []
         buffers = {*accessed(body, effect), *(self._maps[call.args[1]] for call in copies)}
+        if effect == "r":  # A copy that combines reads its destination too.
+            for call in ir.calls(body, ops.COPY, ops.FILL, ops.TMA_COPY, ops.TMA_STORE):
+                if "combiner" in ir.attrs(call):
+                    target = call.args[0 if ir.op_of(call) is ops.FILL else 1]
+                    buffers.add(self._maps[target] if target in self._maps else target.source)
         return {self.root(buffer) for buffer in buffers if ir.scope_of(buffer) == "global"}
 
 

@@ -46,7 +46,7 @@ def _sync_count(compiler: Compiler, call: ir.Call) -> Expression:
         if lanes.block.buffers.get(key) is ballot:
             del lanes.block.buffers[key]
         votes = np.concatenate(ballot)
-        lanes.values[slot] = numpy_type.type({"count": votes.sum, "and": votes.all, "or": votes.any}[mode]())
+        lanes.values[slot] = numpy_type.type({"count": votes.sum(), "and": votes.all(), "or": votes.any()}[mode])
 
     compiler.prelude += [cast_vote, *(_sync_threads(compiler, call) or ()), tally]
     return lambda lanes: lanes.values[slot]
@@ -158,7 +158,7 @@ class BarrierOperand:
 
     def __init__(self, compiler: Compiler, node: Any, action: str) -> None:
         starts = ir.starts(node) if type(node) is ir.Region else node.indices
-        self._slot, self._shape = compiler.slot(node.source), ir.static_shape(node.source)
+        self._barriers, self._shape = compiler.barriers[node.source], ir.static_shape(node.source)
         self._indices = [compiler.defined(start, "chooses a barrier") for start in starts]
         self.site = compiler.site(action, node.source.name)
 
@@ -176,12 +176,7 @@ class BarrierOperand:
 
     def get(self, lanes: Lanes, position: int, block: Block | None = None) -> MBarrier:
         """The barrier at a position, in the lanes' own block or another of the cluster."""
-        if block is None or block is lanes.block:
-            return lanes.values[self._slot].elements[position]
-        if self._slot not in block.buffers:
-            message = f"{lanes.block.name} uses {self.site.buffer} of {block.name}, which may not have started"
-            raise self.site.error(SimulationError, message, "call T.cluster_sync() first")
-        return block.buffers[self._slot].elements[position]
+        return self._barriers(block or lanes.block)[position]
 
     def each(self, lanes: Lanes) -> Iterator[tuple[MBarrier, Lanes]]:
         for position, some in lanes.split(self.position(lanes)):
@@ -193,7 +188,7 @@ def peer(lanes: Lanes, rank: int, site: Site) -> Block:
     blocks = lanes.block.cluster.blocks
     if not 0 <= rank < len(blocks):
         raise site.error(OutOfBounds, f"the {site.action} is for block {rank} of a cluster of {len(blocks)}")
-    if not blocks[rank].alive.any():
+    if lanes.block.run.check_races and not blocks[rank].alive.any():
         message = f"the {site.action} by {lanes.block.name_threads(lanes.threads)} reaches {blocks[rank].name} after it"
         raise site.error(SimulationError, f"{message} has ended", "call T.cluster_sync() before a block ends")
     return blocks[rank]

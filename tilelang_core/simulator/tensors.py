@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 from typing import Any
 
-import numpy as np
 import torch
 
+from . import tables
 from .memory import Storage
 
 
@@ -26,7 +26,7 @@ class Tensors:
         if address not in self._storages:
             data = torch.empty(0, dtype=torch.uint8).set_(held).numpy()
             storage = Storage("global", data, min(cell_bytes, self.pointed_cell_bytes), defined=True, address=address)
-            storage.written = np.zeros(storage.cells, bool)
+            storage.written = tables.zeros(storage.cells, bool)
             self._storages[address] = storage
         return self._storages[address]
 
