@@ -143,7 +143,7 @@ def test_division_of_negative_numbers(where):
 
     a, b = integers(64, dtype="int32", limit=50), integers(64, dtype="int32", limit=4) * 2 + 1
     a[0], b[0], i = 7, -3, torch.arange(64) - 40
-    rows = [torch.full((64,), -2), (a + b - 1) // b, a // b, a % b, (a / b).trunc(), i // 8 * 100 + i % 8]
+    rows = [torch.full((64,), -2), (a / b).ceil(), a // b, a % b, (a / b).trunc(), i // 8 * 100 + i % 8]
     assert_same(where.run(kernel, a, b), torch.stack(rows))
 
 

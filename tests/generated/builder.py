@@ -32,7 +32,7 @@ class Builder:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pick = self.random.choice
-        grid = self.pick([(1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2)])
+        grid = self.pick([(1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2), (2, 3)])
         threads = self.pick([32, 64, 64, 96, 128, 128, 128, 128, 128, 256, 256])
         configs = self.pick([()] * 5 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
         self.launch = Program(seed, grid, threads, self.random.randint(0, 5), configs)

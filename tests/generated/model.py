@@ -194,6 +194,20 @@ class Number:
         return cast(state.index(self.index), dtype)
 
 
+@dataclass(frozen=True)
+class Masked:
+    """A value where a condition on indices holds, and a constant elsewhere."""
+
+    condition: str
+    operands: tuple
+
+    def text(self, dtype):
+        return f"T.if_then_else({self.condition}, {self.operands[0].text(dtype)}, {Number('-2').text(dtype)})"
+
+    def value(self, state, dtype, active):
+        return np.where(state.index(self.condition), self.operands[0].value(state, dtype, active), -2)
+
+
 def _on_integers(function):
     return lambda *operands: function(*(np.asarray(operand).astype(np.int64) for operand in operands))
 

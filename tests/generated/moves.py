@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from .builder import DTYPES, Builder
-from .model import FLOAT_OPERATIONS, INTEGER_OPERATIONS, OPERATIONS, Buffer, Element, Illegal, Number, Operation
+from .model import FLOAT_OPERATIONS, INTEGER_OPERATIONS, OPERATIONS, Buffer, Element, Illegal, Masked, Number, Operation
 from .statements import (
     INDICES,
     Assign,
@@ -14,6 +14,7 @@ from .statements import (
     Elementwise,
     Fill,
     Gemm,
+    Jump,
     Let,
     Loop,
     Reduce,
@@ -251,16 +252,28 @@ def branch(b):
             _fill_body(b, 1)
 
 
-def loop(b):
-    kind, index = b.pick(["Pipelined"] * 5 + ["serial", "serial", "unroll"]), b.fresh("k")
+def jump(b):
+    if not any(isinstance(scope.header, Loop) for scope in b.scopes):
+        raise Illegal("there is no loop to leave")
+    b.emit(Jump(b.pick(["break", "continue"]), _condition(b)))
+    _fill_body(b, 1)
+
+
+def _inside_loop(b, kind):
+    index = b.fresh("k")
     nested = any(isinstance(scope.header, Loop) for scope in b.scopes)
     length = b.pick([0, 1, 2, 2, 3, 3] if nested else [0, 1, 2, 2, 3, 3, 4, 5, 6])
     stop, most = str(length), length
     if kind != "unroll" and b.chance(0.35):
         stop, most = b.pick([("count", 5), ("bx + 1", b.blocks), (f"Table[{b.pick(list(b.names))} % 16]", 3)])
     stages = b.pick([0, 1, 2, 2, 2, 3, 3, 4]) if kind == "Pipelined" else 0
-    with b.inside(Loop(kind, index, 1 if b.chance(0.1) else 0, stop, stages), {index: max(most - 1, 0)}):
-        if stages and b.chance(0.7):
+    return b.inside(Loop(kind, index, 1 if b.chance(0.1) else 0, stop, stages), {index: max(most - 1, 0)})
+
+
+def loop(b):
+    kind = b.pick(["Pipelined"] * 5 + ["serial", "serial", "unroll"])
+    with _inside_loop(b, kind):
+        if kind == "Pipelined" and b.chance(0.7):
             b.attempt(b.pick([gemm, gemm, _stream]))
         _fill_body(b, b.random.randint(0 if b.scopes[-1].body else 1, 2))
 
@@ -274,15 +287,56 @@ def _stream(b):
     b.emit(Elementwise(shape, (Assign(dst, Operation("({} - {})", (term, dst)), "float32"),)))
 
 
+def _weigh(b, scores, acc):
+    """What attention does between its two products, with whole numbers in place of exponentials."""
+    own, step = scores.element("ij"), b.scopes[-1].header.index
+    if b.chance(0.6):
+        bound = b.pick([f"bx * {scores.shape[0]} + i", "40", "count * 9"])
+        masked = Masked(f"{step} * {scores.shape[1]} + j <= {bound}", (own,))
+        b.emit(Elementwise(scores.shape, (Assign(own, masked, "float32"),)))
+    if b.chance(0.8):
+        peak = b.accumulator(scores.shape[:1], "float32", "fragment", avoid=[scores, acc])
+        b.emit(Reduce("max", scores, peak, 1, clear=False))
+        for tile in (scores, acc) if b.chance(0.7) else (scores,):
+            lowered = Operation("({} - {})", (tile.element("ij"), peak.element("i")))
+            b.emit(Elementwise(tile.shape, (Assign(tile.element("ij"), lowered, "float32"),)))
+
+
+def matmul(b):
+    """A GEMM or attention as people write them, which takes the fastest paths, with a stray statement or two."""
+    dtype, policy = b.pick(["float16", "bfloat16"]), b.pick(["", "FullRow", "FullRow"])
+    m, n, k = 128 if b.threads == 256 else 64, b.pick([16, 32, 32, 64]), b.pick([16, 32, 32, 64])
+    acc = b.written(b.tile((m, n), "float32", "fragment").whole())
+    b.emit(Fill(acc, b.pick(["0", "0", "0", "1"])))
+    with _inside_loop(b, "Pipelined"):
+        if b.chance(0.4):
+            scores, depth = b.tile((m, k), "float32", "fragment").whole(), b.pick([16, 32])
+            queries, keys = b.loaded((m, depth), dtype, "shared", outside=True), b.loaded((k, depth), dtype, "shared")
+            b.emit(Gemm(queries, keys, scores, False, True, policy, "True"))
+            _weigh(b, scores, acc)
+            a = b.tile((m, k), dtype, b.pick(["fragment", "fragment", "shared"])).whole()
+            b.emit(Copy(scores, a))
+        else:
+            a = b.loaded((m, k), dtype, "shared")
+        transposed = b.chance(0.5)
+        b.emit(Gemm(a, b.loaded((n, k) if transposed else (k, n), dtype, "shared"), acc, False, transposed, policy, ""))
+        _fill_body(b, b.pick([0, 0, 1]))
+    if b.chance(0.6):
+        staged = b.tile((m, n), dtype, "shared").whole()
+        b.emit(Copy(b.read(acc), staged))
+        store(b, staged)
+
+
 _WEIGHTS = {
     **{load: 3, store: 2, copy: 4, through_global: 0.5, fill: 1.5, view: 1.5, elementwise: 8, serial_sum: 1.5},
-    **{reduce: 5, reducer: 1.5, scan: 2, gemm: 4, atomic: 2, scalar: 2, branch: 2.5, loop: 13},
+    **{reduce: 5, reducer: 1.5, scan: 2, gemm: 4, atomic: 2, scalar: 2, branch: 2.5, loop: 12},
+    **{matmul: 6, jump: 4},
 }
 
 
 def _fill_body(b, count):
-    moves = [move for move in _WEIGHTS if len(b.scopes) < 3 or move not in (loop, branch)]
-    weights = [_WEIGHTS[move] / (3 if move is loop and len(b.scopes) > 1 else 1) for move in moves]
+    moves = [move for move in _WEIGHTS if len(b.scopes) < 3 or move not in (loop, branch, matmul)]
+    weights = [_WEIGHTS[move] / (3 if move in (loop, matmul) and len(b.scopes) > 1 else 1) for move in moves]
     for _ in range(4 * count):
         count -= b.attempt(b.random.choices(moves, weights)[0])
         if count == 0:

@@ -304,12 +304,31 @@ class Let(Statement):
         state.scalars[self.name] = int(cast(state.index(self.value), "int32"))
 
 
+class _Jumped(Illegal):
+    """Caught by the nearest loop, and illegal without one."""
+
+
+@dataclass(frozen=True)
+class Jump(Statement):
+    keyword: str  #: "break" or "continue"
+    condition: str
+
+    def lines(self):
+        return [f"if {self.condition}:", f"    {self.keyword}"]
+
+    def run(self, state):
+        if state.index(self.condition):
+            raise _Jumped(self.keyword)
+
+
 def _run_scoped(body, state, **names):
     before = set(state.scalars)
     state.scalars.update(names)
-    run_all(body, state)
-    for name in set(state.scalars) - before:
-        del state.scalars[name]
+    try:
+        run_all(body, state)
+    finally:
+        for name in set(state.scalars) - before:
+            del state.scalars[name]
 
 
 @dataclass(frozen=True)
@@ -331,7 +350,11 @@ class Loop(Statement):
         if stop > 128:
             raise Illegal("too long")
         for value in range(self.start, stop):
-            _run_scoped(self.body, state, **{self.index: value})
+            try:
+                _run_scoped(self.body, state, **{self.index: value})
+            except _Jumped as jump:
+                if jump.args == ("break",):
+                    break
 
     def simpler(self):
         yield [Let(self.index, str(self.start)), *self.body]
