@@ -10,10 +10,9 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tilelang_core.autotuner import AutoTuner, set_autotune_inputs
+from tilelang_core.autotuner import AutoTuner, Winner, compile_all, set_autotune_inputs
 from tilelang_core.errors import OutOfBounds, TileError
 from tilelang_core.runtime import autotune_trials, worker
-from tilelang_core.runtime.autotune import Winner, compile_all
 
 SLOW = 30_000_000
 QUICK = {"warmup": 0, "rep": 1}
@@ -189,7 +188,12 @@ def test_inputs_can_be_supplied():
         assert gathering().compile().config == {"waste": 0}
     checked = []
     options = {"ref_prog": lambda x, where, total: x[where], "manual_check_prog": lambda *pair: checked.append(pair)}
-    gathering(supply_prog=lambda params: inputs, **options).compile()
+
+    def supply(params):
+        assert [param.dtype.as_torch() for param in params] == [tensor.dtype for tensor in inputs]
+        return inputs
+
+    gathering(supply_prog=supply, **options).compile()
     assert [torch.equal(ours[0], theirs[0]) for ours, theirs in checked] == [True, True]
     assert not inputs[2].any()
 

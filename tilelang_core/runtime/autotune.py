@@ -19,17 +19,11 @@ import torch
 
 from . import options
 from .autotune_search import AutotuneResult, Config, Outcome, Search
-from .autotune_store import Winner, recall, remember, search_key
-from .autotune_trials import ProfileArgs, compile_all
+from .autotune_trials import ProfileArgs
 from .blame import at_caller, entry_point
 from .jit import JITImpl
 from .kernel import JITKernel, compile_func
 from .scope import DEFAULT_TARGET, announce, observe
-
-__all__ = [
-    "AutoTuner", "AutotuneResult", "Outcome", "autotune", "get_autotune_inputs", "set_autotune_inputs",
-    "Winner", "compile_all", "recall", "remember", "search_key",  # For tools that run a search of their own.
-]  # fmt: skip
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 _SEARCHES_KEPT = 256

@@ -7,13 +7,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import TileError
+from ..language import dtype
 from . import devices, elements, worker, worker_memory
 from .binding import Bound
 from .comparison import torch_assert_close
@@ -122,7 +123,7 @@ class Problem:
     def _inputs(self, kernel: JITKernel) -> list[Any]:
         params = [param for param in kernel.params if not param.is_output]
         if self.profile.supply_prog is not None:
-            return _listed(self.profile.supply_prog(params))
+            return _listed(self.profile.supply_prog([replace(each, dtype=dtype(each.dtype)) for each in params]))
         if kernel.sizes or any(param.kind == "pointer" for param in params):
             raise TileError(
                 f"inputs cannot be generated for {kernel.name}, which has run-time sizes or pointers",
