@@ -65,7 +65,7 @@ class Survey:
             for call in ir.calls(body, ops.COPY, ops.FILL, ops.TMA_COPY, ops.TMA_STORE):
                 if "combiner" in ir.attrs(call):
                     target = call.args[0 if ir.op_of(call) is ops.FILL else 1]
-                    buffers.add(self._maps[target] if target in self._maps else target.source)
+                    buffers.add(target.source if type(target) is ir.Region else self._maps[target])
         return {self.root(buffer) for buffer in buffers if ir.scope_of(buffer) == "global"}
 
 
