@@ -24,6 +24,8 @@ export interface Report {
   kernels: Kernel[];
   /** A failure that belongs to no kernel, such as one while tracing. */
   error?: Failure | null;
+  /** About the whole cell, with their spacing kept: what `--tune` tried, and the winning line to paste. */
+  notices?: string[] | null;
 }
 
 export interface Kernel {
@@ -210,7 +212,7 @@ export interface PipelineBuffer {
   empty: string | null;
 }
 
-/** Shown against its source line. */
+/** Shown against its source line. With no line it is about the whole run. */
 export interface Note {
   /** The compiler's remark, the simulator's finding, or a count of bank conflicts. */
   kind: 'remark' | 'finding' | 'bank';

@@ -5,7 +5,8 @@ export type Tab = 'Summary' | 'Passes' | 'Layouts' | 'Code' | 'Pipeline' | 'Timi
 /** What the reader has chosen. Things are held by name, so that the choice outlives a recompile. */
 export interface ViewState {
   tab: Tab;
-  kernel: number;
+  /** Null for the first that went wrong, or else the last. */
+  kernel: number | null;
   pass: string | null;
   /** The pass to compare with, or null for the one before. */
   base: string | null;
@@ -24,7 +25,7 @@ export type View = Store<ViewState>;
 export function createView(choices: Partial<ViewState> = {}): View {
   return new Store<ViewState>({
     tab: 'Summary',
-    kernel: 0,
+    kernel: null,
     pass: null,
     base: null,
     unified: null,

@@ -22,6 +22,8 @@ interface Series {
   points: [Value, Value][];
   line: boolean;
   dots: boolean;
+  /** Its points share a place on the x axis, and are fanned out so that they can be told apart. */
+  spread: boolean;
   /** The axis along which its bars grow. */
   bars: 'x' | 'y' | null;
 }
@@ -42,6 +44,11 @@ const plain = (text: string): string =>
 const label = (value: Value): string => (typeof value === 'number' ? significant(value) : plain(value));
 const numbers = (values: Trace['x']): number[] => (values ?? []).filter(value => typeof value === 'number');
 
+function shorten(text: string, pixels: number): string {
+  const room = Math.max(6, Math.floor(pixels / 6.5));
+  return text.length > room ? `${text.slice(0, room - 1)}…` : text;
+}
+
 function histogram(values: number[], all: number[]): [number, number][] {
   const low = Math.min(...all);
   const width = (Math.max(...all) - low) / BINS || 1;
@@ -52,7 +59,7 @@ function histogram(values: number[], all: number[]): [number, number][] {
 
 function toSeries(trace: Trace, traces: Trace[]): Series {
   const name = trace.name ?? '';
-  const series: Series = { name, points: [], line: false, dots: false, bars: null };
+  const series: Series = { name, points: [], line: false, dots: false, spread: false, bars: null };
   if (trace.type === 'histogram') {
     const all = traces.flatMap(other => (other.type === 'histogram' ? numbers(other.x) : []));
     return { ...series, bars: 'y', points: histogram(numbers(trace.x), all) };
@@ -65,7 +72,7 @@ function toSeries(trace: Trace, traces: Trace[]): Series {
     .filter((point): point is [Value, Value] => point.every(value => value !== null && value !== undefined));
   if (trace.type === 'bar') return { ...series, points, bars: trace.orientation === 'h' ? 'x' : 'y' };
   const mode = spread ? 'markers' : (trace.mode ?? 'lines+markers');
-  return { ...series, points, line: mode.includes('lines'), dots: mode.includes('markers') };
+  return { ...series, points, spread, line: mode.includes('lines'), dots: mode.includes('markers') };
 }
 
 function linearTicks(low: number, high: number): number[] {
@@ -99,10 +106,11 @@ function scale(values: Value[], options: AxisOptions, fromZero: boolean, start: 
 
 function Marks(props: { series: Series; colour: string; x: Scale; y: Scale; thickness: number }): VNode {
   const { series, colour, x, y, thickness } = props;
-  const mark = ([across, up]: [Value, Value]): VNode | false => {
+  const mark = ([across, up]: [Value, Value], index: number): VNode | false => {
     const tip = <title>{`${plain(series.name)} ${label(across)}, ${label(up)}`}</title>;
-    const [left, top] = [x.at(across), y.at(up)];
-    if (!series.bars) return series.dots && <circle cx={left} cy={top} r={3.5} fill={colour} children={tip} />;
+    const [left, top] = [x.at(across) + (series.spread ? (((index * 0.618) % 1) - 0.5) * thickness : 0), y.at(up)];
+    if (!series.bars)
+      return series.dots && <circle cx={left} cy={top} r={series.spread ? 2 : 3.5} fill={colour} children={tip} />;
     const path = series.bars === 'y' ? `M${left} ${y.start}V${top}` : `M${x.start} ${top}H${left}`;
     return <path d={path} stroke={colour} stroke-width={thickness} opacity={0.75} children={tip} />;
   };
@@ -148,7 +156,10 @@ export function PlainChart({ figure }: { figure: Chart['figure'] }): VNode {
         ])}
         {x.ticks.map(tick => [
           <path d={`M${x.at(tick)} ${MARGIN.top}V${bottom}`} class="tw-rule" />,
-          <text x={x.at(tick)} y={bottom + 15} text-anchor="middle" children={label(tick)} />,
+          <text x={x.at(tick)} y={bottom + 15} text-anchor="middle">
+            <title>{label(tick)}</title>
+            {shorten(label(tick), (right - left) / x.ticks.length)}
+          </text>,
         ])}
         <text x={(left + right) / 2} y={CHART_HEIGHT - 6} text-anchor="middle" children={x.title} />
         <text transform={`translate(12 ${bottom / 2}) rotate(-90)`} text-anchor="middle" children={y.title} />

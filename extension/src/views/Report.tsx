@@ -12,7 +12,7 @@ import { Layouts } from './Layouts';
 import { Quote, Toggle } from './parts';
 import { Passes } from './Passes';
 import { Pipeline } from './Pipeline';
-import { FailureText, Figures, Summary, verdict } from './Summary';
+import { FailureText, Figures, Summary, verdict, wentWrong } from './Summary';
 import { Timing } from './Timing';
 
 interface TabEntry {
@@ -111,7 +111,7 @@ function Headline(props: { kernels: Kernel[]; kernel: Kernel; view: View }): VNo
         >
           {kernels.map((each, index) => (
             <option value={index}>
-              {`${verdict(each).tone === 'tw-bad' ? '✕ ' : ''}${each.name} (${index + 1} of ${kernels.length}), ${each.target} ${settings(each)}`}
+              {`${wentWrong(each) ? '✕ ' : ''}${each.name} (${index + 1} of ${kernels.length}), ${each.target} ${settings(each)}`}
             </option>
           ))}
         </select>
@@ -148,10 +148,24 @@ interface Props {
   host: Host;
 }
 
+/** A control that adds a listing to the report was moved in order to read it. */
+function useAddedCode(kernel: Kernel, program: Program | undefined, view: View): void {
+  const last = useRef({ identity: '', labels: [] as string[] });
+  useLayoutEffect(() => {
+    if (!program) return;
+    const identity = JSON.stringify([kernel.name, kernel.target, kernel.parameters, program.sources]);
+    const labels = program.code.map(code => code.label);
+    const added = labels.find(label => !last.current.labels.includes(label));
+    if (added && identity === last.current.identity) view.update({ tab: 'Code', code: added });
+    last.current = { identity, labels };
+  }, [program]);
+}
+
 function KernelReport({ report, view, host, dark, width }: Props & { dark: boolean; width: number }): VNode {
   const state = useStore(view);
   const selected = useStore(selection);
-  const wanted = report.kernels[state.kernel] ?? report.kernels[0];
+  const { kernels } = report;
+  const wanted = kernels[state.kernel ?? -1] ?? kernels.find(wentWrong) ?? kernels[kernels.length - 1];
   // The last kernel stays up while the next is unpacked, so that moving a control does not make the page jump.
   const [loaded, setLoaded] = useState<{ kernel: Kernel; program?: Program; error?: unknown }>({ kernel: wanted });
   useLayoutEffect(() => {
@@ -164,7 +178,8 @@ function KernelReport({ report, view, host, dark, width }: Props & { dark: boole
   }, [wanted]);
 
   const { kernel, program, error } = loaded;
-  const headline = <Headline kernels={report.kernels} kernel={wanted} view={view} />;
+  useAddedCode(kernel, program, view);
+  const headline = <Headline kernels={kernels} kernel={wanted} view={view} />;
   if (!program) return <>{[headline, Boolean(error) && <Unreadable error={error} />]}</>;
 
   const line = selectedLine(program, selected);
@@ -194,7 +209,7 @@ function KernelReport({ report, view, host, dark, width }: Props & { dark: boole
 }
 
 function Contents(props: Props & { dark: boolean; width: number }): VNode {
-  const { version, error, kernels } = props.report;
+  const { version, error, kernels, notices } = props.report;
   if (version !== VERSION) {
     return (
       <div class="tw-empty">
@@ -207,6 +222,13 @@ function Contents(props: Props & { dark: boolean; width: number }): VNode {
     <>
       {error && <FailureText failure={error} />}
       {kernels.length > 0 && <KernelReport {...props} />}
+      {Boolean(notices?.length) && (
+        <div class="tw-notices tw-mono">
+          {notices?.map(notice => (
+            <div>{notice}</div>
+          ))}
+        </div>
+      )}
       {!error && !kernels.length && <div class="tw-empty">This cell compiled no kernel.</div>}
     </>
   );

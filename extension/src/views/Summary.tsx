@@ -7,10 +7,14 @@ import { Facts, NoteText, Quote } from './parts';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
 
+export function wentWrong(kernel: Kernel): boolean {
+  return Boolean(kernel.error) || kernel.checks.some(check => !check.passed);
+}
+
 export function verdict(kernel: Kernel): { text: string; tone: string } {
   if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
-  if (kernel.checks.some(check => !check.passed)) return { text: '✕ Wrong', tone: 'tw-bad' };
-  if (kernel.checks.length) return { text: '✓ Right', tone: 'tw-good' };
+  if (wentWrong(kernel)) return { text: '✕ Wrong', tone: 'tw-bad' };
+  if (kernel.checks.some(check => check.compared)) return { text: '✓ Right', tone: 'tw-good' };
   return { text: kernel.run === 'none' ? 'Compiled' : 'Not checked', tone: 'tw-faint' };
 }
 
@@ -206,9 +210,7 @@ export function Summary(): VNode {
       {lines.length > 0 && (
         <section class="tw-remarks" aria-label="Remarks">
           {lines.map(line => [
-            <div>
-              <Quote line={line} />
-            </div>,
+            <div>{line ? <Quote line={line} /> : <span class="tw-faint">The whole kernel</span>}</div>,
             <div>
               {notes
                 .filter(note => note.line === line)
