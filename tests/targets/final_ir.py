@@ -1,17 +1,32 @@
 """Programs in the form that the passes leave, built by hand, so that the emitters are tested on their own."""
 
+import importlib.util
 import itertools
+import os
+import shutil
+
+import pytest
+import torch
 
 from tilelang_core import ir
 from tilelang_core.ir import dtypes, ops
 from tilelang_core.passes.driver import Compilation, Variant, run_passes
+from tilelang_core.runtime import planning
+from tilelang_core.runtime.executable import Executable
+from tilelang_core.runtime.plan import Program, Traits
 from tilelang_core.targets import descriptions
 from tilelang_core.targets.backends import backend_for
+from tilelang_core.targets.cutedsl.jumps import remove_jumps
 
 BLOCKS = tuple(ir.var(name) for name in ("bx", "by", "bz"))
 TX = ir.var("tx")
 FLOATS = [name for name in dtypes.NAMES if dtypes.is_float(name)]
 INTEGERS = [name for name in dtypes.NAMES if dtypes.is_integer(name)]
+
+HAS_CUTE = importlib.util.find_spec("cutlass") is not None
+HAS_CLANG = any(map(shutil.which, ("clang-22", "/opt/rocm/llvm/bin/clang")))
+needs_cute = pytest.mark.skipif(not HAS_CUTE and not os.environ.get("CI"), reason="needs the cutedsl extra")
+needs_clang = pytest.mark.skipif(not HAS_CLANG and not os.environ.get("CI"), reason="needs clang 22 or ROCm")
 
 
 def target_of(name):
@@ -26,12 +41,38 @@ def program(params, body, threads=128, blocks=1, host=(), **options):
 
 def emit(func, name="sm_90a", **variant):
     target = target_of(name)
-    return backend_for(target).emit(run_passes(func, [], Compilation(target, variant=Variant(**variant))))
+    compilation = Compilation(target, variant=Variant(**variant))
+    func = remove_jumps(func, compilation) if target.kind == "cutedsl" else func
+    return backend_for(target).emit(run_passes(func, [], compilation))
 
 
 def build(func, name="sm_90a", flags=()):
     source, target = emit(func, name), target_of(name)
     return source, backend_for(target).build(source.text, target, flags, source.origins)
+
+
+def device_targets():
+    """The back ends that the attached GPU can run."""
+    device = torch.cuda.get_device_properties(0)
+    if torch.version.hip:
+        return [device.gcnArchName.split(":")[0]]
+    arch = f"sm_{device.major}{device.minor}".replace("sm_90", "sm_90a")
+    return [arch] + [f"cutedsl {arch}"] * HAS_CUTE
+
+
+def plain_program(func, name):
+    (source, binary), target, places = build(func, name), target_of(name), [(None, None)]
+    signature, plan = planning.signature_of(func, [], places), planning.plan_of(func, source, places)
+    return Program(target.kind, target.arch, signature, Traits(), plan, binary.data)
+
+
+def launch(compiled, arguments):
+    """Run a program on the bytes of its parameters, and return them."""
+    tensors = [torch.from_numpy(raw).cuda() for raw in arguments]
+    Executable(compiled)(
+        *(raw.view(param.torch_dtype) for raw, param in zip(tensors, compiled.signature.params, strict=True))
+    )
+    return [raw.cpu().numpy() for raw in tensors]
 
 
 def tensor(name, dtype="float32", size=128):

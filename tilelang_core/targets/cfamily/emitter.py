@@ -10,17 +10,16 @@ from pathlib import Path
 from ... import ir
 from ...ir import dtypes, ops
 from ...passes.driver import Compilation
-from ..backends import Entry, Origin, Source
+from .. import library
+from ..backends import Entry, Source
 from ..names import Names
-from ..ranges import Range, Ranges, Use
-from ..signature import Signature, kind_of
-from . import library
-from .expressions import Symbol
+from ..ranges import Range
+from ..signature import kind_of
+from ..writer import NOWHERE, Line, Symbol
+from .headers import read_helpers
 from .operations import Operations
 from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, storage_type
 
-Line = tuple[str, Origin]
-_NOWHERE: Origin = (None, None)
 _LINE_WIDTH = 120
 _MATH_NAMES = {f"{name}{suffix}" for name in (*ops.MATH, "fabs", "fmin", "fmax") for suffix in ("", "f")}
 _COMPOUND = {ir.Add: "+=", ir.Sub: "-=", ir.Mul: "*=", ir.Div: "/="}
@@ -37,15 +36,10 @@ class Emitter(Operations):
     arena_declaration: str
 
     def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
-        self.target = compilation.target
-        self.kernels = ir.kernels(compilation.func)
+        super().__init__(compilation)
         self.preludes = list(dict.fromkeys(filter(None, (kernel.options.get("prelude") for kernel in self.kernels))))
-        self.helpers = {}
         for path in (Path(__file__).with_name("common.h"), *self.helper_files()):
-            self.helpers.update(library.read_helpers(path))
-        self.lines: list[Line] = []
-        self.depth = 0
+            self.helpers.update(read_helpers(path))
 
     def helper_files(self) -> list[Path]:
         """Files of helpers. A definition replaces an earlier one of the same name."""
@@ -66,9 +60,8 @@ class Emitter(Operations):
         externs = [ir.attrs(call)["function"] for call in ir.calls(func.body, ops.CALL_EXTERN)]
         reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *externs)
         self.names = Names(reserved)
-        entries = [self._kernel(func, kernel) for kernel in self.kernels]
-        lines = [*self._header(), *self.lines]
-        return Source("".join(f"{text}\n" for text, _ in lines), [origin for _, origin in lines], entries)
+        entries = [self._kernel(kernel) for kernel in self.kernels]
+        return self.finish(self._header(), entries)
 
     def _header(self) -> list[Line]:
         body = "\n".join(text for text, _ in self.lines)
@@ -82,16 +75,14 @@ class Emitter(Operations):
         if helpers:
             exports = "".join(f"\nusing tl::{name};" for name in visible)
             parts += ["namespace tl {", *helpers.values(), "}  // namespace tl" + exports]
-        lines = [(text, _NOWHERE) for text in "\n\n".join(filter(None, parts)).split("\n")]
+        lines = [(text, NOWHERE) for text in "\n\n".join(filter(None, parts)).split("\n")]
         for prelude in self.preludes:
             owner = next(kernel for kernel in self.kernels if kernel.options.get("prelude") == prelude)
             lines += [(text, ir.location(owner.span)) for text in ("", *prelude.strip("\n").splitlines())]
         return lines
 
-    def _kernel(self, func: ir.PrimFunc, kernel: ir.Kernel) -> Entry:
-        self.kernel, self.signature = kernel, Signature(func, kernel)
-        self.ranges, self.symbols = Ranges(self.signature), {}
-        name = self.names.take(f"{kernel.options.get('name') or ir.attrs(func).get('name', 'main')}_kernel")
+    def _kernel(self, kernel: ir.Kernel) -> Entry:
+        name = self.start_kernel(kernel)
         with ir.at(kernel.span), ExitStack() as scope:
             parameters = [self._parameter(each, scope) for each in self.signature.arguments]
             self.arena = ir.var("shared_memory", "uint8")
@@ -101,15 +92,15 @@ class Emitter(Operations):
             if len(heading) > _LINE_WIDTH - 2:
                 heading = f"{name}(" + f",\n{' ' * (len(name) + 1)}".join(parameters) + ")"
             with self.braces(heading), ExitStack() as inner:
-                inner.enter_context(self._if_used(self.arena, lambda symbol: self.arena_declaration % symbol.name))
+                inner.enter_context(self.if_used(self.arena, lambda symbol: self.arena_declaration % symbol.name))
                 places = zip((*kernel.blocks, kernel.thread), (*self.block_indices, self.thread_index), strict=True)
                 for variable, value in places:
-                    inner.enter_context(self._if_used(variable, _constant(variable, value)))
+                    inner.enter_context(self.if_used(variable, _constant(variable, value)))
                 self.block([self.signature.declarations, kernel.body])
         return self.signature.entry(name)
 
     def _parameter(self, argument: ir.Var, scope: ExitStack) -> str:
-        name, dtype = scope.enter_context(self._declared(argument)).name, ir.dtype_of(argument)
+        name, dtype = scope.enter_context(self.declared(argument)).name, ir.dtype_of(argument)
         kind = kind_of(argument)
         if kind == "tensor_map":
             if "tma" not in self.target.features:
@@ -121,11 +112,7 @@ class Emitter(Operations):
         exclusive = self.signature.is_exclusive(argument) and not self.compilation.variant.aliased
         return f"{const}{storage_type(dtype)}*{' __restrict__' if exclusive else ''} {name}"
 
-    # Lines and scopes
-
-    def line(self, text: str) -> None:
-        origin = ir.location(ir.current_span.get())
-        self.lines += [(("  " * self.depth + part).rstrip(), origin) for part in text.split("\n")]
+    # Blocks
 
     @contextmanager
     def braces(self, heading: str, joined: bool = False) -> Iterator[None]:
@@ -137,32 +124,6 @@ class Emitter(Operations):
         yield
         self.depth -= 1
         self.line("}")
-
-    @contextmanager
-    def _declared(self, variable: ir.Var) -> Iterator[Symbol]:
-        outer = self.symbols.get(variable)
-        symbol = self.symbols[variable] = Symbol(self.names.take(variable.name))
-        yield symbol
-        self.names.release(symbol.name)
-        del self.symbols[variable]
-        if outer is not None:
-            self.symbols[variable] = outer
-
-    @contextmanager
-    def _bounded(self, variable: ir.Var, bounds: Range | None) -> Iterator[None]:
-        outer = self.ranges.set(variable, bounds)
-        yield
-        self.ranges.set(variable, outer)
-
-    @contextmanager
-    def _if_used(self, variable: ir.Var, declare: Callable[[Symbol], str], always: bool = False) -> Iterator[None]:
-        """A declaration that is written when its scope ends, since only then is it known how it is used, if at all."""
-        position, span = len(self.lines), ir.current_span.get()
-        with self._declared(variable) as symbol:
-            yield
-        if always or symbol.use is not None:
-            with ir.at(span):
-                self.lines.insert(position, ("  " * self.depth + declare(symbol), ir.location(span)))
 
     # Statements
 
@@ -182,11 +143,11 @@ class Emitter(Operations):
         if kind is ir.Store:
             self._store(stmt)
         elif kind is ir.Bind:
-            self._bind(stmt.var, stmt.value, scope)
+            self.bind(stmt, scope, lambda symbol: _constant(stmt.var, self.expr(stmt.value, symbol.trust))(symbol))
         elif kind is ir.AllocBuffer:
-            scope.enter_context(self._if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol.name)))
+            scope.enter_context(self.if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol.name)))
         elif op in (ops.VIEW, ops.FROM_ADDRESS):
-            scope.enter_context(self._if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol.name)))
+            scope.enter_context(self.if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol.name)))
         elif kind is ir.For:
             self._for(stmt)
         elif kind is ir.IfThenElse:
@@ -211,18 +172,6 @@ class Emitter(Operations):
                 self.line(f"{self.load(buffer, index)} {_COMPOUND[type(value)]} {self.expr(value.b)};")
                 return
         self.line(f"{self.store(buffer, index, self.expr(value))};")
-
-    def _bind(self, variable: ir.Var, value: ir.Expr, scope: ExitStack) -> None:
-        def declare(symbol: Symbol) -> str:
-            code = self.expr(value, Use.DATA if symbol.use is None else symbol.use)
-            return _constant(variable, code)(symbol)
-
-        has_effect = any(
-            op is not None and op.kind is not ir.Kind.PURE for op in map(ir.op_of, ir.find(value, ir.Call))
-        )
-        bounds = self.ranges.of_value(value)
-        scope.enter_context(self._if_used(variable, declare, always=has_effect))
-        scope.enter_context(self._bounded(variable, bounds))
 
     def _allocation(self, stmt: ir.Stmt, name: str) -> str:
         buffer = stmt.buffer
@@ -260,11 +209,11 @@ class Emitter(Operations):
             self.line("#pragma unroll")
         extent, bounds = self.index(stmt.extent), self.ranges.below(stmt.extent)
         with ExitStack() as scope:
-            name = scope.enter_context(self._declared(stmt.loop_var)).name
-            scope.enter_context(self._bounded(stmt.loop_var, bounds))
+            name = scope.enter_context(self.declared(stmt.loop_var)).name
+            scope.enter_context(self.bounded(stmt.loop_var, bounds))
             start = f"{TYPES[ir.dtype_of(stmt.loop_var)]} {name} = 0"
             if ir.find(stmt.extent, (ir.Load, ir.Call)):  # The body may change what the extent was computed from.
-                end = scope.enter_context(self._declared(ir.var(f"{name}_end"))).name
+                end = scope.enter_context(self.declared(ir.var(f"{name}_end"))).name
                 start, extent = f"{start}, {end} = {extent}", Code(end)
             with self.braces(f"for ({start}; {name} < {extent.at(SUM)}; ++{name})"):
                 self.block(stmt.body)
@@ -296,9 +245,9 @@ class Emitter(Operations):
                 tests = [f"{self.name(thread)} == {first}" if remaining else "false"]
             heading = " ".join(["else"] * bool(position) + [f"if ({' && '.join(tests)})"] * bool(tests))
             remaining.difference_update(range(first, end))
-            with ir.at(group.span), self.braces(heading, joined=bool(position)):
-                with self._bounded(thread, Range(first, end - 1)):
-                    self.block(group.body)
+            members = self.bounded(thread, Range(first, end - 1))
+            with ir.at(group.span), self.braces(heading, joined=bool(position)), members:
+                self.block(group.body)
 
 
 def _constant(variable: ir.Var, value: Code | str) -> Callable[[Symbol], str]:

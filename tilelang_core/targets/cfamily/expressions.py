@@ -5,12 +5,10 @@ The C type of an expression is always `TYPES[dtype]`, so overloads and templates
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ... import ir
 from ...ir import dtypes
-from ...passes.machine import Target
-from ..ranges import RING, Ranges, Use
+from ..ranges import RING, Use
+from ..writer import Writer
 from .syntax import (
     NARROW_FLOATS,
     TYPES,
@@ -32,19 +30,7 @@ _FLOOR_HELPERS = {ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
 _LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
 
 
-@dataclass
-class Symbol:
-    """A variable or buffer in scope."""
-
-    name: str
-    use: Use | None = None  #: The least trusted of its uses so far.
-
-
-class Expressions:
-    target: Target
-    ranges: Ranges
-    symbols: dict[ir.Var, Symbol]
-
+class Expressions(Writer):
     def operation(self, node: ir.Call, use: Use) -> Code:
         raise NotImplementedError
 
@@ -83,13 +69,6 @@ class Expressions:
         if dtypes.is_float(dtype):
             return self._float_operator(node, dtype)
         return self.narrowed(self._integer_operator(node, dtype, use), dtype)
-
-    def name(self, variable: ir.Var, use: Use = Use.DATA) -> str:
-        symbol = self.symbols.get(variable)
-        if symbol is None:
-            raise ir.error(f"`{variable.name}` is used outside the block that defines it.")
-        symbol.use = use if symbol.use is None else min(symbol.use, use)
-        return symbol.name
 
     def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr, use: Use) -> Code:
         return conditional(self.expr(condition), self.expr(a, use), self.expr(b, use))
@@ -253,17 +232,3 @@ class Expressions:
         if dtypes.bits(ir.dtype_of(buffer)) == 4:
             start = ir.floordiv(start, 2)
         return Code(f"&{self.name(buffer)}[{self.index(start)}]", UNARY)
-
-
-def length(region: ir.Region) -> int:
-    """The elements in an instruction's operand."""
-    return int(ir.extents(region)[0].value)
-
-
-def size(region: ir.Region) -> int:
-    """The bytes in an instruction's operand."""
-    return length(region) * dtypes.bits(ir.dtype_of(region)) // 8
-
-
-def element(region: ir.Region, position: int = 0) -> ir.Expr:
-    return ir.add(ir.starts(region)[0], position)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ... import ir
 from ...ir import dtypes, ops
 from ..ranges import Use, is_integral
-from .expressions import Expressions, Symbol, element, size
+from ..writer import Symbol, element, size
+from .expressions import Expressions
 from .syntax import ATOM, TYPES, Code, bits_type, call, infix, integer, prefix, storage_type, string
 
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint", "round")
@@ -21,7 +22,6 @@ RELEASING = ("release", "acq_rel", "seq_cst")
 
 
 class Operations(Expressions):
-    helpers: dict[str, str]
     #: Functions of float32 that have an approximate helper `fast_<name>`.
     fast_functions: frozenset[str]
 
@@ -78,28 +78,16 @@ class Operations(Expressions):
         return self.narrowed(value, dtype)
 
     def _integer_math(self, name: str, operands: list[ir.Expr], dtype: str) -> Code:
-        x = operands[0]
-        if name in _ROUNDINGS:
-            return self.expr(x)
-        if name in _TESTS:
-            return integer(name == "isfinite", "bool")
-        if name in _INTEGER_OPERATORS:
-            return self.expr(_INTEGER_OPERATORS[name](*operands))
-        if name == "neg":
-            return self.expr(ir.Sub(ir.const(0, dtype), x))
-        if name == "fma":
-            return self.expr(ir.Add(ir.Mul(x, operands[1]), operands[2]))
+        if (formula := integer_formula(name, operands)) is not None:
+            return self.expr(formula)
         if name in ("popcount", "clz"):
-            bits = self.to_bits(self.expr(x), dtype)
+            bits = self.to_bits(self.expr(operands[0]), dtype)
             width = max(dtypes.bits(dtype), 32)
             count = call(f"tl::{name}{width}", bits)
             if name == "clz" and dtypes.bits(dtype) < width:
                 count = infix(count, "-", integer(width - dtypes.bits(dtype)))
             return self.narrowed(count, dtype)
-        if name in ("abs", "pow", "dp4a"):
-            return self.narrowed(call(f"tl::integer_{name}", *map(self.expr, operands)), dtype)
-        real = ops.MATH[name](*(ir.cast(operand, "float64") for operand in operands), dtype="float64")
-        return self.cast(real, dtype)
+        return self.narrowed(call(f"tl::integer_{name}", *map(self.expr, operands)), dtype)
 
     # Values and memory
 
@@ -115,8 +103,7 @@ class Operations(Expressions):
         return self.address(node.args[0])
 
     def op_call_extern(self, node: ir.Call) -> Code:
-        values = [self.address(each) if type(each) is ir.Region else self.expr(each) for each in node.args]
-        result, dtype = call(ir.attrs(node)["function"], *values), ir.dtype_of(node)
+        result, dtype = call(ir.attrs(node)["function"], *map(self.expr, node.args)), ir.dtype_of(node)
         return result if dtype in ("void", "handle") else call(TYPES[dtype], result)
 
     def op_move(self, node: ir.Call) -> Code:
@@ -246,14 +233,7 @@ class Operations(Expressions):
     # Debugging
 
     def op_print(self, node: ir.Call) -> Code:
-        pieces = [piece.replace("%", "%%") for piece in ir.attrs(node)["pieces"]]
-        calls: list[tuple[str, list[Code]]] = [(pieces[0], [])]
-        for operand, piece in zip(node.args, pieces[1:], strict=True):
-            if len(calls[-1][1]) == _PRINTF_ARGUMENTS:
-                calls.append(("", []))
-            form, value = self._printed(operand)
-            calls[-1] = (calls[-1][0] + form + piece, [*calls[-1][1], value])
-        calls[-1] = (calls[-1][0] + "\n", calls[-1][1])
+        calls = printf_calls(node, self._printed)
         return Code("; ".join(call(self.printf(), string(form), *values).text for form, values in calls))
 
     def printf(self) -> str:
@@ -267,8 +247,45 @@ class Operations(Expressions):
 
     def op_device_assert(self, node: ir.Call) -> Code:
         filename, lineno = ir.location(ir.current_span.get())
-        message = f"line {lineno}: {ir.attrs(node).get('message') or 'device_assert'}"
-        return call("tl::check", self.expr(node.args[0]), string(message), string(filename or ""), lineno or 0)
+        return call(
+            "tl::check", self.expr(node.args[0]), string(assertion_message(node)), string(filename or ""), lineno or 0
+        )
 
     def op_thread_return(self, node: ir.Call) -> Code:
         return Code("return")
+
+
+def integer_formula(name: str, operands: list[ir.Expr]) -> ir.Expr | None:
+    """A function of integers in terms of other operations, unless it needs a helper."""
+    x, dtype = operands[0], ir.dtype_of(operands[0])
+    if name in ("abs", "pow", "dp4a", "popcount", "clz"):
+        return None
+    if name in _ROUNDINGS:
+        return x
+    if name in _TESTS:
+        return ir.expr(name == "isfinite")
+    if name in _INTEGER_OPERATORS:
+        return _INTEGER_OPERATORS[name](*operands)
+    if name == "neg":
+        return ir.Sub(ir.const(0, dtype), x)
+    if name == "fma":
+        return ir.Add(ir.Mul(x, operands[1]), operands[2])
+    return ir.cast(ops.MATH[name](*(ir.cast(operand, "float64") for operand in operands), dtype="float64"), dtype)
+
+
+def printf_calls(node: ir.Call, printed: Callable[[ir.Expr], tuple[str, Code]]) -> list[tuple[str, list[Code]]]:
+    """The format and values of each call that a `print` takes. `printed` gives a conversion and its argument."""
+    pieces = [piece.replace("%", "%%") for piece in ir.attrs(node)["pieces"]]
+    pieces[-1] += "\n"
+    calls: list[tuple[str, list[Code]]] = [(pieces[0], [])]
+    for operand, piece in zip(node.args, pieces[1:], strict=True):
+        if len(calls[-1][1]) == _PRINTF_ARGUMENTS:
+            calls.append(("", []))
+        form, value = printed(operand)
+        calls[-1] = (calls[-1][0] + form + piece, [*calls[-1][1], value])
+    return calls
+
+
+def assertion_message(node: ir.Call) -> str:
+    """The runtime finds the line in it."""
+    return f"line {ir.location(ir.current_span.get())[1]}: {ir.attrs(node).get('message') or 'device_assert'}"

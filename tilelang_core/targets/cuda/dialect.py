@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ... import ir
 from ...ir import dtypes, ops
-from ..cfamily import library
 from ..cfamily.emitter import Emitter
-from ..cfamily.expressions import length, size
+from ..cfamily.headers import read_helpers
 from ..cfamily.operations import ACQUIRING
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
 from ..ranges import Use
+from ..writer import length, size
 from . import ptx
 from .instructions import Instructions
 
@@ -55,7 +55,7 @@ class CudaEmitter(Instructions, Emitter):
         return files + [_HERE / "prelude.cuh"] * bool(self.preludes)
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
-        return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>", list(library.read_helpers(_HERE / "prelude.cuh"))
+        return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>", list(read_helpers(_HERE / "prelude.cuh"))
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         bounds = f"__launch_bounds__({kernel.threads}, {kernel.options.get('min_blocks') or 1})"
@@ -180,13 +180,12 @@ class CudaEmitter(Instructions, Emitter):
         return "\n".join(lines + [f"return bitcast<{TYPES[dtype]}>(old);"] * returns)
 
     def ordered_access(self, width: int, order: str, stores: bool) -> str:
-        fence, constraint = "fence.sc.gpu; " if order == "seq_cst" else "", _CONSTRAINTS[width]
-        semantics = "relaxed" if order == "relaxed" else "release" if stores else "acquire"
+        access, constraint = ptx.ordered_access(order, stores), _CONSTRAINTS[width]
         register = f"uint{max(width, 16)}_t"
         if stores:
             inputs = ['"l"(address)', f'"{constraint}"({register}(value))']
-            return ptx.asm(f"{fence}st.{semantics}.gpu.u{width} [%0], %1;", inputs=inputs)
-        load = ptx.asm(f"{fence}ld.{semantics}.gpu.u{width} %0, [%1];", [f'"={constraint}"(value)'], ['"l"(address)'])
+            return ptx.asm(f"{access}.u{width} [%0], %1;", inputs=inputs)
+        load = ptx.asm(f"{access}.u{width} %0, [%1];", [f'"={constraint}"(value)'], ['"l"(address)'])
         return f"{register} value;\n{load}\nreturn value;"
 
     def op_atomic_vector(self, node: ir.Call) -> Code:

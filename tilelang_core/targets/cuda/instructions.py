@@ -6,9 +6,9 @@ import functools
 
 from ... import ir
 from ...ir import dtypes
-from ..cfamily.expressions import size
 from ..cfamily.operations import Operations
 from ..cfamily.syntax import TYPES, Code, call
+from ..writer import size
 from . import ptx
 
 

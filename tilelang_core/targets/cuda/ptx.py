@@ -55,9 +55,15 @@ def atomic_name(combiner: str, dtype: str, arch: str) -> str | None:
     return f"{operation}.b{width}"
 
 
-def vector(first: int, count: int, sigil: str = "%") -> str:
+def ordered_access(order: str, stores: bool) -> str:
+    """The start of a load or store in a C++ memory order."""
+    semantics = "relaxed" if order == "relaxed" else "release" if stores else "acquire"
+    return f"{'fence.sc.gpu; ' if order == 'seq_cst' else ''}{'st' if stores else 'ld'}.{semantics}.gpu"
+
+
+def vector(first: int, count: int) -> str:
     """A list of `count` operands in braces."""
-    return "{" + ", ".join(f"{sigil}{number}" for number in range(first, first + count)) + "}"
+    return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
 def asm(text: str, outputs: Sequence[str] = (), inputs: Sequence[str] = (), memory: bool = True) -> str:

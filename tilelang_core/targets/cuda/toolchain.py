@@ -20,7 +20,8 @@ from ..diagnostics import compile_error
 
 _FILE = "kernel.cu"
 #: `minimal` leaves out the declarations of textures and of the device runtime, which NVRTC would parse every time.
-_OPTIONS = ("--std=c++17", "--minimal", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
+#: A hit in NVRTC's own cache would lack the report of ptxas, and we keep a cache anyway.
+_OPTIONS = ("--std=c++17", "--minimal", "--no-cache", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
 #: Host headers that the user's C may name. The source already defines what device code takes from them.
 _EMPTY_HEADERS = ("stdint.h", "cstdint", "stddef.h", "cstddef", "stdio.h", "cstdio", "math.h", "cmath", "assert.h")
 #: Options of nvcc that NVRTC lacks and does not need.

@@ -10,8 +10,8 @@ from ... import ir
 from ...ir import dtypes, ops
 from ...passes.driver import Compilation
 from ..cfamily.emitter import Emitter
-from ..cfamily.expressions import length, size
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
+from ..writer import length, size
 
 #: Functions that the compiler expands by itself, with full accuracy. The rest come from ROCm's math library.
 _BUILTIN = ("fabs", "fmin", "fmax", "fma", "copysign", "sqrt", "floor", "ceil", "trunc", "rint", "round")

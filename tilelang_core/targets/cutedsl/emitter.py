@@ -1,0 +1,220 @@
+"""Statements, kernels and whole programs as CuTe DSL."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import keyword
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ... import ir
+from ...ir import dtypes, ops
+from .. import library
+from ..backends import Entry, Source
+from ..names import Names
+from ..ranges import Range
+from ..signature import kind_of
+from ..writer import NOWHERE, Line, Symbol
+from .expressions import TYPES, storage_type
+from .operations import Operations
+
+_MODULES = ("cutlass", "cute", "ir", "llvm", "nullptr")
+_BUILTINS = ("float", "range", "type", "min", "max", "any", "all", "bool", "len", "locals", "isinstance", "getattr")
+_LINE_WIDTH = 120
+
+
+@functools.cache
+def _support() -> Mapping[str, str]:
+    text = Path(__file__).with_name("support.py").read_text()
+    lines = text.splitlines()
+    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    return {
+        node.name: "\n".join(lines[node.lineno - 1 - len(node.decorator_list) : node.end_lineno]) for node in functions
+    }
+
+
+class CuteEmitter(Operations):
+    indent = "    "
+
+    def source(self) -> Source:
+        self.helpers.update(_support())
+        reserved = (*keyword.kwlist, *_MODULES, *_BUILTINS, *self.helpers, *TYPES.values(), "launch", "EXAMPLE")
+        self.names = Names(reserved)
+        launches = [self._kernel(kernel, number) for number, kernel in enumerate(self.kernels)]
+        self._launcher(launches)
+        return self.finish(self._header(), [entry for _, _, entry in launches])
+
+    def _header(self) -> list[Line]:
+        body = "\n".join(text for text, _ in self.lines)
+        helpers = library.select(self.helpers, library.words(body))
+        mentioned = set(library.words("\n".join([body, *helpers.values()])))
+        imports = ["import cutlass"] * ("cutlass" in mentioned)
+        imports.append(f"from cutlass import {', '.join([*sorted(mentioned & set(TYPES.values())), 'cute'])}")
+        modules = {"ir": "cutlass._mlir", "llvm": "cutlass._mlir.dialects", "nullptr": "cutlass.cute.runtime"}
+        imports += [f"from {module} import {name}" for name, module in modules.items() if name in mentioned]
+        return [(text, NOWHERE) for text in "\n\n\n".join(["\n".join(imports), *helpers.values()]).split("\n")]
+
+    def _kernel(self, kernel: ir.Kernel, number: int) -> tuple[str, list[ir.Var], Entry]:
+        name = self.start_kernel(kernel)
+        with ir.at(kernel.span), ExitStack() as scope:
+            if math.prod(kernel.options.get("cluster") or ()) > 1:
+                raise ir.error("Clusters are not available in the CuTe DSL back end.", 'Compile with target="cuda".')
+            arguments = {each: scope.enter_context(self.declared(each)).name for each in self.signature.arguments}
+            self.line("\n\n@cute.kernel")
+            heading = _definition(name, [f"{arguments[each]}: {_annotation(each)}" for each in arguments])
+            with self.suite(heading), ExitStack() as inner:
+                self._prologue(arguments, inner)
+                self.block([self.signature.declarations, kernel.body])
+        # The DSL numbers the kernels that one function launches, and appends that to the name.
+        return name, list(arguments), self.signature.entry(f"{name}_{number}")
+
+    def _prologue(self, arguments: Mapping[ir.Var, str], scope: ExitStack) -> None:
+        def declare(variable: ir.Var, value: str) -> None:
+            scope.enter_context(self.if_used(variable, lambda symbol: f"{symbol.name} = {value}"))
+
+        for argument, name in arguments.items():
+            if kind_of(argument) == "scalar" and ir.dtype_of(argument) == "bool":
+                declare(argument, f"Boolean({name})")
+        self.arena = ir.var("shared_memory", "uint8")
+        declare(self.arena, "cute.arch.get_dyn_smem(Uint8, alignment=1024)")
+        places = [f"cute.arch.block_idx()[{axis}]" for axis in range(3)] + ["cute.arch.thread_idx()[0]"]
+        for variable, value in zip((*self.kernel.blocks, self.kernel.thread), places, strict=True):
+            declare(variable, value if ir.dtype_of(variable) == "int32" else f"{TYPES[ir.dtype_of(variable)]}({value})")
+
+    def _launcher(self, launches: list[tuple[str, list[ir.Var], Entry]]) -> None:
+        """One function that launches every kernel, which is what the DSL compiles."""
+        names = {each: "" for _, arguments, _ in launches for each in arguments}
+        names = {each: self.names.take(each.name) for each in names}
+        grids = [self.names.take("grid") for _ in launches]
+        with ir.at(self.compilation.func.span):
+            self.line("\n")
+            for name, _, _ in launches:
+                self.line(f'{name}.set_name_prefix("{name}", remove_cutlass_symbol=True, keep_mangled_name=False)')
+            self.line("\n\n@cute.jit")
+            with self.suite(
+                _definition("launch", [*(f"{names[each]}: {_annotation(each)}" for each in names), *grids])
+            ):
+                for (name, arguments, entry), kernel, grid in zip(launches, self.kernels, grids, strict=True):
+                    sizes = f"grid={grid}, block=({entry.threads}, 1, 1), smem={entry.shared_bytes}"
+                    blocks = f"min_blocks_per_mp={kernel.options.get('min_blocks') or 1}"
+                    self.line(f"{name}({', '.join(names[each] for each in arguments)}).launch({sizes}, {blocks})")
+            examples = [*map(_example, names), *["(Int32(1), Int32(1), Int32(1))"] * len(grids)]
+            self.line("\n\n# Arguments of the right types: cute.compile(launch, *EXAMPLE)")
+            self.line("\n".join(["EXAMPLE = (", *(f"    {example}," for example in examples), ")"]))
+
+    # Statements
+
+    @contextmanager
+    def suite(self, heading: str) -> Iterator[None]:
+        self.line(f"{heading}:")
+        self.depth += 1
+        start = len(self.lines)
+        yield
+        if len(self.lines) == start:
+            self.line("pass")
+        self.depth -= 1
+
+    def block(self, body: ir.Body) -> None:
+        with ExitStack() as scope:
+            for stmt in ir.statements(body):
+                with ir.at(stmt.span):
+                    self._statement(stmt, scope)
+
+    def _statement(self, stmt: ir.Stmt, scope: ExitStack) -> None:
+        kind, op = type(stmt), ir.op_of(stmt)
+        if kind is ir.Store:
+            self._store(stmt)
+        elif kind is ir.Bind:
+            self.bind(stmt, scope, lambda symbol: f"{symbol.name} = {self._bound_value(stmt.value)}")
+        elif kind is ir.AllocBuffer:
+            scope.enter_context(self.if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol)))
+        elif op in (ops.VIEW, ops.FROM_ADDRESS):
+            scope.enter_context(self.if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol)))
+        elif kind is ir.For:
+            self._for(stmt)
+        elif kind is ir.IfThenElse:
+            with self.suite(f"if {self.expr(stmt.condition)}"):
+                self.block(stmt.then_case)
+            if stmt.else_case is not None:
+                with self.suite("else"):
+                    self.block(stmt.else_case)
+        elif kind is ir.While:
+            self._while(stmt)
+        elif group := ir.ThreadGroup.of(stmt):
+            self._thread_group(group)
+        elif kind is not ir.Evaluate:
+            raise ir.error(f"A statement of kind {kind.__name__} cannot be written in CuTe DSL.")
+        elif op is None or op.kind is not ir.Kind.DECLARATION:
+            self.line(self.expr(stmt.value).text)
+
+    def _bound_value(self, value: ir.Expr) -> str:
+        return f"staged({self.expr(value)})" if type(value) in (ir.IntImm, ir.FloatImm) else self.expr(value).text
+
+    def _store(self, stmt: ir.Stmt) -> None:
+        buffer, index = stmt.buffer, stmt.indices[0]
+        if dtypes.bits(ir.dtype_of(buffer)) == 4 and ir.scope_of(buffer) in ("shared", "global"):
+            self.line(self.atomic(ir.region(buffer, [index]), stmt.value, "exchange", "relaxed").text)
+        else:
+            self.line(self.private_store(buffer, index, self.expr(stmt.value)))
+
+    def _allocation(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+        buffer = stmt.buffer
+        dtype, scope = storage_type(ir.dtype_of(buffer)), ir.scope_of(buffer)
+        if scope in ("shared", "barrier"):
+            start = f"{self.name(self.arena)} + {ir.attrs(stmt)['offset']}"
+            return f"{symbol.name} = cute.recast_ptr({start}, dtype={dtype})"
+        count = ir.bytes_of(buffer) // max(dtypes.bits(ir.dtype_of(buffer)) // 8, 1)
+        return f"{symbol.name} = registers({max(count, 1)}, {dtype})"
+
+    def _alias(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+        buffer, origin = ir.args(stmt)
+        dtype = storage_type(ir.dtype_of(buffer))
+        if ir.op_of(stmt) is ops.VIEW:
+            return f"{symbol.name} = cute.recast_ptr({self.name(origin)}, dtype={dtype})"
+        return f"{symbol.name} = cute.make_ptr({dtype}, {self.expr(origin)}, cutlass.AddressSpace.gmem)"
+
+    def _for(self, stmt: ir.Stmt) -> None:
+        options, index = ir.attrs(stmt), stmt.loop_var
+        factor = 1 if options.get("rolled") else options.get("unroll_factor")
+        unroll = f", unroll={int(factor)}" if factor else ", unroll_full=True" * (stmt.kind != ir.ForKind.SERIAL)
+        extent = self.index(stmt.extent) if ir.dtype_of(index) == "int32" else self.expr(stmt.extent)
+        with self.declared(index) as symbol, self.bounded(index, self.ranges.below(stmt.extent)):  # noqa: SIM117
+            with self.suite(f"for {symbol.name} in cutlass.range({extent}{unroll})"):
+                self.block(stmt.body)
+
+    def _while(self, stmt: ir.Stmt) -> None:
+        """The test is a statement of its own, since the DSL cannot trace a conditional expression in a heading."""
+        with self.declared(ir.var("again", "bool")) as symbol:
+            test = f"{symbol.name} = {self._bound_value(stmt.condition)}"
+            self.line(test)
+            with self.suite(f"while {symbol.name}"):
+                self.block(stmt.body)
+                self.line(test)
+
+    def _thread_group(self, group: ir.ThreadGroup) -> None:
+        thread, last = self.kernel.thread, group.first + group.count - 1
+        tests = [ir.le(group.first, thread)] * (group.first > 0) + [ir.le(thread, last)]
+        condition = ir.eq(thread, last) if group.count == 1 else ir.all_of(tests)
+        with self.suite(f"if {self.expr(condition)}"), self.bounded(thread, Range(group.first, last)):
+            self.block(group.body)
+
+
+def _definition(name: str, parameters: list[str]) -> str:
+    heading = f"def {name}({', '.join(parameters)})"
+    if len(heading) < _LINE_WIDTH:
+        return heading
+    return "\n".join([f"def {name}(", *(f"    {parameter}," for parameter in parameters), ")"])
+
+
+def _annotation(argument: ir.Var) -> str:
+    dtype = ir.dtype_of(argument)
+    return "cute.Pointer" if ir.is_buffer(argument) else "Uint8" if dtype == "bool" else TYPES[dtype]
+
+
+def _example(argument: ir.Var) -> str:
+    if ir.is_buffer(argument):
+        return f"nullptr({storage_type(ir.dtype_of(argument))}, cutlass.AddressSpace.gmem)"
+    return f"{_annotation(argument)}(0)"

@@ -1,0 +1,116 @@
+"""What the emitters of every language keep track of: lines with their origins, and the names in scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from .. import ir
+from ..ir import dtypes
+from ..passes.driver import Compilation
+from .backends import Entry, Origin, Source
+from .names import Names
+from .ranges import Range, Ranges, Use
+from .signature import Signature
+
+Line = tuple[str, Origin]
+NOWHERE: Origin = (None, None)
+
+
+@dataclass
+class Symbol:
+    """A variable or buffer in scope."""
+
+    name: str
+    use: Use | None = None  #: The least trusted of its uses so far.
+
+    @property
+    def trust(self) -> Use:
+        return Use.DATA if self.use is None else self.use
+
+
+class Writer:
+    indent = "  "
+    names: Names
+
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation = compilation
+        self.target = compilation.target
+        self.kernels = ir.kernels(compilation.func)
+        #: Definitions by name. The source gets those that it mentions.
+        self.helpers: dict[str, str] = {}
+        self.lines: list[Line] = []
+        self.depth = 0
+
+    def start_kernel(self, kernel: ir.Kernel) -> str:
+        """Forget the previous kernel's variables, and name this one's function."""
+        func = self.compilation.func
+        self.kernel, self.signature = kernel, Signature(func, kernel)
+        self.ranges = Ranges(self.signature)
+        self.symbols: dict[ir.Var, Symbol] = {}
+        return self.names.take(f"{kernel.options.get('name') or ir.attrs(func).get('name', 'main')}_kernel")
+
+    def finish(self, header: list[Line], entries: list[Entry]) -> Source:
+        lines = [*header, *self.lines]
+        return Source("".join(f"{text}\n" for text, _ in lines), [origin for _, origin in lines], entries)
+
+    def line(self, text: str) -> None:
+        origin = ir.location(ir.current_span.get())
+        self.lines += [((self.indent * self.depth + part).rstrip(), origin) for part in text.split("\n")]
+
+    def name(self, variable: ir.Var, use: Use = Use.DATA) -> str:
+        symbol = self.symbols.get(variable)
+        if symbol is None:
+            raise ir.error(f"`{variable.name}` is used outside the block that defines it.")
+        symbol.use = use if symbol.use is None else min(symbol.use, use)
+        return symbol.name
+
+    @contextmanager
+    def declared(self, variable: ir.Var) -> Iterator[Symbol]:
+        outer = self.symbols.get(variable)
+        symbol = self.symbols[variable] = Symbol(self.names.take(variable.name))
+        yield symbol
+        self.names.release(symbol.name)
+        del self.symbols[variable]
+        if outer is not None:
+            self.symbols[variable] = outer
+
+    @contextmanager
+    def bounded(self, variable: ir.Var, bounds: Range | None) -> Iterator[None]:
+        outer = self.ranges.set(variable, bounds)
+        yield
+        self.ranges.set(variable, outer)
+
+    @contextmanager
+    def if_used(self, variable: ir.Var, declare: Callable[[Symbol], str], always: bool = False) -> Iterator[None]:
+        """A declaration that is written when its scope ends, since only then is it known how it is used, if at all."""
+        position, span = len(self.lines), ir.current_span.get()
+        with self.declared(variable) as symbol:
+            yield
+        if always or symbol.use is not None:
+            with ir.at(span):
+                self.lines.insert(position, (self.indent * self.depth + declare(symbol), ir.location(span)))
+
+    def bind(self, stmt: ir.Stmt, scope: ExitStack, declare: Callable[[Symbol], str]) -> None:
+        bounds = self.ranges.of_value(stmt.value)
+        scope.enter_context(self.if_used(stmt.var, declare, always=has_effect(stmt.value)))
+        scope.enter_context(self.bounded(stmt.var, bounds))
+
+
+def has_effect(value: ir.Expr) -> bool:
+    return any(op is not None and op.kind is not ir.Kind.PURE for op in map(ir.op_of, ir.find(value, ir.Call)))
+
+
+def length(region: ir.Region) -> int:
+    """The elements in an instruction's operand."""
+    return int(ir.extents(region)[0].value)
+
+
+def size(region: ir.Region) -> int:
+    """The bytes in an instruction's operand."""
+    return length(region) * dtypes.bits(ir.dtype_of(region)) // 8
+
+
+def element(region: ir.Region, position: int = 0) -> ir.Expr:
+    return ir.add(ir.starts(region)[0], position)
