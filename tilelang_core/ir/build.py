@@ -53,7 +53,10 @@ def var(name: str, dtype: str = "int32") -> Var:
 def const(value: Any, dtype: str = "int32") -> Expr:
     """A constant, rounded or wrapped to `dtype`."""
     if dtypes.is_float(dtype):
-        return n.FloatImm(dtype, float(dtypes.convert(float(value), dtype)))
+        rounded = float(dtypes.convert(float(value), dtype))
+        if rounded < 0 and dtype.endswith("fnuz"):  # TVM takes these types for unsigned.
+            return n.Cast(dtype, n.FloatImm("float32", rounded))
+        return n.FloatImm(dtype, rounded)
     if dtype == "bool":
         return n.IntImm(dtype, int(bool(value)))
     value = int(value)
