@@ -54,11 +54,12 @@ class Body:
             raise TileError(f"{type(error).__name__}: {error.msg}", self.filename, error.lineno) from None
         self._statements = list(tree.body)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        compiler: Any = self.shell.compile  # It remembers the notebook's `from __future__` imports.
         namespaces = self.shell.user_global_ns, self.shell.user_ns
         prepare(self.shell.user_ns)
-        exec(self.shell.compile(tree, self.filename, "exec"), *namespaces)
+        exec(compiler(tree, self.filename, "exec"), *namespaces)
         if last is not None:
-            self._value = eval(self.shell.compile(ast.Expression(last.value), self.filename, "eval"), *namespaces)
+            self._value = eval(compiler(ast.Expression(last.value), self.filename, "eval"), *namespaces)
         return None if is_kernel(self._value) or self.text.endswith(";") else self._value
 
     def kernels(self) -> list[Any]:

@@ -230,12 +230,11 @@ class Cell:
     def _sweeps(self) -> list[charts.Chart]:
         """A chart for each pair that has been measured at several values."""
         made, last = [], self._outcomes[-1]
-        winners = self._search.winners if self._search else []
         for position, pair in enumerate(self._options.pairs):
             held = self._picks[:position], self._picks[position + 1 :]
             along = [(*held[0], index, *held[1]) for index in range(len(pair.choices))]
-            if len(winners) == len({picks[position] for picks in winners}) > 1:  # It is the size: each at its best.
-                along = winners
+            if self._search and self._search.is_size(position):
+                along = self._search.winners
             timings = {pair.choices[picks[position]]: self._measured.get((self._target, picks)) for picks in along}
             if len(points := {value: timing for value, timing in timings.items() if timing}) > 1:
                 made.append(charts.sweep(pair.label, points, last.name, last.target))

@@ -28,6 +28,8 @@ _TRIAL_SECONDS = 10
 _SLOW_CPU_FLOPS = 1e9  # A trial on the CPU is allowed the time of its work at this rate too.
 _MOST_CPU_FLOPS, _MOST_CPU_BYTES = 2e10, 1 << 28  # More takes a laptop well over a second.
 _TRIALS_KEPT = 1024
+#: How hard the simulator looks for the cause of a failed trial, so that the cell still answers in seconds.
+_BLOCKS_SEARCHED, _SEARCH_SECONDS, _STEPS_OF_A_HANG = 256, 3, 100_000
 
 #: The calls that have passed their trial, oldest first.
 _trusted: collections.OrderedDict[Any, None] = collections.OrderedDict()
@@ -109,10 +111,9 @@ class Call:
             tensors.poison(copies[name])
         return copies
 
-    def _simulate(self, bound: Mapping[str, Any], blocks: str = "auto") -> Any:
-        simulation = self.kernel.simulate_bound(
-            bound, blocks=blocks, progress=functools.partial(self._progress, "Simulating")
-        )
+    def _simulate(self, bound: Mapping[str, Any], blocks: str | int = "auto", **limits: Any) -> Any:
+        progress = functools.partial(self._progress, "Simulating")
+        simulation = self.kernel.simulate_bound(bound, blocks=blocks, progress=progress, **limits)
         self.kernel.last_simulation = None  # Its masks are as large as the outputs, and the kernel stays in a cache.
         self.outcome.traffic = list(simulation.lines)
         return simulation
@@ -170,17 +171,23 @@ class Call:
 
     def _explained(self, failure: TileError) -> TileError:
         """The failure of a trial, at the line where the simulator sees the cause."""
+        is_hang = isinstance(failure, worker.Hang)
+        limits = {"step_limit": _STEPS_OF_A_HANG} if is_hang else {}
         try:
             with contextlib.redirect_stdout(io.StringIO()):
-                simulation = self._simulate(self._copies())
+                simulation = self._simulate(self._copies(), **limits)
+                if simulation.sampled:
+                    simulation = self._simulate(self._copies(), _BLOCKS_SEARCHED, seconds=_SEARCH_SECONDS, **limits)
         except TileError as finding:
             if isinstance(finding, SimulationError) or "assert" in finding.message:
-                finding.message = f"{failure.message}. The simulator found the cause: {finding.message}"
+                finding.message = f"{failure.message}. In the simulator: {finding.message}"
+                if "step_limit" in (finding.fix or ""):
+                    finding.fix = "if the loop does end, raise --timeout"
                 return finding
             failure.fix = f"the simulator could not look for the line: {finding.message}"
         else:
             checked = _blocks_of(simulation) if simulation.sampled else "any block"
-            advice = "; if it is only slow, raise --timeout" if isinstance(failure, worker.Hang) else ""
+            advice = "; if it is only slow, raise --timeout" if is_hang else ""
             failure.fix = f"the simulator found no fault in {checked}{advice}"
         return failure
 

@@ -101,6 +101,11 @@ class Search:
         """The fastest combination for each problem."""
         return [min(times, key=times.__getitem__) for times in self.times.values()]
 
+    def is_size(self, position: int) -> bool:
+        """Whether this pair alone tells the problems apart, so that their winners lie along it."""
+        values = [{picks[position] for picks in times} for times in self.times.values()]
+        return all(len(each) == 1 for each in values) and len(set().union(*values)) == len(values) > 1
+
     @property
     def chosen(self) -> Picks:
         """What the cell goes on to show: the last problem's winner, or else something that ran or failed."""

@@ -54,15 +54,10 @@ def test_only_a_new_kernel_is_tried(notebook, trials):
     assert trials == ["add", "increment"] and notebook.names["x"].tolist() == [2.0] * 77
 
 
-def test_a_hang_costs_only_its_cell(notebook, monkeypatch):
-    def found(*_, **__):
-        raise Deadlock("this loop does not end", "cell", 8)
-
+def test_a_hang_costs_only_its_cell(notebook):
     notebook.names["mine"] = mine = torch.zeros(32, device=notebook.names["device"])
-    with monkeypatch.context() as patch:  # The simulator's own limit of steps takes many seconds to reach.
-        patch.setattr("tilelang_core.JITKernel.simulate_bound", found)
-        error = notebook.run("X=mine turns=2**31-1 --timeout 0.3", SPIN, fails=True).error
-    assert error.lineno == 8 and "did not finish in 0.3 s" in error.message and "does not end" in error.message
+    error = notebook.run("X=mine turns=2**31-1 --timeout 0.3", SPIN, fails=True).error
+    assert isinstance(error, Deadlock) and error.lineno == 8 and "did not finish in 0.3 s" in error.message
     assert not mine.any()
     assert notebook.run("X=mine turns=1", SPIN).kernel["run"] == "device" and mine.allclose(
         torch.full_like(mine, 0.001)

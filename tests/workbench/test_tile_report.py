@@ -1,0 +1,118 @@
+"""The report and its three renderings."""
+
+import json
+import re
+from pathlib import Path
+
+import plotly.graph_objects
+import pytest
+from cell_bodies import ADD, MATMUL
+
+import workbench
+from tilelang_core.runtime.devices import DeviceInfo
+from workbench import charts, render, report
+from workbench.__main__ import main
+from workbench.outcome import Outcome
+from workbench.timing import Timing
+
+SAMPLE = json.loads(Path(__file__).with_name("report_version_1.json").read_text())
+
+
+def sample_cell(notebook):
+    """The cell behind the sample, with a GPU's detail and the timing of whatever device is here."""
+    simulated = notebook.run("--ref torch.matmul --target sm_90a M=N=64 K=192", MATMUL).report
+    for line in ("N=256", "--ref torch.add N=256"):
+        timed = notebook.run(line, ADD, cell_id="sample").report
+    wrong = notebook.run("--ref torch.sub N=8", ADD, fails=True).report
+    broken = notebook.run("N=8 block=None", ADD, fails=True).report
+    return {**simulated, "kernels": [each["kernels"][0] for each in (simulated, timed, wrong, broken)]}
+
+
+def fields(value, path=""):
+    """The path and the JSON type of everything that is present."""
+    if isinstance(value, dict):
+        inner = report.unpack(value).items()
+        return {each for key, item in inner if key != "figure" for each in fields(item, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {each for item in value for each in fields(item, f"{path}[]")}
+    return set() if value is None else {(path, "number" if type(value) in (int, float) else type(value).__name__)}
+
+
+def test_the_format_still_has_every_field_of_the_stored_sample(notebook):
+    made = json.loads(json.dumps(sample_cell(notebook), allow_nan=False))
+    assert made["version"] == SAMPLE["version"] == 1
+    depends_on_the_machine = re.compile(r"\.(notes|swizzle|converts)")
+    assert {each for each in fields(SAMPLE) - fields(made) if not depends_on_the_machine.search(each[0])} == set()
+
+
+def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
+    ran = notebook.run("--target sm_90a M=N=64 K=192 --code ptx,sass,gfx942 -o kept", MATMUL)
+    detail, kernel = ran.detail, notebook.names["kept"].kernel
+    assert detail["sources"] == [{"name": "This cell", "first": 2, "text": MATMUL.rstrip(), "cell": True}]
+    text = None
+    for entry, step in zip(detail["passes"], kernel.trace, strict=True):
+        text = "\n".join(detail["irLines"][line] for line in entry["lines"]) if "lines" in entry else text
+        assert (entry["name"], text) == (step.name, step.ir)
+    cuda, ptx, sass, hip = detail["code"]
+    assert ".entry" in ptx["text"] and ("HGMMA" in sass["text"] or "disassembler" in sass["note"])
+    for code in (cuda, hip):
+        assert "T.gemm(a, b, c)" in {ran.source_line(line) for line in code["origins"] if line}
+    (accumulator,) = [layout for layout in detail["layouts"] if layout["name"] == "c"]
+    assert (accumulator["bits"], ran.source_line(accumulator["line"])) == (32, "T.gemm(a, b, c)")
+    (pipeline,) = detail["pipelines"]
+    assert "T.Pipelined" in ran.source_line(pipeline["line"])
+    assert {ran.source_line(buffer["line"])[:8] for buffer in pipeline["buffers"]} == {"T.copy(A", "T.copy(B"}
+    (used,) = ran.kernel["resources"]
+    assert used["registers"] > 0 and 0 < used["occupancy"] <= 1 and used["sharedBytes"] >= 4 * 64 * 64 * 2
+
+
+def test_an_attention_cell_adds_at_most_300_kb(notebook):
+    line = "--target sm_90a batch=1 heads=1 length=128 dim=128 causal=True"
+    ran = notebook.run(line, "from tilelang_core.kernels import attention")
+    assert len(json.dumps(ran.bundle, indent=1)) < 300_000
+    assert not any("left out here" in line for line in ran.detail["irLines"])
+
+
+def test_long_listings_are_cut_to_fit(notebook, monkeypatch):
+    whole = len(notebook.run("M=N=K=64", MATMUL).kernel["detail"]["gzip"])
+    monkeypatch.setattr(report, "_BUDGET_BYTES", whole * 3 // 4)
+    ran = notebook.run("M=N=K=64", MATMUL)
+    assert len(ran.kernel["detail"]["gzip"]) <= whole * 3 // 4 and ran.detail["code"][0]["note"].startswith("The first")
+
+
+def test_the_users_text_stays_text(notebook):
+    hostile = "</script><script>alert('__TEXT__')</script>"
+    notebook.names["hostile"] = hostile[:39]
+    ran = notebook.run("N=64 note=hostile", ADD.replace("block=128", "block=128, note=''") + f"# {hostile}")
+    page = ran.bundle["text/html"]
+    assert "<script>alert" not in page and "&lt;/script&gt;" in page and hostile in ran.detail["sources"][0]["text"]
+    assert json.dumps(ran.report, separators=(",", ":")).replace("<", "\\u003c") in page
+    assert set(ran.bundle) == {workbench.MIME_TYPE, "text/html", "text/plain"}
+    assert not re.search(r"""(src|href)=["']?http""", render.page(SAMPLE, ""))
+
+
+def test_charts_are_plotly_figures(notebook):
+    notebook.run("--ref torch.add --tune N=256,512 block=64,128 -o kept", ADD)
+    kept = notebook.names["kept"]
+    titles = [chart["title"] for chart in kept.detail["charts"]]
+    assert titles[:3] == ["Tuning", "Sweep over N", "Distribution"]
+    assert all(isinstance(kept.figure(title), plotly.graph_objects.Figure) for title in titles)
+    with pytest.raises(KeyError, match="Tuning"):
+        kept.figure("Pie")
+
+
+def test_the_roofline_comes_from_the_cards_own_figures(monkeypatch):
+    card = DeviceInfo("H100", "cuda", "sm_90a", 132, 1_980_000_000, 2_619_000_000, 5120)
+    monkeypatch.setattr("tilelang_core.device_info", lambda: card)
+    timing = Timing([2e-4], "one run", 2 * 4096**3, 3 * 2 * 4096**2, frozenset({"bfloat16"}))
+    chart = charts.of_run(Outcome("matmul", "sm_90a", timing=timing))[1]
+    assert "1071 TFLOP/s and 3352 GB/s" in chart["caption"] and "64%" in chart["caption"]
+    assert plotly.graph_objects.Figure(chart["figure"]).data[1].y == (687.2,)
+
+
+def test_the_tutorials_are_copied_out_but_never_over_the_readers_work(tmp_path):
+    main(["tutorials", str(tmp_path)])
+    first, *others = sorted(tmp_path.glob("*.ipynb"))
+    first.write_text("mine")
+    main(["tutorials", str(tmp_path)])
+    assert first.read_text() == "mine" and len(others) >= 5
