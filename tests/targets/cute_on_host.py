@@ -24,7 +24,8 @@ def ptx(text, results=(), *operands, pure=False):
     if name.startswith("dp4a"):
         return c + sum(Int32(cutlass.Int8(a >> s)) * Int32(cutlass.Int8(b >> s)) for s in (0, 8, 16, 24))
     dtype = type(a)
-    return sum(Int32(a >> dtype(s) & dtype(1) if name[:4] == "popc" else a >> dtype(s) == dtype(0)) for s in range(a.width))
+    shifted = [a >> dtype(count) for count in range(a.width)]
+    return sum(Int32(rest & dtype(1) if name[:4] == "popc" else rest == dtype(0)) for rest in shifted)
 
 
 def atomic_store(array, index, value):

@@ -116,7 +116,7 @@ def warp_operations(dtype):
     ]
     for mode in ("any", "all"):
         body.append(
-            ops.PRINT.stmt(at(values), ops.MATCH(at(values), -1, dtype="uint64", mode=mode), pieces=["%", "é", ""])
+            ops.PRINT.stmt(at(values), ops.MATCH(at(values), -1, dtype="uint64", mode=mode), pieces=["%", "{é}", ""])
         )
     return [values], body
 
@@ -169,6 +169,9 @@ def hopper_pipeline():
         operands = run(weights, ir.mul(i, 8), 8), matrix(ir.mul(i, 1024)), ir.whole(total), True
         return ops.WGMMA.stmt(*operands, b_mn_major=True, **pair)
 
+    def stage_out(i):
+        return ops.STMATRIX.stmt(run(tile, ir.add(ir.mul(TX, 8), ir.mul(i, 1024)), 8), run(weights, ir.mul(i, 8), 8))
+
     consume = [
         ops.MBARRIER_WAIT.stmt(barrier, ir.floormod(ir.floordiv(k, 2), 2)),
         ops.WGMMA_FENCE.stmt(ir.whole(scores)), unrolled("i", 4, first), ops.WGMMA_COMMIT.stmt(),
@@ -181,10 +184,12 @@ def hopper_pipeline():
         ops.SET_MAX_REGISTERS.stmt(count=232, increase=True), *map(ir.allocate, (scores, total, weights)),
         unrolled("i", 32, lambda i: ir.store(total, [i], 0.0)), ir.loop(k, 64, consume, rolled=True),
         unrolled("i", 32, lambda i: ir.store(weights, [i], at(total, i))),
-        unrolled("i", 4, lambda i: ops.STMATRIX.stmt(run(tile, ir.add(ir.mul(TX, 8), ir.mul(i, 1024)), 8), run(weights, ir.mul(i, 8), 8))),
+        unrolled("i", 4, stage_out),
         ops.FENCE.stmt(kind="proxy_async"), ops.NAMED_BARRIER.stmt(1, 256, wait=True),
-        ops.TMA_STORE.stmt(run(tile, 0, 4096), out_map, 0, 0), ops.TMA_STORE.stmt(run(tile, 0, 4096), out_map, 0, 0, combiner="sum"),
-        ops.BULK_STORE.stmt(run(out, 0, 64), run(tile, 0, 64)), ops.BULK_COMMIT.stmt(), ops.BULK_WAIT.stmt(pending=0, read=True),
+        ops.TMA_STORE.stmt(run(tile, 0, 4096), out_map, 0, 0),
+        ops.TMA_STORE.stmt(run(tile, 0, 4096), out_map, 0, 0, combiner="sum"),
+        ops.BULK_STORE.stmt(run(out, 0, 64), run(tile, 0, 64)),
+        ops.BULK_COMMIT.stmt(), ops.BULK_WAIT.stmt(pending=0, read=True),
     ]  # fmt: skip
     produce = [
         ops.MBARRIER_EXPECT.stmt(barrier, 8192, arrive=True), ops.MBARRIER_EXPECT.stmt(barrier, 128),

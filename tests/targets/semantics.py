@@ -232,6 +232,7 @@ def control_flow():
         result = sum(10 * i + sum(range(min(4, i))) for i in range(min(n % 11, 8)) if i % 3 != 1) + n % 5
         return result + (-result % 7)
 
+    divisible = ir.eq(ir.floormod(at(total, 0), 7), 0)
     inner = ir.loop(j, 4, [ir.if_then(ir.eq(j, i), ir.Break()), gain(j)], ir.ForKind.UNROLLED)
     jumps = [
         ir.if_then(ir.eq(i, ir.floormod(INDEX, 11)), ir.Break()),
@@ -241,7 +242,7 @@ def control_flow():
         ir.allocate(total), ir.allocate(limit), ir.store(total, [0], 0), ir.store(limit, [0], ir.floormod(INDEX, 5)),
         ir.loop(i, 8, [jumps, inner, gain(ir.mul(i, 10))]),
         ir.bind(kept, at(limit, 0)), ir.loop(i, at(limit, 0), [ir.store(limit, [0], 0), gain(1)]),
-        ir.while_loop(ir.lt(at(total, 0), 9999), [ir.if_then(ir.eq(ir.floormod(at(total, 0), 7), 0), ir.Break()), gain(1)]),
+        ir.while_loop(ir.lt(at(total, 0), 9999), [ir.if_then(divisible, ir.Break()), gain(1)]),
     ]  # fmt: skip
     table.expect(at(total, 0), np.array([model(n) for n in LANES], np.int32))
     table.expect(kept, (LANES % 5).astype(np.int32))

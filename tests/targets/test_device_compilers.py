@@ -84,10 +84,11 @@ def test_hopper_code_stays_in_registers_and_asynchronous():
 
 
 def test_lost_performance_is_reported():
-    x = tensor("X")
-    body = [ops.SET_MAX_REGISTERS.stmt(count=40), ops.CALL_EXTERN.stmt(at(x), function="far")]
-    prelude = '__device__ __noinline__ void far(float x) { printf("%f", x); }'
-    assert re.search(r"C75\d\d", build(program([x], body, prelude=prelude))[1].log)
+    func = hopper_pipeline()
+    interrupted = ir.rewrite(
+        func.body, lambda stmt: [stmt, ops.PRINT.stmt(pieces=["!"])] if ir.op_of(stmt) is ops.WGMMA_COMMIT else None
+    )
+    assert "C7510" in build(ir.with_body(func, interrupted))[1].log
 
 
 @pytest.mark.parametrize("name", ["sm_80", GFX942, CUTE])

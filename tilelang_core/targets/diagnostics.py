@@ -16,6 +16,7 @@ def compile_error(compiler: str, log: str, position: str, origins: Sequence[Orig
 
     The error takes the first such line that came from the program, or else the first kernel's own.
     """
+    log = re.sub(r"\x1b\[[\d;]*m", "", log)  # Colours.
     numbers = [int(number) for number in re.findall(position, log)]
     candidates = [*(origins[number - 1] for number in numbers if 0 < number <= len(origins)), *origins]
     filename, lineno = next((origin for origin in candidates if origin[1] is not None), (None, None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 
 from ... import ir
 from ...ir import dtypes, ops
@@ -206,8 +207,8 @@ class Operations(Expressions):
     # Atomics
 
     def op_atomic(self, node: ir.Call) -> Code:
-        options = ir.attrs(node)
-        return self.atomic(*node.args, options["combiner"], options.get("order", "relaxed"))
+        (region, value), options = node.args, ir.attrs(node)
+        return self.atomic(region, value, options["combiner"], options.get("order", "relaxed"))
 
     def atomic(self, region: ir.Region, value: ir.Expr, combiner: str, order: str) -> Code:
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
@@ -275,10 +276,7 @@ class Operations(Expressions):
     # Debugging
 
     def op_print(self, node: ir.Call) -> Code:
-        calls = printf_calls(node, self._printed)
-        return Code(
-            "\n".join(call("cute.printf", repr(_braced(form)), *values, 'end=""').text for form, values in calls)
-        )
+        return Code("\n".join(_printf(*each) for each in printf_calls(node, self._printed)))
 
     def _printed(self, node: ir.Expr) -> tuple[str, Code]:
         dtype, value = ir.dtype_of(node), self.widened(node)
@@ -294,6 +292,9 @@ def _scaled(value: Code, factor: float) -> Code:
     return value if factor == 1 else infix(value, "*", number(factor))
 
 
-def _braced(form: str) -> str:
-    """The DSL's printf takes a pair of braces for a placeholder."""
-    return form.replace("{}", "{ }")
+def _printf(form: str, values: list[Code]) -> str:
+    """The DSL takes every brace for a placeholder, so ours are printed as characters."""
+    given = iter(values)
+    fields = [field for field in re.findall(r"%.|[{}]", form) if field != "%%"]
+    arguments = [next(given) if field[0] == "%" else number(ord(field)) for field in fields]
+    return call("cute.printf", repr(re.sub("[{}]", "%c", form)), *arguments, 'end=""').text
