@@ -164,7 +164,9 @@ def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
             "choose a shape of the same size",
         )
     made = make_buffer(builder.unique(builder.hint(f"{src.name}_view")), sizes, kind, src.space)
-    home = _home(builder, src.space)
+    if builder.open_launch and src.var in builder.launch.grown:
+        raise reject(f"{src} cannot be viewed, since a loop stores past its end", "allocate it as large as that loop")
+    home, src.is_aliased, made.is_aliased = _home(builder, src.space), True, True
     builder.append(ir.ops.VIEW.stmt(builder.declare(made.var, home), builder.adopt(src.var)), home)
     return made
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import ir
 from . import dtypes, values
-from .builder import current, in_kernel, is_symbol
+from .builder import Builder, current, in_kernel, is_symbol
 from .diagnostics import describe, reject
 from .values import Value, binary, call, constant, convert, elementwise, is_literal, scalar, simplest, unify
 
@@ -228,12 +228,30 @@ def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
 
 
 def assume(cond: Any = None) -> None:
-    """State a fact. Outside the kernel, the launch checks it."""
+    """State a fact. The launch checks it if it is about the call's sizes and scalars alone."""
     test = values.truth(True if cond is None else cond)
     if constant(test) == 0:
         raise reject("T.assume is given a condition that is false", "check the sizes that the kernel was compiled for")
-    if constant(test) is None:
-        current("T.assume").emit(ir.ops.ASSUME.stmt(test.expr))
+    if constant(test) is not None:
+        return
+    builder = current("T.assume")
+    condition = builder.adopt(test.expr)
+    if builder.block.kind == "kernel" and (on_host := _for_the_host(builder, condition)) is not None:
+        builder.append(ir.ops.ASSUME.stmt(on_host), builder.stack[-2])
+    builder.append(ir.ops.ASSUME.stmt(condition))
+
+
+def _for_the_host(builder: Builder, condition: ir.Expr) -> ir.Expr | None:
+    """A condition that every thread of the kernel reaches, in terms of the call's sizes and scalars if it has such."""
+    sources = builder.sources(condition)
+    own = set(builder.block.declared)
+    if ir.find(sources, (ir.Load, ir.Call)) or ir.calls(builder.block.statements, ir.ops.THREAD_RETURN):
+        return None
+    if len(sources) > 16 or not (own & ir.variables(sources)) <= builder.bound.keys():
+        return None
+    for _ in sources:
+        condition = ir.substitute(condition, builder.bound)
+    return condition
 
 
 def evaluate(value: Any) -> None:

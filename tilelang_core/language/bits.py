@@ -60,15 +60,8 @@ def reinterpret(value: Any, dtype: Any) -> Any:
 
 def _is_shifted(value: Value) -> bool:
     """A shift widens narrow integers to 32 bits, which must not stop them being read as the narrow type."""
-    builder, pending, seen = active_builder.get(), [value.expr], set()
-    while pending:
-        expr = pending.pop()
-        if ir.find(expr, (ir.LShift, ir.RShift)):
-            return True
-        names = ir.variables(expr) - seen
-        seen |= names
-        pending += [builder.bound[name] for name in names if builder and name in builder.bound]
-    return False
+    builder = active_builder.get()
+    return bool(ir.find(builder.sources(value.expr) if builder else value.expr, (ir.LShift, ir.RShift)))
 
 
 def _pack(lanes: list[Value], old: int, new: int) -> Value:

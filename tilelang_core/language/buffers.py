@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ir
-from . import dtypes
-from .builder import current, in_kernel
+from . import dtypes, limits
+from .builder import Builder, current, in_kernel
 from .diagnostics import describe, reject
 from .values import Operand, Value, constant, convert, index, is_pure, scalar, simplest
 from .vectors import Vector, is_vector, spread
@@ -33,6 +33,7 @@ class Buffer:
         self.space = ir.scope_of(var)
         self.combiner: str | None = None  #: How a reducer combines its updates.
         self.accumulating = False  #: Whether a reducer is between its initialisation and its end.
+        self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
         self.is_none = False  #: Whether the call passed None for this parameter.
 
     @property
@@ -145,14 +146,27 @@ class Element(Value):
         builder = in_kernel(f"a store to {self.buffer.name}")
         if self.buffer.space == "barrier":
             raise reject(f"the barrier `{self.buffer.name}` cannot be assigned", "use T.mbarrier_arrive")
-        if self.buffer.accumulating and builder.inside("parallel"):
+        if self.buffer.accumulating:
             from .reductions import update_by_assignment  # Reducers are built on buffers.
 
             if update_by_assignment(self, scalar(value)):
                 return
         if self.buffer.space == "local":
             self._check_private()
+        elif self.buffer.space == "fragment" and builder.block.kind == "parallel":
+            self._make_room(builder)
         builder.emit(ir.store(self.buffer.var, [entry.expr for entry in self.indices], convert(value, self.held).expr))
+
+    def _make_room(self, builder: Builder) -> None:
+        """Published kernels fill a fragment with a parallel loop that is longer than it, and count on that working."""
+        shape = builder.launch.grown.get(self.buffer.var, list(ir.static_shape(self.buffer.var)))
+        needed = list(shape)
+        for axis, entry in enumerate(self.indices):
+            if any(entry.expr.same_as(name) for name in builder.block.indices):
+                needed[axis] = max(shape[axis], int(min(builder.facts.ranges[entry.expr][1] + 1, 2**31)))
+        if needed != shape and math.prod(needed) <= limits.TILE_ELEMENTS and not self.buffer.is_aliased:
+            builder.launch.grown[self.buffer.var] = needed
+            builder.remark(f"this loop stores past the end of {self.buffer}, which is enlarged to {shape_text(needed)}")
 
     def _check_private(self) -> None:
         parallel = [name for block in current().stack if block.kind == "parallel" for name in block.indices]

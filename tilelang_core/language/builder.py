@@ -28,7 +28,7 @@ class Block:
     kind: str
     span: ir.Span | None
     #: Which threads of the kernel can reach it, as far as the thread index alone tells.
-    active: np.ndarray[Any, Any] | None = None
+    active: Any = None
     statements: list[ir.Stmt] = field(default_factory=list)
     declared: list[ir.Var] = field(default_factory=list)
     indices: list[ir.Var] = field(default_factory=list)
@@ -46,6 +46,8 @@ class Launch:
     thread: ir.Var
     shape: tuple[int, ...]  #: The threads along x, y and z.
     options: dict[str, Any]
+    #: The fragments that a parallel loop stores past the end of, with the shapes that it needs.
+    grown: dict[ir.Buffer, list[int]] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  #: What operations remember for later ones.
 
     @property
@@ -235,6 +237,16 @@ class Builder:
         named = Value(bound)
         named.nominal = value.nominal
         return named
+
+    def sources(self, expr: ir.Expr) -> list[ir.Expr]:
+        """An expression, and the values of all the names that it depends on."""
+        found = [expr]
+        seen: set[ir.Var] = set()
+        for each in found:
+            names = ir.variables(each) - seen
+            seen |= names
+            found += [self.bound[name] for name in names if name in self.bound]
+        return found
 
     def settle(self, name: str, value: Value) -> Value:
         """A value that may be used later and many times: bound only if it reads memory or has an effect."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import dis
 import enum
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from .values import Value
 
 _MISSING = object()
 _LIBRARIES = {"tilelang_core", "tilelang", "torch", "numpy", "tvm", *sys.stdlib_module_names}
-_FIXED = (int, float, str, bytes, type(None), enum.Enum, type, FunctionType, ModuleType, Value)
+_NUMBERS = (int, float, str, tuple, type(None), enum.Enum, torch.dtype)
 
 
 class _Identity:
@@ -35,7 +37,7 @@ class _Identity:
 
 def freeze(value: Any, depth: int = 0) -> Hashable:
     """A key that is equal only for values that trace alike: 1, 1.0 and True all differ."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value
     if isinstance(value, float):
@@ -56,11 +58,20 @@ def freeze(value: Any, depth: int = 0) -> Hashable:
         return value.dtype, value.shape, value.tobytes()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return kind, *(freeze(getattr(value, field.name), depth + 1) for field in dataclasses.fields(value))
-    if hasattr(value, "data_ptr"):
-        return _Identity(value), getattr(value, "_version", 0)
-    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType):
-        return _Identity(kind), freeze(vars(value), depth + 3)
-    return value if isinstance(value, Hashable) else _Identity(value)
+    if isinstance(value, torch.Tensor):
+        return _Identity(value), (0 if depth or value.is_inference() else value._version)
+    own = (kind, value) if isinstance(value, Hashable) else _Identity(value)
+    function = getattr(value, "__wrapped__", value) if callable(value) else None
+    if isinstance(function, FunctionType) and depth == 0:
+        return own, _captures_of(function).key()
+    if hasattr(value, "__dict__") and not isinstance(value, ModuleType | type | FunctionType) and depth == 0:
+        return own, *((name, freeze(item, 1)) for name, item in vars(value).items() if isinstance(item, _NUMBERS))
+    return own
+
+
+@functools.lru_cache(maxsize=64)
+def _captures_of(function: FunctionType) -> Captures:
+    return Captures(function)
 
 
 def _paths(code: CodeType) -> Iterator[tuple[str, ...]]:
@@ -157,7 +168,7 @@ class Captures:
                 if isinstance(called, FunctionType) and not _is_library(called) and called not in functions:
                     functions.append(called)
         values = [value for _, value in watched]
-        fixed = [freeze(value) if isinstance(value, (*_FIXED, tuple)) else _Identity(value) for value in values]
+        fixed = [freeze(value, 1) if isinstance(value, (*_NUMBERS, Value)) else _Identity(value) for value in values]
         return watched, [value for value in values if not _is_fixed(value)], _Key(tuple(fixed))
 
 

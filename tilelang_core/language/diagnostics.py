@@ -40,14 +40,14 @@ def reject(message: str, fix: str | None = None, where: ir.Span | None = None) -
 
 
 @functools.cache
-def _also(kind: type[Exception]) -> type[TileError]:
+def _also(kind: Any) -> type[TileError]:
     def reduce(error: TileError) -> tuple[Any, ...]:
         return TileError, (error.message, error.filename, error.lineno, error.fix)
 
     return type("TileError", (TileError, kind), {"__module__": TileError.__module__, "__reduce__": reduce})
 
 
-def reject_as(kind: type[Exception], message: str, fix: str | None = None) -> TileError:
+def reject_as(kind: Any, message: str, fix: str | None = None) -> TileError:
     """An error that can also be caught as the exception that Python itself would raise."""
     return _also(kind)(message, *user_line(), fix=fix)
 
@@ -88,7 +88,13 @@ def presentable(error: Exception) -> Exception:
 
 def _is_library(entry: TracebackType) -> bool:
     module = str(entry.tb_frame.f_globals.get("__name__"))
-    return module in ("contextlib", "inspect") or entry.tb_frame.f_code.co_filename.endswith((".pxi", ".cc", ".h"))
+    return module.partition(".")[0] in (
+        "contextlib",
+        "inspect",
+        "enum",
+        "functools",
+        "numpy",
+    ) or entry.tb_frame.f_code.co_filename.endswith((".pxi", ".cc", ".h"))
 
 
 def _is_raise(entry: TracebackType) -> bool:

@@ -117,7 +117,7 @@ def _print_tile(region: Region, prefix: str, printer: int) -> None:
     if region.buffer.space == "fragment":
         source = scratch(f"{region.buffer.name}_printed", region.extents, region.dtype.held, "shared").whole()
         copy(region, source)
-    active = [thread for thread, runs in enumerate(builder.block.active) if runs]  # type: ignore[arg-type]
+    active = [thread for thread, runs in enumerate(builder.block.active) if runs]
     chosen = flat_thread("T.print") == (printer if printer in active or not active else active[0])
     with builder.when(chosen) if is_collective else contextlib.nullcontext(), nested(*region.extents) as at:
         indices = [part for start, step in zip(region.starts, at, strict=True) for part in (", ", start + step)][1:]

@@ -347,7 +347,8 @@ class Frame:
         while True:
             ir.current_span.set(span)
             block = self.builder.open("loop")
-            self.names.reading = tested = set()
+            tested: set[str] = set()
+            self.names.reading = tested
             test = _decided(condition())
             self.names.reading = None
             if not isinstance(test, bool) or (test and is_literal):

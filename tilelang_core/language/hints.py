@@ -30,7 +30,10 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             layout = Layout(buffer.shape, layout)
         threads = in_kernel("T.annotate_layout").launch.threads if buffer.space == "fragment" else None
         text, declined = layout_text(layout, ir.static_shape(buffer.var), threads)
-        if text is not None:
+        if buffer.var in builder.launch.grown:
+            builder.remark(f"the layout of `{buffer.name}` is ignored, since a loop stores past its end")
+        elif text is not None:
+            buffer.is_aliased = True
             builder.emit(ir.ops.ANNOTATE_LAYOUT.stmt(buffer.var, layout=text))
         elif declined:
             builder.remark(f"for `{buffer.name}`, {declined}")

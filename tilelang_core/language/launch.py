@@ -55,7 +55,7 @@ class Kernel:
         for axis, size in enumerate(self._grid):
             if not 0 <= (constant(size) or 0) <= limits.BLOCKS:
                 raise reject(
-                    f"axis {'xyz'[axis]} of the grid has {size} blocks; it may have 0 to {limits.BLOCKS}",
+                    f"axis {'xyz'[axis]} of the grid has {constant(size)} blocks; it may have 0 to {limits.BLOCKS}",
                     "use larger tiles",
                 )
         self._shape = _three(128 if threads is None else threads, "threads")
@@ -101,6 +101,9 @@ class Kernel:
         builder = current()
         launch, builder.open_launch = builder.launch, None
         body = builder.close(launch.root)
+        for old, shape in launch.grown.items():
+            with ir.at(old.span):
+                body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]
         if self._prelude and self._prelude not in builder.prelude:
             builder.prelude.insert(0, self._prelude)
         options = ir.options({**launch.options, "prelude": "\n".join(builder.prelude) or None})

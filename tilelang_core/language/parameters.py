@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Union, get_args, get_origin
 
 from . import dtypes
@@ -68,7 +69,7 @@ class _Annotation:
         return TensorType(sizes, None if dtype is Any else dtypes.dtype(dtype), steps)
 
     def __getitem__(self, key: Any) -> Any:
-        has_dtype = isinstance(key, tuple) and len(key) > 1 and not isinstance(key[-1], int | Value)
+        has_dtype = isinstance(key, tuple) and len(key) > 1 and not isinstance(key[-1], Integral | Value)
         return self(*key) if has_dtype else self(key)
 
     def __or__(self, other: Any) -> _Annotation:
@@ -149,9 +150,10 @@ def empty(*shape: Any, dtype: Any = "float32") -> TracedBuffer:
     builder = current("T.empty")
     if len(builder.stack) > 1:
         raise reject("T.empty is inside a kernel, branch or loop", "declare outputs before `with T.Kernel(...)`")
-    if len(shape) == 2 and not isinstance(shape[1], int | Value):
-        shape, dtype = shape[:1], shape[1]
-    sizes = sizes_of(shape[0] if len(shape) == 1 else shape)
+    given = list(shape)
+    if len(given) > 1 and not isinstance(given[-1], Integral | Value):
+        dtype = given.pop()
+    sizes = sizes_of(given[0] if len(given) == 1 else given)
     made = make_buffer(builder.unique(builder.hint("output")), sizes, dtypes.dtype(dtype), "global")
     builder.declare(made.var)
     builder.outputs.append(made)

@@ -97,7 +97,7 @@ def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
     declared = {each.target.id for each in bare if isinstance(each.target, ast.Name)} & set(lines)
     comparisons = [each for each in nodes if isinstance(each, ast.Compare) and type(each.ops[0]) in (ast.Is, ast.IsNot)]
     tested = {each.left.id for each in comparisons if isinstance(each.left, ast.Name)}
-    annotations = [each.annotation for each in (*parameters(node), *statements) if each.annotation is not None]
+    annotations = [arg.annotation for arg in parameters(node) if arg.annotation] + [s.annotation for s in statements]
     mentioned = {name.id for each in annotations for name in ast.walk(each) if isinstance(name, ast.Name)}
 
     try:

@@ -151,9 +151,16 @@ def reducer_update(target: Any, value: Any) -> None:
         raise reject(f"the reducer `{buffer.name}` is read before T.finalize_reducer", "finalize it first")
     if in_kernel("T.reducer_update").inside("parallel"):
         current().emit(ir.ops.REDUCE_UPDATE.stmt(target.place(), held.expr, combiner=buffer.combiner))
-    else:
-        with parallel(1):
-            reducer_update(target, held)
+        return
+    used = ir.variables(current().sources(held.expr) + [entry.expr for entry in target.indices])
+    private = [name for name in used if ir.is_buffer(name) and ir.scope_of(name) in ("local", "var")]
+    if private or current().launch.thread in used:
+        raise reject(
+            f"the reducer `{buffer.name}` is updated outside T.Parallel with a value that may differ between threads",
+            "update it in a T.Parallel loop, or use T.warp_reduce_sum or an atomic",
+        )
+    with parallel(1):
+        reducer_update(target, held)
 
 
 def update_by_assignment(target: Element, value: Value) -> bool:
@@ -177,10 +184,10 @@ def update_by_assignment(target: Element, value: Value) -> bool:
     return True
 
 
-def _terms(expr: ir.Expr, kind: type) -> list[ir.Expr]:
+def _terms(expr: ir.Expr, kind: Any) -> list[ir.Expr]:
     if type(expr) is ir.Sub and kind is ir.Add:
         return [*_terms(expr.a, kind), (-Value(expr.b)).expr]
-    if type(expr) is kind:
+    if isinstance(expr, kind):
         return _terms(expr.a, kind) + _terms(expr.b, kind)
     return [expr]
 

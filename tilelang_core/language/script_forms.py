@@ -30,7 +30,8 @@ class thread_binding(Loop):
     def __init__(self, start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> None:
         if isinstance(stop, str):
             stop, thread = None, stop
-        self.start, self.stop = (0, start) if stop is None else (start, stop)
+        self.start: Any = 0 if stop is None else start
+        self.stop: Any = start if stop is None else stop
         kind, _, axis = str(thread).partition(".")
         if kind not in ("threadIdx", "blockIdx") or axis not in ("x", "y", "z"):
             raise reject(f"T.thread_binding cannot bind {describe(thread)}", 'name an axis, such as "threadIdx.x"')

@@ -21,7 +21,7 @@ def assign(target: Region, value: Any) -> None:
     if len(shape) > 1 or (shape and constant(shape[0]) is None):
         (copy(value, target) if isinstance(value, Region) else fill(target, value))
         return
-    place = target.fixed().as_vector()
+    place: Any = target.fixed().as_vector()
     if isinstance(value, list | tuple):
         value = Vector.of([scalar(lane) for lane in value])
     elif not is_vector(value):

@@ -223,7 +223,7 @@ class KernelSource:
 
     def _sizes(self, plan: _Plan, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each `T.const` size: from a keyword, else from the first tensor that carries it."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, places in plan.sizes.items():
             value = arguments.get(name)
             if isinstance(value, Value):

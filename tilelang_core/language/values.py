@@ -17,10 +17,33 @@ _LITERALS = (int, float, np.integer, np.floating, np.bool_)
 _BITWISE = {ir.BitwiseAnd: ir.And, ir.BitwiseOr: ir.Or, ir.BitwiseXor: ir.NE}
 
 
+def _operator(kind: type, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def apply(self: Any, other: Any) -> Any:
+        if kind in (ir.EQ, ir.NE) and (other is None or isinstance(other, str | type)):
+            return NotImplemented
+        return binary(kind, other, self) if reflected else binary(kind, self, other)
+
+    return apply
+
+
 class Operand:
     """Python's operators, for scalars and for anything that applies them lane by lane."""
 
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the operator to us.
+
+    __add__, __radd__ = _operator(ir.Add), _operator(ir.Add, True)
+    __sub__, __rsub__ = _operator(ir.Sub), _operator(ir.Sub, True)
+    __mul__, __rmul__ = _operator(ir.Mul), _operator(ir.Mul, True)
+    __truediv__, __rtruediv__ = _operator(ir.Div), _operator(ir.Div, True)
+    __floordiv__, __rfloordiv__ = _operator(ir.FloorDiv), _operator(ir.FloorDiv, True)
+    __mod__, __rmod__ = _operator(ir.FloorMod), _operator(ir.FloorMod, True)
+    __and__, __rand__ = _operator(ir.BitwiseAnd), _operator(ir.BitwiseAnd, True)
+    __or__, __ror__ = _operator(ir.BitwiseOr), _operator(ir.BitwiseOr, True)
+    __xor__, __rxor__ = _operator(ir.BitwiseXor), _operator(ir.BitwiseXor, True)
+    __lshift__, __rlshift__ = _operator(ir.LShift), _operator(ir.LShift, True)
+    __rshift__, __rrshift__ = _operator(ir.RShift), _operator(ir.RShift, True)
+    __lt__, __le__, __gt__, __ge__ = _operator(ir.LT), _operator(ir.LE), _operator(ir.GT), _operator(ir.GE)
+    __eq__, __ne__ = _operator(ir.EQ), _operator(ir.NE)
 
     def lanewise(self, function: Callable[..., Any], *operands: Any) -> Any:
         raise NotImplementedError
@@ -48,32 +71,6 @@ class Operand:
 
     def __hash__(self) -> int:
         return id(self)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"a {type(self).__name__.lower()} of a kernel has no attribute {name!r}")
-
-
-def _define_operators() -> None:
-    def define(name: str, kind: type, reflected: bool) -> None:
-        def operator(self: Operand, other: Any) -> Any:
-            if kind in (ir.EQ, ir.NE) and (other is None or isinstance(other, str | type)):
-                return NotImplemented
-            return binary(kind, other, self) if reflected else binary(kind, self, other)
-
-        setattr(Operand, f"__{'r' * reflected}{name}__", operator)
-
-    arithmetic = {
-        "add": ir.Add, "sub": ir.Sub, "mul": ir.Mul, "truediv": ir.Div, "floordiv": ir.FloorDiv, "mod": ir.FloorMod,
-        "and": ir.BitwiseAnd, "or": ir.BitwiseOr, "xor": ir.BitwiseXor, "lshift": ir.LShift, "rshift": ir.RShift,
-    }  # fmt: skip
-    for name, kind in arithmetic.items():
-        define(name, kind, False)
-        define(name, kind, True)
-    for kind in ir.COMPARISONS:
-        define(kind.__name__.lower(), kind, False)
-
-
-_define_operators()
 
 
 class Value(Operand):
