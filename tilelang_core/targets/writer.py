@@ -49,7 +49,8 @@ class Writer:
         self.kernel, self.signature = kernel, Signature(func, kernel)
         self.ranges = Ranges(self.signature)
         self.symbols: dict[ir.Var, Symbol] = {}
-        return self.names.take(f"{kernel.options.get('name') or ir.attrs(func).get('name', 'main')}_kernel")
+        name = kernel.options.get("name") or ir.attrs(func).get("name", "main")
+        return self.names.take(f"{name.removesuffix('_kernel')}_kernel")
 
     def finish(self, header: list[Line], entries: list[Entry]) -> Source:
         lines = [*header, *self.lines]

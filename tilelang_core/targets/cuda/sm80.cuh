@@ -17,7 +17,11 @@ struct bfloat16_t {
   uint16_t bits;
   bfloat16_t() = default;
   TL_DEVICE explicit bfloat16_t(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
-  TL_DEVICE explicit operator float() const { return __uint_as_float(uint32_t(bits) << 16); }
+  TL_DEVICE explicit operator float() const {
+    float x;
+    asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(bits));  // One instruction from either half of a word; a shift is two.
+    return x;
+  }
 };
 
 TL_DEVICE void convert_pair_float16(half_t* pair, float a, float b) {

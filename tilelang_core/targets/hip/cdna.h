@@ -88,9 +88,10 @@ TL_DEVICE void sync_warp() {
 }
 
 // The arrivals of a grid add up to 2^31, so the last one flips the top bit and leaves the counter fit for reuse.
-// A device runs its cooperative launches one at a time.
+// Launches that overlap in time have different dispatch packets, and so take different counters.
 TL_DEVICE void sync_grid() {
-  static uint32_t counter;
+  static uint32_t counters[251];
+  uint32_t& counter = counters[uint64_t(__builtin_amdgcn_dispatch_ptr()) / 64 % 251];
   device_fence();
   sync_threads();
   if (__builtin_amdgcn_workitem_id_x() == 0) {
