@@ -143,14 +143,21 @@ class Facts:
     def _whole(self, node: Any, low: float, high: float, multiple: int = 1) -> Index:
         used = traverse.find(node, n.Var)
         key = (tvm_ffi.structural_hash(node), *map(hash, used))
-        if defined := {name: self._values[name] for name in used if self._is_defined(name)}:
+        if defined := {name: self._values[name] for name in used if self.is_defined(name)}:
             node = traverse.substitute(node, {name: value.expr(n.dtype_of(name)) for name, value in defined.items()})
             key, used = (*key, *(value.key for value in defined.values())), traverse.find(node, n.Var)
         return Index({Atom(None, node, key, frozenset(used), low, high, multiple): 1})
 
-    def _is_defined(self, name: n.Var) -> bool:
+    def is_defined(self, name: n.Var) -> bool:
+        """Whether a variable is read as something other than itself."""
         value = self._values.get(name)
-        return value is not None and not any(atom.key == hash(name) for atom in value.terms)
+        if value is None:
+            return False
+        return (
+            bool(value.const)
+            or len(value.terms) != 1
+            or [(a.key, f) for a, f in value.terms.items()] != [(hash(name), 1)]
+        )
 
     def simplify(self, node: Any) -> n.Expr:
         """An index in its normal form."""
@@ -208,7 +215,7 @@ class Facts:
             return self.given(condition.a, not holds)
         if holds and kind is n.EQ and type(condition.a) is n.FloorMod and n.as_int(condition.b) == 0:
             name, divisor = condition.a.a, n.as_int(condition.a.b)
-            if type(name) is n.Var and divisor and divisor > 0 and not self._is_defined(name):
+            if type(name) is n.Var and divisor and divisor > 0 and not self.is_defined(name):
                 facts, old = copy.copy(self), self.index(name)
                 facts._values = dict(self._values)
                 facts.declare(name, old.low, old.high, math.lcm(old.multiple, divisor))

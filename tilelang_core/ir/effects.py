@@ -111,6 +111,7 @@ class Divergence:
     """The variables and private buffers of a kernel whose values may differ between the threads that see them."""
 
     def __init__(self, kernel: Kernel) -> None:
+        self.thread = kernel.thread
         self.varying: set[n.Var] = {kernel.thread}
         self._storage = Storage(kernel.body)
         known = 0

@@ -112,6 +112,26 @@ class Layout:
         """How far a thread is from the first one that holds the same elements."""
         return sum(thread // digit.stride % digit.size * digit.stride for digit in self.replicas)
 
+    def repeated(self, dim: int, times: int, axis: str) -> Layout:
+        """`times` of this side by side along a dimension (or as replicas), numbered by a new top digit of `axis`."""
+        shape = [size * times if each == dim else size for each, size in enumerate(self.shape)]
+        digit = Digit(dim, self.covered(dim), times, axis, self.extent(axis))
+        return Layout.of(shape, (*self.digits, digit), self.swizzle)
+
+    def unswizzled(self) -> Layout:
+        """The addresses that are given to hardware which applies the swizzle itself."""
+        return Layout(self.shape, self.digits)
+
+    def transposed(self) -> Layout:
+        """With the two dimensions of a matrix exchanged."""
+        digits = (digit if digit.dim == REPLICA else digit._replace(dim=1 - digit.dim) for digit in self.digits)
+        return Layout.of(self.shape[::-1], digits, self.swizzle)
+
+    def stacked(self, count: int, stride: int) -> Layout:
+        """`count` shared tiles along a new first dimension, `stride` elements apart."""
+        digits = [digit._replace(dim=digit.dim + 1) for digit in self.digits]
+        return Layout.of((count, *self.shape), (*digits, Digit(0, 1, count, OFFSET, stride)), self.swizzle)
+
     def to_data(self) -> dict[str, Any]:
         """The layout as JSON data."""
         swizzle = self.swizzle._asdict() if self.swizzle else None

@@ -96,6 +96,8 @@ class Compilation:
     sizes: list[ir.Var] = field(default_factory=list)  #: The run-time sizes.
     own_buffers: set[str] = field(default_factory=set)  #: The buffers that passes added.
     _names: set[str] = field(default_factory=set)
+    _uses: dict[str, int] = field(default_factory=dict)
+    _owners: dict[str, str] = field(default_factory=dict)
     _addressed: set[str] = field(default_factory=set)
 
     @property
@@ -112,9 +114,18 @@ class Compilation:
         usual = {name: size for name, size in wanted.items() if name not in self.variant.ragged}
         return ir.Facts(self.sizes, usual)
 
+    @property
+    def safe_values(self) -> Mapping[str, Any]:
+        return ir.attrs(self.trace[0].func).get("safe_values", {})
+
     def is_aligned(self, buffer: ir.Buffer) -> bool:
-        """Whether a buffer that owns its memory starts on a multiple of 16 bytes."""
-        return buffer.name not in self.variant.misaligned and buffer.name not in self._addressed
+        """Whether a buffer is known to start on a multiple of 16 bytes."""
+        owner = self._owners.get(buffer.name, buffer.name)
+        return owner not in self.variant.misaligned and owner not in self._addressed
+
+    def is_mappable(self, buffer: ir.Buffer) -> bool:
+        """Whether the launch can build a tensor map for a global buffer."""
+        return self.is_aligned(buffer) and buffer.name not in self._owners
 
     def scratch(self, stem: str, shape: Sequence[Any], dtype: str, scope: str) -> ir.Buffer:
         """A new buffer of the compiler's own."""
@@ -139,12 +150,27 @@ class Compilation:
         if remark not in self.remarks:
             self.remarks.append(remark)
 
+    def record(
+        self,
+        owner: ir.Buffer | str,
+        layout: Layout,
+        reason: str,
+        where: ir.Span | None = None,
+        converts: Sequence[str] = (),
+    ) -> None:
+        """Note the layout of a buffer, or of the loop with this name."""
+        name, kind, dtype = (
+            (owner, "loop", None) if isinstance(owner, str) else (owner.name, ir.scope_of(owner), ir.dtype_of(owner))
+        )
+        place = ir.location(where if where is not None else ir.current_span.get())
+        self.layouts[str(name)] = LayoutChoice(str(name), kind, dtype, layout, *place, reason, tuple(converts))
+
     def fresh(self, stem: str) -> str:
         """A name that no buffer or parallel loop of the program has."""
-        name, count = stem, 1
+        name = stem
         while name in self._names:
-            count += 1
-            name = f"{stem}_{count}"
+            self._uses[stem] = self._uses.get(stem, 1) + 1
+            name = f"{stem}_{self._uses[stem]}"
         self._names.add(name)
         return name
 
@@ -174,6 +200,7 @@ def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilati
     """Fill in `compilation`. Its trace starts with the step "trace", the program as it was written."""
     compilation._names.update(name.name for name in ir.variables([*func.params, func.body]))
     compilation._addressed.update(call.args[0].name for call in ir.calls(func.body, ir.ops.FROM_ADDRESS))
+    compilation._owners = {view.name: base.name for view, base in ir.Storage(func.body).bases.items()}
     compilation.sizes = ir.symbols(func)
     compilation.trace.append(Step("trace", "The program as your Python built it.", 0.0, func))
     for run in passes:

@@ -19,6 +19,7 @@ class MatrixInstruction:
     a: Layout
     b: Layout
     c: Layout
+    swapped: bool = False  #: It computes the transpose of b @ a, so its operands change places.
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -25,9 +25,12 @@ def _mma(a: str, b: str, c: str) -> MatrixInstruction:
 
 
 def _mfma(a: str, b: str, c: str, run: int) -> MatrixInstruction:
-    """v_mfma 16x16. A lane holds `run` neighbours along k."""
+    """v_mfma 16x16. A lane holds `run` neighbours along k.
+
+    With its operands swapped a lane gets neighbours along n, which suit both wide stores and the next product.
+    """
     operand = Layout.parse(f"16x{4 * run}: 16t1, 4t16 {run}r1")
-    return MatrixInstruction(ops.MFMA, a, b, c, operand, operand, Layout.parse("16x16: 4t16 4r1, 16t1"))
+    return MatrixInstruction(ops.MFMA, a, b, c, operand, operand, Layout.parse("16x16: 16t1, 4t16 4r1"), swapped=True)
 
 
 _MMA = (

@@ -1,0 +1,164 @@
+"""Writes the chosen layouts into the program, and goes through shared memory wherever they do not agree."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from ..layout import distribute
+from ..layout.algebra import REGISTER, REPLICA, THREAD, Digit, Layout
+from ..layout.fit import split
+from ..layout.shared import swizzled
+from . import regions
+from .driver import Compilation
+from .layout_rules import LoopRule
+from .place_fragments import stores_once
+
+_MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
+Decision = tuple[LoopRule, Layout, str, ir.Span]
+
+
+def apply(
+    kernel: ir.Kernel,
+    facts: ir.Facts,
+    decisions: list[Decision],
+    fragments: dict[ir.Buffer, Layout],
+    compilation: Compilation,
+) -> ir.Stmt:
+    """`decisions` has an entry for each parallel loop, in program order."""
+    return ir.rewrite_knowing(kernel.body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
+
+
+def shuffled_digits(digits: Iterable[Digit], group: tuple[int, int], warp_size: int) -> tuple[list[Digit], list[Digit]]:
+    """The thread digits that a butterfly of shuffles can fold, and the rest."""
+    whole_warps = group[0] % warp_size == 0 and group[1] % warp_size == 0
+    near = [d for d in digits if whole_warps and d.size == 2 and warp_size % (2 * d.stride) == 0]
+    return near, [digit for digit in digits if digit not in near]
+
+
+class _Converter:
+    def __init__(
+        self, kernel: ir.Kernel, decisions: list[Decision], fragments: dict[ir.Buffer, Layout], compilation: Compilation
+    ) -> None:
+        self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
+        self.decisions = iter(decisions)
+        self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.folds}
+        self._divergence: ir.Divergence | None = None
+
+    @property
+    def divergence(self) -> ir.Divergence:
+        self._divergence = self._divergence or ir.Divergence(self.kernel)
+        return self._divergence
+
+    def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        if ir.ParallelLoop.of(stmt):
+            return self.loop(*next(self.decisions))
+        if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
+            return self.finalize(stmt, facts)
+        if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
+            return stmt
+        if not any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt)):
+            return self.scalar(stmt, facts)
+        heading = self.misplaced(ir.own_exprs(stmt), False)
+        if not heading:
+            return None
+        inner = ir.descend(stmt, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        staged = {buffer: self.staging(buffer, "every thread") for buffer in heading}
+        spills = [self.transfer(buffer, shared, True) for buffer, shared in staged.items()]
+        inner = ir.map_exprs(inner, lambda node: ir.substitute(node, staged))
+        if type(inner) is ir.While:
+            inner = ir.while_loop(inner.condition, [inner.body, self.compilation.clone(spills)])
+        return [[self.declare(shared) for shared in staged.values()], spills, inner]
+
+    def misplaced(self, root: Any, uneven: bool) -> list[ir.Buffer]:
+        """The fragments that scalar code cannot use where they are."""
+        found = {}
+        for access in ir.accesses(root):
+            if access.scope == "fragment":
+                spread = any(digit.dim != REPLICA for digit in self.fragments[access.buffer].on(THREAD))
+                if spread or (access.writes and uneven):
+                    found[access.buffer] = None
+        return list(found)
+
+    def scalar(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
+        uneven = bool(written) and (self.divergence.varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
+        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
+        if not staged:
+            return stmt
+        inner = stores_once(ir.substitute(stmt, staged), set(staged.values()), self.divergence, facts.group)
+        return self.around(inner, staged, set(staged), set(written))
+
+    def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
+        astray = [use for use in rule.uses if not use.folds and not use.fits(layout, self.fragments[use.buffer])]
+        staged = {use.buffer: None for use in astray}
+        staged = {buffer: self.staging(buffer, "this loop") for buffer in staged}
+        written = {use.buffer for use in rule.uses if use.writes}
+        certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
+        replaced = {use.buffer for use in rule.uses if use.writes and use.mapping.is_identity and certain}
+        needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
+        body = ir.substitute(rule.loop.body, staged)
+        if layout.replicas and written & needed & set(staged):  # Replicas would race on the shared copy.
+            return self.loop(
+                rule, distribute.spread(rule.shape, rule.threads, replicas=False), "each iteration must run once", where
+            )
+        name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
+        self.compilation.record(name, layout, reason, where, [buffer.name for buffer in staged])
+        options = {**rule.loop.options, "name": name, "layout": str(layout)}
+        return self.around(dataclasses.replace(rule.loop, body=body, options=options).stmt(), staged, needed, written)
+
+    def around(
+        self, stmt: ir.Stmt, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
+    ) -> ir.Body:
+        return [
+            [self.declare(shared) for shared in staged.values()],
+            [self.transfer(buffer, shared, True) for buffer, shared in staged.items() if buffer in needed],
+            stmt,
+            [self.transfer(buffer, shared, False) for buffer, shared in staged.items() if buffer in written],
+        ]
+
+    def staging(self, buffer: ir.Buffer, user: str) -> ir.Buffer:
+        choice = self.compilation.layouts[buffer.name]
+        self.compilation.remark(
+            f"{user} needs `{buffer.name}` on other threads than line {choice.lineno} put it on, so it is converted "
+            f"through shared memory ({ir.bytes_of(buffer)} bytes and a barrier)"
+        )
+        return self.compilation.scratch(f"{buffer.name}_converted", ir.shape_of(buffer), ir.dtype_of(buffer), "shared")
+
+    def declare(self, shared: ir.Buffer) -> ir.Stmt:
+        layout = swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
+        self.compilation.record(shared, layout, "a conversion goes through it")
+        return ir.allocate(shared, layout=str(layout))
+
+    def transfer(self, fragment: ir.Buffer, shared: ir.Buffer, outward: bool) -> ir.Stmt:
+        source, target = (fragment, shared) if outward else (shared, fragment)
+        shape = ir.static_shape(fragment)
+        indices = regions.counters(shape)
+        body = ir.store(target, indices, ir.load(source, indices))
+        return ir.ParallelLoop(tuple(indices), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
+
+    def finalize(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Say which threads hold parts of one result: copies of the partial that ran different iterations."""
+        region = ir.args(stmt)[0]
+        layout, loop = self.fragments[region.source], self.folded_by.get(region.source)
+        if loop is None:
+            return []
+        copies = [digit for digit in split(loop.on(THREAD)) if digit.dim != REPLICA]
+        parts = [digit for digit in copies if layout.replica(digit.stride) == digit.stride]
+        near, far = shuffled_digits(parts, facts.group, self.compilation.target.warp_size)
+        options = {**ir.attrs(stmt), "across": [number for digit in parts for number in (digit.size, digit.stride)]}
+        if not far:
+            return ops.FINALIZE_REDUCER.stmt(region, **options)
+        writers, registers = facts.group[1] // 2 ** len(near), layout.extent(REGISTER)
+        rows = max(
+            count
+            for count in range(1, registers + 1)
+            if registers % count == 0 and (count == 1 or count * writers <= _MOST_SCRATCH)
+        )
+        scratch = self.compilation.scratch(
+            f"{region.source.name}_warps", [rows, writers], ir.dtype_of(region), "shared"
+        )
+        return [ir.allocate(scratch), ops.FINALIZE_REDUCER.stmt(region, ir.whole(scratch), **options)]

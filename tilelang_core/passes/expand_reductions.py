@@ -1,0 +1,166 @@
+"""Reductions as loops over partial results.
+
+Each place that folds values gets a fragment of its own, in which every thread folds what its iterations see. The
+layout of that loop then says which threads hold parts of one result, and `finalize_reducer` combines just those.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from . import regions
+from .driver import Compilation, kernel_pass
+
+
+def combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    combiner, dtype = options["combiner"], ir.dtype_of(a)
+    if options.get("nan") and combiner in ("max", "min") and ir.dtypes.is_float(dtype):
+        return ops.MATH[f"{combiner}_nan"](a, b, dtype=dtype)
+    if dtype == "bool":
+        combiner = {"sum": "bitor", "max": "bitor", "min": "bitand"}.get(combiner, combiner)
+    return ir.binary(ir.COMBINERS[combiner], a, b)
+
+
+def working_dtype(dtype: str) -> str:
+    return "float32" if ir.dtypes.is_float(dtype) and ir.dtypes.bits(dtype) < 32 else dtype
+
+
+def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
+    return ir.const(
+        0
+        if options.get("absolute") and options["combiner"] == "max"
+        else ir.dtypes.identity(options["combiner"], dtype),
+        dtype,
+    )
+
+
+def _rule(options: dict[str, Any]) -> dict[str, Any]:
+    return {"combiner": options["combiner"], "nan": options.get("nan")}
+
+
+@kernel_pass
+def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Turns reductions into loops over partial results, and brings the operands of scans to shared memory."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        op = ir.op_of(stmt)
+        return _reduce(stmt, compilation) if op is ops.REDUCE else _scan(stmt, compilation) if op is ops.SCAN else None
+
+    return ir.rewrite(_split_reducers(kernel, compilation), visit)
+
+
+def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
+    (source, target), options = ir.args(stmt), ir.attrs(stmt)
+    dim, dtype = options["dim"], working_dtype(ir.dtype_of(target))
+    axes = sorted({*regions.long_axes(source), dim})
+    extents = [ir.extents(source)[axis] for axis in axes]
+    indices = regions.counters(extents)
+    kept = [index for index, axis in zip(indices, axes, strict=True) if axis != dim]
+    value = ir.cast(ir.load(source.source, regions.element(source, indices, axes)), dtype)
+    if options.get("absolute") and not ir.dtypes.is_unsigned(dtype):
+        value = ops.MATH["abs"](value, dtype=dtype)
+    shape, private = regions.tile_shape(target), not ir.is_collective(stmt)
+    bounds = [
+        ir.as_int(extent) or size
+        for extent, size in zip(ir.extents(target), ir.static_shape(target.source), strict=True)
+    ]
+    sizes = [bounds[axis] for axis in regions.long_axes(target)] or [1]
+    partial = compilation.scratch(f"{target.source.name}_partial", sizes, dtype, "local" if private else "fragment")
+    if private:
+        update, finish = ir.store(partial, kept or [0], combine(options, ir.load(partial, kept or [0]), value)), None
+    else:
+        update = ops.REDUCE_UPDATE.stmt(ir.region(partial, kept or [0]), value, **_rule(options))
+        finish = ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options))
+    outer = regions.counters(sizes)
+    element, result = regions.element(target, outer[: len(shape)]), ir.load(partial, outer)
+    if not options.get("clear"):
+        result = combine(options, ir.cast(ir.load(target.source, element), dtype), result)
+    return [
+        ir.allocate(partial),
+        ops.FILL.stmt(ir.whole(partial), _identity(options, dtype)),
+        regions.tile_loop(indices, extents, update, private),
+        finish,
+        regions.tile_loop(outer, shape or [1], ir.store(target.source, element, result), private),
+    ]
+
+
+def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
+    """Give each update of a user's reducer its partial, which is folded in when the reducer is finalized."""
+    if not ir.calls(kernel.body, ops.REDUCE_UPDATE, ops.FINALIZE_REDUCER):
+        return kernel.body
+    partials: dict[ir.Buffer, list[tuple[ir.Buffer, dict[str, Any]]]] = defaultdict(list)
+    divergence = ir.Divergence(kernel)
+
+    def redirect(stmt: ir.Stmt) -> ir.Body:
+        if ir.op_of(stmt) is not ops.REDUCE_UPDATE:
+            return None
+        (element, value), options = ir.args(stmt), ir.attrs(stmt)
+        reducer, dtype = element.source, working_dtype(ir.dtype_of(element))
+        partial = compilation.scratch(f"{reducer.name}_partial", ir.shape_of(reducer), dtype, "fragment")
+        partials[reducer].append((partial, options))
+        return ops.REDUCE_UPDATE.stmt(ir.region(partial, ir.starts(element)), ir.cast(value, dtype), **options)
+
+    def updates(stmt: ir.Stmt) -> ir.Body:
+        if ir.ParallelLoop.of(stmt):
+            return ir.rewrite(stmt, redirect)
+        if ir.op_of(stmt) is ops.REDUCE_UPDATE:
+            if divergence.varies(stmt):
+                raise ir.error(
+                    "a reducer is updated outside T.Parallel with a value that differs between threads",
+                    "update it inside a T.Parallel loop",
+                )
+            return ir.ParallelLoop((ir.var("i"),), (1,), redirect(stmt)).stmt()
+        return None
+
+    def restart(reducer: ir.Buffer) -> ir.Body:
+        return [
+            ops.FILL.stmt(ir.whole(partial), _identity(options, ir.dtype_of(partial)))
+            for partial, options in partials[reducer]
+        ]
+
+    def bracket(stmt: ir.Stmt) -> ir.Body:
+        op = ir.op_of(stmt)
+        if type(stmt) is ir.AllocBuffer and stmt.buffer in partials:
+            return [stmt, [ir.allocate(partial) for partial, _ in partials[stmt.buffer]], restart(stmt.buffer)]
+        if op is ops.FILL and regions.is_whole(region := ir.args(stmt)[0]) and region.source in partials:
+            return [stmt, restart(region.source)]
+        if op is not ops.FINALIZE_REDUCER:
+            return None
+        reducer, folds = ir.args(stmt)[0].source, []
+        for partial, options in partials[reducer]:
+            indices = regions.counters(ir.shape_of(reducer))
+            total = combine(
+                options, ir.cast(ir.load(reducer, indices), ir.dtype_of(partial)), ir.load(partial, indices)
+            )
+            folds.append(ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options)))
+            folds.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
+        return [folds, restart(reducer)]
+
+    return ir.rewrite(ir.rewrite(kernel.body, updates), bracket)
+
+
+def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
+    """A scan works on shared memory, in place unless its operands are different buffers."""
+    (source, target), options = ir.args(stmt), ir.attrs(stmt)
+    if ir.as_int(ir.extents(source)[options["dim"]]) == 1:
+        return ops.COPY.stmt(source, target)
+    in_shared = ir.scope_of(source.source) == ir.scope_of(target.source) == "shared"
+    if not ir.is_collective(stmt) or (
+        in_shared and (ir.same(source, target) or not source.source.same_as(target.source))
+    ):
+        return stmt
+    sizes = [
+        ir.as_int(extent) or size.value
+        for extent, size in zip(ir.extents(source), ir.shape_of(source.source), strict=True)
+    ]
+    held = compilation.scratch(f"{target.source.name}_scanned", sizes, working_dtype(ir.dtype_of(target)), "shared")
+    box = ir.region(held, [0] * len(sizes), ir.extents(source))
+    return [
+        ir.allocate(held),
+        ops.COPY.stmt(source, box),
+        ops.SCAN.stmt(box, box, **options),
+        ops.COPY.stmt(box, target),
+    ]

@@ -1,0 +1,135 @@
+"""When two accesses of memory by a block's threads need a barrier between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from ..layout.algebra import Layout
+from . import allocations
+from .driver import Compilation
+from .plan_shared import late_accesses, synchronizes_by_hand
+
+
+@dataclass(frozen=True)
+class Touch:
+    """An access, reduced to what decides its hazards."""
+
+    buffer: ir.Buffer  #: As the program names it, perhaps a view.
+    writes: bool
+    atomic: bool
+    group: tuple[int, int]
+    box: tuple[tuple[float, float], ...]
+    #: Equal for two accesses in which each element belongs to one and the same thread; None if that is not known.
+    pattern: Any = None
+    #: The variables of `pattern` that shift elements from one thread to another when they change.
+    shifts: frozenset[ir.Var] = frozenset()
+
+
+class Hazards:
+    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
+        self.kernel, self.storage = kernel, ir.Storage(kernel.body)
+        self.late = late_accesses(kernel.body)
+        self.by_hand = synchronizes_by_hand(kernel, compilation)
+        self.spans: dict[ir.Buffer, range] = {}
+        self.managed: set[ir.Buffer] = set()
+        automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
+        for buffer, notes in allocations.declared(kernel.body, "shared").items():
+            if automatic or buffer.name in compilation.own_buffers:
+                size, _ = allocations.footprint(buffer, Layout.parse(notes["layout"]) if "layout" in notes else None)
+                self.spans[buffer] = range(notes["offset"], notes["offset"] + size)
+            if notes.get("managed"):
+                self.managed.add(buffer)
+        found = [access for access in ir.accesses(kernel.body) if access.scope == "global"]
+        uses = Counter(self.storage.of(access.buffer) for access in found)
+        self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
+
+    def touches(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[Touch]:
+        return self.describe(ir.accesses(root), facts, loop)
+
+    def describe(self, found: list[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[Touch]:
+        touches = []
+        for access in found:
+            owner = self.storage.of(access.buffer)
+            if owner not in self.spans and owner not in self.tensors:
+                continue
+            starts = [facts.exact(start) for start in access.starts]
+            lengths = [facts.exact(extent).high for extent in access.extents or ()] or [1] * len(starts)
+            box = tuple((start.low, start.high + length - 1) for start, length in zip(starts, lengths, strict=True))
+            writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
+            touch = Touch(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
+            touches.append(self.with_pattern(touch, starts, facts, loop) if access.extents is None else touch)
+        return touches
+
+    def with_pattern(
+        self, touch: Touch, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
+    ) -> Touch:
+        """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
+        names = loop.indices if loop else (self.kernel.thread,)
+        if loop and Layout.parse(loop.options["layout"]).replicas:
+            return touch
+        moving = [name for name in names if facts.index(name).terms]
+        key, shifts, seen = [], set(), set()
+        for start in starts:
+            part, rest = start.split(moving)
+            if len(part.terms) > 1 or any(
+                atom.kind is not None or type(atom.operands) is not ir.Var for atom in part.terms
+            ):
+                return touch
+            inner = rest.variables & self.inner_names(loop)
+            if part.terms:
+                if inner or any(map(ir.is_buffer, rest.variables)) or rest.variables & self.varying:
+                    return touch
+                ((atom, factor),) = part.terms.items()
+                seen.add(atom.operands)
+                shifts |= rest.variables
+                key.append((names.index(atom.operands), factor, rest.key))
+            else:
+                key.append(None)
+        if len(seen) < len(moving):
+            return touch
+        pattern = (loop.options["layout"] if loop else None, *key)
+        return dataclasses.replace(touch, pattern=pattern, shifts=frozenset(shifts))
+
+    def inner_names(self, loop: ir.ParallelLoop | None) -> set[ir.Var]:
+        return set(ir.defined_in(loop.body)) if loop else set()
+
+    @property
+    def varying(self) -> set[ir.Var]:
+        return self.divergence.varying
+
+    @functools.cached_property
+    def divergence(self) -> ir.Divergence:
+        return ir.Divergence(self.kernel)
+
+    def conflict(self, earlier: Touch, later: Touch) -> bool:
+        if not (earlier.writes or later.writes) or (earlier.group == later.group and earlier.group[1] == 1):
+            return False
+        a, b = self.storage.of(earlier.buffer), self.storage.of(later.buffer)
+        if not a.same_as(b):
+            x, y = self.spans.get(a), self.spans.get(b)
+            return (
+                x is not None
+                and y is not None
+                and x.start < y.stop
+                and y.start < x.stop
+                and not self.are_roles(earlier, later)
+            )
+        if a in self.managed or (earlier.atomic and later.atomic) or (self.by_hand and self.are_roles(earlier, later)):
+            return False
+        if not earlier.buffer.same_as(later.buffer):
+            return True
+        if any(x[1] < y[0] or y[1] < x[0] for x, y in zip(earlier.box, later.box, strict=True)):
+            return False
+        return earlier.pattern is None or (earlier.pattern, earlier.group) != (later.pattern, later.group)
+
+    def are_roles(self, a: Touch, b: Touch) -> bool:
+        """Whether two groups of whole warps run side by side, ordered by barriers of their own."""
+        apart = sum(a.group) <= b.group[0] or sum(b.group) <= a.group[0]
+        specialized = max(sum(a.group), sum(b.group)) > self.kernel.options.get("consumers", self.kernel.threads)
+        return apart and (self.by_hand or specialized)

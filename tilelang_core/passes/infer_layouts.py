@@ -1,0 +1,168 @@
+"""Gives every fragment and parallel loop a layout. It never fails: what does not fit becomes a conversion.
+
+Products and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
+the others, largest loops first; when nothing is left to follow, the largest undecided loop is laid out for wide,
+coalesced accesses.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+
+from .. import ir
+from ..layout import distribute, transfer
+from ..layout.algebra import REGISTER, THREAD, Layout
+from . import allocations, conversions
+from .driver import Compilation, kernel_pass
+from .layout_rules import LoopRule, Use, rule_for
+from .place_fragments import homes, leaves
+
+_SMALL = 16  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
+_MOST_COPIED = 128  # The most registers that a thread spends on copies to save a conversion.
+
+
+@kernel_pass
+def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
+    storage, rules = ir.Storage(kernel.body), []
+    loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
+    serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
+
+    def collect(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
+        if loop := ir.ParallelLoop.of(stmt):
+            rules.append(rule_for(loop, here, serial, storage))
+        return stmt if loop else None
+
+    ir.rewrite_knowing(kernel.body, facts, collect)
+    threads = {buffer: groups[0][1] for buffer, groups in homes(kernel.body, facts.group).items()}
+    solver = _Solver(rules, threads, compilation)
+    for buffer, layout in allocations.layouts(kernel.body, "fragment").items():
+        solver.pin(buffer, layout)
+    for part, _, collective in leaves(kernel.body, facts.group):
+        for buffer in () if collective else storage.touched(part) & set(threads):
+            shape = ir.static_shape(buffer)
+            if math.prod(shape) <= _SMALL and buffer not in solver.fragments:
+                where = part.span if isinstance(part, ir.Stmt) else buffer.span
+                solver.settle(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
+    solver.solve()
+    body = conversions.apply(
+        kernel, facts, [(rule, *solver.loops[id(rule)]) for rule in rules], solver.fragments, compilation
+    )
+    return allocations.with_layouts(body, solver.fragments)
+
+
+class _Solver:
+    def __init__(self, rules: list[LoopRule], threads: dict[ir.Buffer, int], compilation: Compilation) -> None:
+        self.rules, self.threads, self.compilation = rules, threads, compilation
+        self.fragments: dict[ir.Buffer, Layout] = {}
+        self.loops: dict[int, tuple[Layout, str, ir.Span]] = {}
+        self.causes: dict[ir.Buffer, ir.Span] = {}
+        self.partials = {use.buffer for rule in rules for use in rule.uses if use.folds}
+        self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
+        for number, rule in enumerate(rules):
+            for use in rule.uses:
+                self.users[use.buffer].append(number)
+        self.ready: list[tuple[int, int]] = []
+
+    def pin(self, buffer: ir.Buffer, layout: Layout) -> None:
+        threads, used = self.threads[buffer], layout.extent(THREAD)
+        if threads % used or buffer in self.partials:
+            self.compilation.remark(
+                f"the layout of `{buffer.name}` is for {used} threads, not {threads}, so it is not used", buffer.span
+            )
+            return
+        self.settle(buffer, layout.repeated(-1, threads // used, THREAD))
+
+    def settle(
+        self, buffer: ir.Buffer, layout: Layout, reason: str | None = None, where: ir.Span | None = None
+    ) -> None:
+        self.fragments[buffer] = layout
+        if reason:
+            self.compilation.record(buffer, layout, reason, where)
+        for number in self.users[buffer]:
+            if any(use.determines and use.buffer.same_as(buffer) for use in self.rules[number].uses):
+                heapq.heappush(self.ready, (-self.rules[number].size, number))
+
+    def solve(self) -> None:
+        for rule in self.rules:
+            asked = Layout.parse(rule.loop.options["layout"]) if "layout" in rule.loop.options else None
+            if (
+                asked
+                and asked.shape == rule.shape
+                and asked.extent(THREAD) == rule.threads
+                and (rule.replicable or not asked.replicas)
+            ):
+                self.decide(rule, asked, "loop_layout asks for it", rule.loop.span)
+        # Among equals, the loop with the widest accesses leads, since the others can follow it at no cost.
+        waiting = sorted(self.rules, key=lambda rule: (self.awaits_partial(rule), -rule.size, -rule.width))
+        for rule in waiting:
+            while self.ready:
+                self.choose(self.rules[heapq.heappop(self.ready)[1]])
+            self.choose(rule)
+        for buffer, threads in self.threads.items():
+            if buffer not in self.fragments:
+                self.settle(
+                    buffer, distribute.spread(ir.static_shape(buffer), threads), "no loop has a better one", buffer.span
+                )
+
+    def awaits_partial(self, rule: LoopRule) -> bool:
+        """Only the loop that folds into a partial result may lay it out."""
+        return any(
+            use.buffer in self.partials and not use.folds and use.buffer not in self.fragments for use in rule.uses
+        )
+
+    def choose(self, rule: LoopRule) -> None:
+        if id(rule) in self.loops or self.awaits_partial(rule):
+            return
+        known = sorted(
+            (use for use in rule.uses if use.buffer in self.fragments),
+            key=lambda use: (not use.determines, not use.writes),
+        )
+        best = None
+        for layout, reason in self.candidates(rule, known):
+            cost = sum(
+                math.prod(ir.static_shape(use.buffer)) + 4096
+                for use in known
+                if not use.fits(layout, self.fragments[use.buffer])
+            )
+            cost += layout.extent(REGISTER) * rule.threads
+            if best is None or cost < best[0]:
+                best = cost, layout, reason
+            if cost <= rule.size:
+                break
+        assert best is not None
+        self.decide(rule, best[1], best[2], rule.loop.span)
+
+    def candidates(self, rule: LoopRule, known: list[Use]) -> list[tuple[Layout, str]]:
+        found = {}
+        for use in known:
+            layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
+            if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
+                found.setdefault(layout, f"it follows `{use.buffer.name}`")
+        free = distribute.spread(rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable)
+        found.setdefault(free, "neighbouring threads take neighbouring elements")
+        return list(found.items())
+
+    def decide(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> None:
+        self.loops[id(rule)] = layout, reason, where
+        for use in sorted(rule.uses, key=lambda use: (not use.writes, not use.determines)):
+            if use.buffer in self.fragments or self.threads[use.buffer] != rule.threads and not use.folds:
+                continue
+            shape = ir.static_shape(use.buffer)
+            pushed = transfer.push(layout, use.mapping, shape)
+            if use.folds:
+                self.settle(
+                    use.buffer,
+                    pushed or distribute.everywhere(shape, rule.threads),
+                    "each thread folds its own iterations",
+                    where,
+                )
+            elif (
+                pushed
+                and use.fits(layout, pushed)
+                and pushed.extent(REGISTER) <= max(_MOST_COPIED, -(-2 * math.prod(shape) // rule.threads))
+                and use.buffer not in self.partials
+            ):
+                self.settle(use.buffer, pushed, "it follows the loop on this line", where)

@@ -1,0 +1,50 @@
+"""Layouts for the shared tiles that no product or annotation has pinned."""
+
+from __future__ import annotations
+
+from .. import ir
+from ..ir import ops
+from ..layout.shared import row_major, swizzled
+from . import allocations
+from .driver import Compilation, kernel_pass
+
+
+@kernel_pass
+def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Swizzles the shared tiles that threads walk down the columns of, and leaves the others row-major."""
+    storage, chosen = ir.Storage(kernel.body), allocations.layouts(kernel.body, "shared")
+    addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
+    has_products = bool(ir.calls(kernel.body, ops.GEMM))
+    by_columns: dict[ir.Buffer, ir.Span] = {}
+    for stmt in filter(ir.is_collective, ir.walk(kernel.body)):
+        found, loop = ir.accesses(stmt), ir.ParallelLoop.of(stmt)
+        meets_accumulator = has_products and any(access.scope == "fragment" for access in found)
+        for access in found:
+            if access.scope == "shared" and len(access.starts) > 1:
+                transposed = (
+                    loop is not None and len(loop.indices) > 1 and loop.indices[-1] in ir.variables(access.starts[-2])
+                )
+                if meets_accumulator or transposed:
+                    by_columns.setdefault(access.buffer, stmt.span)
+    for buffer in allocations.declared(kernel.body, "shared"):
+        shape = ir.static_shape(buffer)
+        layout, reason, where = row_major(shape), "row-major, since nothing asks for more", buffer.span
+        if storage.is_viewed(buffer):
+            reason = "row-major, since a view shares its memory"
+            if chosen.get(buffer, layout) != layout:
+                compilation.remark(f"`{buffer.name}` is {reason}; its annotated layout is not used", buffer.span)
+        elif buffer in chosen:
+            continue
+        elif (
+            buffer in by_columns
+            and buffer not in addressed
+            and (better := swizzled(shape, ir.dtypes.bits(ir.dtype_of(buffer)))).swizzle
+        ):
+            layout, reason, where = (
+                better,
+                "swizzled, since neighbouring threads touch different rows",
+                by_columns[buffer],
+            )
+        chosen[buffer] = layout
+        compilation.record(buffer, layout, reason, where)
+    return allocations.with_layouts(kernel.body, chosen)

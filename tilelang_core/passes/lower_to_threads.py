@@ -1,0 +1,109 @@
+"""From the block's program to one thread's: the pass itself. Its parts are in `lowering`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from .. import ir
+from ..ir import ops
+from . import allocations
+from .driver import Compilation
+from .expand_reductions import combine
+from .lowering.bulk_copies import lower_tma_copy
+from .lowering.context import Lowering
+from .lowering.loops import lower_loop
+from .lowering.products import lower_product
+from .lowering.reductions import lower_finalize, lower_scan
+from .products import Product
+
+
+def lower_to_threads(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
+    """Applies the layouts: each thread gets its iterations, its registers and the hardware's instructions."""
+
+    def visit(stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        kernel = ir.Kernel.of(stmt)
+        if kernel is None:
+            return None
+        lowering = Lowering(kernel, compilation)
+        body = _Lowerer(lowering).block(_initialize_barriers(kernel), facts.in_kernel(kernel))
+        maps = [ops.PREFETCH_TENSOR_MAP.stmt(made.var) for made in lowering.tensor_maps]
+        prefetch = ir.ThreadGroup(kernel.threads - 1, 1, maps).stmt() if maps else None
+        return [lowering.tensor_maps, dataclasses.replace(kernel, body=[prefetch, body]).stmt()]
+
+    return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
+
+
+def _initialize_barriers(kernel: ir.Kernel) -> ir.Body:
+    barriers = [stmt for stmt in ir.find(kernel.body, ir.AllocBuffer) if ir.scope_of(stmt.buffer) == "barrier"]
+    if not barriers:
+        return kernel.body
+    inits = []
+    for stmt in barriers:
+        counts, i = ir.attrs(stmt)["counts"], ir.var("i")
+        with ir.at(stmt.span):
+            if len(counts) > 1 and len(set(counts)) == 1:
+                inits.append(
+                    ir.loop(
+                        i,
+                        len(counts),
+                        ops.MBARRIER_INIT.stmt(ir.region(stmt.buffer, [i]), counts[0]),
+                        ir.ForKind.UNROLLED,
+                    )
+                )
+            else:
+                inits += [
+                    ops.MBARRIER_INIT.stmt(ir.region(stmt.buffer, [at]), count) for at, count in enumerate(counts)
+                ]
+    rest = ir.rewrite(
+        kernel.body, lambda stmt: [] if type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "barrier" else None
+    )
+    with ir.at(barriers[0].span):
+        fence = (
+            ops.FENCE.stmt(kind="barrier_init") if ir.calls(rest, ops.TMA_COPY) or "cluster" in kernel.options else None
+        )
+        publish = (ops.SYNC_CLUSTER if "cluster" in kernel.options else ops.SYNC_THREADS).stmt()
+        declarations = allocations.annotate(barriers, {stmt.buffer: {"counts": None} for stmt in barriers})
+        return [declarations, ir.ThreadGroup(0, 1, [inits, fence]).stmt(), publish, rest]
+
+
+class _Lowerer:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
+
+    def block(self, body: ir.Body, facts: ir.Facts) -> ir.Stmt:
+        return ir.rewrite_knowing(body, facts, self.statement)
+
+    def statement(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        lowering, op = self.lowering, ir.op_of(stmt)
+        if loop := ir.ParallelLoop.of(stmt):
+            return lower_loop(loop, lowering, facts, self.block)
+        if product := Product.of(stmt):
+            return lower_product(product, lowering, facts)
+        if op is ops.TMA_COPY:
+            return lower_tma_copy(stmt, lowering, facts)
+        if op is ops.FINALIZE_REDUCER:
+            return lower_finalize(stmt, lowering, facts)
+        if op is ops.SCAN:
+            return lower_scan(stmt, lowering, facts, self.block)
+        if op is ops.SYNC_THREADS:
+            return lowering.barrier(facts)
+        if op is ops.WGMMA_WAIT:
+            held = [
+                ir.whole(lowering.physical(region.source))
+                for region in ir.args(stmt)
+                if ir.scope_of(region.source) == "fragment"
+            ]
+            return op.stmt(*held, **ir.attrs(stmt))
+        if op is ops.REDUCE_UPDATE:
+            element, value = ir.args(stmt)
+            total = combine(ir.attrs(stmt), ir.load(element.source, ir.starts(element)), value)
+            stmt = ir.store(element.source, ir.starts(element), total)
+        if type(stmt) is ir.Store:
+            place = lowering.place(stmt.buffer, lowering.nested(stmt.indices, facts), facts)
+            return ir.store(*place, lowering.value(stmt.value, facts))
+        if type(stmt) is ir.AllocBuffer and lowering.is_tile(stmt.buffer):
+            return ir.allocate(lowering.physical(stmt.buffer), offset=ir.attrs(stmt).get("offset"))
+        lowered = ir.map_exprs(ir.descend(stmt, facts, self.block), lambda node: lowering.value(node, facts))
+        if type(lowered) is ir.IfThenElse:
+            return ir.if_then(lowered.condition, lowered.then_case, lowered.else_case)
+        return lowered

@@ -1,0 +1,119 @@
+"""Parallel loops in the form that layout inference reads: constant extents, and indices written out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from .. import ir
+from .driver import Compilation, kernel_pass
+
+_MOST_PADDING = 4096
+_CHUNK = 8  # Iterations for each thread in one round of a loop whose extent is known only at run time.
+
+
+@kernel_pass
+def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Gives parallel loops constant extents and writes out the indices inside them."""
+
+    def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
+        if loop := ir.ParallelLoop.of(stmt):
+            loop = dataclasses.replace(loop, body=_inline_indices(loop.body, set(loop.indices)))
+            return _with_constant_extents(_serialize_sums(loop, compilation), here)
+        if type(stmt) is ir.For and stmt.kind == ir.ForKind.VECTORIZED:
+            body = ir.rewrite_knowing(_inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
+            return ir.map_blocks(stmt, lambda _: body)
+        return None
+
+    return ir.rewrite_knowing(kernel.body, facts, visit)
+
+
+def _inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
+    """Replace the names of integers and conditions that are plain arithmetic on the loop's indices."""
+    values: dict[ir.Var, ir.Expr] = {}
+    for stmt in ir.walk(body):
+        if type(stmt) is ir.For:
+            moving.add(stmt.loop_var)
+        elif type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in ("int32", "int64", "bool"):
+            value = ir.substitute(stmt.value, values)
+            used = ir.find(value, ir.Var)
+            if ir.is_arithmetic(value) and len(used) <= 16 and moving.intersection(used):
+                values[stmt.var] = value
+    return ir.substitute(
+        ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None), values
+    )
+
+
+def _serialize_sums(loop: ir.ParallelLoop, compilation: Compilation) -> ir.ParallelLoop:
+    """Iterations that accumulate into one element of a fragment would race, so they run one after another."""
+    serial: set[ir.Var] = set()
+    bound = set(ir.defined_in(loop.body))
+    for store in ir.find(loop.body, ir.Store):
+        if ir.scope_of(store.buffer) == "fragment" and store.buffer in ir.variables(store.value):
+            used = ir.variables(list(store.indices))
+            if not bound & used and not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(loop.body)):
+                serial.update(
+                    index
+                    for index, extent in zip(loop.indices, loop.extents, strict=True)
+                    if index not in used and ir.as_int(extent) != 1
+                )
+    if not serial:
+        return loop
+    compilation.remark(
+        "iterations of this loop accumulate into one element, so they run in order; a reduction is faster"
+    )
+    body, kept = loop.body, []
+    for index, extent in reversed(list(zip(loop.indices, loop.extents, strict=True))):
+        if index in serial:
+            body = ir.loop(index, extent, body)
+        else:
+            kept.insert(0, (index, extent))
+    indices, extents = zip(*(kept or [(ir.var("i"), ir.const(1))]), strict=True)
+    return dataclasses.replace(loop, indices=indices, extents=extents, body=body, options={})
+
+
+def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:
+    """An extent that varies is padded to its bound, or cut into rounds if it has none."""
+    if any(facts.exact(extent).high <= 0 for extent in loop.extents):
+        return []
+    indices, extents, before, rounds, checks, values = [], [], [], [], [], {}
+    constant = math.prod(ir.as_int(extent) or 1 for extent in loop.extents)
+    for position, (index, extent) in enumerate(zip(loop.indices, loop.extents, strict=True)):
+        dtype, bound = ir.dtype_of(index), min(facts.exact(extent).high, _tile_bound(loop, index))
+        size = facts.exact(extent).value
+        inner = index if dtype == "int32" else ir.var(index.name)
+        value = ir.cast(inner, dtype)
+        if size is None or size >= 2**30:
+            if not ir.is_arithmetic(extent):
+                before.append(ir.bind(name := ir.var("extent", dtype), extent))
+                extent = name
+            size = int(bound) if bound <= _MOST_PADDING else 0
+            if not size:
+                size = max(1, facts.group[1] * (_CHUNK if position == len(loop.indices) - 1 else 1) // constant)
+                size, outer, inner = (
+                    2 ** (size - 1).bit_length(),
+                    ir.var(f"{index.name}_round", dtype),
+                    ir.var(index.name),
+                )
+                rounds.append((outer, ir.ceildiv(extent, size)))
+                value = ir.add(ir.mul(outer, size), inner)
+            checks.append(ir.lt(value, extent))
+        indices.append(inner)
+        extents.append(size)
+        values[index] = value
+    body = ir.if_then(ir.all_of(checks), ir.substitute(loop.body, values))
+    stmt = dataclasses.replace(loop, indices=tuple(indices), extents=tuple(extents), body=body).stmt()
+    for outer, count in reversed(rounds):
+        stmt = ir.loop(outer, count, stmt)
+    return [before, stmt]
+
+
+def _tile_bound(loop: ir.ParallelLoop, index: ir.Var) -> float:
+    """An index that addresses an on-chip tile in every store stays within that tile."""
+    bounds = []
+    for access in ir.accesses(loop.body):
+        if access.writes:
+            shape = ir.static_shape(access.buffer) if access.scope in ("fragment", "shared") else ()
+            sizes = [size for start, size in zip(access.starts, shape, strict=False) if start.same_as(index)]
+            bounds.append(min(sizes, default=math.inf))
+    return max(bounds, default=math.inf)

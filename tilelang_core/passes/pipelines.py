@@ -1,0 +1,51 @@
+"""The passes for GPUs, in order. One that needs hardware which the target lacks leaves the program as it is."""
+
+from .bind_target import bind_target
+from .choose_instructions import choose_instructions
+from .driver import Pass
+from .expand_copies import expand_copies
+from .expand_products import expand_products
+from .expand_reductions import expand_reductions
+from .flatten_buffers import flatten_buffers
+from .guard_accesses import guard_accesses
+from .infer_layouts import infer_layouts
+from .insert_barriers import insert_barriers
+from .lay_out_shared import lay_out_shared
+from .lower_to_threads import lower_to_threads
+from .normalize_loops import normalize_loops
+from .place_fragments import place_fragments
+from .place_waits import place_waits
+from .plan_shared import plan_shared
+from .resolve_views import resolve_views
+from .settle_bulk_copies import settle_bulk_copies
+from .tidy import tidy
+from .vectorize import vectorize
+from .widen_indices import widen_indices
+
+GPU: list[Pass] = [
+    # What the device offers.
+    bind_target,
+    widen_indices,
+    place_fragments,
+    choose_instructions,
+    lay_out_shared,
+    settle_bulk_copies,
+    # When things happen.
+    place_waits,
+    # Everything else as parallel loops, so that one inference and one vectoriser serve all.
+    expand_products,
+    expand_reductions,
+    expand_copies,
+    normalize_loops,
+    resolve_views,
+    infer_layouts,
+    # Memory, and the barriers that follow from where things lie.
+    plan_shared,
+    insert_barriers,
+    # One thread's program.
+    lower_to_threads,
+    vectorize,
+    guard_accesses,
+    flatten_buffers,
+    tidy,
+]

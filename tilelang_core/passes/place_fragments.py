@@ -1,0 +1,136 @@
+"""Where each fragment lives: in which group of threads, or in shared memory if registers cannot hold it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from . import allocations
+from .driver import Compilation, kernel_pass
+
+Group = tuple[int, int]
+
+
+def contains(outer: Group, inner: Group) -> bool:
+    return outer[0] <= inner[0] and sum(inner) <= sum(outer)
+
+
+def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]:
+    """Each statement's own part, with its group of threads and whether they share its work."""
+    for stmt in ir.statements(body):
+        if ir.is_collective(stmt) or not ir.blocks_of(stmt):
+            yield stmt, group, ir.is_collective(stmt)
+            continue
+        inner = ir.ThreadGroup.of(stmt)
+        for expr in ir.own_exprs(stmt):
+            yield expr, group, False
+        yield from leaves(ir.blocks_of(stmt), (inner.first, inner.count) if inner else group)
+
+
+def homes(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
+    """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
+    writers: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    storage = ir.Storage(body)
+    for stmt, here, collective in leaves(body, group):
+        for buffer in storage.written(stmt) if collective else ():
+            if ir.scope_of(buffer) == "fragment":
+                writers[buffer].add(here)
+    found = {buffer: [group] for buffer in allocations.declared(body, "fragment")}
+    for buffer, groups in writers.items():
+        found[buffer] = sorted(g for g in groups if not any(g != other and contains(g, other) for other in groups))
+    return found
+
+
+@kernel_pass
+def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Confines work on a fragment to the threads that hold it, and moves to shared memory those that none can."""
+    body = ir.seq(kernel.body)
+    if not allocations.declared(body, "fragment"):
+        return body
+    for _ in range(8 if ir.find(body, ir.AttrStmt) else 0):
+        narrowed = _narrowed(body, facts.group)
+        if narrowed is body:
+            break
+        body = narrowed
+    moved = _homeless(body, facts.group)
+    return _demote(body, moved, ir.Divergence(kernel), facts.group, compilation) if moved else body
+
+
+def _narrowed(body: ir.Stmt, block: Group) -> ir.Stmt:
+    held, storage = homes(body, block), ir.Storage(body)
+    products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
+
+    def visit(stmt: ir.Stmt, group: Group) -> ir.Body:
+        if not ir.is_collective(stmt):
+            inner = ir.ThreadGroup.of(stmt)
+            return ir.map_blocks(stmt, lambda child: visit(child, (inner.first, inner.count) if inner else group))
+        for buffer in sorted(
+            storage.touched(stmt) & set(held), key=lambda buffer: (buffer not in products, buffer.name)
+        ):
+            inside = [home for home in held[buffer] if home != group and contains(group, home)]
+            if inside and (buffer in products or all(count % 32 == 0 for _, count in inside)):
+                return [ir.ThreadGroup(*home, stmt).stmt() for home in inside]
+        return stmt
+
+    return visit(body, block)
+
+
+def _homeless(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
+    """The fragments that cannot stay in registers, each with the reason and its line."""
+    held, storage = homes(body, block), ir.Storage(body)
+    found = {}
+    for view, base in storage.bases.items():
+        if base in held and ir.dtypes.bits(ir.dtype_of(view)) != ir.dtypes.bits(ir.dtype_of(base)):
+            found[base] = "is viewed with elements of another width", view.span
+    for stmt, group, collective in leaves(body, block):
+        for access in ir.accesses(stmt) if held else ():
+            buffer = storage.of(access.buffer)
+            if buffer not in held:
+                continue
+            where = stmt.span if isinstance(stmt, ir.Stmt) else buffer.span
+            if access.op in (*ir.ATOMICS, ops.ADDRESS_OF):
+                found[buffer] = "needs an address", where
+            elif len({count for _, count in held[buffer]}) > 1 or (
+                group not in held[buffer] and (collective or not any(contains(home, group) for home in held[buffer]))
+            ):
+                found[buffer] = "is used by threads other than those that computed it", where
+    return found
+
+
+def _demote(
+    body: ir.Stmt,
+    moved: dict[ir.Buffer, tuple[str, Any]],
+    divergence: ir.Divergence,
+    group: Group,
+    compilation: Compilation,
+) -> ir.Stmt:
+    storage, renamed = ir.Storage(body), {}
+    for buffer, (reason, where) in moved.items():
+        compilation.remark(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)
+        compilation.layouts.pop(buffer.name, None)
+        compilation.own_buffers.add(buffer.name)
+    for buffer in [*moved, *(view for view, base in storage.bases.items() if base in moved)]:
+        with ir.at(buffer.span):
+            renamed[buffer] = ir.buffer(buffer.name, ir.shape_of(buffer), ir.dtype_of(buffer), "shared")
+    body = ir.substitute(allocations.annotate(body, {buffer: {"layout": None} for buffer in moved}), renamed)
+    return stores_once(body, set(renamed.values()), divergence, group)
+
+
+def stores_once(body: ir.Body, buffers: set[ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+    """A store that every thread made to its own copy of a fragment is made by one, now that they share it."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if inner := ir.ThreadGroup.of(stmt):
+            return ir.map_blocks(
+                stmt, lambda child: stores_once(child, buffers, divergence, (inner.first, inner.count))
+            )
+        if ir.is_collective(stmt) or (ir.blocks_of(stmt) and divergence.splits(stmt)):
+            return stmt
+        if type(stmt) is ir.Store and stmt.buffer in buffers and group[1] > 1 and not divergence.varies(stmt):
+            return ir.ThreadGroup(group[0], 1, stmt).stmt()
+        return None
+
+    return ir.rewrite(body, visit)

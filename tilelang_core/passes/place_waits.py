@@ -1,0 +1,196 @@
+"""WGMMA runs while its threads go on. Each wait goes just before the first statement that needs the product done.
+
+The release of a pipeline stage waits with the product that reads the stage. In a loop where nothing else needs them,
+the products stay in flight into the next iteration, and their stages are released there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .. import ir
+from ..ir import ops
+from .driver import Compilation, kernel_pass
+from .products import Product
+
+_HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENCE, ops.SYNC_WARP)
+
+
+@dataclass
+class _InFlight:
+    result: ir.Buffer
+    operands: set[ir.Buffer]
+    releases: list[ir.Stmt] = field(default_factory=list)
+
+
+def released_by(stmt: ir.Stmt) -> dict[str, object]:
+    """If the statement hands pipeline stages back, the buffers that it `frees` and how many `stages` they have."""
+    if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
+        return options if "frees" in (options := ir.attrs(stmt.then_case)) else {}
+    return {}
+
+
+def is_automatic(stmt: ir.Stmt) -> bool:
+    product = Product.of(stmt)
+    return product is not None and product.is_wgmma and not product.options.get("asynchronous")
+
+
+@kernel_pass
+def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
+    """Lets each WGMMA product run until its result or its operands are needed."""
+    if not ir.calls(kernel.body, ops.GEMM) or not compilation.has("wgmma"):
+        return kernel.body
+    return _Scheduler(ir.Storage(kernel.body), compilation).finished(_name_waited(kernel.body), facts)
+
+
+def _name_waited(body: ir.Stmt) -> ir.Stmt:
+    """Tell each of the program's own waits which products it may finish: all but the latest `pending`."""
+    started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("asynchronous")]
+    if not started:
+        return body
+    recent: list[ir.Stmt] = []
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if (group := ir.ThreadGroup.of(stmt)) and ir.calls(stmt, ops.GEMM):
+            return ir.map_blocks(stmt, _name_waited)
+        if ir.op_of(stmt) is ops.GEMM:
+            recent.append(stmt)
+        if ir.op_of(stmt) is not ops.WGMMA_WAIT:
+            return None
+        pending = ir.attrs(stmt).get("pending", 0)
+        running = {
+            access.buffer for access in ir.accesses(recent[-pending:] if pending else []) if access.scope == "fragment"
+        }
+        done = dict.fromkeys(
+            access.buffer
+            for access in ir.accesses(started)
+            if access.buffer not in running and access.buffer in visible
+        )
+        return ops.WGMMA_WAIT.stmt(*map(ir.whole, done), pending=pending)
+
+    nested = {name for stmt in ir.statements(body) if ir.blocks_of(stmt) for name in ir.defined_in(stmt)}
+    visible = ir.variables(body) - nested - set(ir.defined_in(body))
+    visible |= {
+        stmt.buffer
+        for stmt in ir.statements(body)
+        if type(stmt) is ir.AllocBuffer and not stmt.buffer.name.endswith("_operand")
+    }
+    return ir.rewrite(body, visit)
+
+
+class _Scheduler:
+    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
+        self.storage, self.compilation = storage, compilation
+
+    def finished(self, body: ir.Body, facts: ir.Facts) -> ir.Body:
+        """A block that leaves nothing in flight."""
+        flying: list[_InFlight] = []
+        stmts = self.block(body, facts, flying)
+        return [stmts, self.wait(flying, len(flying))]
+
+    def block(self, body: ir.Body, facts: ir.Facts, flying: list[_InFlight]) -> list[ir.Body]:
+        result: list[ir.Body] = []
+        for stmt in ir.statements(body):
+            with ir.at(stmt.span):
+                result.append(self.statement(stmt, facts, flying))
+            facts = facts.after(stmt)
+        return result
+
+    def statement(self, stmt: ir.Stmt, facts: ir.Facts, flying: list[_InFlight]) -> ir.Body:
+        if release := released_by(stmt):
+            readers = [group for group in flying if any(buffer.name in release["frees"] for buffer in group.operands)]
+            if not readers:
+                return stmt
+            readers[-1].releases.append(stmt)
+            return []
+        if is_automatic(stmt):
+            product = Product.of(stmt)
+            wait = self.wait(flying, self.needed(stmt, flying, product.c.buffer))
+            flying.append(_InFlight(product.c.buffer, {product.a.buffer, product.b.buffer}))
+            return [wait, product.stmt(asynchronous=True)]
+        if not any(map(is_automatic, ir.walk(stmt))):
+            return [self.wait(flying, self.needed(stmt, flying)), stmt]
+        wait = self.wait(flying, len(flying))
+        if type(stmt) is ir.For and (carried := self.carried(stmt, facts)) is not None:
+            return [wait, carried]
+        return [wait, ir.descend(stmt, facts, self.finished)]
+
+    def needed(self, stmt: ir.Stmt, flying: list[_InFlight], accumulator: ir.Buffer | None = None) -> int:
+        """How many of the oldest products must finish before a statement."""
+        if not flying:
+            return 0
+        signals = [
+            call
+            for call in ir.find(stmt, ir.Call)
+            if (op := ir.op_of(call)).kind is ir.Kind.SYNC and op not in _HARMLESS
+        ]
+        if ir.has_jump(stmt) or any(not ir.attrs(call).get("own") for call in signals):
+            return len(flying)
+        touched, written = self.storage.touched(stmt) - {accumulator}, self.storage.written(stmt)
+        blocking = [
+            count for count, group in enumerate(flying, 1) if group.result in touched or group.operands & written
+        ]
+        return max(blocking, default=0)
+
+    def wait(self, flying: list[_InFlight], count: int) -> ir.Body:
+        if not count:
+            return []
+        done, flying[:] = flying[:count], flying[count:]
+        busy = {
+            buffer
+            for group in flying
+            for buffer in (group.result, *group.operands)
+            if ir.scope_of(buffer) == "fragment"
+        }
+        used = dict.fromkeys(
+            buffer
+            for group in done
+            for buffer in (group.result, *sorted(group.operands, key=lambda each: each.name))
+            if buffer not in busy
+        )
+        return [ops.WGMMA_WAIT.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
+
+    def carried(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
+        """The loop with its products left in flight from one iteration into the next, or None if something needs them."""
+        flying: list[_InFlight] = []
+        body = self.block(loop.body, facts.inside(loop), flying)
+        releases = [stmt for group in flying for stmt in group.releases]
+        if (
+            ir.calls(ir.statements(body), ops.WGMMA_WAIT)
+            or not releases
+            or any(released_by(stmt)["stages"] == 1 for stmt in releases)
+        ):
+            return None
+        inner = set(ir.defined_in(loop.body))
+        for stmt in ir.statements(loop.body):
+            accumulator = Product.of(stmt).c.buffer if is_automatic(stmt) else None
+            if not released_by(stmt) and self.needed(stmt, flying, accumulator):
+                return None
+        if any(buffer in inner for group in flying for buffer in (group.result, *group.operands)):
+            return None
+        saved, declarations, stores = remember(ir.variables(releases) & inner, self.compilation)
+        late = ir.substitute(ir.seq(releases), saved)
+        step = [body, ops.WGMMA_WAIT.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
+        for group in flying:
+            group.releases = []
+        ran = facts.decide(ir.lt(0, loop.extent))
+        return [
+            declarations,
+            ir.map_blocks(loop, lambda _: step),
+            self.wait(flying, len(flying)),
+            ir.if_then(ran, late),
+        ]
+
+
+def remember(names: set[ir.Var], compilation: Compilation) -> tuple[dict[ir.Var, ir.Expr], ir.Body, ir.Body]:
+    """Variables that carry values into the next iteration: their loads by name, their declarations, and the stores."""
+    cells = {
+        name: compilation.scratch(f"last_{name.name}", [1], ir.dtype_of(name), "var")
+        for name in sorted(names, key=lambda name: name.name)
+    }
+    declarations = [[ir.allocate(cell), ir.store(cell, [0], 0)] for cell in cells.values()]
+    return (
+        {name: ir.load(cell, [0]) for name, cell in cells.items()},
+        declarations,
+        [ir.store(cell, [0], name) for name, cell in cells.items()],
+    )
