@@ -1,5 +1,6 @@
 """The places where a test can run a kernel, behind one interface that takes and gives CPU tensors."""
 
+import importlib.util
 import inspect
 from dataclasses import dataclass
 
@@ -74,6 +75,7 @@ PLACES = {
         Place("gpu_sm_80", "sm_80"),
         Place("gpu_sm_90a", "sm_90a"),
         Place("gpu_gfx942", "gfx942"),
+        Place("gpu_cutedsl", "cutedsl"),
     )
 }
 
@@ -82,11 +84,13 @@ def why_absent(place):
     """Why the attached GPU cannot be this place, or None if it can."""
     if place.device == "cpu":
         return None
+    if place.target == "cutedsl" and not importlib.util.find_spec("cutlass"):
+        return "needs the extra [cutedsl]"
     if torch.version.hip:
         present = torch.cuda.get_device_properties(0).gcnArchName.startswith(place.target)
     else:
         major = torch.cuda.get_device_capability()[0]
-        present = {"sm_80": major >= 8, "sm_90a": major == 9}.get(place.target, False)
+        present = {"sm_80": major >= 8, "cutedsl": major >= 8, "sm_90a": major == 9}.get(place.target, False)
     return None if present else f"this GPU does not run {place.target} code"
 
 

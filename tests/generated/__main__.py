@@ -110,7 +110,11 @@ def _show(program):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = ["cpu", *(prefix + arch for prefix in ("", "gpu_") for arch in ("sm_80", "sm_90a", "gfx942"))]
+    names = [
+        "cpu",
+        *(prefix + arch for prefix in ("", "gpu_") for arch in ("sm_80", "sm_90a", "gfx942")),
+        "gpu_cutedsl",
+    ]
     parser.add_argument("seeds", type=_seeds, help="such as 17, 0:500 or 3,9,20:30")
     parser.add_argument("--on", type=lambda text: text.split(","), default=names[:4], help=f"any of {','.join(names)}")
     parser.add_argument("--jobs", type=int, default=1, help="processes to use")
