@@ -137,7 +137,7 @@ class Facts:
             if kind is n.BitwiseAnd and right.low >= 0:
                 return 0, right.high, 1
             if right.low >= 0 and kind is not n.BitwiseAnd and (left.low >= 0 or kind is n.FloorMod):
-                return 0, (max(right.high - 1, 1) if kind in (n.FloorMod, n.Mod) else left.high), 1
+                return 0, (max(right.high - 1, 0) if kind in (n.FloorMod, n.Mod) else left.high), 1
         return low, high, 1
 
     def _whole(self, node: Any, low: float, high: float, multiple: int = 1) -> Index:

@@ -7,17 +7,24 @@ from .expand_copies import expand_copies
 from .expand_products import expand_products
 from .expand_reductions import expand_reductions
 from .flatten_buffers import flatten_buffers
+from .fold_clears import fold_clears
 from .guard_accesses import guard_accesses
 from .infer_layouts import infer_layouts
 from .insert_barriers import insert_barriers
 from .lay_out_shared import lay_out_shared
 from .lower_to_threads import lower_to_threads
 from .normalize_loops import normalize_loops
+from .overlap_products import overlap_products
+from .pipeline_loops import pipeline_loops
 from .place_fragments import place_fragments
 from .place_waits import place_waits
 from .plan_shared import plan_shared
 from .resolve_views import resolve_views
+from .schedule_blocks import schedule_blocks
 from .settle_bulk_copies import settle_bulk_copies
+from .skip_masks import skip_masks
+from .specialize_warps import specialize_warps
+from .stage_outputs import forward_outputs, stage_outputs
 from .tidy import tidy
 from .vectorize import vectorize
 from .widen_indices import widen_indices
@@ -31,6 +38,14 @@ GPU: list[Pass] = [
     lay_out_shared,
     settle_bulk_copies,
     # When things happen.
+    skip_masks,
+    fold_clears,
+    forward_outputs,
+    schedule_blocks,
+    specialize_warps,
+    pipeline_loops,
+    stage_outputs,
+    overlap_products,
     place_waits,
     # Everything else as parallel loops, so that one inference and one vectoriser serve all.
     expand_products,

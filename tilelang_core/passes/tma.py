@@ -35,7 +35,11 @@ def plan(stmt: ir.Stmt, layouts: dict[ir.Buffer, Layout], facts: ir.Facts, compi
     """How TMA does a copy between global and shared memory, or why it cannot."""
     source, target = ir.args(stmt)[:2]
     tensor, tile = (source, target) if ir.scope_of(source.source) == "global" else (target, source)
-    buffer, dtype, explicit = tensor.source, ir.dtype_of(tile), ir.op_of(stmt) is ir.ops.TMA_COPY
+    buffer, dtype, explicit = (
+        tensor.source,
+        ir.dtype_of(tile),
+        ir.op_of(stmt) is ir.ops.TMA_COPY and not ir.attrs(stmt).get("automatic"),
+    )
     bits, sizes = ir.dtypes.bits(dtype), regions.static_extents(tile)
     if not compilation.has("tma") or (
         not explicit and (ir.attrs(stmt).get("disable_tma") or compilation.configs.get("tl.disable_tma_lower"))

@@ -1,0 +1,113 @@
+"""Keeps the tensor cores busy while threads work between two products, as in attention's softmax.
+
+A loop of the form  head (first product); middle; tail (last product)  becomes
+
+    head(0); middle(0)
+    for k in 1..n:  head(k); tail(k - 1); middle(k)
+    tail(n - 1)
+
+so that the tail's product runs under the next middle, up to the first statement that needs it. Two warp groups also
+take turns to issue their products, so that one computes its middle while the other's products run.
+"""
+
+from __future__ import annotations
+
+from .. import ir
+from ..ir import ops
+from . import loads
+from .driver import Compilation, kernel_pass
+from .place_waits import is_automatic, released_by, remember
+from .products import Product
+from .specialize_warps import registers_needed
+
+_MOST_REGISTERS = 200
+_FIRST_TURN = 1  # Named barriers 1 and 2 say whose turn it is.
+
+
+@kernel_pass
+def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Moves a loop's last product into the next iteration, where it runs under the work between the products."""
+    threads = kernel.options.get("consumers")
+    if (
+        not threads
+        or threads > 256
+        or registers_needed(kernel, threads) > _MOST_REGISTERS
+        or compilation.configs.get("tile.disable_overlap")
+    ):
+        return kernel.body
+    storage = ir.Storage(kernel.body)
+
+    def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
+        parts = _split(stmt, storage) if loads.stages_of(stmt) > 1 else None
+        return None if parts is None else _rotated(stmt, *parts, kernel, here, compilation)
+
+    return ir.rewrite_knowing(kernel.body, facts, visit)
+
+
+def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
+    """Head, middle and tail, if the tail may change places with the next head."""
+    stmts = ir.statements(loop.body)
+    products = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
+    if (
+        len(products) != 2
+        or len(ir.calls(loop, ops.GEMM)) != 2
+        or ir.has_jump(stmts)
+        or not ir.is_arithmetic(loop.extent)
+    ):
+        return None
+    end, start = products[0] + 1, products[1]
+    while ir.op_of(stmts[start - 1]) is ops.MBARRIER_WAIT:
+        start -= 1
+    while released_by(stmts[end]):
+        end += 1
+    head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
+    if not middle or not all(released_by(stmt).get("stages", 1) != 1 for stmt in stmts[products[1] + 1 :]):
+        return None
+    own = {name for name in ir.defined_in(stmts) if ir.is_buffer(name)}
+    clash = storage.written(tail) & storage.touched(head) or storage.written(head) & storage.touched(tail)
+    last = Product.of(stmts[products[1]])
+    return (
+        None
+        if clash or own & storage.touched(tail) or last is None or ir.scope_of(last.a.buffer) != "fragment"
+        else (head, middle, tail)
+    )
+
+
+def _rotated(
+    loop: ir.For,
+    head: list[ir.Stmt],
+    middle: list[ir.Stmt],
+    tail: list[ir.Stmt],
+    kernel: ir.Kernel,
+    facts: ir.Facts,
+    compilation: Compilation,
+) -> ir.Body:
+    k, count = loop.loop_var, loop.extent
+    saved, declarations, stores = remember(ir.variables(tail) & set(ir.defined_in(loop)), compilation)
+    late = ir.substitute(ir.seq(tail), saved)
+    first = compilation.clone([head, middle, stores], {k: ir.const(0, ir.dtype_of(k))})
+    step = ir.var(f"{k.name}_before", ir.dtype_of(k))
+    begin, take, give = (
+        _turns(step, ir.sub(count, 1), kernel)
+        if facts.group[1] == 256 and not compilation.configs.get("tile.disable_turns")
+        else (None, None, None)
+    )
+    issue = next(position for position, stmt in enumerate(head) if is_automatic(stmt))
+    steady = [ir.bind(k, ir.add(step, 1)), head[:issue], take, head[issue:], late, give, middle, stores]
+    compilation.remark(
+        "this loop's second product is issued in the next iteration, to run under the work between the products"
+    )
+    body = [declarations, first, begin, ir.loop(step, ir.sub(count, 1), steady, rolled=True), late]
+    return ir.if_then(facts.decide(ir.lt(0, count)), body)
+
+
+def _turns(step: ir.Var, steps: ir.Expr, kernel: ir.Kernel) -> tuple[ir.Body, ir.Body, ir.Body]:
+    """Giving the first group its first turn; waiting for one's own turn; and giving the other group the next."""
+    group = ir.floordiv(kernel.thread, 128)
+
+    def barrier(whose: ir.Expr, wait: bool = False) -> ir.Stmt:
+        return ops.NAMED_BARRIER.stmt(ir.add(whose, _FIRST_TURN), 256, wait=wait, own=True)
+
+    begin = ir.if_then(ir.all_of([ir.eq(group, 1), ir.lt(0, steps)]), barrier(ir.const(0)))
+    give = ir.if_then(ir.lt(ir.add(step, group), steps), barrier(ir.sub(1, group)))
+    return begin, barrier(group, wait=True), give

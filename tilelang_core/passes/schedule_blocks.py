@@ -1,0 +1,259 @@
+"""Which block computes which tile, and in what order. No result depends on it.
+
+Tiles go in panels, so that blocks which run together share what they load through L2. A kernel that fills a whole
+multiprocessor becomes persistent: one block on each takes tile after tile, and its producer loads the next while the
+consumers store the last. Two such blocks that load the same data form a cluster and load half each.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from . import allocations, loads, specialize_warps, tma
+from .driver import Compilation, kernel_pass
+
+_PANEL = 16
+_LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
+
+
+@kernel_pass
+def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
+    """Orders the tiles for the cache and for balance, and makes a block that fills its multiprocessor persistent."""
+    grid = [ir.expr(size) for size in kernel.grid]
+    if (
+        "cluster" in kernel.options
+        or ir.calls(kernel.body, ops.SYNC_GRID, ops.ATOMIC_LOAD, ops.CALL_EXTERN)
+        or ir.find(kernel.body, ir.While)
+    ):
+        return kernel  # Blocks that may wait for one another keep their order.
+    if (
+        any(ir.dtype_of(each) != "int32" for each in (*grid, *kernel.blocks))
+        or math.prod(ir.as_int(size) or 1 for size in grid) >= 2**30
+    ):
+        return kernel
+    uses = _Dependence(kernel)
+    plan = specialize_warps.plan(kernel, facts, compilation)
+    varying = sorted(
+        {axis for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop) for axis in uses.axes(loop.extent)}
+    )
+    copies = [stmt for stmt in ir.walk(kernel.body) if loads.loaded_tile(stmt) is not None]
+    crossed = {frozenset({0}), frozenset({1})} <= {frozenset(uses.axes(stmt) & {0, 1}) for stmt in copies}
+    panel = kernel.options.get("panel") or (_PANEL if crossed and plan else 0)
+    if (
+        plan
+        and _fills_multiprocessor(kernel, plan, compilation)
+        and not compilation.configs.get("tile.disable_persistent")
+    ):
+        if not varying:
+            return _persistent(kernel, plan, uses, panel, compilation)
+        if varying == [0] and (ir.as_int(grid[0]) or 1) % 2 == 0 and uses.is_plain:
+            return _folded(kernel, compilation)
+    if panel and ir.as_int(grid[0]) != 1 and ir.as_int(grid[1]) != 1:
+        number = ir.add(ir.mul(kernel.blocks[1], grid[0]), kernel.blocks[0])
+        narrow = 0 if kernel.options.get("panel_order") == "column" else 1
+        return _renumbered(kernel, dict(enumerate(_in_panels(number, grid, narrow, panel))))
+    if varying == [0] and uses.is_plain and ir.calls(kernel.body, ops.GEMM) and uses.grows(facts):
+        compilation.remark("later blocks run more iterations, so the grid's first axis is walked backwards")
+        return _renumbered(kernel, {0: ir.sub(ir.sub(grid[0], 1), kernel.blocks[0])})
+    return kernel
+
+
+class _Dependence:
+    """Which axes of the grid an expression depends on."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.values = {stmt.var: stmt.value for stmt in ir.find(kernel.body, ir.Bind)}
+        self.extents = [loop.extent for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop)]
+
+    def expanded(self, node: Any) -> set[ir.Var]:
+        names, pending = set(), [node]
+        while pending:
+            for name in ir.variables(pending.pop()) - names:
+                names.add(name)
+                pending += [self.values[name]] if name in self.values else []
+        return names
+
+    def axes(self, node: Any) -> set[int]:
+        names = self.expanded(node)
+        unknown = any(ir.is_buffer(name) and ir.scope_of(name) in (*ir.PRIVATE, "fragment") for name in names)
+        return {
+            axis
+            for axis, block in enumerate(self.kernel.blocks)
+            if (unknown or block in names) and ir.as_int(self.kernel.grid[axis]) != 1
+        }
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the trip counts are arithmetic, not data."""
+        return not any(map(ir.is_buffer, self.expanded(self.extents)))
+
+    def grows(self, facts: ir.Facts) -> bool:
+        """Whether trip counts rise along the first axis, judged at its start for large run-time sizes."""
+        extent = self.extents[0]
+        while bound := ir.variables(extent) & self.values.keys():
+            extent = ir.substitute(extent, {name: self.values[name] for name in bound})
+        known = dict.fromkeys(ir.variables(extent), 2**16)
+        try:
+            first, later = (ir.tabulate(extent, {**known, self.kernel.blocks[0]: block}) for block in (0, 8))
+        except KeyError:
+            return False
+        return bool(later > first)
+
+
+def _fills_multiprocessor(kernel: ir.Kernel, plan: specialize_warps.Plan, compilation: Compilation) -> bool:
+    """Whether one block at a time is all that fits, and it has room to keep its stages while it stores."""
+    limit = compilation.target.shared_bytes
+    others = sum(
+        ir.bytes_of(buffer)
+        for buffer in allocations.declared(allocations.without_unused(kernel.body), "shared")
+        if buffer not in plan.streams
+    )
+    registers = specialize_warps.registers_needed(kernel, kernel.threads) * (kernel.threads + 128)
+    alone = (2 * plan.bytes > limit or registers > 49152) and kernel.options.get("min_blocks", 1) == 1
+    products = [ir.attrs(call) for call in ir.calls(kernel.body, ops.GEMM)]
+    simple = bool(products) and all(options["warps"][1] == 1 for options in products) or len(products) == 1
+    return alone and simple and plan.bytes + others + _LEAST_STAGING + 1024 <= limit and not ir.has_jump(kernel.body)
+
+
+def _in_panels(number: ir.Expr, grid: list[ir.Expr], narrow: int, panel: int) -> list[ir.Expr]:
+    """The first two block indices of a tile, walking strips that are `panel` wide along the `narrow` axis."""
+    size, length = grid[narrow], grid[1 - narrow]
+    if (known := ir.as_int(size)) is not None:
+        panel = min(panel, known)
+    start = ir.mul(ir.floordiv(number, ir.mul(length, panel)), panel)
+    within = ir.floormod(number, ir.mul(length, panel))
+    width = panel if known is not None and known % panel == 0 else ir.maximum(ir.minimum(ir.sub(size, start), panel), 1)
+    indices = [ir.add(start, ir.floormod(within, width)), ir.floordiv(within, width)]
+    return indices if narrow == 0 else indices[::-1]
+
+
+def _tile_body(kernel: ir.Kernel, indices: dict[int, ir.Expr]) -> ir.Body:
+    """The body for the tile with these block indices."""
+    names = {kernel.blocks[axis]: ir.var(f"{kernel.blocks[axis].name}_tile") for axis in indices}
+    binds: list[ir.Body] = []
+    for axis, value in indices.items():
+        name, size = names[kernel.blocks[axis]], kernel.grid[axis]
+        binds.append(
+            ir.bind(name, ir.minimum(ir.maximum(value, 0), ir.sub(size, 1)))
+        )  # The bounds, for later passes to see.
+        binds.append(None if ir.as_int(size) else ops.ASSUME.stmt(ir.lt(name, size)))
+    return [binds, ir.substitute(ir.seq(kernel.body), names)]
+
+
+def _renumbered(kernel: ir.Kernel, indices: dict[int, ir.Expr]) -> ir.Kernel:
+    return dataclasses.replace(kernel, body=_tile_body(kernel, indices))
+
+
+def _tile_loop(
+    kernel: ir.Kernel, items: ir.Expr, each: int, locate: Any, cluster: int, compilation: Compilation
+) -> ir.Kernel:
+    """One block a multiprocessor, each taking `each` tiles of every item that falls to it."""
+    multiprocessors = next((size for size in compilation.sizes if size.name == ir.MULTIPROCESSORS), None)
+    if multiprocessors is None:
+        compilation.sizes.append(multiprocessors := ir.var(ir.MULTIPROCESSORS))
+    workers = ir.minimum(items, ir.mul(ir.floordiv(multiprocessors, cluster), cluster))
+    worker, turn, item = ir.var("worker"), ir.var("turn"), ir.var("item")
+    body = [
+        ir.bind(item, ir.add(worker, ir.mul(ir.floordiv(turn, each), workers))),
+        _tile_body(kernel, locate(item, ir.floormod(turn, each))),
+    ]
+    turns = ir.mul(ir.ceildiv(ir.sub(items, worker), workers), each)
+    options = {
+        **kernel.options,
+        "persistent": True,
+        **({"cluster": (cluster, 1, 1), "multicast": True} if cluster > 1 else {}),
+    }
+    blocks = (worker, ir.var("_by"), ir.var("_bz"))
+    return dataclasses.replace(
+        kernel,
+        blocks=blocks,
+        grid=(workers, ir.const(1), ir.const(1)),
+        body=ir.loop(turn, turns, body, rolled=True),
+        options=options,
+    )
+
+
+def _persistent(
+    kernel: ir.Kernel, plan: specialize_warps.Plan, uses: _Dependence, panel: int, compilation: Compilation
+) -> ir.Kernel:
+    grid = [ir.expr(size) for size in kernel.grid]
+    choices = [
+        (axis, _shared_loads(kernel, plan, uses, axis, compilation))
+        for axis in (0, 1)
+        if (ir.as_int(grid[axis]) or 1) % 2 == 0
+    ]
+    narrow, shared = max(choices, key=lambda choice: sum(choice[1].values()), default=(0, {}))
+    if not shared or compilation.configs.get("tile.disable_multicast"):
+        narrow, shared = (1 if panel and kernel.options.get("panel_order") != "column" else 0), {}
+    marked = ir.rewrite(
+        kernel.body,
+        lambda stmt: ops.COPY.stmt(*ir.args(stmt), **ir.attrs(stmt), multicast=True) if stmt in shared else None,
+    )
+    plane = ir.mul(grid[0], grid[1])
+
+    def locate(item: ir.Expr, _: ir.Expr) -> dict[int, ir.Expr]:
+        number = ir.floormod(item, plane)
+        if panel:
+            return dict(
+                enumerate([*_in_panels(number, grid, narrow, allocations.round_up(panel, 2)), ir.floordiv(item, plane)])
+            )
+        return {
+            narrow: ir.floormod(number, grid[narrow]),
+            1 - narrow: ir.floordiv(number, grid[narrow]),
+            2: ir.floordiv(item, plane),
+        }
+
+    pairs = "; pairs of blocks share their common loads by multicast" if shared else ""
+    compilation.remark(f"one block fills a multiprocessor, so each stays and takes tile after tile{pairs}")
+    return _tile_loop(
+        dataclasses.replace(kernel, body=marked), ir.mul(plane, grid[2]), 1, locate, 2 if shared else 1, compilation
+    )
+
+
+def _shared_loads(
+    kernel: ir.Kernel, plan: specialize_warps.Plan, uses: _Dependence, axis: int, compilation: Compilation
+) -> dict[ir.Stmt, int]:
+    """The pipelined loads that two neighbours along an axis both make, with their bytes. They must run in step."""
+    control = [expr for stmt in plan.kept if ir.blocks_of(stmt) for expr in ir.own_exprs(stmt)]
+    if axis in uses.axes(control):
+        return {}
+    layouts, found = allocations.layouts(kernel.body, "shared"), {}
+    for site, *others in plan.streams.values():
+        for stmt in (
+            site.statements(site.loads) if site.loop is not None and not others and len(site.loads) == 1 else ()
+        ):
+            transfer = tma.plan(stmt, layouts, site.facts, compilation)
+            if (
+                axis not in uses.axes(stmt)
+                and isinstance(transfer, tma.Transfer)
+                and transfer.swizzle
+                and len(transfer.box or ()) > 1
+                and transfer.box[-2] % 16 == 0
+            ):
+                found[stmt] = transfer.bytes
+    return found
+
+
+def _folded(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
+    """Work that grows or shrinks along the first axis is evened out by pairing tiles from its two ends."""
+    grid = [ir.expr(size) for size in kernel.grid]
+    half = ir.floordiv(grid[0], 2)
+
+    def locate(item: ir.Expr, side: ir.Expr) -> dict[int, ir.Expr]:
+        near, rest = ir.floormod(item, half), ir.floordiv(item, half)
+        return {
+            0: ir.select(ir.eq(side, 0), ir.sub(ir.sub(grid[0], 1), near), near),
+            1: ir.floormod(rest, grid[1]),
+            2: ir.floordiv(rest, grid[1]),
+        }
+
+    compilation.remark(
+        "one block fills a multiprocessor, so each stays and takes tiles in pairs, a long one with a short one"
+    )
+    return _tile_loop(kernel, functools.reduce(ir.mul, [half, *grid[1:]]), 2, locate, 1, compilation)

@@ -1,0 +1,291 @@
+"""Producer and consumers: one added thread issues a kernel's TMA loads, as far ahead as the stages allow.
+
+The producer runs the slice of the program that the loads depend on. Each ring of stages has two arrays of mbarriers:
+`full` completes when a stage's bytes have landed, and `empty` when every consumer warp has finished with it. Both
+sides count the fillings, so loads under conditions, in nested loops or in several loops need nothing more.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from .. import ir
+from ..ir import ops
+from . import allocations, loads, tma
+from .driver import Compilation, kernel_pass
+
+_BY_HAND = (
+    ops.NAMED_BARRIER,
+    ops.SYNC_COUNT,
+    ops.SYNC_GRID,
+    ops.SYNC_CLUSTER,
+    ops.SET_MAX_REGISTERS,
+    ops.TMA_COPY,
+    ops.CP_ASYNC_WAIT,
+    ops.DEPENDENT_LAUNCH,
+    ops.THREAD_RETURN,
+)
+_WORTH_PIPELINING = 4096  # Bytes of a load that TMA cannot do, from which cp.async for all is the better plan.
+_REGISTER_FILE = 65536
+
+
+@dataclass
+class Plan:
+    streams: dict[ir.Buffer, list[loads.Site]]
+    slicer: loads.Slicer
+    kept: set[ir.Stmt]
+
+    def stages(self, buffer: ir.Buffer) -> int:
+        return max(loads.stages_of(site.loop) or 1 for site in self.streams[buffer])
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.stages(buffer) * ir.bytes_of(buffer) for buffer in self.streams)
+
+
+def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan | None:
+    """The streams that a producer would load, or None if this kernel is not to have one."""
+    body, storage = ir.seq(kernel.body), ir.Storage(kernel.body)
+    if (
+        not compilation.has("tma")
+        or compilation.configs.get("tl.disable_warp_specialized")
+        or not any(map(loads.stages_of, ir.find(body, ir.For)))
+    ):
+        return None
+    if (
+        kernel.threads % 32
+        or kernel.threads > 896
+        or ir.calls(body, *_BY_HAND)
+        or allocations.declared(body, "barrier")
+        or compilation.variant.aliased
+    ):
+        return None
+    written, layouts = storage.written(body), allocations.layouts(body, "shared")
+
+    def is_stable(name: ir.Var) -> bool:
+        if not ir.is_buffer(name):
+            return not name.same_as(kernel.thread)
+        return ir.scope_of(name) in ir.PRIVATE or (ir.scope_of(name) == "global" and storage.of(name) not in written)
+
+    slicer = loads.Slicer(body, storage, is_stable)
+    result = Plan({}, slicer, set())
+    for buffer, sites in loads.find_streams(body, facts).items():
+        pipelined = any(site.loop is not None for site in sites)
+        feeds_pipeline = all(
+            any(map(loads.stages_of, ir.find(site.statements(site.readers), ir.For))) for site in sites
+        )
+        if not pipelined and not feeds_pipeline:
+            continue
+        found = [(stmt, site) for site in sites for stmt in site.statements(site.loads)]
+        possible = all(
+            ir.op_of(stmt) and isinstance(tma.plan(stmt, layouts, site.facts, compilation), tma.Transfer)
+            for stmt, site in found
+        )
+        needed = slicer.needed([stmt for stmt, _ in found]) if possible else ""
+        if not isinstance(needed, str):
+            result.streams[buffer] = sites
+            result.kept |= needed
+        elif (
+            pipelined
+            and ir.bytes_of(buffer) >= _WORTH_PIPELINING
+            and max(loads.stages_of(site.loop) for site in sites) > 1
+        ):
+            if needed:
+                compilation.remark(f"no producer warp can load `{buffer.name}`: {needed}", found[0][0].span)
+            return None
+    useful = any(site.loop is not None for sites in result.streams.values() for site in sites)
+    return result if useful and result.bytes <= compilation.target.shared_bytes else None
+
+
+def registers_needed(kernel: ir.Kernel, threads: int) -> int:
+    """A rough count for each thread: its share of the fragments, and some to work with."""
+    return 32 + sum(ir.bytes_of(buffer) for buffer in allocations.declared(kernel.body, "fragment")) // (4 * threads)
+
+
+@dataclass
+class _Ring:
+    """Streams that are filled and released together."""
+
+    buffers: list[ir.Buffer]
+    stages: int
+    full: ir.Buffer
+    empty: ir.Buffer | None  #: None if it is filled only once.
+    blocks: int  #: How many blocks of the cluster each filling goes to.
+
+
+@kernel_pass
+def specialize_warps(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
+    """Moves the loads of pipelined loops to a producer warp, which feeds the others through TMA and mbarriers."""
+    chosen = plan(kernel, facts, compilation)
+    return kernel if chosen is None else _Specializer(kernel, chosen, compilation).run()
+
+
+class _Specializer:
+    def __init__(self, kernel: ir.Kernel, chosen: Plan, compilation: Compilation) -> None:
+        self.kernel, self.plan, self.compilation = kernel, chosen, compilation
+        self.layouts = allocations.layouts(kernel.body, "shared")
+        self.declarations: list[ir.Stmt] = []
+        self.counters: list[ir.Body] = []
+        self.producer: dict[ir.Stmt, ir.Body] = {}
+        self.before: dict[ir.Stmt, list[ir.Body]] = defaultdict(list)
+        self.after: dict[ir.Stmt, list[ir.Body]] = defaultdict(list)
+        self.reads: dict[ir.Stmt, dict[ir.Buffer, tuple[ir.Buffer, ir.Expr]]] = defaultdict(dict)
+        self.described: dict[ir.Stmt, list[dict[str, object]]] = defaultdict(list)
+
+    def run(self) -> ir.Kernel:
+        kernel, together = self.kernel, defaultdict(list)
+        for buffer, sites in self.plan.streams.items():
+            shared = any(ir.attrs(stmt).get("multicast") for stmt in sites[0].statements(sites[0].loads))
+            key = tuple((site.block, site.readers[0], site.readers[-1]) for site in sites), self.plan.stages(buffer)
+            together[key].append((buffer, shared))
+        for members in together.values():
+            self.add(self.ring([buffer for buffer, _ in members], any(shared for _, shared in members)))
+        extra, budgets, blocks = self.registers()
+        grow, shrink = (
+            [ops.SET_MAX_REGISTERS.stmt(count=count, increase=up)] if budgets else []
+            for count, up in zip(budgets or (0, 0), (True, False), strict=True)
+        )
+        loading = self.compilation.clone([self.counters, self.plan.slicer.project(self.plan.kept, self.producer)])
+        with ir.at(next(iter(self.described)).span):
+            producer = ir.ThreadGroup(
+                kernel.threads, extra, [shrink, ir.ThreadGroup(kernel.threads, 1, loading).stmt()]
+            )
+            consumer = ir.ThreadGroup(0, kernel.threads, [grow, self.counters, ir.rewrite(kernel.body, self.consume)])
+            # No block may exit while its partner can still signal it.
+            farewell = ops.SYNC_CLUSTER.stmt() if kernel.options.get("multicast") else None
+            body = [self.declarations, producer.stmt(), consumer.stmt(), farewell]
+        roles = [
+            {"name": "producer", "first": kernel.threads, "count": extra},
+            {"name": "consumer", "first": 0, "count": kernel.threads},
+        ]
+        for loop, buffers in self.described.items():
+            self.compilation.pipelines.append(
+                {"lineno": ir.location(loop.span)[1], "kind": "specialized", "roles": roles, "buffers": buffers}
+            )
+            names = ", ".join(f"`{each['name']}`" for each in buffers)
+            self.compilation.remark(
+                f"a producer warp loads {names} by TMA, up to {loads.stages_of(loop)} stages ahead", loop.span
+            )
+        options = {**kernel.options, "consumers": kernel.threads, "min_blocks": blocks}
+        return dataclasses.replace(kernel, threads=kernel.threads + extra, body=body, options=options)
+
+    def ring(self, buffers: list[ir.Buffer], multicast: bool) -> _Ring:
+        sites, stages = self.plan.streams[buffers[0]], self.plan.stages(buffers[0])
+        blocks = math.prod(self.kernel.options["cluster"]) if multicast else 1
+        refilled = len(sites) > 1 or any(type(stmt) in (ir.For, ir.While) for stmt in sites[0].around)
+        barriers = []
+        for role, count in [("full", 1), ("empty", self.kernel.threads // 32 * blocks)][: 1 + refilled]:
+            with ir.at(sites[0].statements(sites[0].loads)[0].span):
+                barriers.append(self.compilation.scratch(f"{buffers[0].name}_{role}", [stages], "uint64", "barrier"))
+                self.declarations.append(ir.allocate(barriers[-1], counts=[count] * stages))
+        return _Ring(buffers, stages, barriers[0], barriers[1] if refilled else None, blocks)
+
+    def add(self, ring: _Ring) -> None:
+        versions = {}
+        for buffer in ring.buffers:
+            self.declarations.append(
+                loads.versioned(buffer, self.layouts[buffer], ring.stages, self.compilation, produced=True)
+            )
+            versions[buffer] = self.declarations[-1].buffer
+        counter = self.compilation.scratch(f"{ring.buffers[0].name}_count", [1], "uint32", "var")
+        self.counters.append([ir.allocate(counter), ir.store(counter, [0], 0)])
+        for sites in zip(*(self.plan.streams[buffer] for buffer in ring.buffers), strict=True):
+            self.connect(ring, sites, versions, counter)
+            if (loop := sites[0].loop) is not None:
+                self.described[loop] += [loads.describe(site, ring.stages, ring.full, ring.empty) for site in sites]
+
+    def connect(
+        self, ring: _Ring, sites: tuple[loads.Site, ...], versions: dict[ir.Buffer, ir.Buffer], counter: ir.Buffer
+    ) -> None:
+        """Both sides of one filling."""
+        copies = sites[0].statements(sorted(position for site in sites for position in site.loads))
+        first_reader, last_reader = sites[0].statements([sites[0].readers[0], sites[0].readers[-1]])
+        stage, phase = ir.var(f"{ring.buffers[0].name}_stage"), ir.var(f"{ring.buffers[0].name}_phase")
+        count, staged = ir.load(counter, [0]), {buffer: (version, stage) for buffer, version in versions.items()}
+        full, empty = (None if barrier is None else ir.region(barrier, [stage]) for barrier in (ring.full, ring.empty))
+        with ir.at(copies[0].span):
+            advance = [
+                ir.bind(stage, ir.cast(ir.floormod(count, ring.stages), "int32")),
+                ir.bind(phase, ir.cast(ir.floormod(ir.floordiv(count, ring.stages), 2), "int32")),
+                ir.store(counter, [0], ir.add(count, 1)),
+            ]
+            size = sum(
+                math.prod(each.value for each in ir.extents(target)) * ir.dtypes.bits(ir.dtype_of(target)) // 8
+                for target in (ir.args(copy)[1] for copy in copies)
+            )
+            free = None if empty is None else ops.MBARRIER_WAIT.stmt(empty, ir.sub(1, phase))
+            start = [advance, free, ops.MBARRIER_EXPECT.stmt(full, size, arrive=True)]
+        for copy in copies:
+            with ir.at(copy.span):
+                issue = ops.TMA_COPY.stmt(
+                    *ir.args(copy), full, expected=True, automatic=True, multicast=ir.attrs(copy).get("multicast")
+                )
+            self.producer[copy] = [start if copy is copies[0] else None, loads.at_stage(issue, staged)]
+        self.before[copies[0]].append(advance)
+        with ir.at(first_reader.span):
+            self.before[first_reader].append(ops.MBARRIER_WAIT.stmt(full, phase))
+        readers = [stmt for site in sites for stmt in site.statements(site.readers)]
+        for reader in readers:
+            self.reads[reader].update(staged)
+        if empty is not None:
+            with ir.at(last_reader.span):
+                self.after[last_reader].append(self.release(ring, empty, readers))
+
+    def release(self, ring: _Ring, empty: ir.Region, readers: list[ir.Stmt]) -> ir.Body:
+        """One lane speaks for its warp, to each block that fills the ring. A finished WGMMA is the whole warp's."""
+        reads = [access for access in ir.accesses(readers) if access.buffer in ring.buffers]
+        by_lanes = any(
+            access.op is not ops.GEMM or ir.attrs(access.call).get("instruction") != "wgmma" for access in reads
+        )
+        lane = ir.floormod(self.kernel.thread, 32)
+        arrive = ops.MBARRIER_ARRIVE.stmt(
+            empty,
+            *([lane] if ring.blocks > 1 else []),
+            frees=[buffer.name for buffer in ring.buffers],
+            stages=ring.stages,
+        )
+        return [ops.SYNC_WARP.stmt(-1) if by_lanes else None, ir.if_then(ir.lt(lane, ring.blocks), arrive)]
+
+    def consume(self, stmt: ir.Stmt) -> ir.Body:
+        if type(stmt) is ir.AllocBuffer and stmt.buffer in self.plan.streams:
+            return []
+        inner = None if stmt in self.producer else ir.map_blocks(stmt, lambda child: ir.rewrite(child, self.consume))
+        if stmt in self.reads:
+            inner = loads.at_stage(inner, self.reads[stmt])
+        return [self.before.get(stmt), inner, self.after.get(stmt)]
+
+    def registers(self) -> tuple[int, tuple[int, int] | None, int | None]:
+        """The producer's threads; the registers of a consumer and a producer, if they are to move; blocks per multiprocessor."""
+        kernel, options = self.kernel, self.kernel.options
+        needed, blocks = registers_needed(kernel, kernel.threads), options.get("min_blocks")
+        if (
+            not blocks
+            and kernel.threads == 128
+            and needed > 128
+            and 2 * self.plan.bytes + 4096 < self.compilation.target.shared_bytes
+        ):
+            blocks = 2
+        warps = allocations.round_up((kernel.threads // 32 + 1) * (blocks or 1), 4)
+        if (
+            not self.compilation.has("setmaxnreg")
+            or kernel.threads % 128
+            or options.get("keep_registers")
+            or needed + 40 <= _REGISTER_FILE // (32 * warps)
+        ):
+            return 32, None, options.get("min_blocks")
+        total = kernel.threads + 128
+        start = _REGISTER_FILE // (total * (blocks or 1)) // 8 * 8
+        producer = options.get("producer_registers") or (
+            40 if kernel.threads == 256 and (blocks or 1) == 1 and needed < 200 else 24
+        )
+        consumer = min(
+            options.get("consumer_registers") or 240, (start * total - producer * 128) // kernel.threads // 8 * 8
+        )
+        return (
+            (128, (consumer, producer), blocks)
+            if producer <= start < consumer
+            else (32, None, options.get("min_blocks"))
+        )
