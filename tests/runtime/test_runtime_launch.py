@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
+from tilelang_core import ir
 from tilelang_core.errors import TileError
 from tilelang_core.runtime import cache
 
@@ -210,6 +212,24 @@ def test_a_program_launches_in_a_process_without_tvm(driver):
     )
     assert done.returncode == 0, done.stderr.decode()
     assert b"cannot take these arguments, since k keeps rows" in done.stdout
+
+
+def test_a_stored_program_of_format_1_still_runs(driver):
+    """The sample is `kernels.matmul()` for sm_90a, with its result as an output."""
+    data = zlib.decompress(Path(__file__).with_name("program_format_1.zlib").read_bytes())
+    a, b = halves(200, 320), halves(320, 128)
+    assert tilelang.Executable(tilelang.Program.from_bytes(data))(a, b).shape == (200, 128)
+    assert {a.data_ptr(), b.data_ptr()} <= {each["address"] for each in driver.maps}
+    assert len(driver.launches) == 1 and 320 in driver.launches[0].integers
+
+
+def test_the_launch_supplies_the_number_of_multiprocessors(driver):
+    count, (*blocks, thread) = ir.var(ir.MULTIPROCESSORS), map(ir.var, ("x", "y", "z", "thread"))
+    result = ir.buffer("A", [1], "int32", "global")
+    body = ir.if_then(ir.eq(blocks[0], 0), ir.store(result, [0], count))
+    func = ir.function([result], ir.Kernel(tuple(blocks), (ir.mul(count, 2), 1, 1), thread, 1, body).stmt())
+    build(func, 0)()
+    assert (driver.launches[0].grid, driver.launches[0].integers[-1]) == ((264, 1, 1), 132)
 
 
 def test_a_damaged_program_is_refused():
