@@ -226,8 +226,9 @@ def test_a_stored_program_of_format_1_still_runs(driver):
 def test_the_launch_supplies_the_number_of_multiprocessors(driver):
     count, (*blocks, thread) = ir.var(ir.MULTIPROCESSORS), map(ir.var, ("x", "y", "z", "thread"))
     result = ir.buffer("A", [1], "int32", "global")
-    body = ir.if_then(ir.eq(blocks[0], 0), ir.store(result, [0], count))
-    func = ir.function([result], ir.Kernel(tuple(blocks), (ir.mul(count, 2), 1, 1), thread, 1, body).stmt())
+    with ir.at(ir.span(__file__, 1)):
+        body = ir.if_then(ir.eq(blocks[0], 0), ir.store(result, [0], count))
+        func = ir.function([result], ir.Kernel(tuple(blocks), (ir.mul(count, 2), 1, 1), thread, 1, body).stmt())
     build(func, 0)()
     assert (driver.launches[0].grid, driver.launches[0].integers[-1]) == ((264, 1, 1), 132)
 
