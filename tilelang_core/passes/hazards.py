@@ -13,6 +13,7 @@ from ..ir import ops
 from ..layout.algebra import Layout
 from . import allocations
 from .driver import Compilation
+from .lowering.matrix_moves import may_move_matrices
 from .plan_shared import late_accesses, synchronizes_by_hand
 
 
@@ -35,6 +36,7 @@ class Hazards:
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
         self.kernel, self.storage = kernel, ir.Storage(kernel.body)
         self.late = late_accesses(kernel.body)
+        self.moves_matrices = compilation.has("ldmatrix")
         self.by_hand = synchronizes_by_hand(kernel, compilation)
         self.spans: dict[ir.Buffer, range] = {}
         self.managed: set[ir.Buffer] = set()
@@ -72,6 +74,8 @@ class Hazards:
         """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
         names = loop.indices if loop else (self.kernel.thread,)
         if loop and Layout.parse(loop.options["layout"]).replicas:
+            return touch
+        if loop and self.moves_matrices and ir.scope_of(touch.buffer) == "shared" and may_move_matrices(loop):
             return touch
         moving = [name for name in names if facts.index(name).terms]
         key, shifts, seen = [], set(), set()

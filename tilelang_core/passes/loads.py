@@ -198,7 +198,13 @@ def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]
             else ir.region(ring, [stage, *ir.starts(node)], [1, *ir.extents(node)])
         )
 
-    return ir.replace(root, (ir.Load, ir.Store, ir.Region), access)
+    def axis(call: ir.Call) -> ir.Expr:
+        op, options = ir.op_of(call), ir.attrs(call)
+        if op in (ops.REDUCE, ops.SCAN) and call.args[0].source in stages:
+            return op(*call.args, **{**options, "dim": options["dim"] + 1})
+        return call
+
+    return ir.replace(ir.replace(root, ir.Call, axis), (ir.Load, ir.Store, ir.Region), access)
 
 
 def describe(site: Site, stages: int, full: ir.Buffer | None, empty: ir.Buffer | None) -> dict[str, object]:

@@ -12,10 +12,18 @@ from ...layout.algebra import REGISTER, Layout
 from .context import Lowering, unrolled
 
 
+def may_move_matrices(loop: ir.ParallelLoop) -> bool:
+    """Whether a loop is one store between fragments and shared memory, so that lanes may access it for each other."""
+    if type(loop.body) is not ir.Store:
+        return False
+    scopes = {access.scope for access in ir.accesses(loop.body)}
+    return {"fragment", "shared"} <= scopes
+
+
 def matrix_move(loop: ir.ParallelLoop, layout: Layout, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """The lowered loop, or None if it is not such a copy."""
     store = loop.body
-    if type(store) is not ir.Store or facts.group[0] % 32 or facts.group[1] % 32:
+    if not may_move_matrices(loop) or facts.group[0] % 32 or facts.group[1] % 32:
         return None
     if any(layout.covered(dim) != size for dim, size in enumerate(layout.shape)):
         return None
