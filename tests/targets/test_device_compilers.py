@@ -101,6 +101,8 @@ def test_an_array_in_memory_is_counted(name):
 
 PRELUDE = """
 #include <stdint.h>
+#include <cuda_runtime.h>
+#include <cuda_fp8.h>
 template <class T> __device__ void halve(T* x) { x[0] = T(float(x[0]) * 0.5f); }
 TL_DEVICE uint packed(const half_t* x) { return __pack_half2(x[0], __hadd(x[1], half(1.0f))); }
 """
@@ -108,7 +110,8 @@ TL_DEVICE uint packed(const half_t* x) { return __pack_half2(x[0], __hadd(x[1], 
 
 def test_the_users_c_takes_our_types():
     x, y, out = tensor("X", "float16"), tensor("Y", "bfloat16"), tensor("Out", "uint32")
-    body = [ops.CALL_EXTERN.stmt(ops.ADDRESS_OF(run(each, TX), dtype="handle"), function="halve") for each in (x, y)]
+    pointers = [ops.ADDRESS_OF(run(each, TX), dtype="handle") for each in (x, y)]
+    body = [ir.evaluate(ops.CALL_EXTERN(pointer, dtype="float16", function="halve")) for pointer in pointers]
     body.append(
         ir.store(out, [TX], ops.CALL_EXTERN(ops.ADDRESS_OF(run(x), dtype="handle"), dtype="uint32", function="packed"))
     )

@@ -6,13 +6,14 @@ import functools
 import re
 from collections.abc import Iterable, Mapping
 
-_NOT_CODE = re.compile(r'"(?:\\.|[^"\\])*"|//.*|# .*')
+#: Strings and comments. The group holds one of Python's formatted strings, in which helpers may be called.
+_NOT_CODE = re.compile(r'(\bf"[^"]*")|"(?:\\.|[^"\\\n])*"|//.*|# .*')
 
 
 @functools.lru_cache(maxsize=1024)
 def words(text: str) -> tuple[str, ...]:
     """The identifiers in a piece of code."""
-    return tuple(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", _NOT_CODE.sub("", text))))
+    return tuple(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", _NOT_CODE.sub(r"\1", text))))
 
 
 def select(helpers: Mapping[str, str], wanted: Iterable[str]) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Emitter(Operations):
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation)
         self.preludes = list(dict.fromkeys(filter(None, (kernel.options.get("prelude") for kernel in self.kernels))))
+        self.externs = [ir.attrs(call)["function"] for call in ir.calls(compilation.func.body, ops.CALL_EXTERN)]
+        self.uses_foreign_code = bool(self.preludes or self.externs)
         for path in (Path(__file__).with_name("common.h"), *self.helper_files()):
             self.helpers.update(read_helpers(path))
 
@@ -55,17 +57,15 @@ class Emitter(Operations):
     # Programs
 
     def source(self) -> Source:
-        func = self.compilation.func
         macros = re.findall(r"#\s*define\s+(\w+)", "\n".join(self.preludes))
-        externs = [ir.attrs(call)["function"] for call in ir.calls(func.body, ops.CALL_EXTERN)]
-        reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *externs)
+        reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *self.externs)
         self.names = Names(reserved)
         entries = [self._kernel(kernel) for kernel in self.kernels]
         return self.finish(self._header(), entries)
 
     def _header(self) -> list[Line]:
         body = "\n".join(text for text, _ in self.lines)
-        support, offered = self.prelude_support() if self.preludes else ("", ())
+        support, offered = self.prelude_support() if self.uses_foreign_code else ("", ())
         mentioned = set(library.words("\n".join([body, *self.preludes])))
         visible = [name for name in dict.fromkeys([*NARROW_FLOATS.values(), *offered]) if name in mentioned]
         helpers = library.select(self.helpers, [*visible, *re.findall(r"\btl::(\w+)", body)])
@@ -159,8 +159,9 @@ class Emitter(Operations):
             self.line(f"{kind.__name__.lower()};")
         elif kind is not ir.Evaluate:
             raise ir.error(f"A statement of kind {kind.__name__} cannot be written for {self.target}.")
-        elif op is ops.ATOMIC:
-            self.line(f"{self.op_atomic(stmt.value, returns=False)};")
+        elif op in (ops.ATOMIC, ops.CALL_EXTERN):
+            write = self.op_atomic if op is ops.ATOMIC else self.op_call_extern
+            self.line(f"{write(stmt.value, returns=False)};")
         elif op is None or op.kind is not ir.Kind.DECLARATION:
             self.line(f"{self.expr(stmt.value)};")
 

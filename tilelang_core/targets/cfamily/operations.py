@@ -102,9 +102,10 @@ class Operations(Expressions):
     def op_address_of(self, node: ir.Call) -> Code:
         return self.address(node.args[0])
 
-    def op_call_extern(self, node: ir.Call) -> Code:
+    def op_call_extern(self, node: ir.Call, returns: bool = True) -> Code:
+        """Kernels often name a dtype for a function that returns nothing, so only a result that is used is cast."""
         result, dtype = call(ir.attrs(node)["function"], *map(self.expr, node.args)), ir.dtype_of(node)
-        return result if dtype in ("void", "handle") else call(TYPES[dtype], result)
+        return call(TYPES[dtype], result) if returns and dtype not in ("void", "handle") else result
 
     def op_move(self, node: ir.Call) -> Code:
         return call(f"tl::copy{size(node.args[0])}", *self.arguments(node))

@@ -52,10 +52,13 @@ class CudaEmitter(Instructions, Emitter):
 
     def helper_files(self) -> list[Path]:
         files = [_HERE / f"sm{number}.cuh" for number in (80, 89, 90) if number <= self.generation]
-        return files + [_HERE / "prelude.cuh"] * bool(self.preludes)
+        return files + [_HERE / "prelude.cuh"] * self.uses_foreign_code
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
-        return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>", list(read_helpers(_HERE / "prelude.cuh"))
+        text = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
+        if any("__builtin_memcpy" in prelude for prelude in self.preludes):
+            text += "\n#define __builtin_memcpy memcpy"  # nvcc has it, and NVRTC does not.
+        return text, list(read_helpers(_HERE / "prelude.cuh"))
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         bounds = f"__launch_bounds__({kernel.threads}, {kernel.options.get('min_blocks') or 1})"

@@ -23,7 +23,18 @@ _FILE = "kernel.cu"
 #: A hit in NVRTC's own cache would lack the report of ptxas, and we keep a cache anyway.
 _OPTIONS = ("--std=c++17", "--minimal", "--no-cache", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
 #: Host headers that the user's C may name. The source already defines what device code takes from them.
-_EMPTY_HEADERS = ("stdint.h", "cstdint", "stddef.h", "cstddef", "stdio.h", "cstdio", "math.h", "cmath", "assert.h")
+_EMPTY_HEADERS: tuple[str, ...] = (
+    "stdint.h",
+    "cstdint",
+    "stddef.h",
+    "cstddef",
+    "stdio.h",
+    "cstdio",
+    "math.h",
+    "cmath",
+    "assert.h",
+)
+_EMPTY_HEADERS += ("cassert", "string.h", "cstring", "cuda.h", "cuda_runtime.h")
 #: Options of nvcc that NVRTC lacks and does not need.
 _IGNORED = re.compile(r"-O\d|--?expt-(relaxed-constexpr|extended-lambda)|--?extended-lambda|-w|-v|--verbose")
 
