@@ -54,6 +54,11 @@ class Emitter(Operations):
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         raise NotImplementedError
 
+    def coordinates(self) -> dict[ir.Var, str]:
+        """The variables that say where a thread is, and their values."""
+        variables = (*self.kernel.blocks, self.kernel.thread)
+        return dict(zip(variables, (*self.block_indices, self.thread_index), strict=True))
+
     # Programs
 
     def source(self) -> Source:
@@ -93,8 +98,7 @@ class Emitter(Operations):
                 heading = f"{name}(" + f",\n{' ' * (len(name) + 1)}".join(parameters) + ")"
             with self.braces(heading), ExitStack() as inner:
                 inner.enter_context(self.if_used(self.arena, lambda symbol: self.arena_declaration % symbol.name))
-                places = zip((*kernel.blocks, kernel.thread), (*self.block_indices, self.thread_index), strict=True)
-                for variable, value in places:
+                for variable, value in self.coordinates().items():
                     inner.enter_context(self.if_used(variable, _constant(variable, value)))
                 self.block([self.signature.declarations, kernel.body])
         return self.signature.entry(name)

@@ -69,6 +69,11 @@ class CudaEmitter(Instructions, Emitter):
             raise ir.error(f"Clusters of blocks are not available on {self.target}.", "Compile for sm_90a.")
         return f"{bounds} {call('__cluster_dims__', *cluster)}"
 
+    def coordinates(self) -> dict[ir.Var, str]:
+        self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
+        self.ranges.set(self.warp_start, self.ranges.of(self.kernel.thread))
+        return {**super().coordinates(), self.warp_start: "__shfl_sync(0xffffffffu, threadIdx.x, 0)"}
+
     def math_function(self, name: str, dtype: str) -> str:
         return name if dtype == "float64" else f"{name}f"
 

@@ -17,6 +17,9 @@ def _shared(name: str) -> str:
 
 
 class Instructions(Operations):
+    #: The first thread of the warp. ptxas keeps what is computed from it in uniform registers, as `wgmma` needs.
+    warp_start: ir.Var
+
     def registers(self, name: str, dtype: str, count: int, mode: str = "") -> list[str]:
         """The asm operands for an array. Narrow elements are packed into words."""
         if dtype in ("float32", "float64"):
@@ -132,6 +135,7 @@ class Instructions(Operations):
         start, options = node.args[0], ir.attrs(node)
         buffer, index = start.source, ir.starts(start)[0] if type(start) is ir.Region else start.indices[0]
         offset = _divided(index, 128 // dtypes.bits(ir.dtype_of(buffer)))
+        offset = ir.substitute(offset, {self.kernel.thread: self.warp_start})  # A warp's lanes must agree anyway.
         sizes = ", ".join(str(int(options.get(key, 0))) for key in ("swizzle", "leading", "stride"))
         return call(f"tl::descriptor<{sizes}>", self.name(buffer), self.index(offset))
 
