@@ -18,17 +18,17 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if loop := ir.ParallelLoop.of(stmt):
-            loop = dataclasses.replace(loop, body=_inline_indices(loop.body, set(loop.indices)))
+            loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
             return _with_constant_extents(_serialize_sums(loop, compilation), here)
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.VECTORIZED:
-            body = ir.rewrite_knowing(_inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
+            body = ir.rewrite_knowing(inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
             return ir.map_blocks(stmt, lambda _: body)
         return None
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def _inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
+def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
     """Replace the names of integers and conditions that are plain arithmetic on the loop's indices."""
     values: dict[ir.Var, ir.Expr] = {}
     for stmt in ir.walk(body):

@@ -8,6 +8,7 @@ from typing import Any
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
+from .normalize_loops import inline_indices
 
 
 @kernel_pass
@@ -19,7 +20,7 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         loop = ir.ParallelLoop.of(stmt)
         if loop is None:
             return None
-        masked = _mask(loop.body)
+        masked = _mask(inline_indices(loop.body, set(loop.indices)))
         if (
             masked is None
             or masked[0].buffer not in accumulators

@@ -1,0 +1,1 @@
+"""Speed against the vendor libraries and upstream TileLang. Run `python -m benchmarks`."""
