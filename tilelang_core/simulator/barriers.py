@@ -80,7 +80,7 @@ class BlockBarriers:
         barrier.vector = combine(barrier.vector, block.cluster.clocks.release(lanes.agents))
         if wait:
             barrier.waiting.append(strand)
-            strand.block(Wait(site, lambda: self._describe(number, barrier)))
+            strand.block(Wait(site, lambda: self._describe(number, barrier), rank=lambda: (1, 0)))
         self.review()
 
     def room(self, number: int, count: int) -> int:
@@ -112,7 +112,7 @@ class BlockBarriers:
         def describe() -> str:
             return f"for {count} registers each, while the block has only {self._spare} to spare in all"
 
-        strand.block(Wait(site, describe))
+        strand.block(Wait(site, describe, rank=lambda: (0, 0)))
         self._requests.append((strand, count))
         self._requests.sort(key=lambda request: request[1])
         for waiter, wanted in self._requests[:]:
@@ -220,7 +220,15 @@ class MBarrier:
             self._pass(strand.lanes.agents)
         else:
             self._waiting.append(strand)
-            strand.block(Wait(site, self._describe))
+            agents = strand.lanes.agents
+            strand.block(Wait(site, lambda: self._describe(agents), rank=lambda: self._rank(agents)))
+
+    def _missed_a_phase(self, agents: Any) -> bool:
+        """Whether these threads have not seen the last phase finish, as when they wait on the wrong parity."""
+        return any(self.clocks.known[agents, column].max() < time for column, time in self._witnesses[1].values())
+
+    def _rank(self, agents: Any) -> tuple[int, int]:
+        return 0 if self._missed_a_phase(agents) else 1 if self._witnesses[0] else 2, self.phase
 
     def _gather(self, columns: Any, time: int, vector: Any, witness: str) -> None:
         if vector is None:
@@ -249,7 +257,7 @@ class MBarrier:
         if self._released is not None and len(agents):
             self.clocks.acquire(agents, self._released)
 
-    def _describe(self) -> str:
+    def _describe(self, agents: Any) -> str:
         missing = []
         if self._pending:
             missing.append(f"{self._pending} of {self.count} arrivals {'is' if self._pending == 1 else 'are'} missing")
@@ -260,6 +268,8 @@ class MBarrier:
         if self._arrivals:
             arrived = np.concatenate([agents for agents, _ in self._arrivals]) % self.block.threads
             missing.append(f"{name_threads(arrived)} arrived at line {self._arrivals[-1][1].lineno}")
+        if self._missed_a_phase(agents):
+            missing.append(f"phase {self.phase - 1} finished unseen, so the parity may be wrong")
         return f"on {self.name} for phase {self.phase} (parity {self.phase & 1}): {'; '.join(missing)}"
 
 

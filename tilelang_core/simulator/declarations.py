@@ -64,10 +64,10 @@ def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action | None:
 
 def _on_chip(compiler: Compiler, buffer: ir.Buffer) -> Callable[[Lanes], Array]:
     name, dtype, scope, shape = buffer.name, ir.dtype_of(buffer), ir.scope_of(buffer), ir.static_shape(buffer)
-    cell_bytes, survey, tag = compiler.program.cell_bytes(buffer), compiler.kernel, -1 - compiler.slot(buffer)
+    cell_bits, survey, tag = compiler.program.cell_bits(buffer), compiler.kernel, -1 - compiler.slot(buffer)
     if scope == "fragment":
         size = ir.bytes_of(buffer)
-        return lambda lanes: Array(name, dtype, shape, Storage.undefined(scope, size, cell_bytes))
+        return lambda lanes: Array(name, dtype, shape, Storage.undefined(scope, size, cell_bits))
     if scope == "shared":
         assert survey is not None
         offset = survey.offsets[buffer]
@@ -75,7 +75,7 @@ def _on_chip(compiler: Compiler, buffer: ir.Buffer) -> Callable[[Lanes], Array]:
     watched = survey is not None and buffer in survey.wgmma_registers and compiler.run.check_races
 
     def private(lanes: Lanes) -> Array:
-        array = PrivateArray.allocate(name, dtype, shape, lanes.block.threads, cell_bytes)
+        array = PrivateArray.allocate(name, dtype, shape, lanes.block.threads, cell_bits)
         if watched:
             array.storage.registers = Registers(array.storage.cells)
         return array
@@ -101,11 +101,11 @@ def _barriers(compiler: Compiler, buffer: ir.Buffer, options: dict[str, Any]) ->
 
 def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:
     name, dtype, slot = buffer.name, ir.dtype_of(buffer), compiler.slot(buffer)
-    shape, cell_bytes = sizes(compiler, ir.shape_of(buffer)), compiler.program.cell_bytes(buffer)
+    shape, cell_bits = sizes(compiler, ir.shape_of(buffer)), compiler.program.cell_bits(buffer)
 
     def declare(lanes: Lanes) -> None:
         size = -(-math.prod(shape(lanes)) * dtypes.bits(dtype) // 8)
-        lanes.values[slot] = Array(name, dtype, shape(lanes), Storage.undefined("global", size, cell_bytes))
+        lanes.values[slot] = Array(name, dtype, shape(lanes), Storage.undefined("global", size, cell_bits))
 
     return declare
 

@@ -266,8 +266,7 @@ class Launch:
 
     def _deadlock(self, clusters: list[Cluster]) -> Deadlock:
         waits = [(each.wait, each.lanes) for cluster in clusters for each in cluster.strands if each.wait is not None]
-        # Threads at a plain barrier usually wait for those that are stuck elsewhere, so those come first.
-        waits.sort(key=lambda pair: (not pair[0].site.buffer and pair[0].polled is None, pair[1].block.first))
+        waits.sort(key=lambda pair: (pair[0].polled is None, pair[0].rank()))
         site = waits[0][0].site
         lines = [
             f"{lanes.block.name_threads(lanes.threads)} wait{'s' * (lanes.count == 1)} at {wait.site.seen_from(site)} "

@@ -97,8 +97,8 @@ class Cluster:
 
     def release_memory(self) -> None:
         """Blocks and their cluster refer to each other, and must not have to wait for the garbage collector."""
-        for block in self.blocks:
-            block.__dict__.clear()
+        for part in (*self.blocks, self.clocks, self.barrier):
+            part.__dict__.clear()
         number, self.__dict__ = self.number, {}
         self.number, self.strands = number, []
 
@@ -126,7 +126,7 @@ class Block:
         self.threads = launch.threads
         self.first = rank * self.threads
         self.alive = np.ones(self.threads, bool)
-        self.arena = Storage.undefined("shared", launch.survey.arena_bytes, launch.survey.cell_bytes)
+        self.arena = Storage.undefined("shared", launch.survey.arena_bytes, launch.survey.cell_bits)
         if self.run.check_races:
             self.arena.history = History(self.arena.cells, is_global=False)
         #: The block's buffers, by slot.

@@ -202,7 +202,7 @@ class _SharedMatrix:
         if not found:
             raise self._site.error(OutOfBounds, f"the WGMMA's descriptor points at byte {address}, which is no matrix")
         arena = lanes.block.arena
-        return max(found, key=lambda pair: arena.state[address // arena.cell_bytes] == pair[0].tag)
+        return max(found, key=lambda pair: arena.state[8 * address // arena.cell_bits] == pair[0].tag)
 
 
 class _WarpGroupProduct:

@@ -24,11 +24,11 @@ from .sites import Site, element
 class Storage:
     """One memory: a tensor's, a block's shared arena, a fragment, or one local buffer of every thread."""
 
-    def __init__(self, scope: str, data: Any, cell_bytes: int, defined: bool = False, address: int = 0) -> None:
+    def __init__(self, scope: str, data: Any, cell_bits: int, defined: bool = False, address: int = 0) -> None:
         self.scope = scope
         self.data = data
-        self.cell_bytes = cell_bytes
-        self.cells = len(data) // cell_bytes
+        self.cell_bits = cell_bits
+        self.cells = 8 * len(data) // cell_bits
         self.address = address
         self.state: Any = None if defined else tables.zeros(self.cells, np.int64)
         self.history: History | None = None
@@ -38,9 +38,9 @@ class Storage:
         self.registers: Any = None
 
     @staticmethod
-    def undefined(scope: str, size: int, cell_bytes: int) -> Storage:
+    def undefined(scope: str, size: int, cell_bits: int) -> Storage:
         """All bits set, which is a NaN in most float types."""
-        return Storage(scope, np.full(-(-size // 16) * 16, 0xFF, np.uint8), cell_bytes)
+        return Storage(scope, np.full(-(-size // 16) * 16, 0xFF, np.uint8), cell_bits)
 
 
 class Nibbles:
@@ -93,10 +93,10 @@ class Array:
             if self.bits < 8
             else data[: len(data) // width * width].view(self.numpy_type)
         )
-        self._first = offset // storage.cell_bytes
-        self._ratio = max(width // storage.cell_bytes, 1)
+        self._first = 8 * offset // storage.cell_bits
+        self._ratio = self.bits // storage.cell_bits
         self._parts = np.arange(self._ratio) + self._first
-        self._span = self._first, self._first + -(-self.size * self.bits // 8) // storage.cell_bytes
+        self._span = self._first, self._first + self.size * self._ratio
 
     def view(self, name: str, dtype: str, shape: Sequence[int]) -> Array:
         return Array(name, dtype, shape, self.storage, self.offset, tag=self.tag)
@@ -118,7 +118,7 @@ class Array:
         """The cells of each element, along a further axis if there are several."""
         if self._ratio > 1:
             return (index * self._ratio)[..., None] + self._parts
-        return (index >> 1 if self.bits < 8 else index) + self._first
+        return index + self._first
 
     def read(self, lanes: Lanes, site: Site, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
         """The values, and their taint or None."""
@@ -190,8 +190,6 @@ class Array:
     def _note_write(self, lanes: Lanes, site: Site, index: Any, cells: Any, values: Any, actor: Actor | None) -> None:
         history = self.storage.history
         assert history is not None
-        if self.bits < 8 and lanes.iterations:
-            return  # Which iterations share a byte and a thread is not decided yet.
         unsigned = np.dtype(f"u{self.numpy_type.itemsize}")
 
         def bits() -> Any:
@@ -243,12 +241,12 @@ class PrivateArray(Array):
         self._pitch = len(storage.data) // threads * 8 // self.bits
         self._states = storage.state.reshape(threads, -1)
         #: The elements by thread, if one is a cell, so that an index that all lanes share is a slice.
-        self._table = self.elements.reshape(threads, -1) if self.bits == 8 * storage.cell_bytes else None
+        self._table = self.elements.reshape(threads, -1) if self.bits == storage.cell_bits >= 8 else None
 
     @staticmethod
-    def allocate(name: str, dtype: str, shape: Sequence[int], threads: int, cell_bytes: int) -> PrivateArray:
+    def allocate(name: str, dtype: str, shape: Sequence[int], threads: int, cell_bits: int) -> PrivateArray:
         row = -(-max(math.prod(shape), 1) * dtypes.bits(dtype) // 128) * 16
-        return PrivateArray(name, dtype, shape, Storage.undefined("local", row * threads, cell_bytes), threads)
+        return PrivateArray(name, dtype, shape, Storage.undefined("local", row * threads, cell_bits), threads)
 
     def view(self, name: str, dtype: str, shape: Sequence[int]) -> Array:
         return PrivateArray(name, dtype, shape, self.storage, self._threads)

@@ -90,6 +90,9 @@ class Place(Operand):
         self._traffic = compiler.run.traffic if self.scope in ("global", "shared") and compiler.kernel else None
         #: The bytes to which the instruction needs the address aligned.
         self.alignment = 1
+        self._step = self.bits
+        flat = self.private and len(starts) == 1 and self.length
+        self._last_start = ir.static_shape(buffer)[0] - self.length if flat else None
 
     @property
     def bytes(self) -> int:
@@ -98,6 +101,7 @@ class Place(Operand):
     def aligned(self, alignment: int | None = None) -> Place:
         """Ask for this alignment, by default the run's own size."""
         self.alignment = alignment or self.bytes
+        self._step = 8 * self.alignment
         return self
 
     def uncounted(self) -> Place:
@@ -107,9 +111,13 @@ class Place(Operand):
 
     def locate(self, lanes: Lanes) -> tuple[Array, Any, Any]:
         """The array, the index into it, and which elements are inside it (None if all are)."""
-        array = self.array(lanes)
-        length = self.length if self._length is None else self._length(lanes)
-        indices = [start(lanes) for start in self.starts]
+        if self._last_start is not None:  # Most accesses are to the same registers in every lane.
+            array, indices, length = lanes.values[self.slot], [start := self.starts[0](lanes)], self.length
+            if not start.ndim and 0 <= (at := int(start)) <= self._last_start and at * self.bits % self._step == 0:
+                return array, slice(at, at + length) if self.is_run else np.intp(at), None
+        else:
+            array, indices = self.array(lanes), [start(lanes) for start in self.starts]
+            length = self.length if self._length is None else self._length(lanes)
         offset: Any = np.intp(0)
         fits, last = True, len(indices) - 1
         for axis, index in enumerate(indices):
@@ -159,8 +167,6 @@ class Place(Operand):
         return inside if self.is_run else inside[:, 0]
 
     def _check_addresses(self, lanes: Lanes, array: Array, offset: Any, inside: Any) -> None:
-        if self.private and not offset.ndim and int(offset) * self.bits % (8 * self.alignment) == 0:
-            return
         threads, addresses = lanes.threads, (lanes.spread(offset) * self.bits >> 3) + array.address
         if inside is not None:
             active = inside.reshape(lanes.count, -1).any(axis=1)

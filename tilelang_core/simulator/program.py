@@ -113,22 +113,22 @@ def _bind_tensors(
     compiler: Compiler, func: ir.PrimFunc, arguments: Mapping[str, Any], host: Lanes, undefined: set[str]
 ) -> dict[str, tuple[torch.Tensor, Array]]:
     program, memory = compiler.program, compiler.run.tensors
-    memory.pointed_cell_bytes = min(map(program.cell_bytes, program.pointed), default=8)
+    memory.pointed_cell_bits = min(map(program.cell_bits, program.pointed), default=64)
     buffers = {buffer: arguments.get(buffer.name) for buffer in func.params if ir.is_buffer(buffer)}
-    cell_bytes: dict[int, int] = defaultdict(lambda: 8)
+    cell_bits: dict[int, int] = defaultdict(lambda: 64)
     for buffer, tensor in buffers.items():
         if tensor is None:
             continue
         if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
             raise TileError(f"the simulator needs a CPU tensor for {buffer.name}", *compiler.location)
         address = tensor.untyped_storage().data_ptr()
-        cell_bytes[address] = min(cell_bytes[address], program.cell_bytes(buffer), tensor.element_size())
+        cell_bits[address] = min(cell_bits[address], program.cell_bits(buffer), 8 * tensor.element_size())
     bound = {}
     for buffer, tensor in buffers.items():
         if tensor is None:
             host.values[compiler.slot(buffer)] = declarations.Absent("None")
             continue
-        storage = memory.add(tensor, cell_bytes[tensor.untyped_storage().data_ptr()])
+        storage = memory.add(tensor, cell_bits[tensor.untyped_storage().data_ptr()])
         shape, strides = (declarations.sizes(compiler, nodes)(host) for nodes in (buffer.ty.shape, buffer.ty.strides))
         offset = tensor.storage_offset() * tensor.element_size()
         array = host.values[compiler.slot(buffer)] = Array(

@@ -45,6 +45,8 @@ class Wait:
     describe: Callable[[], str]
     #: For a loop that polls memory, the count of changes at which it last looked.
     polled: int | None = None
+    #: In a deadlock, the wait with the least rank is the likeliest cause. A plain barrier is usually only a victim.
+    rank: Callable[[], tuple[int, int]] = lambda: (3, 0)
 
 
 class Strand:

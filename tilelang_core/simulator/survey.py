@@ -41,7 +41,7 @@ class Survey:
         }
         self._narrowest: dict[ir.Buffer, int] = {}
         for view in self._bases:
-            self._narrowest[self.root(view)] = min(self.cell_bytes(self.root(view)), _width(view))
+            self._narrowest[self.root(view)] = min(self.cell_bits(self.root(view)), _width(view))
         loops = (stmt for stmt in ir.find(func.body, (ir.For, ir.While)) if ir.find(stmt, ir.AttrStmt))
         #: Whether a kernel is launched in a loop.
         self.repeats = any(ir.Kernel.of(inner) for loop in loops for inner in ir.find(loop, ir.AttrStmt))
@@ -54,7 +54,7 @@ class Survey:
             buffer = self._bases[buffer]
         return buffer
 
-    def cell_bytes(self, buffer: ir.Buffer) -> int:
+    def cell_bits(self, buffer: ir.Buffer) -> int:
         return self._narrowest.get(buffer) or _width(buffer)
 
     def touched(self, body: ir.Stmt, effect: str) -> set[ir.Buffer]:
@@ -94,7 +94,7 @@ class KernelSurvey:
         self.arena_bytes = 0
         self._place(kernel)
         shared = [buffer for buffer in self.offsets if ir.scope_of(buffer) == "shared"]
-        self.cell_bytes = min(map(program.cell_bytes, shared), default=8)
+        self.cell_bits = min(map(program.cell_bits, shared), default=64)
 
     def _place(self, kernel: ir.Kernel) -> None:
         """A buffer that has no offset yet gets bytes of its own; matrices first, since descriptors have 18 bits."""
@@ -123,4 +123,4 @@ def _in_arena(buffer: ir.Buffer) -> bool:
 
 
 def _width(buffer: ir.Buffer) -> int:
-    return max(dtypes.bits(ir.dtype_of(buffer)) // 8, 1)
+    return dtypes.bits(ir.dtype_of(buffer))

@@ -17,15 +17,15 @@ class Tensors:
     def __init__(self) -> None:
         self._storages: dict[int, Storage] = {}
         #: The widest cells that a storage found by address may have.
-        self.pointed_cell_bytes = 8
+        self.pointed_cell_bits = 64
 
-    def add(self, tensor: torch.Tensor, cell_bytes: int) -> Storage:
+    def add(self, tensor: torch.Tensor, cell_bits: int) -> Storage:
         """The storage of a tensor. Its first mention must give the narrowest cell that any buffer needs."""
         held = tensor.untyped_storage()
         address = held.data_ptr()
         if address not in self._storages:
             data = torch.empty(0, dtype=torch.uint8).set_(held).numpy()
-            storage = Storage("global", data, min(cell_bytes, self.pointed_cell_bytes), defined=True, address=address)
+            storage = Storage("global", data, min(cell_bits, self.pointed_cell_bits), defined=True, address=address)
             storage.written = tables.zeros(storage.cells, bool)
             self._storages[address] = storage
         return self._storages[address]
@@ -38,7 +38,7 @@ class Tensors:
                 return storage
         for each in gc.get_objects():
             if type(each) in (torch.Tensor, torch.nn.Parameter) and _holds(each, address):
-                return self.add(each, self.pointed_cell_bytes)
+                return self.add(each, self.pointed_cell_bits)
         return None
 
     def __iter__(self) -> Any:
@@ -54,6 +54,6 @@ def _holds(tensor: torch.Tensor, address: int) -> bool:
 
 def cells_of(tensor: torch.Tensor, storage: Storage, table: Any) -> torch.Tensor:
     """A table of the storage's cells in the shape of the tensor, with a last axis for the cells of an element."""
-    ratio = max(tensor.element_size() // storage.cell_bytes, 1)
+    ratio = 8 * tensor.element_size() // storage.cell_bits
     strides = [*(stride * ratio for stride in tensor.stride()), 1]
     return torch.from_numpy(table).as_strided([*tensor.shape, ratio], strides, tensor.storage_offset() * ratio)

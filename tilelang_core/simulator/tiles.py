@@ -15,7 +15,7 @@ from .compiler import Compiler, handles
 from .lanes import Action, Lanes, single, uniform, worst
 from .places import Operand, chosen
 from .races import Actor
-from .statements import Compiled, together
+from .statements import Compiled, as_code, together
 from .synchronization import BarrierOperand, commit
 
 
@@ -150,7 +150,10 @@ def _gemm(compiler: Compiler, call: ir.Call) -> Compiled:
         values = matrices.multiply(left, right, old, c.dtype, tf32)
         c.write(lanes, values, matrices.product_taint(left_taint, right_taint, old_taint, values.shape))
 
-    return _shared_out(compiler, [a, b, c], gemm)
+    compiled = _shared_out(compiler, [a, b, c], gemm)
+    if options.get("asynchronous"):  # Each such product is a commit group.
+        return [*as_code(compiled), *as_code(lambda lanes: commit(lanes, "wgmma"))]
+    return compiled
 
 
 @handles(ops.REDUCE)
