@@ -36,16 +36,18 @@ def user_line(error: BaseException) -> tuple[str | None, int | None]:
 
 
 def presented(error: BaseException) -> BaseException:
-    """The error, marked so that IPython prints it briefly. One that is our own bug keeps its whole traceback."""
-    entries = _entries(error)
-    is_bug = not isinstance(error, TileError | KeyboardInterrupt) and bool(entries) and _is_ours(entries[-1])
-    if is_bug or os.environ.get("TILELANG_DEBUG") == "1":
+    """The error, marked so that IPython prints it briefly."""
+    if os.environ.get("TILELANG_DEBUG") == "1":
         return error
+    entries = _entries(error)
     if isinstance(error, TileError):
         lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
     else:
         theirs = [(each.tb_frame, each.tb_lineno) for each in entries if not _is_ours(each)]
         frames = traceback.StackSummary.extract(theirs).format()
         lines = [text.rstrip() for text in (*frames, *traceback.format_exception_only(error))]
+        if entries and _is_ours(entries[-1]) and isinstance(error, Exception):
+            place = f"{entries[-1].tb_frame.f_globals['__name__']}, line {entries[-1].tb_lineno}"
+            lines.append(f"It was raised in {place}. TILELANG_DEBUG=1 shows the whole traceback.")
     error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
     return error

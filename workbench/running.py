@@ -27,6 +27,9 @@ _CPU = torch.device("cpu")
 _TRIAL_SECONDS = 10
 _SLOW_CPU_FLOPS = 1e9  # A trial on the CPU is allowed the time of its work at this rate too.
 _MOST_CPU_FLOPS, _MOST_CPU_BYTES = 2e10, 1 << 28  # More takes a laptop well over a second.
+#: No block of a large problem starts after two seconds. And a kernel that the compiler made persistent is given so many
+#: multiprocessors that a block has one tile, not dozens.
+_LARGE_SAMPLE = {"seconds": 2, "multiprocessors": 1 << 20}
 _TRIALS_KEPT = 1024
 #: How hard the simulator looks for the cause of a failed trial, so that the cell still answers in seconds.
 _BLOCKS_SEARCHED, _SEARCH_SECONDS, _STEPS_OF_A_HANG = 256, 3, 100_000
@@ -112,6 +115,8 @@ class Call:
         return copies
 
     def _simulate(self, bound: Mapping[str, Any], blocks: str | int = "auto", **limits: Any) -> Any:
+        if self._is_large():
+            limits = {**_LARGE_SAMPLE, **limits}
         progress = functools.partial(self._progress, "Simulating")
         simulation = self.kernel.simulate_bound(bound, blocks=blocks, progress=progress, **limits)
         self.kernel.last_simulation = None  # Its masks are as large as the outputs, and the kernel stays in a cache.

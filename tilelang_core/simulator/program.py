@@ -44,14 +44,17 @@ def run(
     progress: Callable[[int, int], None] | None = None,
     seconds: float | None = None,
     undefined: Iterable[str] = (),
+    multiprocessors: int | None = None,
 ) -> Simulation:
     """Run a program, as any pass left it, on CPU tensors in place. A finding is raised as a `SimulationError`.
 
     `arguments` gives each parameter and run-time size by name. `blocks` is None for all, "sample" for the first, the
     last and an edge, "auto" for all if that is cheap and else the sample, a number of blocks to spread over the grid,
     or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
-    total. The tensors named in `undefined` start uninitialised.
+    total. The tensors named in `undefined` start uninitialised. `multiprocessors` sets the blocks of a persistent kernel.
     """
+    if multiprocessors is not None:
+        arguments = {**arguments, ir.MULTIPROCESSORS: multiprocessors}
     start = time.perf_counter()
     program = Survey(func)
     deadline = None if seconds is None else start + seconds
