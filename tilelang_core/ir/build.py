@@ -15,6 +15,7 @@ from tvm import tirx
 from ..errors import TileError
 from . import dtypes
 from . import nodes as n
+from .memo import by_node
 from .nodes import Buffer, Expr, Span, Stmt, Var, as_int, dtype_of
 from .numeric import apply_binary
 
@@ -43,6 +44,11 @@ def error(message: str, fix: str | None = None, where: Span | None = None) -> Ti
     return TileError(message, *n.location(where if where is not None else current_span.get()), fix=fix)
 
 
+def _is_node(value: Any) -> bool:
+    """Much faster than `isinstance`, since TVM's classes are abstract base classes."""
+    return hasattr(value, "__chandle__")
+
+
 # Expressions
 
 
@@ -65,7 +71,7 @@ def const(value: Any, dtype: str = "int32") -> Expr:
 
 def expr(value: Value, dtype: str | None = None) -> Expr:
     """An expression as it is; a Python number as a constant, by default bool, int32 (int64 if need be) or float32."""
-    if isinstance(value, Expr):
+    if _is_node(value):
         return value
     if dtype is None:
         if isinstance(value, bool | np.bool_):
@@ -91,7 +97,7 @@ def cast(value: Value, dtype: str) -> Expr:
 
 def binary(kind: type, a: Value, b: Value) -> Expr:
     """`kind(a, b)`. Of two integer types the wider wins; other operands must already agree."""
-    a = expr(a, dtype_of(b) if isinstance(b, Expr) and dtype_of(b) != "int32" else None)
+    a = expr(a, dtype_of(b) if _is_node(b) and dtype_of(b) != "int32" else None)
     b = expr(b, dtype_of(a) if dtype_of(a) != "int32" else None)
     dtype, other = dtype_of(a), dtype_of(b)
     if dtype != other:
@@ -194,13 +200,14 @@ def whole(source: Buffer) -> n.Region:
 Body = Any
 
 
+@by_node
 def statements(body: Body) -> list[Stmt]:
     """The statements of a block as a flat list."""
     if body is None:
         return []
     if type(body) is n.SeqStmt:
         return list(body.seq)
-    if isinstance(body, Stmt):
+    if _is_node(body):
         return [] if type(body) is n.Evaluate and type(body.value) is n.IntImm else [body]
     return [stmt for part in body for stmt in statements(part)]
 

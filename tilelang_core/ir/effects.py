@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from . import build, ops, traverse
 from . import nodes as n
-from .registry import Kind, Op, op_of
+from .memo import by_node
+from .registry import Kind, Op, args, op_of
 from .structure import Kernel, ParallelLoop, ThreadGroup
 
 ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
@@ -33,19 +34,23 @@ class Access(NamedTuple):
         return op_of(self.call)
 
 
+@by_node
 def accesses(root: Any) -> list[Access]:
     """Every access in a node or list of nodes, in the order of evaluation."""
-    found = []
-    for node in traverse.find(root, (n.Load, n.Store, n.Call)):
-        if type(node) is n.Load:
-            found.append(Access(node.source, True, False, list(node.indices), None, None))
-        elif type(node) is n.Store:
-            found.append(Access(node.buffer, False, True, list(node.indices), None, None))
-        elif op := op_of(node):
-            for position, operand in enumerate(node.args):
-                if type(operand) is n.Region and (effect := op.effect(position)):
-                    box = n.starts(operand), n.extents(operand)
-                    found.append(Access(operand.source, "r" in effect, "w" in effect, *box, node))
+    return [access for node in traverse.find(root, (n.Load, n.Store, n.Call)) for access in _own_accesses(node)]
+
+
+@by_node
+def _own_accesses(node: Any) -> list[Access]:
+    if type(node) is n.Load:
+        return [Access(node.source, True, False, list(node.indices), None, None)]
+    if type(node) is n.Store:
+        return [Access(node.buffer, False, True, list(node.indices), None, None)]
+    found, op = [], op_of(node)
+    for position, operand in enumerate(args(node) if op else ()):
+        if op and type(operand) is n.Region and (effect := op.effect(position)):
+            box = n.starts(operand), n.extents(operand)
+            found.append(Access(operand.source, "r" in effect, "w" in effect, *box, node))
     return found
 
 

@@ -75,6 +75,7 @@ from tvm.tirx import (
 from tvm.tirx import BufferStore as Store
 
 from . import dtypes
+from .memo import by_node
 
 Buffer = Var
 COMPARISONS = (EQ, NE, LT, LE, GT, GE)
@@ -86,6 +87,7 @@ BINARY = {
 }  # fmt: skip
 
 
+@by_node
 def dtype_of(node: Expr) -> str:
     """The dtype of a value, or of the elements of a buffer or region. Addresses are "handle"."""
     ty = (node.source if type(node) is Region else node).ty
@@ -98,14 +100,17 @@ def is_buffer(node: Any) -> bool:
     return type(node) is Var and type(node.ty) is BufferType
 
 
+@by_node
 def scope_of(buffer: Buffer) -> str:
     return str(buffer.ty.storage_scope)
 
 
+@by_node
 def shape_of(buffer: Buffer) -> list[Expr]:
     return list(buffer.ty.shape)
 
 
+@by_node
 def static_shape(buffer: Buffer) -> tuple[int, ...]:
     """The shape of an on-chip buffer, which is always constant."""
     return tuple(size.value for size in buffer.ty.shape)
@@ -115,10 +120,12 @@ def bytes_of(buffer: Buffer) -> int:
     return (math.prod(static_shape(buffer)) * dtypes.bits(dtype_of(buffer)) + 7) // 8
 
 
+@by_node
 def starts(region: Region) -> list[Expr]:
     return [axis.min for axis in region.region]
 
 
+@by_node
 def extents(region: Region) -> list[Expr]:
     return [axis.extent for axis in region.region]
 
@@ -148,6 +155,7 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
+@by_node
 def attrs(node: Any) -> dict[str, Any]:
     """The constant options of a call (or of the statement that evaluates it), function, loop or allocation."""
     if type(node) is Evaluate:

@@ -10,6 +10,7 @@ import tvm
 
 from . import build
 from . import nodes as n
+from .memo import by_node
 
 
 class Kind(enum.Enum):
@@ -64,6 +65,7 @@ def op_of(node: Any) -> Op | None:
     return REGISTRY[node.op.name] if type(node) is n.Call else None
 
 
+@by_node
 def args(node: Any) -> list[Any]:
     """The operands of a call, or of the statement that evaluates one."""
     return list((node.value if type(node) is n.Evaluate else node).args)

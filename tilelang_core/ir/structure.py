@@ -7,6 +7,7 @@ from typing import Any
 
 from . import build
 from . import nodes as n
+from .memo import by_node
 from .nodes import Expr, Span, Stmt, Var
 
 #: A run-time size of this name is the number of multiprocessors of the device. The launch supplies it.
@@ -31,6 +32,7 @@ class Kernel:
     span: Span | None = None
 
     @staticmethod
+    @by_node
     def of(stmt: Stmt) -> Kernel | None:
         if type(stmt) is not n.AttrStmt or stmt.attr_key != "tl.kernel":
             return None

@@ -9,15 +9,20 @@ import tvm_ffi
 
 from . import build
 from . import nodes as n
+from .memo import by_node
 from .nodes import Expr, Stmt, Var
 from .registry import Op, op_of
 from .structure import Kernel
 
 
+@by_node
 def find(root: Any, kinds: type | tuple[type, ...]) -> list[Any]:
     """Every node of these classes in a node or a list of nodes, inner ones first."""
+    if type(root) is list:
+        return [node for each in root for node in find(each, kinds)]
     found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kinds, found.append), order="post")
+    if type(root) is not n.IntImm or kinds is not Var:
+        tvm_ffi.structural_walk(root, (kinds, found.append), order="post")
     return found
 
 
@@ -40,6 +45,7 @@ def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
     return replace(root, Var, lambda name: values.get(name, name)) if values else root
 
 
+@by_node
 def blocks_of(stmt: Stmt) -> list[Stmt]:
     """The statements directly inside a statement."""
     kind = type(stmt)
@@ -67,7 +73,7 @@ def map_blocks(stmt: Stmt, rule: Callable[[Stmt], build.Body]) -> Stmt:
         token = build.current_span.set(child.span)
         try:
             result = rule(child)
-            return result if isinstance(result, Stmt) else build.seq(result)
+            return build.seq(result) if result is None or type(result) in (list, tuple) else result
         finally:
             build.current_span.reset(token)
 
@@ -119,6 +125,7 @@ def map_exprs(stmt: Stmt, rule: Callable[[Any], Any]) -> Stmt:
     return stmt
 
 
+@by_node
 def own_exprs(stmt: Stmt) -> list[Expr]:
     """The expressions that `map_exprs` visits."""
     kind = type(stmt)

@@ -143,6 +143,8 @@ class Compilation:
             renamed[old] = ir.Var(self.fresh(old.name), ir.substitute(old.ty, renamed), old.span)
             if old.name in self.own_buffers:
                 self.own_buffers.add(renamed[old].name)
+            if old.name in self.layouts:
+                self.layouts[renamed[old].name] = dataclasses.replace(self.layouts[old.name], name=renamed[old].name)
         return ir.substitute(body, renamed)
 
     def remark(self, message: str, where: ir.Span | None = None) -> None:

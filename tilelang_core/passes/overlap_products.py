@@ -38,13 +38,15 @@ def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     storage = ir.Storage(kernel.body)
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-        parts = _split(stmt, storage) if loads.stages_of(stmt) > 1 else None
+        parts = _split(stmt, storage, compilation) if loads.stages_of(stmt) > 1 else None
         return None if parts is None else _rotated(stmt, *parts, kernel, here, compilation)
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
+def _split(
+    loop: ir.For, storage: ir.Storage, compilation: Compilation
+) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
     """Head, middle and tail, if the tail may change places with the next head."""
     stmts = ir.statements(loop.body)
     products = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
@@ -56,8 +58,6 @@ def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.St
     ):
         return None
     end, start = products[0] + 1, products[1]
-    while ir.op_of(stmts[start - 1]) is ops.MBARRIER_WAIT:
-        start -= 1
     while released_by(stmts[end]):
         end += 1
     head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
@@ -69,8 +69,29 @@ def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.St
     return (
         None
         if clash or own & storage.touched(tail) or last is None or ir.scope_of(last.a.buffer) != "fragment"
-        else (head, middle, tail)
+        else (head, _with_early_waits(middle, tail, storage, compilation), tail)
     )
+
+
+def _with_early_waits(
+    middle: list[ir.Stmt], tail: list[ir.Stmt], storage: ir.Storage, compilation: Compilation
+) -> list[ir.Stmt]:
+    """The middle, with its waits for the tail's stages just before the first statement that needs the last tail done.
+
+    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. An mbarrier wait ends a block.
+    """
+    used, written = storage.touched(tail), storage.written(tail)
+    clashes = (at for at, stmt in enumerate(middle) if storage.written(stmt) & used or storage.touched(stmt) & written)
+    first = next(clashes, len(middle))
+
+    def is_bookkeeping(stmt: ir.Stmt) -> bool:
+        buffers = storage.touched(stmt)
+        counts = bool(buffers) and all(
+            ir.scope_of(each) == "var" and each.name in compilation.own_buffers for each in buffers
+        )
+        return ir.op_of(stmt) is ops.MBARRIER_WAIT or (counts and type(stmt) in (ir.Bind, ir.Store))
+
+    return [*middle[:first], *sorted(middle[first:], key=lambda stmt: not is_bookkeeping(stmt))]
 
 
 def _rotated(

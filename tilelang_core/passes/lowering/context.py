@@ -22,6 +22,7 @@ class Lowering:
         self.warp_size = compilation.target.warp_size
         self.layouts = allocations.layouts(kernel.body, "fragment", "shared")
         self.tensor_maps: list[ir.Stmt] = []
+        self.preamble: list[ir.Stmt] = []
         self._physical: dict[ir.Buffer, ir.Buffer] = {}
         taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
         self._free_ids = [number for number in _BARRIER_IDS if number not in taken]
@@ -81,15 +82,43 @@ class Lowering:
             return facts.simplify(node) if facts.is_defined(node) else node
         if kind in ir.COMPARISONS and ir.as_int(known := facts.decide(node)) is not None and ir.is_pure(node):
             return known
+        if ir.op_of(node) is ops.CP_ASYNC and self.is_tile(node.args[0].source):
+            target, *others = (self.value(operand, facts) for operand in node.args)
+            return ops.CP_ASYNC(ir.region(target.source, ir.starts(target), [self._adjacent(node.args[0])]), *others)
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             condition, a, b = node.args
             arms = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
             return ir.if_then_else(self.value(condition, facts), *arms)
         return ir.map_operands(node, lambda operand: self.value(operand, facts))
 
+    def _adjacent(self, run: ir.Region) -> int:
+        """The length of a run along a shared tile's last axis, which its layout must keep in one piece."""
+        layout, length = self.layout(run.source), ir.extents(run)[-1].value
+        row = [0] * (len(layout.shape) - 1)
+        if any(layout.position(OFFSET, [*row, step]) != step for step in range(length)):
+            raise ir.error(
+                f"the layout of `{run.source.name}` separates the {length} elements that this copies at once",
+                "remove its annotated layout, or use T.async_copy",
+            )
+        return int(length)
+
     def nested(self, indices: Any, facts: ir.Facts) -> list[ir.Expr]:
         """Indices with the loads inside them lowered."""
         return [self.value(index, facts) if ir.find(index, ir.Load) else index for index in indices]
+
+    def warp_group(self, facts: ir.Facts) -> ir.Index:
+        """The warp group's number within the current group of threads.
+
+        It comes through a shuffle, from which the device compiler can tell that a warp's lanes agree on it. WGMMA's
+        descriptors then stay in uniform registers.
+        """
+        first, count = facts.group
+        if count == 128:
+            return ir.Index.of(0)
+        if not self.preamble:
+            number = ops.SHUFFLE(ir.floordiv(self.kernel.thread, 128), 0, 32, -1, dtype="int32", mode="idx")
+            self.preamble.append(ir.bind(ir.var("warp_group"), number))
+        return facts.declare(self.preamble[0].var, first // 128, (first + count) // 128 - 1) - first // 128
 
     def barrier(self, facts: ir.Facts) -> ir.Body:
         """A barrier for the current group of threads."""

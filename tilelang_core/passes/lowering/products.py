@@ -52,7 +52,7 @@ def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         facts.counter("j", columns),
         facts.counter("step", steps),
     )
-    row, column, group = row * (16 * down), column * width, facts.thread // 128
+    row, column, group = row * (16 * down), column * width, lowering.warp_group(facts)
     before: list[ir.Stmt] = []
 
     def descriptor(operand: Operand, own: ir.Index, offset: ir.Index) -> ir.Expr:
