@@ -172,4 +172,4 @@ def warm_up(target: Any = None) -> None:
         backend = backend_for(resolved)
         cache.compiler_digest(), backend.passes, backend.version()
         if resolved.kind == "cuda":
-            backend.build('extern "C" __global__ void warm_up() {}', resolved, ["--no-cache"])
+            backend.build('extern "C" __global__ void warm_up() {}', resolved)
