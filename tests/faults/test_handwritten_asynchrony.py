@@ -66,6 +66,25 @@ def test_double_buffering_with_async_copy(where):
     check_product(where, kernel)
 
 
+@on("cpu", "sm_80", "sm_90a")
+def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where):
+    @T.prim_func
+    def kernel(A: Left, B: Right, C: Result):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 160), "float16"), T.alloc_shared((160, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            for step in T.serial(10):
+                row, column = step * 16 + T.get_thread_binding() // 8, T.get_thread_binding() % 8 * 8
+                T.ptx_cp_async(T.access_ptr(b[row, column], "w", 8), T.access_ptr(B[row, column], "r", 8), 8)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    check_product(where, kernel)
+
+
 @on("cpu", "sm_90a")
 def test_two_products_in_flight(where):
     @T.prim_func

@@ -34,12 +34,18 @@ class Builder:
         self.pick = self.random.choice
         grid = self.pick([(1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2), (2, 3)])
         threads = self.pick([32, 64, 64, 96, 128, 128, 128, 128, 128, 256, 256])
+        #: Products that fill a multiprocessor, for which the compiler makes blocks persistent and pairs them up.
+        self.large = self.chance(0.06)
+        if self.large:
+            grid, threads = self.pick([(5,), (6,), (2, 3), (3, 2), (4, 2)]), 256
         configs = self.pick([()] * 5 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
         self.launch = Program(seed, grid, threads, self.random.randint(0, 5), configs)
         self.blocks, self.threads = math.prod(grid), threads
         self.oddness = self.pick([0, 0.2, 0.6])
         self.buffers = []
         self.scopes = [Scope(None, {"bx": self.blocks - 1})]
+        if len(grid) == 2:
+            self.scopes[0].names.update(x=grid[0] - 1, y=grid[1] - 1)
         self.unread = []  #: Tiles whose latest values reach no output yet.
         self.shared_bytes = 0
         self._serial = 0
@@ -168,15 +174,16 @@ class Builder:
         """A region of a new input, which moves with the block and the open loops."""
         names = self.scopes[0].names if outside else self.names
         axes = [{} for _ in shape]
+        ignored = self.pick([("x", "y"), ("bx", "x"), ("bx", "y")]) if "x" in names else ()
         for name, largest in names.items():
-            if self.chance(0.85):
+            if name not in ignored and self.chance(0.85):
                 self.pick(axes)[name] = largest
         starts, largest = zip(*(self._start(*axis) for axis in zip(shape, axes, strict=True)), strict=True)
         starts, extents, sizes = list(starts), list(shape), list(map(self._size, largest, shape))
         if self.chance(0.25):
             axis, name = self.pick([0, 0, len(shape) - 1, len(shape)]), self.pick(list(names))
             starts.insert(axis, name), extents.insert(axis, None), sizes.insert(axis, names[name] + 1)
-        if math.prod(sizes) > 1 << 18:
+        if math.prod(sizes) > 1 << 19:
             raise Illegal("too large")
         return self._tensor("In", starts, extents, sizes, dtype)
 
@@ -188,6 +195,8 @@ class Builder:
         if owners and self.chance(0.7):
             axis, name = self.random.randrange(len(shape)), owners.pop(0)
             shift = self.pick([1, 8]) if self.chance(self.oddness / 3) else 0
+            if name == "bx" and self.blocks > 1 and shape[axis] > 8 and self.chance(0.08):
+                shift = -8
             starts[axis] = plus(f"{name} * {shape[axis]}", shift)
             sizes[axis] = self._size(self.names[name] * shape[axis] + shift, shape[axis])
         leading = [self.names[name] + 1 for name in owners]

@@ -302,35 +302,56 @@ def _weigh(b, scores, acc):
             b.emit(Elementwise(tile.shape, (Assign(tile.element("ij"), lowered, "float32"),)))
 
 
+def _factor(b, shape, dtype):
+    """A shared operand: loaded, or as in dequantisation computed by the threads from what was."""
+    if b.chance(0.75):
+        return b.loaded(shape, dtype, "shared")
+    raw, operand = b.loaded(shape, "int8", b.pick(["shared", "shared", "fragment"])), b.tile(shape, dtype, "shared")
+    b.emit(
+        Elementwise(shape, (Assign(operand.whole().element("ij"), Operation("(-{})", (raw.element("ij"),)), dtype),))
+    )
+    return operand.whole()
+
+
 def matmul(b):
     """A GEMM or attention as people write them, which takes the fastest paths, with a stray statement or two."""
     dtype, policy = b.pick(["float16", "bfloat16"]), b.pick(["", "FullRow", "FullRow"])
     m, n, k = 128 if b.threads == 256 else 64, b.pick([16, 32, 32, 64]), b.pick([16, 32, 32, 64])
+    if b.large:
+        n, k = 192, b.pick([16, 32])
     acc = b.written(b.tile((m, n), "float32", "fragment").whole())
     b.emit(Fill(acc, b.pick(["0", "0", "0", "1"])))
     with _inside_loop(b, "Pipelined"):
-        if b.chance(0.4):
+        transposed, right = b.chance(0.5), None
+        if b.chance(0.5):
             scores, depth = b.tile((m, k), "float32", "fragment").whole(), b.pick([16, 32])
-            queries, keys = b.loaded((m, depth), dtype, "shared", outside=True), b.loaded((k, depth), dtype, "shared")
+            queries, keys = b.loaded((m, depth), dtype, "shared", outside=True), _factor(b, (k, depth), dtype)
             b.emit(Gemm(queries, keys, scores, False, True, policy, "True"))
             _weigh(b, scores, acc)
-            a = b.tile((m, k), dtype, b.pick(["fragment", "fragment", "shared"])).whole()
+            a = b.tile((m, k), dtype, b.pick(["fragment", "fragment", "fragment", "shared"])).whole()
             b.emit(Copy(scores, a))
+            right = keys if depth == n and not transposed else None
         else:
-            a = b.loaded((m, k), dtype, "shared")
-        transposed = b.chance(0.5)
-        b.emit(Gemm(a, b.loaded((n, k) if transposed else (k, n), dtype, "shared"), acc, False, transposed, policy, ""))
+            a = _factor(b, (m, k), dtype)
+        right = right or _factor(b, (n, k) if transposed else (k, n), dtype)
+        b.emit(Gemm(a, right, acc, False, transposed, policy, ""))
         _fill_body(b, b.pick([0, 0, 1]))
-    if b.chance(0.6):
+    if not b.large and b.chance(0.6):
         staged = b.tile((m, n), dtype, "shared").whole()
         b.emit(Copy(b.read(acc), staged))
         store(b, staged)
 
 
+def _repeated_matmul(b):
+    with b.inside(Loop("serial", index := b.fresh("k"), 0, "2"), {index: 1}):
+        matmul(b)
+        store(b, next(tile for tile in b.tiles if tile.scope == "fragment").whole())
+
+
 _WEIGHTS = {
     **{load: 3, store: 2, copy: 4, through_global: 0.5, fill: 1.5, view: 1.5, elementwise: 8, serial_sum: 1.5},
     **{reduce: 5, reducer: 1.5, scan: 2, gemm: 4, atomic: 2, scalar: 2, branch: 2.5, loop: 12},
-    **{matmul: 6, jump: 4},
+    **{matmul: 10, jump: 4},
 }
 
 
@@ -349,7 +370,10 @@ def generate(seed):
     """The kernel of this seed. It is legal, and it stores every result that it computes and does not use."""
     b = Builder(seed)
     while not any(buffer.name.startswith("Out") for buffer in b.buffers):
-        _fill_body(b, b.random.randint(1, 4))
+        if b.large:
+            b.attempt(b.pick([matmul, matmul, matmul, _repeated_matmul]))
+        else:
+            _fill_body(b, b.random.randint(1, 4))
         for tile in list(b.unread):
             b.attempt(store, tile.whole())
     return b.program()

@@ -102,6 +102,7 @@ class Program:
         for block in range(math.prod(self.grid)):
             tiles = {tile.name: np.full(tile.shape, np.nan) for tile in self._used if tile.scope != "global"}
             scalars = {"bx": block, "count": self.count, TABLE.name: _initial(self.seed, TABLE)}
+            scalars["y"], scalars["x"] = divmod(block, self.grid[0])
             run_all(self.body, State({**tensors, **tiles}, scalars, mass))
         return tensors
 

@@ -110,7 +110,7 @@ def _rotated(
     step = ir.var(f"{k.name}_before", ir.dtype_of(k))
     begin, take, give = (
         _turns(step, ir.sub(count, 1), kernel)
-        if facts.group[1] == 256 and not compilation.configs.get("tile.disable_turns")
+        if facts.group[1] == 256 and not _may_need_barrier(loop) and not compilation.configs.get("tile.disable_turns")
         else (None, None, None)
     )
     issue = next(position for position, stmt in enumerate(head) if is_automatic(stmt))
@@ -120,6 +120,12 @@ def _rotated(
     )
     body = [declarations, first, begin, ir.loop(step, ir.sub(count, 1), steady, rolled=True), late]
     return ir.if_then(facts.decide(ir.lt(0, count)), body)
+
+
+def _may_need_barrier(loop: ir.For) -> bool:
+    """Whether threads write a product's shared operand. A group that met a barrier during its turn would hang."""
+    operands = {access.buffer for access in ir.accesses(ir.calls(loop, ops.GEMM)) if access.scope == "shared"}
+    return any(access.writes and access.buffer in operands for access in ir.accesses(loop))
 
 
 def _turns(step: ir.Var, steps: ir.Expr, kernel: ir.Kernel) -> tuple[ir.Body, ir.Body, ir.Body]:

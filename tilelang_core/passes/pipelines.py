@@ -13,6 +13,7 @@ from .infer_layouts import infer_layouts
 from .insert_barriers import insert_barriers
 from .lay_out_shared import lay_out_shared
 from .lower_to_threads import lower_to_threads
+from .name_atomics import name_atomics
 from .normalize_loops import normalize_loops
 from .overlap_products import overlap_products
 from .pipeline_loops import pipeline_loops
@@ -32,6 +33,7 @@ from .widen_indices import widen_indices
 GPU: list[Pass] = [
     # What the device offers.
     bind_target,
+    name_atomics,
     widen_indices,
     place_fragments,
     choose_instructions,

@@ -70,6 +70,8 @@ def plan(stmt: ir.Stmt, layouts: dict[ir.Buffer, Layout], facts: ir.Facts, compi
         or facts.exact(ir.starts(tensor)[-1]).multiple % unit
     ):
         return "its rows do not start and end on multiples of 16 bytes"
+    if tensor is target and not explicit and not all(facts.nonnegative(facts.exact(at)) for at in ir.starts(tensor)):
+        return "it may start at a negative index, which only a load can"
     layout, shape = layouts[tile.source], ir.static_shape(tile.source)
     starts = [facts.exact(start) for start in ir.starts(tile)]
     for start, size, limit in zip(starts, sizes, shape, strict=True):
