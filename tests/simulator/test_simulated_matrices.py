@@ -261,7 +261,7 @@ def test_wgmma_without_swizzle_reads_core_matrices(mn_major):
         ("full wait", SimulationError, "As|Bs|acc|bars", None),
         ("empty wait", DataRace, "TMA load", None),
         ("expect", Deadlock, r"bars\[0\] for phase 0.*1 of 1 arrivals is missing; 24576 bytes landed", "full wait"),
-        ("release", Deadlock, r"bars\[1\] for phase 0.*4 of 4 arrivals are missing", "full wait"),
+        ("release", Deadlock, r"bars\[1\] for phase 0.*4 of 4 arrivals are missing", "empty wait"),
         ("wgmma fence", DataRace, "no wgmma fence", "wgmma"),
         ("wgmma commit", DataRace, "TMA load.*WGMMA read", "load"),
         ("wgmma wait", DataRace, "TMA load.*WGMMA read", "load"),
