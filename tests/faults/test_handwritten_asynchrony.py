@@ -67,7 +67,11 @@ def test_double_buffering_with_async_copy(where):
 
 
 @on("cpu", "sm_80", "sm_90a")
-def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where):
+@pytest.mark.parametrize("by_barrier", [False, True])
+def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where, by_barrier):
+    if by_barrier and where.target == "sm_80":
+        pytest.skip("mbarriers need Hopper")
+
     @T.prim_func
     def kernel(A: Left, B: Right, C: Result):
         with T.Kernel(1):
@@ -77,8 +81,13 @@ def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where):
             for step in T.serial(10):
                 row, column = step * 16 + T.get_thread_binding() // 8, T.get_thread_binding() % 8 * 8
                 T.ptx_cp_async(T.access_ptr(b[row, column], "w", 8), T.access_ptr(B[row, column], "r", 8), 8)
-            T.ptx_commit_group()
-            T.ptx_wait_group(0)
+            if by_barrier:
+                landed = T.alloc_barrier(128)
+                T.cp_async_barrier_noinc(landed)
+                T.mbarrier_wait_parity(landed, 0)
+            else:
+                T.ptx_commit_group()
+                T.ptx_wait_group(0)
             T.gemm(a, b, c, clear_accum=True)
             T.copy(c, C)
 

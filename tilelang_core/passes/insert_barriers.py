@@ -57,10 +57,11 @@ def _with_fences(body: ir.Stmt, hazards: Hazards, compilation: Compilation) -> i
         if any(span.start < other.stop and other.start < span.stop for other in loaded)
     }
     copied = proxied & {storage.of(access.buffer) for access in hazards.late[ops.CP_ASYNC_WAIT]}
+    signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)
-        if op is ops.CP_ASYNC_WAIT and copied:
+        if copied and (op is ops.CP_ASYNC_WAIT or (op is ops.MBARRIER_WAIT and ir.args(stmt)[0].source in signalled)):
             return [stmt, ops.FENCE.stmt(kind="proxy_async")]
         inner = [] if ir.is_collective(stmt) else list(ir.walk(stmt))
         if any(
