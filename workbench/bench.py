@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 from tilelang_core import JITKernel
 
 from . import reference, tensors
+from .errors import without_our_caller
 from .options import Pair
 from .outcome import Outcome
 from .running import Call, Progress, device_for
@@ -57,7 +58,7 @@ class Bench:
         except UsageError:
             raise
         except Exception as error:
-            outcome.error = error
+            outcome.error = without_our_caller(error)
         return outcome, call
 
     def _call(self, call: Call, values: dict[str, Any], may_sample: bool, on_copies: bool) -> None:

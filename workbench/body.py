@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Body:
 
     def __init__(self, shell: InteractiveShell, text: str) -> None:
         self.shell = shell
-        self.text = "\n".join(text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip().split("\n"))
+        self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
         # The name follows from the text alone. So an unchanged kernel is found in memory, and messages are repeatable.
         self.filename = f"<cell {hashlib.sha256(self.text.encode()).hexdigest()[:8]}>"
         self._statements: list[ast.stmt] = []
@@ -45,21 +46,12 @@ class Body:
 
     def run(self) -> Any:
         """Returns the value of a final expression, unless that is a kernel."""
-        source = self.shell.transform_cell("# %%tile\n" + self.text)
-        # With no time of modification, `linecache` never looks for a file of this name.
-        linecache.cache[self.filename] = len(source), None, [f"{line}\n" for line in source.split("\n")], self.filename
-        try:
-            tree = self.shell.transform_ast(self.shell.compile.ast_parse(source, self.filename))
-        except SyntaxError as error:  # IPython would show it under a traceback through the magic.
-            raise TileError(f"{type(error).__name__}: {error.msg}", self.filename, error.lineno) from None
-        self._statements = list(tree.body)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        compiler: Any = self.shell.compile  # It remembers the notebook's `from __future__` imports.
-        namespaces = self.shell.user_global_ns, self.shell.user_ns
-        prepare(self.shell.user_ns)
-        exec(compiler(tree, self.filename, "exec"), *namespaces)
-        if last is not None:
-            self._value = eval(compiler(ast.Expression(last.value), self.filename, "eval"), *namespaces)
+        shell = self.shell
+        settings = shell.compile.flags, *shell.ast_transformers
+        self._statements, block, last = _compiled(shell, self.text, self.filename, settings)
+        prepare(shell.user_ns)
+        exec(block, shell.user_global_ns, shell.user_ns)
+        self._value = last and eval(last, shell.user_global_ns, shell.user_ns)
         return None if is_kernel(self._value) or self.text.endswith(";") else self._value
 
     def kernels(self) -> list[Any]:
@@ -70,6 +62,24 @@ class Body:
     def _kernel(self, name: str, node: ast.AST) -> Any:
         value = self.shell.user_ns.get(name)
         return tilelang.jit(value) if inspect.isfunction(value) and _is_factory(node) else value
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(shell: Any, text: str, filename: str, _settings: Hashable) -> tuple[list[ast.stmt], Any, Any]:
+    """The statements, their code, and that of a final expression.
+
+    The tracer keeps its analysis of a function for as long as the code is the same object, which halves a rerun.
+    """
+    source = shell.transform_cell("# %%tile\n" + text)
+    # With no time of modification, `linecache` never looks for a file of this name.
+    linecache.cache[filename] = len(source), None, [f"{line}\n" for line in source.split("\n")], filename
+    try:
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        statements = list(tree.body)
+        last = ast.Expression(tree.body.pop().value) if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        return statements, shell.compile(tree, filename, "exec"), last and shell.compile(last, filename, "eval")
+    except SyntaxError as error:  # IPython would show it under a traceback through the magic.
+        raise TileError(f"{type(error).__name__}: {error.msg}", filename, error.lineno) from None
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:

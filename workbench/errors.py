@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import traceback
 from types import TracebackType
@@ -33,6 +34,14 @@ def user_line(error: BaseException) -> tuple[str | None, int | None]:
         return error.filename, error.lineno
     theirs = [(each.tb_frame.f_code.co_filename, each.tb_lineno) for each in _entries(error) if not _is_ours(each)]
     return next((line for line in reversed(theirs) if line[0] == theirs[0][0]), (None, None))
+
+
+def without_our_caller(error: Exception) -> Exception:
+    """The runtime blames a bad call on the line that made it. For a call that the cell made up, that is IPython's."""
+    callers = {(frame.f_code.co_filename, lineno) for frame, lineno in traceback.walk_stack(inspect.currentframe())}
+    if isinstance(error, TileError) and (error.filename, error.lineno) in callers:
+        error.filename = error.lineno = None
+    return error
 
 
 def presented(error: BaseException) -> BaseException:

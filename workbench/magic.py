@@ -113,7 +113,7 @@ class TileMagics(Magics):
         if earlier := self._live.pop(key, None):
             earlier.controls.close()
         self._live[key] = cell
-        if len(self._live) > _LIVE_CELLS:
+        while len(self._live) > _LIVE_CELLS:
             self._live.popitem(last=False)[1].controls.close()
 
 

@@ -96,7 +96,7 @@ class Call:
     def _describe(self) -> None:
         start, outcome = time.perf_counter(), self.outcome
         outcome.kernel, outcome.target = self.kernel.variant(self.bound), str(self.kernel.target)
-        if self.kernel.runnable:
+        if self.kernel.runnable and not self.kernel.is_simulated:
             self.kernel.program(self.bound)
         outcome.compile_seconds = (outcome.compile_seconds or 0) + time.perf_counter() - start
         written = self._tensors(lambda param: param.written or param.is_output)

@@ -157,3 +157,12 @@ def test_a_slip_in_plain_python_is_shown_at_its_line(notebook, capsys, slip, kin
 def test_windows_line_ends_and_tabs(notebook):
     body = ADD.replace("    ", "\t").replace("\n", "\r\n").replace("block", "größe")
     assert notebook.run("--ref torch.add N=200 größe=64  # a comment", body).kernel["checks"][0]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("line", "body", "message"),
+    [("N=64 A=torch.ones(64).half()", ADD, "float16"), ("", ADD, "N=..."), ("M=64 N=64", MATMUL, "`K`")],
+)
+def test_a_bad_or_missing_pair_is_not_blamed_on_ipython(notebook, line, body, message):
+    error = notebook.run(line, body, fails=True).error
+    assert isinstance(error, TileError) and message in str(error) and "IPython" not in str(error)

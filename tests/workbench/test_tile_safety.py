@@ -56,7 +56,7 @@ def test_only_a_new_kernel_is_tried(notebook, trials):
 
 def test_a_hang_costs_only_its_cell(notebook):
     notebook.names["mine"] = mine = torch.zeros(32, device=notebook.names["device"])
-    error = notebook.run("X=mine turns=2**31-1 --timeout 0.3", SPIN, fails=True).error
+    error = notebook.run(f"X=mine turns=2**31-1 --timeout 0.3 --target {mine.device.type}", SPIN, fails=True).error
     assert isinstance(error, Deadlock) and error.lineno == 8 and "did not finish in 0.3 s" in error.message
     assert not mine.any()
     assert notebook.run("X=mine turns=1", SPIN).kernel["run"] == "device" and mine.allclose(

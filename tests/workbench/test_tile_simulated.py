@@ -56,5 +56,5 @@ def test_bank_conflicts_are_shown_against_their_lines(notebook):
 
 
 def test_a_failed_compile_shows_the_passes_before_it(notebook):
-    ran = notebook.run("--target sm_80 M=N=K=1024 block=64 stages=1", MATMUL.replace("64)", "2048)"), fails=True)
+    ran = notebook.run("--target sm_80 M=N=K=1024 block=64 stages=1", MATMUL.replace("64", "2048"), fails=True)
     assert ran.kernel["error"]["lines"] and ran.detail["passes"][0]["name"] == "trace"
