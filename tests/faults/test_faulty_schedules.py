@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tilelang_core.language as T
-from tests.places import assert_same, integers, on_hopper
-from tilelang_core.errors import TileError
+from tests.places import assert_same, integers, on_gpus, on_hopper
 
 
 @on_hopper
@@ -174,18 +173,20 @@ def test_a_loaded_tile_outlives_its_pipeline(where):
     assert_same(where.run(kernel, a), torch.stack([a.sum(0), a[2]]))
 
 
-def test_a_conversion_larger_than_shared_memory(where, request):
-    if where.target != "cpu":
-        reason = "a conversion goes through shared memory whole, not in pieces"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=TileError, strict=True))
+@on_gpus
+def test_conversions_of_more_than_shared_memory_holds(where):
+    size = 96 if where.target == "gfx942" else 176
 
     @T.prim_func
-    def kernel(A: T.Tensor((192, 192), "int64"), B: T.Tensor((192, 192), "int64")):
-        with T.Kernel(1, threads=512):
-            tile = T.alloc_fragment((192, 192), "int64")
+    def kernel(A: T.Tensor((size, size), "int64"), B: T.Tensor((size, size), "int64")):
+        with T.Kernel(1, threads=1024):
+            tile, mixed = T.alloc_fragment((size, size), "int64"), T.alloc_fragment((size, size), "int64")
             T.copy(A, tile)
-            for i, j in T.Parallel(192, 192):
-                B[i, j] = tile[i, j] - 2 * tile[j, i]
+            for i, j in T.Parallel(size, size):
+                mixed[i, j] = tile[i, j] - 2 * tile[j, i]
+            for i, j in T.Parallel(size, size):
+                tile[j, i] += mixed[i, j]
+            T.copy(tile, B)
 
-    a = integers(192, 192, dtype="int64")
-    assert_same(where.run(kernel, a), a - 2 * a.T)
+    a = integers(size, size, dtype="int64")
+    assert_same(where.run(kernel, a), a + (a - 2 * a.T).T)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .. import ir
@@ -14,7 +14,7 @@ from ..layout.fit import split
 from ..layout.shared import swizzled
 from . import regions
 from .driver import Compilation
-from .layout_rules import LoopRule
+from .layout_rules import LoopRule, Use
 from .place_fragments import stores_once
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
@@ -94,24 +94,74 @@ class _Converter:
 
     def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
         astray = [use for use in rule.uses if not use.folds and not use.fits(layout, self.fragments[use.buffer])]
-        staged = {use.buffer: None for use in astray}
-        staged = {buffer: self.staging(buffer, "this loop") for buffer in staged}
+        banded = self.worth_banding(rule, astray)
+        whole = dict.fromkeys(use.buffer for use in astray if use is not banded)
+        staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
         written = {use.buffer for use in rule.uses if use.writes}
         certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
         replaced = {use.buffer for use in rule.uses if use.writes and use.mapping.is_identity and certain}
         needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
         body = ir.substitute(rule.loop.body, staged)
-        if layout.replicas and written & needed & set(staged):  # Replicas would race on the shared copy.
+        if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
             return self.loop(
                 rule, distribute.spread(rule.shape, rule.threads, replicas=False), "each iteration must run once", where
             )
         name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
-        self.compilation.record(name, layout, reason, where, [buffer.name for buffer in staged])
+        self.compilation.record(name, layout, reason, where, list(dict.fromkeys(use.buffer.name for use in astray)))
         options = {**rule.loop.options, "name": name, "layout": str(layout)}
-        return self.around(dataclasses.replace(rule.loop, body=body, options=options).stmt(), staged, needed, written)
+        loop = dataclasses.replace(rule.loop, body=body, options=options)
+        inner = loop.stmt() if banded is None else self.in_bands(loop, banded, banded.buffer in needed)
+        return self.around(inner, staged, needed, written)
+
+    @property
+    def most_staged(self) -> int:
+        return self.compilation.target.shared_bytes // 4
+
+    def worth_banding(self, rule: LoopRule, astray: list[Use]) -> Use | None:
+        """The largest conversion, if it would crowd shared memory and each iteration needs just one row of it."""
+        use = max(astray, key=lambda use: ir.bytes_of(use.buffer), default=None)
+        if use is None or ir.bytes_of(use.buffer) <= self.most_staged:
+            return None
+        rivals = [each for each in (rule.uses if use.writes else astray) if each.buffer.same_as(use.buffer)]
+        known = ir.is_arithmetic(use.indices) and not ir.variables(use.indices[0]) & set(ir.defined_in(rule.loop.body))
+        return use if known and len(rivals) == 1 and ir.static_shape(use.buffer)[0] > 1 else None
+
+    def in_bands(self, loop: ir.ParallelLoop, use: Use, needed: bool) -> ir.Body:
+        """The loop once for each band of the fragment's rows, with the iterations that touch that band."""
+        fragment, (rows, *rest) = use.buffer, ir.static_shape(use.buffer)
+        height = max(1, rows * self.most_staged // ir.bytes_of(fragment))
+        height = 2 ** (height.bit_length() - 1)
+        shared, band = self.staging(fragment, "this loop", [height, *rest]), ir.var("band")
+
+        def within(indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+            return [ir.floormod(indices[0], height), *indices[1:]]
+
+        def guarded(indices: Sequence[ir.Expr], body: ir.Body) -> ir.Stmt:
+            return ir.if_then(ir.eq(ir.floordiv(indices[0], height), band), body)
+
+        def transfer(outward: bool) -> ir.Stmt:
+            at = regions.counters([rows, *rest])
+            source, target = ((fragment, at), (shared, within(at)))[:: 1 if outward else -1]
+            body = guarded(at, ir.store(*target, ir.load(*source)))
+            return ir.ParallelLoop(tuple(at), (rows, *rest), body, {"layout": str(self.fragments[fragment])}).stmt()
+
+        def redirect(node: Any) -> Any:
+            is_store = type(node) is ir.Store
+            buffer, indices = node.buffer if is_store else node.source, list(node.indices)
+            if not buffer.same_as(fragment) or not ir.same(indices, use.indices):
+                return node
+            return ir.store(shared, within(indices), node.value) if is_store else ir.load(shared, within(indices))
+
+        body = guarded(use.indices, ir.replace(ir.seq(loop.body), (ir.Load, ir.Store), redirect))
+        steps = [
+            transfer(True) if needed else None,
+            dataclasses.replace(loop, body=body).stmt(),
+            transfer(False) if use.writes else None,
+        ]
+        return [self.declare(shared), ir.loop(band, -(-rows // height), steps, ir.ForKind.UNROLLED)]
 
     def around(
-        self, stmt: ir.Stmt, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
+        self, stmt: ir.Body, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
     ) -> ir.Body:
         return [
             [self.declare(shared) for shared in staged.values()],
@@ -120,13 +170,15 @@ class _Converter:
             [self.transfer(buffer, shared, False) for buffer, shared in staged.items() if buffer in written],
         ]
 
-    def staging(self, buffer: ir.Buffer, user: str) -> ir.Buffer:
-        choice = self.compilation.layouts[buffer.name]
+    def staging(self, buffer: ir.Buffer, user: str, shape: Sequence[int] | None = None) -> ir.Buffer:
+        choice, dtype = self.compilation.layouts[buffer.name], ir.dtype_of(buffer)
+        shared = self.compilation.scratch(f"{buffer.name}_converted", shape or ir.shape_of(buffer), dtype, "shared")
+        cost = f"{ir.bytes_of(shared)} bytes" + (" at a time, with barriers between" if shape else " and a barrier")
         self.compilation.remark(
             f"{user} needs `{buffer.name}` on other threads than line {choice.lineno} put it on, so it is converted "
-            f"through shared memory ({ir.bytes_of(buffer)} bytes and a barrier)"
+            f"through shared memory ({cost})"
         )
-        return self.compilation.scratch(f"{buffer.name}_converted", ir.shape_of(buffer), ir.dtype_of(buffer), "shared")
+        return shared
 
     def declare(self, shared: ir.Buffer) -> ir.Stmt:
         layout = swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
