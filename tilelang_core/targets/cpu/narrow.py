@@ -57,7 +57,7 @@ def _drop_bits(out: Function, bits: str, count: int) -> str:
 def _power_of_two(out: Function, value: Value, bits: str) -> str:
     """A bare exponent: ties round up, and what is not positive has no code but NaN."""
     code = out.let(f"lshr i32 {out.let(f'add i32 {bits}, {2**22}')}, 23")
-    code = out.let(f"select i1 {out.let(f'icmp ule i32 {bits}, {3 * 2**21}')}, i32 0, i32 {code}")
+    code = out.let(f"select i1 {out.let(f'icmp ult i32 {bits}, {3 * 2**21}')}, i32 0, i32 {code}")
     return out.let(f"select i1 {out.let(f'fcmp ogt {value.typed}, 0.0')}, i32 {code}, i32 255")
 
 
