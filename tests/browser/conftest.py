@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LAPTOP = {"width": 1366, "height": 860}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # A busy machine may take more than the usual second to complete a name.
+    "@jupyterlab/completer-extension/manager": {"providerTimeout": 30_000},
     # Every cell stays in the page, wherever the notebook is scrolled to.
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }

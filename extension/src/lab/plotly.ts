@@ -44,7 +44,7 @@ export function plotter(registry: IRenderMimeRegistry): Host['plot'] {
     const bundle = {
       data,
       layout: { ...layout, template: template(dark), height: CHART_HEIGHT + 30, autosize: true },
-      config: { displaylogo: false, modeBarButtonsToRemove: ['select2d', 'lasso2d', 'autoScale2d'] },
+      config: { displaylogo: false, modeBarButtons: [['toImage', 'zoom2d', 'pan2d', 'resetScale2d']] },
     };
     const renderer = registry.createRenderer(PLOTLY);
     // A notebook detaches the cells that are out of sight, and Lumino attaches only to what is in the page.

@@ -39,14 +39,8 @@ function tone(tile: Tile, property: Property, value: number): [number, number] {
 
 /** Returns the colour of each value of a property. Text in the theme's colour is legible on all of them. */
 export function palette(tile: Tile, property: Property, dark: boolean): (value: number) => Rgb {
-  const known = new Map<number, Rgb>();
   return value => {
-    let colour = known.get(value);
-    if (!colour) {
-      const [hue, shade] = tone(tile, property, value);
-      colour = dark ? hsl(hue + 360, 0.48, 0.26 + 0.16 * shade) : hsl(hue + 360, 0.68, 0.85 - 0.2 * shade);
-      known.set(value, colour);
-    }
-    return colour;
+    const [hue, shade] = tone(tile, property, value);
+    return dark ? hsl(hue + 360, 0.48, 0.26 + 0.16 * shade) : hsl(hue + 360, 0.68, 0.85 - 0.2 * shade);
   };
 }

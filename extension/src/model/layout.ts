@@ -16,7 +16,7 @@ export class Tile {
   readonly rows: number;
   readonly shared: boolean;
   private readonly layout: Layout;
-  private readonly positions: Record<Digit['axis'], Int32Array>;
+  private readonly tables: Partial<Record<Property, Int32Array>> = {};
 
   constructor(
     readonly choice: LayoutChoice,
@@ -28,7 +28,6 @@ export class Tile {
     this.columns = Math.max(1, extents.length > 1 ? extents[extents.length - 1] : Math.min(this.size, VECTOR_ROW));
     this.rows = Math.ceil(this.size / this.columns);
     this.shared = choice.kind === 'shared';
-    this.positions = { thread: this.table('thread'), register: this.table('register'), offset: this.table('offset') };
   }
 
   private digits(axis: Digit['axis']): Digit[] {
@@ -87,17 +86,26 @@ export class Tile {
     return index;
   }
 
-  /** Of a replicated element, this tells of the first thread that holds it. */
+  /** A property of every element. Of a replicated one it tells of the first thread that holds it. */
+  values(property: Property): Int32Array {
+    return (this.tables[property] ??= this.compute(property));
+  }
+
   get(property: Property, element: number): number {
+    return this.values(property)[element];
+  }
+
+  private compute(property: Property): Int32Array {
+    const { warpSize, bits } = this;
     switch (property) {
       case 'warp':
-        return Math.floor(this.positions.thread[element] / this.warpSize);
+        return this.values('thread').map(thread => Math.floor(thread / warpSize));
       case 'lane':
-        return this.positions.thread[element] % this.warpSize;
+        return this.values('thread').map(thread => thread % warpSize);
       case 'bank':
-        return Math.floor((this.positions.offset[element] * this.bits) / BANK_BITS) % BANKS;
+        return this.values('offset').map(offset => Math.floor((offset * bits) / BANK_BITS) % BANKS);
       default:
-        return this.positions[property][element];
+        return this.table(property);
     }
   }
 
@@ -113,7 +121,7 @@ export class Tile {
   /** For each element, 1 if it belongs to a thread, or in shared memory if it lies in a bank. */
   ownedBy(owner: number): Uint8Array {
     const copy = this.replicas.reduce((sum, { size, stride }) => sum + (Math.floor(owner / stride) % size) * stride, 0);
-    const property = this.shared ? 'bank' : 'thread';
-    return new Uint8Array(this.size).map((_, element) => Number(this.get(property, element) === owner - copy));
+    const owners = this.values(this.shared ? 'bank' : 'thread');
+    return new Uint8Array(this.size).map((_, element) => Number(owners[element] === owner - copy));
   }
 }

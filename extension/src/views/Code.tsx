@@ -127,7 +127,10 @@ export function Code(): VNode {
               {plural(lit.length, 'line')} from {describeLine(program, line)} ↓
             </button>
           ) : (
-            <span class="tw-faint">{plural(lines.length, 'line')}</span>
+            <span class="tw-faint">
+              {plural(lines.length, 'line')}
+              {line > 0 && origins.length > 0 && `, none from ${describeLine(program, line)}`}
+            </span>
           )}
         </span>
         <Search matches={found.length} onNext={direction => step(found, direction)} />

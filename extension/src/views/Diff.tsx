@@ -43,6 +43,16 @@ function foldRuns(rows: Row[], shown: boolean[]): Run[] {
   return runs;
 }
 
+/** In a unified diff an edited line stays next to what it was, and the lines between those are grouped. */
+function editGroups(rows: Row[]): Row[][] {
+  const groups: Row[][] = [[]];
+  for (const row of rows) {
+    if (row.before?.words.length || row.after?.words.length) groups.push([row], []);
+    else groups[groups.length - 1].push(row);
+  }
+  return groups;
+}
+
 /** Give it a new `key` when the listings change, so that it forgets what was unfolded. */
 export function Diff({ before, after, rows, unified, whole, query = '', box }: Props): VNode {
   const { line: selected, select } = useScene();
@@ -90,8 +100,10 @@ export function Diff({ before, after, rows, unified, whole, query = '', box }: P
   const lines = (run: Row[], changed: boolean): VNode[] => {
     const [minus, plus] = changed ? ['−', '+'] : ['', ''];
     if (!unified) return run.flatMap(row => [half(before, row.before, minus), half(after, row.after, plus)]);
-    const removed = changed ? run.filter(row => row.before).map(row => half(before, row.before, minus)) : [];
-    return [...removed, ...run.filter(row => row.after).map(row => half(after, row.after, plus))];
+    return editGroups(run).flatMap(group => [
+      ...group.filter(row => changed && row.before).map(row => half(before, row.before, minus)),
+      ...group.filter(row => row.after).map(row => half(after, row.after, plus)),
+    ]);
   };
 
   return (

@@ -1,6 +1,6 @@
 import type { VNode } from 'preact';
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
-import { palette } from '../model/colours';
+import { palette, type Rgb } from '../model/colours';
 import { clamp } from '../model/format';
 import type { Property, Tile } from '../model/layout';
 import { handleKey, useScene, useSize } from './context';
@@ -26,11 +26,13 @@ interface Props {
 function paint(tile: Tile, property: Property, owned: Uint8Array | null, dark: boolean): HTMLCanvasElement {
   const image = new ImageData(tile.columns, Math.max(1, tile.rows));
   const colourOf = palette(tile, property, dark);
-  const chosen = dark ? [255, 214, 102] : [20, 60, 150];
-  for (let element = 0; element < tile.size; element++) {
-    image.data.set(owned?.[element] ? chosen : colourOf(tile.get(property, element)), 4 * element);
-    image.data[4 * element + 3] = !owned || owned[element] ? 255 : 110;
-  }
+  const pixel = (colour: Rgb, alpha: number): number => new Uint32Array(Uint8Array.of(...colour, alpha).buffer)[0];
+  const chosen = pixel(dark ? [255, 214, 102] : [20, 60, 150], 255);
+  const pixels = new Uint32Array(image.data.buffer);
+  const known: number[] = [];
+  tile.values(property).forEach((value, element) => {
+    pixels[element] = owned?.[element] ? chosen : (known[value] ??= pixel(colourOf(value), owned ? 110 : 255));
+  });
   const canvas = Object.assign(document.createElement('canvas'), { width: image.width, height: image.height });
   canvas.getContext('2d')?.putImageData(image, 0, 0);
   return canvas;

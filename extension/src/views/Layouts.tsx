@@ -6,7 +6,7 @@ import { BANKS, Tile, type Property } from '../model/layout';
 import type { LayoutChoice } from '../report';
 import { handleKey, reveal, useScene } from './context';
 import { Grid } from './Grid';
-import { Choice, Facts, Quote } from './parts';
+import { Choice, Facts, Prose, Quote } from './parts';
 
 const LIST_WIDTH = 760;
 const MOST_ZOOM = 32;
@@ -201,7 +201,7 @@ function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false 
         </span>
       </div>
       <div class="tw-caption tw-cause">
-        <span>{choice.reason.replace(/^./, first => first.toUpperCase())}</span>
+        <Prose text={choice.reason.replace(/^./, first => first.toUpperCase())} />
         <Quote line={choice.line} />
       </div>
       <div class="tw-explorer">

@@ -6,7 +6,7 @@ import { contains } from '../model/highlight';
 import { findStep, type Step } from '../model/program';
 import { handleKey, reveal, useScene } from './context';
 import { Diff } from './Diff';
-import { Choice, Search, Toggle } from './parts';
+import { Choice, Prose, Search, Toggle } from './parts';
 import { Source } from './Source';
 
 /** The width of view that has room for the list of passes, and for two listings side by side as well. */
@@ -212,7 +212,9 @@ export function Passes(): VNode {
           </Toggle>
         </div>
         <div class="tw-caption">
-          <span class="tw-grow">{steps[current].summary}</span>
+          <span class="tw-grow">
+            <Prose text={steps[current].summary} />
+          </span>
           {identical ? (
             <span class="tw-faint">{current === base ? plural(after.lines.length, 'line') : 'no change'}</span>
           ) : (

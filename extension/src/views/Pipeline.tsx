@@ -121,8 +121,10 @@ function Schedule({ pipeline }: { pipeline: PipelineData }): VNode {
       </div>
       <div class="tw-faint">
         Iterations from left to right, coloured by stage.{' '}
-        {lead ? `Loads run up to ${plural(lead, 'iteration')} ahead.` : 'Loads do not overlap the computation.'} This is
-        the order that the program allows, not a measurement.
+        {lead
+          ? `While one is computed, up to ${lead} more can be on the way.`
+          : 'Loads do not overlap the computation.'}{' '}
+        This is the order that the program allows, not a measurement.
       </div>
     </>
   );

@@ -14,6 +14,7 @@ type Value = number | string;
 
 interface AxisOptions {
   type?: string;
+  autorange?: unknown;
   title?: string | { text?: string };
 }
 
@@ -88,7 +89,9 @@ function scale(values: Value[], options: AxisOptions, fromZero: boolean, start: 
   const place = (share: number): number => start + share * (end - start);
   if (options.type === 'category' || values.some(value => typeof value === 'string')) {
     const names = [...new Set(values)];
-    const ticks = names.filter((_, index) => index % Math.ceil(names.length / 8) === 0);
+    if (options.autorange === 'reversed') names.reverse();
+    const most = start > end ? 16 : 8;
+    const ticks = names.filter((_, index) => index % Math.ceil(names.length / most) === 0);
     return { title, start, ticks, at: value => place((names.indexOf(value) + 0.5) / names.length) };
   }
   const log = options.type === 'log';
@@ -140,7 +143,7 @@ export function PlainChart({ figure }: { figure: Chart['figure'] }): VNode {
     );
   };
   const y = axis('y', bottom, MARGIN.top);
-  const left = Math.min(width / 2, Math.max(MARGIN.left, ...y.ticks.map(tick => label(tick).length * 6 + 24)));
+  const left = Math.min(width / 2, Math.max(MARGIN.left, ...y.ticks.map(tick => label(tick).length * 6.5 + 24)));
   const x = axis('x', left, right);
   const places = figure.data.some(trace => trace.type === 'histogram')
     ? BINS
@@ -152,7 +155,7 @@ export function PlainChart({ figure }: { figure: Chart['figure'] }): VNode {
       <svg width={width} height={CHART_HEIGHT} role="img" aria-label={`${y.title} against ${x.title}`}>
         {y.ticks.map(tick => [
           <path d={`M${left} ${y.at(tick)}H${right}`} class="tw-rule" />,
-          <text x={left - 6} y={y.at(tick) + 4} text-anchor="end" children={label(tick)} />,
+          <text x={left - 6} y={y.at(tick) + 4} text-anchor="end" children={shorten(label(tick), left)} />,
         ])}
         {x.ticks.map(tick => [
           <path d={`M${x.at(tick)} ${MARGIN.top}V${bottom}`} class="tw-rule" />,

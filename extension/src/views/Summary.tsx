@@ -3,7 +3,7 @@ import { useLayoutEffect, useRef } from 'preact/hooks';
 import { byteRate, bytes, duration, flopRate, integer, percent, plural, significant } from '../model/format';
 import type { Check, Failure, Kernel, Resources, Timing } from '../report';
 import { useScene } from './context';
-import { Facts, NoteText, Quote } from './parts';
+import { Facts, NoteText, Prose, Quote } from './parts';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
 
@@ -66,15 +66,17 @@ export function Figures({ kernel }: { kernel: Kernel }): VNode {
 }
 
 export function FailureText({ failure, children }: { failure: Failure; children?: (VNode | null)[] }): VNode {
+  const [opening, ...rest] = failure.message.split(':');
+  const named = opening.replace(/\W/g, '').toLowerCase() === failure.kind.toLowerCase() && rest.length > 0;
   return (
     <div class="tw-failure" role="alert">
       <div>
-        <b class="tw-bad">{failure.kind}:</b> {failure.message}
+        <b class="tw-bad">{failure.kind}:</b> <Prose text={named ? rest.join(':') : failure.message} />
       </div>
       {children}
       {failure.fix && (
         <div>
-          <b>Fix:</b> {failure.fix}
+          <b>Fix:</b> <Prose text={failure.fix} />
         </div>
       )}
     </div>
@@ -158,7 +160,9 @@ function RunCard({ kernel }: { kernel: Kernel }): VNode {
   return (
     <section class="tw-card">
       <h4>{{ device: 'Run', simulated: 'Simulated run', none: 'Not run' }[kernel.run]}</h4>
-      {kernel.runNote && <div class="tw-faint">{kernel.runNote}</div>}
+      <div class="tw-faint">
+        {kernel.runNote ?? (kernel.run === 'simulated' && 'On the CPU, so it has no device time.')}
+      </div>
       <Facts
         facts={[
           ['Time', timing && [duration(timing.seconds), timing.method].filter(Boolean).join(', ')],

@@ -94,13 +94,19 @@ export function Quote({ line }: { line: Line }): VNode | null {
   );
 }
 
+/** A message of the compiler's, which puts names between backticks. */
+export function Prose({ text }: { text: string }): VNode {
+  const parts = text.split(/`([^`\n]+)`/);
+  return <span>{parts.map((part, index) => (index % 2 ? <span class="tw-mono">{part}</span> : part))}</span>;
+}
+
 const NOTE_LABELS = { remark: 'remark', finding: 'fault', bank: 'banks' };
 
 export function NoteText({ note }: { note: Note }): VNode {
   return (
     <div class={`tw-note tw-note-${note.kind}`}>
       <span class="tw-tag">{NOTE_LABELS[note.kind] ?? note.kind}</span>
-      <span>{note.message}</span>
+      <Prose text={note.message} />
     </div>
   );
 }
@@ -108,10 +114,10 @@ export function NoteText({ note }: { note: Note }): VNode {
 /** Names and their values. A fact with no value is left out. */
 export function Facts({ facts }: { facts: [string, ComponentChildren][] }): VNode {
   return (
-    <dl class="tw-facts">
+    <div class="tw-facts">
       {facts
         .filter(([, value]) => value || value === 0)
-        .flatMap(([name, value]) => [<dt>{name}</dt>, <dd>{value}</dd>])}
-    </dl>
+        .flatMap(([name, value]) => [<span class="tw-faint">{name}</span>, <span>{value}</span>])}
+    </div>
   );
 }
