@@ -44,7 +44,8 @@ def round_to(out: Function, value: Value, dtype: str) -> Value:
     else:
         code = _small_float(out, value, bits, dtype)
     is_nan = out.let(f"fcmp uno {value.typed}, 0.0")
-    return out.select(is_nan, constant(np.nan, dtype), out.value(f"trunc i32 {code} to i{dtypes.bits(dtype)}", dtype))
+    nan = out.select(out.let(f"icmp slt i32 {bits}, 0"), constant(-np.nan, dtype), constant(np.nan, dtype))
+    return out.select(is_nan, nan, out.value(f"trunc i32 {code} to i{dtypes.bits(dtype)}", dtype))
 
 
 def _drop_bits(out: Function, bits: str, count: int) -> str:
