@@ -295,7 +295,7 @@ def atomics():
     return table
 
 
-def cooperation(warp_size):
+def cooperation(warp_size, whole_grid=True):
     """What takes several threads at once: shuffles, votes, barriers and atomics in shared memory."""
     table, lane = Table(), LANES % warp_size
     first = LANES - lane
@@ -333,6 +333,8 @@ def cooperation(warp_size):
             start = ir.mul(ir.floordiv(index, count), count)
             table.body += [ops.ATOMIC_VECTOR.stmt(run(target, start, count), ir.whole(ones)), ops.SYNC_THREADS.stmt()]
             table.expect(at(target, index), dtypes.convert(LANES % count * count, dtype))
+    if not whole_grid:
+        return table
     passed = table.buffer(np.zeros(COUNT, np.int32))
     for step in (1, 2):
         table.body += [ir.store(passed, [INDEX], ir.mul(INDEX, step)), ops.SYNC_GRID.stmt()]

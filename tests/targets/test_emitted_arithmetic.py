@@ -1,8 +1,6 @@
 """Emitted code computes what the IR means: on the host where its language allows, and on a GPU."""
 
-import ctypes
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +11,8 @@ import torch
 
 from tests.targets import semantics
 from tests.targets.final_ir import device_targets, emit, launch, needs_clang, needs_cute, plain_program, target_of
+from tests.targets.hip_on_host import HostDevice
 from tests.targets.semantics import COUNT, THREADS
-from tilelang_core.targets.hip.toolchain import compiler
 
 HERE = Path(__file__).parent
 _NOT_ON_THE_HOST = ("erf", "asinh", "acosh", "atanh")  # The DSL lowers these for GPUs only.
@@ -26,25 +24,14 @@ def each(tables):
 
 
 @needs_clang
-@each(semantics.SERIAL)
-def test_hip_on_the_host(make, tmp_path):
-    """With a trap on undefined behaviour, which a device compiler would be free to exploit."""
-    table = make()
-    text = emit(table.function(), "gfx942").text
-    text = re.sub(r"__attribute__\(\((global|device|amdgpu_\w+\(.*\))\)\)", "", text)
-    text = re.sub(
-        r"__ocml_(\w+)_f(32|64)\(([^)]*)\); }", lambda m: f"__builtin_{m[1]}{'f' * (m[2] == '32')}({m[3]}); }}", text
+@each([*semantics.SERIAL, semantics.cooperation])
+def test_hip_on_the_host(make):
+    table = make(64, whole_grid=False) if make is semantics.cooperation else make()
+    source, arguments = emit(table.function(), "gfx942"), table.arguments()
+    assert len(source.entries[0].arguments) == len(arguments)
+    HostDevice(source.text).start(
+        "main_kernel", (COUNT // THREADS, 1, 1, THREADS), [array.ctypes.data for array in arguments]
     )
-    (tmp_path / "kernel.cpp").write_text(text)
-    checks = ["-fsanitize=signed-integer-overflow,shift-exponent,integer-divide-by-zero", "-fsanitize-trap=all"]
-    options = ["-O1", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-march=native", *checks]
-    files = ["-include", HERE / "hip_on_host.h", "kernel.cpp", "-lm", "-o", "kernel.so"]
-    subprocess.run([compiler("gfx942"), *options, *files], cwd=tmp_path, check=True)
-    library, arguments = ctypes.CDLL(tmp_path / "kernel.so"), table.arguments()
-    pointers = [ctypes.c_void_p(array.ctypes.data) for array in arguments]
-    for index in range(COUNT):
-        library.become(*divmod(index, THREADS))
-        library.main_kernel(*pointers)
     assert table.mistakes(arguments) == []
 
 

@@ -23,7 +23,7 @@ class Use(enum.IntEnum):
     """What a value is for. The greater, the more that it is trusted not to overflow."""
 
     DATA = 0
-    GUARD = 1  #: One side of a comparison.
+    GUARD = 1  #: One side of a comparison that decides a branch.
     INDEX = 2  #: An index or a loop bound.
 
 

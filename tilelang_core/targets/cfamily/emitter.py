@@ -13,7 +13,7 @@ from ...passes.driver import Compilation
 from .. import library
 from ..backends import Entry, Source
 from ..names import Names
-from ..ranges import Range
+from ..ranges import Range, Use
 from ..signature import kind_of
 from ..writer import NOWHERE, Line, Symbol
 from .headers import read_helpers
@@ -157,7 +157,7 @@ class Emitter(Operations):
         elif kind is ir.IfThenElse:
             self._if(stmt)
         elif kind is ir.While:
-            with self.braces(f"while ({self.expr(stmt.condition)})"):
+            with self.braces(f"while ({self.expr(stmt.condition, Use.GUARD)})"):
                 self.block(stmt.body)
         elif kind in (ir.Break, ir.Continue):
             self.line(f"{kind.__name__.lower()};")
@@ -224,7 +224,7 @@ class Emitter(Operations):
                 self.block(stmt.body)
 
     def _if(self, stmt: ir.Stmt, chained: bool = False) -> None:
-        with self.braces(f"{'else ' if chained else ''}if ({self.expr(stmt.condition)})", joined=chained):
+        with self.braces(f"{'else ' if chained else ''}if ({self.expr(stmt.condition, Use.GUARD)})", joined=chained):
             self.block(stmt.then_case)
         otherwise = stmt.else_case
         if type(otherwise) is ir.IfThenElse:

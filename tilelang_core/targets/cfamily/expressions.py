@@ -60,18 +60,18 @@ class Expressions(Writer):
         if kind is ir.Select:
             return self.choice(node.condition, node.true_value, node.false_value, use)
         if kind is ir.Not or (kind is ir.BitwiseNot and dtype == "bool"):
-            return prefix("!", self.expr(node.a))
+            return prefix("!", self.expr(node.a, use))
         if kind is ir.BitwiseNot:
             return self.narrowed(prefix("~", self.expr(node.a)), dtype)
         if kind in ir.COMPARISONS or kind in (ir.And, ir.Or):
-            a, b = self._operands(node, Use.GUARD)
+            a, b = self._operands(node, min(use, Use.GUARD))
             return infix(a, _SYMBOLS[kind], b)
         if dtypes.is_float(dtype):
             return self._float_operator(node, dtype)
         return self.narrowed(self._integer_operator(node, dtype, use), dtype)
 
     def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr, use: Use) -> Code:
-        return conditional(self.expr(condition), self.expr(a, use), self.expr(b, use))
+        return conditional(self.expr(condition, Use.GUARD), self.expr(a, use), self.expr(b, use))
 
     # Types
 

@@ -8,6 +8,7 @@ from ... import ir
 from ...ir import dtypes
 from ..cfamily.operations import Operations
 from ..cfamily.syntax import TYPES, Code, call
+from ..ranges import Use
 from ..writer import size
 from . import ptx
 
@@ -47,7 +48,7 @@ class Instructions(Operations):
             return call(self.define(f"cp_async{count}", "void", parameters, ptx.asm(f"{name};", (), inputs)), *pointers)
         body = ptx.asm(f"{name}, %2;", (), [*inputs, f'"r"(valid ? {count} : 0)'])
         helper = self.define(f"cp_async{count}_or_zero", "void", f"{parameters}, bool valid", body)
-        return call(helper, *pointers, self.expr(valid))
+        return call(helper, *pointers, self.expr(valid, Use.GUARD))
 
     def op_ldmatrix(self, node: ir.Call) -> Code:
         count, transposed = size(node.args[0]) // 4, ".trans" if ir.attrs(node).get("transpose") else ""

@@ -60,7 +60,8 @@ class HipEmitter(Emitter):
         self.helpers.update(_math_helpers())
 
     def helper_files(self) -> list[Path]:
-        return [Path(__file__).with_name("cdna.h")]
+        files = [Path(__file__).with_name(name) for name in ("cdna.h", f"{self.target.arch}.h")]
+        return [path for path in files if path.exists()]
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
         macros = "#define __host__ __attribute__((host))\n#define __forceinline__ inline __attribute__((always_inline))"
