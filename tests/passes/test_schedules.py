@@ -1,0 +1,88 @@
+"""The fast paths are taken where they should be. That their results are right is tested with the library."""
+
+import re
+
+import pytest
+
+import tilelang_core as tilelang
+from tilelang_core.errors import TileError
+from tilelang_core.kernels import CATALOGUE
+
+
+def build(name, target="sm_90a", configs=None, **options):
+    entry = CATALOGUE[name]
+    func = entry.factory.get_tir(**entry.options_for(target, entry.large) | options)
+    configs = {**(entry.factory.pass_configs or {}), **(configs or {})}
+    return tilelang.compile(func, out_idx=entry.factory.out_idx, target=target, pass_configs=configs)
+
+
+def instructions(kernel):
+    return set(re.findall(r"(\w+)\(", kernel.trace[-1].ir))
+
+
+@pytest.mark.parametrize(
+    ("target", "configs", "kind", "wanted"),
+    [
+        ("sm_90a", {}, "specialized", {"tma_load", "wgmma", "stmatrix", "tma_store", "set_max_registers", "cluster_rank"}),
+        ("sm_90a", {"tl.disable_warp_specialized": True}, "tma", {"tma_load", "wgmma"}),
+        ("sm_90a", {"tl.disable_tma_lower": True}, "cp.async", {"cp_async", "wgmma"}),
+        ("sm_80", {}, "cp.async", {"cp_async", "ldmatrix", "mma", "move"}),
+        ("gfx942", {}, "registers", {"mfma", "move"}),
+    ],
+)
+def test_a_plain_gemm_gets_the_best_pipeline_of_its_target(target, configs, kind, wanted):
+    kernel = build("gemm", target, configs)
+    assert [pipeline["kind"] for pipeline in kernel.pipelines] == [kind]
+    assert wanted <= instructions(kernel)
+    assert "if_then_else" not in instructions(kernel), "whole tiles need no bounds checks"
+
+
+@pytest.mark.parametrize("switch", [None, "tile.disable_persistent", "tile.disable_multicast", "tl.disable_warp_specialized"])
+@pytest.mark.parametrize("stages", [3, 4])
+def test_a_block_that_takes_several_tiles_gets_them_all_right(switch, stages):
+    entry, options = CATALOGUE["gemm"], {"M": 760, "N": 264, "K": 136, "stages": stages}
+    kernel = build("gemm", configs={switch: True} if switch else {}, **options)
+    inputs = entry.inputs(options)
+    entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_overlapped_attention_is_right_across_tiles(causal):
+    entry, options = CATALOGUE["attention"], {"batch": 1, "heads": 3, "length": 460, "dim": 128, "causal": causal}
+    kernel = build("attention", **options)
+    assert {"schedule_blocks", "overlap_products", "skip_masks"} <= changed_by(kernel)
+    inputs = entry.inputs(options)
+    entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))
+
+
+def changed_by(kernel):
+    return {step.name for before, step in zip(kernel.trace, kernel.trace[1:], strict=False) if step.ir != before.ir}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+def test_attention_keeps_its_scores_in_registers(target):
+    kernel = build("attention", target)
+    assert not [choice.name for choice in kernel.layouts.values() if choice.converts]
+
+
+def test_ptxas_neither_spills_nor_serialises_the_products():
+    for name in ("gemm", "attention_causal"):
+        kernel = build(name)
+        assert [each.spill_bytes for each in kernel.resources.values()] == [0]
+        assert not [remark for remark in kernel.remarks if "C75" in remark.message]
+
+
+def test_every_line_of_every_pass_has_a_source_line():
+    for step in build("attention_causal").trace:
+        assert all(lineno for _, lineno in step.listing.origins), step.name
+
+
+def test_too_much_shared_memory_lists_buffers_stages_and_limit():
+    with pytest.raises(TileError, match=r"(?s)allows 232448.*B_shared: 262144 bytes \(8 stages of 32768\)") as caught:
+        build("gemm", stages=8).get_kernel_source()
+    assert "B_shared = T.alloc_shared" in str(caught.value)
+
+
+def test_small_tensors_keep_32_bit_indices_and_large_ones_do_not():
+    assert "int64" not in build("add").trace[-1].ir
+    assert "int64" in build("add", M=2**16, N=2**16).trace[-1].ir
