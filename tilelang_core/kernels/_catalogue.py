@@ -153,7 +153,7 @@ def _row_entries() -> list[Entry]:
             "w4a16_gemv",
             w4a16_gemv,
             references.w4a16_gemv,
-            {"N": 12, "K": 1152},
+            {"N": 6, "K": 4224},
             {"N": 8192, "K": 8192},
             _packed_weights,
             lambda o: _sum_error(o.K),

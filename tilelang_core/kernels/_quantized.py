@@ -5,31 +5,28 @@ from typing import Any
 import tilelang_core as tilelang
 import tilelang_core.language as T
 
-#: The bits of the float32 2**23, whose mantissa counts in ones.
-_TWO_TO_23 = 0x4B000000
+#: X is raised by this power of two, so that its products with subnormals are normal numbers.
+_RAISE = 90
 FLOAT8_LIMITS = {"float8_e4m3fn": 448.0, "float8_e4m3fnuz": 240.0, "float8_e5m2": 57344.0, "float8_e5m2fnuz": 57344.0}
 
 
-def _weight(word: Any, place: Any) -> Any:
-    """Nibble `place` of a word, less 8, as an exact float32.
+def _tiny_weight(word: Any, place: Any) -> Any:
+    """Nibble `place` of a word times 2**(4 * (place % 4) - 149), exactly.
 
-    Converting an integer is slow. Masking the nibble into the mantissa of 2**23, where it lies, takes one logical
-    operation, and one multiply-add then removes the power of two and the nibble's position.
+    Masked where it lies, a nibble already is that subnormal float32. So it costs one logical operation and no
+    conversion, and its scale can be undone in X, once for all rows.
     """
-    shift = place % 4 * 4
-    half = (word >> (place // 4 * 16)) | _TWO_TO_23
-    unit = 1.0 / T.cast(1 << shift, "float32")
-    return T.reinterpret(half & (_TWO_TO_23 | (15 << shift)), "float32") * unit - (2.0**23 * unit + 8.0)
+    return T.reinterpret((word >> (place // 4 * 16)) & (15 << (place % 4 * 4)), "float32")
 
 
 @tilelang.jit(out_idx=-1)
 def w4a16_gemv(
-    N: int, K: int, group: int = 128, dtype: str = "bfloat16", rows: int = 8, threads: int = 128
+    N: int, K: int, group: int = 128, dtype: str = "bfloat16", rows: int = 4, threads: int = 128
 ) -> T.PrimFunc:
     """Y = W @ X for 4-bit weights: W[n, k] is (nibble k % 8 of Packed[n, k // 8] - 8) * Scales[n, k // group].
 
     A thread takes 32 neighbours along K from each of `rows` rows. That keeps `rows` 16-byte loads in flight, and the
-    rows share the work of loading and widening X.
+    rows share the work of loading and widening X. The magnitudes in X must be below 2**38.
     """
     if group % 32 or K % group:
         raise ValueError(f"group must be a multiple of 32 that divides K, but it is {group} and K is {K}")
@@ -52,24 +49,30 @@ def w4a16_gemv(
             partial = T.alloc_fragment((rows, threads), "float32")
             total = T.alloc_fragment((rows,), "float32")
 
+            # Left alone, the assembler unpacks far ahead and spends the registers that more blocks could use.
+            T.annotate_min_blocks_per_sm(max(1, 4096 // (rows * threads)))
             for r in T.unroll(rows):
                 acc[r] = 0.0
             for step in T.serial(T.ceildiv(K, threads * 32)):
                 chunk = step * threads + tx
+                x_sum = T.alloc_var("float32", init=0.0)
+                for w in T.unroll(4):
+                    for place in T.vectorized(8):
+                        x[w, place] = X[chunk * 32 + w * 8 + place]
                 for r in T.unroll(rows):
                     for w in T.vectorized(4):
                         words[r, w] = Packed[bx * rows + r, chunk * 4 + w]
                     scales[r] = Scales[bx * rows + r, chunk // (group // 32)]
                     dot[r] = 0.0
                 for w in T.unroll(4):
-                    for place in T.vectorized(8):
-                        x[w, place] = X[chunk * 32 + w * 8 + place]
-                for w in T.unroll(4):
                     for place in T.unroll(8):
+                        value = T.cast(x[w, place], "float32")
+                        x_sum += value
+                        raised = value * (2.0**_RAISE / T.cast(1 << (place % 4 * 4), "float32"))
                         for r in T.unroll(rows):
-                            dot[r] += _weight(words[r, w], place) * T.cast(x[w, place], "float32")
+                            dot[r] += _tiny_weight(words[r, w], place) * raised
                 for r in T.unroll(rows):
-                    acc[r] += dot[r] * T.cast(scales[r], "float32")
+                    acc[r] += (dot[r] * 2.0 ** (149 - _RAISE) - 8.0 * x_sum) * T.cast(scales[r], "float32")
 
             for r in T.unroll(rows):
                 exchanged[r, tx] = acc[r]
