@@ -116,6 +116,9 @@ class Cell:
         if self._options.tune:
             self._tune(self._bench)
         outcome, call = self._run()
+        if self._options.tune:
+            searched = [pair for pair in self._options.pairs if len(pair.choices) > 1]
+            outcome.searched = {name: "|".join(pair.choices) for pair in searched for name in pair.names}
         key = outcome.kernel.key if outcome.kernel else None
         others = [each for each in recorder.kernels.values() if each is not source and each.key != key]
         self._keep([*map(outcome_for, others), outcome], recorder)

@@ -90,9 +90,10 @@ def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> C
 def tuning(times: Mapping[str, float]) -> Chart:
     ranked = sorted(times, key=times.__getitem__)
     scale, unit = unit_for(times[ranked[0]])
-    bars = {"type": "bar", "x": list(map(html.escape, ranked)), "y": _scaled([times[key] for key in ranked], scale)}
+    lengths = _scaled([times[key] for key in ranked], scale)
+    bars = {"type": "bar", "orientation": "h", "x": lengths, "y": list(map(html.escape, ranked))}
     caption = "Every combination that gave the right result, the fastest first."
-    return _chart("Tuning", caption, [bars], {"type": "category"}, _axis(f"time ({unit})"))
+    return _chart("Tuning", caption, [bars], _axis(f"time ({unit})"), {"type": "category", "autorange": "reversed"})
 
 
 def versions(history: Sequence[Mapping[str, Any]]) -> list[Chart]:

@@ -167,9 +167,9 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
     if not (text := _unquoted(text)):
         raise UsageError(f"{flag} needs a value.")
     if flag == "--target":
-        options.targets = tuple(map(_unquoted, _split(text)))
+        options.targets += tuple(map(_unquoted, _split(text)))
     elif flag == "--code":
-        options.code = tuple(map(_unquoted, _split(text)))
+        options.code += tuple(map(_unquoted, _split(text)))
     elif flag == "-o":
         if not isinstance(_expression(text, flag), ast.Name):
             raise UsageError(f"-o needs the name of a variable, not {text!r}.")

@@ -21,6 +21,8 @@ class Outcome:
     name: str
     target: str
     parameters: dict[str, Any] = field(default_factory=dict)
+    #: For each parameter that a search chose, the values that it chose among.
+    searched: dict[str, str] = field(default_factory=dict)
     kernel: JITKernel | None = None
     compile_seconds: float | None = None
     run: str = "none"  #: As in the report: "device", "simulated" or "none".

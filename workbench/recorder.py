@@ -18,8 +18,8 @@ from .settings import Settings
 MOST_KERNELS = 8
 
 
-def outcome_for(kernel: JITKernel, name: str | None = None) -> Outcome:
-    return Outcome(name or kernel.name, str(kernel.target), dict(kernel.config or {}), kernel)
+def outcome_for(kernel: JITKernel) -> Outcome:
+    return Outcome(kernel.name, str(kernel.target), dict(kernel.config or {}), kernel=kernel)
 
 
 class Recorder:

@@ -50,7 +50,9 @@ def _figure(value: float) -> str:
 def plain_text(outcomes: Sequence[Outcome], notices: Sequence[str] = ()) -> str:
     lines = []
     for outcome in outcomes:
-        values = ", ".join(f"{name}={shown(value)}" for name, value in outcome.parameters.items())
+        values = ", ".join(
+            f"{name}={outcome.searched.get(name) or shown(value)}" for name, value in outcome.parameters.items()
+        )
         lines += [f"{outcome.name}({values})", *(f"  {line}" for line in _facts(outcome))]
     return "\n".join([*lines, *notices])
 

@@ -61,7 +61,7 @@ class Subject:
             return {name: value for name, value in values.items() if name in self._parameters or not _is_array(value)}
         named = {name: value for name, value in values.items() if name in self._parameters}
         self._refuse_misspelt(values, [name for name, each in self._parameters.items() if each.default is each.empty])
-        constants = self.source.constants(**named) if isinstance(self.source, tilelang.JITImpl) else []
+        constants = self.source.constants(**named)
         self._refuse_misspelt(values, constants)
         return {**{name: value for name, value in values.items() if name in constants}, **named}
 

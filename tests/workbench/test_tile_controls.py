@@ -65,11 +65,11 @@ def test_tuning_gives_a_line_to_paste_and_leaves_out_failures(notebook):
     body = ADD.replace("T.ceildiv(N, block)", "N // block")
     ran = notebook.run("--ref torch.add --tune N=1024 block=64,128,100,None", body)
     assert "Tried 4 combinations." in ran.text and "left out block=100: the result is wrong" in ran.text
-    assert "left out block=None" in ran.text
+    assert "left out block=None" in ran.text and ran.text.startswith("add(block=64|128|100|None, N=1024)")
     bars = ran.charts["Tuning"]["data"][0]
-    assert sorted(bars["x"]) == ["block=128", "block=64"] and bars["y"] == sorted(bars["y"])
+    assert sorted(bars["y"]) == ["block=128", "block=64"] and bars["x"] == sorted(bars["x"])
     line = ran.report["notices"][-1].partition("%%tile ")[2]
-    assert line == f"--ref torch.add N=1024 {bars['x'][0]}" and ran.control("block").value == bars["x"][0][6:]
+    assert line == f"--ref torch.add N=1024 {bars['y'][0]}" and ran.control("block").value == bars["y"][0][6:]
     assert notebook.run(line, body).kernel["parameters"] == ran.kernel["parameters"]
 
 
@@ -100,6 +100,11 @@ def test_an_interrupt_keeps_what_was_measured(notebook):
     line = "--ref impatient --tune N=768 block=32,64,128,256"
     ran = notebook.run(line, ADD, fails=True)
     assert isinstance(ran.error, KeyboardInterrupt) and "Tried 2 of 4 combinations before the interrupt" in ran.text
-    assert sorted(ran.charts["Tuning"]["data"][0]["x"]) == ["block=32", "block=64"]
+    assert sorted(ran.charts["Tuning"]["data"][0]["y"]) == ["block=32", "block=64"]
     ran = notebook.run(line, ADD)
     assert "Tried 4 combinations" in ran.text and "2 of the times remembered" in ran.text
+
+
+def test_a_function_under_autotune(notebook):
+    ran = notebook.run("--ref torch.add N=128", '@tilelang.autotune(configs=[{"block": 64}], warmup=1, rep=1)\n' + ADD)
+    assert ["block", "64"] in ran.kernel["parameters"] and ran.kernel["checks"][0]["passed"]

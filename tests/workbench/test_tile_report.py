@@ -46,7 +46,7 @@ def test_the_format_still_has_every_field_of_the_stored_sample(notebook):
 
 
 def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
-    ran = notebook.run("--target sm_90a M=N=64 K=192 --code ptx,sass,gfx942 -o kept", MATMUL)
+    ran = notebook.run("--target sm_90a M=N=64 K=192 --code ptx,sass --code gfx942 -o kept", MATMUL)
     detail, kernel = ran.detail, notebook.names["kept"].kernel
     assert detail["sources"] == [{"name": "This cell", "first": 2, "text": MATMUL.rstrip(), "cell": True}]
     text = None
@@ -74,9 +74,9 @@ def test_an_attention_cell_adds_at_most_300_kb(notebook):
 
 
 def test_long_listings_are_cut_to_fit(notebook, monkeypatch):
-    whole = len(notebook.run("M=N=K=64", MATMUL).kernel["detail"]["gzip"])
+    whole = len(notebook.run("M=N=K=64 --target cpu", MATMUL).kernel["detail"]["gzip"])
     monkeypatch.setattr(report, "_BUDGET_BYTES", whole * 3 // 4)
-    ran = notebook.run("M=N=K=64", MATMUL)
+    ran = notebook.run("M=N=K=64 --target cpu", MATMUL)
     assert len(ran.kernel["detail"]["gzip"]) <= whole * 3 // 4 and ran.detail["code"][0]["note"].startswith("The first")
 
 

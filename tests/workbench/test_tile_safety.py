@@ -65,7 +65,7 @@ def test_a_hang_costs_only_its_cell(notebook):
 
 
 def test_a_bad_access_is_named_by_its_line(notebook):
-    notebook.names["far"] = torch.full((32,), 2**22, dtype=torch.int32)
+    notebook.names["far"] = torch.full((32,), 2**18, dtype=torch.int32)
     mine = torch.arange(4, device=notebook.names["device"])
     ran = notebook.run("where=far", STRAY, fails=True)
     assert (
@@ -77,7 +77,7 @@ def test_a_bad_access_is_named_by_its_line(notebook):
 
 @pytest.mark.gpu
 def test_a_fault_on_the_gpu_leaves_the_context_usable(notebook):
-    call = "stray(torch.full((32,), 2**22, dtype=torch.int32, device='cuda'))"
+    call = "stray(torch.full((32,), 2**18, dtype=torch.int32, device='cuda'))"
     error = notebook.run("", STRAY + call, fails=True).error
     assert "crashed in its trial run" in error.message and error.lineno == 10
     assert torch.ones(4, device="cuda").sum() == 4

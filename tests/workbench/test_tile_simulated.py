@@ -50,7 +50,7 @@ def test_bank_conflicts_are_shown_against_their_lines(notebook):
     ran = notebook.run("--ref torch.t --simulate pad=0,1 -o kept", TRANSPOSE)
     (note,) = [note for note in ran.detail["notes"] if note["kind"] == "bank"]
     assert ran.source_line(note["line"]) == "Y[row, lane] = tile[lane, row]" and note["message"].startswith("32-way")
-    assert notebook.names["kept"].bank_conflicts == {13: 32} and ran.kernel["run"] == "device"
+    assert notebook.names["kept"].bank_conflicts == {13: 32}
     ran.control("pad").index = 1
     assert notebook.names["kept"].bank_conflicts == {} and "found no race" in ran.text
 

@@ -193,6 +193,10 @@ class TunedFunction:
             kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
         return announce(kernel)
 
+    def constants(self, **kwargs: Any) -> list[str]:
+        """The sizes that the function declares with `T.const`."""
+        return self.jit_impl.constants(**{**_keywords(self._configs((), kwargs)[0]), **kwargs})
+
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
