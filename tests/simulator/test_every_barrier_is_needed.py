@@ -30,8 +30,6 @@ def without(func, position):
 def why_not_needed(stmt, earlier):
     """Why the program is right without this statement, if it is."""
     op = ir.op_of(stmt)
-    if op is ops.NAMED_BARRIER and ir.attrs(stmt).get("own"):
-        return "warp groups take turns at the tensor cores for speed alone"
     if op is ops.WGMMA_FENCE:
         since = itertools.takewhile(lambda each: ir.op_of(each) is not ops.WGMMA_FENCE, reversed(earlier))
         registers = {region.source for region in ir.args(stmt)}

@@ -149,7 +149,7 @@ class Launch:
 
     def _too_costly(self) -> bool:
         """Blocks that wait for each other cannot be sampled, so such a launch can only be given up."""
-        steps = self._steps + sum(cluster.steps for cluster in self._resident)
+        steps = self._steps + sum(cluster.cost for cluster in self._resident)
         return self._is_late() or (self.run.blocks == "auto" and steps > _NEEDED_STEPS)
 
     def _sample(self, count: int) -> list[int]:
@@ -228,7 +228,7 @@ class Launch:
             return
         self._resident.remove(cluster)
         self._finished.append(cluster.number)
-        self._steps += cluster.steps + len(self.code) + _STEPS_PER_BLOCK
+        self._steps += cluster.cost + len(self.code) + _STEPS_PER_BLOCK
         self.run.steps += cluster.steps + len(self.code)
         cluster.release_memory()
         self.report()

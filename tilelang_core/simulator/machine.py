@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .launch import Launch
 
 _STEPS_PER_REPORT = 20_000
+_ELEMENTS_PER_STEP = 600
 
 
 @dataclass(eq=False)
@@ -72,7 +73,17 @@ class Cluster:
         self.barrier = ClusterBarrier(self)
         self.strands: list[Strand] = []
         self.steps = 0
+        #: The further steps that operations on whole tiles are worth, for judging what a launch costs.
+        self.extra_cost = 0
         self._next_report = _STEPS_PER_REPORT
+
+    @property
+    def cost(self) -> int:
+        return self.steps + self.extra_cost
+
+    def charge(self, elements: int) -> None:
+        """An operation moves or computes this many elements."""
+        self.extra_cost += elements // _ELEMENTS_PER_STEP
 
     def count_steps(self, steps: int, site: Site, lanes: Lanes) -> None:
         self.steps += steps
@@ -81,8 +92,8 @@ class Cluster:
             who = lanes.block.name_threads(lanes.threads)
             message = f"this loop is still running in {who} at the step limit of {limit:,} statements a block"
             raise site.error(Deadlock, message, "if the loop does end, pass a larger step_limit")
-        if self.steps > self._next_report:
-            self._next_report = self.steps + _STEPS_PER_REPORT
+        if self.cost > self._next_report:
+            self._next_report = self.cost + _STEPS_PER_REPORT
             self.launch.report()
 
     def synchronize(self, agents: Any) -> None:

@@ -247,6 +247,7 @@ class _WarpGroupProduct:
             c, c_taint = _gather(self._c_table, *array.read(lanes, self._c.site, index, actor))
         taint = product_taint(a_taint, None if b_taint is None else b_taint.T, c_taint, (1, *self._c_table.shape))
         values = self._c_table.scatter(multiply(a, b.T, c, self._c.dtype, tf32=True))
+        block.cluster.charge(values.size + a.size + b.size)
         array.write(lanes, self._c.site, index, values, None if taint is None else self._c_table.scatter(taint), actor)
 
     def _agreed(self, lanes: Lanes, operand: Expression) -> int:

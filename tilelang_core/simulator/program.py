@@ -30,8 +30,8 @@ from .tensors import Tensors, cells_of
 #: The statements that one block may run before its loop counts as endless.
 STEP_LIMIT = 1_000_000
 #: A persistent kernel has a block for each multiprocessor. With few, a small problem still goes round its tile loop;
-#: with many, one block of a large problem is cheap.
-_FEW_MULTIPROCESSORS, _MANY_MULTIPROCESSORS, _LARGE_TENSOR = 4, 132, 1 << 20
+#: with very many, each block of a large problem has one tile, so that a sample is cheap.
+_FEW_MULTIPROCESSORS, _MANY_MULTIPROCESSORS, _LARGE_TENSOR = 4, 1 << 16, 1 << 20
 
 
 def run(
@@ -51,7 +51,7 @@ def run(
     `arguments` gives each parameter and run-time size by name. `blocks` is None for all, "sample" for the first, the
     last and an edge, "auto" for all if that is cheap and else the sample, a number of blocks to spread over the grid,
     or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
-    total. The tensors named in `undefined` start uninitialised. `multiprocessors` sets the blocks of a persistent kernel.
+    total. The tensors named in `undefined` start uninitialised. A persistent kernel has `multiprocessors` blocks.
     """
     if multiprocessors is not None:
         arguments = {**arguments, ir.MULTIPROCESSORS: multiprocessors}

@@ -63,8 +63,6 @@ class _Ballot:
 
 @handles(ops.NAMED_BARRIER)
 def _named_barrier(compiler: Compiler, call: ir.Call) -> Code | None:
-    if ir.attrs(call).get("own") and compiler.kernel is not None and compiler.kernel.has_tiles:
-        return None  # The compiler's own only stagger the warp groups, which must still do tile operations together.
     number, count = (compiler.defined(operand, "chooses a barrier") for operand in call.args)
     wait, site = bool(ir.attrs(call).get("wait")), compiler.site("a named barrier")
 

@@ -44,6 +44,7 @@ class Tile(Operand):
         if inside is not None and not self._clips:
             at = np.unravel_index(inside.argmin(), inside.shape)
             raise self.outside(lanes, int(at[0]), [np.broadcast_to(along, index.shape)[at] for along in axes])
+        lanes.block.cluster.charge(index.size)
         if array.overhangs and index.size:
             self.check_reach(lanes, array, index if inside is None else index * inside)
         return index, inside
@@ -94,7 +95,6 @@ def _shared_out(compiler: Compiler, tiles: list[Tile], action: Action) -> Compil
 
 
 def _leader(lanes: Lanes) -> Lanes:
-    lanes.block.cluster.steps += 10
     return lanes.pick(np.zeros(1, np.intp), iterations=True)
 
 

@@ -156,6 +156,7 @@ class _Box:
         index, inside = tensor_map.elements(corner)
         if inside.any() and index[inside].max() >= tensor_map.array.size:
             raise site.error(OutOfBounds, f"the tensor map reaches past the end of {tensor_map.array.name}")
+        lanes.block.cluster.charge(index.size)
         other = self._sites.get(*self._location, site.action, tensor_map.array.name)
         return tensor_map, other, (offsets - array.offset * 8) // bits, index, inside
 
