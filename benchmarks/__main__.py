@@ -74,7 +74,7 @@ def _speed(case: Case, ours: Contender, upstream: Upstream | None) -> float | No
         timers["upstream"] = lambda: upstream.ask("time", case.label)
     rounds = [{name: timers[name]() for name in list(timers)[:: 1 if turn % 2 else -1]} for turn in range(_ROUNDS)]
     ms = {name: statistics.median(each[name] for each in rounds) for name in timers}
-    flops, moved = entry.flops(options), entry.bytes(inputs, ours.kernels[case.label](*inputs))
+    flops, moved = entry.flops(options), entry.bytes(inputs, ours.kernels[case.label].result()(*inputs))
     rate = f"{flops / ms['ours'] / 1e9:.0f} TFLOP/s" if flops else f"{moved / ms['ours'] / 1e6:.0f} GB/s"
     peer = ms.get("vendor" if case.vendor else "upstream")
     ratio = peer / ms["ours"] if peer else None

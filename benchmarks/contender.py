@@ -44,18 +44,20 @@ class Contender:
         ]
 
         def compiled(entry: Any, func: Any) -> Any:
-            return self.tilelang.compile(func, out_idx=entry.factory.out_idx, pass_configs=entry.factory.pass_configs)
+            factory = entry.factory
+            return self.tilelang.compile(func, out_idx=factory.out_idx, pass_configs=factory.pass_configs)
 
         with ThreadPoolExecutor() as pool:
-            self.kernels.update(zip(labels, pool.map(compiled, entries, traced), strict=True))
+            for label, entry, func in zip(labels, entries, traced, strict=True):
+                self.kernels[label] = pool.submit(compiled, entry, func)  # A failure then costs only its row.
 
     def check(self, label: str) -> None:
         case, inputs = _BY_LABEL[label], self.inputs(label)
-        self.catalogue[case.kernel].check(self.options(case), inputs, self.kernels[label](*inputs))
+        self.catalogue[case.kernel].check(self.options(case), inputs, self.kernels[label].result()(*inputs))
         torch.cuda.empty_cache()
 
     def time(self, label: str) -> float:
-        return device_ms(functools.partial(self.kernels[label], *self.inputs(label)))
+        return device_ms(functools.partial(self.kernels[label].result(), *self.inputs(label)))
 
     def latency(self, name: str) -> float:
         """Seconds from calling a factory with sizes it has not seen to having the result; the median of three."""

@@ -13,15 +13,15 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.kernels import CATALOGUE
 
-_ATTENTION_MEMORY = """
-import resource, tilelang_core.language
+_ATTENTION_MEMORY = r"""
+import re, tilelang_core.language
 from tilelang_core.kernels import CATALOGUE
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+megabytes = lambda field: int(re.search(field + r":\s+(\d+)", open("/proc/self/status").read())[1]) // 1024
 entry = CATALOGUE["attention"]
 entry.factory.get_tir(**entry.small)
-before = peak()
+before = megabytes("VmRSS")
 entry.compile(entry.large, "sm_90a").binary
-print(peak() - before)
+print(megabytes("VmHWM") - before)
 """
 
 

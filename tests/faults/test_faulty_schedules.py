@@ -10,7 +10,7 @@ from tests.places import assert_same, integers, on_gpus, on_hopper
 @on_hopper
 @pytest.mark.parametrize("computed", ["keys", "values"])
 def test_attention_on_operands_that_the_threads_compute(where, computed):
-    """Two warp groups cannot take turns over a product that needs a barrier between them first."""
+    """A product that is issued late still gets the barrier that its operand needs."""
 
     @T.prim_func
     def kernel(Q: T.Tensor((128, 32), "float16"), K: T.Tensor((96, 32), "float16"), C: T.Tensor((128, 32), "float32")):
@@ -74,6 +74,27 @@ def test_a_result_that_starts_before_its_tensor(where):
     compiled, a = where.compile(kernel), integers(2, 64, 16, dtype="float16")
     assert "tma_store" not in compiled.trace[-1].ir
     assert_same(where.call(compiled, a.view(128, 16)), (a.double() @ a.double().mT).view(128, 64)[8:])
+
+
+@on_hopper
+@pytest.mark.parametrize("stages", [1, 2, 3, 4])
+def test_one_tile_loaded_twice_in_an_iteration(where, stages):
+    """Products that stay in flight hold their stages, and must leave one for the next load."""
+
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 96), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(3, num_stages=stages):
+                T.copy(A[0, k * 32], a)
+                T.gemm(a, a, c, transpose_B=True)
+                T.copy(A[0, k * 32 + 16], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    a = integers(64, 96, dtype="float16")
+    assert_same(where.run(kernel, a), a.double() @ a.double().T)
 
 
 def test_a_scan_of_a_pipelined_tile(where):

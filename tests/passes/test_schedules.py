@@ -23,7 +23,7 @@ def instructions(kernel):
 @pytest.mark.parametrize(
     ("target", "configs", "kind", "wanted"),
     [
-        ("sm_90a", {}, "specialized", {"tma_load", "wgmma", "stmatrix", "tma_store", "set_max_registers", "cluster_rank"}),
+        ("sm_90a", {}, "specialized", {"tma_load", "wgmma", "stmatrix", "tma_store", "set_max_registers"}),
         ("sm_90a", {"tl.disable_warp_specialized": True}, "tma", {"tma_load", "wgmma"}),
         ("sm_90a", {"tl.disable_tma_lower": True}, "cp.async", {"cp_async", "wgmma"}),
         ("sm_80", {}, "cp.async", {"cp_async", "ldmatrix", "mma", "move"}),
@@ -37,7 +37,7 @@ def test_a_plain_gemm_gets_the_best_pipeline_of_its_target(target, configs, kind
     assert "if_then_else" not in instructions(kernel), "whole tiles need no bounds checks"
 
 
-@pytest.mark.parametrize("switch", [None, "tile.disable_persistent", "tile.disable_multicast", "tl.disable_warp_specialized"])
+@pytest.mark.parametrize("switch", [None, "tile.disable_persistent", "tile.multicast", "tl.disable_warp_specialized"])
 @pytest.mark.parametrize("stages", [3, 4])
 def test_a_block_that_takes_several_tiles_gets_them_all_right(switch, stages):
     entry, options = CATALOGUE["gemm"], {"M": 760, "N": 264, "K": 136, "stages": stages}

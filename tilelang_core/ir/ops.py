@@ -128,7 +128,9 @@ SYNC_THREADS = define("sync_threads", SYNC, "", "Waits for the enclosing group o
 SYNC_COUNT = define("sync_count", SYNC, "predicate", 'A block barrier that gives the "count", "and" or "or" (`mode`).')
 NAMED_BARRIER = define("named_barrier", SYNC, "id count", "Arrives at a barrier of `count` threads, and may `wait`.")
 SYNC_WARP = define("sync_warp", SYNC, "mask", "Waits for these lanes and orders their memory accesses.")
-SYNC_CLUSTER = define("sync_cluster", SYNC, "", 'Waits for the cluster; `only` "arrive" or "wait" does one half.')
+SYNC_CLUSTER = define(
+    "sync_cluster", SYNC, "", 'Waits for the cluster; `only` "arrive" or "wait" does one half; `relaxed` has no fence.'
+)
 SYNC_GRID = define("sync_grid", SYNC, "", "Waits for the whole grid, which is launched cooperatively.")
 FENCE = define("fence", SYNC, "", 'A fence of this `kind`: "proxy_async" (shared memory), "barrier_init" or "device".')
 MBARRIER_INIT = define("mbarrier_init", SYNC, "barrier count", "Sets the arrivals of each phase.")

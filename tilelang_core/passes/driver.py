@@ -98,6 +98,7 @@ class Compilation:
     _names: set[str] = field(default_factory=set)
     _uses: dict[str, int] = field(default_factory=dict)
     _owners: dict[str, str] = field(default_factory=dict)
+    _unmappable: set[str] = field(default_factory=set)
     _addressed: set[str] = field(default_factory=set)
 
     @property
@@ -125,7 +126,7 @@ class Compilation:
 
     def is_mappable(self, buffer: ir.Buffer) -> bool:
         """Whether the launch can build a tensor map for a global buffer."""
-        return self.is_aligned(buffer) and buffer.name not in self._owners
+        return self.is_aligned(buffer) and buffer.name not in self._unmappable
 
     def scratch(self, stem: str, shape: Sequence[Any], dtype: str, scope: str) -> ir.Buffer:
         """A new buffer of the compiler's own."""
@@ -204,6 +205,10 @@ def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilati
     compilation._addressed.update(call.args[0].name for call in ir.calls(func.body, ir.ops.FROM_ADDRESS))
     compilation._owners = {view.name: base.name for view, base in ir.Storage(func.body).bases.items()}
     compilation.sizes = ir.symbols(func)
+    for view, base in ir.Storage(func.body).bases.items():
+        known_at_launch = ir.variables(ir.shape_of(view)) <= {*compilation.sizes, *func.params}
+        if ir.dtype_of(view) != ir.dtype_of(base) or not known_at_launch:
+            compilation._unmappable.add(view.name)
     compilation.trace.append(Step("trace", "The program as your Python built it.", 0.0, func))
     for run in passes:
         start = time.perf_counter()

@@ -19,12 +19,13 @@ from .products import Product
 
 def lower_to_threads(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     """Applies the layouts: each thread gets its iterations, its registers and the hardware's instructions."""
+    storage = ir.Storage(func.body)
 
     def visit(stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         kernel = ir.Kernel.of(stmt)
         if kernel is None:
             return None
-        lowering = Lowering(kernel, compilation)
+        lowering = Lowering(kernel, storage, compilation)
         body = _Lowerer(lowering).block(_initialize_barriers(kernel), facts.in_kernel(kernel))
         maps = [ops.PREFETCH_TENSOR_MAP.stmt(made.var) for made in lowering.tensor_maps]
         prefetch = ir.ThreadGroup(kernel.threads - 1, 1, maps).stmt() if maps else None
@@ -61,7 +62,7 @@ def _initialize_barriers(kernel: ir.Kernel) -> ir.Body:
         fence = (
             ops.FENCE.stmt(kind="barrier_init") if ir.calls(rest, ops.TMA_COPY) or "cluster" in kernel.options else None
         )
-        publish = (ops.SYNC_CLUSTER if "cluster" in kernel.options else ops.SYNC_THREADS).stmt()
+        publish = ops.SYNC_CLUSTER.stmt(relaxed=True) if "cluster" in kernel.options else ops.SYNC_THREADS.stmt()
         declarations = allocations.annotate(barriers, {stmt.buffer: {"counts": None} for stmt in barriers})
         return [declarations, ir.ThreadGroup(0, 1, [inits, fence]).stmt(), publish, rest]
 

@@ -6,8 +6,8 @@ A loop of the form  head (first product); middle; tail (last product)  becomes
     for k in 1..n:  head(k); tail(k - 1); middle(k)
     tail(n - 1)
 
-so that the tail's product runs under the next middle, up to the first statement that needs it. Two warp groups also
-take turns to issue their products, so that one computes its middle while the other's products run.
+so that the tail's product runs under the next middle, up to the first statement that needs it. Two warp groups fall
+out of step by themselves; making them alternate with named barriers measured slower.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from .products import Product
 from .specialize_warps import registers_needed
 
 _MOST_REGISTERS = 200
-_FIRST_TURN = 1  # Named barriers 1 and 2 say whose turn it is.
 
 
 @kernel_pass
@@ -39,7 +38,7 @@ def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         parts = _split(stmt, storage, compilation) if loads.stages_of(stmt) > 1 else None
-        return None if parts is None else _rotated(stmt, *parts, kernel, here, compilation)
+        return None if parts is None else _rotated(stmt, *parts, here, compilation)
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
@@ -99,7 +98,6 @@ def _rotated(
     head: list[ir.Stmt],
     middle: list[ir.Stmt],
     tail: list[ir.Stmt],
-    kernel: ir.Kernel,
     facts: ir.Facts,
     compilation: Compilation,
 ) -> ir.Body:
@@ -108,33 +106,9 @@ def _rotated(
     late = ir.substitute(ir.seq(tail), saved)
     first = compilation.clone([head, middle, stores], {k: ir.const(0, ir.dtype_of(k))})
     step = ir.var(f"{k.name}_before", ir.dtype_of(k))
-    begin, take, give = (
-        _turns(step, ir.sub(count, 1), kernel)
-        if facts.group[1] == 256 and not _may_need_barrier(loop) and not compilation.configs.get("tile.disable_turns")
-        else (None, None, None)
-    )
-    issue = next(position for position, stmt in enumerate(head) if is_automatic(stmt))
-    steady = [ir.bind(k, ir.add(step, 1)), head[:issue], take, head[issue:], late, give, middle, stores]
+    steady = [ir.bind(k, ir.add(step, 1)), head, late, middle, stores]
     compilation.remark(
         "this loop's second product is issued in the next iteration, to run under the work between the products"
     )
-    body = [declarations, first, begin, ir.loop(step, ir.sub(count, 1), steady, rolled=True), late]
+    body = [declarations, first, ir.loop(step, ir.sub(count, 1), steady, rolled=True), late]
     return ir.if_then(facts.decide(ir.lt(0, count)), body)
-
-
-def _may_need_barrier(loop: ir.For) -> bool:
-    """Whether threads write a product's shared operand. A group that met a barrier during its turn would hang."""
-    operands = {access.buffer for access in ir.accesses(ir.calls(loop, ops.GEMM)) if access.scope == "shared"}
-    return any(access.writes and access.buffer in operands for access in ir.accesses(loop))
-
-
-def _turns(step: ir.Var, steps: ir.Expr, kernel: ir.Kernel) -> tuple[ir.Body, ir.Body, ir.Body]:
-    """Giving the first group its first turn; waiting for one's own turn; and giving the other group the next."""
-    group = ir.floordiv(kernel.thread, 128)
-
-    def barrier(whose: ir.Expr, wait: bool = False) -> ir.Stmt:
-        return ops.NAMED_BARRIER.stmt(ir.add(whose, _FIRST_TURN), 256, wait=wait, own=True)
-
-    begin = ir.if_then(ir.all_of([ir.eq(group, 1), ir.lt(0, steps)]), barrier(ir.const(0)))
-    give = ir.if_then(ir.lt(ir.add(step, group), steps), barrier(ir.sub(1, group)))
-    return begin, barrier(group, wait=True), give

@@ -6,7 +6,9 @@ the products stay in flight into the next iteration, and their stages are releas
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from .. import ir
 from ..ir import ops
@@ -23,11 +25,17 @@ class _InFlight:
     releases: list[ir.Stmt] = field(default_factory=list)
 
 
-def released_by(stmt: ir.Stmt) -> dict[str, object]:
+def released_by(stmt: ir.Stmt) -> dict[str, Any]:
     """If the statement hands pipeline stages back, the buffers that it `frees` and how many `stages` they have."""
     if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
         return options if "frees" in (options := ir.attrs(stmt.then_case)) else {}
     return {}
+
+
+def _starves(releases: list[ir.Stmt], spare: int) -> bool:
+    """Whether holding these releases back would leave some ring fewer than `spare` stages."""
+    held = Counter((tuple(each["frees"]), each["stages"]) for each in map(released_by, releases))
+    return any(count + spare > stages for (_, stages), count in held.items())
 
 
 def is_automatic(stmt: ir.Stmt) -> bool:
@@ -124,13 +132,17 @@ class _Scheduler:
             for call in ir.find(stmt, ir.Call)
             if (op := ir.op_of(call)).kind is ir.Kind.SYNC and op not in _HARMLESS
         ]
-        if ir.has_jump(stmt) or any(not ir.attrs(call).get("own") for call in signals):
+        if ir.has_jump(stmt) or signals:
             return len(flying)
         touched, written = self.storage.touched(stmt) - {accumulator}, self.storage.written(stmt)
         blocking = [
             count for count, group in enumerate(flying, 1) if group.result in touched or group.operands & written
         ]
-        return max(blocking, default=0)
+        count = max(blocking, default=0)
+        if ir.calls(stmt, ops.MBARRIER_WAIT):  # The load that it waits for may need a stage that is being held.
+            while _starves([release for group in flying[count:] for release in group.releases], spare=1):
+                count += 1
+        return count
 
     def wait(self, flying: list[_InFlight], count: int) -> ir.Body:
         if not count:
@@ -155,11 +167,7 @@ class _Scheduler:
         flying: list[_InFlight] = []
         body = self.block(loop.body, facts.inside(loop), flying)
         releases = [stmt for group in flying for stmt in group.releases]
-        if (
-            ir.calls(ir.statements(body), ops.WGMMA_WAIT)
-            or not releases
-            or any(released_by(stmt)["stages"] == 1 for stmt in releases)
-        ):
+        if ir.calls(ir.statements(body), ops.WGMMA_WAIT) or not releases or _starves(releases * 2, spare=0):
             return None
         inner = set(ir.defined_in(loop.body))
         for stmt in ir.statements(loop.body):

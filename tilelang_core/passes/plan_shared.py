@@ -30,7 +30,7 @@ def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation) -> bool:
     """Whether the program orders its own groups of threads, so that the text's order says little about time."""
     barriers = allocations.declared(kernel.body, "barrier")
     own = any(buffer.name not in compilation.own_buffers for buffer in barriers)
-    return own or any(not ir.attrs(call).get("own") for call in ir.calls(kernel.body, ops.NAMED_BARRIER))
+    return own or bool(ir.calls(kernel.body, ops.NAMED_BARRIER))
 
 
 @kernel_pass

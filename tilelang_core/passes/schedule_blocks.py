@@ -18,6 +18,7 @@ from . import allocations, loads, specialize_warps, tma
 from .driver import Compilation, kernel_pass
 
 _PANEL = 16
+_LONG_RUN = 2 * 2**30  # Bytes loaded in all, from which multicast pays.
 _LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
 
 
@@ -50,7 +51,7 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         and not compilation.configs.get("tile.disable_persistent")
     ):
         if not varying:
-            return _persistent(kernel, plan, uses, panel, compilation)
+            return _deepened(_persistent(kernel, plan, uses, panel, compilation), plan, compilation)
         if varying == [0] and (ir.as_int(grid[0]) or 1) % 2 == 0 and uses.is_plain:
             return _folded(kernel, compilation)
     if panel and ir.as_int(grid[0]) != 1 and ir.as_int(grid[1]) != 1:
@@ -109,16 +110,35 @@ class _Dependence:
 def _fills_multiprocessor(kernel: ir.Kernel, plan: specialize_warps.Plan, compilation: Compilation) -> bool:
     """Whether one block at a time is all that fits, and it has room to keep its stages while it stores."""
     limit = compilation.target.shared_bytes
-    others = sum(
-        ir.bytes_of(buffer)
-        for buffer in allocations.declared(allocations.without_unused(kernel.body), "shared")
-        if buffer not in plan.streams
-    )
     registers = specialize_warps.registers_needed(kernel, kernel.threads) * (kernel.threads + 128)
     alone = (2 * plan.bytes > limit or registers > 49152) and kernel.options.get("min_blocks", 1) == 1
     products = [ir.attrs(call) for call in ir.calls(kernel.body, ops.GEMM)]
     simple = bool(products) and all(options["warps"][1] == 1 for options in products) or len(products) == 1
-    return alone and simple and plan.bytes + others + _LEAST_STAGING + 1024 <= limit and not ir.has_jump(kernel.body)
+    return alone and simple and _spare_bytes(kernel, plan, compilation) >= 0 and not ir.has_jump(kernel.body)
+
+
+def _spare_bytes(kernel: ir.Kernel, plan: specialize_warps.Plan, compilation: Compilation) -> int:
+    """The shared memory that a persistent kernel has left, with its stages, its other tiles and its output all live."""
+    tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
+    others = sum(ir.bytes_of(buffer) for buffer in tiles if buffer not in plan.streams)
+    return compilation.target.shared_bytes - plan.bytes - others - _LEAST_STAGING - 1024
+
+
+def _deepened(kernel: ir.Kernel, plan: specialize_warps.Plan, compilation: Compilation) -> ir.Kernel:
+    """A product left in flight holds a stage back. If the memory is idle anyway, one more stage makes up for it."""
+    loops = [loop for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop)]
+    products = [ir.attrs(call)["instruction"] for call in ir.calls(kernel.body, ops.GEMM)]
+    if len(loops) != 1 or products != ["wgmma"] or (stages := loads.stages_of(loops[0])) < 2:
+        return kernel
+    if _spare_bytes(kernel, plan, compilation) < sum(map(ir.bytes_of, plan.streams)):
+        return kernel
+    (loop,) = loops
+    compilation.remark(
+        f"shared memory is spare, so the {stages} stages get one more for the product in flight", loop.span
+    )
+    with ir.at(loop.span):
+        deeper = ir.loop(loop.loop_var, loop.extent, loop.body, stages=stages + 1)
+    return dataclasses.replace(kernel, body=ir.rewrite(kernel.body, {loop: deeper}.get))
 
 
 def _in_panels(number: ir.Expr, grid: list[ir.Expr], narrow: int, panel: int) -> list[ir.Expr]:
@@ -189,7 +209,7 @@ def _persistent(
         if (ir.as_int(grid[axis]) or 1) % 2 == 0
     ]
     narrow, shared = max(choices, key=lambda choice: sum(choice[1].values()), default=(0, {}))
-    if not shared or compilation.configs.get("tile.disable_multicast"):
+    if not shared or not compilation.configs.get("tile.multicast", _is_long(kernel, plan)):
         narrow, shared = (1 if panel and kernel.options.get("panel_order") != "column" else 0), {}
     marked = ir.rewrite(
         kernel.body,
@@ -214,6 +234,13 @@ def _persistent(
     return _tile_loop(
         dataclasses.replace(kernel, body=marked), ir.mul(plane, grid[2]), 1, locate, 2 if shared else 1, compilation
     )
+
+
+def _is_long(kernel: ir.Kernel, plan: specialize_warps.Plan) -> bool:
+    """Whether a kernel runs long enough to be limited by power. Short of that, tying blocks together only costs."""
+    steps = max(ir.as_int(loop.extent) or 0 for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop))
+    loaded = math.prod(ir.as_int(size) or 1 for size in kernel.grid) * steps * sum(map(ir.bytes_of, plan.streams))
+    return loaded >= _LONG_RUN and len(ir.calls(kernel.body, ops.GEMM)) == 1
 
 
 def _shared_loads(

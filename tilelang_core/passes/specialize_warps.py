@@ -155,7 +155,7 @@ class _Specializer:
             )
             consumer = ir.ThreadGroup(0, kernel.threads, [grow, self.counters, ir.rewrite(kernel.body, self.consume)])
             # No block may exit while its partner can still signal it.
-            farewell = ops.SYNC_CLUSTER.stmt() if kernel.options.get("multicast") else None
+            farewell = ops.SYNC_CLUSTER.stmt(relaxed=True) if kernel.options.get("multicast") else None
             body = [self.declarations, producer.stmt(), consumer.stmt(), farewell]
         roles = [
             {"name": "producer", "first": kernel.threads, "count": extra},

@@ -53,7 +53,8 @@ class PassConfigKey(enum.StrEnum):
     TIR_USE_ASYNC_COPY = enum.auto()
 
 
-HONOURED = frozenset(map(str, list(PassConfigKey)[:9]))
+_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.multicast")
+HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES])
 
 Callback = Callable[[str, Any], str]
 #: The post-processing callbacks, as (kind of target, function). It is replaced whenever it changes.

@@ -87,7 +87,8 @@ def _boxes(
 def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, lowering: Lowering) -> ir.Var:
     shape, strides = ir.shape_of(buffer), ir.strides_of(buffer)
     pitches = [ir.expr(16) if ir.as_int(shape[axis]) == 1 else strides[axis] for axis in axes[1:]]
-    call = ops.TENSOR_MAP(buffer, *(shape[axis] for axis in axes), *pitches, dtype="handle", box=box, swizzle=swizzle)
+    sizes = [shape[axis] for axis in axes]
+    call = ops.TENSOR_MAP(lowering.storage.of(buffer), *sizes, *pitches, dtype="handle", box=box, swizzle=swizzle)
     for made in lowering.tensor_maps:
         if ir.same(made.value, call):
             return made.var

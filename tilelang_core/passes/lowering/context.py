@@ -17,8 +17,8 @@ _BARRIER_IDS = range(15, 0, -1)
 
 
 class Lowering:
-    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
-        self.kernel, self.compilation = kernel, compilation
+    def __init__(self, kernel: ir.Kernel, storage: ir.Storage, compilation: Compilation) -> None:
+        self.kernel, self.storage, self.compilation = kernel, storage, compilation
         self.warp_size = compilation.target.warp_size
         self.layouts = allocations.layouts(kernel.body, "fragment", "shared")
         self.tensor_maps: list[ir.Stmt] = []

@@ -61,7 +61,9 @@ class CudaEmitter(Instructions, Emitter):
         return text, list(read_helpers(_HERE / "prelude.cuh"))
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
-        bounds = f"__launch_bounds__({kernel.threads}, {kernel.options.get('min_blocks') or 1})"
+        # A stated number of blocks invites ptxas to use every register, and only setmaxnreg needs that.
+        blocks = kernel.options.get("min_blocks") or (1 if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
+        bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.get("cluster")
         if not cluster or (math.prod(cluster) == 1 and "clusters" not in self.target.features):
             return bounds
@@ -147,6 +149,8 @@ class CudaEmitter(Instructions, Emitter):
         return self.helper("barrier_sync" if ir.attrs(node).get("wait") else "barrier_arrive", *self.arguments(node))
 
     def op_sync_cluster(self, node: ir.Call) -> Code:
+        if ir.attrs(node).get("relaxed"):
+            return self.helper("cluster_sync_relaxed")
         return self.helper(f"cluster_{ir.attrs(node).get('only', 'sync')}")
 
     def op_fence(self, node: ir.Call) -> Code:
