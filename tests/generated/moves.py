@@ -335,6 +335,10 @@ def matmul(b):
             a = _factor(b, (m, k), dtype)
         right = right or _factor(b, (n, k) if transposed else (k, n), dtype)
         b.emit(Gemm(a, right, acc, False, transposed, policy, ""))
+        for _ in range(b.pick([0, 0, 0, 1, 2])):
+            for operand in b.pick([[a], [right], [a, right], [right, a]]):
+                b.emit(Copy(b.source(operand.shape, dtype), operand))
+            b.emit(Gemm(a, right, acc, False, transposed, policy, ""))
         _fill_body(b, b.pick([0, 0, 1]))
     if not b.large and b.chance(0.6):
         staged = b.tile((m, n), dtype, "shared").whole()
