@@ -45,7 +45,7 @@ class Link {
     const text = doc.toString();
     const marks = [magicLine.range(doc.lineAt(text.indexOf('%%')).from)];
     const selected = selection.value;
-    if (selected && selected.by !== this && selected.number <= doc.lines && selected.source === fingerprint(text)) {
+    if (selected && selected.number <= doc.lines && selected.source === fingerprint(text)) {
       marks.push(litLine.range(doc.line(Math.max(1, selected.number)).from));
     }
     return Decoration.set(marks, true);

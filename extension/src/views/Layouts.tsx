@@ -3,6 +3,7 @@ import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { palette } from '../model/colours';
 import { bytes, clamp, classes, plural, range } from '../model/format';
 import { BANKS, Tile, type Property } from '../model/layout';
+import { describeLine } from '../model/program';
 import type { LayoutChoice } from '../report';
 import { handleKey, reveal, useScene } from './context';
 import { Grid } from './Grid';
@@ -20,7 +21,7 @@ const SHARED_PROPERTIES: Property[] = ['bank', 'offset'];
 const shapeOf = (choice: LayoutChoice): string => choice.layout.shape.join('×') || 'scalar';
 
 function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: LayoutChoice }): VNode {
-  const { view, line } = useScene();
+  const { program, view, line } = useScene();
   const box = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => reveal(box.current, box.current?.querySelector('[aria-selected=true]')), [current]);
   const move = (by: number) => () =>
@@ -41,7 +42,7 @@ function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: La
             role="option"
             aria-selected={choice === current}
             class={classes('tw-item', line && choice.line === line && 'tw-lit')}
-            title={choice.name}
+            title={`${choice.name}, decided at ${describeLine(program, choice.line) || 'no line'}`}
             onClick={() => view.update({ layout: choice.name })}
           >
             <span class="tw-name">{choice.name}</span>

@@ -7,6 +7,9 @@ import { Facts, NoteText, Prose, Quote } from './parts';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
 
+const sizeOf = (check: Check): number => check.shape.reduce((product, extent) => product * extent, 1);
+const isSampled = (check: Check): boolean => check.compared < sizeOf(check);
+
 export function wentWrong(kernel: Kernel): boolean {
   return Boolean(kernel.error) || kernel.checks.some(check => !check.passed);
 }
@@ -45,7 +48,7 @@ export function Figures({ kernel }: { kernel: Kernel }): VNode {
     <>
       {kernel.run === 'simulated' && (
         <span class="tw-tag" title={kernel.runNote ?? undefined}>
-          simulated
+          {kernel.checks.some(isSampled) ? 'simulated sample' : 'simulated'}
         </span>
       )}
       {timing && <Figure value={duration(timing.seconds)} title={timing.method} />}
@@ -130,8 +133,7 @@ function ErrorMap({ check, map }: { check: Check; map: string[] }): VNode {
 
 function CheckCard({ check }: { check: Check }): VNode {
   const { worst, map } = check;
-  const size = check.shape.reduce((product, extent) => product * extent, 1);
-  const sampled = check.compared < size;
+  const size = sizeOf(check);
   return (
     <section class="tw-card">
       <h4>
@@ -143,7 +145,10 @@ function CheckCard({ check }: { check: Check }): VNode {
       <Facts
         facts={[
           ['Wrong', !check.passed && <b class="tw-bad">{plural(check.wrong, 'element')}</b>],
-          ['Compared', sampled ? `${integer(check.compared)} of ${integer(size)}` : `all ${plural(size, 'element')}`],
+          [
+            'Compared',
+            isSampled(check) ? `${integer(check.compared)} of ${integer(size)}` : `all ${plural(size, 'element')}`,
+          ],
           ['Largest error', isKnown(check.maxError) ? significant(check.maxError) : 'not finite'],
           ['Tolerance', check.tolerance ?? `rtol ${significant(check.rtol)}, atol ${significant(check.atol)}`],
           ['Worst', !check.passed && worst && `[${worst.index.join(', ')}] is ${worst.actual}, not ${worst.expected}`],
