@@ -28,6 +28,10 @@ def ptx(text, results=(), *operands, pure=False):
     return sum(Int32(rest & dtype(1) if name[:4] == "popc" else rest == dtype(0)) for rest in shifted)
 
 
+def keep(*arguments):
+    pass
+
+
 def atomic_store(array, index, value):
     store_nibble(array, index, value.bitcast(Uint8) & Uint8(15))
 

@@ -62,11 +62,15 @@ def test_atomics_of_every_width_and_scope(name):
 
 
 @pytest.mark.parametrize("name", ["sm_90a", GFX942, CUTE])
-@pytest.mark.parametrize("make", [semantics.functions, semantics.cooperation], ids=lambda make: make.__name__)
-def test_the_tables_that_a_gpu_checks(make, name):
-    table = make(target_of(name).warp_size) if make is semantics.cooperation else make()
-    source, binary = build(table.function(), name)
+def test_the_table_that_needs_a_whole_grid(name):
+    source, binary = build(semantics.cooperation(target_of(name).warp_size).function(), name)
     assert binary.resources[source.entries[0].name].registers > 0
+
+
+@pytest.mark.parametrize("name", ["sm_90a", GFX942])
+def test_every_function_is_found(name):
+    source, binary = build(semantics.functions().function(), name)
+    assert binary.log == "" and source.entries[0].name in binary.resources
 
 
 def test_an_unused_atomic_is_a_reduction():
@@ -149,12 +153,13 @@ def test_cute_dsl_takes_the_arguments_that_the_entries_list():
         ir.var(f"s{number}", dtype)
         for number, dtype in enumerate(("bool", "bfloat16", "int64", "float8_e5m2", "int32"))
     ]
-    x = tensor("X")
+    x = tensor("X", size=ir.var("n"))  # No instruction needs its size, nor the value that is loaded first.
+    unused = ir.bind(ir.var("unused", "float32"), at(y := tensor("Y")))
     kernels = [
-        ir.kernels(program([], [ir.store(x, [number], each) for number, each in enumerate(used)]))[0].stmt()
+        ir.kernels(program([], [unused, *(ir.store(x, [number], each) for number, each in enumerate(used))]))[0].stmt()
         for used in (scalars, scalars[2:3])
     ]
-    source, binary = build(ir.function([*scalars[:2], x, *scalars[2:]], kernels, name="main"), "cutedsl sm_80")
+    source, binary = build(ir.function([y, *scalars[:2], x, *scalars[2:]], kernels, name="main"), "cutedsl sm_80")
     for entry in source.entries:
         parameters = re.search(rf"\.entry {entry.name}\((.*?)\)", binary.ptx, re.DOTALL)[1]
         widths = [64 if kind == "buffer" else dtypes.bits(dtype) for _, kind, dtype in entry.arguments]

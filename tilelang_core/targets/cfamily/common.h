@@ -40,14 +40,16 @@ template <class T> TL_DEVICE T float_floor_div(T a, T b) {
   return quotient == 0 ? copysign(0.0, double(a / b)) : rint(double(quotient));
 }
 
-// A count outside the type's width shifts every bit out.
+// In two steps, so that a count outside the type's width shifts every bit out.
 template <class T> TL_DEVICE T shift_left(T value, T count) {
-  return uint64_t(count) < 8 * sizeof(T) ? T(value << count) : T(0);
+  const int clamped = min<uint64_t>(count, 8 * sizeof(T));
+  return value << (clamped >> 1) << ((clamped + 1) >> 1);
 }
 
-// A count outside the type's width shifts every bit out.
+// In two steps, so that a count outside the type's width shifts every bit out.
 template <class T> TL_DEVICE T shift_right(T value, T count) {
-  return uint64_t(count) < 8 * sizeof(T) ? T(value >> count) : T(value >> (8 * sizeof(T) - 1) >> 1);
+  const int clamped = min<uint64_t>(count, 8 * sizeof(T));
+  return value >> (clamped >> 1) >> ((clamped + 1) >> 1);
 }
 
 template <class T> TL_DEVICE T integer_abs(T x) { return x > 0 ? x : T(0 - uint64_t(x)); }

@@ -75,6 +75,8 @@ class CuteEmitter(Operations):
         def declare(variable: ir.Var, value: str) -> None:
             scope.enter_context(self.if_used(variable, lambda symbol: f"{symbol.name} = {value}"))
 
+        if arguments:
+            self.line(f"keep({', '.join(arguments.values())})")
         for argument, name in arguments.items():
             if kind_of(argument) == "scalar" and ir.dtype_of(argument) == "bool":
                 declare(argument, f"Boolean({name})")

@@ -28,6 +28,12 @@ def ptx(text, results=(), *operands, pure=False):
     return results[0](output) if results else None
 
 
+def keep(*arguments):
+    """Uses each argument in no instruction. The DSL drops any that a kernel never needs, yet a launch passes all."""
+    for each in arguments:
+        ptx("", [], each.toint() if hasattr(each, "toint") else each if each.width >= 32 else Float32(each))
+
+
 def registers(count, dtype):
     return cute.make_rmem_tensor(count, dtype).iterator
 
@@ -127,15 +133,23 @@ def float_floor_div(a, b):
     return select(b == 0.0, a / b, rounded)
 
 
+def shift_count(count):
+    """At most the type's width. A select around the shift would not do: NVVM then tests only a count's low word."""
+    return type(count)(minimum(Uint64(count), Uint64(count.width)))
+
+
 def shift_left(value, count):
-    """A count outside the type's width shifts every bit out."""
-    return select(Uint64(count) < Uint64(value.width), value << count, type(value)(0))
+    """In two steps, so that a count outside the type's width shifts every bit out."""
+    count = shift_count(count)
+    half = count >> type(count)(1)
+    return value << half << (count - half)
 
 
 def shift_right(value, count):
-    """A count outside the type's width shifts every bit out."""
-    dtype = type(value)
-    return select(Uint64(count) < Uint64(value.width), value >> count, value >> dtype(value.width - 1) >> dtype(1))
+    """In two steps, so that a count outside the type's width shifts every bit out."""
+    count = shift_count(count)
+    half = count >> type(count)(1)
+    return value >> half >> (count - half)
 
 
 def integer_abs(x):
