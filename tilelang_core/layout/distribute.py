@@ -10,15 +10,23 @@ from .algebra import REPLICA, THREAD, Digit, Layout
 from .fit import complete
 
 _COALESCED = 32  # Elements side by side across threads, from which an access counts as efficient.
+_LANES_A_LINE = 8  # Accesses of 16 bytes that fill a cache line.
+_THROUGH_MEMORY = 6  # What combining across warps costs, in shuffles.
 
 
 @functools.lru_cache(maxsize=1024)
 def spread(
-    shape: tuple[int, ...], threads: int, width: int = 1, fastest: int | None = None, replicas: bool = True
+    shape: tuple[int, ...],
+    threads: int,
+    width: int = 1,
+    fastest: int | None = None,
+    replicas: bool = True,
+    folded: frozenset[int] = frozenset(),
 ) -> Layout:
     """Share `shape` among `threads`, each taking runs of up to `width` along the `fastest` dimension.
 
-    Threads left over hold replicas, or without `replicas` lie in padding and idle.
+    Threads left over hold replicas, or without `replicas` lie in padding and idle. As few threads as coalescing
+    allows go along the `folded` dimensions, since a reduction must then combine their parts.
     """
     fastest = len(shape) - 1 if fastest is None else fastest
     while width > 1 and (shape[fastest] % width or math.prod(shape) < width * threads):
@@ -28,9 +36,12 @@ def spread(
 
     def cost(counts: tuple[int, ...]) -> tuple[float, ...]:
         rounds = [-(-size // count) for size, count in zip(sizes, counts, strict=False)]
-        scattered = 1 - min(1, counts[0] * width / min(_COALESCED, shape[fastest]))
+        scattered = 1 - min(1, counts[0] * width / min(max(_COALESCED, _LANES_A_LINE * width), shape[fastest]))
         padded = math.prod(rounds) * math.prod(counts[:-1]) / math.prod(sizes)
-        return math.prod(rounds) * (1 + 2 * scattered), padded, *(-count for count in counts)
+        parts = math.prod(count for dim, count in zip(order, counts, strict=False) if dim in folded)
+        results = math.prod(each for dim, each in zip(order, rounds, strict=True) if dim not in folded)
+        exchanges = results * (math.log2(parts) + _THROUGH_MEMORY * (parts > _COALESCED)) / width
+        return math.prod(rounds) * (1 + 2 * scattered) + exchanges / 4, padded, *(-count for count in counts)
 
     *counts, spare = min(_shares(threads, sizes), key=cost)
     if not replicas:

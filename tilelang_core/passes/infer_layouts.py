@@ -64,6 +64,11 @@ class _Solver:
         for number, rule in enumerate(rules):
             for use in rule.uses:
                 self.users[use.buffer].append(number)
+        #: The dimensions along which tiles of each shape are reduced.
+        self.folded: dict[tuple[int, ...], frozenset[int]] = defaultdict(frozenset)
+        for rule in rules:
+            for kept in (ir.variables(use.indices) for use in rule.uses if use.folds):
+                self.folded[rule.shape] |= {dim for dim, index in enumerate(rule.loop.indices) if index not in kept}
         self.ready: list[tuple[int, int]] = []
 
     def pin(self, buffer: ir.Buffer, layout: Layout) -> None:
@@ -141,7 +146,7 @@ class _Solver:
             layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
             if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
-        free = distribute.spread(rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable)
+        free = distribute.spread(rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable, self.folded[rule.shape])
         found.setdefault(free, "neighbouring threads take neighbouring elements")
         return list(found.items())
 

@@ -44,7 +44,8 @@ def _outputs(kernel: ir.Kernel, compilation: Compilation) -> set[ir.Buffer]:
         return set()
     storage = ir.Storage(kernel.body)
     uses = Counter(storage.of(access.buffer) for access in ir.accesses(kernel.body))
-    return {buffer for buffer in storage.written(kernel.body) if ir.scope_of(buffer) == "global" and uses[buffer] == 1}
+    written = [access.buffer for access in ir.accesses(kernel.body) if access.writes and access.scope == "global"]
+    return {buffer for buffer in written if uses[storage.of(buffer)] == 1}
 
 
 @kernel_pass
