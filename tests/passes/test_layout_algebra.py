@@ -49,6 +49,7 @@ def test_tables_are_fitted_or_refused():
     assert fit.fit_fragment((16, 8), ((rows * 3 + columns) % 32)[..., None]) is None
     assert fit.fit_shared((16, 8), rows * 9 + columns).extent(OFFSET) == 15 * 9 + 8
     assert fit.fit_shared((16, 8), rows + columns) is None
+    assert fit.fit_shared((16, 8), rows * 8 + (columns ^ rows % 8)).swizzle == (1, 8, 8)
 
 
 def test_a_row_vector_is_copied_to_the_lanes_that_hold_its_row():

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .algebra import OFFSET, REGISTER, REPLICA, THREAD, Digit, Layout
-from .shared import swizzled
+from .algebra import OFFSET, REGISTER, REPLICA, THREAD, Digit, Layout, Swizzle
+from .shared import row_major, swizzled
 
 
 def prime_factors(number: int) -> list[int]:
@@ -91,7 +91,7 @@ def fit_fragment(shape: Sequence[int], thread_table: Any, register_table: Any = 
 
 
 def fit_shared(shape: Sequence[int], offset_table: Any) -> Layout | None:
-    """The layout with these offsets: any order and padding of digits, or one of the hardware's swizzles."""
+    """The layout with these offsets: any order and padding of digits, or a swizzle."""
     table = np.broadcast_to(np.asarray(offset_table, np.int64), shape)
     if len(np.unique(table)) < math.prod(shape):
         return None
@@ -104,4 +104,17 @@ def fit_shared(shape: Sequence[int], offset_table: Any) -> Layout | None:
                 layout = swizzled(shape, bits, width)
                 if np.all(layout.position(OFFSET, list(index)) == table):
                     return layout
-    return None
+    return _fit_xor(shape, table)
+
+
+def _fit_xor(shape: Sequence[int], table: np.ndarray[Any, Any]) -> Layout | None:
+    """A row-major tile under one XOR: the first offset that moves, and how far, give its period and unit."""
+    plain = np.arange(table.size)
+    moves = table.ravel() ^ plain
+    first = int(np.flatnonzero(moves)[0])
+    unit = int(moves[first])
+    if unit <= 0 or first < unit:
+        return None
+    swizzle = Swizzle(unit, int(moves.max()) // unit + 1, first // unit)
+    fits = np.all(swizzle.apply(plain) == table.ravel()) and table.max() < table.size
+    return Layout.of(shape, row_major(shape).digits, swizzle) if fits else None

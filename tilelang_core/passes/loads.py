@@ -165,7 +165,10 @@ class Slicer:
         return kept
 
     def project(self, kept: set[ir.Stmt], replaced: Mapping[ir.Stmt, ir.Body]) -> ir.Stmt:
-        """The region with only these statements."""
+        """The region with only these statements, and the assumptions about them, on which their lowering may rely."""
+        dropped = {name for name, sources in self.sources.items() if sources[0] not in kept}
+        facts = [stmt for stmt in self.parents if ir.op_of(stmt) is ops.ASSUME and ir.is_arithmetic(ir.args(stmt))]
+        kept = kept | {stmt for stmt in facts if not ir.variables(stmt) & dropped}
         return ir.rewrite(
             self.region, lambda stmt: replaced[stmt] if stmt in replaced else None if stmt in kept else []
         )

@@ -60,7 +60,7 @@ def _split(
     while released_by(stmts[end]):
         end += 1
     head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
-    if not middle or not all(released_by(stmt).get("stages", 1) != 1 for stmt in stmts[products[1] + 1 :]):
+    if not middle or not all(released_by(stmt).get("depth", 1) != 1 for stmt in stmts[products[1] + 1 :]):
         return None
     own = {name for name in ir.defined_in(stmts) if ir.is_buffer(name)}
     clash = storage.written(tail) & storage.touched(head) or storage.written(head) & storage.touched(tail)

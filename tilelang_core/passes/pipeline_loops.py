@@ -228,13 +228,19 @@ class _Loop:
         commit = ops.CP_ASYNC_COMMIT.stmt() if len(bulk) < len(self.loads) else None
         early, stage = ir.var("early", ir.dtype_of(k)), ir.var("stage")
         phase = ir.cast(ir.floormod(ir.floordiv(filling(k), stages), 2), "int32")
+        if commit:  # The barrier says that this stage has landed for all, and all have finished with the one before.
+            lead, refill = stages - 1, None
+            top = [ops.CP_ASYNC_WAIT.stmt(pending=stages - 2), ops.SYNC_THREADS.stmt(), start(ir.add(k, lead))]
+        else:  # TMA needs no barrier to land, so a stage is refilled as soon as it is free: a release, for `place_waits`.
+            lead, top, names = stages, [], [site.buffer.name for site in self.sites]
+            steps = [ops.SYNC_THREADS.stmt(), start(ir.add(k, lead))]
+            refill = ir.loop(ir.var("once"), 1, steps, ir.ForKind.UNROLLED, frees=names, depth=stages)
         body = [
             ir.bind(stage, ir.cast(ir.floormod(filling(k), stages), "int32")),
-            ops.CP_ASYNC_WAIT.stmt(pending=stages - 2) if commit else None,
-            ops.SYNC_THREADS.stmt(),  # This stage has landed for all, and all have finished with the one before.
-            start(ir.add(k, stages - 1)),
+            top,
             ops.MBARRIER_WAIT.stmt(ir.region(full, [stage]), phase) if bulk else None,
             loads.at_stage(ir.rewrite(self.loop.body, lambda stmt: [] if stmt in self.loads else None), staged(stage)),
+            refill,
         ]
         reused = (
             any(type(stmt) in (ir.For, ir.While) and not stmt.same_as(self.loop) for stmt in self.sites[0].around)
@@ -244,7 +250,7 @@ class _Loop:
         return [
             self.setup,
             ops.SYNC_THREADS.stmt() if reused else None,
-            ir.loop(early, stages - 1, start(early), ir.ForKind.UNROLLED),
+            ir.loop(early, lead, start(early), ir.ForKind.UNROLLED),
             ir.loop(k, self.count, body, rolled=True),
             None if done is None else ir.store(done, [0], filling(ir.maximum(self.count, 0))),
         ]

@@ -26,15 +26,17 @@ class _InFlight:
 
 
 def released_by(stmt: ir.Stmt) -> dict[str, Any]:
-    """If the statement hands pipeline stages back, the buffers that it `frees` and how many `stages` they have."""
+    """If the statement hands pipeline stages back, the buffers that it `frees` and the `depth` of their ring."""
     if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
-        return options if "frees" in (options := ir.attrs(stmt.then_case)) else {}
-    return {}
+        stmt = stmt.then_case
+    elif type(stmt) is not ir.For:
+        return {}
+    return options if "frees" in (options := ir.attrs(stmt)) else {}
 
 
 def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     """Whether holding these releases back would leave some ring fewer than `spare` stages."""
-    held = Counter((tuple(each["frees"]), each["stages"]) for each in map(released_by, releases))
+    held = Counter((tuple(each["frees"]), each["depth"]) for each in map(released_by, releases))
     return any(count + spare > stages for (_, stages), count in held.items())
 
 
@@ -176,8 +178,11 @@ class _Scheduler:
                 return None
         if any(buffer in inner for group in flying for buffer in (group.result, *group.operands)):
             return None
-        saved, declarations, stores = remember(ir.variables(releases) & inner, self.compilation)
-        late = ir.substitute(ir.seq(releases), saved)
+        used = ir.variables(releases) - set(ir.defined_in(releases))
+        saved, declarations, stores = remember(used & inner, self.compilation)
+        late, last = (
+            ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(now, 1)}) for now in (loop.loop_var, loop.extent)
+        )
         step = [body, ops.WGMMA_WAIT.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
         for group in flying:
             group.releases = []
@@ -186,7 +191,7 @@ class _Scheduler:
             declarations,
             ir.map_blocks(loop, lambda _: step),
             self.wait(flying, len(flying)),
-            ir.if_then(ran, late),
+            ir.if_then(ran, last),
         ]
 
 

@@ -245,7 +245,7 @@ class _Specializer:
             empty,
             *([lane] if ring.blocks > 1 else []),
             frees=[buffer.name for buffer in ring.buffers],
-            stages=ring.stages,
+            depth=ring.stages,
         )
         return [ops.SYNC_WARP.stmt(-1) if by_lanes else None, ir.if_then(ir.lt(lane, ring.blocks), arrive)]
 
