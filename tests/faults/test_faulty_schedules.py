@@ -211,3 +211,16 @@ def test_conversions_of_more_than_shared_memory_holds(where):
 
     a = integers(size, size, dtype="int64")
     assert_same(where.run(kernel, a), a + (a - 2 * a.T).T)
+
+
+def test_a_view_made_outside_the_kernel_shares_memory_inside_it(where):
+    @T.prim_func
+    def main(X: T.Tensor((32, 32), "float32"), Scratch: T.Tensor((32, 32), "float32"), Y: T.Tensor((1024,), "float32")):
+        flat = T.reshape(Scratch, (1024,))
+        with T.Kernel(1):
+            T.copy(X, Scratch)
+            for i in T.Parallel(1024):
+                Y[i] = flat[1023 - i]
+
+    x = torch.randn(32, 32)
+    assert_same(where.run(main, x, outputs=2)[1], x.flatten().flip(0))

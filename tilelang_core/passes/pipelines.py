@@ -23,6 +23,8 @@ from .plan_shared import plan_shared
 from .resolve_views import resolve_views
 from .schedule_blocks import schedule_blocks
 from .settle_bulk_copies import settle_bulk_copies
+from .settle_threads import settle_threads
+from .sink_views import sink_views
 from .skip_masks import skip_masks
 from .specialize_warps import specialize_warps
 from .stage_outputs import forward_outputs, stage_outputs
@@ -33,7 +35,9 @@ from .widen_indices import widen_indices
 GPU: list[Pass] = [
     # What the device offers.
     bind_target,
+    sink_views,
     name_atomics,
+    settle_threads,
     widen_indices,
     place_fragments,
     choose_instructions,
