@@ -34,14 +34,18 @@ class Builder:
         self.pick = self.random.choice
         grid = self.pick([(1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2), (2, 3)])
         threads = self.pick([32, 64, 64, 96, 128, 128, 128, 128, 128, 256, 256])
-        #: Products that fill a multiprocessor, for which the compiler makes blocks persistent and pairs them up.
-        self.large = self.chance(0.06)
+        #: A product on aligned operands: one odd operand is enough to keep a kernel off the fastest paths.
+        self.plain = self.chance(0.2)
+        #: One that also fills a multiprocessor, for which the compiler makes blocks persistent and pairs them up.
+        self.large = self.plain and self.chance(0.35)
+        if self.plain:
+            threads = 256 if self.large else self.pick([128, 256])
         if self.large:
-            grid, threads = self.pick([(5,), (6,), (2, 3), (3, 2), (4, 2)]), 256
+            grid = self.pick([(5,), (6,), (2, 3), (3, 2), (4, 2)])
         configs = self.pick([()] * 5 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
         self.launch = Program(seed, grid, threads, self.random.randint(0, 5), configs)
         self.blocks, self.threads = math.prod(grid), threads
-        self.oddness = self.pick([0, 0.2, 0.6])
+        self.oddness = 0 if self.plain else self.pick([0, 0.2, 0.6])
         self.buffers = []
         self.scopes = [Scope(None, {"bx": self.blocks - 1})]
         if len(grid) == 2:
@@ -144,7 +148,7 @@ class Builder:
         """The text of a tile's start in a global tensor, and its largest value."""
         text, largest = "0", 0
         for name, most in names.items():
-            step = extent if self.chance(0.85) else self.pick([1, 2, 8])
+            step = extent if self.chance(0.85) else self.pick([8] if self.plain else [1, 2, 8])
             text, largest = plus(text, name if step == 1 else f"{name} * {step}"), largest + most * step
         shift = self.pick([1, 3, 8]) if self.chance(self.oddness / 2) else 0
         if "bx" in names and largest > shift and self.blocks > 1 and extent > shift and self.chance(0.3):
@@ -157,7 +161,7 @@ class Builder:
         if self.chance(0.2):
             buffer = replace(buffer, dynamic=tuple(axis for axis in range(len(sizes)) if self.chance(0.6)))
         elif len(sizes) > 1 and self.chance(0.1):
-            buffer = replace(buffer, padding=self.pick([1, 8, 16]))
+            buffer = replace(buffer, padding=self.pick([16] if self.plain else [1, 8, 16]))
         if self.chance(self.oddness / 6):
             buffer = replace(buffer, offset=self.pick([1, 2, 4]))
         self.buffers.append(buffer)
@@ -181,7 +185,7 @@ class Builder:
         starts, largest = zip(*(self._start(*axis) for axis in zip(shape, axes, strict=True)), strict=True)
         starts, extents, sizes = list(starts), list(shape), list(map(self._size, largest, shape))
         if self.chance(0.25):
-            axis, name = self.pick([0, 0, len(shape) - 1, len(shape)]), self.pick(list(names))
+            axis, name = self.pick([0, 0, len(shape) - 1, 0 if self.plain else len(shape)]), self.pick(list(names))
             starts.insert(axis, name), extents.insert(axis, None), sizes.insert(axis, names[name] + 1)
         if math.prod(sizes) > 1 << 19:
             raise Illegal("too large")
@@ -236,7 +240,7 @@ class Builder:
     def loaded(self, shape, dtype=None, scope=None, outside=False):
         """A new tile, loaded from a new input."""
         dst = self.tile(shape, dtype, scope).whole()
-        src = self.source(shape, dst.buffer.dtype if self.chance(0.85) else self.pick(DTYPES), outside)
+        src = self.source(shape, dst.buffer.dtype if self.plain or self.chance(0.85) else self.pick(DTYPES), outside)
         hints = self.pick([""] * 12 + [", disable_tma=True", ", coalesced_width=1"])
         self.emit(Copy(self.cornered(src, dst), dst, hints), outside)
         return dst

@@ -267,6 +267,8 @@ def _inside_loop(b, kind):
     if kind != "unroll" and b.chance(0.35):
         stop, most = b.pick([("count", 5), ("bx + 1", b.blocks), (f"Table[{b.pick(list(b.names))} % 16]", 3)])
     stages = b.pick([0, 1, 2, 2, 2, 3, 3, 4]) if kind == "Pipelined" else 0
+    if b.plain and kind == "Pipelined":
+        stages = stages or 2
     return b.inside(Loop(kind, index, 1 if b.chance(0.1) else 0, stop, stages), {index: max(most - 1, 0)})
 
 
@@ -304,7 +306,7 @@ def _weigh(b, scores, acc):
 
 def _factor(b, shape, dtype):
     """A shared operand: loaded, or as in dequantisation computed by the threads from what was."""
-    if b.chance(0.75):
+    if b.chance(0.85):
         return b.loaded(shape, dtype, "shared")
     raw, operand = b.loaded(shape, "int8", b.pick(["shared", "shared", "fragment"])), b.tile(shape, dtype, "shared")
     b.emit(
@@ -335,7 +337,7 @@ def matmul(b):
             a = _factor(b, (m, k), dtype)
         right = right or _factor(b, (n, k) if transposed else (k, n), dtype)
         b.emit(Gemm(a, right, acc, False, transposed, policy, ""))
-        for _ in range(b.pick([0, 0, 0, 1, 2])):
+        for _ in range(b.pick([0] * 6 + [1, 2])):
             for operand in b.pick([[a], [right], [a, right], [right, a]]):
                 b.emit(Copy(b.source(operand.shape, dtype), operand))
             b.emit(Gemm(a, right, acc, False, transposed, policy, ""))
@@ -355,7 +357,7 @@ def _repeated_matmul(b):
 _WEIGHTS = {
     **{load: 3, store: 2, copy: 4, through_global: 0.5, fill: 1.5, view: 1.5, elementwise: 8, serial_sum: 1.5},
     **{reduce: 5, reducer: 1.5, scan: 2, gemm: 4, atomic: 2, scalar: 2, branch: 2.5, loop: 12},
-    **{matmul: 10, jump: 4},
+    **{matmul: 4, jump: 4},
 }
 
 
@@ -374,7 +376,7 @@ def generate(seed):
     """The kernel of this seed. It is legal, and it stores every result that it computes and does not use."""
     b = Builder(seed)
     while not any(buffer.name.startswith("Out") for buffer in b.buffers):
-        if b.large:
+        if b.plain:
             b.attempt(b.pick([matmul, matmul, matmul, _repeated_matmul]))
         else:
             _fill_body(b, b.random.randint(1, 4))
