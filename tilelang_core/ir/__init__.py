@@ -3,7 +3,7 @@
 Only this package (and the CPU target's call into LLVM) imports TVM.
 """
 
-# ruff: noqa: F403
+# ruff: noqa: F401, F403
 from . import dtypes, ops
 from .affine import Index
 from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
@@ -24,7 +24,7 @@ from .nodes import *
 from .numeric import apply_binary, tabulate
 from .ops import if_then_else
 from .printer import Listing, listing, show
-from .registry import Kind, Op, args, op_of
+from .registry import Kind, Op, args, kind_of, op_of
 from .structure import MULTIPROCESSORS, Kernel, ParallelLoop, ThreadGroup
 from .traverse import *
 from .verify import verify

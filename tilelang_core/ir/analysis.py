@@ -17,7 +17,7 @@ import tvm_ffi
 from . import build, dtypes, ops, traverse
 from . import nodes as n
 from .affine import Atom, Index
-from .registry import Kind, op_of
+from .registry import Kind, kind_of, op_of
 from .structure import Kernel, ThreadGroup
 
 _INDEX_TYPES = ("int32", "int64")
@@ -153,11 +153,8 @@ class Facts:
         value = self._values.get(name)
         if value is None:
             return False
-        return (
-            bool(value.const)
-            or len(value.terms) != 1
-            or [(a.key, f) for a, f in value.terms.items()] != [(hash(name), 1)]
-        )
+        terms = [(atom.key, factor) for atom, factor in value.terms.items()]
+        return value.const != 0 or terms != [(hash(name), 1)]
 
     def simplify(self, node: Any) -> n.Expr:
         """An index in its normal form."""
@@ -287,7 +284,7 @@ def rewrite_knowing(body: build.Body, facts: Facts, rule: Callable[[n.Stmt, Fact
 
 def is_pure(node: Any) -> bool:
     """Whether evaluating an expression has no effect and involves no other thread. It may load."""
-    return all(op and op.kind is Kind.PURE for op in map(op_of, traverse.find(node, n.Call)))
+    return all(kind_of(call) is Kind.PURE for call in traverse.find(node, n.Call))
 
 
 def is_arithmetic(node: Any) -> bool:

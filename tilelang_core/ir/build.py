@@ -95,6 +95,13 @@ def cast(value: Value, dtype: str) -> Expr:
     return n.Cast(dtype, value)
 
 
+_LEFT_NEUTRAL = {(n.Add, 0), (n.Or, 0), (n.Mul, 1), (n.And, 1)}
+_RIGHT_NEUTRAL = _LEFT_NEUTRAL | {
+    (n.Sub, 0), (n.BitwiseOr, 0), (n.BitwiseXor, 0), (n.LShift, 0), (n.RShift, 0), (n.Div, 1), (n.FloorDiv, 1),
+}  # fmt: skip
+_SHORT_CIRCUITS = {(n.And, 0), (n.Or, 1)}
+
+
 def binary(kind: type, a: Value, b: Value) -> Expr:
     """`kind(a, b)`. Of two integer types the wider wins; other operands must already agree."""
     a = expr(a, dtype_of(b) if _is_node(b) and dtype_of(b) != "int32" else None)
@@ -108,14 +115,12 @@ def binary(kind: type, a: Value, b: Value) -> Expr:
         numpy_type = dtypes.to_numpy(dtype)
         value = apply_binary(kind, np.asarray(a.value, numpy_type), np.asarray(b.value, numpy_type))
         return const(value.item(), value.dtype.name)
-    x, y = as_int(a), as_int(b)  # Identities hold for integers only: x * 0 is not 0 for a NaN.
-    if (y == 0 and kind in (n.Add, n.Sub, n.Or, n.BitwiseOr, n.BitwiseXor, n.LShift, n.RShift)) or (
-        y == 1 and kind in (n.Mul, n.Div, n.FloorDiv, n.And)
-    ):
+    # Identities hold for integers only: x * 0 is not 0 for a NaN.
+    if (kind, as_int(b)) in _RIGHT_NEUTRAL:
         return a
-    if (x == 0 and kind in (n.Add, n.Or)) or (x == 1 and kind in (n.Mul, n.And)):
+    if (kind, as_int(a)) in _LEFT_NEUTRAL:
         return b
-    if (x == 0 and kind is n.And) or (x == 1 and kind is n.Or):
+    if (kind, as_int(a)) in _SHORT_CIRCUITS:
         return a
     return kind(a, b)
 
@@ -153,7 +158,9 @@ def negate(condition: Expr) -> Expr:
 
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     known = as_int(condition)
-    return n.Select(condition, a, b) if known is None else a if known else b
+    if known is None:
+        return n.Select(condition, a, b)
+    return a if known else b
 
 
 # Buffers
@@ -171,8 +178,9 @@ def strides_of(source: Buffer) -> list[Expr]:
         return given
     strides = [expr(1)]
     for size in reversed(n.shape_of(source)[1:]):
-        known = as_int(size), as_int(strides[0])
-        strides.insert(0, mul(strides[0], size) if known[0] is None or known[1] is None else expr(known[0] * known[1]))
+        count, stride = as_int(size), as_int(strides[0])
+        # A constant product is made in Python, so that it becomes int64 rather than wrap.
+        strides.insert(0, mul(strides[0], size) if count is None or stride is None else expr(count * stride))
     return strides[: len(source.ty.shape)]
 
 

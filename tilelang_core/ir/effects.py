@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 from . import build, ops, traverse
 from . import nodes as n
 from .memo import by_node
-from .registry import Kind, Op, args, op_of
+from .registry import Kind, Op, args, kind_of, op_of
 from .structure import Kernel, ParallelLoop, ThreadGroup
 
 ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
 PRIVATE = ("local", "var")
+_PER_THREAD = (*ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.ACTIVE_MASK, ops.WARP_REDUCE, ops.CALL_EXTERN)
 
 
 class Access(NamedTuple):
+    """One read or write of an element or a region, and the call that makes it, if any."""
+
     buffer: n.Buffer
     reads: bool
     writes: bool
@@ -83,8 +86,7 @@ def is_collective(stmt: n.Stmt) -> bool:
     """Whether the threads of the group share this statement's work."""
     if type(stmt) is n.For:
         return bool(stmt.kind == n.ForKind.PARALLEL)
-    op = op_of(stmt)
-    if op is None or op.kind is not Kind.TILE:
+    if kind_of(stmt) is not Kind.TILE:
         return False
     return not any(type(arg) is n.Region and n.scope_of(arg.source) in PRIVATE for arg in stmt.value.args)
 
@@ -105,8 +107,12 @@ def defined_in(root: Any) -> list[n.Var]:
     """The variables and buffers that statements introduce."""
     names = []
     for node in traverse.find(root, (n.Bind, n.For, n.AllocBuffer, n.Call)):
-        if type(node) is not n.Call:
-            names.append(node.var if type(node) is n.Bind else node.loop_var if type(node) is n.For else node.buffer)
+        if type(node) is n.Bind:
+            names.append(node.var)
+        elif type(node) is n.For:
+            names.append(node.loop_var)
+        elif type(node) is n.AllocBuffer:
+            names.append(node.buffer)
         elif op_of(node) in (ops.VIEW, ops.FROM_ADDRESS):
             names.append(node.args[0])
     return names
@@ -125,10 +131,11 @@ class Divergence:
             self._visit(build.seq(kernel.body), False)
 
     def varies(self, root: Any) -> bool:
-        for node in traverse.find(root, (n.Var, n.Call)):
-            if self._storage.of(node) in self.varying if type(node) is n.Var else op_of(node) in _PER_THREAD:
-                return True
-        return False
+        """Whether anything that these nodes use may differ between threads."""
+        return any(
+            op_of(node) in _PER_THREAD or self._storage.of(node) in self.varying
+            for node in traverse.find(root, (n.Var, n.Call))
+        )
 
     def splits(self, stmt: n.Stmt) -> bool:
         """Whether threads may take different paths at this branch or loop."""
@@ -165,6 +172,3 @@ def is_branch(group: ThreadGroup | None) -> bool:
     return group is not None and not any(
         is_collective(stmt) or op_of(stmt) is ops.MBARRIER_WAIT for stmt in traverse.walk(group.body)
     )
-
-
-_PER_THREAD = (*ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.ACTIVE_MASK, ops.WARP_REDUCE, ops.CALL_EXTERN)

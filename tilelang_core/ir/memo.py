@@ -11,7 +11,7 @@ _Reader = TypeVar("_Reader", bound=Callable[..., Any])
 
 
 def by_node(read: _Reader) -> _Reader:
-    """Cache a function of a node and hashable options. A list or dict is copied on the way out, so callers may change it."""
+    """Cache a function of a node and hashable options. Callers get a copy of a list or dict, and may change it."""
     known: dict[Any, tuple[Any, Any]] = {}
 
     @functools.wraps(read)

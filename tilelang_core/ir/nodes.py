@@ -22,7 +22,7 @@ Nodes hash and compare by identity; `same` compares by structure.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm_ffi
 from tvm.ir import Call, Expr, Span, Var
@@ -77,7 +77,7 @@ from tvm.tirx import BufferStore as Store
 from . import dtypes
 from .memo import by_node
 
-Buffer = Var
+Buffer: TypeAlias = Var
 COMPARISONS = (EQ, NE, LT, LE, GT, GE)
 #: Binary operators and how they are written.
 BINARY = {

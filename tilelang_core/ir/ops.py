@@ -18,7 +18,9 @@ def if_then_else(condition: nodes.Expr, a: nodes.Expr, b: build.Value) -> nodes.
     """The operation, or one arm if the condition is constant."""
     dtype, known = nodes.dtype_of(a), nodes.as_int(condition)
     b = build.expr(b, dtype)
-    return IF_THEN_ELSE(condition, a, b, dtype=dtype) if known is None else a if known else b
+    if known is None:
+        return IF_THEN_ELSE(condition, a, b, dtype=dtype)
+    return a if known else b
 
 
 REINTERPRET = define("reinterpret", PURE, "value", "The same bits as another dtype of that width.")

@@ -50,9 +50,9 @@ def show(node: Any, level: int = 0) -> str:
     if kind is n.Select:
         return _call("select", [node.condition, node.true_value, node.false_value], {})
     if op := op_of(node):
-        dtype = {"dtype": n.dtype_of(node)} if op.name == "reinterpret" else {}
-        return _call(op.name, node.args, {**n.attrs(node), **dtype})
-    return repr(node)
+        result = {"dtype": n.dtype_of(node)} if op.name == "reinterpret" else {}
+        return _call(op.name, node.args, {**n.attrs(node), **result})
+    return node if isinstance(node, str) else repr(node)
 
 
 def _element(buffer: n.Buffer, indices: Any) -> str:
@@ -70,7 +70,8 @@ def _region(region: n.Region) -> str:
 
 
 def _call(name: str, operands: Any, options: dict[str, Any]) -> str:
-    return f"{name}({', '.join([*map(show, operands), *(f'{key}={options[key]!r}' for key in sorted(options))])})"
+    keywords = [f"{key}={options[key]!r}" for key in sorted(options)]
+    return f"{name}({', '.join([*map(show, operands), *keywords])})"
 
 
 def _type(name: n.Var) -> str:
@@ -87,18 +88,13 @@ def _simple(stmt: n.Stmt) -> str:
     if kind is n.Bind:
         return f"{stmt.var.name} = {show(stmt.value)}"
     if kind is n.AllocBuffer:
-        return f"{stmt.buffer.name} = {_call(n.scope_of(stmt.buffer), [_Text(_type(stmt.buffer))], n.attrs(stmt))}"
+        return f"{stmt.buffer.name} = {_call(n.scope_of(stmt.buffer), [_type(stmt.buffer)], n.attrs(stmt))}"
     if kind is not n.Evaluate:
         return kind.__name__.lower()
     if (op := op_of(stmt)) and op.name in ("view", "from_address"):
         declared, origin = stmt.value.args
         return f"{declared.name} = {op.name}({show(origin)}, {_type(declared)})"
     return show(stmt.value)
-
-
-class _Text(str):
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _headed_blocks(stmt: n.Stmt) -> list[tuple[str, n.Stmt]]:

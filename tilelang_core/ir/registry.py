@@ -65,6 +65,12 @@ def op_of(node: Any) -> Op | None:
     return REGISTRY[node.op.name] if type(node) is n.Call else None
 
 
+def kind_of(node: Any) -> Kind | None:
+    """The kind of a call's operation, or None for any other node."""
+    op = op_of(node)
+    return op.kind if op else None
+
+
 @by_node
 def args(node: Any) -> list[Any]:
     """The operands of a call, or of the statement that evaluates one."""

@@ -32,8 +32,9 @@ def verify(func: n.PrimFunc, sizes: Iterable[n.Var], after: str) -> None:
                     check(len(access.starts) == len(n.shape_of(access.buffer)), stmt, f"rank of {access.buffer.name}")
             if type(stmt) in (n.Bind, n.AllocBuffer):
                 visible.add(stmt.var if type(stmt) is n.Bind else stmt.buffer)
-            kernel = Kernel.of(stmt)
-            inner = {*kernel.blocks, kernel.thread} if kernel else {stmt.loop_var} if type(stmt) is n.For else set()
+            inner = {stmt.loop_var} if type(stmt) is n.For else set()
+            if kernel := Kernel.of(stmt):
+                inner = {*kernel.blocks, kernel.thread}
             for child in traverse.blocks_of(stmt):
                 block(child, visible | inner)
 

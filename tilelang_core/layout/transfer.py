@@ -63,7 +63,8 @@ def pull(fragment: Layout, access: IndexMap, shape: tuple[int, ...], width: int,
         [np.broadcast_to(move, size) for move in access.moved(len(shape), dim, np.arange(size))]
         for dim, size in enumerate(shape)
     ]
-    digits, spare = [], []
+    digits: list[Digit] = []
+    spare: list[Digit] = []
     for digit in split(fragment.on(THREAD)):
         if digit.dim == REPLICA:
             spare.append(digit)
@@ -75,16 +76,22 @@ def pull(fragment: Layout, access: IndexMap, shape: tuple[int, ...], width: int,
         if not found:
             return None
         digits.append(Digit(*found[-1], digit.size, THREAD, digit.stride))
-    for dim in reversed(range(len(shape)) if fill else ()):
+    return complete(shape, digits + (_put_to_work(spare, moves, shape, width) if fill else spare))
+
+
+def _put_to_work(replicas: list[Digit], moves: list[list[Any]], shape: tuple[int, ...], width: int) -> list[Digit]:
+    """These digits, with as many as fit turned to tell apart the iterations that touch one element."""
+    used, spare = [], list(replicas)
+    for dim in reversed(range(len(shape))):
         changes = np.flatnonzero(np.any(moves[dim], axis=0))
         room = int(changes[0]) if len(changes) else shape[dim]  # This many neighbours touch one element.
         step = width if dim == len(shape) - 1 else 1
         while step > 1 and spare and room % (step * spare[0].size):
             step //= 2
         while spare and room % (step * spare[0].size) == 0:
-            digits.append(spare.pop(0)._replace(dim=dim, step=step))
-            step *= digits[-1].size
-    return complete(shape, digits + spare)
+            used.append(spare.pop(0)._replace(dim=dim, step=step))
+            step *= used[-1].size
+    return used + spare
 
 
 def is_local(loop: Layout, access: IndexMap, fragment: Layout) -> bool:

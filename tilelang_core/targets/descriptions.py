@@ -12,6 +12,10 @@ from ..passes.machine import MatrixInstruction, Target
 _KIB = 1024
 
 
+def _parsed_mma(types: tuple[str, str, str], a: str, b: str, c: str) -> MatrixInstruction:
+    return MatrixInstruction(ops.MMA, *types, Layout.parse(a), Layout.parse(b), Layout.parse(c))
+
+
 def _mma(a: str, b: str, c: str) -> MatrixInstruction:
     """mma.sync m16n8, 32 bytes deep. A register holds `run` neighbours along k."""
     run = 32 // dtypes.bits(a)
@@ -21,7 +25,7 @@ def _mma(a: str, b: str, c: str) -> MatrixInstruction:
         f"8x{depth}: 8t4, 2r{run} 4t1 {run}r1",
         "16x8: 2r2 8t4, 4t1 2r1",
     )
-    return MatrixInstruction(ops.MMA, a, b, c, *map(Layout.parse, layouts))
+    return _parsed_mma((a, b, c), *layouts)
 
 
 def _mfma(a: str, b: str, c: str, run: int) -> MatrixInstruction:
@@ -39,9 +43,7 @@ _MMA = (
     _mma("bfloat16", "bfloat16", "float32"),
     _mma("float32", "float32", "float32"),
     *(_mma(a, b, "int32") for a, b in itertools.product(("int8", "uint8"), repeat=2)),
-    MatrixInstruction(
-        ops.MMA, "float64", "float64", "float64", *map(Layout.parse, ("8x4: 8t4, 4t1",) * 2 + ("8x8: 8t4, 4t1 2r1",))
-    ),
+    _parsed_mma(("float64", "float64", "float64"), "8x4: 8t4, 4t1", "8x4: 8t4, 4t1", "8x8: 8t4, 4t1 2r1"),
 )
 _MMA_FP8 = tuple(_mma(a, b, "float32") for a, b in itertools.product(("float8_e4m3fn", "float8_e5m2"), repeat=2))
 _AMPERE = frozenset({"cp_async", "ldmatrix", "mbarrier", "named_barriers"})
