@@ -78,6 +78,6 @@ def measure() -> Iterator[str]:
     yield f"GEMM 256x256x256 simulated for sm_90a: {time.process_time() - start:.2f} s"
 
     (short, small), (long, large) = _compile_cost(10), _compile_cost(100)
-    yield f"10 and 100 steps of one kernel, to source: {short:.2f} s and {long:.2f} s; {small:.1f} MB and {large:.1f} MB"
+    yield f"10 and 100 steps of one kernel to source: {short:.2f} s and {long:.2f} s; {small:.1f} MB and {large:.1f} MB"
     added = subprocess.run([sys.executable, "-c", _ATTENTION_MEMORY], capture_output=True, text=True, check=True)
     yield f"compiling attention to a cubin adds {added.stdout.strip()} MB to the process's peak"

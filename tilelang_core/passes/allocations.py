@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +17,18 @@ def declared(body: ir.Body, *scopes: str) -> dict[ir.Buffer, dict[str, Any]]:
 
 
 def layouts(body: ir.Body, *scopes: str) -> dict[ir.Buffer, Layout]:
-    return {
-        buffer: Layout.parse(notes["layout"]) for buffer, notes in declared(body, *scopes).items() if "layout" in notes
-    }
+    """The layouts that buffers of these scopes have been given so far."""
+    return {buffer: layout for buffer, notes in declared(body, *scopes).items() if (layout := layout_in(notes))}
+
+
+def layout_in(notes: Mapping[str, Any]) -> Layout | None:
+    """The layout among the annotations of an allocation or loop."""
+    return Layout.parse(notes["layout"]) if "layout" in notes else None
 
 
 def annotate(body: ir.Body, changes: Mapping[ir.Buffer, Mapping[str, Any]]) -> ir.Stmt:
+    """With these annotations added to the allocations. A value of None removes one."""
+
     def update(stmt: ir.Stmt) -> ir.Stmt:
         if stmt.buffer not in changes:
             return stmt
@@ -54,7 +61,5 @@ def round_up(value: int, unit: int) -> int:
 def without_unused(body: ir.Body) -> ir.Stmt:
     """Without the allocations that nothing refers to."""
     body = ir.seq(body)
-    counts: dict[ir.Buffer, int] = {}
-    for name in ir.find(body, ir.Var):
-        counts[name] = counts.get(name, 0) + 1
+    counts = Counter(ir.find(body, ir.Var))
     return ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.AllocBuffer and counts[stmt.buffer] == 1 else None)

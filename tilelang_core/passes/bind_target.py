@@ -35,9 +35,9 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         return node
 
     def divide(node: ir.Div) -> Any:
-        return (
-            ops.MATH["divide"](node.a, node.b, dtype="float32", fast=True) if ir.dtype_of(node) == "float32" else node
-        )
+        if ir.dtype_of(node) != "float32":
+            return node
+        return ops.MATH["divide"](node.a, node.b, dtype="float32", fast=True)
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)

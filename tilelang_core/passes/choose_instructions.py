@@ -8,13 +8,15 @@ turns it into a conversion.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from .. import ir
 from ..ir import ops
-from ..layout.algebra import Layout
+from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzle_bytes, swizzled
 from . import allocations, regions
 from .driver import Compilation, kernel_pass
+from .expand_reductions import working_dtype
 from .machine import MatrixInstruction
 from .products import Operand, Product, find_instruction, tiled
 
@@ -52,36 +54,34 @@ class _Chooser:
         if instruction is None or facts.group[0] % self.target.warp_size or facts.group[1] % self.target.warp_size:
             types = " and ".join(dict.fromkeys(ir.dtype_of(each.region) for each in (product.a, product.b)))
             self.compilation.remark(
-                f"no matrix instruction of {self.target} takes {types} on {facts.group[1]} threads, so this product uses multiply-adds"
+                f"no matrix instruction of {self.target} takes {types} on {facts.group[1]} threads, "
+                "so this product uses multiply-adds"
             )
             return self.multiply_adds(product)
         unit_m, unit_n, unit_k = instruction.shape
         if not m * n * k or m % unit_m or n % unit_n or k % unit_k:
             self.compilation.remark(
-                f"a {m}x{n}x{k} product uses multiply-adds, which are slow; matrix instructions need M, N and K to be multiples of {unit_m}, {unit_n} and {unit_k}"
+                f"a {m}x{n}x{k} product uses multiply-adds, which are slow; "
+                f"matrix instructions need M, N and K to be multiples of {unit_m}, {unit_n} and {unit_k}"
             )
             return self.multiply_adds(product)
         return self.matrix_product(product, instruction, facts)
 
     def instruction(self, product: Product) -> MatrixInstruction | None:
+        """The instruction for the operands' own types if there is one, and otherwise for wider ones."""
         a, b, c = (ir.dtype_of(each.region) for each in (product.a, product.b, product.c))
-        choices = [
-            (x, y, z)
-            for z in (c, "int32" if ir.dtypes.is_integer(c) else "float32")
-            for x in (a, *_WIDER.get(a, ()))
-            for y in (b, *_WIDER.get(b, ()))
-        ]
-        found = (find_instruction(self.target, *types) for types in choices if c != "float64" or types[2] == c)
-        return next(filter(None, found), None)
+        usual = "int32" if ir.dtypes.is_integer(c) else "float32"
+        results = (c,) if c == "float64" else (c, usual)
+        choices = itertools.product(results, (a, *_WIDER.get(a, ())), (b, *_WIDER.get(b, ())))
+        return next(filter(None, (find_instruction(self.target, x, y, z) for z, x, y in choices)), None)
 
     def multiply_adds(self, product: Product) -> ir.Body:
-        c, dtype = product.c, ir.dtype_of(product.c.region)
-        wide = "float32" if ir.dtypes.is_float(dtype) and ir.dtypes.bits(dtype) < 32 else dtype
+        """The product as a parallel loop, for the shapes and types that no instruction takes."""
+        c, wide = product.c, working_dtype(ir.dtype_of(product.c.region))
         i, j, k = regions.counters([1, 1, 1])
         total = self.compilation.scratch("total", [1], wide, "var")
-        a, b = (
-            ir.cast(ir.load(each.buffer, each.element(row, k)), wide) for each, row in ((product.a, i), (product.b, j))
-        )
+        a = ir.cast(ir.load(product.a.buffer, product.a.element(i, k)), wide)
+        b = ir.cast(ir.load(product.b.buffer, product.b.element(j, k)), wide)
         old = ir.cast(ir.load(c.buffer, c.element(i, j)), wide)
         body = [
             ir.allocate(total),
@@ -96,48 +96,52 @@ class _Chooser:
         return ops.WGMMA_COMMIT.stmt() if product.options.get("asynchronous") and self.compilation.has("wgmma") else []
 
     def matrix_product(self, product: Product, instruction: MatrixInstruction, facts: ir.Facts) -> ir.Body:
-        threads = facts.group[1]
-        warps = self.warp_groups(product, instruction, facts)
-        refusal = (
-            warps
-            if isinstance(warps, str)
-            else self.describable(product.b, instruction.b_dtype, product.size[1] // warps[1], facts)
-        )
-        name = "wgmma" if not refusal else instruction.op.name
-        if refusal or isinstance(warps, str):
-            warps = self.split(product, instruction, threads // self.target.warp_size, 1, threads) or (1, 1)
-            if self.compilation.has("wgmma"):
-                self.compilation.remark(f"this product uses mma.sync, not WGMMA: {refusal}")
-            if warps[0] * warps[1] * self.target.warp_size < threads:
-                unit_m, unit_n, _ = instruction.shape
-                self.compilation.remark(
-                    f"this product has too few {unit_m}x{unit_n} tiles for {threads // self.target.warp_size} warps, so some repeat work; with M a multiple of {unit_m * threads // self.target.warp_size} none would"
-                )
+        """The product with its choices written in, between the copies that its operands need."""
+        is_wgmma, warps = self.arrange_warps(product, instruction, facts)
+        name = "wgmma" if is_wgmma else instruction.op.name
         reason = f"the {name} product needs it, with {warps[0]}x{warps[1]} warps"
-        a_layout, b_layout, c_layout = tiled(instruction, product.size, warps, threads)
+        a_layout, b_layout, c_layout = tiled(instruction, product.size, warps, facts.group[1])
         before: list[ir.Stmt] = []
         a, b = product.a, product.b
-        if name == "wgmma":
+        if is_wgmma:
             self.pin_shared(b, reason)
-        if name == "wgmma" and not self.describable(a, instruction.a_dtype, 64, facts):
+        if is_wgmma and not self.descriptor_refusal(a, instruction.a_dtype, 64, facts):
             self.pin_shared(a, reason)
-        elif name == "wgmma" or ir.scope_of(a.buffer) == "fragment":
-            a = self.in_registers(a, a_layout, instruction.a_dtype, reason, before, keep_order=name != "wgmma")
+        elif is_wgmma or ir.scope_of(a.buffer) == "fragment":
+            a = self.in_registers(a, a_layout, instruction.a_dtype, reason, before, keep_order=not is_wgmma)
         if ir.scope_of(b.buffer) == "fragment":
             b = self.in_registers(b, b_layout, instruction.b_dtype, reason, before, keep_order=True)
         for operand in (a, b):
             if ir.scope_of(operand.buffer) == "shared" and not self.is_plain(operand.buffer):
                 self.pin_shared(operand, reason)
-        c = self.in_registers(
-            product.c, c_layout, instruction.c_dtype, reason, before, load=ir.as_int(product.accumulate) != 0
-        )
+        accumulates = ir.as_int(product.accumulate) != 0
+        c = self.in_registers(product.c, c_layout, instruction.c_dtype, reason, before, load=accumulates)
         after = [] if c is product.c else [ops.COPY.stmt(c.region, product.c.region)]
-        waited = name == "wgmma" and not after and product.options.get("asynchronous")
+        waited = is_wgmma and not after and product.options.get("asynchronous")
         types = (instruction.a_dtype, instruction.b_dtype)
         chosen = dataclasses.replace(product, a=a, b=b, c=c).stmt(
             instruction=name, warps=warps, types=types, asynchronous=bool(waited)
         )
         return [before, chosen, after, [] if waited else self.empty_group(product)]
+
+    def arrange_warps(
+        self, product: Product, instruction: MatrixInstruction, facts: ir.Facts
+    ) -> tuple[bool, tuple[int, int]]:
+        """Whether the product uses WGMMA, and its warps along m and n. A remark explains a slower choice."""
+        groups = self.warp_groups(product, instruction, facts)
+        if not isinstance(groups, str):
+            return True, groups
+        if self.compilation.has("wgmma"):
+            self.compilation.remark(f"this product uses mma.sync, not WGMMA: {groups}")
+        threads, (unit_m, unit_n, _) = facts.group[1], instruction.shape
+        warps = threads // self.target.warp_size
+        down, across = self.split(product, instruction, warps, 1, threads) or (1, 1)
+        if down * across < warps:
+            self.compilation.remark(
+                f"this product has too few {unit_m}x{unit_n} tiles for {warps} warps, so some repeat work; "
+                f"with M a multiple of {unit_m * warps} none would"
+            )
+        return False, (down, across)
 
     def warp_groups(self, product: Product, instruction: MatrixInstruction, facts: ir.Facts) -> tuple[int, int] | str:
         """The warps along m and n for WGMMA, or why it does not apply."""
@@ -152,7 +156,7 @@ class _Chooser:
         columns = product.size[1] // warps[1]
         if ir.dtypes.is_integer(instruction.a_dtype) and columns > 24 and columns % 16:
             return "integer products need a multiple of 16 columns"
-        return warps
+        return self.descriptor_refusal(product.b, instruction.b_dtype, columns, facts) or warps
 
     def split(
         self, product: Product, instruction: MatrixInstruction, warps: int, unit: int, threads: int
@@ -170,13 +174,13 @@ class _Chooser:
         def cost(option: tuple[int, int]) -> tuple[float, ...]:
             down, across = option
             differs = current is not None and tiled(instruction, product.size, option, threads)[2] != current
-            by_rows = policy == _ROWS or (policy != _COLUMNS and (unit > 1 or self.chained))
-            return (
-                -down * across,
-                differs,
-                -down if by_rows else -across if policy == _COLUMNS else m / down + n / across,
-                -down,
-            )
+            if policy == _COLUMNS:
+                preference: float = -across
+            elif policy == _ROWS or unit > 1 or self.chained:
+                preference = -down
+            else:
+                preference = m / down + n / across  # The operands that each warp loads.
+            return -down * across, differs, preference, -down
 
         return min(options, key=cost, default=None)
 
@@ -192,18 +196,15 @@ class _Chooser:
             self.pinned[operand.buffer] = self.shared_layout(operand.buffer)
             self.compilation.record(operand.buffer, self.pinned[operand.buffer], reason)
 
-    def describable(self, operand: Operand, dtype: str, rows: int, facts: ir.Facts) -> str | None:
+    def descriptor_refusal(self, operand: Operand, dtype: str, rows: int, facts: ir.Facts) -> str | None:
         """Why a WGMMA descriptor cannot cover this operand, `rows` at a time; None if it can."""
         buffer, bits = operand.buffer, ir.dtypes.bits(dtype)
         if ir.scope_of(buffer) != "shared" or ir.dtype_of(buffer) != dtype:
             return f"`{buffer.name}` is not a shared tile of {dtype}"
         layout, shape = self.shared_layout(buffer), ir.static_shape(buffer)
         width = 16 * layout.swizzle.ways if layout.swizzle else 0
-        if (
-            self.is_plain(buffer)
-            or not 0 < width <= swizzle_bytes(shape, bits)
-            or layout != swizzled(shape, bits, width)
-        ):
+        is_swizzled = 0 < width <= swizzle_bytes(shape, bits) and layout == swizzled(shape, bits, width)
+        if self.is_plain(buffer) or not is_swizzled:
             return f"`{buffer.name}` does not have a swizzled layout"
         if not operand.depth_last and bits != 16:
             return f"{dtype} operands must have K as their last axis, and `{buffer.name}` does not"
@@ -248,10 +249,10 @@ class _Chooser:
 
 
 def _same_threads(a: Layout, b: Layout) -> bool:
-    return a.on("thread") == b.on("thread")
+    return a.on(THREAD) == b.on(THREAD)
 
 
-def load_operand(operand: Operand, held: ir.Buffer, first: object = 0) -> ir.Stmt:
+def load_operand(operand: Operand, held: ir.Buffer, first: ir.Value = 0) -> ir.Stmt:
     """Fill a fragment over (rows, k) from an operand, starting at k = `first`."""
     i, k = ir.var("i"), ir.var("k")
     value = ir.load(operand.buffer, operand.element(i, ir.add(first, k)))

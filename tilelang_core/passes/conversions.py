@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -46,12 +47,10 @@ class _Converter:
         self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
         self.decisions = iter(decisions)
         self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.folds}
-        self._divergence: ir.Divergence | None = None
 
-    @property
+    @functools.cached_property
     def divergence(self) -> ir.Divergence:
-        self._divergence = self._divergence or ir.Divergence(self.kernel)
-        return self._divergence
+        return ir.Divergence(self.kernel)
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
@@ -62,12 +61,16 @@ class _Converter:
             return stmt
         if not any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt)):
             return self.scalar(stmt, facts)
-        heading = self.misplaced(ir.own_exprs(stmt), False)
+        return self.compound(stmt, facts)
+
+    def compound(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """A branch or loop around shared work. Every thread must be able to read what its heading reads."""
+        heading = self.misplaced(ir.own_exprs(stmt), uneven=False)
         if not heading:
             return None
         inner = ir.descend(stmt, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
         staged = {buffer: self.staging(buffer, "every thread") for buffer in heading}
-        spills = [self.transfer(buffer, shared, True) for buffer, shared in staged.items()]
+        spills = [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items()]
         inner = ir.map_exprs(inner, lambda node: ir.substitute(node, staged))
         if type(inner) is ir.While:
             inner = ir.while_loop(inner.condition, [inner.body, self.compilation.clone(spills)])
@@ -75,15 +78,16 @@ class _Converter:
 
     def misplaced(self, root: Any, uneven: bool) -> list[ir.Buffer]:
         """The fragments that scalar code cannot use where they are."""
-        found = {}
+        found = []
         for access in ir.accesses(root):
             if access.scope == "fragment":
                 spread = any(digit.dim != REPLICA for digit in self.fragments[access.buffer].on(THREAD))
                 if spread or (access.writes and uneven):
-                    found[access.buffer] = None
-        return list(found)
+                    found.append(access.buffer)
+        return list(dict.fromkeys(found))
 
     def scalar(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Code that each thread runs alone, on shared copies of the fragments that it does not hold whole."""
         written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
         uneven = bool(written) and (self.divergence.varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
@@ -93,6 +97,7 @@ class _Converter:
         return self.around(inner, staged, set(staged), set(written))
 
     def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
+        """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
         astray = [use for use in rule.uses if not use.folds and not use.fits(layout, self.fragments[use.buffer])]
         banded = self.worth_banding(rule, astray)
         whole = dict.fromkeys(use.buffer for use in astray if use is not banded)
@@ -103,9 +108,8 @@ class _Converter:
         needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
         body = ir.substitute(rule.loop.body, staged)
         if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
-            return self.loop(
-                rule, distribute.spread(rule.shape, rule.threads, replicas=False), "each iteration must run once", where
-            )
+            single = distribute.spread(rule.shape, rule.threads, replicas=False)
+            return self.loop(rule, single, "each iteration must run once", where)
         name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
         self.compilation.record(name, layout, reason, where, list(dict.fromkeys(use.buffer.name for use in astray)))
         options = {**rule.loop.options, "name": name, "layout": str(layout)}
@@ -141,7 +145,8 @@ class _Converter:
 
         def transfer(outward: bool) -> ir.Stmt:
             at = regions.counters([rows, *rest])
-            source, target = ((fragment, at), (shared, within(at)))[:: 1 if outward else -1]
+            held, staged = (fragment, at), (shared, within(at))
+            source, target = (held, staged) if outward else (staged, held)
             body = guarded(at, ir.store(*target, ir.load(*source)))
             return ir.ParallelLoop(tuple(at), (rows, *rest), body, {"layout": str(self.fragments[fragment])}).stmt()
 
@@ -154,20 +159,21 @@ class _Converter:
 
         body = guarded(use.indices, ir.replace(ir.seq(loop.body), (ir.Load, ir.Store), redirect))
         steps = [
-            transfer(True) if needed else None,
+            transfer(outward=True) if needed else None,
             dataclasses.replace(loop, body=body).stmt(),
-            transfer(False) if use.writes else None,
+            transfer(outward=False) if use.writes else None,
         ]
         return [self.declare(shared), ir.loop(band, -(-rows // height), steps, ir.ForKind.UNROLLED)]
 
     def around(
         self, stmt: ir.Body, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
     ) -> ir.Body:
+        """A statement between the filling of the `needed` shared copies and the return of those `written`."""
         return [
             [self.declare(shared) for shared in staged.values()],
-            [self.transfer(buffer, shared, True) for buffer, shared in staged.items() if buffer in needed],
+            [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items() if buffer in needed],
             stmt,
-            [self.transfer(buffer, shared, False) for buffer, shared in staged.items() if buffer in written],
+            [self.transfer(buffer, shared, outward=False) for buffer, shared in staged.items() if buffer in written],
         ]
 
     def staging(self, buffer: ir.Buffer, user: str, shape: Sequence[int] | None = None) -> ir.Buffer:
@@ -205,12 +211,8 @@ class _Converter:
         if not far:
             return ops.FINALIZE_REDUCER.stmt(region, **options)
         writers, registers = facts.group[1] // 2 ** len(near), layout.extent(REGISTER)
-        rows = max(
-            count
-            for count in range(1, registers + 1)
-            if registers % count == 0 and (count == 1 or count * writers <= _MOST_SCRATCH)
-        )
-        scratch = self.compilation.scratch(
-            f"{region.source.name}_warps", [rows, writers], ir.dtype_of(region), "shared"
-        )
+        fitting = range(1, min(registers, _MOST_SCRATCH // writers) + 1)
+        rows = max((count for count in fitting if registers % count == 0), default=1)
+        name, dtype = f"{region.source.name}_warps", ir.dtype_of(region)
+        scratch = self.compilation.scratch(name, [rows, writers], dtype, "shared")
         return [ir.allocate(scratch), ops.FINALIZE_REDUCER.stmt(region, ir.whole(scratch), **options)]

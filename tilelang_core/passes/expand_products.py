@@ -27,18 +27,16 @@ def expand_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         for operand, layout, dtype in zip((product.a, product.b), layouts, product.options["types"], strict=False):
             if ir.scope_of(operand.buffer) == "fragment":
                 extents = layout.shape if operand.depth_last else layout.shape[::-1]
-                operands.append(
-                    Operand(ir.region(operand.buffer, operand.element(0, first), extents), operand.depth_last)
-                )
+                region = ir.region(operand.buffer, operand.element(0, first), extents)
+                operands.append(Operand(region, operand.depth_last))
                 continue
             held = compilation.scratch(f"{operand.buffer.name}_operand", layout.shape, dtype, "fragment")
             compilation.record(held, layout, f"the {instruction.op.name} product needs it")
             loads += [ir.allocate(held, layout=str(layout)), load_operand(operand, held, first)]
             operands.append(Operand(ir.whole(held), True))
         part = dataclasses.replace(product, a=operands[0], b=operands[1], accumulate=ir.expr(True)).stmt()
-        clear = ir.if_then(
-            ir.negate(product.accumulate), ops.FILL.stmt(product.c.region, ir.const(0, instruction.c_dtype))
-        )
+        zero = ir.const(0, instruction.c_dtype)
+        clear = ir.if_then(ir.negate(product.accumulate), ops.FILL.stmt(product.c.region, zero))
         return [clear, ir.loop(step, k // depth, [loads, part], ir.ForKind.UNROLLED)]
 
     return ir.rewrite_knowing(kernel.body, facts, visit)

@@ -16,6 +16,7 @@ from .driver import Compilation, kernel_pass
 
 
 def combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Two values folded by the `combiner` of a reduction's options."""
     combiner, dtype = options["combiner"], ir.dtype_of(a)
     if options.get("nan") and combiner in ("max", "min") and ir.dtypes.is_float(dtype):
         return ops.MATH[f"{combiner}_nan"](a, b, dtype=dtype)
@@ -25,16 +26,20 @@ def combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def working_dtype(dtype: str) -> str:
+    """The dtype in which values are folded: a narrow float would lose too much at each step."""
     return "float32" if ir.dtypes.is_float(dtype) and ir.dtypes.bits(dtype) < 32 else dtype
 
 
 def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
-    return ir.const(
-        0
-        if options.get("absolute") and options["combiner"] == "max"
-        else ir.dtypes.identity(options["combiner"], dtype),
-        dtype,
-    )
+    if options.get("absolute") and options["combiner"] == "max":
+        return ir.const(0, dtype)
+    return ir.const(ir.dtypes.identity(options["combiner"], dtype), dtype)
+
+
+def _room_for(region: ir.Region) -> list[int]:
+    """The extents of an on-chip region, with its buffer's size for any that varies."""
+    pairs = zip(ir.extents(region), ir.shape_of(region.source), strict=True)
+    return [ir.as_int(extent) or size.value for extent, size in pairs]
 
 
 def _rule(options: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +52,9 @@ def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilati
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)
-        return _reduce(stmt, compilation) if op is ops.REDUCE else _scan(stmt, compilation) if op is ops.SCAN else None
+        if op is ops.REDUCE:
+            return _reduce(stmt, compilation)
+        return _scan(stmt, compilation) if op is ops.SCAN else None
 
     return ir.rewrite(_split_reducers(kernel, compilation), visit)
 
@@ -63,11 +70,7 @@ def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     if options.get("absolute") and not ir.dtypes.is_unsigned(dtype):
         value = ops.MATH["abs"](value, dtype=dtype)
     shape, private = regions.tile_shape(target), not ir.is_collective(stmt)
-    bounds = [
-        ir.as_int(extent) or size
-        for extent, size in zip(ir.extents(target), ir.static_shape(target.source), strict=True)
-    ]
-    sizes = [bounds[axis] for axis in regions.long_axes(target)] or [1]
+    sizes = [_room_for(target)[axis] for axis in regions.long_axes(target)] or [1]
     partial = compilation.scratch(f"{target.source.name}_partial", sizes, dtype, "local" if private else "fragment")
     if private:
         update, finish = ir.store(partial, kept or [0], combine(options, ir.load(partial, kept or [0]), value)), None
@@ -132,9 +135,8 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
         reducer, folds = ir.args(stmt)[0].source, []
         for partial, options in partials[reducer]:
             indices = regions.counters(ir.shape_of(reducer))
-            total = combine(
-                options, ir.cast(ir.load(reducer, indices), ir.dtype_of(partial)), ir.load(partial, indices)
-            )
+            old = ir.cast(ir.load(reducer, indices), ir.dtype_of(partial))
+            total = combine(options, old, ir.load(partial, indices))
             folds.append(ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options)))
             folds.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
         return [folds, restart(reducer)]
@@ -148,14 +150,10 @@ def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     if ir.as_int(ir.extents(source)[options["dim"]]) == 1:
         return ops.COPY.stmt(source, target)
     in_shared = ir.scope_of(source.source) == ir.scope_of(target.source) == "shared"
-    if not ir.is_collective(stmt) or (
-        in_shared and (ir.same(source, target) or not source.source.same_as(target.source))
-    ):
+    may_overlap = source.source.same_as(target.source) and not ir.same(source, target)
+    if not ir.is_collective(stmt) or (in_shared and not may_overlap):
         return stmt
-    sizes = [
-        ir.as_int(extent) or size.value
-        for extent, size in zip(ir.extents(source), ir.shape_of(source.source), strict=True)
-    ]
+    sizes = _room_for(source)
     held = compilation.scratch(f"{target.source.name}_scanned", sizes, working_dtype(ir.dtype_of(target)), "shared")
     box = ir.region(held, [0] * len(sizes), ir.extents(source))
     return [

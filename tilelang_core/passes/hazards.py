@@ -32,7 +32,13 @@ class Touch:
     shifts: frozenset[ir.Var] = frozenset()
 
 
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
 class Hazards:
+    """Describes a kernel's accesses of shared memory, and of the tensors that it both writes and uses again."""
+
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
         self.kernel, self.storage = kernel, ir.Storage(kernel.body)
         self.late = late_accesses(kernel.body)
@@ -43,7 +49,7 @@ class Hazards:
         automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
         for buffer, notes in allocations.declared(kernel.body, "shared").items():
             if automatic or buffer.name in compilation.own_buffers:
-                size, _ = allocations.footprint(buffer, Layout.parse(notes["layout"]) if "layout" in notes else None)
+                size, _ = allocations.footprint(buffer, allocations.layout_in(notes))
                 self.spans[buffer] = range(notes["offset"], notes["offset"] + size)
             if notes.get("managed"):
                 self.managed.add(buffer)
@@ -72,58 +78,55 @@ class Hazards:
         self, touch: Touch, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
     ) -> Touch:
         """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
+        if loop and self.may_change_hands(touch, loop):
+            return touch
         names = loop.indices if loop else (self.kernel.thread,)
-        if loop and Layout.parse(loop.options["layout"]).replicas:
-            return touch
-        if loop and self.moves_matrices and ir.scope_of(touch.buffer) == "shared" and may_move_matrices(loop):
-            return touch
         moving = [name for name in names if facts.index(name).terms]
-        key, shifts, seen = [], set(), set()
+        key: list[Any] = []
+        shifts: set[ir.Var] = set()
+        seen = set()
         for start in starts:
             part, rest = start.split(moving)
-            if len(part.terms) > 1 or any(
-                atom.kind is not None or type(atom.operands) is not ir.Var for atom in part.terms
-            ):
-                return touch
-            inner = rest.variables & self.inner_names(loop)
-            if part.terms:
-                if inner or any(map(ir.is_buffer, rest.variables)) or rest.variables & self.varying:
-                    return touch
-                ((atom, factor),) = part.terms.items()
-                seen.add(atom.operands)
-                shifts |= rest.variables
-                key.append((names.index(atom.operands), factor, rest.key))
-            else:
+            if not part.terms:
                 key.append(None)
+                continue
+            (atom, factor), *others = part.terms.items()
+            is_one_index = not others and atom.kind is None and type(atom.operands) is ir.Var
+            if not is_one_index or not self.is_uniform(rest, loop):
+                return touch
+            seen.add(atom.operands)
+            shifts |= rest.variables
+            key.append((names.index(atom.operands), factor, rest.key))
         if len(seen) < len(moving):
             return touch
         pattern = (loop.options["layout"] if loop else None, *key)
         return dataclasses.replace(touch, pattern=pattern, shifts=frozenset(shifts))
 
-    def inner_names(self, loop: ir.ParallelLoop | None) -> set[ir.Var]:
-        return set(ir.defined_in(loop.body)) if loop else set()
+    def may_change_hands(self, touch: Touch, loop: ir.ParallelLoop) -> bool:
+        """Whether a thread other than the first to run an iteration may make its access."""
+        if Layout.parse(loop.options["layout"]).replicas:
+            return True
+        return self.moves_matrices and ir.scope_of(touch.buffer) == "shared" and may_move_matrices(loop)
 
-    @property
-    def varying(self) -> set[ir.Var]:
-        return self.divergence.varying
+    def is_uniform(self, index: ir.Index, loop: ir.ParallelLoop | None) -> bool:
+        """Whether an index is the same for every thread and iteration."""
+        names = index.variables
+        if any(map(ir.is_buffer, names)) or (loop and not names.isdisjoint(ir.defined_in(loop.body))):
+            return False
+        return names.isdisjoint(self.divergence.varying)
 
     @functools.cached_property
     def divergence(self) -> ir.Divergence:
         return ir.Divergence(self.kernel)
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
+        """Whether two accesses may reach the same bytes from different threads, and one of them writes."""
         if not (earlier.writes or later.writes) or (earlier.group == later.group and earlier.group[1] == 1):
             return False
         a, b = self.storage.of(earlier.buffer), self.storage.of(later.buffer)
         if not a.same_as(b):
-            x, y = self.spans.get(a), self.spans.get(b)
-            return (
-                x is not None
-                and y is not None
-                and x.start < y.stop
-                and y.start < x.stop
-                and not self.are_roles(earlier, later)
-            )
+            share_memory = a in self.spans and b in self.spans and overlap(self.spans[a], self.spans[b])
+            return share_memory and not self.are_roles(earlier, later)
         if a in self.managed or (earlier.atomic and later.atomic) or (self.by_hand and self.are_roles(earlier, later)):
             return False
         if not earlier.buffer.same_as(later.buffer):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
-from .hazards import Hazards, Touch
+from .hazards import Hazards, Touch, overlap
 
 _BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
 
@@ -41,43 +41,44 @@ def _place(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.B
 
 def _with_fences(body: ir.Stmt, hazards: Hazards, compilation: Compilation) -> ir.Stmt:
     """TMA and WGMMA see a thread's ordinary writes to shared memory only after that thread's proxy fence."""
-    storage = hazards.storage
-    readers = [
-        call
-        for call in ir.calls(body, ops.GEMM, ops.TMA_COPY)
-        if ir.op_of(call) is ops.TMA_COPY or ir.attrs(call).get("instruction") == "wgmma"
-    ]
-    proxied = {buffer for buffer in storage.touched(readers) if ir.scope_of(buffer) == "shared"}
+    storage, proxied = hazards.storage, _proxied(body, hazards)
     if not proxied:
         return body
-    loaded = [hazards.spans[buffer] for buffer in storage.written(readers) if buffer in hazards.spans]
-    proxied |= {
-        buffer
-        for buffer, span in hazards.spans.items()
-        if any(span.start < other.stop and other.start < span.stop for other in loaded)
-    }
-    copied = proxied & {storage.of(access.buffer) for access in hazards.late[ops.CP_ASYNC_WAIT]}
+    in_flight = hazards.late[ops.CP_ASYNC_WAIT]
+    copied = proxied & {storage.of(access.buffer) for access in in_flight}
     signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}
+    fenced_at_wait = compilation.has("cp_async") and in_flight and ir.calls(body, ops.CP_ASYNC_WAIT)
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)
         if copied and (op is ops.CP_ASYNC_WAIT or (op is ops.MBARRIER_WAIT and ir.args(stmt)[0].source in signalled)):
             return [stmt, ops.FENCE.stmt(kind="proxy_async")]
-        inner = [] if ir.is_collective(stmt) else list(ir.walk(stmt))
-        if any(
-            ir.is_collective(each) or (each_op := ir.op_of(each)) and each_op.kind is ir.Kind.SYNC for each in inner
-        ):
+        inner = [] if ir.is_collective(stmt) else ir.walk(stmt)
+        if ir.has_jump(stmt) or any(ir.is_collective(each) or ir.kind_of(each) is ir.Kind.SYNC for each in inner):
             return None
-        if op is ops.TMA_COPY or not storage.written(stmt) & proxied or ir.has_jump(stmt):
-            return None if ir.has_jump(stmt) else stmt
-        waited = type(stmt) is ir.For and ir.attrs(stmt).get("asynchronous") and compilation.has("cp_async")
-        return (
-            stmt
-            if waited and hazards.late[ops.CP_ASYNC_WAIT] and ir.calls(body, ops.CP_ASYNC_WAIT)
-            else [stmt, ops.FENCE.stmt(kind="proxy_async")]
-        )
+        if op is ops.TMA_COPY or not storage.written(stmt) & proxied:
+            return stmt
+        if fenced_at_wait and type(stmt) is ir.For and ir.attrs(stmt).get("asynchronous"):
+            return stmt
+        return [stmt, ops.FENCE.stmt(kind="proxy_async")]
 
     return ir.rewrite(body, visit)
+
+
+def _proxied(body: ir.Stmt, hazards: Hazards) -> set[ir.Buffer]:
+    """The shared buffers that TMA or WGMMA access, and those whose memory TMA overwrites."""
+    storage, spans = hazards.storage, hazards.spans
+    products = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("instruction") == "wgmma"]
+    users = products + ir.calls(body, ops.TMA_COPY)
+    loaded = [spans[buffer] for buffer in storage.written(users) if buffer in spans]
+    reused = {buffer for buffer, span in spans.items() if any(overlap(span, other) for other in loaded)}
+    return reused | {buffer for buffer in storage.touched(users) if ir.scope_of(buffer) == "shared"}
+
+
+def _over_time(touches: set[Touch], scope: ir.Stmt) -> set[Touch]:
+    """The accesses over all the runs of `scope`. One that shifts with a variable defined there has no one thread."""
+    changing = set(ir.defined_in(scope))
+    return {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in touches}
 
 
 class _Placer:
@@ -97,16 +98,11 @@ class _Placer:
         barriers: set[int] = set()
         result = self.scan(parts, barriers, set())
         if loop is not None:
-            changing = set(ir.defined_in(loop))
-            ends = (
-                result.tail | {touch for stmt, part in parts for touch in part.tail}
-                if ir.has_jump(body)
-                else result.tail
-            )
-            carried = {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in ends}
-            self.scan(parts, barriers, carried)
+            # A jump may end an iteration after any statement.
+            early = {touch for _, part in parts for touch in part.tail} if ir.has_jump(body) else set()
+            self.scan(parts, barriers, _over_time(result.tail | early, loop))
             result = self.scan(parts, barriers, set())
-            result.tail |= ends if ir.has_jump(body) else set()
+            result.tail |= early
         stmts = []
         for position, (stmt, part) in enumerate(parts):
             with ir.at(stmt.span):
@@ -115,6 +111,7 @@ class _Placer:
         return result
 
     def scan(self, parts: list[tuple[ir.Stmt, _Summary]], barriers: set[int], pending: set[Touch]) -> _Summary:
+        """Go through a block once, after the `pending` accesses, adding to the positions that need `barriers`."""
         result, pending = _Summary(None), set(pending)
         for position, (_, part) in enumerate(parts):
             if position in barriers or self.meets(pending, part.head):
@@ -130,13 +127,10 @@ class _Placer:
     def summarize(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
         if loop := ir.ParallelLoop.of(stmt):
             for inner in ir.walk(stmt):
-                facts = (
-                    facts.inside(inner)
-                    if type(inner) is ir.For
-                    else facts.after(inner)
-                    if type(inner) is ir.Bind
-                    else facts
-                )
+                if type(inner) is ir.For:
+                    facts = facts.inside(inner)
+                elif type(inner) is ir.Bind:
+                    facts = facts.after(inner)
             touches = set(self.hazards.touches(loop.body, facts, loop))
             return _Summary(stmt, touches, touches)
         if not ir.blocks_of(stmt):
@@ -155,18 +149,16 @@ class _Placer:
             own = set(self.hazards.touches(stmt, facts))
             return _Summary(stmt, own, {touch for touch in own if touch.writes}, separates=True)
         if op in self.hazards.late:
-            return _Summary(
-                stmt, tail=set(self.hazards.describe([whole(access) for access in self.hazards.late[op]], facts))
-            )
+            finished = [_anywhere(access) for access in self.hazards.late[op]]
+            return _Summary(stmt, tail=set(self.hazards.describe(finished, facts)))
         touches = set(self.hazards.touches(stmt, facts))
         if op is ops.WGMMA_WAIT:
             return _Summary(stmt, tail=touches)
         if op is ops.TMA_COPY:  # Its barrier or wait orders what follows.
             return _Summary(stmt, head=touches)
         if op is ops.FINALIZE_REDUCER and touches:
-            return _Summary(
-                stmt, touches, {dataclasses.replace(touch, writes=False) for touch in touches}, separates=True
-            )
+            reads = {dataclasses.replace(touch, writes=False) for touch in touches}
+            return _Summary(stmt, touches, reads, separates=True)
         return _Summary(stmt, touches, touches)
 
     def branch(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
@@ -174,13 +166,12 @@ class _Placer:
         for body, holds in ((stmt.then_case, True), (stmt.else_case, False)):
             arm = self.block(body, facts.given(stmt.condition, holds))
             if self.meets(own, arm.head):
-                arm = _Summary([ops.SYNC_THREADS.stmt(), arm.stmt], set(), arm.tail, True, True)
+                arm = _Summary([ops.SYNC_THREADS.stmt(), arm.stmt], tail=arm.tail, separates=True, added=True)
             arms.append(arm)
         a, b = arms
         result = ir.if_then(stmt.condition, a.stmt, b.stmt)
-        return _Summary(
-            result, own | a.head | b.head, own | a.tail | b.tail, a.separates and b.separates, a.added or b.added
-        )
+        head, tail = own | a.head | b.head, own | a.tail | b.tail
+        return _Summary(result, head, tail, a.separates and b.separates, a.added or b.added)
 
     def loop(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
         # The condition is read before the body, and that of a while loop again after it.
@@ -188,17 +179,13 @@ class _Placer:
         body = self.block([test, stmt.body, test if type(stmt) is ir.While else None], facts.inside(stmt), stmt)
         stmts = [each for each in ir.statements(body.stmt) if not any(each.same_as(added) for added in test)]
         runs = type(stmt) is ir.For and facts.exact(stmt.extent).low >= 1 and not ir.has_jump(stmt.body)
-        changing = set(ir.defined_in(stmt))
-        head, tail = (
-            {dataclasses.replace(t, pattern=None) if t.shifts & changing else t for t in side | own}
-            for side in (body.head, body.tail)
-        )
+        head, tail = _over_time(body.head | own, stmt), _over_time(body.tail | own, stmt)
         return _Summary(ir.map_blocks(stmt, lambda _: stmts), head, tail, runs and body.separates, body.added)
 
     def group(self, stmt: ir.Stmt, group: ir.ThreadGroup, facts: ir.Facts) -> _Summary:
         inner = facts.inside(stmt)
         body = self.block(group.body, inner)
-        if body.added and not can_synchronize(inner.group, self.compilation):
+        if body.added and not _can_synchronize(inner.group, self.compilation):
             return self.divergent(stmt, facts)
         touches = self.everything(group.body, inner)
         return _Summary(dataclasses.replace(group, body=body.stmt).stmt(), touches, touches)
@@ -216,28 +203,28 @@ class _Placer:
             return None
 
         ir.rewrite_knowing(body, facts, visit)
-        changing = set(ir.defined_in(body))
-        return {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in touches}
+        return _over_time(touches, body)
 
     def divergent(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
-        """Not every thread comes here, so a barrier cannot go inside. Move the condition in past it, if that can be done."""
+        """Not every thread comes here, so a barrier cannot go inside unless the condition moves in past it."""
         spread = _spread_condition(stmt, self.hazards.divergence)
         if spread is not None:
             return self.block(spread, facts)
         if not ir.calls(stmt, ops.SYNC_WARP, ops.NAMED_BARRIER, ops.MBARRIER_WAIT):
             self.compilation.remark(
-                "threads take different paths here, so no barrier can go inside; if they exchange data through memory, order it yourself and check with the simulator"
+                "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
+                "order it yourself and check with the simulator"
             )
         touches = self.everything(stmt, facts)
         return _Summary(stmt, touches, touches)
 
 
-def whole(access: ir.Access) -> ir.Access:
+def _anywhere(access: ir.Access) -> ir.Access:
     shape = ir.shape_of(access.buffer)
     return access._replace(starts=[ir.const(0)] * len(shape), extents=shape)
 
 
-def can_synchronize(group: tuple[int, int], compilation: Compilation) -> bool:
+def _can_synchronize(group: tuple[int, int], compilation: Compilation) -> bool:
     """Whether the hardware has a barrier for just these threads."""
     (first, count), lanes = group, compilation.target.warp_size
     one_warp = first // lanes == (first + count - 1) // lanes
@@ -259,47 +246,52 @@ def _spread_condition(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
         test, arms = ir.all_of([ir.le(group.first, thread), ir.lt(thread, group.first + group.count)]), [group.body]
     else:
         test, arms = stmt.condition, ir.blocks_of(stmt)
-    taken = ir.var("taken", "bool")
-    divergence.varying.add(taken)
-
-    def guarded(body: ir.Body, condition: ir.Expr) -> list[ir.Body]:
-        result: list[ir.Body] = []
-        for each in ir.statements(body):
-            with ir.at(each.span):
-                if (
-                    type(each) is ir.Bind
-                    and ir.is_arithmetic(each.value)
-                    or type(each) is ir.AllocBuffer
-                    or ir.op_of(each) is ops.VIEW
-                ):
-                    result.append(each)
-                elif type(each) is ir.Bind:
-                    divergence.varying.add(each.var)
-                    result.append(ir.bind(each.var, ir.if_then_else(condition, each.value, 0)))
-                elif (
-                    type(each) in (ir.For, ir.IfThenElse)
-                    and not ir.is_collective(each)
-                    and not divergence.splits(each)
-                    and not ir.has_jump(ir.blocks_of(each))
-                ):
-                    result.append(ir.map_blocks(each, lambda child: guarded(child, condition)))
-                elif type(each) is ir.IfThenElse and not ir.has_jump(each):
-                    inner = ir.var("taken", "bool")
-                    divergence.varying.add(inner)
-                    result.append(ir.bind(inner, ir.all_of([condition, each.condition])))
-                    result += [
-                        guarded(each.then_case, inner),
-                        guarded(each.else_case, ir.all_of([condition, ir.negate(inner)])),
-                    ]
-                else:
-                    result.append(
-                        ir.ThreadGroup(group.first, group.count, each).stmt()
-                        if group and condition is taken
-                        else ir.if_then(condition, each)
-                    )
-        return result
-
-    spread = ir.seq([guarded(arm, condition) for arm, condition in zip(arms, (taken, ir.negate(taken)), strict=False)])
+    spreader = _Spreader(divergence, group)
+    taken = spreader.taken
+    spread = ir.seq([spreader.block(arm, holds) for arm, holds in zip(arms, (taken, ir.negate(taken)), strict=False)])
     if type(spread) is type(stmt) and len(arms) == 1 and ir.same(ir.blocks_of(spread), arms):
         return None
     return [ir.bind(taken, test), spread]
+
+
+class _Spreader:
+    """Puts a condition on each statement that does something, so that all threads reach the points between them."""
+
+    def __init__(self, divergence: ir.Divergence, group: ir.ThreadGroup | None) -> None:
+        self.divergence, self.group = divergence, group
+        self.taken = self.new_condition()  #: The outermost one, which stands for `group` if there is one.
+
+    def new_condition(self) -> ir.Var:
+        name = ir.var("taken", "bool")
+        self.divergence.varying.add(name)
+        return name
+
+    def block(self, body: ir.Body, condition: ir.Expr) -> list[ir.Body]:
+        result = []
+        for stmt in ir.statements(body):
+            with ir.at(stmt.span):
+                result.append(self.statement(stmt, condition))
+        return result
+
+    def statement(self, stmt: ir.Stmt, condition: ir.Expr) -> ir.Body:
+        kind = type(stmt)
+        if kind is ir.AllocBuffer or ir.op_of(stmt) is ops.VIEW or (kind is ir.Bind and ir.is_arithmetic(stmt.value)):
+            return stmt
+        if kind is ir.Bind:
+            self.divergence.varying.add(stmt.var)
+            return ir.bind(stmt.var, ir.if_then_else(condition, stmt.value, 0))
+        if kind in (ir.For, ir.IfThenElse) and self.all_can_enter(stmt):
+            return ir.map_blocks(stmt, lambda child: self.block(child, condition))
+        if kind is ir.IfThenElse and not ir.has_jump(stmt):
+            inner = self.new_condition()
+            return [
+                ir.bind(inner, ir.all_of([condition, stmt.condition])),
+                self.block(stmt.then_case, inner),
+                self.block(stmt.else_case, ir.all_of([condition, ir.negate(inner)])),
+            ]
+        if self.group and condition is self.taken:
+            return ir.ThreadGroup(self.group.first, self.group.count, stmt).stmt()
+        return ir.if_then(condition, stmt)
+
+    def all_can_enter(self, stmt: ir.Stmt) -> bool:
+        return not (ir.is_collective(stmt) or self.divergence.splits(stmt) or ir.has_jump(ir.blocks_of(stmt)))

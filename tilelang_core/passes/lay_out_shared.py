@@ -14,18 +14,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     """Swizzles the shared tiles that threads walk down the columns of, and leaves the others row-major."""
     storage, chosen = ir.Storage(kernel.body), allocations.layouts(kernel.body, "shared")
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
-    has_products = bool(ir.calls(kernel.body, ops.GEMM))
-    by_columns: dict[ir.Buffer, ir.Span] = {}
-    for stmt in filter(ir.is_collective, ir.walk(kernel.body)):
-        found, loop = ir.accesses(stmt), ir.ParallelLoop.of(stmt)
-        meets_accumulator = has_products and any(access.scope == "fragment" for access in found)
-        for access in found:
-            if access.scope == "shared" and len(access.starts) > 1:
-                transposed = (
-                    loop is not None and len(loop.indices) > 1 and loop.indices[-1] in ir.variables(access.starts[-2])
-                )
-                if meets_accumulator or transposed:
-                    by_columns.setdefault(access.buffer, stmt.span)
+    by_columns = _walked_by_columns(kernel.body)
     for buffer in allocations.declared(kernel.body, "shared"):
         shape = ir.static_shape(buffer)
         layout, reason, where = row_major(shape), "row-major, since nothing asks for more", buffer.span
@@ -35,16 +24,26 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 compilation.remark(f"`{buffer.name}` is {reason}; its annotated layout is not used", buffer.span)
         elif buffer in chosen:
             continue
-        elif (
-            buffer in by_columns
-            and buffer not in addressed
-            and (better := swizzled(shape, ir.dtypes.bits(ir.dtype_of(buffer)))).swizzle
-        ):
-            layout, reason, where = (
-                better,
-                "swizzled, since neighbouring threads touch different rows",
-                by_columns[buffer],
-            )
+        elif buffer in by_columns and buffer not in addressed:
+            better = swizzled(shape, ir.dtypes.bits(ir.dtype_of(buffer)))
+            if better.swizzle:
+                layout, where = better, by_columns[buffer]
+                reason = "swizzled, since neighbouring threads touch different rows"
         chosen[buffer] = layout
         compilation.record(buffer, layout, reason, where)
     return allocations.with_layouts(kernel.body, chosen)
+
+
+def _walked_by_columns(body: ir.Stmt) -> dict[ir.Buffer, ir.Span]:
+    """The shared tiles that a loop transposes or that may meet an accumulator, each with the first such line."""
+    has_products = bool(ir.calls(body, ops.GEMM))
+    lines: dict[ir.Buffer, ir.Span] = {}
+    for stmt in filter(ir.is_collective, ir.walk(body)):
+        found, loop = ir.accesses(stmt), ir.ParallelLoop.of(stmt)
+        meets_accumulator = has_products and any(access.scope == "fragment" for access in found)
+        fastest = loop.indices[-1] if loop and len(loop.indices) > 1 else None
+        for access in found:
+            is_matrix = access.scope == "shared" and len(access.starts) > 1
+            if is_matrix and (meets_accumulator or fastest in ir.variables(access.starts[-2])):
+                lines.setdefault(access.buffer, stmt.span)
+    return lines

@@ -45,31 +45,34 @@ def stages_of(stmt: ir.Stmt | None) -> int:
 def loaded_tile(stmt: ir.Stmt) -> ir.Buffer | None:
     """The shared tile that a statement fills from global memory: by a copy, or by a parallel loop that gathers."""
     if ir.op_of(stmt) is ops.COPY:
-        source, target = ir.args(stmt)
-        fixed = all(ir.as_int(each) is not None for each in (*ir.starts(target), *ir.extents(target)))
-        plain = not ir.attrs(stmt).keys() & {"combiner", "asynchronous"}
-        return (
-            target.source
-            if fixed and plain and (ir.scope_of(source.source), ir.scope_of(target.source)) == ("global", "shared")
-            else None
-        )
+        return _copied_tile(stmt)
     loop = ir.ParallelLoop.of(stmt)
-    *binds, store = ir.statements(loop.body) or [None] if loop else [None]
-    if loop is None or type(store) is not ir.Store or ir.scope_of(store.buffer) != "shared" or not ir.is_pure(stmt):
+    return _gathered_tile(loop) if loop and ir.is_pure(stmt) else None
+
+
+def _copied_tile(copy: ir.Stmt) -> ir.Buffer | None:
+    source, target = ir.args(copy)
+    if (ir.scope_of(source.source), ir.scope_of(target.source)) != ("global", "shared"):
         return None
-    whole = ir.same(list(store.indices), list(loop.indices)) and ir.same(ir.shape_of(store.buffer), list(loop.extents))
-    scopes = {access.scope for access in ir.accesses([*binds, store.value])}
-    return (
-        store.buffer
-        if whole
-        and all(type(each) is ir.Bind for each in binds)
-        and "global" in scopes
-        and store.buffer not in ir.variables(store.value)
-        else None
-    )
+    fixed = all(ir.as_int(each) is not None for each in (*ir.starts(target), *ir.extents(target)))
+    plain = not ir.attrs(copy).keys() & {"combiner", "asynchronous"}
+    return target.source if fixed and plain else None
+
+
+def _gathered_tile(loop: ir.ParallelLoop) -> ir.Buffer | None:
+    stmts = ir.statements(loop.body)
+    if not stmts or type(stmts[-1]) is not ir.Store:
+        return None
+    *binds, store = stmts
+    if ir.scope_of(store.buffer) != "shared" or any(type(each) is not ir.Bind for each in binds):
+        return None
+    replaces = regions.stores_whole(loop, store) and store.buffer not in ir.variables(store.value)
+    from_global = any(access.scope == "global" for access in ir.accesses([*binds, store.value]))
+    return store.buffer if replaces and from_global else None
 
 
 def find_streams(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, list[Site]]:
+    """The shared tiles that are streams, each with the places where it is filled."""
     sites: dict[ir.Buffer, list[Site]] = defaultdict(list)
     covered: Counter[ir.Buffer] = Counter()
 
@@ -78,14 +81,15 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, list[Site]]:
         for position, stmt in enumerate(ir.statements(block)):
             tile = loaded_tile(stmt)
             if tile is not None and (tile not in current or current[tile].readers):
-                sites[tile].append(site := Site(tile, block, around, here, [], []))
-                current[tile] = site
+                current[tile] = Site(tile, block, around, here, [], [])
+                sites[tile].append(current[tile])
             for access in ir.accesses(stmt) if current else ():
                 site = current.get(access.buffer)
                 if site and (access.buffer.same_as(tile) or not access.writes):
                     covered[access.buffer] += 1
                     positions = site.loads if access.writes else site.readers
-                    positions += [] if position in positions else [position]
+                    if position not in positions:
+                        positions.append(position)
             if tile is None and not ir.is_collective(stmt):
                 for child in ir.blocks_of(stmt):
                     search(child, (*around, stmt), here.inside(stmt))
@@ -122,17 +126,31 @@ class Slicer:
     def _index(self, block: ir.Stmt, parent: ir.Stmt | None, loop: ir.Stmt | None) -> None:
         for stmt in ir.statements(block):
             self.parents[stmt] = parent
+            if type(stmt) in (ir.Break, ir.Continue):
+                self.jumps[loop].append(stmt)
+            elif ir.op_of(stmt) is ops.THREAD_RETURN:
+                self.jumps[None].append(stmt)
             children = [] if ir.is_collective(stmt) else ir.blocks_of(stmt)
-            if type(stmt) in (ir.Break, ir.Continue) or ir.op_of(stmt) is ops.THREAD_RETURN:
-                self.jumps[None if type(stmt) is ir.Evaluate else loop].append(stmt)
-            for name in [] if children or ir.is_collective(stmt) else ir.defined_in(stmt):
-                if not ir.is_buffer(name) or ir.scope_of(name) in (*ir.PRIVATE, "global"):
+            if not children:
+                for name in self._provided_by(stmt):
                     self.sources[name].append(stmt)
-            for buffer in () if children else self.storage.written(stmt):
-                if ir.scope_of(buffer) in ir.PRIVATE:
-                    self.sources[buffer].append(stmt)
             for child in children:
                 self._index(child, stmt, stmt if type(stmt) in (ir.For, ir.While) else loop)
+
+    def _provided_by(self, stmt: ir.Stmt) -> list[ir.Var]:
+        """The names that a slice can get only by running this statement too."""
+        defined = [] if ir.is_collective(stmt) else ir.defined_in(stmt)
+        names = [name for name in defined if not ir.is_buffer(name) or ir.scope_of(name) in (*ir.PRIVATE, "global")]
+        return names + [buffer for buffer in self.storage.written(stmt) if ir.scope_of(buffer) in ir.PRIVATE]
+
+    def _can_run_alone(self, stmt: ir.Stmt, own: list[ir.Stmt]) -> bool:
+        """Whether one thread can run a statement's `own` part early without anything else noticing."""
+        if ir.is_collective(stmt) or type(stmt) is ir.AttrStmt:
+            return False
+        for call in ir.find(own, ir.Call):
+            if ir.kind_of(call) in (ir.Kind.THREAD, ir.Kind.SYNC) and ir.op_of(call) is not ops.THREAD_RETURN:
+                return False
+        return all(ir.scope_of(buffer) in ir.PRIVATE for buffer in self.storage.written(own))
 
     def needed(self, loads: list[ir.Stmt]) -> set[ir.Stmt] | str:
         """The loads and all they depend on, or why they cannot move."""
@@ -145,17 +163,7 @@ class Slicer:
             kept.add(stmt)
             is_load, line = stmt in loads, ir.location(stmt.span)[1]
             own = [stmt] if is_load or not ir.blocks_of(stmt) else ir.own_exprs(stmt)
-            shared_work = ir.is_collective(stmt) or type(stmt) is ir.AttrStmt
-            effects = [
-                call
-                for call in ir.find(own, ir.Call)
-                if ir.op_of(call).kind in (ir.Kind.THREAD, ir.Kind.SYNC) and ir.op_of(call) is not ops.THREAD_RETURN
-            ]
-            if not is_load and (
-                shared_work
-                or effects
-                or any(ir.scope_of(buffer) not in ir.PRIVATE for buffer in self.storage.written(own))
-            ):
+            if not is_load and not self._can_run_alone(stmt, own):
                 return f"it depends on line {line}, which cannot run ahead"
             pending += [self.parents[stmt], *self.jumps.get(stmt, ())]
             for name in ir.variables(own) - (self.storage.written(stmt) if is_load else set()):
@@ -169,17 +177,14 @@ class Slicer:
         dropped = {name for name, sources in self.sources.items() if sources[0] not in kept}
         facts = [stmt for stmt in self.parents if ir.op_of(stmt) is ops.ASSUME and ir.is_arithmetic(ir.args(stmt))]
         kept = kept | {stmt for stmt in facts if not ir.variables(stmt) & dropped}
-        return ir.rewrite(
-            self.region, lambda stmt: replaced[stmt] if stmt in replaced else None if stmt in kept else []
-        )
+        return ir.rewrite(self.region, lambda stmt: replaced.get(stmt, None if stmt in kept else []))
 
 
 def versioned(buffer: ir.Buffer, layout: Layout, stages: int, compilation: Compilation, **notes: object) -> ir.Stmt:
-    """The allocation of a stream with a stage axis in front. Its pipeline, not the barrier pass, orders its accesses."""
+    """The allocation of a stream with a stage axis in front. Its pipeline orders its accesses itself."""
     size, alignment = allocations.footprint(buffer, layout)
-    stacked = layout.stacked(
-        stages, allocations.round_up(size, max(alignment, 128)) * 8 // ir.dtypes.bits(ir.dtype_of(buffer))
-    )
+    stage_bytes = allocations.round_up(size, max(alignment, 128))
+    stacked = layout.stacked(stages, stage_bytes * 8 // ir.dtypes.bits(ir.dtype_of(buffer)))
     with ir.at(buffer.span):
         ring = ir.buffer(buffer.name, stacked.shape, ir.dtype_of(buffer), "shared")
         return ir.allocate(ring, layout=str(stacked), stages=stages, managed=True, **notes)
@@ -195,11 +200,9 @@ def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]
         ring, stage = stages[buffer]
         if type(node) is ir.Store:
             return ir.Store(ring, node.value, [stage, *node.indices], node.span)
-        return (
-            ir.load(ring, [stage, *node.indices])
-            if type(node) is ir.Load
-            else ir.region(ring, [stage, *ir.starts(node)], [1, *ir.extents(node)])
-        )
+        if type(node) is ir.Load:
+            return ir.load(ring, [stage, *node.indices])
+        return ir.region(ring, [stage, *ir.starts(node)], [1, *ir.extents(node)])
 
     def axis(call: ir.Call) -> ir.Expr:
         op, options = ir.op_of(call), ir.attrs(call)

@@ -39,36 +39,38 @@ def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
             used = ir.find(value, ir.Var)
             if ir.is_arithmetic(value) and len(used) <= 16 and moving.intersection(used):
                 values[stmt.var] = value
-    return ir.substitute(
-        ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None), values
-    )
+    unbound = ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None)
+    return ir.substitute(unbound, values)
+
+
+def _summed_indices(loop: ir.ParallelLoop) -> set[ir.Var]:
+    """The indices along which iterations accumulate into one element of a fragment."""
+    if any(type(stmt) is ir.IfThenElse for stmt in ir.walk(loop.body)):
+        return set()
+    moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
+    bound, summed = set(ir.defined_in(loop.body)), set()
+    for store in ir.find(loop.body, ir.Store):
+        if ir.scope_of(store.buffer) == "fragment" and store.buffer in ir.variables(store.value):
+            used = ir.variables(list(store.indices))
+            if not bound & used:
+                summed |= moving - used
+    return summed
 
 
 def _serialize_sums(loop: ir.ParallelLoop, compilation: Compilation) -> ir.ParallelLoop:
     """Iterations that accumulate into one element of a fragment would race, so they run one after another."""
-    serial: set[ir.Var] = set()
-    bound = set(ir.defined_in(loop.body))
-    for store in ir.find(loop.body, ir.Store):
-        if ir.scope_of(store.buffer) == "fragment" and store.buffer in ir.variables(store.value):
-            used = ir.variables(list(store.indices))
-            if not bound & used and not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(loop.body)):
-                serial.update(
-                    index
-                    for index, extent in zip(loop.indices, loop.extents, strict=True)
-                    if index not in used and ir.as_int(extent) != 1
-                )
+    serial = _summed_indices(loop)
     if not serial:
         return loop
     compilation.remark(
         "iterations of this loop accumulate into one element, so they run in order; a reduction is faster"
     )
-    body, kept = loop.body, []
-    for index, extent in reversed(list(zip(loop.indices, loop.extents, strict=True))):
+    body, axes = loop.body, list(zip(loop.indices, loop.extents, strict=True))
+    for index, extent in reversed(axes):
         if index in serial:
             body = ir.loop(index, extent, body)
-        else:
-            kept.insert(0, (index, extent))
-    indices, extents = zip(*(kept or [(ir.var("i"), ir.const(1))]), strict=True)
+    kept = [(index, extent) for index, extent in axes if index not in serial] or [(ir.var("i"), ir.const(1))]
+    indices, extents = zip(*kept, strict=True)
     return dataclasses.replace(loop, indices=indices, extents=extents, body=body, options={})
 
 
@@ -77,7 +79,6 @@ def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:
     if any(facts.exact(extent).high <= 0 for extent in loop.extents):
         return []
     indices, extents, before, rounds, checks, values = [], [], [], [], [], {}
-    constant = math.prod(ir.as_int(extent) or 1 for extent in loop.extents)
     for position, (index, extent) in enumerate(zip(loop.indices, loop.extents, strict=True)):
         dtype, bound = ir.dtype_of(index), min(facts.exact(extent).high, _tile_bound(loop, index))
         size = facts.exact(extent).value
@@ -87,14 +88,11 @@ def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:
             if not ir.is_arithmetic(extent):
                 before.append(ir.bind(name := ir.var("extent", dtype), extent))
                 extent = name
-            size = int(bound) if bound <= _MOST_PADDING else 0
-            if not size:
-                size = max(1, facts.group[1] * (_CHUNK if position == len(loop.indices) - 1 else 1) // constant)
-                size, outer, inner = (
-                    2 ** (size - 1).bit_length(),
-                    ir.var(f"{index.name}_round", dtype),
-                    ir.var(index.name),
-                )
+            if 0 < bound <= _MOST_PADDING:
+                size = int(bound)
+            else:
+                size = _round_size(loop, position, facts.group[1])
+                outer, inner = ir.var(f"{index.name}_round", dtype), ir.var(index.name)
                 rounds.append((outer, ir.ceildiv(extent, size)))
                 value = ir.add(ir.mul(outer, size), inner)
             checks.append(ir.lt(value, extent))
@@ -106,6 +104,13 @@ def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:
     for outer, count in reversed(rounds):
         stmt = ir.loop(outer, count, stmt)
     return [before, stmt]
+
+
+def _round_size(loop: ir.ParallelLoop, position: int, threads: int) -> int:
+    """A power of two of iterations along one axis that, with the constant axes, keeps all the threads busy."""
+    each = _CHUNK if position == len(loop.indices) - 1 else 1
+    constant = math.prod(ir.as_int(extent) or 1 for extent in loop.extents)
+    return 1 << (max(1, threads * each // constant) - 1).bit_length()
 
 
 def _tile_bound(loop: ir.ParallelLoop, index: ir.Var) -> float:

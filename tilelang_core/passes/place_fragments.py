@@ -60,6 +60,7 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
 
 
 def _narrowed(body: ir.Stmt, block: Group) -> ir.Stmt:
+    """With shared work on a fragment that a smaller group holds given to that group. That may narrow more homes."""
     held, storage = homes(body, block), ir.Storage(body)
     products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
 
@@ -67,9 +68,8 @@ def _narrowed(body: ir.Stmt, block: Group) -> ir.Stmt:
         if not ir.is_collective(stmt):
             inner = ir.ThreadGroup.of(stmt)
             return ir.map_blocks(stmt, lambda child: visit(child, (inner.first, inner.count) if inner else group))
-        for buffer in sorted(
-            storage.touched(stmt) & set(held), key=lambda buffer: (buffer not in products, buffer.name)
-        ):
+        fragments = storage.touched(stmt) & set(held)
+        for buffer in sorted(fragments, key=lambda buffer: (buffer not in products, buffer.name)):
             inside = [home for home in held[buffer] if home != group and contains(group, home)]
             if inside and (buffer in products or all(count % 32 == 0 for _, count in inside)):
                 return [ir.ThreadGroup(*home, stmt).stmt() for home in inside]
@@ -93,11 +93,16 @@ def _homeless(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
             where = stmt.span if isinstance(stmt, ir.Stmt) else buffer.span
             if access.op in (*ir.ATOMICS, ops.ADDRESS_OF):
                 found[buffer] = "needs an address", where
-            elif len({count for _, count in held[buffer]}) > 1 or (
-                group not in held[buffer] and (collective or not any(contains(home, group) for home in held[buffer]))
-            ):
+            elif not _is_at_home(held[buffer], group, collective):
                 found[buffer] = "is used by threads other than those that computed it", where
     return found
+
+
+def _is_at_home(held: list[Group], group: Group, collective: bool) -> bool:
+    """Whether a group can use a fragment in registers. Shared work needs all of a home, and homes need one layout."""
+    if len({count for _, count in held}) > 1:
+        return False
+    return group in held if collective else any(contains(home, group) for home in held)
 
 
 def _demote(
@@ -107,6 +112,7 @@ def _demote(
     group: Group,
     compilation: Compilation,
 ) -> ir.Stmt:
+    """With these fragments, and their views, as shared buffers."""
     storage, renamed = ir.Storage(body), {}
     for buffer, (reason, where) in moved.items():
         compilation.remark(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)

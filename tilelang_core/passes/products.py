@@ -66,7 +66,8 @@ class Product:
 
     def instruction(self, target: Target) -> MatrixInstruction:
         """The warp's instruction; for WGMMA, the one whose register layouts it shares."""
-        found = find_instruction(target, *self.options["types"], ir.dtype_of(self.c.region))
+        a_dtype, b_dtype = self.options["types"]
+        found = find_instruction(target, a_dtype, b_dtype, ir.dtype_of(self.c.region))
         assert found is not None
         return found
 

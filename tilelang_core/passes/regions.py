@@ -27,6 +27,11 @@ def is_whole(region: ir.Region) -> bool:
     return all(ir.same(*pair) for pair in pairs) and all(ir.as_int(start) == 0 for start in ir.starts(region))
 
 
+def stores_whole(loop: ir.ParallelLoop, store: ir.Store) -> bool:
+    """Whether a store in a loop writes every element of its buffer, each in the iteration with the same indices."""
+    return ir.same(list(store.indices), list(loop.indices)) and ir.same(ir.shape_of(store.buffer), list(loop.extents))
+
+
 def counters(extents: Sequence[Any]) -> list[ir.Var]:
     """Loop variables for these extents."""
     names = "ijklmn" if len(extents) <= 6 else [f"i{axis}" for axis in range(len(extents))]
@@ -52,10 +57,10 @@ def inside(buffer: ir.Buffer, starts: Sequence[Any], facts: ir.Facts, extents: S
         length = facts.exact(ir.expr(extents[axis])) if extents else ir.Index.of(1)
         if not facts.nonnegative(first):
             checks.append(ir.le(0, start))
-        if not facts.nonnegative(limit - first - length):
-            checks.append(
-                ir.lt(start, size) if length.value == 1 else ir.le(start, (limit - length).expr(ir.dtype_of(size)))
-            )
+        last_start = limit - length
+        if not facts.nonnegative(last_start - first):
+            is_element = length.value == 1
+            checks.append(ir.lt(start, size) if is_element else ir.le(start, last_start.expr(ir.dtype_of(size))))
     return ir.all_of(checks)
 
 

@@ -19,13 +19,9 @@ def resolve_views(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
 
     def place(view: ir.Buffer, indices: Any, here: ir.Facts) -> list[ir.Expr]:
         old, new = ir.static_shape(view), ir.static_shape(bases[view])
-        offset = sum(
-            (here.exact(index) * math.prod(old[axis + 1 :]) for axis, index in enumerate(indices)), ir.Index.of(0)
-        )
+        offset = ir.Index.of(sum(here.exact(index) * math.prod(old[axis + 1 :]) for axis, index in enumerate(indices)))
         steps = [offset // math.prod(new[axis + 1 :]) for axis in range(len(new))]
-        return [
-            (step % size if axis else step).expr() for axis, (step, size) in enumerate(zip(steps, new, strict=True))
-        ]
+        return [(step % new[axis] if axis else step).expr() for axis, step in enumerate(steps)]
 
     def retyped(value: ir.Expr, dtype: str) -> ir.Expr:
         return value if ir.dtype_of(value) == dtype else ops.REINTERPRET(value, dtype=dtype)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import ir
 from ..ir import ops
+from . import regions
 from .driver import Compilation, kernel_pass
 from .normalize_loops import inline_indices
 
@@ -20,48 +21,55 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         loop = ir.ParallelLoop.of(stmt)
         if loop is None:
             return None
-        masked = _mask(inline_indices(loop.body, set(loop.indices)))
-        if (
-            masked is None
-            or masked[0].buffer not in accumulators
-            or any(ir.as_int(extent) is None for extent in loop.extents)
-        ):
+        mask = _mask(inline_indices(loop.body, set(loop.indices)))
+        is_static = all(ir.as_int(extent) is not None for extent in loop.extents)
+        if mask is None or mask.store.buffer not in accumulators or not is_static:
             return stmt
-        store, condition, holds, value = masked
-        untouched = _throughout(condition, holds, loop, here)
+        untouched = _throughout(mask.condition, mask.holds, loop, here)
         if untouched is None:
             return stmt
-        whole = ir.same(list(store.indices), list(loop.indices)) and ir.same(
-            ir.shape_of(store.buffer), list(loop.extents)
-        )
-        if ir.same(value, ir.load(store.buffer, store.indices)):
-            plain = None
-        elif whole and type(value) in (ir.IntImm, ir.FloatImm):
-            plain = ops.FILL.stmt(ir.whole(store.buffer), value)
-        else:
-            plain = compilation.clone(
-                dataclasses.replace(loop, body=ir.store(store.buffer, store.indices, value)).stmt()
-            )
+        plain = _unmasked(loop, mask, compilation)
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)
 
     return ir.rewrite_knowing(kernel.body, facts, visit) if accumulators else kernel.body
 
 
-def _mask(body: ir.Stmt) -> tuple[ir.Stmt, ir.Expr, bool, ir.Expr] | None:
-    """For a store of a constant under a condition: the store, the condition, its value where nothing is masked, and what is stored there."""
+class _Mask(NamedTuple):
+    """A store that, wherever `condition` is `holds`, masks nothing and leaves `value`."""
+
+    store: ir.Store
+    condition: ir.Expr
+    holds: bool
+    value: ir.Expr
+
+
+def _mask(body: ir.Stmt) -> _Mask | None:
+    """A store under a condition, or of a choice. Of two arms, the constant of greater magnitude is the mask."""
     if type(body) is ir.IfThenElse and body.else_case is None and type(store := body.then_case) is ir.Store:
-        return store, body.condition, False, ir.load(store.buffer, store.indices)
+        return _Mask(store, body.condition, False, ir.load(store.buffer, store.indices))
     if type(body) is not ir.Store:
         return None
     choice = body.value.value if type(body.value) is ir.Cast else body.value
-    if ir.op_of(choice) is not ops.IF_THEN_ELSE and type(choice) is not ir.Select:
+    if ir.op_of(choice) is ops.IF_THEN_ELSE:
+        condition, *arms = ir.args(choice)
+    elif type(choice) is ir.Select:
+        condition, arms = choice.condition, [choice.true_value, choice.false_value]
+    else:
         return None
-    condition, *arms = (
-        ir.args(choice) if ir.op_of(choice) else (choice.condition, choice.true_value, choice.false_value)
-    )
     weights = [abs(arm.value) if type(arm) in (ir.IntImm, ir.FloatImm) else -1 for arm in arms]
     holds = weights[0] < weights[1]
-    return (body, condition, holds, ir.cast(arms[not holds], ir.dtype_of(body.buffer))) if max(weights) >= 0 else None
+    value = ir.cast(arms[0] if holds else arms[1], ir.dtype_of(body.buffer))
+    return _Mask(body, condition, holds, value) if max(weights) >= 0 else None
+
+
+def _unmasked(loop: ir.ParallelLoop, mask: _Mask, compilation: Compilation) -> ir.Body:
+    """What the loop does to a tile that the mask does not cut."""
+    store, value = mask.store, mask.value
+    if ir.same(value, ir.load(store.buffer, store.indices)):
+        return None
+    if regions.stores_whole(loop, store) and type(value) in (ir.IntImm, ir.FloatImm):
+        return ops.FILL.stmt(ir.whole(store.buffer), value)
+    return compilation.clone(dataclasses.replace(loop, body=ir.store(store.buffer, store.indices, value)).stmt())
 
 
 def _throughout(condition: Any, holds: bool, loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Expr | None:
@@ -75,8 +83,6 @@ def _throughout(condition: Any, holds: bool, loop: ir.ParallelLoop, facts: ir.Fa
     if margin is None:
         return None
     moving, rest = (margin if holds else -1 - margin).split(loop.indices)
-    return (
-        ir.le(0, (rest + int(moving.low)).expr(ir.dtype_of(condition.a)))
-        if moving.variables <= set(loop.indices)
-        else None
-    )
+    if not moving.variables <= set(loop.indices):
+        return None
+    return ir.le(0, (rest + int(moving.low)).expr(ir.dtype_of(condition.a)))

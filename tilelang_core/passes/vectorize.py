@@ -16,6 +16,7 @@ from .driver import Compilation, kernel_pass
 from .lowering.context import unrolled
 
 _PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_SUMMED = ("float32", "float16", "bfloat16")
 
 
 @kernel_pass
@@ -50,14 +51,11 @@ class _Vectorizer:
         if type(stmt) is not ir.For or not (stmt.kind == ir.ForKind.VECTORIZED or self.is_plain_copy(stmt)):
             return None
         count = ir.as_int(stmt.extent)
-        if (
-            count is None
-            or ir.has_jump(stmt.body)
-            or any(inner.kind == ir.ForKind.VECTORIZED for inner in ir.find(stmt.body, ir.For))
-        ):
-            kind = ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
+        is_outer = any(inner.kind == ir.ForKind.VECTORIZED for inner in ir.find(stmt.body, ir.For))
+        if count is None or is_outer or ir.has_jump(stmt.body):
+            body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
             return ir.loop(
-                stmt.loop_var, stmt.extent, ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit), kind
+                stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
         asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
         return self.loop(stmt.loop_var, count, stmt.body, facts.inside(stmt), asynchronous)
@@ -74,6 +72,7 @@ class _Vectorizer:
         return len(scopes) == 2 and "var" not in scopes and loop.loop_var in ir.variables(store.indices[-1])
 
     def loop(self, lane: ir.Var, count: int, body: ir.Stmt, facts: ir.Facts, asynchronous: bool) -> ir.Body:
+        """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
         stmts = ir.statements(body)
         if not stmts:
             return []
@@ -91,19 +90,12 @@ class _Vectorizer:
             if len(stmts) == 1 and type(first) is ir.IfThenElse:
                 condition = self.for_all_lanes(first.condition, lane, count, facts)
                 if is_fixed(condition):
-                    return ir.if_then(
-                        condition, again(first.then_case, facts.given(condition)), again(first.else_case, facts)
-                    )
-                if (
-                    (ends := self.at_both_ends(condition, lane, count, facts)) is not None
-                    and is_fixed(ends)
-                    and self.has_memory(body)
-                ):
-                    return ir.if_then(
-                        ends,
-                        again(first.then_case, facts.given(ends)),
-                        self.compilation.clone(unrolled(lane, count, body)),
-                    )
+                    then = again(first.then_case, facts.given(condition))
+                    return ir.if_then(condition, then, again(first.else_case, facts))
+                ends = self.at_both_ends(condition, lane, count, facts)
+                if ends is not None and is_fixed(ends) and self.has_memory(body):
+                    then = again(first.then_case, facts.given(ends))
+                    return ir.if_then(ends, then, self.compilation.clone(unrolled(lane, count, body)))
             if len(stmts) == 1 and type(first) is ir.For and is_fixed(first.extent) and not ir.has_jump(first.body):
                 stores = [access for access in ir.accesses(body) if access.writes]
                 if all(lane in ir.variables(access.starts) for access in stores):
@@ -132,7 +124,9 @@ class _Vectorizer:
             parts = [self.at_both_ends(part, lane, count, facts) for part in (condition.a, condition.b)]
             return None if parts[0] is None or parts[1] is None else ir.all_of(parts)
         margin = facts.margin(condition)
-        for sign, end in ((1, 0), (-1, count - 1)) if margin is not None else ():
+        if margin is None:
+            return None
+        for sign, end in ((1, 0), (-1, count - 1)):
             if (margin.split([lane])[0] - facts.index(lane) * sign).value == 0:
                 return _at(condition, lane, end)
         return None
@@ -146,51 +140,46 @@ def _at(node: Any, lane: ir.Var, value: int) -> Any:
 
 
 class _Loop:
+    """One vector loop, as wide loads, then its scalar body, then wide stores."""
+
     def __init__(self, lane: ir.Var, count: int, facts: ir.Facts, vectorizer: _Vectorizer) -> None:
         self.lane, self.count, self.facts, self.vectorizer = lane, count, facts, vectorizer
         self.storage, self.compilation = vectorizer.storage, vectorizer.compilation
         self.unknown: set[ir.Var] = set()  #: What the body itself defines or changes.
         self.before: list[ir.Body] = []
+        self.after: list[ir.Body] = []
+        self.changed: set[ir.Buffer] = set()  #: What the statements so far have written.
         self.loaded: list[tuple[ir.Load, ir.Expr]] = []
 
     def lower(self, stmts: list[ir.Stmt], asynchronous: bool) -> ir.Body:
         written = self.storage.written(stmts)
-        self.unknown = {
-            *ir.defined_in(stmts),
-            *written,
-            *(view for view, base in self.storage.bases.items() if base in written),
-        }
+        views = [view for view, base in self.storage.bases.items() if base in written]
+        self.unknown = {*ir.defined_in(stmts), *written, *views}
         if len(stmts) == 1 and (direct := self.direct(stmts[0], asynchronous)) is not None:
             return direct
-        body, after, changed = [], [], set()
+        body = []
         for position, stmt in enumerate(stmts):
             with ir.at(stmt.span):
                 if not ir.blocks_of(stmt):
-                    stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, changed, ir.expr(True)))
-                changed |= self.storage.written(stmt)
-                body.append(self.sink(stmt, stmts[position + 1 :], after))
-        return [self.before, self.paired(ir.seq(body)), after]
+                    stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, ir.expr(True)))
+                self.changed |= self.storage.written(stmt)
+                body.append(self.sink(stmt, stmts[position + 1 :]))
+        return [self.before, self.paired(ir.seq(body)), self.after]
 
     def run(self, buffer: ir.Buffer, indices: Any) -> _Run | None:
+        """The run that an access makes, if it is adjacent and aligned enough for a wide one."""
         facts, lane = self.facts, self.facts.index(self.lane)
-        *leading, last = (index.args[0] if ir.op_of(index) is ops.CHECKED else index for index in indices)
-        if (
-            ir.variables([*leading, last]) & self.unknown
-            or not ir.is_pure([*leading, last])
-            or ir.dtype_of(last) not in ("int32", "int64")
-        ):
+        indices = [index.args[0] if ir.op_of(index) is ops.CHECKED else index for index in indices]
+        known_ahead = not ir.variables(indices) & self.unknown and ir.is_pure(indices)
+        *leading, last = indices
+        if not known_ahead or ir.dtype_of(last) not in ("int32", "int64") or not self.compilation.is_aligned(buffer):
             return None
         leading = [facts.simplify(index) for index in leading]
         moving, first = facts.index(last).split([self.lane])
-        repeat = next(
-            (times for times in (1, 2, 4, 8) if self.count % times == 0 and (moving - lane // times).value == 0), None
-        )
-        if (
-            repeat is None
-            or not moving.terms
-            or self.lane in ir.variables(leading)
-            or not self.compilation.is_aligned(buffer)
-        ):
+        # Several lanes may take each element, as when they unpack it.
+        repeats = (times for times in (1, 2, 4, 8) if self.count % times == 0 and (moving - lane // times).value == 0)
+        repeat = next(repeats, None)
+        if repeat is None or not moving.terms or self.lane in ir.variables(leading):
             return None
         strides = [facts.exact(stride) for stride in ir.strides_of(buffer)]
         if strides[-1].value != 1:
@@ -202,12 +191,9 @@ class _Loop:
 
     def moves(self, target: _Run, source: _Run, op: ir.Op = ops.MOVE, *more: Any, width: int = 0) -> ir.Stmt:
         width = width or min(target.width, source.width)
-        name, part = self.facts.counter("part", target.length // width)
-        return unrolled(
-            name,
-            target.length // width,
-            op.stmt(target.part(part * width, width), source.part(part * width, width), *more),
-        )
+        parts = target.length // width
+        name, part = self.facts.counter("part", parts)
+        return unrolled(name, parts, op.stmt(target.part(part * width, width), source.part(part * width, width), *more))
 
     def registers(self, like: _Run) -> _Run:
         held = self.compilation.scratch(f"{like.buffer.name}_run", [like.length], ir.dtype_of(like.buffer), "local")
@@ -216,11 +202,9 @@ class _Loop:
 
     def direct(self, stmt: ir.Stmt, asynchronous: bool) -> ir.Body:
         """A plain copy needs no registers of its own."""
-        if (
-            type(stmt) is not ir.Store
-            or type(stmt.value) is not ir.Load
-            or self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer))
-        ):
+        if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
+            return None
+        if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
             return None
         target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
         if target is None or source is None or not target.length == source.length == self.count:
@@ -232,80 +216,77 @@ class _Loop:
                 return self.moves(target, source, ops.CP_ASYNC, True, width=width)
         return self.moves(target, source) if scopes.count("local") == 1 else None
 
-    def hoist(self, node: Any, changed: set[ir.Buffer], condition: ir.Expr) -> Any:
-        """An expression whose loads of runs, unless the body has `changed` them, come from registers."""
+    def hoist(self, node: Any, condition: ir.Expr) -> Any:
+        """An expression, evaluated under `condition`, whose loads of runs come from registers."""
         if ir.op_of(node) is ops.IF_THEN_ELSE:
-            test = self.vectorizer.for_all_lanes(node.args[0], self.lane, self.count, self.facts)
+            test, a, b = node.args
+            test = self.vectorizer.for_all_lanes(test, self.lane, self.count, self.facts)
             if ir.variables(test) & {self.lane, *self.unknown} or not ir.is_pure(test):
-                return ir.if_then_else(self.hoist(test, changed, condition), *list(node.args)[1:])
-            arms = [
-                self.hoist(arm, changed, ir.all_of([condition, holds]))
-                for arm, holds in zip(list(node.args)[1:], (test, ir.negate(test)), strict=True)
-            ]
-            return ir.if_then_else(test, *arms)
+                return ir.if_then_else(self.hoist(test, condition), a, b)
+            a = self.hoist(a, ir.all_of([condition, test]))
+            b = self.hoist(b, ir.all_of([condition, ir.negate(test)]))
+            return ir.if_then_else(test, a, b)
         if type(node) in (ir.And, ir.Or):
-            return ir.binary(type(node), self.hoist(node.a, changed, condition), node.b)
-        if (
-            type(node) is not ir.Load
-            or ir.scope_of(node.source) in ir.PRIVATE
-            or self.storage.of(node.source) in changed
-        ):
-            return ir.map_operands(node, lambda operand: self.hoist(operand, changed, condition))
-        for load, value in self.loaded:
-            if ir.same(load, node):
+            return ir.binary(type(node), self.hoist(node.a, condition), node.b)
+        if type(node) is ir.Load and (value := self.loaded_ahead(node, condition)) is not None:
+            return value
+        return ir.map_operands(node, lambda operand: self.hoist(operand, condition))
+
+    def loaded_ahead(self, load: ir.Load, condition: ir.Expr) -> ir.Expr | None:
+        """The register that a wide load before the loop puts this element in, if there can be one."""
+        if ir.scope_of(load.source) in ir.PRIVATE or self.storage.of(load.source) in self.changed:
+            return None
+        for earlier, value in self.loaded:
+            if ir.same(earlier, load):
                 return value
-        run = self.run(node.source, node.indices)
+        run = self.run(load.source, load.indices)
         if run is None:
-            return ir.map_operands(node, lambda operand: self.hoist(operand, changed, condition))
+            return None
         held = self.registers(run)
         self.before.append(ir.if_then(condition, self.moves(held, run)))
         value = ir.load(held.buffer, [run.place.expr()])
         if ir.as_int(condition) == 1:
-            self.loaded.append((node, value))
+            self.loaded.append((load, value))
         return value
 
-    def sink(self, stmt: ir.Stmt, later: list[ir.Stmt], after: list[ir.Body]) -> ir.Stmt:
-        """A store or atomic sum of a run, as a store to registers and a wide access for `after` the loop."""
-        is_sum = (
-            ir.op_of(stmt) is ops.ATOMIC
-            and ir.attrs(stmt)["combiner"] == "sum"
-            and ir.attrs(stmt).get("order", "relaxed") == "relaxed"
-        )
-        if is_sum:
+    def sink(self, stmt: ir.Stmt, later: list[ir.Stmt]) -> ir.Stmt:
+        """A store or atomic sum of a run, as a store to registers and a wide access after the loop."""
+        if self.is_wide_sum(stmt):
             element, value = ir.args(stmt)
-            buffer, indices = element.source, ir.starts(element)
+            op, buffer, indices = ops.ATOMIC_VECTOR, element.source, ir.starts(element)
         elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) not in ir.PRIVATE:
-            buffer, indices, value = stmt.buffer, stmt.indices, stmt.value
+            op, buffer, indices, value = ops.MOVE, stmt.buffer, stmt.indices, stmt.value
         else:
             return stmt
         run = self.run(buffer, indices)
         if run is None or run.length != self.count or self.storage.of(buffer) in self.storage.touched(later):
             return stmt
-        if is_sum and not (
-            self.compilation.has("vector_atomics")
-            and ir.scope_of(buffer) == "global"
-            and ir.dtype_of(buffer) in ("float32", "float16", "bfloat16")
-        ):
-            return stmt
         held = self.registers(run)
-        after.append(self.moves(run, held, ops.ATOMIC_VECTOR if is_sum else ops.MOVE))
+        self.after.append(self.moves(run, held, op))
         return ir.store(held.buffer, [run.place.expr()], value)
+
+    def is_wide_sum(self, stmt: ir.Stmt) -> bool:
+        """Whether a statement is an atomic of which the device can do several at once."""
+        if ir.op_of(stmt) is not ops.ATOMIC or not self.compilation.has("vector_atomics"):
+            return False
+        options, buffer = ir.attrs(stmt), ir.args(stmt)[0].source
+        is_relaxed_sum = options["combiner"] == "sum" and options.get("order", "relaxed") == "relaxed"
+        return is_relaxed_sum and ir.scope_of(buffer) == "global" and ir.dtype_of(buffer) in _SUMMED
 
     def paired(self, body: ir.Stmt) -> ir.Stmt:
         """The scalar loop; two lanes at a time if all it does is narrow float32 values into registers."""
-        value = body.value if type(body) is ir.Store and ir.scope_of(body.buffer) == "local" else None
-        if (
-            type(value) is ir.Cast
-            and ir.dtype_of(value) in _PAIRED
-            and ir.dtype_of(value.value) == "float32"
-            and ir.is_pure(value)
-        ):
-            run = self.run(body.buffer, body.indices)
-            if run is not None and run.length == self.count and body.buffer not in ir.variables(value):
-                name, pair = self.facts.counter("pair", self.count // 2)
-                halves = [
-                    ir.substitute(value.value, {self.lane: (pair * 2 + half).expr(ir.dtype_of(self.lane))})
-                    for half in (0, 1)
-                ]
-                return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
-        return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
+        run = self.run(body.buffer, body.indices) if _narrows_into_registers(body) else None
+        if run is None or run.length != self.count:
+            return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
+        name, pair = self.facts.counter("pair", self.count // 2)
+        lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
+        halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]
+        return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
+
+
+def _narrows_into_registers(stmt: ir.Stmt) -> bool:
+    if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) != "local" or type(stmt.value) is not ir.Cast:
+        return False
+    cast = stmt.value
+    narrows = ir.dtype_of(cast) in _PAIRED and ir.dtype_of(cast.value) == "float32"
+    return narrows and ir.is_pure(cast) and stmt.buffer not in ir.variables(cast)

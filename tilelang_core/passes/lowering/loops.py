@@ -16,6 +16,7 @@ Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
 
 
 def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
+    """Rounds of vector loops over this thread's iterations, masked where the layout is padded or replicated."""
     layout = Layout.parse(loop.options["layout"])
     if (moved := matrix_move(loop, layout, lowering, facts)) is not None:
         return moved
@@ -27,9 +28,8 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
     outer, round_index = facts.counter("r", rounds)
     inner, lane_index = facts.counter("e", width)
     checks = []
-    for name, index, size in zip(
-        loop.indices, layout.index(facts.thread, round_index * width + lane_index), layout.shape, strict=True
-    ):
+    iteration = layout.index(facts.thread, round_index * width + lane_index)
+    for name, index, size in zip(loop.indices, iteration, layout.shape, strict=True):
         facts.define(name, index := ir.Index.of(index))
         if index.high >= size:
             checks.append(ir.lt(index.expr(), size))

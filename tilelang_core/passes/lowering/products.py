@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ... import ir
 from ...ir import ops
-from ...layout.algebra import REGISTER
+from ...layout.algebra import OFFSET, REGISTER
 from ..products import Operand, Product
 from .context import Lowering, unrolled
 
@@ -38,20 +38,13 @@ def _warp_product(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.B
 
 
 def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    """The whole product as one group of WGMMA instructions, committed but not waited for."""
     (m, n, k), (down, across), (a_dtype, b_dtype) = product.size, product.options["warps"], product.options["types"]
     depth, strip = 256 // ir.dtypes.bits(a_dtype), n // across
-    unit = (
-        8
-        if product.b.depth_last and not ir.dtypes.is_integer(b_dtype)
-        else min(strip, 16 if product.b.depth_last else _panel(product.b, lowering))
-    )
-    width = max(size for size in range(1, 257) if strip % size == 0 and (size % unit == 0 or size == strip))
+    width = _wgmma_width(product.b, strip, b_dtype, lowering)
     rows, columns, steps = m // (16 * down), strip // width, k // depth
-    (i, row), (j, column), (s, step) = (
-        facts.counter("i", rows),
-        facts.counter("j", columns),
-        facts.counter("step", steps),
-    )
+    (i, row), (j, column) = facts.counter("i", rows), facts.counter("j", columns)
+    s, step = facts.counter("step", steps)
     row, column, group = row * (16 * down), column * width, lowering.warp_group(facts)
     before: list[ir.Stmt] = []
 
@@ -60,16 +53,13 @@ def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         buffer, bits = operand.buffer, ir.dtypes.bits(ir.dtype_of(operand.buffer))
         swizzle = _panel(operand, lowering) * bits // 8
         plain = lowering.layout(buffer).unswizzled()
-        corner = ir.Index.of(plain.position("offset", _element(operand, own, 0, facts)))
-        here = ir.Index.of(plain.position("offset", _element(operand, own + offset, step * depth, facts)))
+        corner = ir.Index.of(plain.position(OFFSET, _element(operand, own, 0, facts)))
+        here = ir.Index.of(plain.position(OFFSET, _element(operand, own + offset, step * depth, facts)))
         leading = 16 if operand.depth_last else ir.static_shape(buffer)[-2] * swizzle
         start = ir.region(lowering.physical(buffer), [corner.expr()])
         name = ir.var(f"{buffer.name}_descriptor", "uint64")
-        before.append(
-            ir.bind(
-                name, ops.MATRIX_DESCRIPTOR(start, dtype="uint64", swizzle=swizzle, leading=leading, stride=8 * swizzle)
-            )
-        )
+        made = ops.MATRIX_DESCRIPTOR(start, dtype="uint64", swizzle=swizzle, leading=leading, stride=8 * swizzle)
+        before.append(ir.bind(name, made))
         return ir.add(name, ir.cast(((here - corner) // (128 // bits)).expr(), "uint64"))
 
     pinned = [ir.whole(lowering.physical(product.c.buffer))]
@@ -81,16 +71,22 @@ def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         a = descriptor(product.a, group % (down // 4) * 64, row)
     b = descriptor(product.b, group // (down // 4) * strip, column)
     accumulate = ir.binary(ir.Or, lowering.value(product.accumulate, facts), ir.lt(0, step.expr()))
-    call = ops.WGMMA.stmt(
-        a, b, lowering.run(product.c.buffer, [row, column], width // 2), accumulate, shape=(64, width, depth), a_dtype=a_dtype, b_dtype=b_dtype,
-        a_mn_major=not in_registers and not product.a.depth_last, b_mn_major=not product.b.depth_last,
-    )  # fmt: skip
+    c = lowering.run(product.c.buffer, [row, column], width // 2)
+    majors = {"a_mn_major": not in_registers and not product.a.depth_last, "b_mn_major": not product.b.depth_last}
+    call = ops.WGMMA.stmt(a, b, c, accumulate, shape=(64, width, depth), a_dtype=a_dtype, b_dtype=b_dtype, **majors)
     return [
         before,
         ops.WGMMA_FENCE.stmt(*pinned),
         unrolled(s, steps, unrolled(i, rows, unrolled(j, columns, call))),
         ops.WGMMA_COMMIT.stmt(),
     ]
+
+
+def _wgmma_width(b: Operand, strip: int, dtype: str, lowering: Lowering) -> int:
+    """The most columns of a warp group's strip that one instruction can take."""
+    step = 16 if ir.dtypes.is_integer(dtype) else 8
+    unit = step if b.depth_last else _panel(b, lowering)
+    return max(size for size in range(1, 257) if strip % size == 0 and (size % unit == 0 or size == strip))
 
 
 def _panel(operand: Operand, lowering: Lowering) -> int:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ... import ir
 from ...ir import ops
-from ...layout.algebra import REGISTER, REPLICA, THREAD, Digit
+from ...layout.algebra import REPLICA, THREAD, Digit
 from .. import regions
 from ..conversions import shuffled_digits
 from ..expand_reductions import combine, working_dtype
@@ -17,92 +18,105 @@ from .loops import Lower
 def lower_finalize(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """Leaves the total in every thread that holds a part. All fold in one order, so their totals are equal."""
     (region, *scratch), options = ir.args(stmt), ir.attrs(stmt)
-    partial, dtype = lowering.physical(region.source), ir.dtype_of(region)
-    across = options.get("across", ())
+    partial, across = lowering.physical(region.source), options.get("across", ())
     digits = [Digit(REPLICA, 1, size, THREAD, stride) for size, stride in zip(across[::2], across[1::2], strict=True)]
     near, far = shuffled_digits(digits, facts.group, lowering.warp_size)
-    registers = lowering.layout(region.source).extent(REGISTER)
-    r, register = facts.counter("r", registers)
-    own = ir.load(partial, [register.expr()])
-    swaps = [ops.SHUFFLE(own, digit.stride, lowering.warp_size, -1, dtype=dtype, mode="xor") for digit in near]
-    body: list[ir.Body] = (
-        [
-            unrolled(
-                r, registers, [ir.store(partial, [register.expr()], combine(options, own, other)) for other in swaps]
-            )
-        ]
-        if near
-        else []
-    )
-    if not far:
-        return body
-    rows, writers = ir.static_shape(scratch[0].source)
-    shared, thread = lowering.physical(scratch[0].source), facts.thread
+    return [
+        _within_warps(partial, near, options, lowering, facts) if near else None,
+        _between_warps(partial, scratch[0].source, near, far, options, lowering, facts) if far else None,
+    ]
 
-    def slot(number: ir.Index) -> ir.Index:
+
+def _within_warps(
+    partial: ir.Buffer, digits: list[Digit], options: dict[str, Any], lowering: Lowering, facts: ir.Facts
+) -> ir.Stmt:
+    """A butterfly: each lane folds in the lane that differs from it in one digit."""
+    (registers,) = ir.static_shape(partial)
+    r, register = facts.counter("r", registers)
+    own, steps = ir.load(partial, [register.expr()]), []
+    for digit in digits:
+        other = ops.SHUFFLE(own, digit.stride, lowering.warp_size, -1, dtype=ir.dtype_of(partial), mode="xor")
+        steps.append(ir.store(partial, [register.expr()], combine(options, own, other)))
+    return unrolled(r, registers, steps)
+
+
+def _between_warps(
+    partial: ir.Buffer,
+    scratch: ir.Buffer,
+    near: list[Digit],
+    far: list[Digit],
+    options: dict[str, Any],
+    lowering: Lowering,
+    facts: ir.Facts,
+) -> ir.Stmt:
+    """Threads publish their parts, as many registers at a time as the scratch has rows, and each folds its peers'."""
+    (registers,), (rows, writers) = ir.static_shape(partial), ir.static_shape(scratch)
+    shared, thread = lowering.physical(scratch), facts.thread
+    p, piece = facts.counter("piece", registers // rows)
+    r, row = facts.counter("r", rows)
+    w, other = facts.counter("w", math.prod(digit.size for digit in far))
+    mine = [(piece * rows + row).expr()]
+
+    def column(number: ir.Index) -> ir.Index:
         """A thread's column of the scratch: its number without the digits that shuffles folded."""
         for digit in sorted(near, key=lambda digit: -digit.stride):
             number = number // (2 * digit.stride) * digit.stride + number % digit.stride
         return number
 
-    (p, piece), (r, row), (w, other) = (
-        facts.counter("piece", registers // rows),
-        facts.counter("r", rows),
-        facts.counter("w", math.prod(digit.size for digit in far)),
-    )
-    mine, scale, peer = [(piece * rows + row).expr()], 1, slot(thread)
+    peer, peers = column(thread), 1
     for digit in far:
-        stride = slot(ir.Index.of(digit.stride)).const
-        peer, scale = (
-            peer + (other // scale % digit.size - thread // digit.stride % digit.size) * stride,
-            scale * digit.size,
-        )
+        distance = other // peers % digit.size - thread // digit.stride % digit.size
+        peer += distance * column(ir.Index.of(digit.stride)).const
+        peers *= digit.size
     leads = ir.eq(sum((thread // digit.stride % 2 * digit.stride for digit in near), ir.Index.of(0)).expr(), 0)
-    gathered = combine(options, ir.load(partial, mine), ir.load(shared, [(row * writers + peer).expr()]))
+    publish = ir.store(shared, [(row * writers + column(thread)).expr()], ir.load(partial, mine))
+    total = combine(options, ir.load(partial, mine), ir.load(shared, [(row * writers + peer).expr()]))
+    gather = [
+        ir.store(partial, mine, ir.dtypes.identity(options["combiner"], ir.dtype_of(partial))),
+        ir.loop(w, peers, ir.store(partial, mine, total), ir.ForKind.UNROLLED if peers <= 32 else ir.ForKind.SERIAL),
+    ]
     steps = [
         ir.if_then(ir.lt(0, piece.expr()), lowering.barrier(facts)),
-        ir.if_then(leads, unrolled(r, rows, ir.store(shared, [(row * writers + slot(thread)).expr()], ir.load(partial, mine)))),
+        ir.if_then(leads, unrolled(r, rows, publish)),
         lowering.barrier(facts),
-        unrolled(r, rows, [
-            ir.store(partial, mine, ir.dtypes.identity(options["combiner"], dtype)),
-            ir.loop(w, scale, ir.store(partial, mine, gathered), ir.ForKind.UNROLLED if scale <= 32 else ir.ForKind.SERIAL),
-        ]),
-    ]  # fmt: skip
-    return [body, unrolled(p, registers // rows, steps)]
+        unrolled(r, rows, gather),
+    ]
+    return unrolled(p, registers // rows, steps)
 
 
 def lower_scan(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
-    """A warp takes each line, a warp's width at a time, and carries the total along. Many short lines get a thread each."""
-    (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    axes, dim = regions.long_axes(source), options["dim"]
-    extents, dtype = ir.extents(source), working_dtype(ir.dtype_of(target))
-    others = [axis for axis in axes if axis != dim]
-    lines, length = ir.Index.of(math.prod(facts.exact(extents[axis]) for axis in others)), extents[dim]
+    """A warp takes each line, unless there are enough lines side by side to give each thread its own."""
+    source, dim = ir.args(stmt)[0], ir.attrs(stmt)["dim"]
+    axes, extents = regions.long_axes(source), ir.extents(source)
+    lines = ir.Index.of(math.prod(facts.exact(extents[axis]) for axis in axes if axis != dim))
     (first, threads), lanes = facts.group, lowering.warp_size
     if not ir.is_collective(stmt):
         threads = 1
     if first % lanes or threads % lanes or (lines.low * 2 >= threads and dim != axes[-1]):
         lanes = 1
-    thread, teams = facts.thread if threads > 1 else ir.Index.of(0), threads // lanes
-    turn, piece, line, step = (ir.var(name) for name in ("turn", "piece", "line", "step"))
-    lane = (thread % lanes).expr()
-    offsets, rest = {dim: ir.sub(ir.sub(length, 1), step) if options.get("reverse") else step}, line
-    for axis in reversed(others):
-        offsets[axis], rest = (
-            (rest if axis == others[0] else ir.floormod(rest, extents[axis])),
-            ir.floordiv(rest, extents[axis]),
-        )
-    at = [offsets[axis] for axis in axes]
+    thread = facts.thread if threads > 1 else ir.Index.of(0)
+    turn, line, teams = ir.var("turn"), ir.var("line"), threads // lanes
+    body = [
+        ir.bind(line, ir.add(ir.mul(turn, teams), (thread // lanes).expr())),
+        ir.if_then(ir.lt(line, lines.expr()), _scan_line(stmt, line, (thread % lanes).expr(), lanes, lowering)),
+    ]
+    return lower(ir.loop(turn, ir.ceildiv(lines.expr(), teams), body), facts)
+
+
+def _scan_line(stmt: ir.Stmt, line: ir.Var, lane: ir.Expr, lanes: int, lowering: Lowering) -> ir.Body:
+    """A team of `lanes` scans a line, one element a lane at a time, and carries the total along."""
+    (source, target), options = ir.args(stmt), ir.attrs(stmt)
+    length, dtype = ir.extents(source)[options["dim"]], working_dtype(ir.dtype_of(target))
+    piece, step = ir.var("piece"), ir.var("step")
+    along = ir.sub(ir.sub(length, 1), step) if options.get("reverse") else step
+    at = _offsets(source, options["dim"], line, along)
     identity = ir.const(ir.dtypes.identity(options["combiner"], dtype), dtype)
     carry, running = (lowering.compilation.scratch(name, [1], dtype, "var") for name in ("carry", "running"))
     total, valid = ir.load(running, [0]), ir.lt(step, length)
+    value = ir.cast(ir.load(source.source, regions.element(source, at)), dtype)
     body = [
         ir.bind(step, ir.add(ir.mul(piece, lanes), lane)),
-        ir.store(
-            running,
-            [0],
-            ir.if_then_else(valid, ir.cast(ir.load(source.source, regions.element(source, at)), dtype), identity),
-        ),
+        ir.store(running, [0], ir.if_then_else(valid, value, identity)),
     ]
     for distance in (2**power for power in range(lanes.bit_length() - 1)):
         earlier = ir.var("earlier", dtype)
@@ -113,14 +127,15 @@ def lower_scan(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts, lower: Lower)
         ir.if_then(valid, ir.store(target.source, regions.element(target, at), total)),
         ir.store(carry, [0], ops.SHUFFLE(total, lanes - 1, lanes, -1, dtype=dtype, mode="idx") if lanes > 1 else total),
     ]
-    one_line = [
-        ir.allocate(carry),
-        ir.allocate(running),
-        ir.store(carry, [0], identity),
-        ir.loop(piece, ir.ceildiv(length, lanes), body),
-    ]
-    each = [
-        ir.bind(line, ir.add(ir.mul(turn, teams), (thread // lanes).expr())),
-        ir.if_then(ir.lt(line, lines.expr()), one_line),
-    ]
-    return lower(ir.loop(turn, ir.ceildiv(lines.expr(), teams), each), facts)
+    start = [ir.allocate(carry), ir.allocate(running), ir.store(carry, [0], identity)]
+    return [start, ir.loop(piece, ir.ceildiv(length, lanes), body)]
+
+
+def _offsets(region: ir.Region, dim: int, line: ir.Expr, along: ir.Expr) -> list[ir.Expr]:
+    """An offset for each long axis: `along` for `dim`, and for the others the digits of the line's number."""
+    axes, extents = regions.long_axes(region), ir.extents(region)
+    others, offsets = [axis for axis in axes if axis != dim], {dim: along}
+    for axis in reversed(others):
+        offsets[axis] = line if axis == others[0] else ir.floormod(line, extents[axis])
+        line = ir.floordiv(line, extents[axis])
+    return [offsets[axis] for axis in axes]
