@@ -37,7 +37,7 @@ def doubling():
 def test_a_plain_kernel_is_plain_text():
     assert emit(doubling()).text.endswith(
         """
-extern "C" __global__ void __launch_bounds__(128, 1)
+extern "C" __global__ void __launch_bounds__(128)
 main_kernel(const float* __restrict__ X, float* __restrict__ Y) {
   const int bx = blockIdx.x;
   const int tx = threadIdx.x;
