@@ -45,7 +45,7 @@ def tabulate(node: n.Expr, values: Mapping[n.Var, Any]) -> np.ndarray[Any, Any]:
     if kind in _FUNCTIONS:
         return apply_binary(kind, tabulate(node.a, values), tabulate(node.b, values))
     if kind in (n.Not, n.BitwiseNot):
-        return np.asarray(~tabulate(node.a, values))
+        return dtypes.convert(~tabulate(node.a, values), n.dtype_of(node))
     if kind is n.Cast:
         return dtypes.convert(tabulate(node.value, values), n.dtype_of(node))
     if kind is n.Select:
