@@ -79,14 +79,8 @@ def _speed(case: Case, ours: Contender, upstream: Upstream | None) -> float | No
     peer = ms.get("vendor" if case.vendor else "upstream")
     ratio = peer / ms["ours"] if peer else None
     against = f"{_ratio(peer, ms['ours'])} {case.vendor}" if case.vendor else None
-    _row(
-        case.label,
-        f"{ms['ours']:.4f}",
-        rate,
-        against,
-        _ratio(ms.get("upstream"), ms["ours"]),
-        _verdict(ratio, case.bar),
-    )
+    against_upstream = _ratio(ms.get("upstream"), ms["ours"])
+    _row(case.label, f"{ms['ours']:.4f}", rate, against, against_upstream, _verdict(ratio, case.bar))
     return ratio
 
 
@@ -105,22 +99,23 @@ def _on_gpu(cases: list[Case], site: str | None, latency: bool) -> None:
     if all(ratios.get(case.label) for case in LARGE_GEMMS):
         mean = statistics.geometric_mean(ratios[case.label] or 0 for case in LARGE_GEMMS)
         _row("geometric mean of the first three", None, None, f"{mean:.2f}x cuBLAS", None, _verdict(mean, 1.0))
-    if not latency:
-        return
-    print()
+    if latency:
+        print()
+        _waits(ours, upstream)
+
+
+def _waits(ours: Contender, upstream: Upstream | None) -> None:
+    def row(label: str, unit: str, bar: float, method: str, *arguments: str) -> None:
+        mine = getattr(ours, method)(*arguments)
+        theirs = upstream.ask(method, *arguments) if upstream else None
+        verdict = _verdict(mine / theirs if theirs else None, bar, at_most=True)
+        _row(label, f"{mine:.2f} {unit}", theirs and f"{theirs:.2f} {unit}", _ratio(mine, theirs), verdict)
+
     _row("Wait", "Ours", "Upstream", "Share", "Bar")
     _row(*["---"] * 5)
-    waits = [(f"new source to first result, {name}", ("latency", name), "s", bar) for name, bar in LATENCY_BARS.items()]
-    for label, (method, *arguments), unit, bar in [*waits, ("launch on three tensors", ("launch",), "us", 1.0)]:
-        mine, theirs = getattr(ours, method)(*arguments), upstream.ask(method, *arguments) if upstream else None
-        share = mine / theirs if theirs else None
-        _row(
-            label,
-            f"{mine:.2f} {unit}",
-            theirs and f"{theirs:.2f} {unit}",
-            _ratio(mine, theirs),
-            _verdict(share, bar, True),
-        )
+    for name, bar in LATENCY_BARS.items():
+        row(f"new source to first result, {name}", "s", bar, "latency", name)
+    row("launch on three tensors", "us", 1.0, "launch")
 
 
 def main() -> None:

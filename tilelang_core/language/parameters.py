@@ -87,12 +87,13 @@ class _Strided(_Annotation):
         return super().__call__(shape, dtype, strides=strides)
 
 
-Tensor = _Annotation("Tensor")
-Buffer = _Annotation("Buffer")
-SharedBuffer = _Annotation("SharedBuffer")
-FragmentBuffer = _Annotation("FragmentBuffer")
-LocalBuffer = _Annotation("LocalBuffer")
-StridedTensor = _Strided("StridedTensor")
+# Typed as Any so that a type checker accepts them as annotations.
+Tensor: Any = _Annotation("Tensor")
+Buffer: Any = _Annotation("Buffer")
+SharedBuffer: Any = _Annotation("SharedBuffer")
+FragmentBuffer: Any = _Annotation("FragmentBuffer")
+LocalBuffer: Any = _Annotation("LocalBuffer")
+StridedTensor: Any = _Strided("StridedTensor")
 
 
 class _Pointer(dtypes.dtype):

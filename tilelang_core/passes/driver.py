@@ -106,6 +106,17 @@ class Compilation:
         """The program as the last pass left it."""
         return self.trace[-1].func
 
+    def survey(self, func: ir.PrimFunc) -> None:
+        """Note the traced program's names, sizes and views, before passes obscure them."""
+        self._names.update(name.name for name in ir.variables([*func.params, func.body]))
+        self._addressed.update(call.args[0].name for call in ir.calls(func.body, ir.ops.FROM_ADDRESS))
+        self.sizes = ir.symbols(func)
+        for view, base in ir.Storage(func.body).bases.items():
+            self._owners[view.name] = base.name
+            known_at_launch = ir.variables(ir.shape_of(view)) <= {*self.sizes, *func.params}
+            if ir.dtype_of(view) != ir.dtype_of(base) or not known_at_launch:
+                self._unmappable.add(view.name)
+
     def has(self, feature: str) -> bool:
         return feature in self.target.features
 
@@ -162,9 +173,10 @@ class Compilation:
         converts: Sequence[str] = (),
     ) -> None:
         """Note the layout of a buffer, or of the loop with this name."""
-        name, kind, dtype = (
-            (owner, "loop", None) if isinstance(owner, str) else (owner.name, ir.scope_of(owner), ir.dtype_of(owner))
-        )
+        if isinstance(owner, str):
+            name, kind, dtype = owner, "loop", None
+        else:
+            name, kind, dtype = owner.name, ir.scope_of(owner), ir.dtype_of(owner)
         place = ir.location(where if where is not None else ir.current_span.get())
         self.layouts[str(name)] = LayoutChoice(str(name), kind, dtype, layout, *place, reason, tuple(converts))
 
@@ -201,14 +213,7 @@ def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> Pass
 
 def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilation) -> Compilation:
     """Fill in `compilation`. Its trace starts with the step "trace", the program as it was written."""
-    compilation._names.update(name.name for name in ir.variables([*func.params, func.body]))
-    compilation._addressed.update(call.args[0].name for call in ir.calls(func.body, ir.ops.FROM_ADDRESS))
-    compilation._owners = {view.name: base.name for view, base in ir.Storage(func.body).bases.items()}
-    compilation.sizes = ir.symbols(func)
-    for view, base in ir.Storage(func.body).bases.items():
-        known_at_launch = ir.variables(ir.shape_of(view)) <= {*compilation.sizes, *func.params}
-        if ir.dtype_of(view) != ir.dtype_of(base) or not known_at_launch:
-            compilation._unmappable.add(view.name)
+    compilation.survey(func)
     compilation.trace.append(Step("trace", "The program as your Python built it.", 0.0, func))
     for run in passes:
         start = time.perf_counter()

@@ -53,6 +53,7 @@ class _Guards:
         return [ir.bind(name, value), ir.if_then(condition, write)]
 
     def value(self, node: Any, facts: ir.Facts, is_statement: bool = False) -> Any:
+        """An expression with its loads and atomics guarded. One that `is_statement` is guarded as a write instead."""
         kind, op = type(node), ir.op_of(node)
         if op is ops.IF_THEN_ELSE:
             condition, a, b = node.args

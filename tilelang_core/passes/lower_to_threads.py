@@ -35,36 +35,28 @@ def lower_to_threads(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc
 
 
 def _initialize_barriers(kernel: ir.Kernel) -> ir.Body:
+    """The body after the first thread has set up every mbarrier and all have seen that."""
     barriers = [stmt for stmt in ir.find(kernel.body, ir.AllocBuffer) if ir.scope_of(stmt.buffer) == "barrier"]
     if not barriers:
         return kernel.body
-    inits = []
-    for stmt in barriers:
-        counts, i = ir.attrs(stmt)["counts"], ir.var("i")
-        with ir.at(stmt.span):
-            if len(counts) > 1 and len(set(counts)) == 1:
-                inits.append(
-                    ir.loop(
-                        i,
-                        len(counts),
-                        ops.MBARRIER_INIT.stmt(ir.region(stmt.buffer, [i]), counts[0]),
-                        ir.ForKind.UNROLLED,
-                    )
-                )
-            else:
-                inits += [
-                    ops.MBARRIER_INIT.stmt(ir.region(stmt.buffer, [at]), count) for at, count in enumerate(counts)
-                ]
-    rest = ir.rewrite(
-        kernel.body, lambda stmt: [] if type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "barrier" else None
-    )
+    rest = ir.rewrite(kernel.body, lambda stmt: [] if stmt in barriers else None)
     with ir.at(barriers[0].span):
-        fence = (
-            ops.FENCE.stmt(kind="barrier_init") if ir.calls(rest, ops.TMA_COPY) or "cluster" in kernel.options else None
-        )
-        publish = ops.SYNC_CLUSTER.stmt(relaxed=True) if "cluster" in kernel.options else ops.SYNC_THREADS.stmt()
+        clustered = "cluster" in kernel.options
+        fence = ops.FENCE.stmt(kind="barrier_init") if clustered or ir.calls(rest, ops.TMA_COPY) else None
+        publish = ops.SYNC_CLUSTER.stmt(relaxed=True) if clustered else ops.SYNC_THREADS.stmt()
         declarations = allocations.annotate(barriers, {stmt.buffer: {"counts": None} for stmt in barriers})
-        return [declarations, ir.ThreadGroup(0, 1, [inits, fence]).stmt(), publish, rest]
+        return [declarations, ir.ThreadGroup(0, 1, [*map(_initialize, barriers), fence]).stmt(), publish, rest]
+
+
+def _initialize(allocation: ir.AllocBuffer) -> ir.Body:
+    def init(index: ir.Value, count: int) -> ir.Stmt:
+        return ops.MBARRIER_INIT.stmt(ir.region(allocation.buffer, [index]), count)
+
+    counts, i = ir.attrs(allocation)["counts"], ir.var("i")
+    with ir.at(allocation.span):
+        if len(counts) > 1 and len(set(counts)) == 1:
+            return ir.loop(i, len(counts), init(i, counts[0]), ir.ForKind.UNROLLED)
+        return [init(index, count) for index, count in enumerate(counts)]
 
 
 class _Lowerer:
@@ -89,12 +81,8 @@ class _Lowerer:
         if op is ops.SYNC_THREADS:
             return lowering.barrier(facts)
         if op is ops.WGMMA_WAIT:
-            held = [
-                ir.whole(lowering.physical(region.source))
-                for region in ir.args(stmt)
-                if ir.scope_of(region.source) == "fragment"
-            ]
-            return op.stmt(*held, **ir.attrs(stmt))
+            held = [region.source for region in ir.args(stmt) if ir.scope_of(region.source) == "fragment"]
+            return op.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt))
         if op is ops.REDUCE_UPDATE:
             element, value = ir.args(stmt)
             total = combine(ir.attrs(stmt), ir.load(element.source, ir.starts(element)), value)

@@ -20,9 +20,15 @@ _HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENC
 
 @dataclass
 class _InFlight:
+    """A product that has started, and the releases that must wait for it."""
+
     result: ir.Buffer
     operands: set[ir.Buffer]
     releases: list[ir.Stmt] = field(default_factory=list)
+
+    @property
+    def buffers(self) -> list[ir.Buffer]:
+        return [self.result, *sorted(self.operands, key=lambda buffer: buffer.name)]
 
 
 def released_by(stmt: ir.Stmt) -> dict[str, Any]:
@@ -40,9 +46,14 @@ def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     return any(count + spare > stages for (_, stages), count in held.items())
 
 
-def is_automatic(stmt: ir.Stmt) -> bool:
+def automatic_product(stmt: ir.Stmt) -> Product | None:
+    """A WGMMA product that the program does not wait for itself."""
     product = Product.of(stmt)
-    return product is not None and product.is_wgmma and not product.options.get("asynchronous")
+    return product if product and product.is_wgmma and not product.options.get("asynchronous") else None
+
+
+def is_automatic(stmt: ir.Stmt) -> bool:
+    return automatic_product(stmt) is not None
 
 
 @kernel_pass
@@ -58,34 +69,31 @@ def _name_waited(body: ir.Stmt) -> ir.Stmt:
     started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("asynchronous")]
     if not started:
         return body
+    visible = _visible_throughout(body)
+    used = dict.fromkeys(access.buffer for access in ir.accesses(started) if access.buffer in visible)
     recent: list[ir.Stmt] = []
 
     def visit(stmt: ir.Stmt) -> ir.Body:
-        if (group := ir.ThreadGroup.of(stmt)) and ir.calls(stmt, ops.GEMM):
+        if ir.ThreadGroup.of(stmt) and ir.calls(stmt, ops.GEMM):
             return ir.map_blocks(stmt, _name_waited)
         if ir.op_of(stmt) is ops.GEMM:
             recent.append(stmt)
         if ir.op_of(stmt) is not ops.WGMMA_WAIT:
             return None
         pending = ir.attrs(stmt).get("pending", 0)
-        running = {
-            access.buffer for access in ir.accesses(recent[-pending:] if pending else []) if access.scope == "fragment"
-        }
-        done = dict.fromkeys(
-            access.buffer
-            for access in ir.accesses(started)
-            if access.buffer not in running and access.buffer in visible
-        )
+        latest = ir.accesses(recent[-pending:] if pending else [])
+        running = {access.buffer for access in latest if access.scope == "fragment"}
+        done = [buffer for buffer in used if buffer not in running]
         return ops.WGMMA_WAIT.stmt(*map(ir.whole, done), pending=pending)
 
-    nested = {name for stmt in ir.statements(body) if ir.blocks_of(stmt) for name in ir.defined_in(stmt)}
-    visible = ir.variables(body) - nested - set(ir.defined_in(body))
-    visible |= {
-        stmt.buffer
-        for stmt in ir.statements(body)
-        if type(stmt) is ir.AllocBuffer and not stmt.buffer.name.endswith("_operand")
-    }
     return ir.rewrite(body, visit)
+
+
+def _visible_throughout(body: ir.Stmt) -> set[ir.Var]:
+    """The names from outside a block, and the program's own buffers that it declares at its top level."""
+    declared = [stmt.buffer for stmt in ir.statements(body) if type(stmt) is ir.AllocBuffer]
+    outer = ir.variables(body) - set(ir.defined_in(body))
+    return outer | {buffer for buffer in declared if not buffer.name.endswith("_operand")}
 
 
 class _Scheduler:
@@ -113,8 +121,7 @@ class _Scheduler:
                 return stmt
             readers[-1].releases.append(stmt)
             return []
-        if is_automatic(stmt):
-            product = Product.of(stmt)
+        if product := automatic_product(stmt):
             wait = self.wait(flying, self.needed(stmt, flying, product.c.buffer))
             flying.append(_InFlight(product.c.buffer, {product.a.buffer, product.b.buffer}))
             return [wait, product.stmt(asynchronous=True)]
@@ -129,12 +136,8 @@ class _Scheduler:
         """How many of the oldest products must finish before a statement."""
         if not flying:
             return 0
-        signals = [
-            call
-            for call in ir.find(stmt, ir.Call)
-            if (op := ir.op_of(call)).kind is ir.Kind.SYNC and op not in _HARMLESS
-        ]
-        if ir.has_jump(stmt) or signals:
+        syncs = [ir.op_of(call) for call in ir.find(stmt, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC]
+        if ir.has_jump(stmt) or any(op not in _HARMLESS for op in syncs):
             return len(flying)
         touched, written = self.storage.touched(stmt) - {accumulator}, self.storage.written(stmt)
         blocking = [
@@ -147,25 +150,16 @@ class _Scheduler:
         return count
 
     def wait(self, flying: list[_InFlight], count: int) -> ir.Body:
+        """Finish the oldest `count` products, taking them off `flying`, and release their stages."""
         if not count:
             return []
         done, flying[:] = flying[:count], flying[count:]
-        busy = {
-            buffer
-            for group in flying
-            for buffer in (group.result, *group.operands)
-            if ir.scope_of(buffer) == "fragment"
-        }
-        used = dict.fromkeys(
-            buffer
-            for group in done
-            for buffer in (group.result, *sorted(group.operands, key=lambda each: each.name))
-            if buffer not in busy
-        )
+        busy = {buffer for group in flying for buffer in group.buffers if ir.scope_of(buffer) == "fragment"}
+        used = dict.fromkeys(buffer for group in done for buffer in group.buffers if buffer not in busy)
         return [ops.WGMMA_WAIT.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
 
     def carried(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
-        """The loop with its products left in flight from one iteration into the next, or None if something needs them."""
+        """The loop with its products left in flight into the next iteration, or None if something needs them."""
         flying: list[_InFlight] = []
         body = self.block(loop.body, facts.inside(loop), flying)
         releases = [stmt for group in flying for stmt in group.releases]
@@ -173,16 +167,19 @@ class _Scheduler:
             return None
         inner = set(ir.defined_in(loop.body))
         for stmt in ir.statements(loop.body):
-            accumulator = Product.of(stmt).c.buffer if is_automatic(stmt) else None
+            product = automatic_product(stmt)
+            accumulator = product.c.buffer if product else None
             if not released_by(stmt) and self.needed(stmt, flying, accumulator):
                 return None
-        if any(buffer in inner for group in flying for buffer in (group.result, *group.operands)):
+        if any(buffer in inner for group in flying for buffer in group.buffers):
             return None
         used = ir.variables(releases) - set(ir.defined_in(releases))
         saved, declarations, stores = remember(used & inner, self.compilation)
-        late, last = (
-            ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(now, 1)}) for now in (loop.loop_var, loop.extent)
-        )
+
+        def releases_before(iteration: ir.Expr) -> ir.Stmt:
+            return ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(iteration, 1)})
+
+        late, last = releases_before(loop.loop_var), releases_before(loop.extent)
         step = [body, ops.WGMMA_WAIT.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
         for group in flying:
             group.releases = []
@@ -202,8 +199,5 @@ def remember(names: set[ir.Var], compilation: Compilation) -> tuple[dict[ir.Var,
         for name in sorted(names, key=lambda name: name.name)
     }
     declarations = [[ir.allocate(cell), ir.store(cell, [0], 0)] for cell in cells.values()]
-    return (
-        {name: ir.load(cell, [0]) for name, cell in cells.items()},
-        declarations,
-        [ir.store(cell, [0], name) for name, cell in cells.items()],
-    )
+    values = {name: ir.load(cell, [0]) for name, cell in cells.items()}
+    return values, declarations, [ir.store(cell, [0], name) for name, cell in cells.items()]

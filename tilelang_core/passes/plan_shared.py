@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from .. import ir
 from ..ir import ops
-from ..layout.algebra import Layout
-from . import allocations
+from . import allocations, regions
 from .driver import Compilation, kernel_pass
 
 _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory of their own while it lasts.
@@ -17,6 +16,8 @@ _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory o
 
 @dataclass
 class _Tenant:
+    """A buffer's claim on shared memory: its bytes, from the `first` statement that uses it to the `last`."""
+
     buffer: ir.Buffer
     size: int
     alignment: int
@@ -36,29 +37,30 @@ def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation) -> bool:
 @kernel_pass
 def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
     """Gives each shared buffer its offset, reusing the memory of those that are finished."""
-    body, tenants = allocations.without_unused(kernel.body), {}
-    moved = {access.buffer for call in ir.calls(body, ops.TMA_COPY) for access in ir.accesses(call)}
-    for buffer, notes in allocations.declared(body, "shared", "barrier").items():
-        size, alignment = allocations.footprint(buffer, Layout.parse(notes["layout"]) if "layout" in notes else None)
-        tenants[buffer] = _Tenant(
-            buffer,
-            size,
-            max(alignment, 128 if buffer in moved and ir.scope_of(buffer) == "shared" else 0),
-            notes.get("stages", 1),
-        )
-    _Lives(tenants, body).visit(body)
+    body = allocations.without_unused(kernel.body)
     by_hand = synchronizes_by_hand(kernel, compilation) or compilation.configs.get("tl.disable_thread_storage_sync")
-    for buffer, notes in allocations.declared(body, "shared", "barrier").items():
-        if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):
-            tenants[buffer].first, tenants[buffer].last = -math.inf, math.inf
-        elif notes.get("produced"):  # The producer runs ahead of everything that the text puts before it.
-            tenants[buffer].first = -math.inf
+    tenants = _tenants(body, bool(by_hand), compilation)
     limit = compilation.target.shared_bytes
-    total = _place(list(tenants.values()), _WORTH_SHARING)
-    if total > limit and (total := _place(list(tenants.values()), 0)) > limit:
-        raise _too_much(list(tenants.values()), total, compilation)
-    body = allocations.annotate(body, {buffer: {"offset": tenant.offset} for buffer, tenant in tenants.items()})
+    total = _place(tenants, _WORTH_SHARING)
+    if total > limit and (total := _place(tenants, 0)) > limit:
+        raise _too_much(tenants, total, compilation)
+    body = allocations.annotate(body, {tenant.buffer: {"offset": tenant.offset} for tenant in tenants})
     return dataclasses.replace(kernel, body=body, options={**kernel.options, "shared_bytes": total})
+
+
+def _tenants(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list[_Tenant]:
+    moved = {access.buffer for access in ir.accesses(ir.calls(body, ops.TMA_COPY)) if access.scope == "shared"}
+    declared, tenants = allocations.declared(body, "shared", "barrier"), {}
+    for buffer, notes in declared.items():
+        size, alignment = allocations.footprint(buffer, allocations.layout_in(notes))
+        tenants[buffer] = _Tenant(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.get("stages", 1))
+    _Lives(tenants, body).visit(body)
+    for buffer, tenant in tenants.items():
+        if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):
+            tenant.first, tenant.last = -math.inf, math.inf
+        elif declared[buffer].get("produced"):  # The producer runs ahead of everything that the text puts before it.
+            tenant.first = -math.inf
+    return list(tenants.values())
 
 
 def _is_concurrent(buffer: ir.Buffer, body: ir.Stmt, compilation: Compilation) -> bool:
@@ -97,7 +99,8 @@ class _Lives:
 
     def carried(self, loop: ir.Stmt) -> set[ir.Buffer]:
         """The buffers whose contents may pass from one iteration to the next."""
-        fresh, seen = set(ir.defined_in(loop.body)), set()
+        fresh = set(ir.defined_in(loop.body))
+        seen: set[ir.Buffer] = set()
         for stmt in ir.statements(loop.body):
             fresh |= _overwritten(stmt) - seen
             seen |= self.storage.touched(stmt)
@@ -109,8 +112,7 @@ def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     if loop is None or type(loop.body) is not ir.Store or loop.options.get("asynchronous"):
         return set()
     store = loop.body
-    whole = ir.same(list(store.indices), list(loop.indices)) and ir.same(ir.shape_of(store.buffer), list(loop.extents))
-    return {store.buffer} - ir.variables(store.value) if whole else set()
+    return {store.buffer} - ir.variables(store.value) if regions.stores_whole(loop, store) else set()
 
 
 def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:
@@ -125,6 +127,7 @@ def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:
 
 
 def _place(tenants: list[_Tenant], smallest_shared: int) -> int:
+    """Give each tenant the first offset that is free for its whole life, and return the bytes used."""
     placed: list[_Tenant] = []
     for tenant in sorted(tenants, key=lambda tenant: (-tenant.alignment, -tenant.size)):
         tenant.offset = 0
@@ -140,12 +143,10 @@ def _place(tenants: list[_Tenant], smallest_shared: int) -> int:
 
 def _too_much(tenants: list[_Tenant], total: int, compilation: Compilation) -> Exception:
     tenants.sort(key=lambda tenant: -tenant.size)
-    lines = [
-        f"this kernel needs {total} bytes of shared memory, and {compilation.target} allows {compilation.target.shared_bytes}:"
-    ]
+    target = compilation.target
+    lines = [f"this kernel needs {total} bytes of shared memory, and {target} allows {target.shared_bytes}:"]
     for tenant in tenants[:12]:
         stages = f" ({tenant.stages} stages of {tenant.size // tenant.stages})" if tenant.stages > 1 else ""
-        lines.append(
-            f"    {tenant.buffer.name}: {tenant.size} bytes{stages}, line {ir.location(tenant.buffer.span)[1]}"
-        )
+        line = ir.location(tenant.buffer.span)[1]
+        lines.append(f"    {tenant.buffer.name}: {tenant.size} bytes{stages}, line {line}")
     return ir.error("\n".join(lines), "use smaller tiles or fewer stages", tenants[0].buffer.span)

@@ -27,10 +27,10 @@ def lower_tma_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Bod
 def _one_run(
     transfer: tma.Transfer, barrier: list[ir.Region], expect: ir.Body, lowering: Lowering, facts: ir.Facts
 ) -> ir.Body:
+    """A single row, without a tensor map. If it lies outside the tensor, the thread writes the zeros itself."""
     tensor, (length,) = lowering.value(transfer.tensor, facts), transfer.shape
-    tile = lowering.run(
-        transfer.tile.source, [facts.index(start) for start in lowering.nested(ir.starts(transfer.tile), facts)], length
-    )
+    corner = [facts.index(start) for start in lowering.nested(ir.starts(transfer.tile), facts)]
+    tile = lowering.run(transfer.tile.source, corner, length)
     inside = regions.inside(tensor.source, ir.starts(tensor), facts, ir.extents(tensor))
     if not barrier:
         return ir.if_then(inside, ops.BULK_STORE.stmt(tensor, tile))
@@ -47,6 +47,7 @@ def _boxes(
     lowering: Lowering,
     facts: ir.Facts,
 ) -> ir.Body:
+    """One instruction for each box of the tile. A copy with a barrier is a load."""
     counts = [size // part for size, part in zip(transfer.shape, box, strict=True)]
     counters = [facts.counter("box", count) for count in counts]
     offsets = [index * part for (_, index), part in zip(counters, box, strict=True)]
@@ -85,6 +86,7 @@ def _boxes(
 
 
 def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, lowering: Lowering) -> ir.Var:
+    """The handle of a map over these axes, innermost first. Equal maps are made once."""
     shape, strides = ir.shape_of(buffer), ir.strides_of(buffer)
     pitches = [ir.expr(16) if ir.as_int(shape[axis]) == 1 else strides[axis] for axis in axes[1:]]
     sizes = [shape[axis] for axis in axes]

@@ -9,7 +9,7 @@ from ... import ir
 from ...ir import ops
 from ...layout.algebra import OFFSET, REGISTER, Layout
 from ...layout.shared import row_major
-from .. import allocations
+from .. import allocations, regions
 from ..driver import Compilation
 from ..flatten_buffers import with_check
 
@@ -38,13 +38,13 @@ class Lowering:
         """A fragment as one thread's registers; a shared tile as a run of elements."""
         if buffer not in self._physical:
             scope, axis = ("local", REGISTER) if ir.scope_of(buffer) == "fragment" else ("shared", OFFSET)
+            size = self.layout(buffer).extent(axis)
             with ir.at(buffer.span):
-                self._physical[buffer] = ir.buffer(
-                    buffer.name, [self.layout(buffer).extent(axis)], ir.dtype_of(buffer), scope
-                )
+                self._physical[buffer] = ir.buffer(buffer.name, [size], ir.dtype_of(buffer), scope)
         return self._physical[buffer]
 
     def position(self, buffer: ir.Buffer, index: Sequence[ir.Index | int]) -> ir.Index:
+        """The register or the offset of a tile's element."""
         axis = REGISTER if ir.scope_of(buffer) == "fragment" else OFFSET
         return ir.Index.of(self.layout(buffer).position(axis, [ir.Index.of(each) for each in index]))
 
@@ -53,15 +53,15 @@ class Lowering:
         return ir.region(self.physical(buffer), [self.position(buffer, index).expr()], [length])
 
     def place(self, buffer: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Facts) -> tuple[ir.Buffer, list[ir.Expr]]:
+        """The physical buffer and indices of an element."""
         if not self.is_tile(buffer):
             return buffer, [facts.simplify(index) for index in indices]
         indices = [ir.cast(index, "int32") for index in indices]
         offset = self.position(buffer, [facts.index(index) for index in indices]).expr()
-        if len(indices) > 1 or ir.scope_of(buffer) == "fragment":
-            simple = with_check(offset, buffer, indices, facts) is offset
-            offset = (
-                offset if simple else with_check(offset, buffer, [facts.simplify(index) for index in indices], facts)
-            )
+        # The simulator can check the one index of a shared vector by its offset alone.
+        needs_indices = len(indices) > 1 or ir.scope_of(buffer) == "fragment"
+        if needs_indices and ir.as_int(regions.inside(buffer, indices, facts)) != 1:
+            offset = with_check(offset, buffer, [facts.simplify(index) for index in indices], facts)
         return self.physical(buffer), [offset]
 
     def value(self, node: Any, facts: ir.Facts) -> Any:
@@ -71,11 +71,8 @@ class Lowering:
             return ir.load(*self.place(node.source, self.nested(node.indices, facts), facts))
         if kind is ir.Region:
             buffer, starts = self.place(node.source, self.nested(ir.starts(node), facts), facts)
-            return ir.region(
-                buffer,
-                starts,
-                [1] if self.is_tile(node.source) else [self.value(each, facts) for each in ir.extents(node)],
-            )
+            extents = [1] if self.is_tile(node.source) else [self.value(each, facts) for each in ir.extents(node)]
+            return ir.region(buffer, starts, extents)
         if kind is ir.Var:
             if ir.is_buffer(node):
                 return self.physical(node) if self.is_tile(node) else node
@@ -131,7 +128,8 @@ class Lowering:
             return ops.SYNC_WARP.stmt(-1 if count == lanes else ir.const((2**count - 1) << first % lanes, "uint64"))
         if first % lanes or count % lanes or not self.compilation.has("named_barriers"):
             raise ir.error(
-                f"threads {first} to {first + count - 1} need a barrier here, and {self.compilation.target} has none for that group",
+                f"threads {first} to {first + count - 1} need a barrier here, "
+                f"and {self.compilation.target} has none for that group",
                 f"move this line out of the branch, or give the branch one whole warp of {lanes} threads",
             )
         if facts.group not in self._ids:
@@ -144,4 +142,5 @@ class Lowering:
 
 
 def unrolled(index: ir.Var, extent: int, body: ir.Body) -> ir.Stmt:
+    """An unrolled loop. With one iteration there is none, since `Facts.counter` has made its index a constant."""
     return ir.seq(body) if extent == 1 else ir.loop(index, extent, body, ir.ForKind.UNROLLED)
