@@ -43,6 +43,7 @@ class Builder:
         if self.large:
             grid = self.pick([(5,), (6,), (2, 3), (3, 2), (4, 2)])
         configs = self.pick([()] * 5 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
+        configs += ("tile.multicast",) if self.large else ()
         self.launch = Program(seed, grid, threads, self.random.randint(0, 5), configs)
         self.blocks, self.threads = math.prod(grid), threads
         self.oddness = 0 if self.plain else self.pick([0, 0.2, 0.6])
@@ -178,7 +179,7 @@ class Builder:
         """A region of a new input, which moves with the block and the open loops."""
         names = self.scopes[0].names if outside else self.names
         axes = [{} for _ in shape]
-        ignored = self.pick([("x", "y"), ("bx", "x"), ("bx", "y")]) if "x" in names else ()
+        ignored = self.pick([("bx", "x"), ("bx", "y"), *[("x", "y")] * (not self.large)]) if "x" in names else ()
         for name, largest in names.items():
             if name not in ignored and self.chance(0.85):
                 self.pick(axes)[name] = largest

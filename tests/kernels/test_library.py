@@ -29,6 +29,23 @@ def test_attention_over_several_heads_with_whole_tiles(where):
     check(where, CATALOGUE["attention"], options)
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    ("name", "options", "schedule"),
+    [
+        ("gemm", {"M": 264, "N": 400, "K": 136}, "multicast"),
+        ("attention_causal", {"batch": 1, "heads": 3, "length": 200, "dim": 128, "causal": True}, "in pairs"),
+    ],
+    ids=["gemm", "attention"],
+)
+def test_more_ragged_tiles_than_persistent_blocks(where, name, options, schedule):
+    entry = CATALOGUE[name]
+    func, inputs = entry.factory.get_tir(**options), entry.inputs(options)
+    kernel = where.compile(func, len(entry.expected(options, inputs)), pass_configs={"tile.multicast": True})
+    entry.check(options, inputs, where.call(kernel, *inputs))
+    assert any(schedule in remark.message for remark in kernel.remarks), kernel.remarks
+
+
 def test_grouped_gemm_with_empty_groups(where):
     entry = CATALOGUE["grouped_gemm"]
     options = {"M": 70, "N": 16, "K": 32, "groups": 4, "block_M": 64, "block_N": 16, "block_K": 16, "threads": 128}

@@ -1,6 +1,7 @@
 """Attention with an online softmax. Scores stay unscaled, so that scaling and exponent cost one multiply-add."""
 
 import math
+from typing import Any
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
@@ -12,7 +13,7 @@ BY_COLUMNS = T.GemmWarpPolicy.FullCol
 
 
 @T.macro
-def _online_softmax(scores: T.Buffer, peak: T.Buffer, total: T.Buffer, acc: T.Buffer, scale: float) -> None:
+def _online_softmax(scores: Any, peak: Any, total: Any, acc: Any, scale: float) -> None:
     """Turn a tile of scores into powers of two below the running peak, and bring `total` and `acc` to that peak."""
     rows, columns = scores.shape
     shrink = T.alloc_fragment((rows,), "float32")
