@@ -30,7 +30,7 @@ BAD = [
     ("n = 0\nwhile n < I[0]:\n    n += 1  #!", "tests `n`"),
     ("while True:  #!\n    Out[0] = 1", "never ends"),
     ("for i in range(8):\n    if I[i]:\n        break  #!\nelse:\n    Out[0] = 1", "`else` clause"),
-    ("for i in T.Parallel(8):\n    break  #!", "not allowed in T.Parallel"),
+    ("for i in T.vectorized(8):\n    break  #!", "not allowed in T.vectorized"),
     ("for i in [1, 2]:\n    if I[i]:\n        break  #!", "runs at compile time"),
     ("for i, j in enumerate(T.serial(4)):  #!\n    pass", "device loop can only follow"),
     ("for i, j in T.Parallel(8):  #!\n    pass", "2 names are given 1 value"),

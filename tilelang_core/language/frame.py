@@ -126,7 +126,7 @@ class _DeviceBranch:
 class _OpenLoop:
     depth: int  #: How many blocks are open in its body.
     on_device: bool
-    allows_jumps: bool = True
+    allows_break: bool = True
     has_else: bool = False
 
 
@@ -335,7 +335,7 @@ class Frame:
         on_device, outer = isinstance(source, Loop), len(self._loops)
         for item in source.run() if on_device else source:
             self._loops.append(
-                _OpenLoop(len(self.builder.stack), on_device, not on_device or source.allows_jumps, has_else)
+                _OpenLoop(len(self.builder.stack), on_device, not on_device or source.allows_break, has_else)
             )
             yield item
             del self._loops[outer:]
@@ -390,8 +390,8 @@ class Frame:
             return True
         if word == "break" and loop.has_else:
             raise reject("a device loop with a `break` cannot have an `else` clause", "keep a flag in a T.alloc_var")
-        if not loop.allows_jumps:
-            raise reject(f"`{word}` is not allowed in T.Parallel, T.vectorized or T.grid", "put the rest under an `if`")
+        if word == "break" and not loop.allows_break:
+            raise reject("`break` is not allowed in T.vectorized or T.grid", "put the rest under an `if`")
         emit_jump(word)
         return False
 
@@ -433,7 +433,10 @@ def emit_jump(word: str) -> None:
         builder.append(ir.ops.THREAD_RETURN.stmt())
     else:
         kernel = builder.stack[builder.stack.index(builder.launch.root) :]
-        if [block.kind for block in kernel if block.kind in ("loop", "parallel")][-1:] != ["loop"]:
-            raise reject(f"`{word}` is not inside a serial loop")
+        loops = [block.kind for block in kernel if block.kind in ("loop", "parallel")]
+        if not loops:
+            raise reject(f"`{word}` is not inside a loop")
+        if word == "break" and loops[-1] == "parallel":
+            builder.remark("the iterations of T.Parallel have no order, so this ends only the one that reaches it")
         builder.append((ir.Break if word == "break" else ir.Continue)(ir.current_span.get()))
     builder.block.has_jumped = builder.block.kind in CONDITIONAL

@@ -18,7 +18,7 @@ from .values import Value, binary, choose, constant, index, is_pure, static_int
 class Loop:
     """What a `for` statement of a kernel ranges over. `run` opens the loop, yields its indices once, and closes it."""
 
-    allows_jumps = True
+    allows_break = True
 
     def run(self) -> Iterator[Any]:
         raise NotImplementedError
@@ -50,7 +50,7 @@ class Range(Loop):
         if constant(self.step) == 0:
             raise reject("the step of a loop is zero")
         self.kind, self.name, self.annotations = kind, name, annotations
-        self.allows_jumps = kind != ir.ForKind.VECTORIZED
+        self.allows_break = kind != ir.ForKind.VECTORIZED
 
     def _count(self, builder: Builder, start: Value, step: Value) -> Value:
         known = builder.facts.difference(self.stop.expr, start.expr)
@@ -81,7 +81,7 @@ class Range(Loop):
 
 
 class Grid(Loop):
-    allows_jumps = False
+    allows_break = False
 
     def __init__(self, extents: tuple[Any, ...]) -> None:
         self.extents = extents
@@ -96,8 +96,6 @@ class Grid(Loop):
 
 class Parallel(Loop):
     """Independent iterations, shared among the block's threads. It yields one index for each extent."""
-
-    allows_jumps = False
 
     def __init__(
         self,
@@ -127,6 +125,8 @@ class Parallel(Loop):
         indices = [_counter(builder, block, name, extent) for name, extent in zip(names, extents, strict=True)]
         yield indices[0] if len(indices) == 1 else tuple(indices)
         body = builder.close(block)
+        if ir.has_jump(body):  # The iterations have no order, so a jump can end only its own.
+            body = [ir.loop(ir.var("once"), 1, body)]
         if body and all(constant(extent) != 0 for extent in extents):
             options = {"coalesced_width": self.width, "layout": layout}
             loop = ir.ParallelLoop(tuple(block.indices), counts, body, ir.options(options))

@@ -25,7 +25,7 @@ from .warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
 class thread_binding(Loop):
     """A thread's or a block's index, written as a loop over it or assigned to a name."""
 
-    allows_jumps = False
+    allows_break = False
 
     def __init__(self, start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> None:
         if isinstance(stop, str):

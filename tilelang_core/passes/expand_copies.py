@@ -18,7 +18,9 @@ def expand_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: bool = False) -> ir.Stmt:
+    """With `private`, or a local operand, each thread does all of it."""
+    private = private or not ir.is_collective(stmt)
     options, is_copy = ir.attrs(stmt), ir.op_of(stmt) is ops.COPY
     source, target = ir.args(stmt) if is_copy else ir.args(stmt)[::-1]
     extents = regions.tile_shape(target)
@@ -37,7 +39,7 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> ir.Stmt
         element = regions.element(source, indices)
         value = ir.if_then_else(within(source, element), ir.load(source.source, element), 0)
         if source.source.same_as(target.source) and may_overlap(source, target, facts):
-            return _through_scratch(source, target, options, facts, compilation)
+            return _through_scratch(source, target, options, private, facts, compilation)
     elif not ir.is_arithmetic(value):  # The loop may overwrite what the value loads.
         value = ir.var("value", ir.dtype_of(source))
         before.append(ir.bind(value, source))
@@ -49,7 +51,7 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> ir.Stmt
         write = ir.store(target.source, element, value)
     hints = {key: options.get(key) for key in ("asynchronous", "coalesced_width", "layout")}
     body = ir.if_then(within(target, element), write)
-    return ir.seq(before, regions.tile_loop(indices, extents, body, not ir.is_collective(stmt), **hints))
+    return ir.seq(before, regions.tile_loop(indices, extents, body, private, **hints))
 
 
 def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts) -> bool:
@@ -64,10 +66,10 @@ def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts) -> bool:
 
 
 def _through_scratch(
-    source: ir.Region, target: ir.Region, options: dict[str, object], facts: ir.Facts, compilation: Compilation
+    source: ir.Region, target: ir.Region, options: dict[str, object], private: bool, facts: ir.Facts, compilation: Compilation
 ) -> ir.Stmt:
     """A copy within one buffer reads everything before it writes."""
-    scope = "local" if ir.scope_of(source.source) in ir.PRIVATE else "fragment"
+    scope = "local" if private else "fragment"
     held = compilation.scratch(
         f"{source.source.name}_moved", regions.tile_shape(target) or [1], ir.dtype_of(source), scope
     )

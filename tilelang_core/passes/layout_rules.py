@@ -72,10 +72,17 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     )
     effects = ir.calls(loop.body, ops.ATOMIC, ops.CALL_EXTERN)
     valued = len(effects) > sum(ir.op_of(stmt) in (ops.ATOMIC, ops.CALL_EXTERN) for stmt in ir.walk(loop.body))
-    replicable = not (reads_back or valued) or not any(use.writes or use.folds for use in uses)
+    replicable = not (reads_back or valued or _carries(loop, found)) or not any(use.writes or use.folds for use in uses)
     return LoopRule(
         loop, shape, facts.group[1], uses, loop.options.get("coalesced_width") or width, fastest, replicable
     )
+
+
+def _carries(loop: ir.ParallelLoop, found: list[ir.Access]) -> bool:
+    """Whether a thread accumulates its iterations in storage of its own, so that a repeated one would count twice."""
+    first = {access.buffer: access for access in reversed(found) if access.scope in ir.PRIVATE}
+    changed = {access.buffer for access in found if access.writes} - set(ir.defined_in(loop.body))
+    return any(access.reads and buffer in changed for buffer, access in first.items())
 
 
 def _use(access: ir.Access, indices: Sequence[ir.Var], shape: tuple[int, ...], serial: dict[ir.Var, int]) -> Use:
