@@ -19,7 +19,7 @@ def expand_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
 
 
 def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: bool = False) -> ir.Stmt:
-    """With `private`, or a local operand, each thread does all of it."""
+    """A copy or fill as a parallel loop. With `private`, or a local operand, each thread does all of it."""
     private = private or not ir.is_collective(stmt)
     options, is_copy = ir.attrs(stmt), ir.op_of(stmt) is ops.COPY
     source, target = ir.args(stmt) if is_copy else ir.args(stmt)[::-1]
@@ -30,9 +30,9 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
 
     def within(region: ir.Region, element: list[ir.Expr]) -> ir.Expr:
         """Global accesses are guarded later; a slice that runs off an on-chip buffer is guarded here."""
-        return (
-            ir.expr(True) if ir.scope_of(region.source) == "global" else regions.inside(region.source, element, facts)
-        )
+        if ir.scope_of(region.source) == "global":
+            return ir.expr(True)
+        return regions.inside(region.source, element, facts)
 
     value, before = source, []
     if is_copy:
@@ -66,12 +66,15 @@ def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts) -> bool:
 
 
 def _through_scratch(
-    source: ir.Region, target: ir.Region, options: dict[str, object], private: bool, facts: ir.Facts, compilation: Compilation
+    source: ir.Region,
+    target: ir.Region,
+    options: dict[str, object],
+    private: bool,
+    facts: ir.Facts,
+    compilation: Compilation,
 ) -> ir.Stmt:
     """A copy within one buffer reads everything before it writes."""
-    scope = "local" if private else "fragment"
-    held = compilation.scratch(
-        f"{source.source.name}_moved", regions.tile_shape(target) or [1], ir.dtype_of(source), scope
-    )
+    shape, scope = regions.tile_shape(target) or [1], "local" if private else "fragment"
+    held = compilation.scratch(f"{source.source.name}_moved", shape, ir.dtype_of(source), scope)
     steps = ops.COPY.stmt(source, ir.whole(held)), ops.COPY.stmt(ir.whole(held), target, **options)
     return ir.seq(ir.allocate(held), [as_loop(step, facts, compilation) for step in steps])

@@ -27,12 +27,8 @@ _MOST_REGISTERS = 200
 def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Moves a loop's last product into the next iteration, where it runs under the work between the products."""
     threads = kernel.options.get("consumers")
-    if (
-        not threads
-        or threads > 256
-        or registers_needed(kernel, threads) > _MOST_REGISTERS
-        or compilation.configs.get("tile.disable_overlap")
-    ):
+    has_registers = threads and threads <= 256 and registers_needed(kernel, threads) <= _MOST_REGISTERS
+    if not has_registers or compilation.configs.get("tile.disable_overlap"):
         return kernel.body
     storage = ir.Storage(kernel.body)
 
@@ -49,27 +45,27 @@ def _split(
     """Head, middle and tail, if the tail may change places with the next head."""
     stmts = ir.statements(loop.body)
     products = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
-    if (
-        len(products) != 2
-        or len(ir.calls(loop, ops.GEMM)) != 2
-        or ir.has_jump(stmts)
-        or not ir.is_arithmetic(loop.extent)
-    ):
+    if len(products) != 2 or len(ir.calls(loop, ops.GEMM)) != 2:
+        return None
+    if ir.has_jump(stmts) or not ir.is_arithmetic(loop.extent):
         return None
     end, start = products[0] + 1, products[1]
     while released_by(stmts[end]):
         end += 1
     head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
-    if not middle or not all(released_by(stmt).get("depth", 1) != 1 for stmt in stmts[products[1] + 1 :]):
+    if not middle or not _can_be_late(tail):
         return None
     own = {name for name in ir.defined_in(stmts) if ir.is_buffer(name)}
-    clash = storage.written(tail) & storage.touched(head) or storage.written(head) & storage.touched(tail)
-    last = Product.of(stmts[products[1]])
-    return (
-        None
-        if clash or own & storage.touched(tail) or last is None or ir.scope_of(last.a.buffer) != "fragment"
-        else (head, _with_early_waits(middle, tail, storage, compilation), tail)
-    )
+    if (own | storage.written(head)) & storage.touched(tail) or storage.written(tail) & storage.touched(head):
+        return None
+    return head, _with_early_waits(middle, tail, storage, compilation), tail
+
+
+def _can_be_late(tail: list[ir.Stmt]) -> bool:
+    """Whether a tail is a product from registers, and then only releases of rings that have a stage to spare."""
+    product = Product.of(tail[0])
+    from_registers = product is not None and ir.scope_of(product.a.buffer) == "fragment"
+    return from_registers and all(released_by(stmt).get("depth", 1) != 1 for stmt in tail[1:])
 
 
 def _with_early_waits(
@@ -77,7 +73,8 @@ def _with_early_waits(
 ) -> list[ir.Stmt]:
     """The middle, with its waits for the tail's stages just before the first statement that needs the last tail done.
 
-    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. An mbarrier wait ends a block.
+    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. An mbarrier wait ends
+    a block.
     """
     used, written = storage.touched(tail), storage.written(tail)
     clashes = (at for at, stmt in enumerate(middle) if storage.written(stmt) & used or storage.touched(stmt) & written)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from .. import ir
@@ -20,36 +21,22 @@ from .driver import Compilation, kernel_pass
 _PANEL = 16
 _LONG_RUN = 2 * 2**30  # Bytes loaded in all, from which multicast pays.
 _LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
+#: The block indices of a tile, by axis, from the number of its item and its place within that item.
+_Locate = Callable[[ir.Expr, ir.Expr], dict[int, ir.Expr]]
 
 
 @kernel_pass
 def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
     """Orders the tiles for the cache and for balance, and makes a block that fills its multiprocessor persistent."""
     grid = [ir.expr(size) for size in kernel.grid]
-    if (
-        "cluster" in kernel.options
-        or ir.calls(kernel.body, ops.SYNC_GRID, ops.ATOMIC_LOAD, ops.CALL_EXTERN)
-        or ir.find(kernel.body, ir.While)
-    ):
-        return kernel  # Blocks that may wait for one another keep their order.
-    if (
-        any(ir.dtype_of(each) != "int32" for each in (*grid, *kernel.blocks))
-        or math.prod(ir.as_int(size) or 1 for size in grid) >= 2**30
-    ):
+    if not _can_reorder(kernel):
         return kernel
     uses = _Dependence(kernel)
     plan = specialize_warps.plan(kernel, facts, compilation)
-    varying = sorted(
-        {axis for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop) for axis in uses.axes(loop.extent)}
-    )
-    copies = [stmt for stmt in ir.walk(kernel.body) if loads.loaded_tile(stmt) is not None]
-    crossed = {frozenset({0}), frozenset({1})} <= {frozenset(uses.axes(stmt) & {0, 1}) for stmt in copies}
-    panel = kernel.options.get("panel") or (_PANEL if crossed and plan else 0)
-    if (
-        plan
-        and _fills_multiprocessor(kernel, plan, compilation)
-        and not compilation.configs.get("tile.disable_persistent")
-    ):
+    varying = sorted(uses.axes(uses.extents))
+    panel = kernel.options.get("panel") or (_PANEL if plan and uses.loads_cross() else 0)
+    may_persist = not compilation.configs.get("tile.disable_persistent")
+    if plan and may_persist and _fills_multiprocessor(kernel, plan, compilation):
         if not varying:
             return _deepened(_persistent(kernel, plan, uses, panel, compilation), plan, compilation)
         if varying == [0] and (ir.as_int(grid[0]) or 1) % 2 == 0 and uses.is_plain:
@@ -58,10 +45,19 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         number = ir.add(ir.mul(kernel.blocks[1], grid[0]), kernel.blocks[0])
         narrow = 0 if kernel.options.get("panel_order") == "column" else 1
         return _renumbered(kernel, dict(enumerate(_in_panels(number, grid, narrow, panel))))
-    if varying == [0] and uses.is_plain and ir.calls(kernel.body, ops.GEMM) and uses.grows(facts):
+    if varying == [0] and uses.is_plain and ir.calls(kernel.body, ops.GEMM) and uses.grows():
         compilation.remark("later blocks run more iterations, so the grid's first axis is walked backwards")
         return _renumbered(kernel, {0: ir.sub(ir.sub(grid[0], 1), kernel.blocks[0])})
     return kernel
+
+
+def _can_reorder(kernel: ir.Kernel) -> bool:
+    """Blocks that may wait for one another keep their order, and so do those too many to number in 32 bits."""
+    waits = ir.calls(kernel.body, ops.SYNC_GRID, ops.ATOMIC_LOAD, ops.CALL_EXTERN) or ir.find(kernel.body, ir.While)
+    if waits or "cluster" in kernel.options:
+        return False
+    is_narrow = all(ir.dtype_of(ir.expr(each)) == "int32" for each in (*kernel.grid, *kernel.blocks))
+    return is_narrow and math.prod(ir.as_int(size) or 1 for size in kernel.grid) < 2**30
 
 
 class _Dependence:
@@ -73,7 +69,8 @@ class _Dependence:
         self.extents = [loop.extent for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop)]
 
     def expanded(self, node: Any) -> set[ir.Var]:
-        names, pending = set(), [node]
+        names: set[ir.Var] = set()
+        pending = [node]
         while pending:
             for name in ir.variables(pending.pop()) - names:
                 names.add(name)
@@ -89,12 +86,18 @@ class _Dependence:
             if (unknown or block in names) and ir.as_int(self.kernel.grid[axis]) != 1
         }
 
+    def loads_cross(self) -> bool:
+        """Whether one tile is loaded by a whole row of blocks and another by a whole column, as in a GEMM."""
+        copies = [stmt for stmt in ir.walk(self.kernel.body) if loads.loaded_tile(stmt) is not None]
+        axes = [self.axes(copy) & {0, 1} for copy in copies]
+        return {0} in axes and {1} in axes
+
     @property
     def is_plain(self) -> bool:
         """Whether the trip counts are arithmetic, not data."""
         return not any(map(ir.is_buffer, self.expanded(self.extents)))
 
-    def grows(self, facts: ir.Facts) -> bool:
+    def grows(self) -> bool:
         """Whether trip counts rise along the first axis, judged at its start for large run-time sizes."""
         extent = self.extents[0]
         while bound := ir.variables(extent) & self.values.keys():
@@ -113,7 +116,8 @@ def _fills_multiprocessor(kernel: ir.Kernel, plan: specialize_warps.Plan, compil
     registers = specialize_warps.registers_needed(kernel, kernel.threads) * (kernel.threads + 128)
     alone = (2 * plan.bytes > limit or registers > 49152) and kernel.options.get("min_blocks", 1) == 1
     products = [ir.attrs(call) for call in ir.calls(kernel.body, ops.GEMM)]
-    simple = bool(products) and all(options["warps"][1] == 1 for options in products) or len(products) == 1
+    by_rows = bool(products) and all(options["warps"][1] == 1 for options in products)
+    simple = by_rows or len(products) == 1
     return alone and simple and _spare_bytes(kernel, plan, compilation) >= 0 and not ir.has_jump(kernel.body)
 
 
@@ -159,9 +163,8 @@ def _tile_body(kernel: ir.Kernel, indices: dict[int, ir.Expr]) -> ir.Body:
     binds: list[ir.Body] = []
     for axis, value in indices.items():
         name, size = names[kernel.blocks[axis]], kernel.grid[axis]
-        binds.append(
-            ir.bind(name, ir.minimum(ir.maximum(value, 0), ir.sub(size, 1)))
-        )  # The bounds, for later passes to see.
+        clamped = ir.minimum(ir.maximum(value, 0), ir.sub(size, 1))  # Only so that later passes see the bounds.
+        binds.append(ir.bind(name, clamped))
         binds.append(None if ir.as_int(size) else ops.ASSUME.stmt(ir.lt(name, size)))
     return [binds, ir.substitute(ir.seq(kernel.body), names)]
 
@@ -171,7 +174,7 @@ def _renumbered(kernel: ir.Kernel, indices: dict[int, ir.Expr]) -> ir.Kernel:
 
 
 def _tile_loop(
-    kernel: ir.Kernel, items: ir.Expr, each: int, locate: Any, cluster: int, compilation: Compilation
+    kernel: ir.Kernel, items: ir.Expr, each: int, locate: _Locate, cluster: int, compilation: Compilation
 ) -> ir.Kernel:
     """One block a multiprocessor, each taking `each` tiles of every item that falls to it."""
     multiprocessors = next((size for size in compilation.sizes if size.name == ir.MULTIPROCESSORS), None)
@@ -184,11 +187,9 @@ def _tile_loop(
         _tile_body(kernel, locate(item, ir.floormod(turn, each))),
     ]
     turns = ir.mul(ir.ceildiv(ir.sub(items, worker), workers), each)
-    options = {
-        **kernel.options,
-        "persistent": True,
-        **({"cluster": (cluster, 1, 1), "multicast": True} if cluster > 1 else {}),
-    }
+    options = {**kernel.options, "persistent": True}
+    if cluster > 1:
+        options.update(cluster=(cluster, 1, 1), multicast=True)
     blocks = (worker, ir.var("_by"), ir.var("_bz"))
     return dataclasses.replace(
         kernel,
@@ -202,6 +203,7 @@ def _tile_loop(
 def _persistent(
     kernel: ir.Kernel, plan: specialize_warps.Plan, uses: _Dependence, panel: int, compilation: Compilation
 ) -> ir.Kernel:
+    """The kernel as a loop over tiles, walked first along the axis on which neighbours share most loads."""
     grid = [ir.expr(size) for size in kernel.grid]
     choices = [
         (axis, _shared_loads(kernel, plan, uses, axis, compilation))
@@ -218,16 +220,11 @@ def _persistent(
     plane = ir.mul(grid[0], grid[1])
 
     def locate(item: ir.Expr, _: ir.Expr) -> dict[int, ir.Expr]:
-        number = ir.floormod(item, plane)
+        number, layer = ir.floormod(item, plane), ir.floordiv(item, plane)
         if panel:
-            return dict(
-                enumerate([*_in_panels(number, grid, narrow, allocations.round_up(panel, 2)), ir.floordiv(item, plane)])
-            )
-        return {
-            narrow: ir.floormod(number, grid[narrow]),
-            1 - narrow: ir.floordiv(number, grid[narrow]),
-            2: ir.floordiv(item, plane),
-        }
+            x, y = _in_panels(number, grid, narrow, allocations.round_up(panel, 2))
+            return {0: x, 1: y, 2: layer}
+        return {narrow: ir.floormod(number, grid[narrow]), 1 - narrow: ir.floordiv(number, grid[narrow]), 2: layer}
 
     pairs = "; pairs of blocks share their common loads by multicast" if shared else ""
     compilation.remark(f"one block fills a multiprocessor, so each stays and takes tile after tile{pairs}")
@@ -252,19 +249,19 @@ def _shared_loads(
         return {}
     layouts, found = allocations.layouts(kernel.body, "shared"), {}
     for site, *others in plan.streams.values():
-        for stmt in (
-            site.statements(site.loads) if site.loop is not None and not others and len(site.loads) == 1 else ()
-        ):
-            transfer = tma.plan(stmt, layouts, site.facts, compilation)
-            if (
-                axis not in uses.axes(stmt)
-                and isinstance(transfer, tma.Transfer)
-                and transfer.swizzle
-                and len(transfer.box or ()) > 1
-                and transfer.box[-2] % 16 == 0
-            ):
-                found[stmt] = transfer.bytes
+        if others or site.loop is None or len(site.loads) != 1:
+            continue
+        (copy,) = site.statements(site.loads)
+        transfer = tma.plan(copy, layouts, site.facts, compilation)
+        if isinstance(transfer, tma.Transfer) and _can_be_halved(transfer) and axis not in uses.axes(copy):
+            found[copy] = transfer.bytes
     return found
+
+
+def _can_be_halved(transfer: tma.Transfer) -> bool:
+    """Whether two blocks can each load half the rows of a box. A swizzle repeats every eight."""
+    box = transfer.box or ()
+    return bool(transfer.swizzle) and len(box) > 1 and box[-2] % 16 == 0
 
 
 def _folded(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:

@@ -34,6 +34,8 @@ _REGISTER_FILE = 65536
 
 @dataclass
 class Plan:
+    """The streams that the producer loads, and the statements that it must run to do so."""
+
     streams: dict[ir.Buffer, list[loads.Site]]
     slicer: loads.Slicer
     kept: set[ir.Stmt]
@@ -46,23 +48,23 @@ class Plan:
         return sum(self.stages(buffer) * ir.bytes_of(buffer) for buffer in self.streams)
 
 
+def _may_specialize(kernel: ir.Kernel, compilation: Compilation) -> bool:
+    if not compilation.has("tma") or compilation.configs.get("tl.disable_warp_specialized"):
+        return False
+    has_room = kernel.threads % 32 == 0 and kernel.threads + 128 <= 1024
+    by_hand = ir.calls(kernel.body, *_BY_HAND) or allocations.declared(kernel.body, "barrier")
+    return has_room and not by_hand and not compilation.variant.aliased and _has_pipeline(kernel.body)
+
+
+def _has_pipeline(body: ir.Body) -> bool:
+    return any(map(loads.stages_of, ir.find(body, ir.For)))
+
+
 def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan | None:
     """The streams that a producer would load, or None if this kernel is not to have one."""
+    if not _may_specialize(kernel, compilation):
+        return None
     body, storage = ir.seq(kernel.body), ir.Storage(kernel.body)
-    if (
-        not compilation.has("tma")
-        or compilation.configs.get("tl.disable_warp_specialized")
-        or not any(map(loads.stages_of, ir.find(body, ir.For)))
-    ):
-        return None
-    if (
-        kernel.threads % 32
-        or kernel.threads > 896
-        or ir.calls(body, *_BY_HAND)
-        or allocations.declared(body, "barrier")
-        or compilation.variant.aliased
-    ):
-        return None
     written, layouts = storage.written(body), allocations.layouts(body, "shared")
 
     def is_stable(name: ir.Var) -> bool:
@@ -74,9 +76,7 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan |
     result = Plan({}, slicer, set())
     for buffer, sites in loads.find_streams(body, facts).items():
         pipelined = any(site.loop is not None for site in sites)
-        feeds_pipeline = all(
-            any(map(loads.stages_of, ir.find(site.statements(site.readers), ir.For))) for site in sites
-        )
+        feeds_pipeline = all(_has_pipeline(site.statements(site.readers)) for site in sites)
         if not pipelined and not feeds_pipeline:
             continue
         found = [(stmt, site) for site in sites for stmt in site.statements(site.loads)]
@@ -88,11 +88,7 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan |
         if not isinstance(needed, str):
             result.streams[buffer] = sites
             result.kept |= needed
-        elif (
-            pipelined
-            and ir.bytes_of(buffer) >= _WORTH_PIPELINING
-            and max(loads.stages_of(site.loop) for site in sites) > 1
-        ):
+        elif ir.bytes_of(buffer) >= _WORTH_PIPELINING and any(loads.stages_of(site.loop) > 1 for site in sites):
             if needed:
                 compilation.remark(f"no producer warp can load `{buffer.name}`: {needed}", found[0][0].span)
             return None
@@ -116,6 +112,14 @@ class _Ring:
     blocks: int  #: How many blocks of the cluster each filling goes to.
 
 
+@dataclass
+class _Budget:
+    threads: int  #: Of the producer.
+    blocks: int | None  #: On one multiprocessor, if that is to be promised.
+    consumer: int | None = None  #: The registers of each thread, if they move from the producer to the consumers.
+    producer: int | None = None
+
+
 @kernel_pass
 def specialize_warps(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
     """Moves the loads of pipelined loops to a producer warp, which feeds the others through TMA and mbarriers."""
@@ -136,30 +140,41 @@ class _Specializer:
         self.described: dict[ir.Stmt, list[dict[str, object]]] = defaultdict(list)
 
     def run(self) -> ir.Kernel:
-        kernel, together = self.kernel, defaultdict(list)
-        for buffer, sites in self.plan.streams.items():
-            shared = any(ir.attrs(stmt).get("multicast") for stmt in sites[0].statements(sites[0].loads))
-            key = tuple((site.block, site.readers[0], site.readers[-1]) for site in sites), self.plan.stages(buffer)
-            together[key].append((buffer, shared))
-        for members in together.values():
-            self.add(self.ring([buffer for buffer, _ in members], any(shared for _, shared in members)))
-        extra, budgets, blocks = self.registers()
-        grow, shrink = (
-            [ops.SET_MAX_REGISTERS.stmt(count=count, increase=up)] if budgets else []
-            for count, up in zip(budgets or (0, 0), (True, False), strict=True)
-        )
+        for buffers in self.filled_together():
+            self.add(self.ring(buffers))
+        kernel, budget = self.kernel, self.budget()
+        grow = shrink = None
+        if budget.consumer and budget.producer:
+            grow = ops.SET_MAX_REGISTERS.stmt(count=budget.consumer, increase=True)
+            shrink = ops.SET_MAX_REGISTERS.stmt(count=budget.producer, increase=False)
         loading = self.compilation.clone([self.counters, self.plan.slicer.project(self.plan.kept, self.producer)])
         with ir.at(next(iter(self.described)).span):
-            producer = ir.ThreadGroup(
-                kernel.threads, extra, [shrink, ir.ThreadGroup(kernel.threads, 1, loading).stmt()]
-            )
+            loader = ir.ThreadGroup(kernel.threads, 1, loading).stmt()
+            producer = ir.ThreadGroup(kernel.threads, budget.threads, [shrink, loader])
             consumer = ir.ThreadGroup(0, kernel.threads, [grow, self.counters, ir.rewrite(kernel.body, self.consume)])
             # No block may exit while its partner can still signal it.
             farewell = ops.SYNC_CLUSTER.stmt(relaxed=True) if kernel.options.get("multicast") else None
             body = [self.declarations, producer.stmt(), consumer.stmt(), farewell]
+        self.report(budget.threads)
+        options = {**kernel.options, "consumers": kernel.threads, "min_blocks": budget.blocks}
+        return dataclasses.replace(kernel, threads=kernel.threads + budget.threads, body=body, options=options)
+
+    def filled_together(self) -> list[list[ir.Buffer]]:
+        """Streams with the same first and last readers gain nothing from barriers of their own."""
+        together = defaultdict(list)
+        for buffer, sites in self.plan.streams.items():
+            readers = tuple((site.block, site.readers[0], site.readers[-1]) for site in sites)
+            together[readers, self.plan.stages(buffer)].append(buffer)
+        return list(together.values())
+
+    def is_multicast(self, buffer: ir.Buffer) -> bool:
+        site = self.plan.streams[buffer][0]
+        return any(ir.attrs(stmt).get("multicast") for stmt in site.statements(site.loads))
+
+    def report(self, producers: int) -> None:
         roles = [
-            {"name": "producer", "first": kernel.threads, "count": extra},
-            {"name": "consumer", "first": 0, "count": kernel.threads},
+            {"name": "producer", "first": self.kernel.threads, "count": producers},
+            {"name": "consumer", "first": 0, "count": self.kernel.threads},
         ]
         for loop, buffers in self.described.items():
             self.compilation.pipelines.append(
@@ -169,27 +184,28 @@ class _Specializer:
             self.compilation.remark(
                 f"a producer warp loads {names} by TMA, up to {loads.stages_of(loop)} stages ahead", loop.span
             )
-        options = {**kernel.options, "consumers": kernel.threads, "min_blocks": blocks}
-        return dataclasses.replace(kernel, threads=kernel.threads + extra, body=body, options=options)
 
-    def ring(self, buffers: list[ir.Buffer], multicast: bool) -> _Ring:
+    def ring(self, buffers: list[ir.Buffer]) -> _Ring:
         sites, stages = self.plan.streams[buffers[0]], self.plan.stages(buffers[0])
-        blocks = math.prod(self.kernel.options["cluster"]) if multicast else 1
+        blocks = math.prod(self.kernel.options["cluster"]) if any(map(self.is_multicast, buffers)) else 1
         refilled = len(sites) > 1 or any(type(stmt) in (ir.For, ir.While) for stmt in sites[0].around)
-        barriers = []
-        for role, count in [("full", 1), ("empty", self.kernel.threads // 32 * blocks)][: 1 + refilled]:
+
+        def barrier(role: str, arrivals: int) -> ir.Buffer:
             with ir.at(sites[0].statements(sites[0].loads)[0].span):
-                barriers.append(self.compilation.scratch(f"{buffers[0].name}_{role}", [stages], "uint64", "barrier"))
-                self.declarations.append(ir.allocate(barriers[-1], counts=[count] * stages))
-        return _Ring(buffers, stages, barriers[0], barriers[1] if refilled else None, blocks)
+                made = self.compilation.scratch(f"{buffers[0].name}_{role}", [stages], "uint64", "barrier")
+                self.declarations.append(ir.allocate(made, counts=[arrivals] * stages))
+            return made
+
+        full = barrier("full", 1)
+        empty = barrier("empty", self.kernel.threads // 32 * blocks) if refilled else None
+        return _Ring(buffers, stages, full, empty, blocks)
 
     def add(self, ring: _Ring) -> None:
         versions = {}
         for buffer in ring.buffers:
-            self.declarations.append(
-                loads.versioned(buffer, self.layouts[buffer], ring.stages, self.compilation, produced=True)
-            )
-            versions[buffer] = self.declarations[-1].buffer
+            allocation = loads.versioned(buffer, self.layouts[buffer], ring.stages, self.compilation, produced=True)
+            self.declarations.append(allocation)
+            versions[buffer] = allocation.buffer
         counter = self.compilation.scratch(f"{ring.buffers[0].name}_count", [1], "uint32", "var")
         self.counters.append([ir.allocate(counter), ir.store(counter, [0], 0)])
         for sites in zip(*(self.plan.streams[buffer] for buffer in ring.buffers), strict=True):
@@ -250,6 +266,7 @@ class _Specializer:
         return [ops.SYNC_WARP.stmt(-1) if by_lanes else None, ir.if_then(ir.lt(lane, ring.blocks), arrive)]
 
     def consume(self, stmt: ir.Stmt) -> ir.Body:
+        """A statement as the consumers run it: without loads, and with the waits and releases of its stages."""
         if type(stmt) is ir.AllocBuffer and stmt.buffer in self.plan.streams:
             return []
         inner = None if stmt in self.producer else ir.map_blocks(stmt, lambda child: ir.rewrite(child, self.consume))
@@ -257,35 +274,23 @@ class _Specializer:
             inner = loads.at_stage(inner, self.reads[stmt])
         return [self.before.get(stmt), inner, self.after.get(stmt)]
 
-    def registers(self) -> tuple[int, tuple[int, int] | None, int | None]:
-        """The producer's threads; the registers of a consumer and a producer, if they are to move; blocks per multiprocessor."""
-        kernel, options = self.kernel, self.kernel.options
-        needed, blocks = registers_needed(kernel, kernel.threads), options.get("min_blocks")
-        if (
-            not blocks
-            and kernel.threads == 128
-            and needed > 128
-            and 2 * self.plan.bytes + 4096 < self.compilation.target.shared_bytes
-        ):
+    def budget(self) -> _Budget:
+        """One more warp, unless consumers would run short of registers. Only a whole warp group can give its own up."""
+        threads, options = self.kernel.threads, self.kernel.options
+        needed, blocks = registers_needed(self.kernel, threads), options.get("min_blocks")
+        one_warp = _Budget(32, blocks)
+        if not self.compilation.has("setmaxnreg") or threads % 128 or options.get("keep_registers"):
+            return one_warp
+        two_fit = 2 * self.plan.bytes + 4096 < self.compilation.target.shared_bytes
+        if not blocks and threads == 128 and needed > 128 and two_fit:
             blocks = 2
-        warps = allocations.round_up((kernel.threads // 32 + 1) * (blocks or 1), 4)
-        if (
-            not self.compilation.has("setmaxnreg")
-            or kernel.threads % 128
-            or options.get("keep_registers")
-            or needed + 40 <= _REGISTER_FILE // (32 * warps)
-        ):
-            return 32, None, options.get("min_blocks")
-        total = kernel.threads + 128
-        start = _REGISTER_FILE // (total * (blocks or 1)) // 8 * 8
-        producer = options.get("producer_registers") or (
-            40 if kernel.threads == 256 and (blocks or 1) == 1 and needed < 200 else 24
-        )
-        consumer = min(
-            options.get("consumer_registers") or 240, (start * total - producer * 128) // kernel.threads // 8 * 8
-        )
-        return (
-            (128, (consumer, producer), blocks)
-            if producer <= start < consumer
-            else (32, None, options.get("min_blocks"))
-        )
+        resident = blocks or 1
+        warps = allocations.round_up((threads // 32 + 1) * resident, 4)
+        if needed + 40 <= _REGISTER_FILE // (32 * warps):
+            return one_warp
+        at_launch = _REGISTER_FILE // ((threads + 128) * resident) // 8 * 8
+        is_roomy = threads == 256 and resident == 1 and needed < 200
+        producer = options.get("producer_registers") or (40 if is_roomy else 24)
+        left = (at_launch * (threads + 128) - producer * 128) // threads // 8 * 8
+        consumer = min(options.get("consumer_registers") or 240, left)
+        return _Budget(128, blocks, consumer, producer) if producer <= at_launch < consumer else one_warp
