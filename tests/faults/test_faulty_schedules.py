@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilelang_core.language as T
-from tests.places import assert_same, integers, on_gpus, on_hopper
+from tests.places import assert_same, integers, on, on_gpus, on_hopper
 
 
 @on_hopper
@@ -224,3 +224,19 @@ def test_a_view_made_outside_the_kernel_shares_memory_inside_it(where):
 
     x = torch.randn(32, 32)
     assert_same(where.run(main, x, outputs=2)[1], x.flatten().flip(0))
+
+
+@on("gfx942")
+def test_a_large_conversion_whose_iterations_each_read_a_column(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((96, 96), "int64"), B: T.Tensor((40,), "int64")):
+        with T.Kernel(1, threads=1024):
+            tile = T.alloc_fragment((96, 96), "int64")
+            T.copy(A, tile)
+            for j in T.Parallel(40):
+                for i in T.serial(8):
+                    B[j] += tile[i * 11, j + 50]
+
+    a, b = integers(96, 96, dtype="int64"), torch.zeros(40, dtype=torch.int64)
+    where.run(kernel, a, b, outputs=0)
+    assert_same(b, a[:88:11, 50:90].sum(0))
