@@ -30,6 +30,15 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
+def is_narrow_float(dtype: str) -> bool:
+    return is_float(dtype) and bits(dtype) < 32
+
+
+def working(dtype: str) -> str:
+    """The dtype in which values are computed and folded: float32 for a narrower float."""
+    return "float32" if is_narrow_float(dtype) else dtype
+
+
 def is_integer(dtype: str) -> bool:
     return "int" in dtype
 
@@ -72,7 +81,7 @@ def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
     with np.errstate(all="ignore"):
         if array.dtype.name in ("int4", "uint4"):
             array = array.astype(np.int8)
-        if is_float(dtype) and bits(dtype) < 32:
+        if is_narrow_float(dtype):
             array = array.astype(np.float32)
             if dtype in ("float8_e4m3fn", "float4_e2m1fn"):
                 array = np.clip(array, *limits(dtype))

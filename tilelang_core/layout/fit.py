@@ -71,7 +71,7 @@ def _fit(table: np.ndarray[Any, Any], axis: str) -> list[Digit] | None:
     return digits if all(digit.stride >= 0 for digit in digits) and np.all(rebuilt == table) else None
 
 
-def fit_fragment(shape: Sequence[int], thread_table: Any, register_table: Any = None) -> Layout | None:
+def fit_fragment(shape: Sequence[int], thread_table: Any) -> Layout | None:
     """The layout whose threads are these: a table over `shape` and, last, the replicas.
 
     No program can tell which register holds an element, so the registers are ours to number.

@@ -16,7 +16,6 @@ from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzle_bytes, swizzled
 from . import allocations, regions
 from .driver import Compilation, kernel_pass
-from .expand_reductions import working_dtype
 from .machine import MatrixInstruction
 from .products import Operand, Product, find_instruction, tiled
 
@@ -77,7 +76,7 @@ class _Chooser:
 
     def multiply_adds(self, product: Product) -> ir.Body:
         """The product as a parallel loop, for the shapes and types that no instruction takes."""
-        c, wide = product.c, working_dtype(ir.dtype_of(product.c.region))
+        c, wide = product.c, ir.dtypes.working(ir.dtype_of(product.c.region))
         i, j, k = regions.counters([1, 1, 1])
         total = self.compilation.scratch("total", [1], wide, "var")
         a = ir.cast(ir.load(product.a.buffer, product.a.element(i, k)), wide)

@@ -32,15 +32,8 @@ def _combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.binary(ir.COMBINERS[combiner], a, ir.cast(b, dtype))
 
 
-def _working_dtype(region: ir.Region) -> str:
-    dtype = ir.dtype_of(region)
-    return "float32" if dtypes.is_float(dtype) and dtypes.bits(dtype) < 32 else dtype
-
-
 def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
-    return ir.const(
-        1 if dtype == "bool" and options["combiner"] == "bitand" else dtypes.identity(options["combiner"], dtype), dtype
-    )
+    return ir.const(dtypes.identity(options["combiner"], dtype), dtype)
 
 
 def _for(name: str, extent: Any, body: Callable[[ir.Expr], Any]) -> Any:
@@ -68,7 +61,7 @@ def _paired(region: ir.Region, axes: Sequence[int], position: dict[int, Any]) ->
 
 
 def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: Compilation) -> Any:
-    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), _working_dtype(dst)
+    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
     length, kept = ir.extents(src)[dim], [axis for axis in long_axes(src) if axis != dim]
     # Partial results lie along the last axis: they are the outputs if it is kept, and else shares of one output.
     columns = ir.as_int(ir.extents(src)[kept[-1]]) if kept and kept[-1] > dim else None
@@ -113,7 +106,7 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
 
 
 def _scan(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: Compilation) -> Any:
-    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), _working_dtype(dst)
+    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
     length, axes = ir.extents(src)[dim], long_axes(src)
     running = ir.buffer(compilation.fresh("running"), [1], dtype, "var")
 

@@ -25,11 +25,6 @@ def combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.binary(ir.COMBINERS[combiner], a, b)
 
 
-def working_dtype(dtype: str) -> str:
-    """The dtype in which values are folded: a narrow float would lose too much at each step."""
-    return "float32" if ir.dtypes.is_float(dtype) and ir.dtypes.bits(dtype) < 32 else dtype
-
-
 def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
     if options.get("absolute") and options["combiner"] == "max":
         return ir.const(0, dtype)
@@ -61,7 +56,7 @@ def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilati
 
 def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    dim, dtype = options["dim"], working_dtype(ir.dtype_of(target))
+    dim, dtype = options["dim"], ir.dtypes.working(ir.dtype_of(target))
     axes = sorted({*regions.long_axes(source), dim})
     extents = [ir.extents(source)[axis] for axis in axes]
     indices = regions.counters(extents)
@@ -101,7 +96,7 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
         if ir.op_of(stmt) is not ops.REDUCE_UPDATE:
             return None
         (element, value), options = ir.args(stmt), ir.attrs(stmt)
-        reducer, dtype = element.source, working_dtype(ir.dtype_of(element))
+        reducer, dtype = element.source, ir.dtypes.working(ir.dtype_of(element))
         partial = compilation.scratch(f"{reducer.name}_partial", ir.shape_of(reducer), dtype, "fragment")
         partials[reducer].append((partial, options))
         return ops.REDUCE_UPDATE.stmt(ir.region(partial, ir.starts(element)), ir.cast(value, dtype), **options)
@@ -154,7 +149,7 @@ def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     if not ir.is_collective(stmt) or (in_shared and not may_overlap):
         return stmt
     sizes = _room_for(source)
-    held = compilation.scratch(f"{target.source.name}_scanned", sizes, working_dtype(ir.dtype_of(target)), "shared")
+    held = compilation.scratch(f"{target.source.name}_scanned", sizes, ir.dtypes.working(ir.dtype_of(target)), "shared")
     box = ir.region(held, [0] * len(sizes), ir.extents(source))
     return [
         ir.allocate(held),

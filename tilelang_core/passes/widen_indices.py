@@ -28,62 +28,75 @@ def widen_indices(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     if not compilation.variant.wide and not any(needs_64_bits(buffer, compilation) for buffer in buffers):
         return func
     compilation.remark("a tensor or size reaches 2**31 elements, so indices are computed in 64 bits")
-    # Each int32 name gets a 64-bit twin. Indices use the twin; data keeps the int32 value, which wraps as it should.
-    twins = {size: ir.var(size.name, "int64") for size in compilation.sizes if ir.dtype_of(size) == "int32"}
-    compilation.sizes = [twins.get(size, size) for size in compilation.sizes]
-    narrowed = {size: ir.cast(twin, "int32") for size, twin in twins.items()}
-    retyped: dict[ir.Var, ir.Var] = {}
+    widener = _Widener()
+    compilation.sizes = [widener.twin(size) if ir.dtype_of(size) == "int32" else size for size in compilation.sizes]
+    params = [widener.buffer(param) if ir.is_buffer(param) else param for param in func.params]
+    return ir.function(params, widener.block(func.body), **ir.attrs(func))
 
-    def wide(node: Any) -> ir.Expr:
+
+class _Widener:
+    """Each int32 name gets a 64-bit twin. Indices use the twin; data keeps the int32 value, and so wraps."""
+
+    def __init__(self) -> None:
+        self.twins: dict[ir.Var, ir.Var] = {}
+        self.buffers: dict[ir.Buffer, ir.Buffer] = {}
+
+    def twin(self, name: ir.Var) -> ir.Var:
+        self.twins[name] = ir.var(name.name, "int64")
+        return self.twins[name]
+
+    def wide(self, node: Any) -> ir.Expr:
+        """An expression as an index."""
         if ir.dtype_of(node) != "int32":
-            return data(node)
+            return self.data(node)
         if type(node) in _ARITHMETIC and not _hashes(node):
-            return ir.binary(type(node), wide(node.a), wide(node.b))
-        return twins[node] if type(node) is ir.Var and node in twins else ir.cast(data(node), "int64")
+            return ir.binary(type(node), self.wide(node.a), self.wide(node.b))
+        return self.twins[node] if type(node) is ir.Var and node in self.twins else ir.cast(self.data(node), "int64")
 
-    def indices(buffer: ir.Buffer, given: Any) -> list[ir.Expr]:
-        return [(wide if ir.scope_of(buffer) == "global" else data)(index) for index in given]
-
-    def declared(buffer: ir.Buffer) -> ir.Buffer:
-        if buffer not in retyped and ir.scope_of(buffer) == "global":
-            shape, strides = map(wide, ir.shape_of(buffer)), map(wide, buffer.ty.strides)
-            with ir.at(buffer.span):
-                retyped[buffer] = ir.buffer(buffer.name, list(shape), ir.dtype_of(buffer), "global", list(strides))
-        return retyped.get(buffer, buffer)
-
-    def data(node: Any) -> Any:
+    def data(self, node: Any) -> Any:
+        """An expression with its own dtype and value, but wide indices and comparisons inside."""
         kind = type(node)
-        if kind is ir.Var:
-            return declared(node) if ir.is_buffer(node) else narrowed.get(node, node)
+        if kind is ir.Var and node in self.twins:
+            return ir.cast(self.twins[node], "int32")
+        if ir.is_buffer(node):
+            return self.buffer(node)
         if kind is ir.Load:
-            return ir.load(declared(node.source), indices(node.source, node.indices))
+            return ir.load(self.buffer(node.source), self.indices(node.source, node.indices))
         if kind is ir.Region:
-            box = indices(node.source, ir.starts(node)), indices(node.source, ir.extents(node))
-            return ir.region(declared(node.source), *box)
+            box = self.indices(node.source, ir.starts(node)), self.indices(node.source, ir.extents(node))
+            return ir.region(self.buffer(node.source), *box)
         if kind in ir.COMPARISONS:
-            return ir.binary(kind, wide(node.a), wide(node.b))
-        return ir.map_operands(node, data)
+            return ir.binary(kind, self.wide(node.a), self.wide(node.b))
+        return ir.map_operands(node, self.data)
 
-    def visit(stmt: ir.Stmt) -> ir.Body:
+    def indices(self, buffer: ir.Buffer, given: Any) -> list[ir.Expr]:
+        return list(map(self.wide if ir.scope_of(buffer) == "global" else self.data, given))
+
+    def buffer(self, old: ir.Buffer) -> ir.Buffer:
+        if old not in self.buffers and ir.scope_of(old) == "global":
+            shape, strides = self.indices(old, ir.shape_of(old)), self.indices(old, old.ty.strides)
+            with ir.at(old.span):
+                self.buffers[old] = ir.buffer(old.name, shape, ir.dtype_of(old), "global", strides)
+        return self.buffers.get(old, old)
+
+    def block(self, body: ir.Stmt) -> ir.Stmt:
+        return ir.rewrite(body, self.statement)
+
+    def statement(self, stmt: ir.Stmt) -> ir.Body:
         if kernel := ir.Kernel.of(stmt):
-            grid = tuple(ir.cast(wide(size), "int32") for size in kernel.grid)
-            return dataclasses.replace(kernel, grid=grid, body=ir.rewrite(kernel.body, visit)).stmt()
+            grid = tuple(ir.cast(self.wide(size), "int32") for size in kernel.grid)
+            return dataclasses.replace(kernel, grid=grid, body=self.block(kernel.body)).stmt()
         if type(stmt) is ir.Store:
-            return ir.store(declared(stmt.buffer), indices(stmt.buffer, stmt.indices), data(stmt.value))
+            return ir.store(self.buffer(stmt.buffer), self.indices(stmt.buffer, stmt.indices), self.data(stmt.value))
         if type(stmt) is ir.AllocBuffer:
-            return ir.allocate(declared(stmt.buffer), **ir.attrs(stmt))
+            return ir.allocate(self.buffer(stmt.buffer), **ir.attrs(stmt))
         if type(stmt) is ir.Bind and ir.dtype_of(stmt.var) == "int32":
-            value, twin = wide(stmt.value), ir.var(stmt.var.name, "int64")
-            twins[stmt.var], narrowed[stmt.var] = twin, ir.cast(twin, "int32")
-            return ir.bind(twin, value)
+            value = self.wide(stmt.value)
+            return ir.bind(self.twin(stmt.var), value)
         if type(stmt) is ir.For and ir.dtype_of(stmt.loop_var) == "int32" and ir.as_int(stmt.extent) is None:
-            twin = twins[stmt.loop_var] = ir.var(stmt.loop_var.name, "int64")
-            narrowed[stmt.loop_var] = ir.cast(twin, "int32")
-            return ir.loop(twin, wide(stmt.extent), ir.rewrite(stmt.body, visit), stmt.kind, **ir.attrs(stmt))
-        return ir.map_blocks(ir.map_exprs(stmt, data), lambda child: ir.rewrite(child, visit))
-
-    params = [declared(param) if ir.is_buffer(param) else param for param in func.params]
-    return ir.function(params, ir.rewrite(func.body, visit), **ir.attrs(func))
+            index = self.twin(stmt.loop_var)
+            return ir.loop(index, self.wide(stmt.extent), self.block(stmt.body), stmt.kind, **ir.attrs(stmt))
+        return ir.map_blocks(ir.map_exprs(stmt, self.data), self.block)
 
 
 def _hashes(node: Any) -> bool:

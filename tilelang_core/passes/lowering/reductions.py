@@ -10,7 +10,7 @@ from ...ir import ops
 from ...layout.algebra import REPLICA, THREAD, Digit
 from .. import regions
 from ..conversions import shuffled_digits
-from ..expand_reductions import combine, working_dtype
+from ..expand_reductions import combine
 from .context import Lowering, unrolled
 from .loops import Lower
 
@@ -106,7 +106,7 @@ def lower_scan(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts, lower: Lower)
 def _scan_line(stmt: ir.Stmt, line: ir.Var, lane: ir.Expr, lanes: int, lowering: Lowering) -> ir.Body:
     """A team of `lanes` scans a line, one element a lane at a time, and carries the total along."""
     (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    length, dtype = ir.extents(source)[options["dim"]], working_dtype(ir.dtype_of(target))
+    length, dtype = ir.extents(source)[options["dim"]], ir.dtypes.working(ir.dtype_of(target))
     piece, step = ir.var("piece"), ir.var("step")
     along = ir.sub(ir.sub(length, 1), step) if options.get("reverse") else step
     at = _offsets(source, options["dim"], line, along)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ... import ir
 from ...ir import dtypes
 from .builder import Function, Value, constant, llvm_type
-from .narrow import is_narrow, round_to, widen
+from .narrow import round_to, widen
 
 _FLOAT = {ir.Add: "fadd", ir.Sub: "fsub", ir.Mul: "fmul", ir.Div: "fdiv", ir.Mod: "frem"}
 _INTEGER = {
@@ -35,7 +35,7 @@ def cast(out: Function, value: Value, dtype: str) -> Value:
     if value.dtype == dtype:
         return value
     value = widen(out, value)
-    if is_narrow(dtype):
+    if dtypes.is_narrow_float(dtype):
         return round_to(out, cast(out, value, "float32"), dtype)
     if dtype == "bool":
         return binary(out, ir.NE, value, constant(0, value.dtype))

@@ -9,13 +9,9 @@ from ...ir import dtypes
 from .builder import Function, Value, constant
 
 
-def is_narrow(dtype: str) -> bool:
-    return dtypes.is_float(dtype) and dtypes.bits(dtype) < 32
-
-
 def widen(out: Function, value: Value) -> Value:
     """A narrow float as float32. Any other value is returned as it is."""
-    if not is_narrow(value.dtype):
+    if not dtypes.is_narrow_float(value.dtype):
         return value
     if value.dtype == "float16":
         return out.value(f"fpext half {out.let(f'bitcast {value.typed} to half')} to float", "float32")
@@ -32,7 +28,7 @@ def widen(out: Function, value: Value) -> Value:
 
 def round_to(out: Function, value: Value, dtype: str) -> Value:
     """A float32 value as the narrow float `dtype`. For any other dtype the value is returned as it is."""
-    if not is_narrow(dtype):
+    if not dtypes.is_narrow_float(dtype):
         return value
     if dtype == "float16":
         return out.value(f"bitcast half {out.let(f'fptrunc {value.typed} to half')} to i16", dtype)

@@ -59,10 +59,6 @@ def bits_type(dtype: str) -> str:
     return f"Uint{max(dtypes.bits(dtype), 8)}"
 
 
-def is_narrow_float(dtype: str) -> bool:
-    return dtypes.is_float(dtype) and dtypes.bits(dtype) < 32
-
-
 class Expressions(Writer):
     def operation(self, node: ir.Call) -> Code:
         raise NotImplementedError
@@ -115,18 +111,18 @@ class Expressions(Writer):
         dtype = ir.dtype_of(node)
         if type(node) is ir.FloatImm:
             return call("Float64" if dtype == "float64" else "Float32", self.literal(node))
-        if is_narrow_float(dtype):
+        if dtypes.is_narrow_float(dtype):
             return call(f"from_{dtype}" if dtype in CODED else "Float32", self.expr(node))
         return self.expr(node)
 
     def narrowed(self, value: Code, dtype: str) -> Code:
         if dtype in ("int4", "uint4"):
             return call(f"wrap_{dtype}", value)
-        return call(f"to_{dtype}", value) if is_narrow_float(dtype) else value
+        return call(f"to_{dtype}", value) if dtypes.is_narrow_float(dtype) else value
 
     def cast(self, node: ir.Expr, dtype: str) -> Code:
         source, value = ir.dtype_of(node), self.widened(node)
-        computed = "float32" if is_narrow_float(source) else source
+        computed = dtypes.working(source)
         if dtype == "bool":
             return infix(value, "!=", call(TYPES[computed], 0))
         if source == "bool":
@@ -135,7 +131,7 @@ class Expressions(Writer):
             value = call("Int64", value)  # So that a value which does not fit wraps.
         elif source.startswith("int") and dtypes.is_unsigned(dtype) and dtypes.bits(dtype) > dtypes.bits(source):
             value = call(TYPES[dtype[1:]], value)  # The DSL extends a sign only between signed types.
-        wanted = "float32" if is_narrow_float(dtype) else dtype
+        wanted = dtypes.working(dtype)
         return self.narrowed(value if wanted == computed else call(TYPES[wanted], value), dtype)
 
     def to_bits(self, value: Code, dtype: str) -> Code:
