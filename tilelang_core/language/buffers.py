@@ -70,6 +70,8 @@ class Buffer:
 
     def _entries(self, key: Any) -> list[Any]:
         entries = list(key) if isinstance(key, tuple | list) else [key]
+        if not entries and [constant(size) for size in self.shape] == [1]:  # It was allocated with the shape ().
+            entries = [0]
         dots = [place for place, entry in enumerate(entries) if entry is Ellipsis]
         if len(dots) == 1:
             entries[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - len(entries) + 1)

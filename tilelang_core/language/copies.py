@@ -89,17 +89,29 @@ def _is_point(operand: Any) -> bool:
 
 
 def _reconcile(source: Region, target: Region, mismatch: Exception) -> tuple[Region, Region]:
-    """The side nearer the registers sets the extents. It may never run past a constant slice on the other side."""
+    """The side nearer the registers sets the extents. It may never write past a constant slice on the other side."""
     source_leads = _NEARNESS[source.buffer.space] >= _NEARNESS[target.buffer.space]
     extents = list(source.extents), list(target.extents)
     for a, b in zip(source.long_axes(), target.long_axes(), strict=True):
         read, written = constant(source.extents[a]), constant(target.extents[b])
         if read is not None and written is not None and read != written:
-            if not source_leads or read > written:
+            if source_leads and read < written:
+                remark = f"only the first {read} of the {written} positions along axis {b} of {target} are written"
+            elif read < written:
+                remark = f"the end of a slice is not a mask: {written} positions along axis {a} are read, not {read}"
+            elif source_leads and _ends_its_tensor(target, b):
+                remark = f"only the first {written} of the {read} positions along axis {a} of {source} are stored"
+            else:
                 raise mismatch
-            current().remark(f"only the first {read} of the {written} positions along axis {b} of {target} are written")
+            current().remark(remark)
         extents[0][a] = extents[1][b] = source.extents[a] if source_leads else target.extents[b]
     return _resized(source, extents[0]), _resized(target, extents[1])
+
+
+def _ends_its_tensor(region: Region, axis: int) -> bool:
+    """Whether stores past the region along an axis are outside its tensor, and so are skipped."""
+    end = region.starts[axis] + region.extents[axis]
+    return region.buffer.space == "global" and same_size(end, region.buffer.shape[axis])
 
 
 def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:

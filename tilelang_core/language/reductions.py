@@ -168,6 +168,15 @@ def update_by_assignment(target: Element, value: Value) -> bool:
     buffer = target.buffer
     if not any(name.same_as(buffer.var) for name in ir.variables(value.expr)):
         return False
+    if ir.same(value.expr, target.expr):
+        return True
+    if ir.op_of(value.expr) is ir.ops.IF_THEN_ELSE and buffer.var not in ir.variables(value.expr.args[0]):
+        condition, *arms = map(Value, value.expr.args)
+        condition = current().settle("chosen", condition)
+        for reached, arm in zip((condition, logical_not(condition)), arms, strict=True):
+            with current().when(reached):
+                target.store(arm)
+        return True
     kind = ir.COMBINERS[str(buffer.combiner)]
     terms = _terms(value.expr, kind)
     others = [term for term in terms if not ir.same(term.value if type(term) is ir.Cast else term, target.expr)]
@@ -187,6 +196,8 @@ def update_by_assignment(target: Element, value: Value) -> bool:
 def _terms(expr: ir.Expr, kind: Any) -> list[ir.Expr]:
     if type(expr) is ir.Sub and kind is ir.Add:
         return [*_terms(expr.a, kind), (-Value(expr.b)).expr]
+    if ir.op_of(expr) is ir.ops.MATH["fma"] and kind is ir.Add:
+        return [ir.mul(expr.args[0], expr.args[1]), *_terms(expr.args[2], kind)]
     if isinstance(expr, kind):
         return _terms(expr.a, kind) + _terms(expr.b, kind)
     return [expr]

@@ -16,7 +16,7 @@ from ..layout.shared import swizzled
 from . import regions
 from .driver import Compilation
 from .layout_rules import LoopRule, Use
-from .place_fragments import stores_once
+from .place_fragments import Group, homes, stores_once
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 Decision = tuple[LoopRule, Layout, str, ir.Span]
@@ -40,6 +40,14 @@ def shuffled_digits(digits: Iterable[Digit], group: tuple[int, int], warp_size: 
     return near, [digit for digit in digits if digit not in near]
 
 
+def _band_axis(loop: ir.ParallelLoop, use: Use) -> int | None:
+    """The first long axis along which an iteration stays at one index, known before it starts."""
+    if not ir.is_arithmetic(use.indices):
+        return None
+    inner, axes = set(ir.defined_in(loop.body)), enumerate(zip(use.indices, ir.static_shape(use.buffer), strict=True))
+    return next((axis for axis, (index, size) in axes if size > 1 and not ir.variables(index) & inner), None)
+
+
 class _Converter:
     def __init__(
         self, kernel: ir.Kernel, decisions: list[Decision], fragments: dict[ir.Buffer, Layout], compilation: Compilation
@@ -52,6 +60,10 @@ class _Converter:
     def divergence(self) -> ir.Divergence:
         return ir.Divergence(self.kernel)
 
+    @functools.cached_property
+    def homes(self) -> dict[ir.Buffer, list[Group]]:
+        return homes(self.kernel.body, (0, self.kernel.threads))
+
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
             return self.loop(*next(self.decisions))
@@ -60,8 +72,24 @@ class _Converter:
         if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
             return stmt
         if not any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt)):
-            return self.scalar(stmt, facts)
+            # A jump would pass by the return of what was written, so the conversions go inside.
+            jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
+            return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
+        if (group := ir.ThreadGroup.of(stmt)) and group.count < facts.group[1]:
+            return self.subgroup(stmt, facts)
         return self.compound(stmt, facts)
+
+    def subgroup(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Some of the threads cannot convert a fragment that they all hold, so that is done around their code."""
+        found = [access for access in ir.accesses(stmt) if facts.group in self.homes.get(access.buffer, ())]
+        needed = set(self.misplaced(stmt, uneven=True)) & {access.buffer for access in found}
+        if not needed:
+            return None
+        ordered = sorted(needed, key=lambda buffer: buffer.name)
+        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in ordered}
+        inner = stores_once(ir.substitute(stmt, staged), set(staged.values()), self.divergence, facts.group)
+        inner = ir.descend(inner, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        return self.around(inner, staged, needed, {access.buffer for access in found if access.writes})
 
     def compound(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """A branch or loop around shared work. Every thread must be able to read what its heading reads."""
@@ -73,7 +101,8 @@ class _Converter:
         spills = [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items()]
         inner = ir.map_exprs(inner, lambda node: ir.substitute(node, staged))
         if type(inner) is ir.While:
-            inner = ir.while_loop(inner.condition, [inner.body, self.compilation.clone(spills)])
+            leave = ir.if_then(ir.negate(inner.condition), ir.Break(stmt.span))
+            spills, inner = [], ir.while_loop(ir.expr(True), [spills, leave, inner.body])
         return [[self.declare(shared) for shared in staged.values()], spills, inner]
 
     def misplaced(self, root: Any, uneven: bool) -> list[ir.Buffer]:
@@ -122,33 +151,34 @@ class _Converter:
         return self.compilation.target.shared_bytes // 4
 
     def worth_banding(self, rule: LoopRule, astray: list[Use]) -> Use | None:
-        """The largest conversion, if it would crowd shared memory and each iteration needs just one row of it."""
+        """The largest conversion, if it would crowd shared memory and each iteration needs one row or column of it."""
         use = max(astray, key=lambda use: ir.bytes_of(use.buffer), default=None)
         if use is None or ir.bytes_of(use.buffer) <= self.most_staged:
             return None
         rivals = [each for each in (rule.uses if use.writes else astray) if each.buffer.same_as(use.buffer)]
-        known = ir.is_arithmetic(use.indices) and not ir.variables(use.indices[0]) & set(ir.defined_in(rule.loop.body))
-        return use if known and len(rivals) == 1 and ir.static_shape(use.buffer)[0] > 1 else None
+        return use if len(rivals) == 1 and _band_axis(rule.loop, use) is not None else None
 
     def in_bands(self, loop: ir.ParallelLoop, use: Use, needed: bool) -> ir.Body:
-        """The loop once for each band of the fragment's rows, with the iterations that touch that band."""
-        fragment, (rows, *rest) = use.buffer, ir.static_shape(use.buffer)
+        """The loop once for each band of the fragment, with the iterations that touch that band."""
+        fragment, shape, axis = use.buffer, ir.static_shape(use.buffer), _band_axis(loop, use)
+        assert axis is not None
+        rows = shape[axis]
         height = max(1, rows * self.most_staged // ir.bytes_of(fragment))
         height = 2 ** (height.bit_length() - 1)
-        shared, band = self.staging(fragment, "this loop", [height, *rest]), ir.var("band")
+        shared, band = self.staging(fragment, "this loop", [*shape[:axis], height, *shape[axis + 1 :]]), ir.var("band")
 
         def within(indices: Sequence[ir.Expr]) -> list[ir.Expr]:
-            return [ir.floormod(indices[0], height), *indices[1:]]
+            return [*indices[:axis], ir.floormod(indices[axis], height), *indices[axis + 1 :]]
 
         def guarded(indices: Sequence[ir.Expr], body: ir.Body) -> ir.Stmt:
-            return ir.if_then(ir.eq(ir.floordiv(indices[0], height), band), body)
+            return ir.if_then(ir.eq(ir.floordiv(indices[axis], height), band), body)
 
         def transfer(outward: bool) -> ir.Stmt:
-            at = regions.counters([rows, *rest])
+            at = regions.counters(shape)
             held, staged = (fragment, at), (shared, within(at))
             source, target = (held, staged) if outward else (staged, held)
             body = guarded(at, ir.store(*target, ir.load(*source)))
-            return ir.ParallelLoop(tuple(at), (rows, *rest), body, {"layout": str(self.fragments[fragment])}).stmt()
+            return ir.ParallelLoop(tuple(at), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
 
         def redirect(node: Any) -> Any:
             is_store = type(node) is ir.Store

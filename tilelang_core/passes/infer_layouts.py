@@ -93,6 +93,8 @@ class _Solver:
     def solve(self) -> None:
         for rule in self.rules:
             asked = Layout.parse(rule.loop.options["layout"]) if "layout" in rule.loop.options else None
+            if asked and rule.threads % asked.extent(THREAD) == 0:
+                asked = asked.repeated(-1, rule.threads // asked.extent(THREAD), THREAD)
             if (
                 asked
                 and asked.shape == rule.shape

@@ -121,7 +121,7 @@ def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts) -> 
         facts.declare(index, 0, extent.value - 1)
     runs = []
     for access in sorted(memory, key=lambda access: (access.scope != "global", not access.writes)):
-        last = facts.index(access.starts[-1])
+        last = facts.index(access.starts[-1]) if access.starts else ir.Index.of(0)
         for dim, index in enumerate(loop.indices):
             if (last.split([index])[0] - facts.index(index)).value == 0 and loop.extents[dim].value > 1:
                 runs.append((access.scope, dim, 128 // ir.dtypes.bits(ir.dtype_of(access.buffer))))

@@ -23,6 +23,31 @@ def name_atomics(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -
     return ir.rewrite(kernel.body, visit) if ir.calls(kernel.body, ops.ATOMIC) else kernel.body
 
 
+@kernel_pass
+def name_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
+    """Reads a tile operation's scalar operands before it starts, if they come from a fragment or from its result."""
+    storage = ir.Storage(kernel.body)
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        op = ir.op_of(stmt)
+        if op is None or op.kind is not ir.Kind.TILE:
+            return None
+        written, binds = storage.written(stmt), []
+
+        def named(node: Any) -> Any:
+            if type(node) is ir.Region:
+                return ir.map_operands(node, named)
+            if not any(ir.scope_of(buffer) == "fragment" or buffer in written for buffer in storage.read(node)):
+                return node
+            binds.append(ir.bind(name := ir.var("operand", ir.dtype_of(node)), node))
+            return name
+
+        call = ir.map_operands(stmt.value, named)
+        return [binds, ir.evaluate(call)] if binds else stmt
+
+    return ir.rewrite(kernel.body, visit)
+
+
 class _Namer:
     def __init__(self, outermost: Any) -> None:
         self.outermost = outermost

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 from .. import ir
 from .driver import Compilation, kernel_pass
@@ -44,16 +45,31 @@ def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
 
 
 def _summed_indices(loop: ir.ParallelLoop) -> set[ir.Var]:
-    """The indices along which iterations accumulate into one element of a fragment."""
-    if any(type(stmt) is ir.IfThenElse for stmt in ir.walk(loop.body)):
-        return set()
+    """The indices along which iterations store different values in one element of a fragment that the loop reads."""
+    read = {access.buffer for access in ir.accesses(loop.body) if access.reads and access.scope == "fragment"}
     moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
-    bound, summed = set(ir.defined_in(loop.body)), set()
-    for store in ir.find(loop.body, ir.Store):
-        if ir.scope_of(store.buffer) == "fragment" and store.buffer in ir.variables(store.value):
-            used = ir.variables(list(store.indices))
-            if not bound & used:
-                summed |= moving - used
+    sources: dict[ir.Var, set[ir.Var]] = {}
+    summed: set[ir.Var] = set()
+
+    def inputs(root: Any) -> set[ir.Var]:
+        names = ir.variables(root)
+        return names.union(*(sources.get(name, ()) for name in names))
+
+    def search(stmt: ir.Stmt, free: set[ir.Var]) -> None:
+        if type(stmt) in (ir.Bind, ir.For):
+            sources[stmt.var if type(stmt) is ir.Bind else stmt.loop_var] = inputs(ir.own_exprs(stmt))
+        elif type(stmt) is ir.IfThenElse:  # `if j == 0` leaves one iteration.
+            free = free - ir.variables([test for test in ir.find(stmt.condition, ir.EQ) if ir.is_arithmetic(test)])
+        elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) in ir.PRIVATE:
+            sources[stmt.buffer] = moving | inputs([stmt.value, stmt.buffer])
+        elif type(stmt) is ir.Store and stmt.buffer in read:
+            missing, value = free - inputs(list(stmt.indices)), inputs(stmt.value)
+            summed.update(missing if stmt.buffer in value else missing & value)
+        for child in ir.blocks_of(stmt):
+            search(child, free)
+
+    if read:
+        search(loop.body, moving)
     return summed
 
 

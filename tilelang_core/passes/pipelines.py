@@ -13,7 +13,7 @@ from .infer_layouts import infer_layouts
 from .insert_barriers import insert_barriers
 from .lay_out_shared import lay_out_shared
 from .lower_to_threads import lower_to_threads
-from .name_atomics import name_atomics
+from .name_atomics import name_atomics, name_operands
 from .normalize_loops import normalize_loops
 from .overlap_products import overlap_products
 from .pipeline_loops import pipeline_loops
@@ -38,6 +38,7 @@ GPU: list[Pass] = [
     sink_views,
     name_atomics,
     settle_threads,
+    name_operands,
     widen_indices,
     place_fragments,
     choose_instructions,

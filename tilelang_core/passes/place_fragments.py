@@ -50,6 +50,8 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     body = ir.seq(kernel.body)
     if not allocations.declared(body, "fragment"):
         return body
+    if ir.find(body, ir.AttrStmt) and (pooled := _pooled(body, facts.group)):
+        body = _demote(body, pooled, ir.Divergence(kernel), facts.group, compilation)
     for _ in range(8 if ir.find(body, ir.AttrStmt) else 0):
         narrowed = _narrowed(body, facts.group)
         if narrowed is body:
@@ -57,6 +59,23 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         body = narrowed
     moved = _homeless(body, facts.group)
     return _demote(body, moved, ir.Divergence(kernel), facts.group, compilation) if moved else body
+
+
+def _pooled(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
+    """The fragments that several groups fill in together, for work of all their threads to read."""
+    held, storage = homes(body, block), ir.Storage(body)
+    products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
+    found = {}
+    for stmt, group, collective in leaves(body, block):
+        for buffer in storage.read(stmt) & (held.keys() - products) if collective else ():
+            if sum(contains(group, home) for home in held[buffer]) < 2:
+                continue
+            if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
+                message = f"separate groups of threads update the reducer `{buffer.name}`, which this would combine"
+                raise ir.error(message, "give each group a reducer, and finalize it in that group", stmt.span)
+            if storage.written(stmt) != {buffer}:
+                found[buffer] = "is written by separate groups of threads", stmt.span
+    return found
 
 
 def _narrowed(body: ir.Stmt, block: Group) -> ir.Stmt:

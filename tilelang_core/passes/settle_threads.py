@@ -22,11 +22,25 @@ _ALONE = (ops.COPY, ops.FILL, ops.REDUCE, ops.SCAN)  # What one thread can do wh
 @kernel_pass
 def settle_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which threads share each tile operation, and leaves to each thread what differs between them."""
-    if kernel.thread not in ir.variables(kernel.body):
+    if kernel.thread not in ir.variables(kernel.body) and not ir.calls(kernel.body, ops.THREAD_RETURN):
         return kernel.body
     while private := _per_thread_fragments(kernel):
         kernel = dataclasses.replace(kernel, body=_as_local(kernel.body, private, compilation))
-    return _Settler(kernel, compilation).block(kernel.body, facts, np.arange(kernel.threads), False)
+    body = _after_returns(ir.statements(kernel.body), kernel.thread)
+    return _Settler(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
+
+
+def _after_returns(stmts: list[ir.Stmt], thread: ir.Var) -> ir.Body:
+    """With the shared work that follows a group's return under the condition that picks the other threads."""
+    for position, stmt in enumerate(stmts):
+        group, rest = ir.ThreadGroup.of(stmt), stmts[position + 1 :]
+        if not group or ops.THREAD_RETURN not in map(ir.op_of, ir.statements(group.body)):
+            continue
+        if any(map(ir.is_collective, ir.walk(rest))):
+            with ir.at(stmt.span):
+                stay = ir.binary(ir.Or, ir.lt(thread, group.first), ir.le(group.first + group.count, thread))
+                return [stmts[: position + 1], ir.if_then(stay, _after_returns(rest, thread))]
+    return stmts
 
 
 def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
@@ -37,7 +51,7 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
     found: dict[ir.Buffer, ir.Span] = {}
     shared: set[ir.Buffer] = set()
 
-    def search(stmt: ir.Stmt, many: bool) -> None:
+    def search(stmt: ir.Stmt, many: bool, uneven: bool) -> None:
         if ir.is_collective(stmt):
             if ir.op_of(stmt) not in _ALONE or (ir.op_of(stmt) in _ALONE[:2] and ir.attrs(stmt).get("combiner")):
                 shared.update(storage.written(stmt) if type(stmt) is ir.For else storage.touched(stmt))
@@ -45,16 +59,18 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
         if type(stmt) is ir.Store and ir.scope_of(stmt.buffer) == "fragment":
             if divergence.varies(list(stmt.indices)):
                 shared.add(storage.of(stmt.buffer))
-            elif many and divergence.varies(stmt.value):
+            elif many and (uneven or divergence.varies(stmt.value)):
                 found.setdefault(storage.of(stmt.buffer), stmt.span)
         elif group := ir.ThreadGroup.of(stmt):
             many = many and group.count > 1
         elif type(stmt) is ir.IfThenElse and type(stmt.condition) is ir.EQ and divergence.varies(stmt.condition):
             many = False  # It may pick the one thread that stores for all.
+        elif type(stmt) in (ir.IfThenElse, ir.For, ir.While):
+            uneven = uneven or divergence.splits(stmt)
         for child in ir.blocks_of(stmt):
-            search(child, many)
+            search(child, many, uneven)
 
-    search(kernel.body, kernel.threads > 1)
+    search(kernel.body, kernel.threads > 1, False)
     return {buffer: where for buffer, where in found.items() if buffer not in shared}
 
 

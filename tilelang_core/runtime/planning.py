@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from .. import ir
@@ -86,10 +87,10 @@ def _accesses(func: ir.PrimFunc) -> tuple[set[ir.Var], set[ir.Var]]:
 
 
 def _unconditional(func: ir.PrimFunc) -> Iterator[ir.Stmt]:
-    """The statements of the function and of its kernels that no branch or loop encloses."""
+    """The statements of the function and of its kernels that no branch, loop or return can skip."""
     for stmt in ir.statements(func.body):
         kernel = ir.Kernel.of(stmt)
-        yield from ir.statements(kernel.body) if kernel else [stmt]
+        yield from takewhile(lambda each: not ir.has_jump(each), ir.statements(kernel.body)) if kernel else [stmt]
 
 
 def _param(param: ir.Var, names: dict[ir.Var, str], is_pointer: bool, **use: bool) -> KernelParam:

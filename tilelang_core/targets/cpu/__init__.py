@@ -11,7 +11,7 @@ from ...passes.driver import Compilation, Pass
 from ...passes.expand_copies import expand_copies
 from ...passes.guard_accesses import guard_accesses
 from ...passes.machine import Target
-from ...passes.name_atomics import name_atomics
+from ...passes.name_atomics import name_atomics, name_operands
 from ...passes.widen_indices import widen_indices
 from ..backends import Binary, Origin, Source
 from . import emitter, host
@@ -26,6 +26,7 @@ class CpuBackend:
     passes: Sequence[Pass] = (
         use_one_thread,
         name_atomics,
+        name_operands,
         widen_indices,
         expand_reductions,
         pack_gemm_operands,
