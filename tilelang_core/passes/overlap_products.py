@@ -18,16 +18,14 @@ from . import loads
 from .driver import Compilation, kernel_pass
 from .place_waits import is_automatic, released_by, remember
 from .products import Product
-from .specialize_warps import registers_needed
-
-_MOST_REGISTERS = 200
+from .specialize_warps import MOST_REGISTERS, registers_needed
 
 
 @kernel_pass
 def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Moves a loop's last product into the next iteration, where it runs under the work between the products."""
     threads = kernel.options.get("consumers")
-    has_registers = threads and threads <= 256 and registers_needed(kernel, threads) <= _MOST_REGISTERS
+    has_registers = threads and threads <= 256 and registers_needed(kernel, threads) <= MOST_REGISTERS
     if not has_registers or compilation.configs.get("tile.disable_overlap"):
         return kernel.body
     storage = ir.Storage(kernel.body)

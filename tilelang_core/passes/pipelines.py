@@ -9,6 +9,7 @@ from .expand_reductions import expand_reductions
 from .flatten_buffers import flatten_buffers
 from .fold_clears import fold_clears
 from .guard_accesses import guard_accesses
+from .hold_operands import hold_operands
 from .infer_layouts import infer_layouts
 from .insert_barriers import insert_barriers
 from .lay_out_shared import lay_out_shared
@@ -32,6 +33,9 @@ from .tidy import tidy
 from .vectorize import vectorize
 from .widen_indices import widen_indices
 
+#: The passes that settle what a program means where its threads would otherwise race or leave work undone.
+MEANING: list[Pass] = [bind_target, sink_views, name_atomics, settle_threads, normalize_loops]
+
 GPU: list[Pass] = [
     # What the device offers.
     bind_target,
@@ -47,6 +51,7 @@ GPU: list[Pass] = [
     # When things happen.
     skip_masks,
     fold_clears,
+    hold_operands,
     forward_outputs,
     schedule_blocks,
     specialize_warps,

@@ -2,7 +2,7 @@
 
 Tiles go in panels, so that blocks which run together share what they load through L2. A kernel that fills a whole
 multiprocessor becomes persistent: one block on each takes tile after tile, and its producer loads the next while the
-consumers store the last. Two such blocks that load the same data form a cluster and load half each.
+consumers store the last. Where L2 is the limit, two that load the same data form a cluster and load half each.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from . import allocations, loads, specialize_warps, tma
 from .driver import Compilation, kernel_pass
 
 _PANEL = 16
-_LONG_RUN = 2 * 2**30  # Bytes loaded in all, from which multicast pays.
+_MANY_TILES = 128
+_LINE_BITS = 1024
 _LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
 #: The block indices of a tile, by axis, from the number of its item and its place within that item.
 _Locate = Callable[[ir.Expr, ir.Expr], dict[int, ir.Expr]]
@@ -33,11 +34,12 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         return kernel
     uses = _Dependence(kernel)
     plan = specialize_warps.plan(kernel, facts, compilation)
-    varying = sorted(uses.axes(uses.extents))
+    varying = sorted(uses.axes([_when_running(extent) for extent in uses.extents]))
     panel = kernel.options.get("panel") or (_PANEL if plan and uses.loads_cross() else 0)
     may_persist = not compilation.configs.get("tile.disable_persistent")
     if plan and may_persist and _fills_multiprocessor(kernel, plan, compilation):
         if not varying:
+            panel = max(panel, _PANEL) if uses.loads_cross() else panel
             return _deepened(_persistent(kernel, plan, uses, panel, compilation), plan, compilation)
         if varying == [0] and (ir.as_int(grid[0]) or 1) % 2 == 0 and uses.is_plain:
             return _folded(kernel, compilation)
@@ -49,6 +51,12 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         compilation.remark("later blocks run more iterations, so the grid's first axis is walked backwards")
         return _renumbered(kernel, {0: ir.sub(ir.sub(grid[0], 1), kernel.blocks[0])})
     return kernel
+
+
+def _when_running(extent: ir.Expr) -> ir.Expr:
+    """A trip count without the test that switches a tile off. Such tiles are few, and do not upset the balance."""
+    is_switch = ir.op_of(extent) is ops.IF_THEN_ELSE and ir.as_int(ir.args(extent)[2]) == 0
+    return ir.args(extent)[1] if is_switch else extent
 
 
 def _can_reorder(kernel: ir.Kernel) -> bool:
@@ -211,7 +219,7 @@ def _persistent(
         if (ir.as_int(grid[axis]) or 1) % 2 == 0
     ]
     narrow, shared = max(choices, key=lambda choice: sum(choice[1].values()), default=(0, {}))
-    if not shared or not compilation.configs.get("tile.multicast", _is_long(kernel, plan)):
+    if not shared or not compilation.configs.get("tile.multicast", _strains_cache(shared, kernel)):
         narrow, shared = (1 if panel and kernel.options.get("panel_order") != "column" else 0), {}
     marked = ir.rewrite(
         kernel.body,
@@ -233,11 +241,12 @@ def _persistent(
     )
 
 
-def _is_long(kernel: ir.Kernel, plan: specialize_warps.Plan) -> bool:
-    """Whether a kernel runs long enough to be limited by power. Short of that, tying blocks together only costs."""
-    steps = max(ir.as_int(loop.extent) or 0 for loop in ir.find(kernel.body, ir.For) if loads.stages_of(loop))
-    loaded = math.prod(ir.as_int(size) or 1 for size in kernel.grid) * steps * sum(map(ir.bytes_of, plan.streams))
-    return loaded >= _LONG_RUN and len(ir.calls(kernel.body, ops.GEMM)) == 1
+def _strains_cache(shared: dict[ir.Stmt, int], kernel: ir.Kernel) -> bool:
+    """Whether rows straddle cache lines in a large grid. L2 then limits the loads; otherwise pairing blocks gains nothing."""
+    tensors = [ir.args(copy)[0].source for copy in shared]
+    pitches = [(ir.as_int(ir.strides_of(tensor)[-2]) or 0) * ir.dtypes.bits(ir.dtype_of(tensor)) for tensor in tensors]
+    tiles = math.prod(ir.as_int(size) or 1 for size in kernel.grid)
+    return tiles >= _MANY_TILES and any(pitch % _LINE_BITS for pitch in pitches)
 
 
 def _shared_loads(

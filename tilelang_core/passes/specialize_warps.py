@@ -30,6 +30,7 @@ _BY_HAND = (
 )
 _WORTH_PIPELINING = 4096  # Bytes of a load that TMA cannot do, from which cp.async for all is the better plan.
 _REGISTER_FILE = 65536
+MOST_REGISTERS = 232  # What a consumer may plan to use, of the 240 that it can be given.
 
 
 @dataclass
@@ -76,7 +77,7 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan |
     result = Plan({}, slicer, set())
     for buffer, sites in loads.find_streams(body, facts).items():
         pipelined = any(site.loop is not None for site in sites)
-        feeds_pipeline = all(_has_pipeline(site.statements(site.readers)) for site in sites)
+        feeds_pipeline = all(_has_pipeline(ir.statements(site.block)[site.readers[0] :]) for site in sites)
         if not pipelined and not feeds_pipeline:
             continue
         found = [(stmt, site) for site in sites for stmt in site.statements(site.loads)]

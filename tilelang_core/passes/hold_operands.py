@@ -1,0 +1,54 @@
+"""WGMMA reads a shared left operand again for every product. One that a loop never changes can stay in registers."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from .. import ir
+from . import loads, regions
+from .choose_instructions import load_operand
+from .driver import Compilation, kernel_pass
+from .products import Operand, Product, tiled
+from .specialize_warps import MOST_REGISTERS, registers_needed
+
+
+@kernel_pass
+def hold_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Loads a left operand that a pipelined loop never changes into registers once, if there are some to spare."""
+    if kernel.threads != 256 or not compilation.configs.get("tile.hold"):
+        return kernel.body
+    storage, spare = ir.Storage(kernel.body), MOST_REGISTERS - registers_needed(kernel, kernel.threads)
+
+    def hoist(loop: ir.Stmt) -> ir.Body:
+        if not loads.stages_of(loop):
+            return loop if type(loop) is ir.AttrStmt else None
+        changing, before = storage.written(loop), []
+
+        def hold(stmt: ir.Stmt) -> ir.Body:
+            nonlocal spare
+            product = Product.of(stmt)
+            if product is None or not product.is_wgmma or not _is_steady(product, changing):
+                return stmt
+            registers = ir.bytes_of(product.a.buffer) // (4 * kernel.threads)
+            if registers > spare:
+                return stmt
+            spare -= registers
+            instruction = product.instruction(compilation.target)
+            layout = tiled(instruction, product.size, product.options["warps"], kernel.threads)[0]
+            held = compilation.scratch(f"{product.a.buffer.name}_held", layout.shape, instruction.a_dtype, "fragment")
+            compilation.record(held, layout, "the wgmma product needs it")
+            compilation.remark(f"`{product.a.buffer.name}` does not change in this loop, so it is kept in registers")
+            before.extend([ir.allocate(held, layout=str(layout)), load_operand(product.a, held)])
+            return dataclasses.replace(product, a=Operand(ir.whole(held), True)).stmt()
+
+        rewritten = ir.map_blocks(loop, lambda body: ir.rewrite(body, hold))
+        return [before, rewritten]
+
+    return ir.rewrite(kernel.body, hoist)
+
+
+def _is_steady(product: Product, changing: set[ir.Buffer]) -> bool:
+    """Whether the left operand is a whole shared tile that stays the same, with no two warps on one row."""
+    a = product.a
+    is_tile = ir.scope_of(a.buffer) == "shared" and regions.is_whole(a.region)
+    return is_tile and a.buffer not in changing and product.options["warps"][1] == 1
