@@ -6,6 +6,7 @@ Shared work is dealt out among all the threads of a group, so all of them must r
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from . import allocations
 from .driver import Compilation, kernel_pass
 from .expand_copies import as_loop
 
+_FEW = 16
 _ALONE = (ops.COPY, ops.FILL, ops.REDUCE, ops.SCAN)  # What one thread can do whole.
 
 
@@ -55,6 +57,8 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
         if ir.is_collective(stmt):
             if ir.op_of(stmt) not in _ALONE or (ir.op_of(stmt) in _ALONE[:2] and ir.attrs(stmt).get("combiner")):
                 shared.update(storage.written(stmt) if type(stmt) is ir.For else storage.touched(stmt))
+            elif many and ir.op_of(stmt) is ops.COPY and _is_own_copy(*ir.args(stmt), divergence):
+                found.setdefault(storage.of(ir.args(stmt)[1].source), stmt.span)
             return
         if type(stmt) is ir.Store and ir.scope_of(stmt.buffer) == "fragment":
             if divergence.varies(list(stmt.indices)):
@@ -72,6 +76,12 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
 
     search(kernel.body, kernel.threads > 1, False)
     return {buffer: where for buffer, where in found.items() if buffer not in shared}
+
+
+def _is_own_copy(source: ir.Region, target: ir.Region, divergence: ir.Divergence) -> bool:
+    """Whether each thread loads a few elements of its own into the same place of a fragment."""
+    is_small = ir.scope_of(target.source) == "fragment" and math.prod(ir.static_shape(target.source)) <= _FEW
+    return is_small and divergence.varies(source) and not divergence.varies(target)
 
 
 def _as_local(body: ir.Stmt, private: dict[ir.Buffer, ir.Span], compilation: Compilation) -> ir.Stmt:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import copy
 import json
 import threading
@@ -242,7 +243,7 @@ class JITKernel:
     def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
         """A function that launches a bound call at the least cost. Its tensors may be swapped for like ones first."""
         if self.is_simulated:
-            return lambda: self._simulate(self.trace[0], bound)
+            return lambda: self._simulate(self._settled, bound)
         return self._dispatcher.runner(bound)
 
     @entry_point
@@ -338,6 +339,14 @@ class JITKernel:
             elements.poison(bound[self._signature.params[position].name])
         trace = kernel.variant(bound).trace
         return simulator.first_change(trace, kernel.target, bound, undefined=self._output_names(), **settings)
+
+    @functools.cached_property
+    def _settled(self) -> Step:
+        """The program that the simulator runs in place of the CPU."""
+        from ..passes import driver, pipelines
+
+        compilation = driver.Compilation(resolve(_SIMULATED))
+        return driver.run_passes(self.trace[0].func, pipelines.MEANING, compilation).trace[-1]
 
     def _as_gpu_kernel(self) -> JITKernel:
         with observe(None):
