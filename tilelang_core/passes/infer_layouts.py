@@ -143,12 +143,14 @@ class _Solver:
         self.decide(rule, best[1], best[2], rule.loop.span)
 
     def candidates(self, rule: LoopRule, known: list[Use]) -> list[tuple[Layout, str]]:
-        found = {}
+        found: dict[Layout, str] = {}
         for use in known:
             layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
             if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
-        free = distribute.spread(rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable, self.folded[rule.shape])
+        free = distribute.spread(
+            rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable, self.folded[rule.shape]
+        )
         found.setdefault(free, "neighbouring threads take neighbouring elements")
         return list(found.items())
 

@@ -242,7 +242,7 @@ def _persistent(
 
 
 def _strains_cache(shared: dict[ir.Stmt, int], kernel: ir.Kernel) -> bool:
-    """Whether rows straddle cache lines in a large grid. L2 then limits the loads; otherwise pairing blocks gains nothing."""
+    """Whether rows straddle cache lines in a large grid. Only then does L2 limit the loads, and pairing blocks pay."""
     tensors = [ir.args(copy)[0].source for copy in shared]
     pitches = [(ir.as_int(ir.strides_of(tensor)[-2]) or 0) * ir.dtypes.bits(ir.dtype_of(tensor)) for tensor in tensors]
     tiles = math.prod(ir.as_int(size) or 1 for size in kernel.grid)

@@ -57,7 +57,7 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
         if ir.is_collective(stmt):
             if ir.op_of(stmt) not in _ALONE or (ir.op_of(stmt) in _ALONE[:2] and ir.attrs(stmt).get("combiner")):
                 shared.update(storage.written(stmt) if type(stmt) is ir.For else storage.touched(stmt))
-            elif many and ir.op_of(stmt) is ops.COPY and _is_own_copy(*ir.args(stmt), divergence):
+            elif many and ir.op_of(stmt) is ops.COPY and _is_own_copy(stmt, divergence):
                 found.setdefault(storage.of(ir.args(stmt)[1].source), stmt.span)
             return
         if type(stmt) is ir.Store and ir.scope_of(stmt.buffer) == "fragment":
@@ -78,8 +78,9 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
     return {buffer: where for buffer, where in found.items() if buffer not in shared}
 
 
-def _is_own_copy(source: ir.Region, target: ir.Region, divergence: ir.Divergence) -> bool:
+def _is_own_copy(copy: ir.Stmt, divergence: ir.Divergence) -> bool:
     """Whether each thread loads a few elements of its own into the same place of a fragment."""
+    source, target = ir.args(copy)
     is_small = ir.scope_of(target.source) == "fragment" and math.prod(ir.static_shape(target.source)) <= _FEW
     return is_small and divergence.varies(source) and not divergence.varies(target)
 
@@ -165,9 +166,9 @@ class _Settler:
         others = active if rest else np.setdiff1d(active, chosen)
         then = self.confined(stmt.then_case, facts, chosen, uneven or any(self.differs(p, chosen) for p in rest))
         otherwise = self.confined(stmt.else_case, facts, others, uneven or bool(rest))
-        if not rest and all(ir.ThreadGroup.of(each) for each in ir.statements([then, otherwise])):
-            if all(len(arm) == 0 or arm[-1] - arm[0] + 1 == len(arm) for arm in (chosen, others)):
-                return [then, otherwise]
+        adjacent = all(len(arm) == 0 or arm[-1] - arm[0] + 1 == len(arm) for arm in (chosen, others))
+        if adjacent and not rest and all(ir.ThreadGroup.of(each) for each in ir.statements([then, otherwise])):
+            return [then, otherwise]
         return ir.if_then(stmt.condition, then, otherwise)
 
     def confined(
@@ -202,6 +203,6 @@ class _Settler:
                 "pick adjacent threads, as `if tx < 32` does, or give each thread a T.serial loop",
             )
         self.compilation.remark(
-            f"{facts.group[1]} threads share this work, so it is right only if they all come here with the same operands"
+            f"{facts.group[1]} threads share this work, so it is right only if all come here with the same operands"
         )
         return stmt

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import copy
+import functools
 import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
