@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 
 os.environ["TILELANG_CACHE_DIR"] = tempfile.mkdtemp(prefix="tile-test-cache-")
 os.environ["TILELANG_VERIFY"] = "1"
+# A shell starts its background jobs with SIGINT ignored, and some tests interrupt themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
