@@ -59,6 +59,10 @@ class Emitter(Operations):
         variables = (*self.kernel.blocks, self.kernel.thread)
         return dict(zip(variables, (*self.block_indices, self.thread_index), strict=True))
 
+    def selector(self, group: ir.ThreadGroup) -> ir.Var:
+        """The coordinate that is tested to pick a group's threads."""
+        return self.kernel.thread
+
     # Programs
 
     def source(self) -> Source:
@@ -241,11 +245,11 @@ class Emitter(Operations):
         remaining = set(range(outer.low, outer.high + 1))
         for position, group in enumerate(groups):
             first, end = group.first, group.first + group.count
-            tests = []
+            tests, selector = [], self.selector(group)
             if remaining and min(remaining) < first:
-                tests.append(f"{self.name(thread)} >= {first}")
+                tests.append(f"{self.name(selector)} >= {first}")
             if remaining and max(remaining) >= end:
-                tests.append(f"{self.name(thread)} < {end}")
+                tests.append(f"{self.name(selector)} < {end}")
             if group.count == 1 or not remaining:
                 tests = [f"{self.name(thread)} == {first}" if remaining else "false"]
             heading = " ".join(["else"] * bool(position) + [f"if ({' && '.join(tests)})"] * bool(tests))

@@ -73,8 +73,14 @@ class CudaEmitter(Instructions, Emitter):
 
     def coordinates(self) -> dict[ir.Var, str]:
         self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
+        self.has_wgmma = bool(ir.calls(self.kernel.body, ops.WGMMA))
         self.ranges.set(self.warp_start, self.ranges.of(self.kernel.thread))
         return {**super().coordinates(), self.warp_start: "__shfl_sync(0xffffffffu, threadIdx.x, 0)"}
+
+    def selector(self, group: ir.ThreadGroup) -> ir.Var:
+        """Once a branch on the thread index holds a barrier, ptxas keeps no WGMMA descriptor in uniform registers."""
+        whole_warps = group.first % 32 == 0 and group.count % 32 == 0
+        return self.warp_start if whole_warps and self.has_wgmma else self.kernel.thread
 
     def math_function(self, name: str, dtype: str) -> str:
         return name if dtype == "float64" else f"{name}f"
