@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -21,7 +22,7 @@ from .cases import CASES, LARGE_GEMMS, LATENCY_BARS, VENDORS, Case
 from .contender import Contender
 from .timing import device_ms
 
-_ROUNDS = 5
+_ROUNDS = 6
 
 
 class Upstream:
@@ -63,7 +64,7 @@ def _verdict(value: float | None, bar: float | None, at_most: bool = False) -> s
 
 
 def _speed(case: Case, ours: Contender, upstream: Upstream | None) -> float | None:
-    """Print a case's row, and return its ratio to the vendor. Contenders take turns, and swap order each round."""
+    """Print a case's row, and return its ratio to the vendor. Contenders take turns, in every order equally often."""
     entry, options, inputs = CATALOGUE[case.kernel], ours.options(case), ours.inputs(case.label)
     ours.check(case.label)
     timers: dict[str, Callable[[], float]] = {"ours": lambda: ours.time(case.label)}
@@ -72,7 +73,8 @@ def _speed(case: Case, ours: Contender, upstream: Upstream | None) -> float | No
         timers["vendor"] = lambda: device_ms(work)
     if upstream and upstream.ask("time", case.label):
         timers["upstream"] = lambda: upstream.ask("time", case.label)
-    rounds = [{name: timers[name]() for name in list(timers)[:: 1 if turn % 2 else -1]} for turn in range(_ROUNDS)]
+    orders = itertools.islice(itertools.cycle(itertools.permutations(timers)), _ROUNDS)
+    rounds = [{name: timers[name]() for name in order} for order in orders]
     ms = {name: statistics.median(each[name] for each in rounds) for name in timers}
     flops, moved = entry.flops(options), entry.bytes(inputs, ours.kernels[case.label].result()(*inputs))
     rate = f"{flops / ms['ours'] / 1e9:.0f} TFLOP/s" if flops else f"{moved / ms['ours'] / 1e6:.0f} GB/s"
