@@ -86,3 +86,19 @@ def test_too_much_shared_memory_lists_buffers_stages_and_limit():
 def test_small_tensors_keep_32_bit_indices_and_large_ones_do_not():
     assert "int64" not in build("add").trace[-1].ir
     assert "int64" in build("add", M=2**16, N=2**16).trace[-1].ir
+
+
+@pytest.mark.parametrize("name", ["gemm", "attention"])
+def test_warp_groups_keep_descriptors_uniform_and_never_wait_for_each_other(name):
+    kernel = build(name)
+    assert kernel.sass.count("R2UR") < kernel.sass.count("HGMMA")
+    assert set(re.findall(r"barrier_sync\(\d+, (\d+)\)", kernel.get_kernel_source())) == {"128"}
+
+
+@pytest.mark.parametrize("out_dtype", ["bfloat16", "float32"])
+def test_a_warp_group_stores_each_of_its_bands(out_dtype):
+    options = {"M": 1272, "N": 136, "K": 136, "block_M": 256, "block_N": 128, "out_dtype": out_dtype}
+    entry, kernel = CATALOGUE["gemm"], build("gemm", **options)
+    assert kernel.trace[-1].ir.count("bulk_commit") == 4
+    inputs = entry.inputs(options)
+    entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))

@@ -11,7 +11,7 @@ from tilelang_core.kernels import CATALOGUE
 
 #: With two multiprocessors, a persistent block works on two tiles, so it reuses every stage.
 SIZES = {
-    "gemm": {"M": 512, "N": 256, "K": 192},
+    "gemm": {"M": 512, "N": 256, "K": 256},
     "attention": {"batch": 1, "heads": 2, "length": 256, "dim": 64},
 }
 
@@ -35,6 +35,12 @@ def why_not_needed(stmt, earlier):
         registers = {region.source for region in ir.args(stmt)}
         if not any(type(each) is ir.Store and each.buffer in registers for each in since):
             return "nothing wrote its registers since the last fence; it only keeps the device compiler from reordering"
+    if op is ops.MBARRIER_WAIT:
+        since = itertools.takewhile(
+            lambda each: type(each) is not ir.Store or ir.scope_of(each.buffer) != "var", reversed(earlier)
+        )
+        if any(ir.op_of(each) is op and ir.same(each.value, stmt.value) for each in since):
+            return "it repeats a wait that has passed, to keep ptxas from hoisting the WGMMA wait that follows"
     return None
 
 

@@ -36,6 +36,11 @@ def overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
+def _is_output(access: ir.Access) -> bool:
+    """Whether this is a store from `stage_outputs`, which takes only tensors that nothing else touches."""
+    return access.writes and access.op is ops.TMA_COPY and bool(ir.attrs(access.call).get("automatic"))
+
+
 class Hazards:
     """Describes a kernel's accesses of shared memory, and of the tensors that it both writes and uses again."""
 
@@ -53,7 +58,7 @@ class Hazards:
                 self.spans[buffer] = range(notes["offset"], notes["offset"] + size)
             if notes.get("managed"):
                 self.managed.add(buffer)
-        found = [access for access in ir.accesses(kernel.body) if access.scope == "global"]
+        found = [access for access in ir.accesses(kernel.body) if access.scope == "global" and not _is_output(access)]
         uses = Counter(self.storage.of(access.buffer) for access in found)
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
 

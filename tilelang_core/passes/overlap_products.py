@@ -6,8 +6,9 @@ A loop of the form  head (first product); middle; tail (last product)  becomes
     for k in 1..n:  head(k); tail(k - 1); middle(k)
     tail(n - 1)
 
-so that the tail's product runs under the next middle, up to the first statement that needs it. Two warp groups fall
-out of step by themselves; making them alternate with named barriers measured slower.
+so that the tail's product runs under the next middle, up to the first statement that needs it. What only prepares the
+tail's accumulator, such as a rescaling, goes with the tail and runs under the head. Two warp groups fall out of step by
+themselves; making them alternate with named barriers measured slower.
 """
 
 from __future__ import annotations
@@ -31,15 +32,13 @@ def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     storage = ir.Storage(kernel.body)
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-        parts = _split(stmt, storage, compilation) if loads.stages_of(stmt) > 1 else None
-        return None if parts is None else _rotated(stmt, *parts, here, compilation)
+        parts = _split(stmt, storage) if loads.stages_of(stmt) > 1 else None
+        return None if parts is None else _rotated(stmt, *parts, here, storage, compilation)
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def _split(
-    loop: ir.For, storage: ir.Storage, compilation: Compilation
-) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
+def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
     """Head, middle and tail, if the tail may change places with the next head."""
     stmts = ir.statements(loop.body)
     products = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
@@ -51,12 +50,29 @@ def _split(
     while released_by(stmts[end]):
         end += 1
     head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
-    if not middle or not _can_be_late(tail):
+    if not _can_be_late(tail):
         return None
     own = {name for name in ir.defined_in(stmts) if ir.is_buffer(name)}
-    if (own | storage.written(head)) & storage.touched(tail) or storage.written(tail) & storage.touched(head):
+    if own & storage.touched(tail) or _clash(head, tail, storage):
         return None
-    return head, _with_early_waits(middle, tail, storage, compilation), tail
+    result = storage.written(tail[0])
+    while middle and ir.op_of(middle[-1]) is ops.MBARRIER_WAIT:
+        tail.insert(0, middle.pop())
+    for position, stmt in reversed(list(enumerate(middle))):
+        in_registers = all(ir.scope_of(each) == "fragment" for each in storage.touched(stmt))
+        prepares = in_registers and storage.written(stmt) == result and not own & storage.touched(stmt)
+        if prepares and not _synchronizes(stmt) and not _clash([stmt], [*middle[position + 1 :], *head], storage):
+            tail.insert(0, middle.pop(position))
+    return (head, middle, tail) if middle else None
+
+
+def _clash(a: list[ir.Stmt], b: list[ir.Stmt], storage: ir.Storage) -> bool:
+    """Whether one writes what the other touches."""
+    return bool(storage.written(a) & storage.touched(b) or storage.written(b) & storage.touched(a))
+
+
+def _synchronizes(stmt: ir.Stmt) -> bool:
+    return any(ir.kind_of(call) is ir.Kind.SYNC for call in ir.find(stmt, ir.Call))
 
 
 def _can_be_late(tail: list[ir.Stmt]) -> bool:
@@ -66,44 +82,36 @@ def _can_be_late(tail: list[ir.Stmt]) -> bool:
     return from_registers and all(released_by(stmt).get("depth", 1) != 1 for stmt in tail[1:])
 
 
-def _with_early_waits(
-    middle: list[ir.Stmt], tail: list[ir.Stmt], storage: ir.Storage, compilation: Compilation
-) -> list[ir.Stmt]:
-    """The middle, with its waits for the tail's stages just before the first statement that needs the last tail done.
-
-    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. An mbarrier wait ends
-    a block.
-    """
-    used, written = storage.touched(tail), storage.written(tail)
-    clashes = (at for at, stmt in enumerate(middle) if storage.written(stmt) & used or storage.touched(stmt) & written)
-    first = next(clashes, len(middle))
-
-    def is_bookkeeping(stmt: ir.Stmt) -> bool:
-        buffers = storage.touched(stmt)
-        counts = bool(buffers) and all(
-            ir.scope_of(each) == "var" and each.name in compilation.own_buffers for each in buffers
-        )
-        return ir.op_of(stmt) is ops.MBARRIER_WAIT or (counts and type(stmt) in (ir.Bind, ir.Store))
-
-    return [*middle[:first], *sorted(middle[first:], key=lambda stmt: not is_bookkeeping(stmt))]
-
-
 def _rotated(
     loop: ir.For,
     head: list[ir.Stmt],
     middle: list[ir.Stmt],
     tail: list[ir.Stmt],
     facts: ir.Facts,
+    storage: ir.Storage,
     compilation: Compilation,
 ) -> ir.Body:
     k, count = loop.loop_var, loop.extent
-    saved, declarations, stores = remember(ir.variables(tail) & set(ir.defined_in(loop)), compilation)
-    late = ir.substitute(ir.seq(tail), saved)
+    saved, declarations, stores = remember(ir.variables(tail) & {k, *ir.defined_in([*head, *middle])}, compilation)
+    late = ir.statements(ir.substitute(ir.seq(tail), saved))
     first = compilation.clone([head, middle, stores], {k: ir.const(0, ir.dtype_of(k))})
     step = ir.var(f"{k.name}_before", ir.dtype_of(k))
-    steady = [ir.bind(k, ir.add(step, 1)), head, late, middle, stores]
+    steady = [ir.bind(k, ir.add(step, 1)), head, late, _with_block_end(middle, late, storage), stores]
     compilation.remark(
         "this loop's second product is issued in the next iteration, to run under the work between the products"
     )
-    body = [declarations, first, ir.loop(step, ir.sub(count, 1), steady, rolled=True), late]
+    body = [declarations, first, ir.loop(step, ir.sub(count, 1), steady, rolled=True), compilation.clone(late)]
     return ir.if_then(facts.decide(ir.lt(0, count)), body)
+
+
+def _with_block_end(middle: list[ir.Stmt], late: list[ir.Stmt], storage: ir.Storage) -> ir.Body:
+    """The middle, with the tail's mbarrier wait repeated before the first statement that needs the tail done.
+
+    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. The mbarrier wait passes at
+    once, as long as the stage has not been released, and ends a block.
+    """
+    waits = [stmt for stmt in late if ir.op_of(stmt) is ops.MBARRIER_WAIT]
+    products = list(filter(is_automatic, late))
+    may_release = (at for at, stmt in enumerate(middle) if _synchronizes(stmt) or _clash([stmt], products, storage))
+    first = next(may_release, len(middle))
+    return [middle[:first], waits[-1:], middle[first:]]

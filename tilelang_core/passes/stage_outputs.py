@@ -1,15 +1,20 @@
 """Results leave by TMA, which writes whole rows and lets the threads go on.
 
 An accumulator gives each thread only pairs of neighbours, so it is staged in shared memory first: whole if that fits
-beside the pipeline's stages, otherwise in pieces through two buffers.
+beside the pipeline's stages, otherwise in pieces through two buffers. In a persistent kernel each warp group stores
+its own rows, so that one can start the next tile while another finishes the last.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 
+import numpy as np
+
 from .. import ir
 from ..ir import ops
+from ..layout import transfer
+from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzled
 from . import allocations, regions, tma
 from .driver import Compilation, kernel_pass
@@ -17,6 +22,8 @@ from .plan_shared import synchronizes_by_hand
 
 #: A kernel with one of these may count on its stores having landed, or may end before it has waited for them.
 _ORDERING = (ops.THREAD_RETURN, ops.SYNC_GRID, ops.BULK_WAIT, ops.ATOMIC_STORE, ops.DEPENDENT_LAUNCH)
+_GROUP, _BAND = 128, 64  # The threads of a warp group, and the rows of one WGMMA.
+_PIECE_BYTES = (128, 64)  # The rows of a piece, best first. Each is the width of a swizzle.
 
 
 def _scopes(stmt: ir.Stmt) -> tuple[str, ...]:
@@ -100,6 +107,7 @@ class _Stager:
     def __init__(self, kernel: ir.Kernel, outputs: set[ir.Buffer], compilation: Compilation) -> None:
         self.kernel, self.outputs, self.compilation = kernel, outputs, compilation
         self.layouts = allocations.layouts(kernel.body, "shared")
+        self.fragments = allocations.layouts(kernel.body, "fragment")
         tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
         limit = compilation.target.shared_bytes // kernel.options.get("min_blocks", 1)
         self.room = limit - sum(map(ir.bytes_of, tiles)) - 1024
@@ -133,8 +141,9 @@ class _Stager:
         room = self.room if persistent else max(min(self.room, 16384), self.in_stages)  # Finished stages can be reused.
         width, slots = columns, 1
         if rows * columns * bits // 8 > room:
-            width, slots = 1024 // bits, 2
-            if columns % (slots * width) or slots * rows * 128 > room:
+            slots = 2
+            fitting = (size * 8 // bits for size in _PIECE_BYTES if slots * rows * size <= room)
+            if not (width := next((each for each in fitting if columns % (slots * each) == 0), 0)):
                 return None
         if persistent:
             self.room -= slots * rows * width * bits // 8
@@ -145,14 +154,48 @@ class _Stager:
         self.compilation.record(tile, layout, "TMA stores the result from it")
         self.declarations.append(ir.allocate(tile, layout=str(layout), managed=True))
         piece = ir.var("piece") if slots > 1 else ir.const(0)
-        held = ir.region(tile, [ir.floormod(piece, slots), 0, 0], [1, rows, width])
-        starts, extents = regions.element(target, [0, ir.mul(piece, width)]), ir.extents(target)
-        extents[regions.long_axes(target)[-1]] = width
-        until_free = [ops.BULK_WAIT.stmt(pending=slots - 1, read=True), ops.SYNC_THREADS.stmt()]
+        slot, column = ir.floormod(piece, slots), ir.mul(piece, width)
+
+        def store(first: int, count: int) -> ir.Stmt:
+            extents = ir.extents(target)
+            for axis, extent in zip(regions.long_axes(target), (count, width), strict=True):
+                extents[axis] = extent
+            there = ir.region(target.source, regions.element(target, [first, column]), extents)
+            return ops.TMA_COPY.stmt(ir.region(tile, [slot, first, 0], [1, count, width]), there, automatic=True)
+
+        until_free: list[ir.Body] = [ops.SYNC_THREADS.stmt()]
+        stores: list[ir.Body] = [ops.SYNC_THREADS.stmt(), store(0, rows)]
+        pending, hints = slots - 1, {}
+        if persistent and (by_rows := self.by_rows(source.source, width)):
+            groups = by_rows.extent(THREAD) // _GROUP
+            bands = [range(group * _BAND, rows, groups * _BAND) for group in range(groups)]
+            until_free = [_in_group(group, until_free) for group in range(groups)]
+            stores = [
+                _in_group(group, [ops.SYNC_THREADS.stmt(), [store(first, _BAND) for first in firsts]])
+                for group, firsts in enumerate(bands)
+            ]
+            pending, hints = pending * len(bands[0]), {"layout": str(by_rows)}
+        held = ir.region(tile, [slot, 0, 0], [1, rows, width])
         steps = [
-            until_free if persistent or slots > 1 else None,
-            ops.COPY.stmt(ir.region(source.source, [0, ir.mul(piece, width)], [rows, width]), held),
-            ops.SYNC_THREADS.stmt(),
-            ops.TMA_COPY.stmt(held, ir.region(target.source, starts, extents), automatic=True),
+            [ops.BULK_WAIT.stmt(pending=pending, read=True), until_free] if persistent or slots > 1 else None,
+            ops.COPY.stmt(ir.region(source.source, [0, column], [rows, width]), held, **hints),
+            stores,
         ]
         return ir.loop(piece, columns // width, steps, ir.ForKind.UNROLLED) if slots > 1 else steps
+
+    def by_rows(self, fragment: ir.Buffer, width: int) -> Layout | None:
+        """The layout of `width` columns of a fragment, if the consumers' warp groups take bands of its rows in turn."""
+        layout, threads = self.fragments.get(fragment), self.kernel.options["consumers"]
+        if layout is None or layout.replicas or layout.extent(THREAD) != threads or threads <= _GROUP:
+            return None
+        rows, columns = layout.shape
+        row, column = np.indices((rows, columns), sparse=True)
+        in_turn = layout.position(THREAD, [row, column]) // _GROUP == row // _BAND % (threads // _GROUP)
+        if rows % (threads // _GROUP * _BAND) or not np.all(in_turn):
+            return None
+        part = transfer.pull(layout, transfer.IndexMap(list), (rows, width), 1, fill=False)
+        return part if part and not part.replicas and transfer.is_local(part, transfer.IndexMap(list), layout) else None
+
+
+def _in_group(number: int, body: ir.Body) -> ir.Stmt:
+    return ir.ThreadGroup(number * _GROUP, _GROUP, body).stmt()

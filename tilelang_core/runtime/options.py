@@ -53,7 +53,7 @@ class PassConfigKey(enum.StrEnum):
     TIR_USE_ASYNC_COPY = enum.auto()
 
 
-_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.multicast")
+_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast")
 HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES])
 
 Callback = Callable[[str, Any], str]
