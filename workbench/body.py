@@ -7,6 +7,8 @@ import functools
 import hashlib
 import inspect
 import linecache
+import textwrap
+import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -26,19 +28,21 @@ def prepare(namespace: dict[str, Any]) -> None:
         namespace.setdefault(name, module)
 
 
-def is_kernel(value: Any) -> bool:
-    """A jit function, one that is tuned, a traced program or a compiled one."""
-    return isinstance(value, tilelang.JITImpl | T.PrimFunc | tilelang.JITKernel) or (
-        type(value).__module__.startswith(tilelang.__name__) and hasattr(value, "compile")
-    )
+def _as_kernel(value: Any) -> Any:
+    """A jit function, one that is tuned, a traced program or a compiled one; a factory under `jit`; or else None."""
+    if inspect.isfunction(value):
+        return tilelang.jit(value) if _is_factory(value.__code__) else None
+    is_tuned = type(value).__module__.startswith(tilelang.__name__) and hasattr(value, "compile")
+    return value if is_tuned or isinstance(value, tilelang.JITImpl | T.PrimFunc | tilelang.JITKernel) else None
 
 
 class Body:
-    """Its lines are numbered as in the editor, where the first is the magic's own."""
+    """Its lines are numbered as in the editor, where the first is the magic's own. `skipped` more continue that one."""
 
-    def __init__(self, shell: InteractiveShell, text: str) -> None:
+    def __init__(self, shell: InteractiveShell, text: str, skipped: int = 0) -> None:
         self.shell = shell
         self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
+        self._code = "\n" * skipped + textwrap.dedent("\n".join(self.text.split("\n")[skipped:]))
         # The name follows from the text alone. So an unchanged kernel is found in memory, and messages are repeatable.
         self.filename = f"<cell {hashlib.sha256(self.text.encode()).hexdigest()[:8]}>"
         self._statements: list[ast.stmt] = []
@@ -48,20 +52,21 @@ class Body:
         """Returns the value of a final expression, unless that is a kernel."""
         shell = self.shell
         settings = shell.compile.flags, *shell.ast_transformers
-        self._statements, block, last = _compiled(shell, self.text, self.filename, settings)
+        self._statements, block, last = _compiled(shell, self._code, self.filename, settings)
         prepare(shell.user_ns)
         exec(block, shell.user_global_ns, shell.user_ns)
         self._value = last and eval(last, shell.user_global_ns, shell.user_ns)
-        return None if is_kernel(self._value) or self.text.endswith(";") else self._value
+        return None if _as_kernel(self._value) or self.text.endswith(";") else self._value
 
     def kernels(self) -> list[Any]:
-        """The kernels that its statements define, import or end with, in order."""
-        values = (self._kernel(name, node) for statement in self._statements for name, node in _bindings(statement))
-        return [value for value in (*values, self._value) if is_kernel(value)]
+        """The kernels that its statements define, import, name or end with, in order."""
+        values = (self.shell.user_ns.get(name) for statement in self._statements for name in _names(statement))
+        return list(filter(None, map(_as_kernel, (*values, self._value))))
 
-    def _kernel(self, name: str, node: ast.AST) -> Any:
-        value = self.shell.user_ns.get(name)
-        return tilelang.jit(value) if inspect.isfunction(value) and _is_factory(node) else value
+    def undecorated(self) -> str | None:
+        """The name of a function that launches a kernel, but has no decorator to make it one."""
+        functions = (each for each in self._statements if isinstance(each, ast.FunctionDef))
+        return next((each.name for each in functions if not each.decorator_list and _launches(each)), None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -82,22 +87,33 @@ def _compiled(shell: Any, text: str, filename: str, _settings: Hashable) -> tupl
         raise TileError(f"{type(error).__name__}: {error.msg}", filename, error.lineno) from None
 
 
-def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """The global names that a statement binds."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        yield node.name, node
-    elif isinstance(node, ast.alias):
-        yield node.asname or node.name, node
-    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id, node
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _bindings(child)
+def _names(node: ast.AST) -> Iterator[str]:
+    """The global names that a statement binds, or the one that it consists of."""
+    match node:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Expr(value=ast.Name(id=name)):
+            yield name
+        case ast.Name(id=name, ctx=ast.Store()):
+            yield name
+        case ast.alias():
+            yield node.asname or node.name
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _names(child)
 
 
-def _is_factory(node: ast.AST) -> bool:
+def _launches(function: ast.FunctionDef) -> bool:
+    items = (item for each in function.body if isinstance(each, ast.With) for item in each.items)
+    return any(ast.unparse(item.context_expr).startswith("T.Kernel(") for item in items)
+
+
+def _is_factory(code: types.CodeType) -> bool:
     """Whether a plain function returns a `T.prim_func` that it defines."""
-    inside = list(ast.walk(node))
+    if "prim_func" not in code.co_names:
+        return False
+    try:
+        inside = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):
+        return False
     programs = {
         each.name
         for each in inside

@@ -29,14 +29,21 @@ from .timing import Timing
 from .tuning import Search
 
 _TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
+#: For suggestions.
+_CARDS = {
+    "gpu": "cuda", "h100": "sm_90a", "h200": "sm_90a", "hopper": "sm_90a", "a100": "sm_80", "ampere": "sm_80",
+    "3090": "sm_86", "4090": "sm_89", "5090": "sm_120", "b200": "sm_100", "mi2": "gfx90a", "mi30": "gfx942",
+    "mi35": "gfx950",
+}  # fmt: skip
 
 
 class Cell:
     def __init__(self, shell: InteractiveShell, line: str, text: str, history: History, cell_id: str | None) -> None:
         self._shell, self._line, self._history, self._cell_id = shell, line.strip(), history, cell_id
+        line, continued = options.whole_line(line, text)
         self._options = options.parse(line)
         self._settings = Settings(self._options, shell.user_ns)
-        self._body = Body(shell, text)
+        self._body = Body(shell, text, continued)
         self.controls = Controls()
         self._target = next(iter(self._options.targets), "auto")
         self._code = [name.lower() for name in self._options.code]
@@ -109,6 +116,8 @@ class Cell:
         """The body called none, so its last kernel runs on generated inputs."""
         source = self._last_kernel(recorder)
         if source is None:
+            if name := self._body.undecorated():
+                raise UsageError(f"{name} is a plain function. Put @tilelang.jit above it to make it a kernel.")
             if self._options.pairs or self._options.ref or self._options.tune or self._options.output:
                 raise UsageError("The cell has no kernel. Define one with @tilelang.jit, or end with the name of one.")
             return None
@@ -117,7 +126,7 @@ class Cell:
             self._tune(self._bench)
         outcome, call = self._run()
         if self._options.tune:
-            searched = [pair for pair in self._options.pairs if len(pair.choices) > 1]
+            searched = [pair for pair in self._bench.pairs if len(pair.choices) > 1]
             outcome.searched = {name: "|".join(pair.choices) for pair in searched for name in pair.names}
         key = outcome.kernel.key if outcome.kernel else None
         others = [each for each in recorder.kernels.values() if each is not source and each.key != key]
@@ -166,7 +175,7 @@ class Cell:
     def _offer_controls(self) -> None:
         choices, chosen = [], []
         if self._bench is not None:
-            for position, pair in enumerate(self._options.pairs):
+            for position, pair in enumerate(self._bench.pairs):
                 if len(pair.choices) > 1:
                     choices.append(Choice(pair.label, pair.choices, functools.partial(self._pick, position)))
                     chosen.append(self._picks[position])
@@ -233,7 +242,7 @@ class Cell:
     def _sweeps(self) -> list[charts.Chart]:
         """A chart for each pair that has been measured at several values."""
         made, last = [], self._outcomes[-1]
-        for position, pair in enumerate(self._options.pairs):
+        for position, pair in enumerate(self._bench.pairs if self._bench else ()):
             held = self._picks[:position], self._picks[position + 1 :]
             along = [(*held[0], index, *held[1]) for index in range(len(pair.choices))]
             if self._search and self._search.is_size(position):
@@ -262,7 +271,8 @@ def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
             with contextlib.nullcontext() if name in others else tilelang.default_target(name):
                 pass
         except TileError as error:
-            hint = options.suggestion(name, (*others, *_TARGETS, "cuda", "hip"))
+            card = next((arch for card, arch in _CARDS.items() if card in name.lower()), None)
+            hint = options.suggestion(card or name, (*others, *_TARGETS, *_CARDS.values(), "cuda", "hip"))
             raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None
 
 

@@ -116,6 +116,7 @@ def compare(
         "passed": tally.wrong == 0,
         "compared": actual.numel() if chosen is None else int(chosen.sum()),
         "wrong": tally.wrong,
+        "nans": tally.nans,
         "maxError": tally.max_error if math.isfinite(tally.max_error) else None,
         "rtol": tolerance.rtol,
         "atol": float(slack.max()) if slack is not None and slack.numel() else tolerance.atol,
@@ -145,7 +146,7 @@ class _Tally:
     def __init__(self, shape: tuple[int, ...], part: Part | None, device: torch.device) -> None:
         self.shape, self.part, self.device = shape, part, device
         self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
-        self.wrong, self.max_error, self.excess = 0, 0.0, 0.0
+        self.wrong, self.nans, self.max_error, self.excess = 0, 0, 0.0, 0.0
         self.worst: dict[str, Any] | None = None
         #: For each cell of the picture: the elements compared, the wrong ones, and those that are NaN.
         self.cells = torch.zeros(3, min(self.rows, _MAP_SIDE), min(self.columns, _MAP_SIDE), dtype=torch.float64)
@@ -159,9 +160,10 @@ class _Tally:
         atol: Any,
         window: tuple[slice, slice],
     ) -> None:
-        error, allowed = _errors(actual, expected, rtol, atol)
+        error, allowed, nans = _errors(actual, expected, rtol, atol)
         if chosen is not None:
-            error = error.masked_fill(~chosen, 0)
+            error, nans = error.masked_fill(~chosen, 0), nans & chosen
+        self.nans += int(nans.sum())
         wrong = error > allowed
         rows, columns = self._positions(window, actual.shape)
         count, largest = int(wrong.sum()), float(error.max())
@@ -212,20 +214,21 @@ class _Tally:
         return ["".join("0123456789n."[code] for code in row) for row in codes.tolist()]
 
 
-def _errors(actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: Any) -> tuple[torch.Tensor, Any]:
-    """Each element's error, and what is allowed. Infinities and NaNs are right only where the reference has them."""
+def _errors(actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: Any) -> tuple[torch.Tensor, ...]:
+    """Each element's error, what is allowed, and whether both are NaN. That is right, as are equal infinities."""
     if actual.dtype == torch.bool:
         actual = actual.view(torch.uint8)  # Poison is neither true nor false.
     if not (actual.is_floating_point() or expected.is_floating_point()):
         actual, expected = actual.long(), expected.long()
         error = torch.where(actual == expected, 0, (actual.double() - expected.double()).abs().clamp(min=1))
-        return error, atol + rtol * expected.double().abs()
+        return error, atol + rtol * expected.double().abs(), torch.zeros_like(error, dtype=torch.bool)
     exact = all(each.is_floating_point() and each.itemsize <= 4 for each in (actual, expected))
     actual, expected = (each.to(torch.float32 if exact else torch.float64) for each in (actual, expected))
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    nans = actual.isnan() & expected.isnan()
+    same = (actual == expected) | nans
     error = (actual - expected).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
     atol = atol.to(error.dtype) if isinstance(atol, torch.Tensor) else atol
-    return error, expected.abs().nan_to_num_(0, 0).mul_(rtol).add_(atol)
+    return error, expected.abs().nan_to_num_(0, 0).mul_(rtol).add_(atol), nans
 
 
 def _unravel(position: int, shape: tuple[int, ...]) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 
+from . import assembly
 from .sources import Sources
 
 #: For each kind of target: the name of its language, how to highlight it, and the suffix of its files.
@@ -36,7 +37,8 @@ def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[dic
     entries = [_source(kernel, sources)]
     for name in wanted:
         try:
-            entries.append(_assembly(kernel, name) if name in ASSEMBLIES else _source(kernel.retarget(name), sources))
+            is_assembly = name in ASSEMBLIES
+            entries.append(_assembly(kernel, name, sources) if is_assembly else _source(kernel.retarget(name), sources))
         except TileError as error:
             note = error.message + (f" To mend it, {error.fix}." if error.fix else "")
             label = name.upper() if name in ASSEMBLIES else name
@@ -56,17 +58,18 @@ def _source(kernel: JITKernel, sources: Sources) -> dict[str, Any]:
     }
 
 
-def _assembly(kernel: JITKernel, name: str) -> dict[str, Any]:
+def _assembly(kernel: JITKernel, name: str, sources: Sources) -> dict[str, Any]:
     """Only NVIDIA's GPUs have PTX, and only they and AMD's have machine code that we can list."""
     if kernel.target.kind == "cpu" or (kernel.target.kind == "hip" and name == "ptx"):
         kernel = kernel.retarget("cuda")
     text = kernel.ptx if name == "ptx" else kernel.sass
     language = "amdgcn" if kernel.target.kind == "hip" else name
-    entry = {
+    entry: dict[str, Any] = {
         "label": language.upper(),
         "language": language,
         "filename": f"{kernel.name}.{language}",
         "text": text or "",
+        "origins": sources.lines(assembly.origins(kernel, name, text)) if text else [],
     }
     if text is None:
         tool = "llvm-objdump" if kernel.target.kind == "hip" else "nvdisasm (from the package nvidia-cuda-nvdisasm)"

@@ -53,17 +53,19 @@ class TileMagics(Magics):
         it compiles or calls are reported, with its own tensors. If it calls none, its last kernel is compiled with
         the pairs and run on generated inputs. A wrong result or an error fails the cell.
 
-        Pairs. A value is any Python expression, and runs until the next pair or flag.
+        Pairs. A value is any Python expression, and runs until the next pair or flag. A backslash continues the line.
 
             M=4096            A parameter, a T.const or T.dynamic size, or a scalar argument.
             stages=2,3,4      Several values make a control, and a chart of those that you try.
             M=N=K=512,1024    Names that move together.
+            block=*sizes      The members of a list or a range, as several values.
             offsets=my_tensor A tensor, in place of the random one. Use it for indices and masks.
 
         Checking.
 
             --ref FUNCTION    Takes the inputs in order and returns the outputs in order, those written in place
-                              included. Outputs start as NaN, and every element is compared.
+                              included. Outputs start as NaN, and every element is compared. A lambda here can use the
+                              pairs: lambda x: x * scale.
             --rtol X          The relative tolerance. By default both follow from the dtypes, and are shown.
             --atol X          The absolute tolerance. By default, a share of the median magnitude of each row.
             --seed N          For the generated inputs: standard normal floats, and small integers. The default is 0.

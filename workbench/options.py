@@ -20,13 +20,20 @@ _VALUED = ("--ref", "--vs", "--target", "--code", "--rtol", "--atol", "--seed", 
 _DTYPE = re.compile(r"(b?float|u?int)\d+(_e\dm\d\w*)?")
 _TOKEN = re.compile(r"""  "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | \w+ | . """, re.VERBOSE | re.DOTALL)
 _FLAG = re.compile(r"--?[^\W\d][\w-]*")
+#: Other magics expand `$name` and `{name}`.
+_EXPANSION = re.compile(r"\$(\w+)|\$?\{(\w+)\}")
 _NAMES = re.compile(r"(?:[^\W\d]\w*\s*=(?!=)\s*)+")
 FLAGS = (*_VALUED, *_SWITCHES)
+#: Of the code that the line's expressions become.
+FILENAME = "<the %%tile line>"
 
 
 @dataclass(frozen=True)
 class Pair:
-    """`block_N=128,256`, or `M=N=K=1024` for names that move together. Each choice is an expression."""
+    """`block_N=128,256`, or `M=N=K=1024` for names that move together. Each choice is an expression.
+
+    One that starts with `*` stands for several, until `Settings.expanded` lists them.
+    """
 
     names: tuple[str, ...]
     choices: tuple[str, ...]
@@ -58,6 +65,14 @@ class Options:
     flags: list[str] = field(default_factory=list)
 
 
+def whole_line(line: str, text: str) -> tuple[str, int]:
+    """The line with those of the body that continue it after a backslash, and how many those are."""
+    rest, taken = text.splitlines(), 0
+    while line.rstrip().endswith("\\") and taken < len(rest):
+        line, taken = f"{line.rstrip()[:-1].rstrip()} {rest[taken].strip()}", taken + 1
+    return line.strip(), taken
+
+
 def parse(line: str) -> Options:
     options = Options()
     for item in _items(line):
@@ -77,19 +92,22 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     spellings = {each.lower().lstrip("-"): each for each in known}
     word = word.lower().lstrip("-")
     near = difflib.get_close_matches(word, spellings, n=1)
-    near = near or [each for each in spellings if len(each) > 1 and (word.startswith(each) or each.startswith(word))]
+    if not near and len(word) > 1:
+        near = [each for each in spellings if len(each) > 1 and (word.startswith(each) or each.startswith(word))]
     return f" Did you mean {spellings[near[0]]}?" if near else ""
 
 
-def evaluate(text: str, namespace: dict[str, Any], what: str) -> Any:
-    """The value of an expression of the line. A dtype needs neither quotes nor `T.`."""
+def evaluate(
+    text: str, namespace: dict[str, Any], what: str, advice: str = "Put quotes around it if it is text"
+) -> Any:
+    """The value of an expression of the line. A dtype needs no quotes. `advice` is for an unknown name."""
     if _DTYPE.fullmatch(text) and text not in namespace:
         return text
     try:
-        return eval(text, namespace)
+        return eval(compile(text, FILENAME, "eval"), namespace)
     except NameError as error:
         hint = suggestion(error.name or text, (name for name in namespace if not name.startswith("_")))
-        raise UsageError(f"{what}: {error}.{hint or ' Put quotes around it if it is text.'}") from None
+        raise UsageError(f"{what}: {error}.{hint or f' {advice}.'}") from None
     except Exception as error:
         raise UsageError(f"{what}: {text} raised {type(error).__name__}: {error}") from None
 
@@ -134,10 +152,13 @@ def _split(text: str) -> tuple[str, ...]:
 
 
 def _expression(text: str, what: str) -> ast.expr:
+    if expansion := _EXPANSION.fullmatch(text):
+        raise UsageError(f"{what}: a value is a Python expression, so write {expansion[1] or expansion[2]} for {text}.")
     try:
         return ast.parse(text, mode="eval").body
     except SyntaxError:
-        raise UsageError(f"{what}: {text!r} is not a Python expression.") from None
+        hint = " Put commas between several values." if re.fullmatch(r"[\w.]+(\s+[\w.]+)+", text) else ""
+        raise UsageError(f"{what}: {text!r} is not a Python expression.{hint}") from None
 
 
 def _unquoted(text: str) -> str:
@@ -149,7 +170,7 @@ def _add_pair(options: Options, names: tuple[str, ...], text: str) -> None:
     if not pair.choices:
         raise UsageError(f"{pair.label}= needs a value.")
     for choice in pair.choices:
-        _expression(choice, pair.label)
+        _expression(choice.removeprefix("*").lstrip(), pair.label)
     if repeated := set(names) & {name for earlier in options.pairs for name in earlier.names}:
         name = min(repeated)
         raise UsageError(f"{name} is given twice. For several values write {name}=1,2.")
@@ -158,7 +179,8 @@ def _add_pair(options: Options, names: tuple[str, ...], text: str) -> None:
 
 def _set_flag(options: Options, flag: str, text: str) -> None:
     if flag not in FLAGS:
-        raise UsageError(f"%%tile has no flag {flag}.{suggestion(flag, FLAGS)} Run %%tile? to see them all.")
+        as_pair = f" If it is the kernel's, write {flag.lstrip('-')}={text}." if text else ""
+        raise UsageError(f"%%tile has no flag {flag}.{suggestion(flag, FLAGS) or as_pair} Run %%tile? to see them all.")
     if flag in _SWITCHES:
         if text:
             raise UsageError(f"{flag} takes no value, but {text!r} follows it.")
@@ -174,6 +196,8 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
         if not isinstance(_expression(text, flag), ast.Name):
             raise UsageError(f"-o needs the name of a variable, not {text!r}.")
         options.output = text
+    elif getattr(options, flag.removeprefix("--")) is not None:
+        raise UsageError(f"{flag} is given twice.")
     else:
         _expression(text, flag)
         setattr(options, flag.removeprefix("--"), text)

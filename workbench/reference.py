@@ -25,23 +25,27 @@ _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", 
 
 
 def inputs_of(kernel: JITKernel, peer: Peer | None) -> list[KernelParam]:
-    """What a reference is given: every argument, but one that is only written just if the reference has room for it."""
+    """What a reference is given: the arguments that are not only written, or else the first list that it can take."""
     arguments = [param for param in kernel.params if not param.is_output]
     read = [param for param in arguments if param.read or not param.written]
-    if peer is not None and not _accepts(peer, len(read)) and _accepts(peer, len(arguments)):
-        return arguments
-    return read
+    used = [param for param in read if param.is_used]
+    unchanged = [param for param in used if not param.written]
+    lists = read, arguments, used, unchanged if any(param.is_tensor for param in unchanged) else read
+    return next((params for params in lists if peer is None or _accepts(peer.function, params)), read)
 
 
-def _accepts(peer: Peer, count: int) -> bool:
+def _accepts(function: Any, params: list[KernelParam]) -> bool:
+    """torch's built-in functions have no signature, so they are tried on empty tensors."""
     try:
-        signature = inspect.signature(peer.function)
-    except (TypeError, ValueError):  # torch's built-in functions do not say.
-        return True
+        attempt = inspect.signature(function).bind
+    except (TypeError, ValueError):
+        if not str(getattr(function, "__module__", "")).startswith("torch"):
+            return True
+        attempt = function
     try:
-        signature.bind(*range(count))
-    except TypeError:
-        return False
+        attempt(*(torch.empty(0) if param.is_tensor else 0 for param in params))
+    except Exception as error:
+        return not isinstance(error, TypeError)
     return True
 
 

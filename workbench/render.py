@@ -79,7 +79,8 @@ def _verdict(check: dict[str, Any] | None, outcome: Outcome) -> str:
     if not check["compared"]:
         return "was not checked: " + ("it is empty" if 0 in check["shape"] else "the sample finished none of it")
     if check["passed"]:
-        return f"matches {outcome.reference} {check['tolerance']}"
+        nans = f", but {check['nans']} of {check['compared']} elements are NaN in both" if check["nans"] else ""
+        return f"matches {outcome.reference} {check['tolerance']}{nans}"
     return f"is WRONG: {check['wrong']} of {check['compared']} elements do not match {check['tolerance']}"
 
 

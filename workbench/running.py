@@ -31,6 +31,7 @@ _MOST_CPU_FLOPS, _MOST_CPU_BYTES = 2e10, 1 << 28  # More takes a laptop well ove
 #: multiprocessors that a block has one tile, not dozens.
 _LARGE_SAMPLE = {"seconds": 2, "multiprocessors": 1 << 20}
 _TRIALS_KEPT = 1024
+_INDICES = (torch.int16, torch.int32, torch.int64)
 #: How hard the simulator looks for the cause of a failed trial, so that the cell still answers in seconds.
 _BLOCKS_SEARCHED, _SEARCH_SECONDS, _STEPS_OF_A_HANG = 256, 3, 100_000
 
@@ -103,7 +104,7 @@ class Call:
         outcome.outputs = {name: reference.describe(self.bound[name]) for name in written}
 
     def _keep_results(self, bound: Mapping[str, Any]) -> None:
-        results = {name: bound[name] for name in self.outcome.outputs}
+        results = {name: bound[name].detach() for name in self.outcome.outputs}
         is_needed_later = not self._is_generated and self.settings.options.ref is not None
         self.results = tensors.copied(results, results) if is_needed_later else results
 
@@ -158,7 +159,7 @@ class Call:
 
     def _try(self) -> None:
         """The first run happens in the worker, where a fault or a hang costs nothing."""
-        key = signature(self.outcome.kernel or self.kernel, self.bound)
+        key = _trial_key(self.outcome.kernel or self.kernel, self.bound)
         if key in _trusted:
             return
         timeout = self.settings.timeout or _TRIAL_SECONDS
@@ -206,7 +207,7 @@ class Call:
             operands = self._work.operands
             outcome.checks = reference.check(self.kernel, before, self.results, self._sampled, operands, settings)
         if wrong := [check for check in outcome.checks if not check["passed"]]:
-            raise _wrong_result(wrong[0], outcome)
+            raise _wrong_result(wrong[0], self.kernel, outcome)
         if outcome.run == "device":
             self._time(settings.baseline if with_baseline else None)
 
@@ -216,7 +217,7 @@ class Call:
             return
         samples, baseline_samples, method = timing.measure(self.kernel, self._before, baseline)
         numbers = {name: value for name, value in self.bound.items() if isinstance(value, int | float)}
-        flops = self.settings.flops({**self.outcome.parameters, **numbers})
+        flops = self.settings.knowing({**self.outcome.parameters, **numbers}).flops
         work = self._work
         self.outcome.timing = timing.Timing(
             samples,
@@ -229,9 +230,13 @@ class Call:
         )
 
 
-def signature(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Equal for calls that run the same code on the same sizes."""
-    return kernel.key, hash(kernel.kernel_source), *(getattr(value, "shape", value) for value in bound.values())
+def _trial_key(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Equal for calls that run the same code on the same sizes, and whose integers, maybe indices, span one range."""
+    read = [bound[param.name] for param in kernel.params if param.read and not param.is_output]
+    indices = [each for each in read if getattr(each, "dtype", None) in _INDICES and each.numel()]
+    ranges = [int(end) for each in indices for end in each.aminmax()]
+    sizes = [getattr(value, "shape", value) for value in bound.values()]
+    return kernel.key, hash(kernel.kernel_source), *sizes, *ranges
 
 
 def _blocks_of(simulation: Any) -> str:
@@ -242,11 +247,15 @@ def _sample_note(simulation: Any) -> str:
     return f"a sample of {_blocks_of(simulation)}; only what they wrote is compared"
 
 
-def _wrong_result(check: dict[str, Any], outcome: Outcome) -> WrongResult:
+def _wrong_result(check: dict[str, Any], kernel: JITKernel, outcome: Outcome) -> WrongResult:
     worst = check["worst"]
     message = (
         f"{check['output']} differs from {outcome.reference} in {check['wrong']} of {check['compared']} elements. "
         f"The worst is {check['output']}{worst['index']}: {worst['actual']}, where {worst['expected']} is expected."
     )
-    is_unwritten = worst["actual"] in ("nan", "unwritten")
-    return WrongResult(message, fix="an output starts as NaN: is every element written?" if is_unwritten else None)
+    fix = None if outcome.traffic is not None else "--simulate looks for races, and for reads of what was never written"
+    if worst["actual"] in ("nan", "unwritten"):
+        fix = "an output starts as NaN: is every element written?"
+        if any(param.name == check["output"] and param.is_output and param.read for param in kernel.params):
+            fix = "an output starts as NaN, and this one is also read: to accumulate, make it an argument"
+    return WrongResult(message, fix=fix)

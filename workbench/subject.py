@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import numbers
+import os
 import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,9 +18,13 @@ from IPython.core.error import UsageError
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core import JITKernel, KernelParam
+from tilelang_core.errors import TileError
 
 from . import tensors
 from .options import suggestion
+from .outcome import shown
+
+_COPIES = 2
 
 
 class Subject:
@@ -53,17 +59,22 @@ class Subject:
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return self.source.signature.parameters if self.is_function else {}
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The numbers that the function's own signature gives, for scalars that no pair does."""
+        return {name: each.default for name, each in self._parameters.items() if _is_number(each.default)}
+
     def _keywords(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The pairs that the function itself takes: its parameters and its `T.const` sizes."""
         if not self.is_function:
             return {}
-        if any(each.kind is inspect.Parameter.VAR_KEYWORD for each in self._parameters.values()):
-            return {name: value for name, value in values.items() if name in self._parameters or not _is_array(value)}
         named = {name: value for name, value in values.items() if name in self._parameters}
+        if any(each.kind is inspect.Parameter.VAR_KEYWORD for each in self._parameters.values()):
+            return {name: value for name, value in values.items() if name in named or not tensors.is_array(value)}
         self._refuse_misspelt(values, [name for name, each in self._parameters.items() if each.default is each.empty])
         constants = self.source.constants(**named)
         self._refuse_misspelt(values, constants)
-        return {**{name: value for name, value in values.items() if name in constants}, **named}
+        return {**{name: _size(name, value) for name, value in values.items() if name in constants}, **named}
 
     def _refuse_misspelt(self, values: Mapping[str, Any], needed: Collection[str]) -> None:
         """A needed name in the wrong case would otherwise be reported only as missing."""
@@ -78,11 +89,15 @@ class Subject:
             raise UsageError(f"{self.name} has no {unknown[0]}.{suggestion(unknown[0], known)} It takes {listed}.")
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+def _size(name: str, value: Any) -> int:
+    """`1e6` and `n / 2` are floats, but may well be sizes."""
+    if _is_number(value) and math.isfinite(value) and value == int(value) and value >= 0:
+        return int(value)
+    hint = f" For several values write {name}=*{shown(value)}." if isinstance(value, list | tuple | range) else ""
+    raise UsageError(f"The size {name} needs a whole number that is not negative, but it is {shown(value)}.{hint}")
 
 
-def supplied_arguments(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str, Any]:
+def _supplied(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that pairs give, by name."""
     given = {param.name: values[param.name] for param in kernel.params if param.name in values}
     if outputs := [param.name for param in kernel.params if param.is_output and param.name in given]:
@@ -92,13 +107,30 @@ def supplied_arguments(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str
 
 def arguments_for(kernel: JITKernel, values: Mapping[str, Any], device: torch.device, seed: int) -> dict[str, Any]:
     """The arguments of a call, in order: those that the pairs supply, and generated tensors for the rest."""
-    given = supplied_arguments(kernel, values)
+    given = _supplied(kernel, values)
     sizes = {**_sizes_of(kernel, given), **{name: value for name, value in values.items() if _is_number(value)}}
+    sizes.update({name: _size(name, values[name]) for name in kernel.sizes if name in values})
+    if device.type == "cpu":
+        _check_room([param for param in kernel.params if param.is_tensor and param.name not in given], sizes)
     inputs = [param for param in kernel.params if not param.is_output]
     return {
         param.name: given[param.name] if param.name in given else _generated(kernel, param, sizes, device, seed, place)
         for place, param in enumerate(inputs)
     }
+
+
+def _check_room(params: list[KernelParam], sizes: Mapping[str, Any]) -> None:
+    """When a GPU's memory runs out, torch raises. When the host's does, the system ends the notebook's process."""
+    needed, memory = 0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for param in params:
+        with contextlib.suppress(KeyError):
+            needed += math.prod(param.shape_for(sizes)) * param.torch_dtype.itemsize
+    if _COPIES * needed > memory:
+        raise TileError(
+            f"the tensors would take {needed / 2**30:.1f} GiB, and checking them may take {_COPIES} times that, "
+            f"but this machine has {memory / 2**30:.1f} GiB",
+            fix="use smaller sizes",
+        )
 
 
 def _is_number(value: Any) -> bool:
@@ -119,7 +151,9 @@ def _generated(
     kernel: JITKernel, param: KernelParam, sizes: Mapping[str, Any], device: torch.device, seed: int, place: int
 ) -> torch.Tensor:
     if not param.is_tensor:
-        raise UsageError(f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... above.")
+        raise UsageError(
+            f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... after %%tile."
+        )
     try:
         return tensors.generate(param, sizes, device, zlib.crc32(f"{seed} {place}".encode()))
     except KeyError as missing:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilelang_core import KernelParam
@@ -13,6 +14,10 @@ from tilelang_core import KernelParam
 _DRAWN_ON_HOST = 1 << 20  # Up to this many elements, a seed gives the same values on every device.
 _POOL = 4_194_319  # A prime, so that a pool repeated along a large tensor never lines up with its rows or tiles.
 _ALIGNMENT = 16
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
 
 
 def generate(param: KernelParam, sizes: Mapping[str, Any], device: torch.device, seed: int) -> torch.Tensor:
@@ -73,3 +78,7 @@ def poison(tensor: torch.Tensor) -> None:
     """NaN, or an unlikely integer, so that an element that the kernel never writes cannot pass for right."""
     name = str(tensor.dtype)
     _bytes(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name else 0xA5)
+
+
+def clear(tensor: torch.Tensor) -> None:
+    _bytes(tensor).zero_()

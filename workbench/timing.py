@@ -19,6 +19,7 @@ from . import reference, tensors
 from .settings import Peer
 
 _BUDGET_SECONDS = 0.08
+_LONGEST_WARM_UP = 0.5  # A first run on the CPU that takes more seconds than this is not repeated.
 _MOST_RUNS = 100
 _FEWEST_GPU_RUNS = 5
 _FLUSH_BYTES = 256 << 20
@@ -89,11 +90,13 @@ def _device_of(bound: Mapping[str, Any]) -> torch.device:
 def _on_cpu(job: _Job) -> list[float]:
     samples: list[float] = []
     deadline = time.perf_counter() + _BUDGET_SECONDS
-    while not samples or (len(samples) <= _MOST_RUNS and time.perf_counter() < deadline):
+    while len(samples) <= _MOST_RUNS and time.perf_counter() < deadline:
         job.restore()
         start = time.perf_counter()
         job.run()
         samples.append(time.perf_counter() - start)
+        if len(samples) == 1 and samples[0] < _LONGEST_WARM_UP:
+            deadline = time.perf_counter() + _BUDGET_SECONDS
     return samples[1:] or samples  # The first run touches fresh pages.
 
 

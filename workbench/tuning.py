@@ -78,11 +78,13 @@ class Search:
 
     def _measure(self, picks: Picks, kernel: JITKernel) -> None:
         """Each time is remembered by itself, so a search resumes after an interrupt and grows without starting over."""
-        values, options = self.bench.values(picks), self.bench.settings.options
+        values = self.bench.values(picks)
+        settings = self.bench.settings.knowing(values)
         names = [*(param.name for param in kernel.params), *kernel.sizes]
         at_run_time = [(name, repr(getattr(values[name], "shape", values[name]))) for name in names if name in values]
         problem = repr(([(param.dtype, param.shape) for param in kernel.params], at_run_time))
-        key = search_key(kernel, [], problem, options.ref, options.rtol, options.atol) if kernel.runnable else None
+        check = settings.reference and settings.reference.function, settings.rtol, settings.atol
+        key = search_key(kernel, [], problem, *check) if kernel.runnable else None
         if key and (known := recall(key)):
             self.times.setdefault(problem, {})[picks] = known.latency / 1000
             self.recalled += 1
@@ -122,7 +124,7 @@ class Search:
         lines = [f"Tried {count or f'{total} combination' + 's' * (total > 1)}."]
         for picks, error in itertools.islice(self.failures.items(), _FAILURES_LISTED):
             reason = "the result is wrong" if isinstance(error, WrongResult) else getattr(error, "message", str(error))
-            lines.append(f"  left out {self.bench.written(picks, True)}: {reason.partition(chr(10))[0]}")
+            lines.append(f"  left out {self.bench.written(picks, total > 1)}: {reason.partition(chr(10))[0]}")
         if len(self.failures) > _FAILURES_LISTED:
             lines.append(f"  left out {len(self.failures) - _FAILURES_LISTED} more")
         if self.untimed and not self.times:

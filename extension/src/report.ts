@@ -38,8 +38,6 @@ export interface Kernel {
   run: 'device' | 'simulated' | 'none';
   /** The device's name, or what the simulator sampled ("4 of 1024 blocks"), or why nothing ran. */
   runNote?: string | null;
-  /** True if it came from the cache. */
-  cached?: boolean | null;
   compileSeconds?: number | null;
   /** Why compiling or running stopped. `detail.passes` then holds the passes up to the failure. */
   error?: Failure | null;
@@ -67,6 +65,8 @@ export interface Check {
   /** Elements compared, and how many of those were outside the tolerance. */
   compared: number;
   wrong: number;
+  /** Those that are NaN in the reference too. They count as right, but so would an element that was never written. */
+  nans?: number | null;
   /** The largest absolute difference, or null if it is not finite. */
   maxError: number | null;
   rtol: number;

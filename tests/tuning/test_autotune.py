@@ -1,6 +1,7 @@
 """Searches, mostly on the cpu target. `waste` makes a configuration slow by a margin that no noise can hide."""
 
 import concurrent.futures
+import functools
 import json
 import uuid
 from pathlib import Path
@@ -68,6 +69,21 @@ def test_the_fastest_right_configuration_wins():
     assert torch.equal(result.kernel(x), 2 * x)
 
 
+def test_a_configuration_that_misses_the_edge_never_wins():
+    def short(block):
+        @T.prim_func
+        def double(X: T.Tensor((1000,)), Y: T.Tensor((1000,))):
+            with T.Kernel(1000 // block) as bx:
+                for i in T.Parallel(block):
+                    Y[bx * block + i] = 2 * X[bx * block + i]
+
+        return double
+
+    search = AutoTuner(short, [{"block": 111}, {"block": 10}]).set_compile_args(out_idx=-1, target="cpu")
+    outcomes = search.run(ref_prog=lambda x: 2 * x, **QUICK).outcomes
+    assert "never written" in outcomes[0].error.message and outcomes[1].error is None
+
+
 def test_a_configuration_that_hangs_is_dropped():
     result = tuner([{"waste": 2**31 - 1}, {"waste": 0}]).run(timeout=1)
     assert isinstance(result.outcomes[0].error, worker.Hang)
@@ -92,6 +108,9 @@ def test_the_winner_is_remembered_for_its_kernel_shape_and_reference():
     assert other_shape.run(**QUICK).outcomes
     with pytest.raises(TileError, match="differs from the reference"):
         tuner(configs, ref_prog=lambda x: 3 * x).run()
+    tuner(configs, ref_prog=functools.partial(torch.mul, other=2)).run()
+    with pytest.raises(TileError, match="differs from the reference"):
+        tuner(configs, ref_prog=functools.partial(torch.mul, other=3)).run()
 
 
 def test_the_stored_format_is_still_read():

@@ -49,6 +49,16 @@ def gather(X: T.Tensor((100,), "int32"), order: T.Tensor((64,), "int64"), Y: T.T
             Y[i] = X[order[i]]
 """
 
+COLUMN_SUMS = """\
+@tilelang.jit
+def column_sums(X, Y, scale: T.float32 = 1.0):
+    X: T.Tensor((8, 64), "float32")
+    Y: T.Tensor((64,), "float32")
+    with T.Kernel(8) as row:
+        for j in T.Parallel(64):
+            T.atomic_add(Y[j], X[row, j] * scale)
+"""
+
 RACE = """\
 @tilelang.jit
 def total(X):

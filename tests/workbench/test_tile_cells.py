@@ -1,8 +1,10 @@
 """What a `%%tile` cell runs, checks and says."""
 
+import textwrap
+
 import pytest
 import torch
-from cell_bodies import ADD, GATHER, INCREMENT, MATMUL
+from cell_bodies import ADD, COLUMN_SUMS, GATHER, INCREMENT, MATMUL
 from IPython.core.error import UsageError
 
 import workbench
@@ -102,7 +104,8 @@ def test_the_kernel_can_come_from_elsewhere(notebook):
     ran = notebook.run("--ref torch.add M=8 N=512", "from tilelang_core.kernels import add")
     assert ran.kernel["checks"][0]["passed"] and ran.detail["sources"][0]["name"].endswith(".py")
     factory = MATMUL.removeprefix("@tilelang.jit(out_idx=-1)\n")
-    assert notebook.run("--ref torch.matmul M=N=K=64", factory).kernel["checks"][0]["passed"]
+    for body in (factory, "matmul", "matmul\nx = 1"):
+        assert notebook.run("--ref torch.matmul M=N=K=64", body).kernel["checks"][0]["passed"]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +120,12 @@ def test_the_kernel_can_come_from_elsewhere(notebook):
         ("step=1", INCREMENT, "Add n=..."),
         ("n=64", INCREMENT, "Add step=..."),
         ("N=64", "x = 1", "no kernel"),
+        ("", ADD.removeprefix("@tilelang.jit"), "Put @tilelang.jit above it"),
+        ("N=64 --target H100", ADD, "Did you mean sm_90a?"),
+        ("N=64 --ref first + second", ADD, "It needs a function"),
+        ("N=64.5", ADD, "whole number"),
+        ("N=[64, 128]", ADD, "write N=*[64, 128]"),
+        ("N=64 block=*64", ADD, "a list or a range"),
     ],
 )
 def test_mistakes_in_the_line(notebook, line, body, message):
@@ -161,8 +170,63 @@ def test_windows_line_ends_and_tabs(notebook):
 
 @pytest.mark.parametrize(
     ("line", "body", "message"),
-    [("N=64 A=torch.ones(64).half()", ADD, "float16"), ("", ADD, "N=..."), ("M=64 N=64", MATMUL, "`K`")],
+    [("N=64 A=torch.ones(64).half()", ADD, "float16"), ("", ADD, "N=..."), ("M=64 N=64", MATMUL, "`K`")]
+    + [("A=[1.0]", ADD, "must be a tensor"), ("N=64 block=[32, 64]", ADD, "write block=*[32, 64]")]
+    + [("N=64 --ref torch.nn.Identity()", ADD, "Identity"), ("N=64 --ref lambda a, b: c", ADD, "NameError")]
+    + [("n=2**44 step=1 block=2**20", INCREMENT, "use smaller sizes")],
 )
 def test_a_bad_or_missing_pair_is_not_blamed_on_ipython(notebook, line, body, message):
     error = notebook.run(line, body, fails=True).error
-    assert isinstance(error, TileError) and message in str(error) and "IPython" not in str(error)
+    assert isinstance(error, TileError) and message in str(error) and ".py" not in str(error)
+    assert error.filename is None or error.filename.startswith("<cell")
+
+
+def test_a_line_can_be_continued_and_a_body_indented(notebook):
+    line = "--ref torch.add \\\n  N=1e3 \\\n  block=64"
+    ran = notebook.run(line, "# \n" + ADD.replace("+ B[bx * block + i]", "+ B[bx, i]"), fails=True)
+    assert ran.error.lineno == 13 and ran.source_line(ran.kernel["error"]["lines"][0]).endswith("B[bx, i]")
+    notebook.shell.run_cell(f"%%tile -o kept {line}\n{textwrap.indent(ADD, '  ')}").raise_error()
+    assert notebook.names["kept"].passed and notebook.names["kept"].outputs[0].shape == (1000,)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--ref lambda x, y, s: y + s * x.sum(0)",
+        "--ref lambda x, s: s * x.sum(0) scale=2",
+        "--ref lambda x, s: 1 + x.sum(0) Y=torch.ones(64)",
+    ],
+)
+def test_an_accumulator_and_a_scalar_with_a_default(notebook, line):
+    assert notebook.run(line, COLUMN_SUMS).kernel["checks"][0]["passed"]
+
+
+def test_a_built_in_reference_for_a_product_that_accumulates(notebook):
+    body = MATMUL.replace("(out_idx=-1)", "").replace("T.copy(c, C[by * block, bx * block])", "T.atomic_add(C, c)")
+    assert notebook.run("--ref torch.matmul M=N=K=64 dtype=float32", body).kernel["checks"][0]["passed"]
+
+
+def test_a_wrong_result_suggests_its_likely_cause(notebook):
+    assert (
+        "add order=..."
+        in notebook.run("--ref lambda x, order: x[order]", GATHER.replace("int32", "float32"), True).error.fix
+    )
+    assert "--simulate" in notebook.run("--ref torch.sub N=64", ADD, fails=True).error.fix
+    assert "to accumulate" in notebook.run("--ref torch.add N=64", ADD.replace("] = A", "] += A"), fails=True).error.fix
+
+
+def test_nans_on_both_sides_are_counted(notebook):
+    ran = notebook.run("--ref lambda a, b: a * torch.nan N=64", ADD.replace("T.ceildiv(N, block)", "N // block"))
+    assert "but 64 of 64 elements are NaN in both" in ran.text and ran.kernel["checks"][0]["nans"] == 64
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_written_tensor_may_need_a_gradient(notebook):
+    assert notebook.run("--ref torch.add X=torch.ones(9, requires_grad=True) step=1", INCREMENT).kernel["timing"]
+
+
+def test_a_traceback_leaves_out_the_libraries_that_we_called(notebook, monkeypatch, capsys):
+    monkeypatch.setattr("workbench.tensors.generate", torch.nn.Identity())
+    notebook.run("N=64", ADD, fails=True)
+    printed = capsys.readouterr().out
+    assert "TypeError" in printed and "File" not in printed and "TILELANG_DEBUG=1" in printed

@@ -108,3 +108,19 @@ def test_an_interrupt_keeps_what_was_measured(notebook):
 def test_a_function_under_autotune(notebook):
     ran = notebook.run("--ref torch.add N=128", '@tilelang.autotune(configs=[{"block": 64}], warmup=1, rep=1)\n' + ADD)
     assert ["block", "64"] in ran.kernel["parameters"] and ran.kernel["checks"][0]["passed"]
+
+
+def test_values_from_a_list_and_a_reference_that_follows_them(notebook):
+    notebook.names["kinds"] = [torch.float32, torch.float16]
+    body = ADD.replace("block=128", "scale=1, dtype=None, block=128").replace("= A[", "= scale * A[")
+    ran = notebook.run("--ref lambda a, b: scale * a + b N=64 scale=*range(2, 4),7 dtype=*kinds", body)
+    assert ran.control("scale").options == ("2", "3", "7")
+    ran.control("scale").value, ran.control("dtype").index = "3", 1
+    assert ran.text.startswith("add(scale=3, dtype=torch.float16") and ran.kernel["checks"][0]["passed"]
+
+
+def test_remembered_times_do_not_outlive_the_reference_that_passed_them(notebook):
+    line, body = "--ref mine --tune N=640 block=64,128", ADD + "def mine(a, b):\n    return a + b"
+    notebook.run(line, body)
+    assert "2 of the times remembered" in notebook.run(line, body).text
+    assert "fastest" not in notebook.run(line, body.replace("a + b", "a - b"), fails=True).text

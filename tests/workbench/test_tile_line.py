@@ -53,6 +53,11 @@ def test_a_reference_needs_no_quotes(written, separator):
         ("a=1 2", "not a Python expression"),
         ("a='1", "closing quote"),
         ("a=(1, 2", "')'"),
+        ("a=64 128", "commas"),
+        ("a=$n", "write n"),
+        ("a={n}", "write n"),
+        ("--N 300", "write N=300"),
+        ("--ref f --ref g", "twice"),
         ("-o a.b", "name of a variable"),
     ],
 )

@@ -10,7 +10,7 @@ from cell_bodies import ADD, MATMUL
 
 import workbench
 from tilelang_core.runtime.devices import DeviceInfo
-from workbench import charts, render, report
+from workbench import assembly, charts, render, report
 from workbench.__main__ import main
 from workbench.outcome import Outcome
 from workbench.timing import Timing
@@ -57,6 +57,8 @@ def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
     assert ".entry" in ptx["text"] and ("HGMMA" in sass["text"] or "disassembler" in sass["note"])
     for code in (cuda, hip):
         assert "T.gemm(a, b, c)" in {ran.source_line(line) for line in code["origins"] if line}
+    linked = zip(ptx["text"].split("\n"), ptx["origins"], strict=True)
+    assert {ran.source_line(line) for text, line in linked if "wgmma.mma_async" in text} == {"T.gemm(a, b, c)"}
     (accumulator,) = [layout for layout in detail["layouts"] if layout["name"] == "c"]
     assert (accumulator["bits"], ran.source_line(accumulator["line"])) == (32, "T.gemm(a, b, c)")
     (pipeline,) = detail["pipelines"]
@@ -64,6 +66,15 @@ def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
     assert {ran.source_line(buffer["line"])[:8] for buffer in pipeline["buffers"]} == {"T.copy(A", "T.copy(B"}
     (used,) = ran.kernel["resources"]
     assert used["registers"] > 0 and 0 < used["occupancy"] <= 1 and used["sharedBytes"] >= 4 * 64 * 64 * 2
+
+
+def test_markers_in_machine_code_link_its_instructions():
+    plain = ".text.main:\n  /*00*/ MOV R1, R2 ;\n  /*10*/ EXIT ;"
+    helper = '\t//## File "k.cu", line 1 inlined at "k.cu", line 2\n\t//## File "k.cu", line 2\n'
+    marked = plain.replace("  /*00", helper + "  /*00").replace("  /*10", '\t//## File "k.cu", line 3\n  /*10')
+    source = [(None, None), ("cell", 7), ("cell", 9)]
+    assert assembly.follow_markers(plain, marked, source) == source
+    assert assembly.follow_markers(plain, marked.replace("R2", "R3"), source) == []
 
 
 def test_an_attention_cell_adds_at_most_300_kb(notebook):

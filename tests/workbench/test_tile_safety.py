@@ -54,6 +54,12 @@ def test_only_a_new_kernel_is_tried(notebook, trials):
     assert trials == ["add", "increment"] and notebook.names["x"].tolist() == [2.0] * 77
 
 
+def test_indices_in_a_new_range_are_tried(notebook, trials):
+    for index in (3, 3, 31):
+        notebook.run(f"where=torch.full((32,), {index}, dtype=torch.int32)", STRAY)
+    assert trials == ["stray", "stray"]
+
+
 def test_a_hang_costs_only_its_cell(notebook):
     notebook.names["mine"] = mine = torch.zeros(32, device=notebook.names["device"])
     error = notebook.run(f"X=mine turns=2**31-1 --timeout 0.3 --target {mine.device.type}", SPIN, fails=True).error

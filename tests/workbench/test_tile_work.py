@@ -54,3 +54,16 @@ def test_work_that_the_data_decides_is_unknown():
 
     work = work_of(repeated.compile())
     assert work.flops is None and work.bytes >= 2 * 4 * 64
+
+
+def test_a_load_in_a_condition_counts():
+    @tilelang.jit(target="cpu")
+    def any_negative(X, Found):
+        X: T.Tensor((64,), "float32")
+        Found: T.Tensor((1,), "int32")
+        with T.Kernel(1):
+            for j in T.Parallel(64):
+                if X[j] < 0:
+                    Found[0] = 1
+
+    assert work_of(any_negative.compile()).bytes == 4 * 65

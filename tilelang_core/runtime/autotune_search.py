@@ -48,14 +48,6 @@ class AutotuneResult:
         return self.kernel.get_kernel_source()
 
 
-def _code(function: Any) -> Any:
-    """Tells one reference from another, in a way that holds from one process to the next."""
-    code = getattr(function, "__code__", None)
-    if code is None:
-        return getattr(function, "__name__", type(function).__name__)
-    return code.co_code.hex(), code.co_names, [value for value in code.co_consts if isinstance(value, int | float)]
-
-
 @dataclass
 class Search:
     build: Callable[[Config], JITKernel]
@@ -101,13 +93,10 @@ class Search:
                     fix='use target="cpu", or pass an executor whose tasks run where there is one',
                 )
             profile, bound = self.profile, self.problem(kernel).bound if kernel.sizes else {}
-            check = (
-                [_code(profile.ref_prog), profile.rtol, profile.atol, profile.max_mismatched_ratio]
-                if profile.checks
-                else None
-            )
+            check = profile.ref_prog, profile.manual_check_prog, profile.rtol, profile.atol
+            details = [bound[name] for name in kernel.sizes], profile.checks, profile.max_mismatched_ratio, *check
             card = self.executor.submit(card_name, kernel.target.kind).result() if self.executor else None
-            return search_key(kernel, self.configs, [bound[name] for name in kernel.sizes], check, card=card)
+            return search_key(kernel, self.configs, *details, card=card)
         return None
 
     def recalled(self, winner: Winner | None) -> AutotuneResult | None:

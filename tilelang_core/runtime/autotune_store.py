@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import re
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -53,9 +56,25 @@ def card_name(kind: str) -> str:
 def search_key(kernel: JITKernel, configs: Sequence[Mapping[str, Any]], *details: Any, card: str | None = None) -> str:
     """Names a search. `kernel` is the first of `configs` that compiles, and stands for the source and static shapes.
 
-    `details` are whatever else decides the winner, such as run-time sizes and tolerances.
+    `details` are whatever else decides the winner, such as run-time sizes, the reference and tolerances.
     """
-    return cache.digest("tuning", kernel.key, list(configs), details, card or card_name(kernel.target.kind))
+    described = _described(configs), _described(details)
+    return cache.digest("tuning", kernel.key, described, card or card_name(kernel.target.kind))
+
+
+def _described(value: Any) -> Any:
+    """A value as data that is the same in every process. A function is known by its code, not by its address."""
+    if isinstance(value, Mapping):
+        return sorted(([str(key), _described(each)] for key, each in value.items()), key=lambda item: item[0])
+    if isinstance(value, list | tuple):
+        return [_described(each) for each in value]
+    if isinstance(value, functools.partial):
+        return _described([value.func, value.args, value.keywords])
+    if isinstance(value, types.FunctionType):
+        return _described([value.__code__, value.__defaults__, value.__kwdefaults__])
+    if isinstance(value, types.CodeType):
+        return _described([value.co_code.hex(), value.co_names, value.co_consts])
+    return re.sub(" at 0x[0-9a-f]+", "", repr(value))
 
 
 def remember(key: str, winner: Winner) -> None:

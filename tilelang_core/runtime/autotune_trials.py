@@ -109,6 +109,12 @@ def _listed(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
 
 
+def _assert_written(name: str, result: torch.Tensor, reference: torch.Tensor) -> None:
+    """The share of elements that may differ is for rounding. It must not let a tile that misses the edge win."""
+    if count := int((result.float().isnan() & ~reference.to(result.device).float().isnan()).sum()):
+        raise AssertionError(f"{count} elements of {name} are NaN or were never written")
+
+
 class Problem:
     """The inputs and the right answer, which all candidates with the same parameters share."""
 
@@ -148,10 +154,11 @@ class Problem:
         return float(do_bench(self._call_reference()[1], device=device, **self.profile.timing()))
 
     def check(self, kernel: JITKernel, results: Bound) -> None:
-        """Compare the outputs, or if there are none the tensors written in place, with the reference's."""
+        """The reference gives the outputs, or else every tensor that the kernel writes, or it works in place."""
         profile, (expected, inputs) = self.profile, self.expected
-        written = [param.name for param in kernel.params if param.is_tensor and param.written and not param.is_output]
+        written = [param.name for param in kernel.params if param.is_tensor and (param.written or param.is_output)]
         names = [kernel.params[position].name for position in kernel.out_idx] or written
+        names = written if len(names) < len(expected) == len(written) else names
         expected = expected or [inputs[name] for name in names if name in inputs]
         try:
             if profile.manual_check_prog is not None:
@@ -163,6 +170,7 @@ class Problem:
                 if reference is not None:
                     tolerances = {key: getattr(profile, key) for key in ("rtol", "atol", "max_mismatched_ratio")}
                     torch_assert_close(results[name], reference, base_name=name, ref_name="the reference", **tolerances)
+                    _assert_written(name, results[name], reference)
         except AssertionError as error:
             raise TileError(f"the result differs from the reference: {str(error).strip()}") from None
 

@@ -64,6 +64,8 @@ class _Counter:
     def block(self, body: Any, points: _Points, threads: int) -> None:
         """`threads` is how many threads run a scalar statement here."""
         for stmt in ir.statements(body):
+            if type(stmt) in (ir.IfThenElse, ir.While):
+                self.simple(stmt, points, threads)  # Its condition.
             if kernel := ir.Kernel.of(stmt):
                 self.block(kernel.body, self.nest(points, kernel.blocks, kernel.grid), kernel.threads)
             elif group := ir.ThreadGroup.of(stmt):

@@ -17,6 +17,7 @@ export function wentWrong(kernel: Kernel): boolean {
 export function verdict(kernel: Kernel): { text: string; tone: string } {
   if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
   if (wentWrong(kernel)) return { text: '✕ Wrong', tone: 'tw-bad' };
+  if (kernel.checks.some(check => check.nans)) return { text: '✓ Right, with NaNs', tone: 'tw-warn' };
   if (kernel.checks.some(check => check.compared)) return { text: '✓ Right', tone: 'tw-good' };
   return { text: kernel.run === 'none' ? 'Compiled' : 'Not checked', tone: 'tw-faint' };
 }
@@ -149,6 +150,7 @@ function CheckCard({ check }: { check: Check }): VNode {
             'Compared',
             isSampled(check) ? `${integer(check.compared)} of ${integer(size)}` : `all ${plural(size, 'element')}`,
           ],
+          ['NaN in both', check.nans ? <b class="tw-warn">{plural(check.nans, 'element')}</b> : null],
           ['Largest error', isKnown(check.maxError) ? significant(check.maxError) : 'not finite'],
           ['Tolerance', check.tolerance ?? `rtol ${significant(check.rtol)}, atol ${significant(check.atol)}`],
           ['Worst', !check.passed && worst && `[${worst.index.join(', ')}] is ${worst.actual}, not ${worst.expected}`],
@@ -161,7 +163,6 @@ function CheckCard({ check }: { check: Check }): VNode {
 
 function RunCard({ kernel }: { kernel: Kernel }): VNode {
   const { timing, compileSeconds } = kernel;
-  const cached = kernel.cached ? ', from the cache' : '';
   return (
     <section class="tw-card">
       <h4>{{ device: 'Run', simulated: 'Simulated run', none: 'Not run' }[kernel.run]}</h4>
@@ -174,7 +175,7 @@ function RunCard({ kernel }: { kernel: Kernel }): VNode {
           ['Baseline', timing?.baseline && `${duration(timing.baseline.seconds)}, ${timing.baseline.name}`],
           ['Compute', timing?.flops ? flopRate(timing.flops / timing.seconds) : null],
           ['Memory', timing?.bytes ? byteRate(timing.bytes / timing.seconds) : null],
-          ['Compile', isKnown(compileSeconds) && duration(compileSeconds) + cached],
+          ['Compile', isKnown(compileSeconds) && duration(compileSeconds)],
         ]}
       />
     </section>
