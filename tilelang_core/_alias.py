@@ -14,6 +14,17 @@ from .errors import TileError
 
 _ALIAS, _OURS = "tilelang", __name__.partition(".")[0]
 
+#: Submodules of upstream's whose public names we keep in the parent itself.
+_FOLDED = {
+    "tilelang.autotuner": ("capture", "param", "tuner"),
+    "tilelang.engine": ("lower",),
+    "tilelang.jit": ("kernel",),
+    "tilelang.language": ("eager", "utils"),
+    "tilelang.layout": ("fragment", "layout", "swizzle"),
+    "tilelang.profiler": ("bench",),
+    "tilelang.transform": ("pass_config",),
+}
+
 
 def _real_name(name: str) -> str:
     inner = name.removeprefix(_ALIAS)
@@ -34,7 +45,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(name, self)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
+        name = module.__name__
+        names = [name, *(f"{name}.{part}" for part in _FOLDED.get(name, ()))]
+        sys.modules.update(dict.fromkeys(names, importlib.import_module(_real_name(name))))
 
 
 def alias() -> None:

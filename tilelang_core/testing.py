@@ -16,7 +16,8 @@ from .runtime import devices
 from .runtime.comparison import torch_assert_close
 
 __all__ = [
-    "main", "process_func", "regression", "requires_cuda", "requires_cuda_compute_version",
+    "main", "process_func", "regression", "requires_cdna", "requires_cuda", "requires_cuda_or_cdna",
+    "requires_cuda_compute_version",
     "requires_cuda_compute_version_eq", "requires_cuda_compute_version_ge", "requires_cuda_compute_version_gt",
     "requires_cuda_compute_version_le", "requires_cuda_compute_version_lt", "requires_gfx950", "requires_gpu",
     "requires_llvm", "requires_metal", "requires_package", "requires_rocm", "set_random_seed", "torch_assert_close",
@@ -58,6 +59,7 @@ def _requirement(test: Callable[[], bool], what: str) -> Any:
 requires_gpu = _requirement(lambda: devices.gpu_kind() is not None, "a GPU")
 requires_cuda = _requirement(lambda: devices.gpu_kind() == "cuda", "an NVIDIA GPU")
 requires_rocm = _requirement(lambda: devices.gpu_kind() == "hip", "an AMD GPU")
+requires_cdna, requires_cuda_or_cdna = requires_rocm, requires_gpu
 requires_gfx950 = _requirement(lambda: devices.gpu_kind() == "hip" and devices.gpu_arch() == "gfx950", "a gfx950")
 requires_metal = _requirement(lambda: False, "a Metal target, which this compiler does not have")
 requires_llvm = _requirement(lambda: True, "LLVM, which comes with TVM")

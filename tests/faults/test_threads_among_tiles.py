@@ -5,7 +5,7 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tests.places import assert_same, integers, line_of, on, on_hopper
+from tests.places import assert_same, integers, line_of, on
 from tilelang_core import TileError
 
 Row = T.Tensor((128,), "float32")
@@ -25,7 +25,7 @@ def test_a_warp_picked_by_its_number_shares_the_work(where):
     assert_same(where.run(kernel, a := integers(128)), a)
 
 
-@on_hopper
+@on_both
 def test_copies_that_differ_between_threads_or_follow_a_return(where):
     @T.prim_func
     def kernel(A: Row, B: Row):
@@ -67,7 +67,7 @@ def test_a_fragment_used_as_each_threads_own_array(where):
     assert_same(where.run(kernel, a := integers(128)), a.view(4, 32).sum(0))
 
 
-@on_hopper
+@on_both
 def test_a_fragment_that_groups_write_and_read_in_parts(where):
     @T.prim_func
     def kernel(A: Row, B: Row):
@@ -168,7 +168,7 @@ def test_a_tile_padded_past_its_row_and_a_tensor_without_axes(where):
     assert_same(where.run(kernel, a := integers(2, 100), torch.tensor(5.0)), 2 * a + 5)
 
 
-@on_hopper
+@on_both
 def test_an_assumption_after_a_return_is_not_checked_at_the_launch(where):
     @T.prim_func
     def kernel(n: T.int32, B: Row):
@@ -180,3 +180,52 @@ def test_an_assumption_after_a_return_is_not_checked_at_the_launch(where):
             T.fill(B, 1)
 
     assert_same(where.run(kernel, 3), torch.zeros(128))
+
+
+@on_both
+def test_tile_operations_on_a_fragment_that_each_thread_loads_for_itself(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((32, 4), "float32"), B: T.Tensor((32, 5), "float32")):
+        with T.Kernel(1, threads=32):
+            tx, total = T.get_thread_binding(), T.alloc_fragment((1,), "float32")
+            row, running = T.alloc_fragment((4,), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(A[tx, :], row)
+            T.copy(row, running)
+            T.cumsum(running)
+            T.reduce_max(row, total)
+            T.copy(running, B[tx, :4])
+            B[tx, 4] = total[0]
+
+    a = integers(32, 4, limit=50)
+    assert_same(where.run(kernel, a), torch.cat([a.cumsum(1), a.amax(1, keepdim=True)], 1))
+
+
+@on_both
+def test_a_small_fragment_that_a_warp_loads_by_its_number_is_still_shared(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 8), "float32"), B: T.Tensor((2,), "float32")):
+        with T.Kernel(1):
+            warp = T.get_thread_binding() // 32
+            if warp == 2:
+                row, total = T.alloc_fragment((8,), "float32"), T.alloc_fragment((1,), "float32")
+                T.copy(A[warp, :], row)
+                T.reduce_sum(row, total)
+                T.clear(B)
+                T.atomic_add(B[1:], total)
+
+    a = integers(4, 8, limit=50)
+    assert_same(where.run(kernel, a), [0, a[2].sum()])
+
+
+def test_the_cpu_refuses_what_a_gpu_refuses_when_it_simulates():
+    @T.prim_func
+    def kernel(A: Row):
+        with T.Kernel(1):
+            if T.get_thread_binding() % 2 == 0:
+                for i in T.Parallel(128):
+                    A[i] += 1
+
+    a = torch.zeros(128)
+    with pytest.raises(TileError, match="not adjacent"):
+        tilelang.compile(kernel, target="cpu")(a)
+    assert not a.any()

@@ -259,6 +259,11 @@ from tilelang.profiler import do_bench
 from tilelang.transform import PassConfigKey
 from tilelang.utils.tensor import TensorSupplyType, get_tensor_supply, torch_assert_close
 
+import tilelang.cuda.language as dialect
+from tilelang.dtypes import float16
+from tilelang.engine.lower import lower
+from tilelang.jit.kernel import JITKernel
+assert (dialect, float16, lower, JITKernel) == (T, T.float16, tilelang.engine.lower, tilelang.JITKernel)
 assert T is tilelang_core.language and T.__name__ == "tilelang_core.language" and __name__ == "__main__"
 
 @tilelang.jit(target="cpu")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..runtime.targets import resolve
 
-__all__ = ["get_target_compute_version", "parse_compute_version"]
+__all__ = ["get_target_compute_version", "have_tma", "is_hopper", "parse_compute_version"]
 
 
 def get_target_compute_version(target: Any = None) -> str:
@@ -19,3 +19,11 @@ def get_target_compute_version(target: Any = None) -> str:
 def parse_compute_version(compute_version: str) -> tuple[int, int]:
     major, minor = compute_version.split(".")[:2]
     return int(major), int(minor)
+
+
+def have_tma(target: Any = None) -> bool:
+    return "tma" in resolve(target).features
+
+
+def is_hopper(target: Any = None) -> bool:
+    return resolve(target).arch.startswith("sm_90")

@@ -1,5 +1,17 @@
 """Callbacks that rewrite a kernel's source before it is built."""
 
-from ..runtime.options import clear_postproc_callbacks, register_cuda_postproc_callback, register_hip_postproc_callback
+from ..runtime.options import (
+    clear_postproc_callbacks,
+    register_cuda_postproc,
+    register_cuda_postproc_callback,
+    register_hip_postproc,
+    register_hip_postproc_callback,
+)
 
-__all__ = ["clear_postproc_callbacks", "register_cuda_postproc_callback", "register_hip_postproc_callback"]
+__all__ = [
+    "clear_postproc_callbacks",
+    "register_cuda_postproc",
+    "register_hip_postproc",
+    "register_cuda_postproc_callback",
+    "register_hip_postproc_callback",
+]

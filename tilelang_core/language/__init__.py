@@ -11,6 +11,7 @@ from ..layout import Fragment, Layout
 from . import arithmetic as _arithmetic
 from . import diagnostics as _diagnostics
 from . import dtypes, fp8
+from . import intrinsics as _intrinsics
 from . import unsupported as _unsupported
 from .allocation import (
     alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
@@ -35,11 +36,12 @@ from .external import access_ptr, address_of, call_extern, device_assert, import
 from .functions import PrimFunc, macro, prim_func
 from .hints import (
     annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
-    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_safe_value,
-    dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
+    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
+    annotate_safe_value, dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
 )  # fmt: skip
 from .launch import (
     ClusterKernel, Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
+    get_cluster_dims, get_cluster_extent, get_cluster_extents, get_cluster_id, get_cluster_ids, get_cluster_size,
     get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, ws,
 )  # fmt: skip
 from .loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
@@ -54,8 +56,9 @@ from .reductions import (
 )  # fmt: skip
 from .scheduling import PersistentTileScheduler
 from .script_forms import (
-    IntImm, attr, comm_reducer, func_attr, reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce,
-    tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
+    Broadcast, IntImm, Ramp, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer, reads,
+    sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
 )  # fmt: skip
 from .values import Value as PrimExpr
 from .warps import (
@@ -71,9 +74,12 @@ Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 symbolic, handle, cdiv, power, c2d_im2col = dynamic, ptr, ceildiv, pow, im2col
 get_warp_idx_sync, no_set_max_nreg, warpgroup_wait = get_warp_idx, disable_warp_group_reg_alloc, wait_wgmma
-FloatImm, block, writes = IntImm, sblock, reads
+FloatImm, block, writes, ramp, broadcast, meta_var = IntImm, sblock, reads, Ramp, Broadcast, likely
+call_pure_extern, make_tensor_from_addr, tvm_warp_activemask = call_extern, make_tensor, activemask
+Min, Max, FloorDiv, FloorMod, fabs, get_tvm_dtype = min, max, floordiv, floormod, abs, dtype
+WarpSpecialize, cluster_arrive_relaxed, break_loop, inline = ws, cluster_arrive, loop_break, macro
 
-globals().update(_arithmetic.FUNCTIONS | _arithmetic.OPERATORS)
+globals().update(_arithmetic.FUNCTIONS | _arithmetic.OPERATORS | _intrinsics.INTRINSICS)
 globals().update({_name: dtype(_name) for _name in dtypes.NAMES})
 
 

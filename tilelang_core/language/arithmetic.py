@@ -148,8 +148,9 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
     return -(-lhs // rhs)
 
 
-def align_up(x: Any, alignment: Any) -> Any:
-    return ceildiv(x, alignment) * alignment
+def align_up(x: Any, y: Any) -> Any:
+    """The least multiple of `y` that is at least `x`."""
+    return ceildiv(x, y) * y
 
 
 def _truncated(kind: type, a: Any, b: Any) -> Any:
@@ -193,6 +194,8 @@ OPERATORS = {
     "shift_left": operator.lshift, "shift_right": operator.rshift, "bitwise_and": operator.and_,
     "bitwise_or": operator.or_, "bitwise_xor": operator.xor, "bitwise_not": operator.invert,
     "add2": operator.add, "sub2": operator.sub, "mul2": operator.mul, "abs2": abs, "max2": max, "min2": min,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "EQ": operator.eq, "NE": operator.ne,
+    "LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge,
 }  # fmt: skip
 
 

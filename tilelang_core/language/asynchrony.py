@@ -94,11 +94,12 @@ def async_copy(
     ptx_commit_group()
 
 
-def ptx_cp_async(dst: Any, src: Any, count: Any, predicate: Any = None) -> None:
-    """Start this thread's copy of `count` elements to shared memory; of zeros if the predicate is false."""
+def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
+    """Start this thread's copy of some elements to shared memory; of zeros if the predicate is false."""
+    dst, src = dst_access_ptr, src_access_ptr
     if not isinstance(dst, Address) or not isinstance(src, Address):
         raise reject(f"T.ptx_cp_async takes addresses, but got {describe(dst)} and {describe(src)}", "use T.access_ptr")
-    length = static_int(count, "the length of T.ptx_cp_async", 1)
+    length = static_int(num_elems, "the length of T.ptx_cp_async", 1)
     target, source = (
         Region(each.region.buffer, each.region.starts, [*[1] * (len(each.region.starts) - 1), length])
         for each in (dst, src)

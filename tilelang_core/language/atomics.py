@@ -101,15 +101,21 @@ def atomic_add(
     return _atomic("T.atomic_add", "sum", dst, value, memory_order, return_prev)
 
 
-def atomic_max(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+def atomic_max(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Any:
     return _atomic("T.atomic_max", "max", dst, value, memory_order, return_prev)
 
 
-def atomic_min(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+def atomic_min(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Any:
     return _atomic("T.atomic_min", "min", dst, value, memory_order, return_prev)
 
 
-def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+def atomic_or(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Any:
     return _atomic("T.atomic_or", "bitor", dst, value, memory_order, return_prev)
 
 

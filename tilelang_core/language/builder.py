@@ -58,9 +58,13 @@ class Launch:
 @functools.cache
 def symbol(name: str, dtype: str) -> ir.Var:
     """The run-time size of this name. It belongs to no trace, so that annotations can use it."""
-    made = ir.var(name, dtype)
-    _symbols.add(made)
-    return made
+    return count_as_symbol(ir.var(name, dtype))
+
+
+def count_as_symbol(name: ir.Var) -> ir.Var:
+    """Let a variable be a run-time size, as one that TVM made is when a parameter's shape mentions it."""
+    _symbols.add(name)
+    return name
 
 
 def is_symbol(name: ir.Var) -> bool:
@@ -95,6 +99,7 @@ class Builder:
         self.facts = Facts()
         self.bound: dict[ir.Var, ir.Expr] = {}
         self.outputs: list[Any] = []
+        self.handles: dict[ir.Var, ir.Var] = {}  #: Each pointer parameter, or the tensor that it is matched with.
         self.sizes: Any = None  #: Where `T.const` finds its values.
         self.prelude: list[str] = []  #: C source that the kernels still to come will need.
         self.hints: tuple[str, ...] = ()  #: The names that the current statement assigns.

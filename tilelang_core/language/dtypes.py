@@ -84,6 +84,12 @@ class dtype(str):
         """The torch type that holds this one. Four-bit types are held two to a byte."""
         return getattr(torch, _IN_TORCH.get(self.held, self.held))
 
+    def with_lanes(self, lanes: builtins.int) -> dtype:
+        return dtype(self.element if lanes == 1 else f"{self.element}x{lanes}")
+
+    def is_float4(self) -> builtins.bool:
+        return self.startswith("float4")
+
     def is_float(self) -> builtins.bool:
         return "float" in self
 
@@ -110,6 +116,7 @@ def __getattr__(name: str) -> dtype:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+get_tvm_dtype = dtype
 _TORCH_DTYPE_TO_STR = {
     getattr(torch, name): name for name in ir.dtypes.NAMES if isinstance(getattr(torch, name, None), torch.dtype)
 }

@@ -95,7 +95,6 @@ class Trace:
         self.builder.sizes = sizes
         self.waiting = [name for name in definition.signature.parameters if name not in given]
         self.params: dict[str, ir.Var] = {}
-        self.pointers: list[str] = []
 
     def run(self) -> Any:
         """The `PrimFunc`; or None, if this run was only to learn the signature."""
@@ -129,9 +128,11 @@ class Trace:
         frame.at(parsed.line)
         if not self.builder.launches:
             raise reject(f"`{self.builder.name}` launches nothing", "put its work under `with T.Kernel(...)`")
-        params = [self.params[name] for name in parsed.lines if name in self.params]
+        handles, declared = self.builder.handles, [self.params[name] for name in parsed.lines if name in self.params]
+        params = [handles.get(param, param) for param in declared]
+        pointers = [param.name for param in params if param in handles]
         positions = list(range(len(params), len(params) + len(outputs)))
-        attributes = {"name": self.builder.name, "pointers": self.pointers or None, "outputs": positions or None}
+        attributes = {"name": self.builder.name, "pointers": pointers or None, "outputs": positions or None}
         body = self.builder.stack[0].statements
         return PrimFunc(ir.function([*params, *outputs], body, **attributes, **self.builder.attributes))
 
@@ -173,7 +174,8 @@ class Trace:
             if kind.lanes > 1:
                 raise reject(f"the parameter `{name}` cannot be a vector ({kind})", "pass its lanes one by one")
             self.params[name] = ir.var(name, kind.held)
-            self.pointers += [name] * (kind == "handle")
+            if kind == "handle":
+                self.builder.handles[self.params[name]] = self.params[name]
             made = Value(self.params[name])
         self.builder.declare(self.params[name], self.builder.stack[0])
         if self.sizes is not None:

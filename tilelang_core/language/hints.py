@@ -46,6 +46,10 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
         safe[buffer.name] = convert(value, buffer.dtype.held).value
 
 
+def annotate_restrict_buffers(*buffers: Any) -> None:
+    """Accepted and not needed: each launch finds out which of its tensors overlap."""
+
+
 def use_swizzle(panel_size: Any, order: str = "row", enable: bool = True) -> None:
     """Run the blocks in panels, so that neighbours in time share more of the cache."""
     launch = in_kernel("T.use_swizzle").launch
@@ -68,9 +72,9 @@ def annotate_compile_flags(flags: Any) -> None:
     held.extend([flags] if isinstance(flags, str) else map(str, flags))
 
 
-def annotate_min_blocks_per_sm(count: Any) -> None:
+def annotate_min_blocks_per_sm(n: Any) -> None:
     """Keep to few enough registers that this many blocks fit on a multiprocessor."""
-    in_kernel("T.annotate_min_blocks_per_sm").launch.options["min_blocks"] = static_int(count, "the block count", 1)
+    in_kernel("T.annotate_min_blocks_per_sm").launch.options["min_blocks"] = static_int(n, "the block count", 1)
 
 
 def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:

@@ -45,6 +45,7 @@ class Kernel:
         prelude: str | None = None,
         cluster_dims: Any = None,
         is_cpu: bool = False,
+        name: str | None = None,
     ) -> None:
         builder = current("T.Kernel")
         if builder.sizes is not None and builder.sizes.is_probing:
@@ -58,12 +59,12 @@ class Kernel:
                     f"axis {'xyz'[axis]} of the grid has {constant(size)} blocks; it may have 0 to {limits.BLOCKS}",
                     "use larger tiles",
                 )
-        self._shape = _three(128 if threads is None else threads, "threads")
+        self._shape = _three((1 if is_cpu else 128) if threads is None else threads, "threads")
         if math.prod(self._shape) > limits.THREADS:
             raise reject(f"a block has at most {limits.THREADS} threads, but this one has {math.prod(self._shape)}")
         if not isinstance(prelude, str | None):
             raise reject(f"prelude must be C source, but is {describe(prelude)}")
-        self._prelude = prelude
+        self._prelude, self._name = prelude, name
         self._cluster = None if cluster_dims is None else self._check_cluster(_three(cluster_dims, "cluster_dims"))
 
     def _check_cluster(self, cluster: tuple[int, ...]) -> list[int] | None:
@@ -91,7 +92,7 @@ class Kernel:
         blocks = [convert(Value(name), size.held) for name, size in zip(root.indices, sizes, strict=True)]
         builder.launches += 1
         name = f"{builder.name}_kernel" + (f"_{builder.launches - 1}" if builder.launches > 1 else "")
-        options = {"name": name, "cluster": self._cluster}
+        options = {"name": self._name or name, "cluster": self._cluster}
         builder.open_launch = Launch(root, blocks, sizes, thread, self._shape, options)
         return BlockIndex(blocks[0].expr) if rank == 1 else tuple(blocks[:rank])
 
@@ -112,9 +113,11 @@ class Kernel:
         builder.append(ir.Kernel(indices, self._sizes, launch.thread, launch.threads, body, options).stmt())
 
 
-def ClusterKernel(*blocks: Any, cluster_dims: Any, threads: Any = None, prelude: str | None = None) -> Kernel:
+def ClusterKernel(
+    *blocks: Any, cluster_dims: Any, threads: Any = None, prelude: str | None = None, name: str | None = None
+) -> Kernel:
     """A launch whose blocks run in clusters."""
-    return Kernel(*blocks, threads=threads, prelude=prelude, cluster_dims=cluster_dims)
+    return Kernel(*blocks, threads=threads, prelude=prelude, cluster_dims=cluster_dims, name=name)
 
 
 def _axis(dim: Any) -> int:
@@ -165,6 +168,32 @@ def get_block_extent(dim: int = 0) -> Any:
 
 def get_block_extents() -> list[Any]:
     return [get_block_extent(axis) for axis in range(3)]
+
+
+def get_cluster_dims() -> list[int]:
+    """The blocks of one cluster along each axis."""
+    return list(in_kernel("T.get_cluster_dims").launch.options["cluster"] or (1, 1, 1))
+
+
+def get_cluster_size() -> int:
+    return math.prod(get_cluster_dims())
+
+
+def get_cluster_id(dim: int = 0) -> Value:
+    """The cluster's index along one axis of the grid."""
+    return get_block_binding(dim) // get_cluster_dims()[_axis(dim)]
+
+
+def get_cluster_ids() -> list[Value]:
+    return [get_cluster_id(axis) for axis in range(3)]
+
+
+def get_cluster_extent(dim: int = 0) -> Any:
+    return get_block_extent(dim) // get_cluster_dims()[_axis(dim)]
+
+
+def get_cluster_extents() -> list[Any]:
+    return [get_cluster_extent(axis) for axis in range(3)]
 
 
 def _conjuncts(builder: Builder, test: ir.Expr, budget: int = 6) -> list[ir.Expr]:

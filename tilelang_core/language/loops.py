@@ -232,9 +232,12 @@ def in_strips(number: Any, rows: Any, columns: Any, width: Any) -> tuple[Any, An
 class Persistent(Loop):
     """The tiles of a `domain` that worker `index` of `wave_size` visits, in strips along the last axis."""
 
-    def __init__(self, domain: Any, wave_size: Any, index: Any, group_size: Any = 8, annotations: Any = None) -> None:
+    def __init__(
+        self, domain: Any, wave_size: Any, index: Any, group_size: Any = 8, num_stages: Any = 0, annotations: Any = None
+    ) -> None:
         self.domain = list(domain) if isinstance(domain, list | tuple) else [domain]
         self.workers, self.worker, self.width = wave_size, index, static_int(group_size, "group_size", 1)
+        self.stages = static_int(num_stages, "num_stages", 0) or None
 
     def run(self) -> Iterator[Any]:
         builder = in_kernel("T.Persistent")
@@ -242,7 +245,7 @@ class Persistent(Loop):
         *outer, columns = [builder.settle("tiles", size) if isinstance(size, Value) else size for size in self.domain]
         rows, worker = math.prod(outer), builder.settle("worker", index(self.worker))
         waves = ceiling(rows * columns - worker, self.workers)
-        for wave in Range(waves, None, None, ir.ForKind.SERIAL, "wave").run():
+        for wave in Range(waves, None, None, ir.ForKind.SERIAL, "wave", stages=self.stages).run():
             row, column = in_strips(builder.bind("tile", wave * self.workers + worker), rows, columns, self.width)
             place = [column]
             for axis in reversed(range(len(outer))):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Union, get_args, get_origin
 
+from .. import ir
 from . import dtypes
 from .allocation import make_buffer, make_tensor, sizes_of, view
 from .buffers import Buffer as TracedBuffer
 from .buffers import shape_text
-from .builder import current, symbol
+from .builder import count_as_symbol, current, symbol
 from .diagnostics import describe, reject
 from .values import Value
 
@@ -29,6 +30,8 @@ def _is_open(entry: Any) -> bool:
 
 def _entries(given: Any, what: str) -> tuple[Any, ...]:
     entries = list(given) if isinstance(given, list | tuple) else [given]
+    for name in ir.variables([entry for entry in entries if isinstance(entry, ir.Expr)]):
+        count_as_symbol(name)
     sizes = sizes_of([1 if _is_open(entry) else entry for entry in entries], what)
     pairs = zip(entries, sizes, strict=True)
     return tuple(None if _is_open(entry) else entry if isinstance(entry, NamedSize) else size for entry, size in pairs)
@@ -83,8 +86,8 @@ class _Annotation:
 
 
 class _Strided(_Annotation):
-    def __call__(self, shape: Any, strides: Any, dtype: Any = "float32", scope: Any = None) -> Any:  # type: ignore[override]
-        return super().__call__(shape, dtype, strides=strides)
+    def __call__(self, shape: Any, strides: Any, dtype: Any = "float32", scope: Any = None, data: Any = None) -> Any:  # type: ignore[override]
+        return super().__call__(shape, dtype, data, strides=strides)
 
 
 # Typed as Any so that a type checker accepts them as annotations.

@@ -25,8 +25,6 @@ def _on_chip(what: str, source: Region, target: Region) -> None:
     for region in (source, target):
         if region.buffer.space == "global":
             raise reject(f"{what} cannot work on the global tensor `{region.buffer.name}`", "T.copy a tile of it first")
-        if any(constant(extent) is None for extent in region.extents):
-            raise reject(f"{what} needs constant extents, but got {region}")
     if (source.buffer.space in ("local", "var")) != (target.buffer.space in ("local", "var")):
         raise reject(
             f"{what} mixes `{source.buffer.name}` ({source.buffer.space}) with `{target.buffer.name}` "
@@ -59,7 +57,7 @@ def reduce(
     check_combiner(combiner, source.dtype + target.dtype, what)
     axis = _axis(source, dim, what, buffer)
     rest = source.extents[:axis] + source.extents[axis + 1 :]
-    if not same_shape([extent for extent in rest if extent != 1], target.long_shape()):
+    if not same_shape([extent for extent in rest if constant(extent) != 1], target.long_shape()):
         raise reject(
             f"{what} of {buffer} along axis {axis} gives the shape {shape_text(rest or [1])}, but the output is {out}",
             "check dim, and the shape of the output",

@@ -12,13 +12,15 @@ import numpy as np
 
 from .. import ir
 from . import dtypes
-from .allocation import scratch, variable
-from .buffers import element_of
+from .allocation import make_buffer, make_tensor, scratch, sizes_of, variable
+from .buffers import Buffer, element_of
 from .builder import current, in_kernel
 from .diagnostics import describe, reject
+from .frame import emit_jump
 from .launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
 from .loops import Loop, nested
-from .values import Value, choose, constant, scalar
+from .values import Value, choose, constant, index, scalar, static_int
+from .vectors import Vector, spread
 from .warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
 
 
@@ -121,7 +123,7 @@ def _with_mask_first(shuffle: Callable[..., Any]) -> Callable[..., Any]:
 tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_with_mask_first, (shfl_sync, shfl_up, shfl_down))
 
 
-def tvm_storage_sync(scope: str = "shared") -> None:
+def tvm_storage_sync(storage_scope: str = "shared") -> None:
     sync_threads()
 
 
@@ -138,6 +140,43 @@ def func_attr(attributes: Any) -> None:
     """Attributes of the function. Only "global_symbol", its name, has a meaning."""
     builder = current("T.func_attr")
     builder.name = str(attributes.get("global_symbol", builder.name))
+
+
+def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> Buffer:
+    """The tensor behind a `T.handle` parameter, which from then on is checked and passed as a tensor."""
+    builder, handle = current("T.match_buffer"), scalar(param).expr
+    if ir.as_int(scalar(hints.get("elem_offset") or 0).expr) != 0 or hints.get("data") is not None:
+        raise reject("T.match_buffer cannot take `elem_offset` or `data`", "pass a slice of the tensor in the call")
+    if len(builder.stack) > 1 or builder.handles.get(handle) is not handle or builder.launches:
+        return make_tensor(param, shape, dtype, strides)
+    steps = None if strides is None else sizes_of(strides)
+    made = make_buffer(builder.unique(builder.hint("tensor")), sizes_of(shape), dtypes.dtype(dtype), "global", steps)
+    builder.handles[handle] = builder.declare(made.var)
+    return made
+
+
+def Ramp(base: Any, stride: Any, lanes: Any) -> slice:
+    """Adjacent indices, as a slice."""
+    if constant(stride) != 1:
+        raise reject(f"T.Ramp has the stride {describe(stride)}, but only 1 is supported", "loop with T.vectorized")
+    return slice(base, index(base) + static_int(lanes, "the lanes of T.Ramp", 1))
+
+
+def Broadcast(value: Any, lanes: Any) -> Vector:
+    return spread(scalar(value), static_int(lanes, "the lanes of T.Broadcast", 1))
+
+
+def extract_lane(vector: Any, lane: Any) -> Value:
+    return vector[static_int(lane, "a lane", 0)]
+
+
+def likely(cond: Any) -> Any:
+    """The value as it is."""
+    return cond
+
+
+def continue_loop() -> None:
+    emit_jump("continue")
 
 
 def IntImm(dtype: Any, value: Any) -> Value:

@@ -17,23 +17,27 @@ _REASONS = {
         "apply the scales to the result of T.gemm",
     ),
     r"clc_\w+": ("needs Blackwell's cluster launch control, which is not supported", "use T.Persistent"),
-    r"annotate_ws_schedule|ws_op|WS[A-Z]\w*": (
+    r"annotate_ws_\w+|ws_op|WS[A-Z]\w*": (
         "belongs to explicit warp schedules, which are not supported",
         "let T.Pipelined specialise the warps, or write the roles with T.ws and T.alloc_barrier",
     ),
-    r"(ldg|stg|lds|sts)(32|64|128|256)": (
-        "is a sized memory access, which is not supported",
-        "use a slice, as in local[0:4] = A[i : i + 4], which is moved in one access",
+    r"CUDASourceCodeKernel": (
+        "launches foreign source, which is not supported",
+        "use T.import_source and T.call_extern",
+    ),
+    r"\w*IntrinEmitter\w*|\w+DescriptorParams|PartialFragment|KernelLaunchFrame|get_let_value|has_let_value": (
+        "belongs to the inside of another compiler, and is not supported",
+        "use T.gemm, T.alloc_reducer and T.get_thread_binding",
     ),
     r"alloc_\w*desc\w*|\w+_descriptor(_offset)?|tma_load\w*|tma_store|tma_(gather|scatter)4\w*|copy_cluster": (
         "works with raw descriptors or transfers, which are not supported",
         "use T.copy or T.tma_copy",
     ),
-    r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(intrin|pure_extern|packed|llvm\w+)": (
+    r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(intrin|c?packed\w*|llvm\w+)": (
         "is a raw instruction, which is not supported",
         "use T.gemm and T.copy, or call your own C with T.call_extern",
     ),
-    r"match_buffer|decl_buffer|launch_thread|env_thread|axis|init|where|Let\w*|Ramp|Broadcast|Shuffle|BufferLoad|"
+    r"bind|let|decl_buffer|launch_thread|env_thread|axis|init|where|Let\w*|SizeVar|IterVar|Shuffle|BufferLoad|"
     r"BufferStore|buffer_store|Call|Var|If|Then|Else|While|Assert|allocate|realize": (
         "is a raw TVM constructor, which is not supported",
         "write it with T.Kernel, T.Tensor and Python's own statements",

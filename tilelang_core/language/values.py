@@ -63,6 +63,9 @@ class Operand:
     def __abs__(self) -> Any:
         return elementwise(magnitude, self)
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __pow__(self, other: Any) -> Any:
         return elementwise(power, self, other)
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import dtypes
+from .builder import active_builder, symbol
 from .diagnostics import reject
 from .values import Operand, Value, cast, convert, is_literal, scalar
+
+_unnamed = itertools.count()
 
 
 class Vector(Operand):
@@ -70,9 +74,11 @@ def construct(dtype: dtypes.dtype, values: tuple[Any, ...]) -> Any:
     if len(values) == 1:
         value = float(values[0]) if isinstance(values[0], str) else values[0]  # "inf", "-inf" or "nan"
         return cast(spread(value, dtype.lanes) if dtype.lanes > 1 else value, dtype)
-    if not values or dtype.lanes not in (1, len(values)):
-        raise reject(
-            f"T.{dtype} takes {dtype.lanes} value{'s' * (dtype.lanes > 1)}, but got {len(values)}",
-            'for a run-time size, write T.dynamic("n")' if not values else None,
+    if not values and dtype in ("int32", "int64"):  # A new run-time size.
+        builder = active_builder.get()
+        return Value(
+            symbol(builder.hints[0] if builder and len(builder.hints) == 1 else f"size_{next(_unnamed)}", dtype.held)
         )
+    if not values or dtype.lanes not in (1, len(values)):
+        raise reject(f"T.{dtype} takes {dtype.lanes} value{'s' * (dtype.lanes > 1)}, but got {len(values)}")
     return Vector.of([convert(value, dtype.held) for value in values])

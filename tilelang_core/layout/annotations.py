@@ -53,6 +53,22 @@ class Layout:
     def __call__(self, *indices: Any) -> list[Any]:
         return self.map_forward_index(indices)
 
+    def is_equal(self, other: Layout) -> bool:
+        """Whether both put every element in the same place."""
+        if type(self) is not type(other) or self._sizes() != other._sizes():
+            return False
+        mine, theirs = self._places(), other._places()
+        return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
+
+    def expand(self, leading_shape: Any) -> Layout:
+        """One such tile for each index of some new first axes."""
+        leading = _as_list(leading_shape)
+        rank = len(leading)
+        return Layout([*leading, *self.shape], lambda *index: [*index[:rank], *self(*index[rank:])])
+
+    def _places(self) -> list[Table]:
+        return _tabulate(self._forward, self._sizes())
+
     def _sizes(self) -> list[int]:
         return [int(size) for size in self.shape]
 
@@ -102,6 +118,9 @@ class Fragment(Layout):
 
     def get_thread_size(self) -> int:
         return int(self._threads().max()) + 1
+
+    def _places(self) -> list[Table]:
+        return [self._threads(), *super()._places()]
 
     def _threads(self) -> Table:
         return _tabulate(lambda *index: self._placed(*index)[0], [*self._sizes(), self.replicate_size])[0]

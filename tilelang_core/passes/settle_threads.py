@@ -60,11 +60,12 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
             elif many and ir.op_of(stmt) is ops.COPY and _is_own_copy(stmt, divergence):
                 found.setdefault(storage.of(ir.args(stmt)[1].source), stmt.span)
             return
-        if type(stmt) is ir.Store and ir.scope_of(stmt.buffer) == "fragment":
-            if divergence.varies(list(stmt.indices)):
-                shared.add(storage.of(stmt.buffer))
-            elif many and (uneven or divergence.varies(stmt.value)):
-                found.setdefault(storage.of(stmt.buffer), stmt.span)
+        if type(stmt) is ir.Store or ir.op_of(stmt) in _ALONE:
+            for access in (each for each in ir.accesses(stmt) if each.writes and each.scope == "fragment"):
+                if divergence.varies(access.starts):
+                    shared.add(storage.of(access.buffer))
+                elif many and (uneven or divergence.varies(stmt)):
+                    found.setdefault(storage.of(access.buffer), stmt.span)
         elif group := ir.ThreadGroup.of(stmt):
             many = many and group.count > 1
         elif type(stmt) is ir.IfThenElse and type(stmt.condition) is ir.EQ and divergence.varies(stmt.condition):

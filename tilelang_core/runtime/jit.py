@@ -240,6 +240,7 @@ def par_compile(
     compile_flags: str | Sequence[str] | None = None,
     num_workers: int | None = None,
     ignore_error: bool = False,
+    executor: Any = None,
 ) -> list[Any]:
     """`compile` for several functions, binaries included. With `ignore_error`, one that fails gives None."""
     builders = [functools.partial(compile_func, func, out_idx, target, pass_configs, compile_flags) for func in funcs]

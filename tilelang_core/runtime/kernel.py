@@ -50,14 +50,22 @@ class JITKernel:
     #: What the latest simulation found.
     last_simulation: Any = None
 
-    def __init__(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> None:
-        """Private: use `compile`."""
+    def __init__(self, func: Any = None, *args: Any, **settings: Any) -> None:
+        """The same as `compile`."""
+        vars(self).update(vars(compile(func, *args, **settings)))
+
+    @classmethod
+    def from_tilelang_function(cls, tilelang_func: Any, **settings: Any) -> JITKernel:
+        return cls(tilelang_func, **settings)
+
+    def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> JITKernel:
         self.prim_func, self._request, self._given = prim_func, request, given
         self._signature = planning.signature_of(request.func, outputs, request.places)
         self._shown = Lowering(request, Traits())
         self._variants = {Traits(): self._shown}
         self._lock = threading.Lock()
         self._dispatcher = Dispatcher(self._signature, request.target.kind, request.target.arch, self._program)
+        return self
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(param.name for param in self._signature.inputs)}) for {self.target}>"
@@ -151,6 +159,8 @@ class JITKernel:
         plan, device = self._shown.plan, Rehearsal(self.target.kind, 1)
         return codegen.host_source(self._signature, plan, device, device) if plan else ""
 
+    host_source = property(get_host_source)
+
     @property
     @entry_point
     def binary(self) -> bytes:
@@ -233,6 +243,17 @@ class JITKernel:
         except TileError as error:
             shortened(error)
             raise
+
+    @property
+    def torch_function(self) -> JITKernel:
+        """The kernel itself, which upstream keeps apart from its function and its `adapter`."""
+        return self
+
+    adapter = artifact = torch_function
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """One call on generated inputs."""
+        return self.get_profiler().run_once(func)
 
     @entry_point
     def bind(self, *args: Any) -> Bound:
@@ -424,7 +445,7 @@ def compile_func(
     kernel: JITKernel | None = cache.KERNELS.get(key) if is_shared else None
     if kernel is None:
         given = {"out_idx": out_idx, "pass_configs": copy.copy(pass_configs), "compile_flags": compile_flags}
-        kernel = JITKernel(prim_func, request, outputs, given)
+        kernel = JITKernel.__new__(JITKernel)._build(prim_func, request, outputs, given)
         kernel = cache.KERNELS.setdefault(key, kernel) if is_shared else kernel
     return kernel
 

@@ -47,6 +47,25 @@ class PassConfigKey(enum.StrEnum):
     TL_LAYOUT_VISUALIZATION_ENABLE = enum.auto()
     TL_LAYOUT_VISUALIZATION_FORMATS = enum.auto()
     TL_STORAGE_REWRITE_DETECT_INPLACE = enum.auto()
+    TL_DISABLE_BUFFER_INIT_CHECK = enum.auto()
+    TL_DISABLE_PRELOWER_SEMANTIC_CHECK = enum.auto()
+    TL_DUMP_IR_DIR = enum.auto()
+    TL_EMIT_LINE_DIRECTIVES = enum.auto()
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = enum.auto()
+    TL_ENABLE_DUMP_IR = enum.auto()
+    TL_ENABLE_FP32X2_REDUCTION = enum.auto()
+    TL_ENABLE_REDUCER_PLAN_VERBOSE = enum.auto()
+    TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = enum.auto()
+    TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS = enum.auto()
+    TL_LAYOUT_COST_MODEL = enum.auto()
+    TL_LOOP_UNSWITCHING_ALLOW_NON_TRIVIAL_ELSE = enum.auto()
+    TL_PASS_PROFILE = enum.auto()
+    TL_REDUCER_FORCE_BASELINE = enum.auto()
+    TL_SIMPLIFY = enum.auto()
+    TIR_DISABLE_CSE = enum.auto()
+    TIR_ENABLE_DEBUG = enum.auto()
+    TIR_NOALIAS = enum.auto()
+    TIR_SIMPLIFY = enum.auto()
     TIR_DISABLE_STORAGE_REWRITE = enum.auto()
     TIR_DISABLE_VECTORIZE = enum.auto()
     TIR_MERGE_STATIC_SMEM = enum.auto()
@@ -105,6 +124,9 @@ def register_cuda_postproc_callback(func: Callback | bool | None = None, overrid
 def register_hip_postproc_callback(func: Callback | bool | None = None, override: bool = True) -> Any:
     """Have `func(source, target)` rewrite the HIP source of kernels compiled from now on. Works as a decorator."""
     return _register("hip", func, override)
+
+
+register_cuda_postproc, register_hip_postproc = register_cuda_postproc_callback, register_hip_postproc_callback
 
 
 def clear_postproc_callbacks() -> None:
