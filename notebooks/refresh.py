@@ -15,7 +15,7 @@ def refresh(path: Path) -> None:
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
             if "data" in output:
-                output.data = {"text/plain": output.data["text/plain"]}
+                output.data, output.metadata = {"text/plain": output.data["text/plain"]}, {}
     notebook.metadata = metadata
     nbformat.write(notebook, path)
 

@@ -18,6 +18,7 @@ from . import charts, listings, options, render, report
 from .bench import Bench, Picks
 from .body import Body
 from .controls import Choice, Controls
+from .errors import is_brief
 from .history import History
 from .outcome import Outcome
 from .recorder import MOST_KERNELS, Recorder, outcome_for
@@ -58,6 +59,7 @@ class Cell:
         self._measured: dict[tuple[str, Picks], Timing] = {}
         self._versions: list[dict[str, Any]] = []
         self._handle: DisplayHandle | None = None
+        self._metadata: dict[str, Any] = {}
 
     @property
     def identity(self) -> Hashable:
@@ -83,9 +85,12 @@ class Cell:
         self._publish(call)
         if self._search is not None and self._search.is_interrupted:
             raise KeyboardInterrupt
-        if failure := next((outcome.error for outcome in self._outcomes if outcome.error), None):
+        if failure := self._failure():
             raise failure
         return value
+
+    def _failure(self) -> Exception | None:
+        return next((outcome.error for outcome in self._outcomes if outcome.error), None)
 
     def _show_failure(self, error: Exception, recorder: Recorder) -> None:
         """A slip in ordinary Python needs no report."""
@@ -234,9 +239,11 @@ class Cell:
         extras.history = self._versions
         data, text = report.build(self._body, entries, self._notices), render.plain_text(self._outcomes, self._notices)
         if self._handle is None:
-            self._handle = display(render.bundle(data, text), raw=True, display_id=True)
+            is_interrupted = self._search is not None and self._search.is_interrupted
+            self._metadata = {render.MIME_TYPE: {"raises": is_brief(self._failure()) and not is_interrupted}}
+            self._handle = display(render.bundle(data, text), raw=True, metadata=self._metadata, display_id=True)
         else:
-            self._handle.update(render.bundle(data, text), raw=True)
+            self._handle.update(render.bundle(data, text), raw=True, metadata=self._metadata)
         return data, text
 
     def _sweeps(self) -> list[charts.Chart]:

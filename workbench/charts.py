@@ -11,6 +11,7 @@ from .outcome import Outcome
 from .timing import Timing
 
 Chart = dict[str, Any]
+_WIDEST_LINEAR = 10  # Beyond this ratio, one slow run would flatten all the others.
 
 
 def unit_for(seconds: float) -> tuple[float, str]:
@@ -48,8 +49,9 @@ def _distribution(name: str, timing: Timing) -> Chart:
         {"type": "box", "name": html.escape(label), "y": _scaled(samples, scale), "boxpoints": "all"}
         for label, samples in series
     ]
-    caption = f"Each point is one run ({timing.method}). Lower is faster."
-    return _chart("Distribution", caption, traces, {"type": "category"}, _axis(f"time ({unit})"))
+    times = [each for _, samples in series for each in samples]
+    y = _axis(f"time ({unit})", "log" if max(times) > _WIDEST_LINEAR * min(times) else "linear")
+    return _chart("Distribution", "Each point is one run. Lower is faster.", traces, {"type": "category"}, y)
 
 
 def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:

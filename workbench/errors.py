@@ -53,9 +53,18 @@ def without_our_caller(error: Exception) -> Exception:
     return error
 
 
+def _is_debugging() -> bool:
+    return os.environ.get("TILELANG_DEBUG") == "1"
+
+
+def is_brief(error: BaseException | None) -> bool:
+    """Whether IPython will print no more of this error than a report shows."""
+    return isinstance(error, TileError) and not _is_debugging()
+
+
 def presented(error: BaseException) -> BaseException:
     """The error, marked so that IPython prints it briefly."""
-    if os.environ.get("TILELANG_DEBUG") == "1":
+    if _is_debugging():
         return error
     if isinstance(error, TileError):
         lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]

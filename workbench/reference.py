@@ -17,7 +17,7 @@ from tilelang_core.errors import TileError
 
 from . import partial, tensors
 from .compare import Part, compare, dtype_name, take, tolerance_for
-from .errors import WrongResult, user_line
+from .errors import user_line
 from .settings import Peer, Settings
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -166,5 +166,5 @@ def _as_output(peer: Peer, name: str, value: Any, output: torch.Tensor) -> Any:
     if isinstance(value, torch.Tensor) and value.squeeze().shape == output.squeeze().shape:
         return value.detach().reshape(output.shape)
     if tuple(value.shape) != tuple(output.shape):
-        raise WrongResult(f"{name} has the shape {list(output.shape)}, but {peer.name} gives {list(value.shape)}")
+        raise TileError(f"{name} has the shape {list(output.shape)}, but {peer.name} gives {list(value.shape)}")
     return value

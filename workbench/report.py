@@ -187,7 +187,9 @@ def _notes(outcome: Outcome, sources: Sources) -> list[dict[str, Any]]:
         )
     for remark in outcome.kernel.remarks if outcome.kernel else ():
         notes.append(note("remark", sources.line(remark.filename, remark.lineno), remark.message))
-    if isinstance(error := outcome.error, SimulationError):
+    if isinstance(error := outcome.error, WrongResult) and error.fix:
+        notes.insert(0, note("hint", 0, error.fix))
+    if isinstance(error, SimulationError):
         first, *others = sources.lines(_error_lines(error))
         notes.append({**note("finding", first, error.message), "otherLines": others})
     for traffic in outcome.traffic or ():

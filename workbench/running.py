@@ -100,6 +100,7 @@ class Call:
         if self.kernel.runnable and not self.kernel.is_simulated:
             self.kernel.program(self.bound)
         outcome.compile_seconds = (outcome.compile_seconds or 0) + time.perf_counter() - start
+        outcome.launches = self.kernel.launches(self.bound)
         written = self._tensors(lambda param: param.written or param.is_output)
         outcome.outputs = {name: reference.describe(self.bound[name]) for name in written}
 
@@ -200,7 +201,6 @@ class Call:
     def review(self, with_baseline: bool = True) -> None:
         """Check and time the run. Raises `WrongResult`, with everything that was learnt left in the outcome."""
         outcome, settings = self.outcome, self.settings
-        outcome.launches = self.kernel.launches(self.bound)
         before = self._before if outcome.run == "device" else tensors.copied(self._before, (), _CPU)
         if settings.reference is not None:
             outcome.reference = settings.reference.name

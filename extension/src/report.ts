@@ -28,6 +28,12 @@ export interface Report {
   notices?: string[] | null;
 }
 
+/** Stored with the cell's output, under `MIME_TYPE`. */
+export interface Metadata {
+  /** The cell went on to raise a failure that the report showed in full. */
+  raises?: boolean | null;
+}
+
 export interface Kernel {
   name: string;
   /** As the user would write it: "sm_90a", "gfx942", "cpu". */
@@ -214,8 +220,8 @@ export interface PipelineBuffer {
 
 /** Shown against its source line. With no line it is about the whole run. */
 export interface Note {
-  /** The compiler's remark, the simulator's finding, or a count of bank conflicts. */
-  kind: 'remark' | 'finding' | 'bank';
+  /** The compiler's remark, the simulator's finding, a count of bank conflicts, or a hint about a wrong result. */
+  kind: 'remark' | 'finding' | 'bank' | 'hint';
   line: Line;
   message: string;
   otherLines?: Line[] | null;

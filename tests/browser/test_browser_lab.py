@@ -40,6 +40,7 @@ def double(A, label=""):  # {HOSTILE}
         for i in T.Parallel(256):
             B[block * 256 + i] = A[block * 256 + i] * 2  # {HOSTILE}
     return B"""
+FAILING = "%%tile --ref lambda a: a * N / 128 --target cpu N=512,256\ndouble"
 SETUP = f"""\
 %load_ext workbench
 hostile = {HOSTILE!r}
@@ -50,9 +51,9 @@ NAME = "workbench.ipynb"
 
 @pytest.fixture(scope="module")
 def notebook(lab):
-    lab.write(NAME, [SETUP, GEMM, DOUBLE])
+    lab.write(NAME, [SETUP, GEMM, DOUBLE, FAILING])
     lab.open(NAME)
-    for index in range(3):
+    for index in range(4):
         lab.run(index)
     return lab
 
@@ -114,7 +115,7 @@ def test_keys_in_a_report_do_not_edit_the_notebook(live):
     for key in "jxabm":
         live.page.keyboard.press(key)
     expect(chosen).not_to_have_text(before, use_inner_text=True)
-    expect(live.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(3)
+    expect(live.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(4)
     expect(live.cell(1)).to_contain_class("jp-mod-active")
 
 
@@ -153,6 +154,17 @@ def test_moving_a_control_recompiles_and_keeps_the_view(live):
     live.cell(1).get_by_label("block_N").select_option("128")
     expect(accumulator).to_contain_text("64×128", timeout=SLOW)
     expect(live.report(1).locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*block_N=128"))
+
+
+def test_a_failure_is_shown_once_and_goes_when_a_control_mends_it(live):
+    expect(live.report(3).locator(".tw-headline")).to_contain_text("✕ Wrong")
+    expect(live.report(3).locator(".tw-note-hint")).to_contain_text("--simulate")
+    traceback = live.cell(3).locator(".jp-RenderedText", has_text="WrongResult")
+    expect(traceback).to_be_attached()
+    expect(traceback).to_be_hidden()
+    live.cell(3).get_by_label("N", exact=True).select_option("256")
+    expect(live.report(3).locator(".tw-headline")).to_contain_text("✓ Right", timeout=SLOW)
+    expect(traceback).to_be_hidden()
 
 
 def test_code_for_another_gpu_is_added_and_shown(live):
@@ -205,7 +217,7 @@ def test_the_html_export_works_with_no_extension_and_no_network(saved, context, 
     page, dialogs = context.new_page(), []
     page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
     page.goto((tmp_path / "export.html").as_uri())
-    gemm, double = page.locator(".tw-root").first, page.locator(".tw-root").last
+    gemm, double = page.locator(".tw-root").first, page.locator(".tw-root").nth(1)
     expect(gemm.locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*matmul"))
     view = show(gemm, "Code")
     view.locator(".tw-source .tw-line", has_text="T.gemm").click()

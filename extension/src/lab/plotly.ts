@@ -17,6 +17,7 @@ function template(dark: boolean): object {
     linecolor: rule,
     zerolinecolor: rule,
     automargin: true,
+    ticklabelstandoff: 4,
     title: { standoff: 6 },
     minorloglabels: 'none',
   };

@@ -2,7 +2,7 @@ import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
 import { createView, type View } from '../model/state';
-import { MIME_TYPE, type Report as ReportData } from '../report';
+import { MIME_TYPE, type Metadata, type Report as ReportData } from '../report';
 import type { Host } from '../views/context';
 import { Report } from '../views/Report';
 
@@ -21,6 +21,7 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
     this.report = model.data[MIME_TYPE] as unknown as ReportData;
+    this.toggleClass('tw-raises', Boolean((model.metadata[MIME_TYPE] as Metadata | undefined)?.raises));
     this.draw();
     return Promise.resolve();
   }

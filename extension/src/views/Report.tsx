@@ -21,17 +21,20 @@ interface TabEntry {
   lacks: (program: Program) => string | false;
 }
 
+const ANY_GPU = '--target sm_90a needs no GPU.';
+
 const TABS: Record<Tab, TabEntry> = {
   Summary: { View: Summary, lacks: () => false },
   Passes: { View: Passes, lacks: program => !program.steps.length && 'No pass ran.' },
   Layouts: {
     View: Layouts,
-    lacks: program => !program.layouts.length && 'No layouts were chosen. They belong to kernels compiled for a GPU.',
+    lacks: program => !program.layouts.length && `No layouts were chosen. They belong to GPU targets. ${ANY_GPU}`,
   },
   Code: { View: Code, lacks: program => !program.code.length && 'No code was generated.' },
   Pipeline: {
     View: Pipeline,
-    lacks: program => !program.pipelines.length && 'No loop was pipelined. That takes T.Pipelined and a GPU target.',
+    lacks: program =>
+      !program.pipelines.length && `No loop was pipelined. That takes T.Pipelined and a GPU target. ${ANY_GPU}`,
   },
   Timing: {
     View: Timing,

@@ -24,6 +24,12 @@ export function Source({ origins }: { origins: Line[] }): VNode {
     return counts;
   }, [origins]);
 
+  // Imports and references come first in a cell, but the reader wants the kernel.
+  useLayoutEffect(() => {
+    const [heading, first] = ['.tw-file', '.tw-line[title]'].map(part => box.current?.querySelector(part));
+    if (box.current && heading && first)
+      box.current.scrollTop += first.getBoundingClientRect().top - heading.getBoundingClientRect().bottom;
+  }, []);
   useLayoutEffect(() => {
     if (selectedBy !== box) reveal(box.current, box.current?.querySelector('.tw-lit')?.parentElement);
   }, [selected, selectedBy]);

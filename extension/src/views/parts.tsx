@@ -100,7 +100,7 @@ export function Prose({ text }: { text: string }): VNode {
   return <span>{parts.map((part, index) => (index % 2 ? <span class="tw-mono">{part}</span> : part))}</span>;
 }
 
-const NOTE_LABELS = { remark: 'remark', finding: 'fault', bank: 'banks' };
+const NOTE_LABELS = { remark: 'remark', finding: 'fault', bank: 'banks', hint: 'hint' };
 
 export function NoteText({ note }: { note: Note }): VNode {
   return (
