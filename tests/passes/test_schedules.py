@@ -5,6 +5,7 @@ import re
 import pytest
 
 import tilelang_core as tilelang
+from tests.places import on_hopper
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
 
@@ -46,13 +47,19 @@ def test_a_block_that_takes_several_tiles_gets_them_all_right(switch, stages):
     entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_overlapped_attention_is_right_across_tiles(causal):
-    entry, options = CATALOGUE["attention"], {"batch": 1, "heads": 3, "length": 460, "dim": 128, "causal": causal}
-    kernel = build("attention", **options)
-    assert {"schedule_blocks", "overlap_products", "skip_masks"} <= changed_by(kernel)
+@on_hopper
+@pytest.mark.parametrize(("causal", "fold"), [(False, False), (True, False), (True, True)])
+def test_overlapped_attention_is_right_across_tiles(where, causal, fold):
+    entry, options = CATALOGUE["attention"], {"batch": 2, "heads": 2, "length": 460, "dim": 128, "causal": causal}
+    kernel = build("attention", configs={"tile.fold": fold}, **options)
+    assert {"schedule_blocks", "overlap_products", "skip_masks", "hold_operands"} <= changed_by(kernel)
     inputs = entry.inputs(options)
-    entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))
+    entry.check(options, inputs, where.call(kernel, *inputs))
+
+
+@pytest.mark.parametrize(("heads", "order"), [(4, "longest"), (9, "longest"), (8, "in pairs"), (128, "in pairs")])
+def test_tiles_are_paired_only_if_the_pairs_fill_the_card(heads, order):
+    assert any(order in remark.message for remark in build("attention_causal", batch=1, heads=heads).remarks)
 
 
 def changed_by(kernel):

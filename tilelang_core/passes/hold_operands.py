@@ -12,6 +12,7 @@ from .products import Operand, Product, tiled
 from .specialize_warps import MOST_REGISTERS, registers_needed
 
 _TWO_BLOCKS = 112  # With more registers than this, two warp groups have a multiprocessor to themselves anyway.
+_LEAST_ITERATIONS = 4
 
 
 @kernel_pass
@@ -30,6 +31,8 @@ def hold_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
             ir.kind_of(call) is ir.Kind.SYNC for call in ir.find(loop, ir.Call)
         ):
             return loop  # The operand may not have landed before the loop's own wait.
+        if here.exact(loop.extent).high < _LEAST_ITERATIONS:
+            return loop
         runs = here.decide(ir.lt(0, loop.extent))
         changing, before = storage.written(loop) | set(ir.defined_in(loop)), []
 

@@ -197,7 +197,10 @@ class _StagedLoop(_Loop):
         phase = ir.cast(ir.floormod(ir.floordiv(self.filling(k), stages), 2), "int32")
         lead = stages - 1 if self.has_cp_async else stages
         refill = [ops.SYNC_THREADS.stmt(), self.start(ir.add(k, lead))]
-        if self.has_cp_async:  # The barrier says that this stage has landed for all, and that the one before is free.
+        if self.has_cp_async and not ir.calls(self.loop, ops.GEMM):
+            # Bound by memory, so a second barrier is a fair price for one more stage in flight.
+            top, bottom = [refill, ops.CP_ASYNC_WAIT.stmt(pending=stages - 1), ops.SYNC_THREADS.stmt()], None
+        elif self.has_cp_async:  # The barrier says that this stage has landed for all, and that the one before is free.
             top, bottom = [ops.CP_ASYNC_WAIT.stmt(pending=stages - 2), refill], None
         else:  # TMA needs no barrier to land, so a stage is refilled once it is free: a release, for `place_waits`.
             names = [site.buffer.name for site in self.sites]

@@ -20,6 +20,8 @@ from .driver import Compilation, kernel_pass
 
 _PANEL = 16
 _MANY_TILES = 128
+_MULTIPROCESSORS = 132  # Of an H100 or H200. It only guides choices: a persistent kernel asks the card.
+_FEW_WAVES = 8
 _LINE_BITS = 1024
 _LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
 #: The block indices of a tile, by axis, from the number of its item and its place within that item.
@@ -41,16 +43,39 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         if not varying:
             panel = max(panel, _PANEL) if uses.loads_cross() else panel
             return _deepened(_persistent(kernel, plan, uses, panel, compilation), plan, compilation)
-        if varying == [0] and (ir.as_int(grid[0]) or 1) % 2 == 0 and uses.is_plain:
-            return _folded(kernel, compilation)
+        if varying == [0] and uses.is_plain:
+            if (ir.as_int(grid[0]) or 1) % 2 == 0 and compilation.configs.get("tile.fold", _pairs_fill_the_card(grid)):
+                return _folded(kernel, compilation)
+            is_small = math.prod(ir.as_int(size) or math.inf for size in grid) <= _FEW_WAVES * _MULTIPROCESSORS
+            if is_small and (growth := uses.growth()):
+                return _longest_first(kernel, growth > 0, compilation)
     if panel and ir.as_int(grid[0]) != 1 and ir.as_int(grid[1]) != 1:
         number = ir.add(ir.mul(kernel.blocks[1], grid[0]), kernel.blocks[0])
         narrow = 0 if kernel.options.get("panel_order") == "column" else 1
         return _renumbered(kernel, dict(enumerate(_in_panels(number, grid, narrow, panel))))
-    if varying == [0] and uses.is_plain and ir.calls(kernel.body, ops.GEMM) and uses.grows():
+    if varying == [0] and uses.is_plain and ir.calls(kernel.body, ops.GEMM) and uses.growth() > 0:
         compilation.remark("later blocks run more iterations, so the grid's first axis is walked backwards")
         return _renumbered(kernel, {0: ir.sub(ir.sub(grid[0], 1), kernel.blocks[0])})
     return kernel
+
+
+def _pairs_fill_the_card(grid: list[ir.Expr]) -> bool:
+    """Pairs of tiles all take as long, so a last wave that is partly empty costs as much as a full one."""
+    sizes = [ir.as_int(size) for size in grid]
+    if None in sizes:
+        return False
+    waves = math.prod(size or 1 for size in sizes) / (2 * _MULTIPROCESSORS)
+    return waves >= 0.9 * math.ceil(waves)
+
+
+def _longest_first(kernel: ir.Kernel, backwards: bool, compilation: Compilation) -> ir.Kernel:
+    """In a small grid every long tile starts before any shorter one, so that the short ones fill the gaps."""
+    (x, y, z), (width, height, depth) = kernel.blocks, map(ir.expr, kernel.grid)
+    number, others = ir.add(x, ir.mul(width, ir.add(y, ir.mul(height, z)))), ir.mul(height, depth)
+    compilation.remark("blocks differ in their iterations, so the longest of the whole grid start first")
+    rank, across = ir.floordiv(number, others), ir.floormod(number, others)
+    along = ir.sub(ir.sub(width, 1), rank) if backwards else rank
+    return _renumbered(kernel, {0: along, 1: ir.floormod(across, height), 2: ir.floordiv(across, height)})
 
 
 def _when_running(extent: ir.Expr) -> ir.Expr:
@@ -105,8 +130,8 @@ class _Dependence:
         """Whether the trip counts are arithmetic, not data."""
         return not any(map(ir.is_buffer, self.expanded(self.extents)))
 
-    def grows(self) -> bool:
-        """Whether trip counts rise along the first axis, judged at its start for large run-time sizes."""
+    def growth(self) -> int:
+        """How much trip counts rise along the first axis, judged at its start for large run-time sizes."""
         extent = self.extents[0]
         while bound := ir.variables(extent) & self.values.keys():
             extent = ir.substitute(extent, {name: self.values[name] for name in bound})
@@ -114,8 +139,8 @@ class _Dependence:
         try:
             first, later = (ir.tabulate(extent, {**known, self.kernel.blocks[0]: block}) for block in (0, 8))
         except KeyError:
-            return False
-        return bool(later > first)
+            return 0
+        return int(later) - int(first)
 
 
 def _fills_multiprocessor(kernel: ir.Kernel, plan: specialize_warps.Plan, compilation: Compilation) -> bool:
@@ -123,6 +148,7 @@ def _fills_multiprocessor(kernel: ir.Kernel, plan: specialize_warps.Plan, compil
     limit = compilation.target.shared_bytes
     registers = specialize_warps.registers_needed(kernel, kernel.threads) * (kernel.threads + 128)
     alone = (2 * plan.bytes > limit or registers > 49152) and kernel.options.get("min_blocks", 1) == 1
+    alone = alone and not specialize_warps.is_budgeted_for_two(kernel, plan, compilation)
     products = [ir.attrs(call) for call in ir.calls(kernel.body, ops.GEMM)]
     by_rows = bool(products) and all(options["warps"][1] == 1 for options in products)
     simple = by_rows or len(products) == 1

@@ -102,6 +102,12 @@ def registers_needed(kernel: ir.Kernel, threads: int) -> int:
     return 32 + sum(ir.bytes_of(buffer) for buffer in allocations.declared(kernel.body, "fragment")) // (4 * threads)
 
 
+def is_budgeted_for_two(kernel: ir.Kernel, chosen: Plan, compilation: Compilation) -> bool:
+    """Whether a lone warp group's registers are rationed, so that a second block computes while the first waits."""
+    two_fit = 2 * chosen.bytes + 4096 < compilation.target.shared_bytes
+    return kernel.threads == 128 and 128 < registers_needed(kernel, 128) <= MOST_REGISTERS and two_fit
+
+
 @dataclass
 class _Ring:
     """Streams that are filled and released together."""
@@ -282,8 +288,7 @@ class _Specializer:
         one_warp = _Budget(32, blocks)
         if not self.compilation.has("setmaxnreg") or threads % 128 or options.get("keep_registers"):
             return one_warp
-        two_fit = 2 * self.plan.bytes + 4096 < self.compilation.target.shared_bytes
-        if not blocks and threads == 128 and needed > 128 and two_fit:
+        if not blocks and is_budgeted_for_two(self.kernel, self.plan, self.compilation):
             blocks = 2
         resident = blocks or 1
         warps = allocations.round_up((threads // 32 + 1) * resident, 4)

@@ -72,7 +72,7 @@ class PassConfigKey(enum.StrEnum):
     TIR_USE_ASYNC_COPY = enum.auto()
 
 
-_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast")
+_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast", "tile.fold")
 HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES])
 
 Callback = Callable[[str, Any], str]
