@@ -1,5 +1,6 @@
 """A real JupyterLab on loopback, and the system's Chromium to drive it."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -94,7 +95,10 @@ def server(chromium, tmp_path_factory):
         yield folder, f"http://127.0.0.1:{info['port']}", environment["JUPYTER_TOKEN"]
     finally:
         process.terminate()
-        process.wait(60)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()  # Jupyter's server now and then hangs while it stops its extensions.
+        process.wait()
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,7 @@ def _rotated(
     late = ir.statements(ir.substitute(ir.seq(tail), saved))
     first = compilation.clone([head, middle, stores], {k: ir.const(0, ir.dtype_of(k))})
     step = ir.var(f"{k.name}_before", ir.dtype_of(k))
-    steady = [ir.bind(k, ir.add(step, 1)), head, late, _with_block_end(middle, late, storage), stores]
+    steady = [ir.bind(k, ir.add(step, 1)), head, _interleaved(middle, late, storage), stores]
     compilation.remark(
         "this loop's second product is issued in the next iteration, to run under the work between the products"
     )
@@ -104,14 +104,15 @@ def _rotated(
     return ir.if_then(facts.decide(ir.lt(0, count)), body)
 
 
-def _with_block_end(middle: list[ir.Stmt], late: list[ir.Stmt], storage: ir.Storage) -> ir.Body:
-    """The middle, with the tail's mbarrier wait repeated before the first statement that needs the tail done.
+def _interleaved(middle: list[ir.Stmt], late: list[ir.Stmt], storage: ir.Storage) -> ir.Body:
+    """The tail and then the middle. The tail's releases go before the first statement that needs its product done.
 
-    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. The mbarrier wait passes at
-    once, as long as the stage has not been released, and ends a block.
+    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. So the tail's mbarrier wait
+    is repeated ahead of the releases: it passes at once, and ends a block.
     """
     waits = [stmt for stmt in late if ir.op_of(stmt) is ops.MBARRIER_WAIT]
     products = list(filter(is_automatic, late))
     may_release = (at for at, stmt in enumerate(middle) if _synchronizes(stmt) or _clash([stmt], products, storage))
     first = next(may_release, len(middle))
-    return [middle[:first], waits[-1:], middle[first:]]
+    end = late.index(products[-1]) + 1
+    return [late[:end], middle[:first], waits[-1:], late[end:], middle[first:]]
