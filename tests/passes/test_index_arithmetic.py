@@ -19,10 +19,13 @@ def random_index(rng, names, depth):
     return ir.binary(kind, left, ir.add(ir.maximum(right, 0), 1) if kind in (ir.FloorDiv, ir.FloorMod) else right)
 
 
-def test_the_normal_form_keeps_values_bounds_and_divisors():
+@pytest.mark.parametrize("step", [1, 8, 12])
+def test_the_normal_form_keeps_values_bounds_and_divisors(step):
     rng, facts = random.Random(0), ir.Facts()
     names = [facts.counter(name, extent)[0] for name, extent in RANGES.items()]
     grid = dict(zip(names, np.indices(tuple(RANGES.values())), strict=True))
+    grid[names[1]] = (grid[names[1]] - 3) * step
+    facts.declare(names[1], -3 * step, 28 * step, step)
     for _ in range(1500):
         node = random_index(rng, names, rng.randint(1, 4))
         index, values = facts.exact(node), ir.tabulate(node, grid)
@@ -36,6 +39,8 @@ def test_digits_cancel():
     (_, thread), (_, r) = facts.counter("thread", 128), facts.counter("r", 16)
     assert ir.show(((thread % 4 * 2 + r * 8) // 8).expr()) == "r"
     assert ir.show((thread // 4 % 8 * 4 + thread % 4).expr()) == "thread % 32"
+    start, (_, e) = facts.declare(ir.var("start"), 0, 4088, 8), facts.counter("e", 8)
+    assert [ir.show(each.expr()) for each in ((start + e) // 64, (start + e) % 64)] == ["start // 64", "start % 64 + e"]
 
 
 @pytest.mark.parametrize("extent", [1000, None])

@@ -152,6 +152,16 @@ class Index:
                 return unit, upper, lower
         return None
 
+    def _aligned(self, divisor: int) -> tuple[Index, Index] | None:
+        """This as `start + small`, where the small part cannot carry the start past a multiple of the divisor."""
+        units = {math.gcd(factor * atom.multiple, divisor) for atom, factor in self.terms.items() if atom.multiple > 1}
+        for unit in sorted(units - {1}, reverse=True):
+            terms = {atom: factor for atom, factor in self.terms.items() if factor * atom.multiple % unit}
+            small = Index(terms, self.const % unit)
+            if small.low >= 0 and 0 < small.high < unit:
+                return self - small, small
+        return None
+
     def _lone(self, kind: type) -> tuple[Index, int] | None:
         """The operands, if this is just one such operator with a constant on its right."""
         if self.const == 0 and len(self.terms) == 1:
@@ -168,6 +178,8 @@ class Index:
             return whole
         if digit := rest._low_digit(divisor):
             return whole + digit[1] // (divisor // digit[0])
+        if parts := rest._aligned(divisor):
+            return whole + parts[0] // divisor
         if inner := rest._lone(n.FloorDiv):
             return whole + inner[0] // (inner[1] * divisor)
         if (inner := rest._lone(n.FloorMod)) and inner[1] % divisor == 0:
@@ -185,9 +197,12 @@ class Index:
         if digit := rest._low_digit(divisor):
             unit, upper, lower = digit
             return upper % (divisor // unit) * unit + lower
+        if parts := rest._aligned(divisor):
+            return parts[0] % divisor + parts[1]
         if (inner := rest._lone(n.FloorMod)) and inner[1] % divisor == 0:
             return inner[0] % divisor
-        return _compound(n.FloorMod, rest, Index.of(divisor), 0, divisor - 1, math.gcd(rest.multiple, divisor))
+        multiple = math.gcd(rest.multiple, divisor)
+        return _compound(n.FloorMod, rest, Index.of(divisor), 0, divisor - multiple, multiple)
 
     def __xor__(self, other: Index | int) -> Index:
         other = Index.of(other)

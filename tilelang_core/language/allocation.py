@@ -191,5 +191,6 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     if steps is not None and len(steps) != len(sizes):
         raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
     made = make_buffer(builder.unique(name), sizes, dtypes.dtype(dtype), "global", steps)
-    builder.emit(ir.ops.FROM_ADDRESS.stmt(builder.declare(made.var), convert(address, "int64").expr))
+    start = builder.settle(f"{name}_address", convert(address, "int64"))
+    builder.emit(ir.ops.FROM_ADDRESS.stmt(builder.declare(made.var), start.expr))
     return made

@@ -39,3 +39,21 @@ def swizzled(shape: Sequence[int], bits: int, width: int | None = None) -> Layou
         Digit(last, panel, columns // panel, OFFSET, rows * panel),
     ]
     return Layout.of(shape, digits, Swizzle(128 // bits, width // 16))
+
+
+def for_transposing(shape: Sequence[int], bits: int) -> Layout:
+    """Like `swizzled`, for threads that each take 16 bytes' worth of rows from one column.
+
+    The rows are stored out of order, so that those of neighbouring threads differ in the bits that the swizzle uses.
+    """
+    layout, run, row = swizzled(shape, bits), 128 // bits, len(shape) - 2
+    if not layout.swizzle or shape[row] % run:
+        return layout
+    panel, threads = layout.swizzle.unit * layout.swizzle.ways, math.gcd(8, shape[row] // run)
+    digits = [digit for digit in layout.digits if digit.dim != row]
+    digits += [
+        Digit(row, run, threads, OFFSET, panel),
+        Digit(row, 1, run, OFFSET, threads * panel),
+        Digit(row, threads * run, shape[row] // (threads * run), OFFSET, threads * run * panel),
+    ]
+    return Layout.of(shape, digits, layout.swizzle)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..layout.algebra import Layout
 from . import allocations
 from .driver import Compilation
 from .lowering.matrix_moves import may_move_matrices
+from .ownership import Ownership, Reach
 from .plan_shared import late_accesses, synchronizes_by_hand
 
 
@@ -30,6 +32,8 @@ class Touch:
     pattern: Any = None
     #: The variables of `pattern` that shift elements from one thread to another when they change.
     shifts: frozenset[ir.Var] = frozenset()
+    #: The exact elements of each thread. Few accesses need them, so they are found on demand.
+    reach: Callable[[], Reach | None] = lambda: None
 
 
 def overlap(a: range, b: range) -> bool:
@@ -51,6 +55,7 @@ class Hazards:
         self.by_hand = synchronizes_by_hand(kernel, compilation)
         self.spans: dict[ir.Buffer, range] = {}
         self.managed: set[ir.Buffer] = set()
+        self._reaches: dict[Any, Callable[[], Reach | None]] = {}
         automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
         for buffer, notes in allocations.declared(kernel.body, "shared").items():
             if automatic or buffer.name in compilation.own_buffers:
@@ -76,15 +81,26 @@ class Hazards:
             box = tuple((start.low, start.high + length - 1) for start, length in zip(starts, lengths, strict=True))
             writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
             touch = Touch(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
-            touches.append(self.with_pattern(touch, starts, facts, loop) if access.extents is None else touch)
+            if access.extents is None and not (loop and self.may_change_hands(touch, loop)):
+                key = facts.group, loop and (loop.options["layout"], *map(hash, loop.indices)), *(s.key for s in starts)
+                reach = self._reaches.setdefault(
+                    key, functools.cache(functools.partial(self.reach, access, facts, loop))
+                )
+                touch = self.with_pattern(dataclasses.replace(touch, reach=reach), starts, facts, loop)
+            touches.append(touch)
         return touches
+
+    def reach(self, access: ir.Access, facts: ir.Facts, loop: ir.ParallelLoop | None) -> Reach | None:
+        return self.ownership.reach(access.starts, facts, loop)
+
+    @functools.cached_property
+    def ownership(self) -> Ownership:
+        return Ownership(self.kernel)
 
     def with_pattern(
         self, touch: Touch, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
     ) -> Touch:
         """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
-        if loop and self.may_change_hands(touch, loop):
-            return touch
         names = loop.indices if loop else (self.kernel.thread,)
         moving = [name for name in names if facts.index(name).terms]
         key: list[Any] = []
@@ -138,7 +154,10 @@ class Hazards:
             return True
         if any(x[1] < y[0] or y[1] < x[0] for x, y in zip(earlier.box, later.box, strict=True)):
             return False
-        return earlier.pattern is None or (earlier.pattern, earlier.group) != (later.pattern, later.group)
+        if earlier.pattern is not None and (earlier.pattern, earlier.group) == (later.pattern, later.group):
+            return False
+        first, second = earlier.reach(), later.reach()
+        return first is None or second is None or not self.ownership.are_private(first, second)
 
     def are_roles(self, a: Touch, b: Touch) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""

@@ -2,11 +2,12 @@
 
 Products and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
 the others, largest loops first; when nothing is left to follow, the largest undecided loop is laid out for wide,
-coalesced accesses.
+coalesced accesses. If that leaves conversions, the loops that need them are tried as the first to be laid out.
 """
 
 from __future__ import annotations
 
+import copy
 import heapq
 import math
 from collections import defaultdict
@@ -18,21 +19,25 @@ from . import allocations, conversions
 from .driver import Compilation, kernel_pass
 from .layout_rules import LoopRule, Use, rule_for
 from .place_fragments import homes, leaves
+from .widths import Widths
 
-_SMALL = 16  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
+_SMALL = 32  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
 _MOST_COPIED = 128  # The most registers that a thread spends on copies to save a conversion.
+_MOST_TRIALS = 6
+_CONVERSION = 4096  # What its barriers cost, in elements moved.
 
 
 @kernel_pass
 def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
     storage, rules = ir.Storage(kernel.body), []
+    widths = Widths(storage, compilation)
     loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
     serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
 
     def collect(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
         if loop := ir.ParallelLoop.of(stmt):
-            rules.append(rule_for(loop, here, serial, storage))
+            rules.append(rule_for(loop, here, serial, widths))
         return stmt if loop else None
 
     ir.rewrite_knowing(kernel.body, facts, collect)
@@ -46,11 +51,28 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
             if math.prod(shape) <= _SMALL and buffer not in solver.fragments:
                 where = part.span if isinstance(part, ir.Stmt) else buffer.span
                 solver.settle(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
-    solver.solve()
+    solver = _best(solver)
+    for buffer, (reason, where) in solver.reasons.items():
+        compilation.record(buffer, solver.fragments[buffer], reason, where)
     body = conversions.apply(
         kernel, facts, [(rule, *solver.loops[id(rule)]) for rule in rules], solver.fragments, compilation
     )
     return allocations.with_layouts(body, solver.fragments)
+
+
+def _best(start: _Solver) -> _Solver:
+    """The cheapest solution that a few trials find. A loop that needed a conversion leads the next trial."""
+    best, leaders, tried = start.solved([]), list[LoopRule](), set[int]()
+    for _ in range(_MOST_TRIALS):
+        hopeful = (rule for rule, use in best.conversions() if use.buffer not in start.fragments)
+        leader = next((rule for rule in hopeful if id(rule) not in tried), None)
+        if leader is None:
+            break
+        tried.add(id(leader))
+        trial = start.solved([leader, *leaders])
+        if trial.cost() < best.cost():
+            best, leaders = trial, [leader, *leaders]
+    return best
 
 
 class _Solver:
@@ -58,7 +80,7 @@ class _Solver:
         self.rules, self.threads, self.compilation = rules, threads, compilation
         self.fragments: dict[ir.Buffer, Layout] = {}
         self.loops: dict[int, tuple[Layout, str, ir.Span]] = {}
-        self.causes: dict[ir.Buffer, ir.Span] = {}
+        self.reasons: dict[ir.Buffer, tuple[str, ir.Span | None]] = {}
         self.partials = {use.buffer for rule in rules for use in rule.uses if use.folds}
         self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
         for number, rule in enumerate(rules):
@@ -85,12 +107,34 @@ class _Solver:
     ) -> None:
         self.fragments[buffer] = layout
         if reason:
-            self.compilation.record(buffer, layout, reason, where)
+            self.reasons[buffer] = reason, where
         for number in self.users[buffer]:
             if any(use.determines and use.buffer.same_as(buffer) for use in self.rules[number].uses):
                 heapq.heappush(self.ready, (-self.rules[number].size, number))
 
-    def solve(self) -> None:
+    def solved(self, leaders: list[LoopRule]) -> _Solver:
+        """A copy in which everything is decided, these loops first."""
+        solver = copy.copy(self)
+        solver.fragments, solver.reasons = dict(self.fragments), dict(self.reasons)
+        solver.loops, solver.ready = {}, list(self.ready)
+        solver.solve(leaders)
+        return solver
+
+    def conversions(self) -> list[tuple[LoopRule, Use]]:
+        uses = ((rule, use) for rule in self.rules for use in rule.uses if not use.folds)
+        return [(rule, use) for rule, use in uses if not use.fits(self.loops[id(rule)][0], self.fragments[use.buffer])]
+
+    def cost(self) -> float:
+        """Elements converted, iterations run (copies and padding included), and what scattered accesses waste."""
+        total: float = sum(math.prod(ir.static_shape(use.buffer)) + _CONVERSION for _, use in self.conversions())
+        for rule in self.rules:
+            layout = self.loops[id(rule)][0]
+            total += layout.extent(REGISTER) * rule.threads / 4
+            if rule.fastest is not None:
+                total += rule.size * (rule.width / min(_adjacent(layout, rule), rule.width) - 1) / 8
+        return total
+
+    def solve(self, leaders: list[LoopRule]) -> None:
         for rule in self.rules:
             asked = Layout.parse(rule.loop.options["layout"]) if "layout" in rule.loop.options else None
             if asked and rule.threads % asked.extent(THREAD) == 0:
@@ -104,7 +148,7 @@ class _Solver:
                 self.decide(rule, asked, "loop_layout asks for it", rule.loop.span)
         # Among equals, the loop with the widest accesses leads, since the others can follow it at no cost.
         waiting = sorted(self.rules, key=lambda rule: (self.awaits_partial(rule), -rule.size, -rule.width))
-        for rule in waiting:
+        for rule in [*leaders, *waiting]:
             while self.ready:
                 self.choose(self.rules[heapq.heappop(self.ready)[1]])
             self.choose(rule)
@@ -130,7 +174,7 @@ class _Solver:
         best = None
         for layout, reason in self.candidates(rule, known):
             cost = sum(
-                math.prod(ir.static_shape(use.buffer)) + 4096
+                math.prod(ir.static_shape(use.buffer)) + _CONVERSION
                 for use in known
                 if not use.fits(layout, self.fragments[use.buffer])
             )
@@ -149,10 +193,18 @@ class _Solver:
             if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
         free = distribute.spread(
-            rule.shape, rule.threads, rule.width, rule.fastest, rule.replicable, self.folded[rule.shape]
+            rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.folded[rule.shape]
         )
         found.setdefault(free, "neighbouring threads take neighbouring elements")
         return list(found.items())
+
+    def width(self, rule: LoopRule) -> int:
+        """The run for a loop that leads: one that also suits the loops that will follow it to memory."""
+        others = [self.rules[number] for use in rule.uses for number in self.users[use.buffer]]
+        widths = [other.width for other in others if other.fastest == len(other.shape) - 1 and other.size >= rule.size]
+        if not widths or "coalesced_width" in rule.loop.options:
+            return rule.width
+        return min(widths) if rule.fastest is None else rule.width
 
     def decide(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> None:
         self.loops[id(rule)] = layout, reason, where
@@ -175,3 +227,9 @@ class _Solver:
                 and use.buffer not in self.partials
             ):
                 self.settle(use.buffer, pushed, "it follows the loop on this line", where)
+
+
+def _adjacent(layout: Layout, rule: LoopRule) -> int:
+    """How many neighbouring elements of memory a thread takes in a row."""
+    runs = (digit.size for digit in layout.on(REGISTER)[:1] if (digit.dim, digit.step) == (rule.fastest, 1))
+    return next(runs, 1)

@@ -187,23 +187,26 @@ class _Placer:
         body = self.block(group.body, inner)
         if body.added and not _can_synchronize(inner.group, self.compilation):
             return self.divergent(stmt, facts)
-        touches = self.everything(group.body, inner)
-        return _Summary(dataclasses.replace(group, body=body.stmt).stmt(), touches, touches)
+        return _Summary(dataclasses.replace(group, body=body.stmt).stmt(), *self.everything(group.body, inner))
 
-    def everything(self, body: ir.Stmt, facts: ir.Facts) -> set[Touch]:
-        """All the accesses of some statements, whatever barriers they hold."""
-        touches: set[Touch] = set()
+    def everything(self, body: ir.Stmt, facts: ir.Facts) -> tuple[set[Touch], set[Touch]]:
+        """The head and the tail of some statements, whatever barriers they hold."""
+        head: set[Touch] = set()
+        tail: set[Touch] = set()
 
         def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
             if ir.is_collective(stmt) or not ir.blocks_of(stmt):
                 part = self.summarize(stmt, here)
-                touches.update(part.head, part.tail)
+                head.update(part.head, part.tail)
+                tail.update(part.tail, () if ir.op_of(stmt) is ops.TMA_COPY else part.head)
                 return stmt
-            touches.update(self.hazards.touches(ir.own_exprs(stmt), here))
+            own = self.hazards.touches(ir.own_exprs(stmt), here)
+            head.update(own)
+            tail.update(own)
             return None
 
         ir.rewrite_knowing(body, facts, visit)
-        return _over_time(touches, body)
+        return _over_time(head, body), _over_time(tail, body)
 
     def divergent(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
         """Not every thread comes here, so a barrier cannot go inside unless the condition moves in past it."""
@@ -215,8 +218,7 @@ class _Placer:
                 "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
                 "order it yourself and check with the simulator"
             )
-        touches = self.everything(stmt, facts)
-        return _Summary(stmt, touches, touches)
+        return _Summary(stmt, *self.everything(stmt, facts))
 
 
 def _anywhere(access: ir.Access) -> ir.Access:

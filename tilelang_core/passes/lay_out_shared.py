@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from .. import ir
 from ..ir import ops
-from ..layout.shared import row_major, swizzled
+from ..layout.shared import for_transposing, row_major, swizzled
 from . import allocations
 from .driver import Compilation, kernel_pass
+from .loads import stages_of
 
 
 @kernel_pass
@@ -15,6 +16,10 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     storage, chosen = ir.Storage(kernel.body), allocations.layouts(kernel.body, "shared")
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
     by_columns = _walked_by_columns(kernel.body)
+    # Products and TMA know only the hardware's own swizzles.
+    is_free = not ir.calls(kernel.body, ops.GEMM, ops.TMA_COPY) and not any(
+        map(stages_of, ir.find(kernel.body, ir.For))
+    )
     for buffer in allocations.declared(kernel.body, "shared"):
         shape = ir.static_shape(buffer)
         layout, reason, where = row_major(shape), "row-major, since nothing asks for more", buffer.span
@@ -25,7 +30,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         elif buffer in chosen:
             continue
         elif buffer in by_columns and buffer not in addressed:
-            better = swizzled(shape, ir.dtypes.bits(ir.dtype_of(buffer)))
+            better = (for_transposing if is_free else swizzled)(shape, ir.dtypes.bits(ir.dtype_of(buffer)))
             if better.swizzle:
                 layout, where = better, by_columns[buffer]
                 reason = "swizzled, since neighbouring threads touch different rows"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,9 @@ from .. import ir
 from ..ir import ops
 from ..layout import transfer
 from ..layout.algebra import Layout
+from .widths import Widths
+
+_STRIDES = (1, 2, 4)  # At which neighbouring iterations can still share a wide access.
 
 
 @dataclass
@@ -49,9 +53,9 @@ class LoopRule:
         return math.prod(self.shape)
 
 
-def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], storage: ir.Storage) -> LoopRule:
+def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], widths: Widths) -> LoopRule:
     """`serial` has the constant extents of the kernel's other loops."""
-    shape = tuple(extent.value for extent in loop.extents)
+    shape, storage = tuple(extent.value for extent in loop.extents), widths.storage
     found = ir.accesses(loop.body)
     uses: list[Use] = []
     for access in (access for access in found if access.scope == "fragment"):
@@ -65,7 +69,7 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
         else:
             use.reads, use.writes = use.reads or access.reads, use.writes or access.writes
     memory = [access for access in found if access.scope in ("global", "shared")]
-    width, fastest = _vector(loop, memory, facts)
+    width, fastest = _vector(loop, memory, facts, widths)
     written = {storage.of(access.buffer) for access in memory if access.writes}
     reads_back = any(
         access.op not in ir.ATOMICS and access.reads and storage.of(access.buffer) in written for access in memory
@@ -115,16 +119,58 @@ def _tabulate(index: ir.Expr, known: dict[ir.Var, Any]) -> Any:
         return None
 
 
-def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts) -> tuple[int, int | None]:
-    """Global accesses decide, stores first; failing those, shared ones."""
-    for index, extent in zip(loop.indices, loop.extents, strict=True):
-        facts.declare(index, 0, extent.value - 1)
-    runs = []
-    for access in sorted(memory, key=lambda access: (access.scope != "global", not access.writes)):
-        last = facts.index(access.starts[-1]) if access.starts else ir.Index.of(0)
+def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, widths: Widths) -> tuple[int, int | None]:
+    """The accesses that reach most elements decide: global ones before shared ones, and stores before loads.
+
+    A run is worth having only if it can go in one access. Otherwise neighbouring threads must take its elements.
+    """
+    sizes = {index: extent.value for index, extent in zip(loop.indices, loop.extents, strict=True) if extent.value > 1}
+    sources = {index: {index} for index in sizes}
+
+    def moving(node: Any) -> set[ir.Var]:
+        return set().union(*(sources.get(name, ()) for name in ir.variables(node)))
+
+    for inner in ir.walk(loop.stmt()):
+        if type(inner) is ir.For:
+            facts = facts.inside(inner)
+        elif type(inner) is ir.Bind:
+            facts, sources[inner.var] = facts.after(inner), moving(inner.value)
+    runs, uses = [], Counter((access.buffer, access.writes) for access in memory)
+    for access in memory:
+        indices, is_global = moving(access.starts), access.scope == "global"
+        is_whole = len(indices) == len(sizes)
         for dim, index in enumerate(loop.indices):
-            if (last.split([index])[0] - facts.index(index)).value == 0 and loop.extents[dim].value > 1:
-                runs.append((access.scope, dim, 128 // ir.dtypes.bits(ir.dtype_of(access.buffer))))
+            is_column = len(indices) == 1 and index not in list(sizes)[-1:]  # One value for each row says nothing.
+            if index not in indices or is_column or not (walk := _walk(access, index, sizes[index], facts)):
+                continue
+            first, stride = walk
+            if stride > uses[access.buffer, access.writes] and (access.writes or not is_global):
+                continue  # Its gaps stay open.
+            width = 128 // ir.dtypes.bits(ir.dtype_of(access.buffer))
+            if is_global and is_whole:
+                width = widths.of(access, first - first.const % stride, facts)
+            weight = -math.prod(sizes[each] for each in indices), not is_global
+            runs.append((weight, stride, not access.writes, dim, max(1, width // stride)))
     if not runs:
         return 1, None
-    return min(width for scope, dim, width in runs if (scope, dim) == runs[0][:2]), runs[0][1]
+    heaviest, _, _, fastest, _ = min(runs, key=lambda run: run[:3])
+    return min(width for weight, _, _, dim, width in runs if (weight, dim) == (heaviest, fastest)), fastest
+
+
+def _walk(access: ir.Access, index: ir.Var, extent: int, facts: ir.Facts) -> tuple[ir.Index, int] | None:
+    """If runs of a loop's index go along an access's last axis: where such a run starts, and its stride."""
+    along, first = facts.index(access.starts[-1]).split([index])
+    if not along.terms:
+        return None
+    for stride in _STRIDES:
+        if (along - facts.index(index) * stride).value == 0:
+            return first, stride
+    # A flat index that is taken apart, as in `X[n // N, n % N]`.
+    for run in (run for run in (16, 8, 4, 2) if extent % run == 0):
+        (_, outer), (name, lane) = facts.counter("outer", extent // run), facts.counter("lane", run)
+        starts = ir.substitute(access.starts, {index: (outer * run + lane).expr(ir.dtype_of(index))})
+        *leading, last = map(facts.index, starts)
+        along, first = last.split([name])
+        if (along - lane).value == 0 and not any(name in each.variables for each in leading):
+            return first, 1
+    return None

@@ -33,11 +33,17 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
 def homes(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
     writers: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    readers: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    users: dict[ir.Buffer, set[Group]] = defaultdict(set)
     storage = ir.Storage(body)
     for stmt, here, collective in leaves(body, group):
-        for buffer in storage.written(stmt) if collective else ():
-            if ir.scope_of(buffer) == "fragment":
-                writers[buffer].add(here)
+        for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
+            users[storage.of(access.buffer)].add(here)
+            if collective:
+                (writers if access.writes else readers)[storage.of(access.buffer)].add(here)
+    for buffer in readers.keys() - writers.keys():  # Only scalar code writes it.
+        if len(users[buffer]) == 1:
+            writers[buffer] = users[buffer]
     found = {buffer: [group] for buffer in allocations.declared(body, "fragment")}
     for buffer, groups in writers.items():
         found[buffer] = sorted(g for g in groups if not any(g != other and contains(g, other) for other in groups))

@@ -6,49 +6,37 @@ it, each as accesses of up to 16 bytes.
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections import Counter
 from typing import Any
 
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
 from .lowering.context import unrolled
+from .vector_loop import VectorLoop, for_all_lanes, in_lane
+from .widths import Widths
 
-_PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-_SUMMED = ("float32", "float16", "bfloat16")
+_MOST_SPLITS = 3  # Branches that one vector loop is copied for.
+_SHORT = 32  # The longest serial loop that gets wide accesses.
 
 
 @kernel_pass
 def vectorize(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Merges each thread's accesses of neighbouring elements into wide ones, and its conversions into pairs."""
-    vectorizer = _Vectorizer(ir.Storage(kernel.body), compilation)
+    vectorizer = _Vectorizer(kernel, compilation)
     return ir.rewrite_knowing(kernel.body, facts, vectorizer.visit)
 
 
-@dataclass(frozen=True)
-class _Run:
-    """The neighbouring elements that one access touches as the loop goes by."""
-
-    buffer: ir.Buffer
-    leading: list[ir.Expr]
-    first: ir.Index
-    dtype: str  #: Of the last index.
-    place: ir.Index  #: The position within the run, by iteration.
-    length: int
-    width: int  #: The most elements that are aligned to go at once.
-
-    def part(self, offset: ir.Index, width: int) -> ir.Region:
-        starts = [*self.leading, (self.first + offset).expr(self.dtype)]
-        return ir.region(self.buffer, starts, [*[1] * len(self.leading), width])
-
-
 class _Vectorizer:
-    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
-        self.storage, self.compilation = storage, compilation
+    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
+        self.storage, self.compilation = ir.Storage(kernel.body), compilation
+        self.widths = Widths(self.storage, compilation)
+        unchecked = compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased
+        #: The tensors of which it is harmless to load elements that the program does not.
+        self.constant = set() if unchecked else set(compilation.func.params) - self.storage.written(kernel.body)
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
-        if type(stmt) is not ir.For or not (stmt.kind == ir.ForKind.VECTORIZED or self.is_plain_copy(stmt)):
+        if type(stmt) is not ir.For or not (stmt.kind == ir.ForKind.VECTORIZED or self.is_independent(stmt)):
             return None
         count = ir.as_int(stmt.extent)
         is_outer = any(inner.kind == ir.ForKind.VECTORIZED for inner in ir.find(stmt.body, ir.For))
@@ -60,61 +48,65 @@ class _Vectorizer:
         asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
         return self.loop(stmt.loop_var, count, stmt.body, facts.inside(stmt), asynchronous)
 
-    def is_plain_copy(self, loop: ir.For) -> bool:
-        """A short serial loop that moves a run between registers and memory is as good as a vector loop."""
-        store = loop.body
-        if type(store) is not ir.Store or not 1 < (ir.as_int(loop.extent) or 0) <= 64:
+    def is_independent(self, loop: ir.For) -> bool:
+        """A short serial loop is as good as a vector loop if it only reads or only writes what it steps through."""
+        count, options = ir.as_int(loop.extent) or 0, ir.attrs(loop)
+        longest = 2 * _SHORT if type(loop.body) is ir.Store else _SHORT
+        if not 1 < count <= longest or options.get("rolled") or ir.find(loop.body, (ir.For, ir.While, ir.AttrStmt)):
             return False
-        value = store.value.value if type(store.value) is ir.Cast else store.value
-        if type(value) is not ir.Load or self.storage.of(value.source).same_as(self.storage.of(store.buffer)):
+        found = [access for access in ir.accesses(loop.body) if access.scope not in ir.PRIVATE]
+        if not any(_steps(access.starts[-1], loop.loop_var) for access in found if access.starts):
             return False
-        scopes = {ir.scope_of(store.buffer), ir.scope_of(value.source)}
-        return len(scopes) == 2 and "var" not in scopes and loop.loop_var in ir.variables(store.indices[-1])
+        uses = Counter(self.storage.of(access.buffer) for access in found)
+        overlaps = self.compilation.variant.aliased or any(buffer in self.widths.addresses for buffer in uses)
+        if overlaps and sum(access.scope == "global" for access in found) > 1:
+            return False
+        once = all(uses[self.storage.of(access.buffer)] == 1 for access in found if access.writes)
+        return once and ir.is_pure(loop.body) and not ir.has_jump(loop.body)
 
-    def loop(self, lane: ir.Var, count: int, body: ir.Stmt, facts: ir.Facts, asynchronous: bool) -> ir.Body:
+    def loop(
+        self, lane: ir.Var, count: int, body: ir.Stmt, facts: ir.Facts, asynchronous: bool, splits: int = 0
+    ) -> ir.Body:
         """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
         stmts = ir.statements(body)
         if not stmts:
             return []
-        first, written = stmts[0], self.storage.written(body)
+        first, written, inner = stmts[0], self.storage.written(body), {lane, *ir.defined_in(stmts)}
 
         def is_fixed(node: Any) -> bool:
-            return lane not in ir.variables(node) and ir.is_pure(node) and not self.storage.read(node) & written
+            return inner.isdisjoint(ir.variables(node)) and ir.is_pure(node) and not self.storage.read(node) & written
 
-        def again(inner: ir.Body, here: ir.Facts) -> ir.Body:
-            return self.loop(lane, count, ir.seq(inner), here, asynchronous)
+        def again(rest: ir.Body, here: ir.Facts, more: int = 0) -> ir.Body:
+            return self.loop(lane, count, ir.seq(rest), here, asynchronous, splits + more)
 
-        with ir.at(first.span):
-            if type(first) is ir.Bind and is_fixed(first.value):
-                return [first, again(stmts[1:], facts.after(first))]
-            if len(stmts) == 1 and type(first) is ir.IfThenElse:
-                condition = self.for_all_lanes(first.condition, lane, count, facts)
+        for position, stmt in enumerate(stmts):
+            before, after = stmts[:position], stmts[position + 1 :]
+            with ir.at(stmt.span):
+                if type(stmt) is ir.Bind and is_fixed(stmt.value):
+                    return [stmt, again([before, after], facts.after(stmt))]
+                copies = int(len(stmts) > 1)
+                if type(stmt) is not ir.IfThenElse or (
+                    copies and (splits >= _MOST_SPLITS or not self.has_memory(stmt))
+                ):
+                    continue
+                condition = for_all_lanes(stmt.condition, lane, count, facts)
                 if is_fixed(condition):
-                    then = again(first.then_case, facts.given(condition))
-                    return ir.if_then(condition, then, again(first.else_case, facts))
+                    then = again([before, stmt.then_case, after], facts.given(condition), copies)
+                    otherwise = again([before, stmt.else_case, after], facts, copies)
+                    return ir.if_then(condition, then, self.compilation.clone(otherwise) if copies else otherwise)
                 ends = self.at_both_ends(condition, lane, count, facts)
                 if ends is not None and is_fixed(ends) and self.has_memory(body):
-                    then = again(first.then_case, facts.given(ends))
+                    then = again([before, stmt.then_case, after], facts.given(ends))
                     return ir.if_then(ends, then, self.compilation.clone(unrolled(lane, count, body)))
+        with ir.at(first.span):
             if len(stmts) == 1 and type(first) is ir.For and is_fixed(first.extent) and not ir.has_jump(first.body):
                 stores = [access for access in ir.accesses(body) if access.writes]
                 if all(lane in ir.variables(access.starts) for access in stores):
-                    return ir.map_blocks(first, lambda inner: again(inner, facts.inside(first)))
-            return _Loop(lane, count, facts, self).lower(stmts, asynchronous)
+                    return ir.map_blocks(first, lambda block: again(block, facts.inside(first)))
+            return VectorLoop(lane, count, facts, self.widths, self.constant).lower(stmts, asynchronous)
 
     def has_memory(self, body: ir.Stmt) -> bool:
         return any(access.scope in ("global", "shared") for access in ir.accesses(body))
-
-    def for_all_lanes(self, condition: Any, lane: ir.Var, count: int, facts: ir.Facts) -> ir.Expr:
-        """The condition with each comparison that no run straddles taken at the first lane."""
-        if type(condition) in (ir.And, ir.Or):
-            return ir.map_operands(condition, lambda part: self.for_all_lanes(part, lane, count, facts))
-        if lane in ir.variables(condition) and (margin := facts.margin(condition)) is not None:
-            moving, rest = margin.split([lane])
-            rising, falling = (moving - facts.index(lane)).value == 0, (moving + facts.index(lane)).value == 0
-            if (rising and rest.multiple % count == 0) or (falling and (rest + 1).multiple % count == 0):
-                return _at(condition, lane, 0)
-        return condition
 
     def at_both_ends(self, condition: Any, lane: ir.Var, count: int, facts: ir.Facts) -> ir.Expr | None:
         """A condition under which this one holds in every lane."""
@@ -128,165 +120,16 @@ class _Vectorizer:
             return None
         for sign, end in ((1, 0), (-1, count - 1)):
             if (margin.split([lane])[0] - facts.index(lane) * sign).value == 0:
-                return _at(condition, lane, end)
+                return in_lane(condition, lane, end)
         return None
 
 
-def _at(node: Any, lane: ir.Var, value: int) -> Any:
-    """An expression in one lane, folded."""
-    if type(node) is ir.Var:
-        return ir.const(value, ir.dtype_of(lane)) if node.same_as(lane) else node
-    return ir.map_operands(node, lambda operand: _at(operand, lane, value))
-
-
-class _Loop:
-    """One vector loop, as wide loads, then its scalar body, then wide stores."""
-
-    def __init__(self, lane: ir.Var, count: int, facts: ir.Facts, vectorizer: _Vectorizer) -> None:
-        self.lane, self.count, self.facts, self.vectorizer = lane, count, facts, vectorizer
-        self.storage, self.compilation = vectorizer.storage, vectorizer.compilation
-        self.unknown: set[ir.Var] = set()  #: What the body itself defines or changes.
-        self.before: list[ir.Body] = []
-        self.after: list[ir.Body] = []
-        self.changed: set[ir.Buffer] = set()  #: What the statements so far have written.
-        self.loaded: list[tuple[ir.Load, ir.Expr]] = []
-
-    def lower(self, stmts: list[ir.Stmt], asynchronous: bool) -> ir.Body:
-        written = self.storage.written(stmts)
-        views = [view for view, base in self.storage.bases.items() if base in written]
-        self.unknown = {*ir.defined_in(stmts), *written, *views}
-        if len(stmts) == 1 and (direct := self.direct(stmts[0], asynchronous)) is not None:
-            return direct
-        body = []
-        for position, stmt in enumerate(stmts):
-            with ir.at(stmt.span):
-                if not ir.blocks_of(stmt):
-                    stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, ir.expr(True)))
-                self.changed |= self.storage.written(stmt)
-                body.append(self.sink(stmt, stmts[position + 1 :]))
-        return [self.before, self.paired(ir.seq(body)), self.after]
-
-    def run(self, buffer: ir.Buffer, indices: Any) -> _Run | None:
-        """The run that an access makes, if it is adjacent and aligned enough for a wide one."""
-        facts, lane = self.facts, self.facts.index(self.lane)
-        indices = [index.args[0] if ir.op_of(index) is ops.CHECKED else index for index in indices]
-        known_ahead = not ir.variables(indices) & self.unknown and ir.is_pure(indices)
-        *leading, last = indices
-        if not known_ahead or ir.dtype_of(last) not in ("int32", "int64") or not self.compilation.is_aligned(buffer):
-            return None
-        leading = [facts.simplify(index) for index in leading]
-        moving, first = facts.index(last).split([self.lane])
-        # Several lanes may take each element, as when they unpack it.
-        repeats = (times for times in (1, 2, 4, 8) if self.count % times == 0 and (moving - lane // times).value == 0)
-        repeat = next(repeats, None)
-        if repeat is None or not moving.terms or self.lane in ir.variables(leading):
-            return None
-        strides = [facts.exact(stride) for stride in ir.strides_of(buffer)]
-        if strides[-1].value != 1:
-            return None
-        rows = [(facts.index(index) * stride).multiple for index, stride in zip(leading, strides, strict=False)]
-        length, bits = self.count // repeat, ir.dtypes.bits(ir.dtype_of(buffer))
-        width = math.gcd(128 // bits, length, first.multiple, *rows)
-        return _Run(buffer, leading, first, ir.dtype_of(last), moving, length, width) if width > 1 else None
-
-    def moves(self, target: _Run, source: _Run, op: ir.Op = ops.MOVE, *more: Any, width: int = 0) -> ir.Stmt:
-        width = width or min(target.width, source.width)
-        parts = target.length // width
-        name, part = self.facts.counter("part", parts)
-        return unrolled(name, parts, op.stmt(target.part(part * width, width), source.part(part * width, width), *more))
-
-    def registers(self, like: _Run) -> _Run:
-        held = self.compilation.scratch(f"{like.buffer.name}_run", [like.length], ir.dtype_of(like.buffer), "local")
-        self.before.append(ir.allocate(held))
-        return _Run(held, [], ir.Index.of(0), "int32", like.place, like.length, like.width)
-
-    def direct(self, stmt: ir.Stmt, asynchronous: bool) -> ir.Body:
-        """A plain copy needs no registers of its own."""
-        if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
-            return None
-        if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
-            return None
-        target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
-        if target is None or source is None or not target.length == source.length == self.count:
-            return None
-        scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
-        if asynchronous and scopes == ("global", "shared") and source.buffer.name not in self.compilation.safe_values:
-            width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
-            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= 32:
-                return self.moves(target, source, ops.CP_ASYNC, True, width=width)
-        return self.moves(target, source) if scopes.count("local") == 1 else None
-
-    def hoist(self, node: Any, condition: ir.Expr) -> Any:
-        """An expression, evaluated under `condition`, whose loads of runs come from registers."""
-        if ir.op_of(node) is ops.IF_THEN_ELSE:
-            test, a, b = node.args
-            test = self.vectorizer.for_all_lanes(test, self.lane, self.count, self.facts)
-            if ir.variables(test) & {self.lane, *self.unknown} or not ir.is_pure(test):
-                return ir.if_then_else(self.hoist(test, condition), a, b)
-            a = self.hoist(a, ir.all_of([condition, test]))
-            b = self.hoist(b, ir.all_of([condition, ir.negate(test)]))
-            return ir.if_then_else(test, a, b)
-        if type(node) in (ir.And, ir.Or):
-            return ir.binary(type(node), self.hoist(node.a, condition), node.b)
-        if type(node) is ir.Load and (value := self.loaded_ahead(node, condition)) is not None:
-            return value
-        return ir.map_operands(node, lambda operand: self.hoist(operand, condition))
-
-    def loaded_ahead(self, load: ir.Load, condition: ir.Expr) -> ir.Expr | None:
-        """The register that a wide load before the loop puts this element in, if there can be one."""
-        if ir.scope_of(load.source) in ir.PRIVATE or self.storage.of(load.source) in self.changed:
-            return None
-        for earlier, value in self.loaded:
-            if ir.same(earlier, load):
-                return value
-        run = self.run(load.source, load.indices)
-        if run is None:
-            return None
-        held = self.registers(run)
-        self.before.append(ir.if_then(condition, self.moves(held, run)))
-        value = ir.load(held.buffer, [run.place.expr()])
-        if ir.as_int(condition) == 1:
-            self.loaded.append((load, value))
-        return value
-
-    def sink(self, stmt: ir.Stmt, later: list[ir.Stmt]) -> ir.Stmt:
-        """A store or atomic sum of a run, as a store to registers and a wide access after the loop."""
-        if self.is_wide_sum(stmt):
-            element, value = ir.args(stmt)
-            op, buffer, indices = ops.ATOMIC_VECTOR, element.source, ir.starts(element)
-        elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) not in ir.PRIVATE:
-            op, buffer, indices, value = ops.MOVE, stmt.buffer, stmt.indices, stmt.value
-        else:
-            return stmt
-        run = self.run(buffer, indices)
-        if run is None or run.length != self.count or self.storage.of(buffer) in self.storage.touched(later):
-            return stmt
-        held = self.registers(run)
-        self.after.append(self.moves(run, held, op))
-        return ir.store(held.buffer, [run.place.expr()], value)
-
-    def is_wide_sum(self, stmt: ir.Stmt) -> bool:
-        """Whether a statement is an atomic of which the device can do several at once."""
-        if ir.op_of(stmt) is not ops.ATOMIC or not self.compilation.has("vector_atomics"):
-            return False
-        options, buffer = ir.attrs(stmt), ir.args(stmt)[0].source
-        is_relaxed_sum = options["combiner"] == "sum" and options.get("order", "relaxed") == "relaxed"
-        return is_relaxed_sum and ir.scope_of(buffer) == "global" and ir.dtype_of(buffer) in _SUMMED
-
-    def paired(self, body: ir.Stmt) -> ir.Stmt:
-        """The scalar loop; two lanes at a time if all it does is narrow float32 values into registers."""
-        run = self.run(body.buffer, body.indices) if _narrows_into_registers(body) else None
-        if run is None or run.length != self.count:
-            return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
-        name, pair = self.facts.counter("pair", self.count // 2)
-        lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
-        halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]
-        return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
-
-
-def _narrows_into_registers(stmt: ir.Stmt) -> bool:
-    if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) != "local" or type(stmt.value) is not ir.Cast:
-        return False
-    cast = stmt.value
-    narrows = ir.dtype_of(cast) in _PAIRED and ir.dtype_of(cast.value) == "float32"
-    return narrows and ir.is_pure(cast) and stmt.buffer not in ir.variables(cast)
+def _steps(index: ir.Expr, lane: ir.Var) -> bool:
+    """Whether an index has the lane, or twice it, as one of its terms."""
+    if ir.op_of(index) is ops.CHECKED:
+        return _steps(index.args[0], lane)
+    if type(index) is ir.Add:
+        return _steps(index.a, lane) or _steps(index.b, lane)
+    if type(index) is ir.Mul and ir.as_int(index.b) == 2:
+        return _steps(index.a, lane)
+    return bool((index.value if type(index) is ir.Cast else index).same_as(lane))

@@ -1,0 +1,278 @@
+"""One loop of `vectorize`, once all that its lanes share has moved out: which accesses become wide, and how."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from .. import ir
+from ..ir import ops
+from .lowering.context import unrolled
+from .widths import Widths
+
+_PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The neighbouring elements that one access touches as the loop goes by."""
+
+    buffer: ir.Buffer
+    leading: list[ir.Expr]
+    first: ir.Index
+    dtype: str  #: Of the last index.
+    place: ir.Index  #: The position within the run, by iteration.
+    length: int
+    width: int  #: The most elements that are aligned to go at once.
+
+    def part(self, offset: ir.Index, width: int) -> ir.Region:
+        starts = [*self.leading, (self.first + offset).expr(self.dtype)]
+        return ir.region(self.buffer, starts, [*[1] * len(self.leading), width])
+
+
+def for_all_lanes(condition: Any, lane: ir.Var, count: int, facts: ir.Facts) -> ir.Expr:
+    """The condition with each comparison that no run straddles taken at the first lane."""
+    if type(condition) in (ir.And, ir.Or):
+        return ir.map_operands(condition, lambda part: for_all_lanes(part, lane, count, facts))
+    if lane in ir.variables(condition) and (margin := facts.margin(condition)) is not None:
+        moving, rest = margin.split([lane])
+        rising, falling = (moving - facts.index(lane)).value == 0, (moving + facts.index(lane)).value == 0
+        if (rising and rest.multiple % count == 0) or (falling and (rest + 1).multiple % count == 0):
+            return in_lane(condition, lane, 0)
+    return condition
+
+
+def in_lane(node: Any, lane: ir.Var, value: int) -> Any:
+    """An expression in one lane, folded."""
+    if type(node) is ir.Var:
+        return ir.const(value, ir.dtype_of(lane)) if node.same_as(lane) else node
+    return ir.map_operands(node, lambda operand: in_lane(operand, lane, value))
+
+
+class VectorLoop:
+    """One vector loop, as wide loads, then its scalar body, then wide stores."""
+
+    def __init__(self, lane: ir.Var, count: int, facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]) -> None:
+        self.lane, self.count, self.facts, self.widths, self.constant = lane, count, facts, widths, constant
+        self.storage, self.compilation = widths.storage, widths.compilation
+        self.unknown: set[ir.Var] = set()  #: What the body itself defines or changes.
+        self.before: list[ir.Body] = []
+        self.after: list[ir.Body] = []
+        self.changed: list[ir.Access] = []  #: The writes of the statements so far.
+        self.filled: set[Any] = set()  #: The runs of which several loads take every element.
+        self.loaded: dict[Any, _Run] = {}  #: The registers that hold each run.
+
+    def lower(self, stmts: list[ir.Stmt], asynchronous: bool) -> ir.Body:
+        written = self.storage.written(stmts)
+        views = [view for view, base in self.storage.bases.items() if base in written]
+        self.unknown = {*ir.defined_in(stmts), *written, *views}
+        if len(stmts) == 1 and (direct := self.direct(stmts[0], asynchronous)) is not None:
+            return direct
+        plain = [stmt for stmt in stmts if not ir.blocks_of(stmt) and not ir.find(stmt, (ir.And, ir.Or))]
+        certain = ir.accesses([stmt for stmt in plain if not ir.calls(stmt, ops.IF_THEN_ELSE)])
+        self.filled = set(self.interleaved([(0, access) for access in certain if not access.writes]))
+        body, interleaved = [], self.sink_interleaved(stmts)
+        for position, stmt in enumerate(stmts):
+            with ir.at(stmt.span):
+                stmt = self.with_loads_ahead(stmt, ir.expr(True))
+                self.changed += [access for access in ir.accesses(stmt) if access.writes]
+                if held := interleaved.get(position):
+                    body.append(ir.store(held.buffer, [held.place.expr()], stmt.value))
+                else:
+                    body.append(self.sink(stmt, stmts[position + 1 :]))
+        return [self.before, self.paired(ir.seq(body)), self.after]
+
+    def run(self, buffer: ir.Buffer, indices: Any, gaps: bool = False) -> _Run | None:
+        """The run that an access makes, if it is aligned enough for a wide one. With `gaps` it may skip elements."""
+        facts, lane = self.facts, self.facts.index(self.lane)
+        indices = [index.args[0] if ir.op_of(index) is ops.CHECKED else index for index in indices]
+        known_ahead = not ir.variables(indices) & self.unknown and ir.is_pure(indices)
+        *leading, last = indices
+        if not known_ahead or ir.dtype_of(last) not in ("int32", "int64"):
+            return None
+        leading = [facts.simplify(index) for index in leading]
+        moving, first = facts.index(last).split([self.lane])
+        # Several lanes may take each element, as when they unpack it.
+        lengths = {self.count // times: lane // times for times in (1, 2, 4, 8) if self.count % times == 0}
+        lengths |= {self.count * step: lane * step for step in (2, 4) if gaps}
+        length = next((length for length, place in lengths.items() if (moving - place).value == 0), None)
+        if length is None or not moving.terms or self.lane in ir.variables(leading):
+            return None
+        skipped = first.const % max(1, length // self.count)
+        width = math.gcd(length, self.widths.aligned(buffer, leading, first - skipped, facts))
+        run = _Run(buffer, leading, first - skipped, ir.dtype_of(last), moving + skipped, length, width)
+        return run if width > max(1, length // self.count) else None
+
+    def moves(self, target: _Run, source: _Run, op: ir.Op = ops.MOVE, *more: Any, width: int = 0) -> ir.Stmt:
+        width = width or min(target.width, source.width)
+        parts = target.length // width
+        name, part = self.facts.counter("part", parts)
+        wide = unrolled(name, parts, op.stmt(target.part(part * width, width), source.part(part * width, width), *more))
+        is_aligned = ir.all_of(self.widths.condition(run.buffer) for run in (target, source))
+        if ir.as_int(is_aligned):
+            return wide
+        name, step = self.facts.counter("e", target.length)
+        place, value = target.part(step, 1), ir.load(source.buffer, ir.starts(source.part(step, 1)))
+        single = ir.store(target.buffer, ir.starts(place), value)
+        if op is ops.ATOMIC_VECTOR:
+            single = ir.evaluate(ops.ATOMIC(place, value, dtype=ir.dtype_of(value), combiner="sum"))
+        return ir.if_then(is_aligned, wide, unrolled(name, target.length, single))
+
+    def may_meet(self, buffer: ir.Buffer, indices: Any, others: list[ir.Access]) -> bool:
+        """Whether any lane of these accesses may touch an element that some lane touches at these indices."""
+
+        def is_apart(other: ir.Access) -> bool:
+            if not other.buffer.same_as(buffer) or other.extents is not None:
+                return False
+            for mine, theirs in zip(indices, other.starts, strict=True):
+                if ir.dtype_of(mine) in ("int32", "int64") and not ir.variables([mine, theirs]) & self.unknown:
+                    (a, here), (b, there) = (self.facts.exact(each).split([self.lane]) for each in (mine, theirs))
+                    gap = there - here
+                    if gap.low + b.low > a.high or gap.high + b.high < a.low:
+                        return True
+            return False
+
+        return any(self.may_share(buffer, other.buffer) and not is_apart(other) for other in others)
+
+    def may_share(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        """Whether two buffers may be the same memory."""
+        are_tensors = ir.scope_of(a) == ir.scope_of(b) == "global"
+        return bool(
+            self.storage.of(a).same_as(self.storage.of(b)) or (are_tensors and self.compilation.variant.aliased)
+        )
+
+    def registers(self, like: _Run) -> _Run:
+        held = self.compilation.scratch(f"{like.buffer.name}_run", [like.length], ir.dtype_of(like.buffer), "local")
+        self.before.append(ir.allocate(held))
+        return _Run(held, [], ir.Index.of(0), "int32", like.place, like.length, like.width)
+
+    def direct(self, stmt: ir.Stmt, asynchronous: bool) -> ir.Body:
+        """A plain copy needs no registers of its own."""
+        if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
+            return None
+        if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
+            return None
+        target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
+        if target is None or source is None or not target.length == source.length == self.count:
+            return None
+        scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
+        if asynchronous and scopes == ("global", "shared") and source.buffer.name not in self.compilation.safe_values:
+            width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
+            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= 32:
+                return self.moves(target, source, ops.CP_ASYNC, True, width=width)
+        if "local" not in scopes:
+            held = self.registers(source)
+            return [self.before, self.moves(held, source), self.moves(target, held)]
+        return self.moves(target, source) if scopes.count("local") == 1 else None
+
+    def with_loads_ahead(self, stmt: ir.Stmt, condition: ir.Expr, certain: bool = True) -> ir.Stmt:
+        if type(stmt) in (ir.For, ir.While, ir.AttrStmt):
+            return stmt
+        stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, condition, certain))
+        return ir.map_blocks(stmt, lambda child: self.with_loads_ahead(child, condition, False))
+
+    def hoist(self, node: Any, condition: ir.Expr, certain: bool) -> Any:
+        """An expression whose runs come from registers. If `certain`, all lanes evaluate it under `condition`."""
+        if ir.op_of(node) is ops.IF_THEN_ELSE:
+            test, a, b = node.args
+            test = for_all_lanes(test, self.lane, self.count, self.facts)
+            if ir.variables(test) & {self.lane, *self.unknown} or not ir.is_pure(test) or not certain:
+                test = self.hoist(test, condition, certain)
+                return ir.if_then_else(test, self.hoist(a, condition, False), self.hoist(b, condition, False))
+            a = self.hoist(a, ir.all_of([condition, test]), certain)
+            b = self.hoist(b, ir.all_of([condition, ir.negate(test)]), certain)
+            return ir.if_then_else(test, a, b)
+        if type(node) in (ir.And, ir.Or):
+            return ir.binary(type(node), self.hoist(node.a, condition, certain), self.hoist(node.b, condition, False))
+        if type(node) is ir.Load and (value := self.loaded_ahead(node, condition, certain)) is not None:
+            return value
+        return ir.map_operands(node, lambda operand: self.hoist(operand, condition, certain))
+
+    def loaded_ahead(self, load: ir.Load, condition: ir.Expr, certain: bool) -> ir.Expr | None:
+        """The register that a wide load before the loop puts this element in, if there can be one."""
+        is_constant = self.storage.of(load.source) in self.constant
+        if ir.scope_of(load.source) in ir.PRIVATE or not (certain or (is_constant and ir.is_arithmetic(load.indices))):
+            return None
+        run = self.run(load.source, load.indices, gaps=True)
+        if run is None or self.may_meet(load.source, load.indices, self.changed):
+            return None
+        key = self.key(run)
+        if run.length > self.count and not is_constant and key not in self.filled:
+            return None
+        if (held := self.loaded.get(key)) is None:
+            held = self.registers(run)
+            self.before.append(ir.if_then(condition, self.moves(held, run)))
+            if ir.as_int(condition) == 1:
+                self.loaded[key] = held
+        return ir.load(held.buffer, [run.place.expr()])
+
+    def interleaved(self, accesses: list[tuple[int, ir.Access]]) -> dict[Any, list[tuple[int, _Run]]]:
+        """Numbered accesses in the groups that fill a run between them, like `Y[2 * j]` and `Y[2 * j + 1]`."""
+        groups = defaultdict(list)
+        for number, access in accesses:
+            if access.scope not in ir.PRIVATE and access.op is None:
+                run = self.run(access.buffer, access.starts, gaps=True)
+                if run is not None and run.length > self.count:
+                    groups[self.key(run)].append((number, run))
+        return {
+            key: group
+            for key, group in groups.items()
+            if len({run.place.const for _, run in group}) == group[0][1].length // self.count
+        }
+
+    def sink_interleaved(self, stmts: list[ir.Stmt]) -> dict[int, _Run]:
+        """The registers that stand in for such stores, by their positions."""
+        stores = [
+            (at, access) for at, stmt in enumerate(stmts) if type(stmt) is ir.Store for access in ir.accesses(stmt)
+        ]
+        found: dict[int, _Run] = {}
+        for group in self.interleaved([(at, access) for at, access in stores if access.writes]).values():
+            first, run = group[0]
+            later = [access for access in ir.accesses(stmts[first + 1 :]) if self.may_share(run.buffer, access.buffer)]
+            earlier = [access for access in ir.accesses(stmts[:first]) if self.may_share(run.buffer, access.buffer)]
+            if len(later) == len(group) - 1 and not any(access.writes for access in earlier):
+                held = self.registers(run)
+                self.after.append(self.moves(run, held))
+                found |= {at: dataclasses.replace(held, place=each.place) for at, each in group}
+        return found
+
+    def key(self, run: _Run) -> Any:
+        """Equal for runs of the same elements."""
+        return run.buffer, run.first.key, run.length, *(self.facts.index(index).key for index in run.leading)
+
+    def sink(self, stmt: ir.Stmt, later: list[ir.Stmt]) -> ir.Stmt:
+        """A store or atomic sum of a run, as a store to registers and a wide access after the loop."""
+        if ir.op_of(stmt) is ops.ATOMIC and self.widths.is_wide_sum(stmt.value):
+            element, value = ir.args(stmt)
+            op, buffer, indices = ops.ATOMIC_VECTOR, element.source, ir.starts(element)
+        elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) not in ir.PRIVATE:
+            op, buffer, indices, value = ops.MOVE, stmt.buffer, stmt.indices, stmt.value
+        else:
+            return stmt
+        run = self.run(buffer, indices)
+        if run is None or run.length != self.count or self.may_meet(buffer, indices, ir.accesses(later)):
+            return stmt
+        held = self.registers(run)
+        self.after.append(self.moves(run, held, op))
+        return ir.store(held.buffer, [run.place.expr()], value)
+
+    def paired(self, body: ir.Stmt) -> ir.Stmt:
+        """The scalar loop; two lanes at a time if all it does is narrow float32 values into registers."""
+        run = self.run(body.buffer, body.indices) if _narrows_into_registers(body) else None
+        if run is None or run.length != self.count:
+            return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
+        name, pair = self.facts.counter("pair", self.count // 2)
+        lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
+        halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]
+        return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
+
+
+def _narrows_into_registers(stmt: ir.Stmt) -> bool:
+    if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) != "local" or type(stmt.value) is not ir.Cast:
+        return False
+    cast = stmt.value
+    narrows = ir.dtype_of(cast) in _PAIRED and ir.dtype_of(cast.value) == "float32"
+    return narrows and ir.is_pure(cast) and stmt.buffer not in ir.variables(cast)
