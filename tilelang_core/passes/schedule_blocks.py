@@ -197,7 +197,7 @@ def _tile_body(kernel: ir.Kernel, indices: dict[int, ir.Expr]) -> ir.Body:
     binds: list[ir.Body] = []
     for axis, value in indices.items():
         name, size = names[kernel.blocks[axis]], kernel.grid[axis]
-        clamped = ir.minimum(ir.maximum(value, 0), ir.sub(size, 1))  # Only so that later passes see the bounds.
+        clamped = ir.maximum(ir.minimum(value, ir.sub(size, 1)), 0)  # Only so that later passes see the bounds.
         binds.append(ir.bind(name, clamped))
         binds.append(None if ir.as_int(size) else ops.ASSUME.stmt(ir.lt(name, size)))
     return [binds, ir.substitute(ir.seq(kernel.body), names)]

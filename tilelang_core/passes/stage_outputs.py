@@ -16,7 +16,7 @@ from ..ir import ops
 from ..layout import transfer
 from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzled
-from . import allocations, regions, tma
+from . import allocations, epilogues, regions, tma
 from .driver import Compilation, kernel_pass
 from .plan_shared import synchronizes_by_hand
 
@@ -116,9 +116,12 @@ class _Stager:
 
     def role(self, body: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Only copies that run once for each tile are taken: a repeated store to one place would have no order."""
+        guarded = not self.compilation.configs.get("tl.disable_safe_memory_legalize")
 
         def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
             is_tile_loop = self.kernel.options.get("persistent") and stmt in ir.statements(body)
+            if epilogue := epilogues.find(stmt, here, guarded):
+                return self.split(epilogue, here) or stmt
             if ir.blocks_of(stmt) and type(stmt) is not ir.IfThenElse and not is_tile_loop:
                 return stmt
             if not _is_plain_store(stmt, self.outputs):
@@ -133,6 +136,20 @@ class _Stager:
 
         staged = ir.rewrite_knowing(body, facts, visit)
         return [self.declarations, staged, ops.BULK_WAIT.stmt(pending=0, read=True) if self.declarations else None]
+
+    def split(self, epilogue: epilogues.Epilogue, facts: ir.Facts) -> ir.Body:
+        """The loop into registers of the accumulator's layout, and their staged copy; None if they cannot have one."""
+        tensor, layout = epilogue.target.source, self.fragments.get(epilogue.accumulator)
+        if tensor not in self.outputs or layout is None:
+            return None
+        values = self.compilation.scratch(f"{tensor.name}_values", layout.shape, ir.dtype_of(tensor), "fragment")
+        if not _is_stageable(ir.whole(values), epilogue.target, self.compilation, facts):
+            return None
+        self.fragments[values] = layout
+        if (copy := self.staged(ops.COPY.stmt(ir.whole(values), epilogue.target))) is None:
+            return None
+        self.compilation.record(values, layout, f"it follows `{epilogue.accumulator.name}`")
+        return [ir.allocate(values, layout=str(layout)), epilogue.into(values), copy]
 
     def staged(self, stmt: ir.Stmt) -> ir.Body:
         source, target = ir.args(stmt)
