@@ -58,6 +58,22 @@ def test_a_long_loop_is_judged_by_the_period_of_its_steps(where, step, is_privat
     assert (barriers(compiled) == 2) == is_private
 
 
+@on_gpus
+def test_a_divisor_that_a_branch_tests_is_not_known_outside_it(where):
+    @T.prim_func
+    def kernel(B: T.Tensor((2, 128), "int32")):
+        with T.Kernel(2) as block:
+            tile, tx = T.alloc_shared((256,), "int32"), T.get_thread_binding()
+            if block % 128 == 0:
+                tile[block + tx] = 0
+            T.sync_threads()
+            tile[tx] = tx
+            tile[tx + 128] = tx + 128
+            B[block, tx] = tile[block + tx]
+
+    assert_same(where.run(kernel), torch.arange(128) + torch.arange(2)[:, None])
+
+
 @on_hopper
 def test_roles_inside_one_loop_are_ordered_by_their_own_barriers_alone(where):
     @T.prim_func

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +31,7 @@ class Touch:
     pattern: Any = None
     #: The variables of `pattern` that shift elements from one thread to another when they change.
     shifts: frozenset[ir.Var] = frozenset()
-    #: The exact elements of each thread. Few accesses need them, so they are found on demand.
-    reach: Callable[[], Reach | None] = lambda: None
+    reach: Reach | None = None  #: The exact elements of each thread.
 
 
 def overlap(a: range, b: range) -> bool:
@@ -55,7 +53,6 @@ class Hazards:
         self.by_hand = synchronizes_by_hand(kernel, compilation)
         self.spans: dict[ir.Buffer, range] = {}
         self.managed: set[ir.Buffer] = set()
-        self._reaches: dict[Any, Callable[[], Reach | None]] = {}
         automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
         for buffer, notes in allocations.declared(kernel.body, "shared").items():
             if automatic or buffer.name in compilation.own_buffers:
@@ -82,16 +79,10 @@ class Hazards:
             writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
             touch = Touch(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
             if access.extents is None and not (loop and self.may_change_hands(touch, loop)):
-                key = facts.group, loop and (loop.options["layout"], *map(hash, loop.indices)), *(s.key for s in starts)
-                reach = self._reaches.setdefault(
-                    key, functools.cache(functools.partial(self.reach, access, facts, loop))
-                )
+                reach = self.ownership.reach(access.starts, facts, loop)
                 touch = self.with_pattern(dataclasses.replace(touch, reach=reach), starts, facts, loop)
             touches.append(touch)
         return touches
-
-    def reach(self, access: ir.Access, facts: ir.Facts, loop: ir.ParallelLoop | None) -> Reach | None:
-        return self.ownership.reach(access.starts, facts, loop)
 
     @functools.cached_property
     def ownership(self) -> Ownership:
@@ -156,8 +147,7 @@ class Hazards:
             return False
         if earlier.pattern is not None and (earlier.pattern, earlier.group) == (later.pattern, later.group):
             return False
-        first, second = earlier.reach(), later.reach()
-        return first is None or second is None or not self.ownership.are_private(first, second)
+        return not (earlier.reach and later.reach and self.ownership.are_private(earlier.reach, later.reach))
 
     def are_roles(self, a: Touch, b: Touch) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""

@@ -37,7 +37,7 @@ class Reach:
 
     @functools.cached_property
     def table(self) -> list[Any] | None:
-        """Flat arrays: the thread, then its position along each axis."""
+        """Flat arrays: the thread, then its position along each axis. Few accesses need them."""
         first, count = self.group
         shape = count, self.layout.extent(REGISTER) if self.layout else 1, *self.extents.values()
         thread, register, *steps = np.indices(shape, sparse=True)
@@ -61,12 +61,12 @@ class Ownership:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.thread = kernel.thread
         self.values: dict[ir.Var, ir.Expr] = {}
-        self.short: dict[ir.Var, int] = {}
+        self.loops: dict[ir.Var, int] = {}  #: The loops' variables, numbered from the outside in.
         self._budget = _MOST_COMPARED
         self._answers: dict[tuple[Reach, Reach], bool] = {}
         for stmt in ir.walk(kernel.body):
-            if type(stmt) is ir.For and 0 < (ir.as_int(stmt.extent) or 0) <= _SHORT:
-                self.short[stmt.loop_var] = stmt.extent.value
+            if type(stmt) is ir.For:
+                self.loops.setdefault(stmt.loop_var, len(self.loops))
             elif type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in ("int32", "int64") and ir.is_arithmetic(stmt.value):
                 value = ir.substitute(stmt.value, self.values)
                 if len(ir.find(value, ir.Var)) <= _MOST_NAMES:
@@ -80,15 +80,17 @@ class Ownership:
         if entries > _MOST_ENTRIES:
             return None
         used = frozenset().union(*(index.variables for index in whole))
-        for name, extent in reversed(self.short.items()):
-            if name in used and name not in indices and entries * extent <= _MOST_ENTRIES:
-                extents[name], entries = extent, entries * extent
+        for name in sorted(self.loops.keys() & (used - {*indices}), key=self.loops.__getitem__, reverse=True):
+            steps = facts.index(name)
+            if steps.low == 0 and steps.high < min(_SHORT, _MOST_ENTRIES // entries):
+                extents[name] = int(steps.high) + 1
+                entries *= extents[name]
         rests, parts = [], []
         for index in whole:
             rest, part = index.split(used - {self.thread, *indices, *extents})
             rests.append(rest.multiple)
             parts.append(part)
-        key = (*map(hash, indices), *(part.key for part in parts))
+        key = (*map(hash, indices), *extents.values(), *(part.key for part in parts))
         return Reach(facts.group, layout, key, tuple(rests), parts, self.thread, indices, extents)
 
     def are_private(self, a: Reach, b: Reach) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import ir
 from ..ir import ops
+from .lanes import Lanes, Overlaps, unchecked
 from .lowering.context import unrolled
 from .widths import Widths
 
@@ -33,43 +34,29 @@ class _Run:
         return ir.region(self.buffer, starts, [*[1] * len(self.leading), width])
 
 
-def for_all_lanes(condition: Any, lane: ir.Var, count: int, facts: ir.Facts) -> ir.Expr:
-    """The condition with each comparison that no run straddles taken at the first lane."""
-    if type(condition) in (ir.And, ir.Or):
-        return ir.map_operands(condition, lambda part: for_all_lanes(part, lane, count, facts))
-    if lane in ir.variables(condition) and (margin := facts.margin(condition)) is not None:
-        moving, rest = margin.split([lane])
-        rising, falling = (moving - facts.index(lane)).value == 0, (moving + facts.index(lane)).value == 0
-        if (rising and rest.multiple % count == 0) or (falling and (rest + 1).multiple % count == 0):
-            return in_lane(condition, lane, 0)
-    return condition
-
-
-def in_lane(node: Any, lane: ir.Var, value: int) -> Any:
-    """An expression in one lane, folded."""
-    if type(node) is ir.Var:
-        return ir.const(value, ir.dtype_of(lane)) if node.same_as(lane) else node
-    return ir.map_operands(node, lambda operand: in_lane(operand, lane, value))
-
-
 class VectorLoop:
     """One vector loop, as wide loads, then its scalar body, then wide stores."""
 
-    def __init__(self, lane: ir.Var, count: int, facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]) -> None:
-        self.lane, self.count, self.facts, self.widths, self.constant = lane, count, facts, widths, constant
-        self.storage, self.compilation = widths.storage, widths.compilation
-        self.unknown: set[ir.Var] = set()  #: What the body itself defines or changes.
+    def __init__(
+        self, lanes: Lanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
+    ) -> None:
+        self.lanes, self.stmts, self.facts, self.widths, self.constant = lanes, stmts, facts, widths, constant
+        self.lane, self.count, self.storage, self.compilation = (
+            lanes.lane,
+            lanes.count,
+            widths.storage,
+            widths.compilation,
+        )
+        self.overlaps = Overlaps(lanes, stmts, facts, widths)
         self.before: list[ir.Body] = []
         self.after: list[ir.Body] = []
         self.changed: list[ir.Access] = []  #: The writes of the statements so far.
         self.filled: set[Any] = set()  #: The runs of which several loads take every element.
         self.loaded: dict[Any, _Run] = {}  #: The registers that hold each run.
 
-    def lower(self, stmts: list[ir.Stmt], asynchronous: bool) -> ir.Body:
-        written = self.storage.written(stmts)
-        views = [view for view, base in self.storage.bases.items() if base in written]
-        self.unknown = {*ir.defined_in(stmts), *written, *views}
-        if len(stmts) == 1 and (direct := self.direct(stmts[0], asynchronous)) is not None:
+    def lower(self) -> ir.Body:
+        stmts = self.stmts
+        if len(stmts) == 1 and (direct := self.direct(stmts[0])) is not None:
             return direct
         plain = [stmt for stmt in stmts if not ir.blocks_of(stmt) and not ir.find(stmt, (ir.And, ir.Or))]
         certain = ir.accesses([stmt for stmt in plain if not ir.calls(stmt, ops.IF_THEN_ELSE)])
@@ -88,10 +75,11 @@ class VectorLoop:
     def run(self, buffer: ir.Buffer, indices: Any, gaps: bool = False) -> _Run | None:
         """The run that an access makes, if it is aligned enough for a wide one. With `gaps` it may skip elements."""
         facts, lane = self.facts, self.facts.index(self.lane)
-        indices = [index.args[0] if ir.op_of(index) is ops.CHECKED else index for index in indices]
-        known_ahead = not ir.variables(indices) & self.unknown and ir.is_pure(indices)
+        indices = [*map(unchecked, indices)]
+        if not indices or buffer in self.overlaps.defined or ir.variables(indices) & self.overlaps.unknown:
+            return None
         *leading, last = indices
-        if not known_ahead or ir.dtype_of(last) not in ("int32", "int64"):
+        if not ir.is_pure(indices) or ir.dtype_of(last) not in ("int32", "int64"):
             return None
         leading = [facts.simplify(index) for index in leading]
         moving, first = facts.index(last).split([self.lane])
@@ -121,35 +109,16 @@ class VectorLoop:
             single = ir.evaluate(ops.ATOMIC(place, value, dtype=ir.dtype_of(value), combiner="sum"))
         return ir.if_then(is_aligned, wide, unrolled(name, target.length, single))
 
-    def may_meet(self, buffer: ir.Buffer, indices: Any, others: list[ir.Access]) -> bool:
-        """Whether any lane of these accesses may touch an element that some lane touches at these indices."""
-
-        def is_apart(other: ir.Access) -> bool:
-            if not other.buffer.same_as(buffer) or other.extents is not None:
-                return False
-            for mine, theirs in zip(indices, other.starts, strict=True):
-                if ir.dtype_of(mine) in ("int32", "int64") and not ir.variables([mine, theirs]) & self.unknown:
-                    (a, here), (b, there) = (self.facts.exact(each).split([self.lane]) for each in (mine, theirs))
-                    gap = there - here
-                    if gap.low + b.low > a.high or gap.high + b.high < a.low:
-                        return True
-            return False
-
-        return any(self.may_share(buffer, other.buffer) and not is_apart(other) for other in others)
-
-    def may_share(self, a: ir.Buffer, b: ir.Buffer) -> bool:
-        """Whether two buffers may be the same memory."""
-        are_tensors = ir.scope_of(a) == ir.scope_of(b) == "global"
-        return bool(
-            self.storage.of(a).same_as(self.storage.of(b)) or (are_tensors and self.compilation.variant.aliased)
-        )
+    def can_move(self, buffer: ir.Buffer, indices: Any, writes: bool, passed: list[ir.Access]) -> bool:
+        """Whether an access can leave the loop, past these of its own lane and all those of the other lanes."""
+        return not (self.overlaps.may_meet(buffer, indices, passed) or self.overlaps.crosses(buffer, indices, writes))
 
     def registers(self, like: _Run) -> _Run:
         held = self.compilation.scratch(f"{like.buffer.name}_run", [like.length], ir.dtype_of(like.buffer), "local")
         self.before.append(ir.allocate(held))
         return _Run(held, [], ir.Index.of(0), "int32", like.place, like.length, like.width)
 
-    def direct(self, stmt: ir.Stmt, asynchronous: bool) -> ir.Body:
+    def direct(self, stmt: ir.Stmt) -> ir.Body:
         """A plain copy needs no registers of its own."""
         if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
             return None
@@ -159,7 +128,8 @@ class VectorLoop:
         if target is None or source is None or not target.length == source.length == self.count:
             return None
         scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
-        if asynchronous and scopes == ("global", "shared") and source.buffer.name not in self.compilation.safe_values:
+        is_early = self.lanes.asynchronous and scopes == ("global", "shared")
+        if is_early and source.buffer.name not in self.compilation.safe_values:
             width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
             if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= 32:
                 return self.moves(target, source, ops.CP_ASYNC, True, width=width)
@@ -178,8 +148,8 @@ class VectorLoop:
         """An expression whose runs come from registers. If `certain`, all lanes evaluate it under `condition`."""
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             test, a, b = node.args
-            test = for_all_lanes(test, self.lane, self.count, self.facts)
-            if ir.variables(test) & {self.lane, *self.unknown} or not ir.is_pure(test) or not certain:
+            test = self.lanes.shared(test, self.facts)
+            if ir.variables(test) & {self.lane, *self.overlaps.unknown} or not ir.is_pure(test) or not certain:
                 test = self.hoist(test, condition, certain)
                 return ir.if_then_else(test, self.hoist(a, condition, False), self.hoist(b, condition, False))
             a = self.hoist(a, ir.all_of([condition, test]), certain)
@@ -197,7 +167,7 @@ class VectorLoop:
         if ir.scope_of(load.source) in ir.PRIVATE or not (certain or (is_constant and ir.is_arithmetic(load.indices))):
             return None
         run = self.run(load.source, load.indices, gaps=True)
-        if run is None or self.may_meet(load.source, load.indices, self.changed):
+        if run is None or not self.can_move(load.source, load.indices, False, self.changed):
             return None
         key = self.key(run)
         if run.length > self.count and not is_constant and key not in self.filled:
@@ -231,9 +201,12 @@ class VectorLoop:
         found: dict[int, _Run] = {}
         for group in self.interleaved([(at, access) for at, access in stores if access.writes]).values():
             first, run = group[0]
-            later = [access for access in ir.accesses(stmts[first + 1 :]) if self.may_share(run.buffer, access.buffer)]
-            earlier = [access for access in ir.accesses(stmts[:first]) if self.may_share(run.buffer, access.buffer)]
-            if len(later) == len(group) - 1 and not any(access.writes for access in earlier):
+            earlier, later = (
+                [access for access in ir.accesses(part) if self.overlaps.may_share(run.buffer, access.buffer)]
+                for part in (stmts[:first], stmts[first + 1 :])
+            )
+            crosses = any(self.overlaps.crosses(run.buffer, stmts[at].indices, True) for at, _ in group)
+            if len(later) == len(group) - 1 and not crosses and not any(access.writes for access in earlier):
                 held = self.registers(run)
                 self.after.append(self.moves(run, held))
                 found |= {at: dataclasses.replace(held, place=each.place) for at, each in group}
@@ -253,7 +226,7 @@ class VectorLoop:
         else:
             return stmt
         run = self.run(buffer, indices)
-        if run is None or run.length != self.count or self.may_meet(buffer, indices, ir.accesses(later)):
+        if run is None or run.length != self.count or not self.can_move(buffer, indices, True, ir.accesses(later)):
             return stmt
         held = self.registers(run)
         self.after.append(self.moves(run, held, op))

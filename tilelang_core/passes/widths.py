@@ -17,14 +17,12 @@ class Widths:
         self.storage, self.compilation = storage, compilation
         declared = ir.calls(compilation.func.body, ops.FROM_ADDRESS)
         #: Where the tensors of `T.make_tensor` start. Only the running kernel can tell whether that is aligned.
-        self.addresses = {call.args[0]: call.args[1] for call in declared if ir.is_arithmetic(call.args[1])}
+        self.addresses = {call.args[0]: call.args[1] for call in declared}
 
     def aligned(self, buffer: ir.Buffer, leading: Sequence[ir.Expr], first: ir.Index, facts: ir.Facts) -> int:
         """The widest run that may start at these indices, provided that `condition` holds."""
-        strides = [facts.exact(stride) for stride in ir.strides_of(buffer)]
-        if strides[-1].value != 1 or not (
-            self.compilation.is_aligned(buffer) or self.storage.of(buffer) in self.addresses
-        ):
+        strides, owner = [facts.exact(stride) for stride in ir.strides_of(buffer)], self.storage.of(buffer)
+        if strides[-1].value != 1 or not (self.compilation.is_aligned(owner) or owner in self.addresses):
             return 1
         rows = [(facts.index(index) * stride).multiple for index, stride in zip(leading, strides, strict=False)]
         return math.gcd(128 // ir.dtypes.bits(ir.dtype_of(buffer)), first.multiple, *rows)
@@ -33,6 +31,10 @@ class Widths:
         """What the kernel must test before a wide access of a buffer."""
         address = self.addresses.get(self.storage.of(buffer))
         return ir.expr(True) if address is None else ir.eq(ir.binary(ir.BitwiseAnd, address, 15), 0)
+
+    def may_alias(self, tensor: ir.Buffer) -> bool:
+        """Whether a tensor may share memory with one that is no view of it."""
+        return self.compilation.variant.aliased or self.storage.of(tensor) in self.addresses
 
     def is_wide_sum(self, atomic: ir.Call) -> bool:
         """Whether the device can do several of this atomic at once."""
