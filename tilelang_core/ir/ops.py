@@ -49,7 +49,9 @@ MATH = {name: define(name, PURE, " ".join("xyz"[:arity]), f"The function {name}.
 
 # Declarations
 
-VIEW = define("view", DECLARATION, "view base", "Declares `view`: the storage of `base`, row-major, in another shape.")
+VIEW = define(
+    "view", DECLARATION, "view base", "Declares `view`: the storage of `base` from its start, in another shape."
+)
 FROM_ADDRESS = define("from_address", DECLARATION, "buffer address", "Declares a global buffer at an int64 address.")
 ASSUME = define("assume", DECLARATION, "condition", "A fact from here on. Outside kernels, the launch checks it.")
 ANNOTATE_LAYOUT = define("annotate_layout", DECLARATION, "buffer", "Asks for this `layout`, a `Layout` as text.")

@@ -56,8 +56,8 @@ from .reductions import (
 )  # fmt: skip
 from .scheduling import PersistentTileScheduler
 from .script_forms import (
-    Broadcast, IntImm, Ramp, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer, reads,
-    sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,
+    Broadcast, IntImm, Ramp, Var, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer,
+    reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,
     tvm_warp_shuffle_up,
 )  # fmt: skip
 from .values import Value as PrimExpr
@@ -90,6 +90,7 @@ def __getattr__(name: str) -> _typing.Any:
     found = getattr(dtypes, name, None)
     found = found if isinstance(found, dtype) else _unsupported.look_up(name)
     if found is None:
-        close = _difflib.get_close_matches(name, [known for known in globals() if not known.startswith("_")], 1)
+        public = [known for known, value in globals().items() if callable(value) and not known.startswith("_")]
+        close = _difflib.get_close_matches(name, public, 1)
         raise _diagnostics.reject_as(AttributeError, f"T.{name} does not exist", f"try T.{close[0]}" if close else None)
     return found

@@ -147,7 +147,6 @@ def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
 
 def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
     """The same bytes in row-major order, with another shape or dtype."""
-    builder = current("T.view")
     if not isinstance(src, Buffer) or src.space in ("barrier", "var"):
         raise reject(f"only a whole buffer can be viewed or reshaped, not {describe(src)}", "slice the view instead")
     if len(src.var.ty.strides):
@@ -158,12 +157,18 @@ def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
         shape = [*src.shape[:-1], src.shape[-1] * old // new]
     sizes = sizes_of(shape) if src.space == "global" else _tile_shape(shape, src.name)
     before, after = math.prod(src.shape) * old, math.prod(sizes) * new
-    if builder.facts.difference(index(before).expr, index(after).expr) != 0:
+    if current("T.view").facts.difference(index(before).expr, index(after).expr) != 0:
         raise reject(
             f"{src} holds {before} bits of {src.dtype}, but {shape_text(sizes)} of {kind} takes {after}",
             "choose a shape of the same size",
         )
-    made = make_buffer(builder.unique(builder.hint(f"{src.name}_view")), sizes, kind, src.space)
+    return _aliased(src, sizes, kind)
+
+
+def _aliased(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any] | None = None) -> Buffer:
+    builder = current("a view")
+    made = make_buffer(builder.unique(builder.hint(f"{src.name}_view")), sizes, kind, src.space, steps)
+    made.base = src.base
     if builder.open_launch and src.var in builder.launch.grown:
         raise reject(f"{src} cannot be viewed, since a loop stores past its end", "allocate it as large as that loop")
     home, src.is_aliased, made.is_aliased = _home(builder, src.space), True, True
@@ -176,13 +181,22 @@ def reshape(src: Any, shape: Any) -> Buffer:
     return view(src, shape)
 
 
+def _overlay(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any] | None) -> Buffer:
+    """Another tensor that starts where a buffer does, and may cover only part of it."""
+    if src.space != "global":
+        if steps is not None:
+            raise reject(f"a view of the on-chip {src} cannot have strides", "index it, or use T.annotate_layout")
+        sizes = _tile_shape(sizes, src.name)
+    own, whole = (constant(math.prod(n) * t.bits * t.lanes) for n, t in ((sizes, kind), (src.shape, src.dtype)))
+    may_fit = own is None or whole is None or own < whole or steps is not None or len(src.var.ty.strides)
+    if may_fit and src.space in ("global", "shared", "local"):
+        return _aliased(src, sizes, kind, steps)
+    return view(src, sizes, kind)
+
+
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
-    """The tensor at an address: a `T.ptr` parameter, or an element of a tensor of pointers."""
+    """The tensor at an address: a `T.ptr` parameter, an element of a tensor of pointers, or a buffer's `data`."""
     builder = current("T.make_tensor")
-    name = builder.hint("tensor")
-    address = scalar(ptr)
-    if address.held not in ("int64", "uint64"):
-        raise reject(f"`{address}` is a {address.held}, not an address", "annotate it with T.ptr")
 
     def fixed(entries: Any) -> list[Any]:
         return [builder.settle("size", size) if isinstance(size, Value) else size for size in sizes_of(entries)]
@@ -190,6 +204,11 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     sizes, steps = fixed(shape), None if strides is None else fixed(strides)
     if steps is not None and len(steps) != len(sizes):
         raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
+    if isinstance(ptr, Buffer):
+        return _overlay(ptr, sizes, dtypes.dtype(dtype), steps)
+    name, address = builder.hint("tensor"), scalar(ptr)
+    if address.held not in ("int64", "uint64"):
+        raise reject(f"`{address}` is a {address.held}, not an address", "annotate it with T.ptr")
     made = make_buffer(builder.unique(name), sizes, dtypes.dtype(dtype), "global", steps)
     start = builder.settle(f"{name}_address", convert(address, "int64"))
     builder.emit(ir.ops.FROM_ADDRESS.stmt(builder.declare(made.var), start.expr))

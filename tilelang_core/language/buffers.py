@@ -34,6 +34,7 @@ class Buffer:
         self.combiner: str | None = None  #: How a reducer combines its updates.
         self.accumulating = False  #: Whether a reducer is between its initialisation and its end.
         self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
+        self.base = self  #: The buffer whose storage this one views.
         self.is_none = False  #: Whether the call passed None for this parameter.
 
     @property
@@ -51,13 +52,20 @@ class Buffer:
     def scope(self) -> str:
         return {"fragment": "local.fragment", "shared": "shared.dyn", "var": "local.var"}.get(self.space, self.space)
 
+    def access_ptr(self, access_mask: Any = "rw", *_: Any, offset: Any = 0, extent: Any = None) -> Value:
+        from .external import access_ptr  # Addresses are built on buffers.
+
+        return access_ptr(self, access_mask, offset=offset, extent=extent)
+
     def whole(self) -> Region:
         shape = [size_of(size) for size in ir.shape_of(self.var)]
         return Region(self, [scalar(0)] * len(shape), shape)
 
     def __getitem__(self, key: Any) -> Any:
         entries = self._entries(key)
-        axes = [self._axis(axis, entry) for axis, entry in enumerate(entries)]
+        axes = [self.select(entry, size) for entry, size in zip(entries, self.shape, strict=True)]
+        for axis, (start, extent) in enumerate(axes):
+            self.check_range(axis, start, extent)
         starts, extents = [start for start, _ in axes], [extent for _, extent in axes]
         if self.dtype.lanes > 1:
             return Region(self, [*starts, scalar(0)], [*extents, self.dtype.lanes], is_vector=math.prod(extents) == 1)
@@ -82,9 +90,8 @@ class Buffer:
             )
         return entries
 
-    def _axis(self, axis: int, entry: Any) -> tuple[Value, Any]:
-        """The start and the extent that one entry selects."""
-        size = self.shape[axis]
+    def select(self, entry: Any, size: Any) -> tuple[Value, Any]:
+        """The start and the extent that one entry selects among `size` positions."""
         if not isinstance(entry, slice):
             start, extent = self._position(entry, size), 1
         elif entry.step is not None and constant(entry.step) != 1:
@@ -96,7 +103,6 @@ class Buffer:
             extent = stop - start if known is None else known
             if known is not None and known <= 0:
                 raise reject(f"the slice {start}:{stop} of {self} is empty", "make the stop greater than the start")
-        self.check_range(axis, start, extent)
         return start, extent
 
     def _position(self, entry: Any, size: Any) -> Value:
@@ -233,9 +239,16 @@ class Region(Operand):
         """Indices count from the region's corner, along all its axes or only the long ones."""
         entries = list(key) if isinstance(key, tuple) else [key]
         axes = self.long_axes() if len(entries) != len(self.starts) else list(range(len(entries)))
-        if len(entries) != len(axes) or any(isinstance(entry, slice) for entry in entries):
-            raise reject(f"{self} is indexed with {describe(key)}", "give one scalar index for each of its axes")
-        return self.at([index(entry) for entry in entries], axes)
+        if len(entries) != len(axes):
+            raise reject(f"{self} is indexed with {describe(key)}", "give one entry for each of its axes")
+        starts, extents = list(self.starts), list(self.extents)
+        for axis, entry in zip(axes, entries, strict=True):
+            offset, extents[axis] = self.buffer.select(entry, self.extents[axis])
+            starts[axis] = starts[axis] + offset
+            self.buffer.check_range(axis, starts[axis], extents[axis])
+        if any(isinstance(entry, slice) for entry in entries):
+            return Region(self.buffer, starts, extents)
+        return Element(self.buffer, starts)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].store(value)

@@ -101,6 +101,12 @@ class dtype(str):
 
         return construct(self, values)
 
+    def __or__(self, other: Any) -> dtype:
+        return self  # `T.int32 | None` in an annotation.
+
+    def __ror__(self, other: Any) -> Any:
+        return other
+
     def __repr__(self) -> str:
         return f"T.{self}"
 

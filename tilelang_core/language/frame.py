@@ -58,6 +58,18 @@ def _extreme(python: Callable[..., Any], kind: type, *operands: Any, **options: 
     return functools.reduce(functools.partial(values.binary, kind), items)
 
 
+def _quantifier(kind: type, conditions: Any) -> Any:
+    """`any` or `all`. Python's own conditions end the search as they do in Python."""
+    decisive = kind is ir.Or
+    found = scalar(not decisive)
+    for condition in conditions:
+        test = _decided(condition)
+        if test is decisive:
+            return decisive
+        found = values.logical(kind, found, test)
+    return simplest(found)
+
+
 def _conversion(python: type, *operands: Any) -> Any:
     if len(operands) == 1 and isinstance(operands[0], Value) and type(operands[0].expr) not in (ir.IntImm, ir.FloatImm):
         is_kept = python is int and operands[0].held == "int64"
@@ -69,6 +81,8 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.range): serial,
     id(builtins.min): functools.partial(_extreme, builtins.min, ir.Min),
     id(builtins.max): functools.partial(_extreme, builtins.max, ir.Max),
+    id(builtins.any): functools.partial(_quantifier, ir.Or),
+    id(builtins.all): functools.partial(_quantifier, ir.And),
     **{id(python): functools.partial(_conversion, python) for python in (int, float, bool)},
 }
 
@@ -108,6 +122,8 @@ class _DeviceBranch:
         self.branch, self.names = branch, names
         self.before = names.before_branch()
         self.first: dict[str, Any] = {}
+        launch = branch.builder.open_launch
+        self.reducers = [(each, each.accumulating) for each in (launch.state.get("reducers", ()) if launch else ())]
 
     def then(self) -> bool:
         self.branch.enter()
@@ -115,6 +131,8 @@ class _DeviceBranch:
 
     def otherwise(self) -> bool:
         self.first = self.names.start_second_arm(self.before)
+        for reducer, was_accumulating in self.reducers:  # What the first arm finalized is still open in this one.
+            reducer.accumulating |= was_accumulating
         return self.then()
 
     def finish(self) -> None:

@@ -15,6 +15,7 @@ from .buffers import Buffer, Element, Region, Variable
 from .builder import Builder, active_builder, current
 from .diagnostics import describe, presentable, reject, reject_as
 from .frame import Frame
+from .idle import without_idle
 from .launch import SignatureKnown
 from .parameters import Ref, TensorType, run_time_type
 from .parsing import Definition, check_function
@@ -133,7 +134,7 @@ class Trace:
         pointers = [param.name for param in params if param in handles]
         positions = list(range(len(params), len(params) + len(outputs)))
         attributes = {"name": self.builder.name, "pointers": pointers or None, "outputs": positions or None}
-        body = self.builder.stack[0].statements
+        body = without_idle(self.builder.stack[0].statements, outputs)
         return PrimFunc(ir.function([*params, *outputs], body, **attributes, **self.builder.attributes))
 
     def _parameter(self, name: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import ir
-from ..layout.annotations import Layout, layout_text
+from ..layout.annotations import Fragment, Layout, layout_text
 from .buffers import Buffer
 from .builder import current, in_kernel
 from .diagnostics import describe, reject
@@ -28,6 +28,9 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             continue
         if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(buffer.shape, layout)
+        is_reshaped = buffer.base is not buffer and buffer.base.dtype.bits == buffer.dtype.bits
+        if is_reshaped and buffer.space == "fragment" and isinstance(layout, Fragment) and layout.shape == buffer.shape:
+            buffer, layout = buffer.base, layout.reshape(buffer.base.shape)
         threads = in_kernel("T.annotate_layout").launch.threads if buffer.space == "fragment" else None
         text, declined = layout_text(layout, ir.static_shape(buffer.var), threads)
         if buffer.var in builder.launch.grown:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from .. import ir
 from ..layout.annotations import layout_text
 from . import limits
@@ -130,7 +132,27 @@ class Parallel(Loop):
         if body and all(constant(extent) != 0 for extent in extents):
             options = {"coalesced_width": self.width, "layout": layout}
             loop = ir.ParallelLoop(tuple(block.indices), counts, body, ir.options(options))
-            builder.append(_flatten(builder, loop).stmt() if is_outermost else loop.stmt())
+            loop = _flatten(builder, loop) if is_outermost else loop
+            has_barrier = is_outermost and ir.calls(body, ir.ops.SYNC_THREADS)
+            builder.append(_one_each(builder, loop) if has_barrier else loop.stmt())
+
+
+def _one_each(builder: Builder, loop: ir.ParallelLoop) -> ir.Stmt:
+    """A loop with a barrier as plain code for each thread. All its iterations must run at once, one on each."""
+    sizes, active = [ir.as_int(extent) or 0 for extent in loop.extents], np.flatnonzero(builder.block.active)
+    is_plain = "layout" not in loop.options and not ir.calls(loop.body, ir.ops.REDUCE_UPDATE)
+    if not is_plain or math.prod(sizes) != len(active) or active[-1] - active[0] >= len(active):
+        barrier = next(stmt for stmt in ir.walk(loop.body) if ir.op_of(stmt) is ir.ops.SYNC_THREADS)
+        raise reject(
+            f"T.sync_threads can be inside T.Parallel only if it has one iteration for each of the {len(active)} "
+            "threads, no loop_layout and no reducer",
+            "split the loop in two",
+            barrier.span,
+        )
+    number = ir.sub(builder.launch.thread, int(active[0]))
+    places = [ir.floormod(ir.floordiv(number, math.prod(sizes[axis + 1 :])), n) for axis, n in enumerate(sizes)]
+    names = [ir.bind(name, ir.cast(at, ir.dtype_of(name))) for name, at in zip(loop.indices, places, strict=True)]
+    return ir.loop(ir.var("once"), 1, [names, loop.body])
 
 
 def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:

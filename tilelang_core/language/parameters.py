@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin
 
 from .. import ir
 from . import dtypes
-from .allocation import make_buffer, make_tensor, sizes_of, view
+from .allocation import make_buffer, make_tensor, sizes_of
 from .buffers import Buffer as TracedBuffer
 from .buffers import shape_text
 from .builder import count_as_symbol, current, symbol
@@ -60,11 +60,7 @@ class _Annotation:
         if options:
             raise reject(f"T.{self._name} has no option {next(iter(options))!r}")
         if data is not None:
-            return (
-                view(data, shape, dtype)
-                if isinstance(data, TracedBuffer) and not strides
-                else make_tensor(data, shape, dtype, strides)
-            )
+            return make_tensor(data, shape, dtype, strides or None)
         sizes = _entries(shape, "a shape")
         steps = None if strides is None else _entries(strides, "a list of strides")
         if steps is not None and len(steps) != len(sizes):

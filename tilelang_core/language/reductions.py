@@ -121,6 +121,7 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     made = scratch(in_kernel("T.alloc_reducer").hint("reducer"), shape, dtype, "fragment")
     check_combiner(op, made.dtype, "a reducer")
     made.combiner, made.accumulating = op, True
+    current().launch.state.setdefault("reducers", []).append(made)
     return made
 
 

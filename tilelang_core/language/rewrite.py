@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import TileError
 
 FRAME = "_tile_"
-_BUILTINS = ("min", "max", "int", "float", "bool")
+_BUILTINS = ("min", "max", "any", "all", "int", "float", "bool")
 _UNSUPPORTED = {ast.Yield: "yield", ast.YieldFrom: "yield from", ast.Await: "await", ast.AsyncFor: "async for"}
 
 

@@ -19,9 +19,22 @@ from .diagnostics import describe, reject
 from .frame import emit_jump
 from .launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
 from .loops import Loop, nested
+from .parameters import dynamic
 from .values import Value, choose, constant, index, scalar, static_int
 from .vectors import Vector, spread
 from .warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
+
+
+class _Variables(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Value) and type(value.expr) is ir.Var
+
+    def __call__(cls, name: str, dtype: Any = "int32") -> Any:
+        return dynamic(name, dtype)
+
+
+class Var(metaclass=_Variables):
+    """The class of sizes, indices and named values, for annotations and `isinstance`. Calling it is `T.dynamic`."""
 
 
 class thread_binding(Loop):

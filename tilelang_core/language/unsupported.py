@@ -38,7 +38,7 @@ _REASONS = {
         "use T.gemm and T.copy, or call your own C with T.call_extern",
     ),
     r"bind|let|decl_buffer|launch_thread|env_thread|axis|init|where|Let\w*|SizeVar|IterVar|Shuffle|BufferLoad|"
-    r"BufferStore|buffer_store|Call|Var|If|Then|Else|While|Assert|allocate|realize": (
+    r"BufferStore|buffer_store|Call|If|Then|Else|While|Assert|allocate|realize": (
         "is a raw TVM constructor, which is not supported",
         "write it with T.Kernel, T.Tensor and Python's own statements",
     ),
@@ -56,6 +56,11 @@ class Unsupported:
         if name.startswith("_"):
             raise AttributeError(name)
         return self
+
+    def __or__(self, other: Any) -> Any:
+        return other  # An annotation may name it beside other types.
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return f"T.{self._name} (not supported)"

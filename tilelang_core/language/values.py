@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -63,6 +64,15 @@ class Operand:
     def __abs__(self) -> Any:
         return elementwise(magnitude, self)
 
+    def __round__(self) -> Any:
+        return elementwise(functools.partial(_whole, "rint"), self)
+
+    def __floor__(self) -> Any:
+        return elementwise(functools.partial(_whole, "floor"), self)
+
+    def __ceil__(self) -> Any:
+        return elementwise(functools.partial(_whole, "ceil"), self)
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -98,6 +108,10 @@ class Value(Operand):
     @property
     def dtype(self) -> dtypes.dtype:
         return dtypes.dtype(self.nominal)
+
+    @property
+    def name(self) -> str:
+        return str(self)
 
     def __tvm_ffi_object__(self) -> ir.Expr:
         return ir.cast(self.expr, self.nominal)
@@ -331,6 +345,16 @@ def magnitude(operand: Any) -> Value:
     if value.held == "bool" or ir.dtypes.is_unsigned(value.held):
         return value
     return call(ir.ops.MATH["abs"], value, dtype=value.held)
+
+
+def _whole(rounding: str, operand: Any) -> Any:
+    """Python's `round`, `math.floor` and `math.ceil`, which give integers."""
+    value = scalar(operand)
+    if not ir.dtypes.is_float(value.held):
+        return simplest(value)
+    if type(value.expr) is ir.FloatImm:
+        return int(getattr(np, rounding)(value.value))
+    return convert(call(ir.ops.MATH[rounding], value, dtype=value.held), "int32")
 
 
 def as_float(value: Value) -> Value:

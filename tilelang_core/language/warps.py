@@ -136,7 +136,7 @@ def syncthreads_or(predicate: Any) -> Value:
 
 def synchronize(what: str, op: ir.Op, *operands: Any, **attributes: Any) -> None:
     builder = in_kernel(what)
-    if builder.inside("parallel") and op in (ir.ops.SYNC_THREADS, ir.ops.SYNC_GRID, ir.ops.SYNC_CLUSTER):
+    if builder.inside("parallel") and op in (ir.ops.SYNC_GRID, ir.ops.SYNC_CLUSTER):
         raise reject(f"{what} cannot be inside T.Parallel, whose iterations have no order", "split the loop in two")
     builder.emit(op.stmt(*(each.expr if isinstance(each, Value) else each for each in operands), **attributes))
 

@@ -66,6 +66,23 @@ class Layout:
         rank = len(leading)
         return Layout([*leading, *self.shape], lambda *index: [*index[:rank], *self(*index[rank:])])
 
+    def reshape(self, shape: Any) -> Layout:
+        """The same places for the elements, which are numbered row-major in another shape."""
+        original = self._reindexing(_as_list(shape))
+        return Layout(shape, lambda *index: self(*original(index)))
+
+    def _reindexing(self, shape: list[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+        """From the indices of an element in another shape to those in this one."""
+        sizes = self._sizes()
+        if math.prod(shape) != math.prod(sizes):
+            raise ir.error(f"a layout of shape {self.shape} cannot be reshaped to {tuple(shape)}")
+
+        def original(index: Sequence[Any]) -> list[Any]:
+            flat = sum(index[axis] * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            return [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+
+        return original
+
     def _places(self) -> list[Table]:
         return _tabulate(self._forward, self._sizes())
 
@@ -130,6 +147,14 @@ class Fragment(Layout):
             threads = self._threads()
             self._digits = fit.fit_fragment(self._sizes(), threads - threads.min())
         return self._digits
+
+    def reshape(self, shape: Any) -> Fragment:
+        original, rank = self._reindexing(_as_list(shape)), len(_as_list(shape))
+
+        def thread(*index: Any) -> Any:
+            return self._placed(*original(index), (*index, 0)[rank])[0]
+
+        return Fragment(shape, None, thread, self.replicate_size, lambda *index: self(*original(index)))
 
     def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
         """This layout tiled `repeats` times along each axis, over more threads or in more registers."""

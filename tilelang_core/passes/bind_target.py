@@ -58,27 +58,41 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
                 f"{target} has no {_NEEDS[op]}, which this line needs",
                 'compile for "sm_90a", or use T.Pipelined and T.copy',
             )
-        if type(stmt) is not ir.While and ir.calls(ir.own_exprs(stmt), ops.WARP_REDUCE):
-            return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), target.warp_size)
-        return None
+        if not ir.calls(ir.own_exprs(stmt), ops.WARP_REDUCE):
+            return None
+        if type(stmt) is ir.While:  # The butterflies must run again before each test.
+            leave = ir.if_then(ir.negate(stmt.condition), ir.Break(stmt.span))
+            return ir.while_loop(ir.expr(True), ir.rewrite([leave, stmt.body], visit))
+        return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel, target.warp_size)
 
     body = ir.replace(ir.rewrite(kernel.body, visit), ir.Call, call)
     return allocations.with_layouts(ir.replace(body, ir.Div, divide) if fast else body, pinned)
 
 
-def _shuffled(stmt: ir.Stmt, lanes: int) -> ir.Body:
-    """The statement after the butterflies that its warp reductions become."""
+def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel, warp_size: int) -> ir.Body:
+    """The statement after the butterflies that its warp reductions become. The block's last warp may lack lanes."""
     before = []
+    lanes = min(warp_size, 1 << (kernel.threads - 1).bit_length())
+
+    def named(value: ir.Expr) -> ir.Var:
+        before.append(ir.bind(name := ir.var("lanes", ir.dtype_of(value)), value))
+        return name
 
     def expand(node: ir.Call) -> Any:
         if ir.op_of(node) is not ops.WARP_REDUCE:
             return node
-        value, dtype, combine = node.args[0], ir.dtype_of(node), ir.COMBINERS[ir.attrs(node)["combiner"]]
-        for step in range(lanes.bit_length()):
-            name = ir.var("lanes", dtype)
-            before.append(ir.bind(name, value))
-            value = ir.binary(combine, name, ops.SHUFFLE(name, lanes >> (step + 1), lanes, -1, dtype=dtype, mode="xor"))
-        return name
+        total, dtype, combine = named(node.args[0]), ir.dtype_of(node), ir.COMBINERS[ir.attrs(node)["combiner"]]
+        for distance in (lanes >> step for step in range(1, lanes.bit_length())):
+            if kernel.threads % lanes == 0:
+                other = ops.SHUFFLE(total, distance, lanes, -1, dtype=dtype, mode="xor")
+                total = named(ir.binary(combine, total, other))
+                continue
+            # Lanes are missing, so the total is gathered in the first.
+            exists = ir.lt(ir.add(kernel.thread, distance), kernel.threads)
+            lane = ir.add(ir.floormod(kernel.thread, lanes), ir.select(exists, ir.const(distance), ir.const(0)))
+            other = named(ops.SHUFFLE(total, lane, lanes, -1, dtype=dtype, mode="idx"))
+            total = named(ir.select(exists, ir.binary(combine, total, other), total))
+        return named(ops.SHUFFLE(total, 0, lanes, -1, dtype=dtype, mode="idx")) if kernel.threads % lanes else total
 
     rewritten = ir.map_exprs(stmt, lambda node: ir.replace(node, ir.Call, expand))
     return [before, rewritten]

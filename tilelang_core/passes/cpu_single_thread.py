@@ -55,6 +55,21 @@ def use_one_thread(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     return ir.replace(ir.rewrite(body, simplify), ir.Call, lanes)
 
 
+def shows_its_layouts(kernel: ir.Kernel) -> bool:
+    """Whether a kernel says which thread runs an iteration of T.Parallel, and can tell if another one does."""
+    stmts = list(ir.walk(kernel.body))
+    loops = [loop for stmt in stmts if (loop := ir.ParallelLoop.of(stmt))]
+    pinned = [call.args[0] for call in ir.calls(kernel.body, ops.ANNOTATE_LAYOUT)]
+    if not any("layout" in loop.options for loop in loops) and "fragment" not in map(ir.scope_of, pinned):
+        return False
+    divergence = ir.Divergence(kernel)
+    for loop in loops:
+        outer = ir.variables(loop.body) - set(ir.defined_in(loop.stmt()))
+        if outer & divergence.varying or ir.calls(loop.body, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.WARP_REDUCE):
+            return True
+    return False
+
+
 def _refuse_external_code(body: ir.Stmt) -> None:
     if not ir.calls(body, ops.CALL_EXTERN):
         return

@@ -37,6 +37,12 @@ def multiples(func: ir.PrimFunc) -> dict[str, int]:
     return wanted
 
 
+class NoBarrier(TileError):
+    """A group of threads needs a barrier that the device lacks. A compile can start again with it as `narrowed`."""
+
+    group: tuple[int, int]
+
+
 @dataclass(frozen=True)
 class Remark:
     """What the compiler chose or declined at a line, and why."""
@@ -86,6 +92,8 @@ class Compilation:
     target: Target
     configs: Mapping[str, Any] = field(default_factory=dict)  #: By key, such as "tl.enable_fast_math".
     variant: Variant = Variant()
+    #: The groups of threads, as (first, count), whose shared work is left to their first warp.
+    narrowed: frozenset[tuple[int, int]] = frozenset()
     trace: list[Step] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     layouts: dict[str, LayoutChoice] = field(default_factory=dict)

@@ -24,12 +24,33 @@ _ALONE = (ops.COPY, ops.FILL, ops.REDUCE, ops.SCAN)  # What one thread can do wh
 @kernel_pass
 def settle_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which threads share each tile operation, and leaves to each thread what differs between them."""
-    if kernel.thread not in ir.variables(kernel.body) and not ir.calls(kernel.body, ops.THREAD_RETURN):
-        return kernel.body
-    while private := _per_thread_fragments(kernel):
-        kernel = dataclasses.replace(kernel, body=_as_local(kernel.body, private, compilation))
-    body = _after_returns(ir.statements(kernel.body), kernel.thread)
-    return _Settler(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
+    body = kernel.body
+    if kernel.thread in ir.variables(body) or ir.calls(body, ops.THREAD_RETURN):
+        while private := _per_thread_fragments(kernel):
+            kernel = dataclasses.replace(kernel, body=_as_local(kernel.body, private, compilation))
+        body = _after_returns(ir.statements(kernel.body), kernel.thread)
+        body = _Settler(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
+    return _on_one_warp(body, facts, compilation) if compilation.narrowed else body
+
+
+def _on_one_warp(body: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """With the shared work of groups that have no barrier given to their first warp, which needs none."""
+    lanes = compilation.target.warp_size
+
+    def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
+        first, count = here.group
+        if not ir.is_collective(stmt):
+            return None
+        if here.group not in compilation.narrowed:
+            return stmt
+        if ir.op_of(stmt) in (ops.REDUCE, ops.FINALIZE_REDUCER):
+            compilation.remark(
+                f"{compilation.target} has no barrier for threads {first} to {first + count - 1}, "
+                "so their first warp does all the work that they share"
+            )
+        return ir.ThreadGroup(first, min(count, lanes - first % lanes), stmt).stmt()
+
+    return ir.rewrite_knowing(body, facts, visit)
 
 
 def _after_returns(stmts: list[ir.Stmt], thread: ir.Var) -> ir.Body:

@@ -264,7 +264,8 @@ class JITKernel:
     def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
         """A function that launches a bound call at the least cost. Its tensors may be swapped for like ones first."""
         if self.is_simulated:
-            return lambda: self._simulate(self._settled, bound)
+            step = self._settled or self._stand_in.variant(bound).trace[-1]
+            return lambda: self._simulate(step, bound)
         return self._dispatcher.runner(bound)
 
     @entry_point
@@ -362,12 +363,19 @@ class JITKernel:
         return simulator.first_change(trace, kernel.target, bound, undefined=self._output_names(), **settings)
 
     @functools.cached_property
-    def _settled(self) -> Step:
-        """The program that the simulator runs in place of the CPU."""
+    def _settled(self) -> Step | None:
+        """The program that the simulator runs in place of the CPU; None if it must be the GPU's own."""
         from ..passes import driver, pipelines
+        from ..passes.cpu_single_thread import shows_its_layouts
 
-        compilation = driver.Compilation(resolve(_SIMULATED))
-        return driver.run_passes(self.trace[0].func, pipelines.MEANING, compilation).trace[-1]
+        compilation, func = driver.Compilation(resolve(_SIMULATED)), self.trace[0].func
+        if any(map(shows_its_layouts, ir.kernels(func))):
+            return None
+        return driver.run_passes(func, pipelines.MEANING, compilation).trace[-1]
+
+    @functools.cached_property
+    def _stand_in(self) -> JITKernel:
+        return self._as_gpu_kernel()
 
     def _as_gpu_kernel(self) -> JITKernel:
         with observe(None):

@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import ir
 from ..errors import TileError
-from ..passes.driver import Compilation, Remark, Variant, run_passes
+from ..passes.driver import Compilation, NoBarrier, Remark, Variant, run_passes
 from ..passes.machine import Target
 from ..targets.backends import Binary, Origin, Resources, backend_for
 from . import cache, options, planning
@@ -98,9 +98,9 @@ class Lowering:
                 self._compilation = self._run_passes()
             return self._compilation
 
-    def _run_passes(self) -> Compilation:
+    def _run_passes(self, narrowed: frozenset[tuple[int, int]] = frozenset()) -> Compilation:
         request = self.request
-        compilation = Compilation(request.target, request.configs, Variant(*self.traits))
+        compilation = Compilation(request.target, request.configs, Variant(*self.traits), narrowed)
         if self.traits != Traits():
             compilation.remark(f"A variant was compiled for a call in which {self.traits}.", request.func.span)
         for key in sorted(request.configs.keys() - options.HONOURED):
@@ -115,6 +115,10 @@ class Lowering:
         except declining as reason:
             compilation.remarks.append(Remark(reason.filename, reason.lineno, reason.message))
             self._declined = True
+        except NoBarrier as error:
+            if error.group in narrowed:
+                raise
+            return self._run_passes(narrowed | {error.group})
         return compilation
 
     def _emit(self) -> tuple[Plan | None, str]:

@@ -30,7 +30,7 @@ class Absent:
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
-    def view(self, name: str, dtype: str, shape: Any) -> Absent:
+    def view(self, *_: Any) -> Absent:
         return self
 
 
@@ -115,11 +115,12 @@ def _view(compiler: Compiler, call: ir.Call) -> Action:
     view, base = call.args
     name, dtype, shape = view.name, ir.dtype_of(view), sizes(compiler, ir.shape_of(view))
     slot, base_slot, on_chip = compiler.slot(view), compiler.slot(base), ir.scope_of(view) != "global"
+    strides = sizes(compiler, view.ty.strides)
 
     def declare(lanes: Lanes) -> None:
         array = lanes.block.buffers.get(slot) if on_chip else None
         if array is None:
-            array = lanes.block.buffers[slot] = lanes.values[base_slot].view(name, dtype, shape(lanes))
+            array = lanes.block.buffers[slot] = lanes.values[base_slot].view(name, dtype, shape(lanes), strides(lanes))
         lanes.values[slot] = array
 
     return declare

@@ -98,8 +98,8 @@ class Array:
         self._parts = np.arange(self._ratio) + self._first
         self._span = self._first, self._first + self.size * self._ratio
 
-    def view(self, name: str, dtype: str, shape: Sequence[int]) -> Array:
-        return Array(name, dtype, shape, self.storage, self.offset, tag=self.tag)
+    def view(self, name: str, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Array:
+        return Array(name, dtype, shape, self.storage, self.offset, strides, tag=self.tag)
 
     def moved_to(self, storage: Storage) -> Array:
         """The same shared buffer in another block."""
@@ -248,7 +248,7 @@ class PrivateArray(Array):
         row = -(-max(math.prod(shape), 1) * dtypes.bits(dtype) // 128) * 16
         return PrivateArray(name, dtype, shape, Storage.undefined("local", row * threads, cell_bits), threads)
 
-    def view(self, name: str, dtype: str, shape: Sequence[int]) -> Array:
+    def view(self, name: str, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Array:
         return PrivateArray(name, dtype, shape, self.storage, self._threads)
 
     def forget(self, lanes: Lanes) -> None:

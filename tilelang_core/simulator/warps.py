@@ -27,9 +27,9 @@ def require_whole(lanes: Lanes, size: int, site: Site) -> None:
 
 
 def lane_masks(compiler: Compiler, node: Any) -> Expression:
-    """A mask of lanes as a uint64. A full 32-bit mask means the whole warp, however wide that is."""
+    """A mask of lanes as a uint64. A mask with all its type's bits means the whole warp, however wide that is."""
     mask, everyone = compiler.defined(node, "is a mask of lanes"), np.uint64(2**compiler.run.warp_size - 1)
-    if ir.as_int(node) in (-1, 2**32 - 1, 2**64 - 1):
+    if ir.as_int(node) in (-1, 2 ** dtypes.bits(ir.dtype_of(node)) - 1):
         return lambda lanes: everyone
     return lambda lanes: mask(lanes).astype(np.uint64) & everyone
 

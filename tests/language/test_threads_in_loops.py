@@ -1,0 +1,122 @@
+"""Kernels whose results show which threads do the work: pinned layouts, partial warps and groups of threads."""
+
+import pytest
+import torch
+
+import tilelang_core as tilelang
+import tilelang_core.language as T
+from tests.places import assert_same, integers, line_of, on, on_gpus
+
+
+@pytest.mark.parametrize("pinned", ["fragment", "view", "loop"])
+def test_a_pinned_layout_decides_the_thread_of_each_iteration(where, pinned):
+    by_rows = T.Fragment((16, 64), forward_fn=lambda i, j: (i * 4 + j // 16, j % 16))
+
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 64), "float32"), B: T.Tensor((16, 64), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_fragment((16, 64), "float32")
+            if pinned == "fragment":
+                T.annotate_layout({tile: by_rows})
+            elif pinned == "view":
+                T.annotate_layout({T.reshape(tile, (64, 16)): T.Fragment((64, 16), lambda i, j: (i, j))})
+            T.copy(A, tile)
+            for i, j in T.Parallel(16, 64, loop_layout=by_rows if pinned == "loop" else None):
+                B[i, j] = T.shfl_xor(tile[i, j], 1) + 10 * T.get_thread_binding()
+
+    a, j = integers(16, 64), torch.arange(64)
+    assert_same(where.run(kernel, a), a[:, j ^ 16] + 10 * (j[:16, None] * 4 + j // 16))
+
+
+@pytest.mark.parametrize("threads", [8, 32, 40, 96])
+def test_a_warp_reduction_takes_the_lanes_that_exist(where, threads):
+    @T.prim_func
+    def kernel(A: T.Tensor((threads,), "int32"), B: T.Tensor((threads, 2), "int32")):
+        with T.Kernel(1, threads=threads):
+            tx = T.get_thread_binding()
+            left = T.alloc_var("int32", A[tx])
+            B[tx, 0] = T.warp_reduce_sum(left)
+            while T.warp_reduce_max(left) > -5:
+                left -= 1
+            B[tx, 1] = left
+
+    a = integers(threads, dtype="int32")
+    warps = [torch.stack([warp.sum().expand_as(warp), warp - warp.max() - 5], 1) for warp in a.split(where.warp_size)]
+    assert_same(where.run(kernel, a), torch.cat(warps))
+
+
+@on_gpus
+@pytest.mark.parametrize(("threads", "split"), [(64, 16), (96, 32), (256, 128)])
+def test_groups_reduce_whether_or_not_they_have_a_barrier(where, threads, split):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 512), "float32"), B: T.Tensor((2, split), "float32"), C: T.Tensor((2, 512), "float32")):
+        with T.Kernel(1, threads=threads):
+            tx = T.get_thread_binding()
+            row, top = T.alloc_fragment((512,), "float32"), T.alloc_fragment((1,), "float32")
+            total = T.alloc_reducer((1,), "float32")
+            for k in T.serial(2):
+                if tx < split:
+                    T.copy(A[k, :], row)
+                    T.reduce_max(row, top)
+                    B[k, tx] = top[0]
+                else:
+                    T.clear(total)
+                    for i in T.Parallel(512):
+                        total[0] += A[k, i]
+                    T.finalize_reducer(total)
+                    for i in T.Parallel(512):
+                        C[k, i] = A[k, i] - total[0]
+
+    a = integers(2, 512, limit=1000)
+    b, c = where.run(kernel, a, outputs=2)
+    assert_same(b, a.amax(1, keepdim=True).expand(2, split))
+    assert_same(c, a - a.sum(1, keepdim=True))
+
+
+def exchange(threads):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 8, 8), "float32"), B: T.Tensor((8, 8), "float32")):
+        with T.Kernel(1, threads=threads):
+            tile = T.alloc_shared((8, 8), "float32")
+            for i, j in T.Parallel(8, 8):
+                total = T.alloc_var("float32")
+                for k in T.serial(2):
+                    tile[i, j] = A[k, i, j]
+                    T.sync_threads()
+                    total += tile[j, i]
+                B[i, j] = total
+
+    return kernel
+
+
+def test_a_barrier_in_a_loop_of_one_iteration_for_each_thread(where):
+    a = integers(2, 8, 8)
+    assert_same(where.run(exchange(64), a), a.sum(0).T)
+
+
+def test_a_barrier_in_a_longer_loop_is_rejected():
+    with pytest.raises(tilelang.TileError, match=r"(?s)each of the 32 threads.*T.sync_threads\(\)"):
+        exchange(32)
+
+
+@on("sm_80")
+def test_each_arm_of_a_branch_may_finalize_a_reducer(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((256,), "float32"), square: T.bool, B: T.Tensor((1,), "float32")):
+        with T.Kernel(1):
+            total = T.alloc_reducer((1,), "float32")
+            T.clear(total)
+            if square:
+                for i in T.Parallel(256):
+                    total[0] += A[i] * A[i]
+                T.finalize_reducer(total)
+            else:
+                for j in T.Parallel(256):
+                    total[0] += A[j]
+                T.finalize_reducer(total)
+            T.copy(total, B)
+
+    a, compiled = integers(256), where.compile(kernel)
+    assert_same(where.call(compiled, a, True), a.square().sum()[None])
+    assert_same(where.call(compiled, a, False), a.sum()[None])
+    assert line_of("for j in") not in [remark.lineno for remark in compiled.remarks]
