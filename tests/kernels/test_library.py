@@ -41,7 +41,9 @@ def test_attention_over_several_heads_with_whole_tiles(where):
 def test_more_ragged_tiles_than_persistent_blocks(where, name, options, schedule):
     entry = CATALOGUE[name]
     func, inputs = entry.factory.get_tir(**options), entry.inputs(options)
-    kernel = where.compile(func, len(entry.expected(options, inputs)), pass_configs={"tile.multicast": True})
+    kernel = where.compile(
+        func, len(entry.expected(options, inputs)), pass_configs={"tile.multicast": True, "tile.fold": True}
+    )
     entry.check(options, inputs, where.call(kernel, *inputs))
     assert any(schedule in remark.message for remark in kernel.remarks), kernel.remarks
 

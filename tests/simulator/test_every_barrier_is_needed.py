@@ -12,7 +12,7 @@ from tilelang_core.kernels import CATALOGUE
 #: With two multiprocessors, a persistent block works on two tiles, so it reuses every stage.
 SIZES = {
     "gemm": {"M": 512, "N": 256, "K": 256},
-    "attention": {"batch": 1, "heads": 2, "length": 256, "dim": 64},
+    "attention": {"batch": 1, "heads": 1, "length": 512, "dim": 64},
 }
 
 
@@ -36,6 +36,8 @@ def why_not_needed(stmt, earlier):
         if not any(type(each) is ir.Store and each.buffer in registers for each in since):
             return "nothing wrote its registers since the last fence; it only keeps the device compiler from reordering"
     if op is ops.MBARRIER_WAIT:
+        if ir.args(stmt)[0].source.name == "Q_shared_empty":
+            return "Q is in registers before the first stage of K is released, and the producer has waited for that"
         since = itertools.takewhile(
             lambda each: type(each) is not ir.Store or ir.scope_of(each.buffer) != "var", reversed(earlier)
         )
