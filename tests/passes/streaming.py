@@ -234,3 +234,63 @@ def unpack_nibbles(X: T.Tensor((ROWS, COLUMNS), "uint8"), Y: T.Tensor((ROWS, 2 *
     with T.Kernel(ROWS // TILE) as block:
         for i, j in T.Parallel(TILE, 2 * COLUMNS):
             Y[block * TILE + i, j] = (X[block * TILE + i, j // 2] >> (j % 2 * 4)) & 15
+
+
+@case(lambda: (half(ROWS, 1024),), lambda x: x.sum(0))
+def sum_columns(X: T.Tensor((ROWS, 1024), "float16"), Y: T.Tensor((1024,), "float16")):
+    with T.Kernel(1):
+        for j in T.Parallel(1024):
+            total = T.alloc_var("float32", init=0)
+            for i in T.serial(ROWS):
+                total += X[i, j]
+            Y[j] = total
+
+
+@case(lambda: (half(ROWS, 1024),), lambda x: (x[1:] - x[0]).cumsum(0))
+def scan_columns(X: T.Tensor((ROWS, 1024), "float16"), Y: T.Tensor((ROWS - 1, 1024), "float16")):
+    with T.Kernel(1):
+        totals = T.alloc_fragment((1024,), "float32")
+        for j in T.Parallel(1024):
+            first = X[0, j]
+            totals[j] = 0
+            for i in T.serial(ROWS - 1):
+                totals[j] += X[i + 1, j] - first
+                Y[i, j] = totals[j]
+
+
+@case(lambda: (half(),), lambda x: torch.where(x > 0, x, x / 2))
+def store_in_both_arms(X: Half, Y: Half):
+    with T.Kernel(ROWS // TILE) as block:
+        for i, j in T.Parallel(TILE, COLUMNS):
+            x = X[block * TILE + i, j]
+            if x > 0:
+                Y[block * TILE + i, j] = x
+            else:
+                Y[block * TILE + i, j] = x * 0.5
+
+
+@case(lambda: (half(COLUMNS), half()), lambda bias, x: x * 2 + bias)
+def store_then_add(B: Bias, X: Half, Y: Half):
+    with T.Kernel(ROWS // TILE) as block:
+        for i, j in T.Parallel(TILE, COLUMNS):
+            Y[block * TILE + i, j] = X[block * TILE + i, j] * 2
+            Y[block * TILE + i, j] += B[j]
+
+
+LENGTH = T.dynamic("length")
+
+
+@case(lambda: (half(2304),), lambda x: x + 1)
+def threads_by_hand_to_any_length(X: T.Tensor((LENGTH,), "float16"), Y: T.Tensor((LENGTH,), "float16")):
+    with T.Kernel(T.ceildiv(LENGTH, 1024)) as block:
+        for e in T.serial(8):
+            at = block * 1024 + T.get_thread_binding() * 8 + e
+            if at < LENGTH:
+                Y[at] = X[at] + 1
+
+
+@case(lambda: (integers(ROWS, 4), half().to(torch.float8_e5m2)), lambda s, x: x.float() * s.repeat_interleave(128, 1))
+def dequantize(S: T.Tensor((ROWS, 4), "float32"), X: T.Tensor((ROWS, COLUMNS), "float8_e5m2"), Y: Half):
+    with T.Kernel(ROWS // TILE) as block:
+        for i, j in T.Parallel(TILE, COLUMNS):
+            Y[block * TILE + i, j] = X[block * TILE + i, j].astype("float32") * S[block * TILE + i, j // 128]

@@ -56,6 +56,67 @@ def test_a_loop_inside_a_vector_loop_keeps_the_order_of_its_writes(where):
     assert_same(a, torch.tensor([1] * 8 + [2] * 4 + [3] * 4 + [0] * 16).expand(4, 32))
 
 
+@on_gpus
+@pytest.mark.parametrize("loop", ["Parallel", "vectorized"])
+def test_a_scalar_is_carried_from_lane_to_lane_around_an_inner_loop(where, loop):
+    @T.prim_func
+    def kernel(A: Rows, B: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            total = T.alloc_var("int32", init=0)
+            for e in getattr(T, loop)(32):
+                last = T.alloc_var("int32", init=0)
+                for k in T.serial(4):
+                    last = last * 2 + A[k, e]
+                    total += A[k, e]
+                total ^= last
+            B[0] = total
+
+    a, total = integers(4, 32, dtype="int32", limit=1000), 0
+    for column in a.T:
+        total = (total + int(column.sum())) ^ int(column @ torch.tensor([8, 4, 2, 1], dtype=torch.int32))
+    assert_same(where.run(kernel, a), [total])
+
+
+@on_gpus
+@pytest.mark.parametrize("length", [1024, 1000, 1001])
+def test_an_element_that_is_stored_twice_is_read_back_only_inside_its_tensor(where, length):
+    @T.prim_func
+    def kernel(A: T.Tensor((length,), "int32"), B: T.Tensor((length,), "int32"), C: T.Tensor((1024,), "int32")):
+        with T.Kernel(1):
+            for j in T.Parallel(1024):
+                A[j] += 1
+                if j % 3 == 0:
+                    A[j] *= 2
+                B[j] = 1
+                B[j] += j
+                C[j] = B[j]
+
+    a, j = integers(length, dtype="int32"), torch.arange(1024)
+    expected = (a + 1) * (1 + (j[:length] % 3 == 0))
+    b, c = where.run(kernel, a, outputs=2)
+    assert_same(a, expected)
+    assert_same(b, j[:length] + 1)
+    assert_same(c, (j + 1) * (j < length))
+
+
+@on_gpus
+@pytest.mark.parametrize("count", [40, 100, 256, 255])
+def test_a_long_serial_loop_goes_a_strip_at_a_time(where, count):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 256), "int32")):
+        with T.Kernel(1, threads=4):
+            row, total = T.get_thread_binding(), T.alloc_var("int32", init=0)
+            for k in T.serial(count):
+                total += A[row, k]
+                A[row, k] = total
+
+    a, compiled = integers(4, 256, dtype="int32"), where.compile(kernel, outputs=0)
+    expected = torch.cat([a[:, :count].cumsum(1), a[:, count:]], 1)
+    where.call(compiled, a)
+    assert_same(a, expected)
+    assert compiled.trace[-1].ir.count("move(") == 2 * (count % 4 == 0)
+
+
 @on_nvidia
 @pytest.mark.parametrize("loop", ["Parallel", "serial"])
 def test_an_iteration_reads_what_it_wrote_through_another_address(where, loop):

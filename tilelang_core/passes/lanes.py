@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ir
+from .driver import Compilation
 from .widths import Widths
 
 
@@ -78,7 +79,7 @@ class Overlaps:
     def crosses(self, buffer: ir.Buffer, indices: Any, writes: bool) -> bool:
         """Whether the order of the lanes matters to an access."""
         owner = self.storage.of(buffer)
-        return self.lanes.ordered and any(
+        return (self.lanes.ordered or ir.scope_of(buffer) in ir.PRIVATE) and any(
             (writes or other.writes)
             and self.storage.of(other.buffer).same_as(owner)
             and not self._is_apart(buffer, indices, other, True)
@@ -86,7 +87,8 @@ class Overlaps:
         )
 
     def _is_apart(self, buffer: ir.Buffer, indices: Any, other: ir.Access, across: bool) -> bool:
-        if not other.buffer.same_as(buffer) or not (other.extents is None or other.op in ir.ATOMICS):
+        is_element = other.extents is None or other.op in ir.ATOMICS
+        if not (is_element and other.buffer.same_as(buffer)) or buffer in self.defined:
             return False
         return any(self._differ(*pair, across) for pair in zip(indices, other.starts, strict=True))
 
@@ -103,6 +105,37 @@ class Overlaps:
         # A wide load takes the gaps of a strided one too, so within a lane the stride keeps nothing apart.
         period = math.gcd((gap - gap.const).multiple, a.multiple, b.multiple, 2**32) if across else 1
         return not any(low <= -shift <= high and (gap.const + shift) % period == 0 for shift in shifts)
+
+
+def kept_apart(
+    lanes: Lanes, stages: list[list[ir.Stmt]], compilation: Compilation
+) -> tuple[list[ir.Stmt], list[list[ir.Stmt]]] | None:
+    """The stages of a body with an array for each scalar that one leaves to the next, and the arrays' allocations."""
+    arrays: dict[ir.Var, ir.Buffer] = {}
+    for position, stage in enumerate(stages):
+        later = ir.variables([stmt for each in stages[position + 1 :] for stmt in each])
+        for name in filter(later.__contains__, ir.defined_in(stage)):
+            if ir.dtype_of(name) == "handle" or (ir.is_buffer(name) and ir.scope_of(name) != "var"):
+                return None
+            arrays[name] = compilation.scratch(f"{name.name}_lanes", [lanes.count], ir.dtype_of(name), "local")
+
+    def value(node: Any) -> Any:
+        name = node.source if type(node) is ir.Load else node
+        if type(name) is ir.Var and name in arrays and (name is not node or not ir.is_buffer(name)):
+            return ir.load(arrays[name], [lanes.lane])
+        return ir.map_operands(node, value)
+
+    def statement(stmt: ir.Stmt) -> ir.Body:
+        stmt = ir.map_exprs(ir.map_blocks(stmt, statement), value)
+        name = stmt.var if type(stmt) is ir.Bind else stmt.buffer if type(stmt) in (ir.Store, ir.AllocBuffer) else None
+        if name not in arrays:
+            return stmt
+        return [] if type(stmt) is ir.AllocBuffer else ir.store(arrays[name], [lanes.lane], stmt.value)
+
+    if arrays:
+        stages = [ir.statements(ir.rewrite(stage, statement)) for stage in stages]
+    remain = any(not ir.variables(stage).isdisjoint(arrays) for stage in stages)
+    return None if remain else ([*map(ir.allocate, arrays.values())], stages)
 
 
 def unchecked(index: ir.Expr) -> ir.Expr:

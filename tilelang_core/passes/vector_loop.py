@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,9 +58,11 @@ class VectorLoop:
         stmts = self.stmts
         if len(stmts) == 1 and (direct := self.direct(stmts[0])) is not None:
             return direct
-        plain = [stmt for stmt in stmts if not ir.blocks_of(stmt) and not ir.find(stmt, (ir.And, ir.Or))]
-        certain = ir.accesses([stmt for stmt in plain if not ir.calls(stmt, ops.IF_THEN_ELSE)])
+        certain = ir.accesses([*filter(_is_plain, stmts)])
         self.filled = set(self.interleaved([(0, access) for access in certain if not access.writes]))
+        writes = Counter(each.buffer for each in self.overlaps.accesses if each.writes and each.scope not in ir.PRIVATE)
+        for buffer in (buffer for buffer, count in writes.items() if count > 1):
+            stmts = self.sink_repeated(buffer, stmts)
         body, interleaved = [], self.sink_interleaved(stmts)
         for position, stmt in enumerate(stmts):
             with ir.at(stmt.span):
@@ -212,6 +214,32 @@ class VectorLoop:
                 found |= {at: dataclasses.replace(held, place=each.place) for at, each in group}
         return found
 
+    def sink_repeated(self, buffer: ir.Buffer, stmts: list[ir.Stmt]) -> list[ir.Stmt]:
+        """The statements with registers for a run that several of them store, as the two arms of a branch do."""
+        first, *others = (each for each in self.overlaps.accesses if self.overlaps.may_share(buffer, each.buffer))
+        stores = [store for store in ir.find(stmts, ir.Store) if store.buffer.same_as(buffer)]
+        own = [each for each in ir.accesses(stores) if each.buffer.same_as(buffer) and each.op is None]
+        # Outside its tensor an element does not keep what is stored, so nothing but these stores may read it.
+        if len(own) <= len(others) or not all(ir.same(each.starts, first.starts) for each in others):
+            return stmts
+        run, (is_stored, is_read) = self.run(buffer, first.starts), _first_use(stmts, buffer)
+        if run is None or run.length != self.count or not is_stored:
+            return stmts
+        if is_read and not _is_plain(next(stmt for stmt in stmts if buffer in ir.variables(stmt))):
+            return stmts
+        held, place = self.registers(run), [run.place.expr()]
+        self.before.append(self.moves(held, run) if is_read else None)
+        self.after.append(self.moves(run, held))
+
+        def load(node: ir.Load) -> ir.Expr:
+            return ir.load(held.buffer, place) if node.source.same_as(buffer) else node
+
+        def store(stmt: ir.Stmt) -> ir.Body:
+            is_own = type(stmt) is ir.Store and stmt.buffer.same_as(buffer)
+            return ir.store(held.buffer, place, ir.replace(stmt.value, ir.Load, load)) if is_own else None
+
+        return ir.statements(ir.rewrite(stmts, store))
+
     def key(self, run: _Run) -> Any:
         """Equal for runs of the same elements."""
         return run.buffer, run.first.key, run.length, *(self.facts.index(index).key for index in run.leading)
@@ -241,6 +269,26 @@ class VectorLoop:
         lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
         halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]
         return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
+
+
+def _is_plain(stmt: ir.Stmt) -> bool:
+    """Whether a statement makes all of its accesses whenever it is reached."""
+    return not (ir.blocks_of(stmt) or ir.find(stmt, (ir.And, ir.Or)) or ir.calls(stmt, ops.IF_THEN_ELSE))
+
+
+def _first_use(body: ir.Body, buffer: ir.Buffer) -> tuple[bool, bool]:
+    """Whether every path stores into a buffer, and whether any may read it before that."""
+    is_read = False
+    for stmt in ir.statements(body):
+        if type(stmt) is ir.IfThenElse:
+            stored, read = zip(*(_first_use(arm, buffer) for arm in (stmt.then_case, stmt.else_case)), strict=True)
+            is_stored, is_read = all(stored), is_read or any(read)
+        else:
+            is_stored = type(stmt) is ir.Store and stmt.buffer.same_as(buffer)
+            is_read = is_read or any(each.reads and each.buffer.same_as(buffer) for each in ir.accesses(stmt))
+        if is_stored:
+            return True, is_read
+    return False, is_read
 
 
 def _narrows_into_registers(stmt: ir.Stmt) -> bool:

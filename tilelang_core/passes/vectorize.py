@@ -1,4 +1,4 @@
-"""Wide memory accesses for vector loops and short serial ones.
+"""Wide memory accesses for vector loops and innermost serial ones.
 
 Arithmetic stays scalar. Loads of neighbouring elements move ahead of the loop into registers, and stores move behind
 it, each as accesses of up to 16 bytes.
@@ -6,19 +6,22 @@ it, each as accesses of up to 16 bytes.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
-from .lanes import Lanes, Overlaps, unchecked
+from .lanes import Lanes, Overlaps, kept_apart, unchecked
 from .lowering.context import unrolled
 from .normalize_loops import inline_indices
 from .vector_loop import VectorLoop
 from .widths import Widths
 
 _MOST_SPLITS = 3  # Branches that one vector loop is copied for.
-_SHORT = 32  # The longest serial loop that gets wide accesses.
+_SHORT = 32  # The longest serial loop that becomes one vector loop.
+_MOST_HELD = 128  # Elements that such a loop may keep in registers.
+_STRIP = 16  # Any other goes through this many iterations at a time.
 
 
 @kernel_pass
@@ -54,10 +57,9 @@ class _Vectorizer:
         return self.loop(lanes, stmt.body, facts.inside(stmt))
 
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
-        """A short serial loop as a vector loop, if that widens any of its accesses."""
+        """An innermost serial loop as vector loops, if that widens any of its accesses."""
         count, lane = ir.as_int(loop.extent) or 0, loop.loop_var
-        longest = 2 * _SHORT if type(loop.body) is ir.Store else _SHORT
-        if not 1 < count <= longest or ir.attrs(loop).get("rolled"):
+        if not 1 < count < 2**31 or ir.attrs(loop).get("rolled") or ir.dtype_of(lane) not in ("int32", "int64"):
             return None
         if ir.find(loop.body, (ir.For, ir.While, ir.AttrStmt)) or not ir.is_pure(loop.body) or ir.has_jump(loop.body):
             return None
@@ -67,9 +69,18 @@ class _Vectorizer:
         may_overlap = len(tensors) > 1 and any(map(self.widths.may_alias, tensors))
         if may_overlap and any(access.writes and access.buffer in tensors for access in found):
             return None
-        if not any(_steps(access.starts[-1], lane) for access in found if access.starts):
+        runs = sum(_steps(access.starts[-1], lane) for access in found if access.starts)
+        if not runs:
             return None
-        result = ir.seq(self.loop(Lanes(lane, count, True, False), body, facts.inside(loop)))
+        if count <= _SHORT and count * runs <= _MOST_HELD:
+            result = ir.seq(self.loop(Lanes(lane, count, True, False), body, facts.inside(loop)))
+        elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).get("unroll_factor"):
+            return None
+        else:
+            (outer, strip), (inner, step) = facts.counter("strip", count // length), facts.counter(lane.name, length)
+            body = ir.substitute(body, {lane: (strip * length + step).expr(ir.dtype_of(lane))})
+            body = self.loop(Lanes(inner, length, True, False), body, facts)
+            result = ir.loop(outer, count // length, body, ir.ForKind.UNROLLED if count <= 2 * _SHORT else loop.kind)
         return result if ir.calls(result, ops.MOVE, ops.CONVERT_PAIR) else None
 
     def loop(self, lanes: Lanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
@@ -106,20 +117,30 @@ class _Vectorizer:
                 else:
                     otherwise = unrolled(lanes.lane, lanes.count, rest)
                 return [names, ir.if_then(test, then, self.compilation.clone(otherwise))]
-        first = rest[0]
-        with ir.at(first.span):
-            if not copies and type(first) is ir.For and is_fixed(first.extent) and self.can_enter(lanes, first, facts):
-                return [names, ir.map_blocks(first, lambda block: self.loop(lanes, block, facts.inside(first), splits))]
-            return [names, VectorLoop(lanes, rest, facts, self.widths, self.constant).lower()]
+        with ir.at(rest[0].span):
+            loops = (at for at, stmt in enumerate(rest) if type(stmt) is ir.For and is_fixed(stmt.extent))
+            at = next((at for at in loops if not copies or _has_runs(rest[at], lanes.lane)), None)
+            staged = None if at is None else self.around(lanes, rest, at, facts, splits)
+            return [names, staged or VectorLoop(lanes, rest, facts, self.widths, self.constant).lower()]
 
-    def can_enter(self, lanes: Lanes, loop: ir.For, facts: ir.Facts) -> bool:
-        """Whether the lanes can go through each iteration of an inner loop together."""
-        overlaps = Overlaps(lanes, [loop], facts.inside(loop), self.widths)
-        return not ir.has_jump(loop.body) and all(
-            lanes.lane in ir.variables(access.starts) and not overlaps.crosses(access.buffer, access.starts, True)
-            for access in overlaps.accesses
-            if access.writes
-        )
+    def around(self, lanes: Lanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
+        """All lanes do what precedes an inner loop, then each of its iterations, then the rest; None if they cannot."""
+        found = kept_apart(lanes, [stmts[:at], [stmts[at]], stmts[at + 1 :]], self.compilation)
+        if found is None or ir.has_jump(stmts[at].body):
+            return None
+        arrays, (before, (loop,), after) = found
+        inside = facts.inside(loop)
+        overlaps = Overlaps(lanes, [*before, loop, *after], inside, self.widths)
+        own = {stmt.buffer for stmt in ir.find([*before, loop, *after], ir.AllocBuffer)}
+        writes = (each for each in overlaps.accesses if each.writes and each.buffer not in own)
+        if any(overlaps.crosses(access.buffer, access.starts, True) for access in writes):
+            return None
+        return [
+            arrays,
+            self.loop(lanes, before, facts, splits),
+            ir.map_blocks(loop, lambda block: self.loop(lanes, block, inside, splits)),
+            self.loop(lanes, after, facts, splits),
+        ]
 
 
 def _vector_loops(body: ir.Stmt) -> list[ir.For]:
@@ -128,6 +149,10 @@ def _vector_loops(body: ir.Stmt) -> list[ir.For]:
 
 def _has_memory(body: ir.Stmt) -> bool:
     return any(access.scope in ("global", "shared") for access in ir.accesses(body))
+
+
+def _has_runs(body: ir.Stmt, lane: ir.Var) -> bool:
+    return any(each.scope not in ir.PRIVATE and lane in ir.variables(each.starts[-1:]) for each in ir.accesses(body))
 
 
 def _orders_memory(body: ir.Stmt) -> bool:
