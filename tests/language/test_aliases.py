@@ -51,6 +51,19 @@ def test_tensors_laid_over_part_of_a_buffer(where):
     assert_same(where.run(kernel, a, 33), expected)
 
 
+@on_both
+def test_a_strided_tensor_with_no_gaps_is_reshaped(where):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(A: T.StridedTensor((n, 4, 8), (32, 8, 1), "float32"), B: T.Tensor((n, 32), "float32")):
+        with T.Kernel(n) as row:
+            T.copy(T.reshape(A, (n, 32))[row, :], B[row, :])
+
+    a = integers(3, 4, 8, limit=99)
+    assert_same(where.run(kernel, a), a.view(3, 32))
+
+
 def test_a_tensor_cannot_be_laid_over_a_smaller_buffer():
     with pytest.raises(tilelang.TileError, match="holds 256 bits"):
 

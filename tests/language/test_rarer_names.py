@@ -6,7 +6,7 @@ from tvm import tirx
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tests.places import assert_same, integers, on, on_hopper
+from tests.places import assert_same, integers, line_of, on, on_hopper
 
 on_both = on("cpu", "sm_90a")
 
@@ -50,6 +50,75 @@ def test_a_stated_rounding_reaches_the_instruction():
 
     ptx = tilelang.compile(kernel, target="sm_90a").ptx
     assert all(name in ptx for name in ("mul.rn.f32", "sqrt.rp.f32", "add.rz.f32", "fma.rm.f64"))
+
+
+def test_rounding_to_nearest_runs_everywhere(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32"), C: T.Tensor((6, 64), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                a, b = A[i], B[i]
+                C[0, i], C[1, i] = T.ieee_add(T.ieee_mul(a, b), b), T.ieee_sub(a, b)
+                C[2, i], C[3, i] = T.ieee_fdiv(a, b), T.ieee_frcp(b)
+                C[4, i], C[5, i] = T.ieee_fsqrt(b), T.ieee_frsqrt(b)
+
+    a, b = torch.randn(64), torch.rand(64) + 0.5
+    root = b.double().sqrt()
+    expected = torch.stack([a * b + b, a - b, a / b, 1 / b, root.float(), (1 / root).float()])
+    assert_same(where.run(kernel, a, b, pass_configs={"tl.enable_fast_math": True}), expected)
+
+
+@on("cpu", "gfx942", "sm_80")
+def test_a_directed_rounding_needs_an_nvidia_gpu(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=1):
+            A[0] = T.ieee_fdiv(A[0], 3.0, "rz")
+
+    a = torch.ones(1)
+    if where.name == "gpu_sm_80":
+        where.run(kernel, a, outputs=0)
+        assert_same(a, torch.tensor([1 / 3]).nextafter(torch.zeros(1)))
+        return
+    with pytest.raises(tilelang.TileError, match="no rounding 'rz'") as caught:
+        where.run(kernel, a, outputs=0)
+    assert caught.value.lineno == line_of("T.ieee_fdiv")
+
+
+@on_both
+def test_an_operand_with_an_effect_is_evaluated_once(where):
+    @T.prim_func
+    def kernel(Count: T.Tensor((1,), "int32"), Out: T.Tensor((5,), "int32")):
+        def ticket():
+            return T.atomic_add(Count[0], 1, return_prev=True)
+
+        with T.Kernel(1, threads=1):
+            octets = T.reinterpret(ticket(), "uint8x4")
+            Out[0] = octets[0] + octets[1]
+            Out[1] = sum(divmod(ticket(), 10))
+            Out[2] = ticket() in (1, 2, 261)
+            Out[3] = sum(T.index_to_coordinates(ticket(), (100, 10)))
+            Out[4] = T.align_up(300, ticket())
+
+    count = torch.tensor([259], dtype=torch.int32)
+    assert_same(where.run(kernel, count), [3 + 1, 26 + 0, 1, 26 + 2, 526])
+    assert count.item() == 264
+
+
+def test_a_factory_may_annotate_its_sizes_with_dtypes():
+    def ones(count):
+        @T.prim_func
+        def kernel(A: T.Tensor((count,), "float32")):
+            with T.Kernel(1):
+                T.fill(A, 1)
+
+        return kernel
+
+    @tilelang.jit(out_idx=0, target="cpu")
+    def make(count: T.int32):
+        return ones(count)
+
+    assert_same(make(5)(), torch.ones(5))
 
 
 @on_both

@@ -24,6 +24,7 @@ def if_then_else(condition: nodes.Expr, a: nodes.Expr, b: build.Value) -> nodes.
 
 
 REINTERPRET = define("reinterpret", PURE, "value", "The same bits as another dtype of that width.")
+IEEE = define("ieee", PURE, "*values", "One `operation` with this `rounding`, never fused or approximated.")
 WARP_SIZE = define("warp_size", PURE, "", "The lanes in a warp; a constant once the target is known.")
 CLUSTER_RANK = define("cluster_rank", PURE, "", "This block's number within its cluster.")
 CHECKED = define(
@@ -44,7 +45,8 @@ _ARITY = {
 }
 #: Elementwise functions, as in C: `rint` rounds ties to even and `round` away from zero. `max_nan` and `min_nan`
 #: pass a NaN on; `dp4a` adds the dot product of the int8 quarters of two int32 values to a third. The result has the
-#: operands' dtype, or bool for the three tests. With `fast`, the device may approximate.
+#: operands' dtype, or bool for the three tests. With `fast`, the device may approximate; with `unfused`, it may
+#: not merge the function with its neighbours.
 MATH = {name: define(name, PURE, " ".join("xyz"[:arity]), f"The function {name}.") for name, arity in _ARITY.items()}
 
 # Declarations

@@ -145,12 +145,22 @@ def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
     return alloc_barrier(arrive_count)
 
 
+def _is_row_major(buffer: Buffer) -> bool:
+    facts, sizes = current().facts, buffer.whole().extents
+    return all(
+        constant(sizes[axis]) == 1 or facts.difference(stride, index(math.prod(sizes[axis + 1 :])).expr) == 0
+        for axis, stride in enumerate(buffer.var.ty.strides)
+    )
+
+
 def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
     """The same bytes in row-major order, with another shape or dtype."""
     if not isinstance(src, Buffer) or src.space in ("barrier", "var"):
         raise reject(f"only a whole buffer can be viewed or reshaped, not {describe(src)}", "slice the view instead")
-    if len(src.var.ty.strides):
-        raise reject(f"{src} has strides, so it cannot be viewed in another shape", "declare it with T.Tensor")
+    if len(src.var.ty.strides) and not _is_row_major(src):
+        raise reject(
+            f"{src} may have gaps between its rows, so it cannot be viewed in another shape", "declare it with T.Tensor"
+        )
     kind = src.dtype if dtype is None else dtypes.dtype(dtype)
     old, new = src.dtype.bits * src.dtype.lanes, kind.bits * kind.lanes
     if shape is None:

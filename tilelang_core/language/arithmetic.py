@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import ir
 from . import dtypes, values
-from .builder import Builder, current, in_kernel, is_symbol
+from .builder import Builder, current, in_kernel, is_symbol, once
 from .diagnostics import describe, reject
 from .values import Value, binary, call, constant, convert, elementwise, is_literal, scalar, simplest, unify
 
@@ -140,7 +140,7 @@ def floormod(a: Any, b: Any) -> Any:
 def ceildiv(lhs: Any, rhs: Any) -> Any:
     """The quotient, rounded up."""
     _integers("T.ceildiv", lhs, rhs)
-    lhs, rhs = simplest(lhs), simplest(rhs)
+    lhs, rhs = simplest(lhs), simplest(once(rhs))
     is_unsigned = any(isinstance(each, Value) and ir.dtypes.is_unsigned(each.held) for each in (lhs, rhs))
     is_size = isinstance(rhs, Value) and type(rhs.expr) is ir.Var and is_symbol(rhs.expr)
     if is_unsigned or is_size or (constant(rhs) or 0) > 0:
@@ -150,6 +150,7 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
 
 def align_up(x: Any, y: Any) -> Any:
     """The least multiple of `y` that is at least `x`."""
+    y = once(y)
     return ceildiv(x, y) * y
 
 
@@ -223,7 +224,7 @@ def Select(condition: Any, true_value: Any, false_value: Any) -> Any:
 
 def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
     """The indices of the element at this row-major position."""
-    coordinates = []
+    coordinates, index = [], once(index)
     for size in reversed(list(shape)):
         coordinates.append(index % size)
         index = index // size

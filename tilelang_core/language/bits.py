@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import ir
 from . import dtypes, values
-from .builder import active_builder
+from .builder import active_builder, once
 from .diagnostics import describe, reject
 from .values import Value, call, choose, convert, scalar
 from .vectors import Vector, is_vector
@@ -39,6 +39,8 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     vector = value.as_vector() if is_vector(value) else Vector.of([scalar(value)])
     lanes = [scalar(vector.lane(at)) for at in range(vector.count)]
     old, new = ir.dtypes.bits(lanes[0].held), kind.bits
+    if kind.lanes > len(lanes):
+        lanes = [*map(once, lanes)]
     if len(lanes) == 1 and lanes[0].held in ("int32", "uint32") and new * kind.lanes < 32 and _is_shifted(lanes[0]):
         old = new * kind.lanes
         lanes = [convert(lanes[0], f"uint{old}")]

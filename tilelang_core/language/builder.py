@@ -89,6 +89,12 @@ def in_kernel(what: str) -> Builder:
     return builder
 
 
+def once(value: Any) -> Any:
+    """An operand that an expression may repeat: under a name if evaluating it has an effect, as an atomic does."""
+    has_effect = isinstance(value, Value) and not is_pure(value.expr, loads=True)
+    return current().bind("value", value) if has_effect else value
+
+
 class Builder:
     def __init__(self, name: str) -> None:
         self.name = name

@@ -13,7 +13,7 @@ from .. import ir
 from . import dtypes, limits, values
 from .allocation import variable
 from .buffers import Buffer, Element, Region, Variable
-from .builder import CONDITIONAL, Block, Builder, in_kernel
+from .builder import CONDITIONAL, Block, Builder, in_kernel, once
 from .diagnostics import describe, reject, reject_as
 from .launch import Branch
 from .loops import Loop, serial
@@ -37,6 +37,7 @@ def _is(a: Any, b: Any) -> bool:
 def _in(item: Any, group: Any) -> Any:
     if not is_symbolic(item):
         return item in group
+    item = once(item)
     return functools.reduce(functools.partial(values.logical, ir.Or), (item == each for each in group), scalar(False))
 
 
@@ -331,8 +332,7 @@ class Frame:
         right = operands[0]()
         if len(operators) == 1:
             return _COMPARISONS[operators[0]](left, right)
-        if isinstance(right, Value) and not values.is_pure(right.expr, loads=True):
-            right = self.builder.bind("middle", right)
+        right = once(right)
         first = _COMPARISONS[operators[0]](left, right)
         return self.connect(True, first, lambda: self.compare(operators[1:], right, *operands[1:]))
 

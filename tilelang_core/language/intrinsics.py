@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from .. import ir
 from .allocation import scratch, view
 from .arithmetic import FUNCTIONS, popcount
 from .bits import reinterpret
 from .buffers import Buffer, Region, region_of
 from .builder import in_kernel
 from .diagnostics import describe, reject
-from .external import call_extern
-from .values import Value, as_float, choose, convert, scalar, truth, unify
+from .values import Value, as_float, call, choose, convert, scalar, truth, unify
 from .vectors import Vector
 
 _ROUNDINGS = ("rn", "rz", "ru", "rd")
@@ -76,7 +76,7 @@ def _first_set(value: Any) -> Value:
 
 def _rounded(name: str, instruction: str, arity: int) -> Callable[..., Value]:
     def function(*operands: Any, rounding_mode: str = "rn") -> Value:
-        """One IEEE operation that is never fused or approximated. It calls CUDA's function of that meaning."""
+        """One IEEE operation that is never fused or approximated."""
         *values, mode = operands if len(operands) > arity else (*operands, rounding_mode)
         if len(values) != arity or not isinstance(mode, str) or mode not in _ROUNDINGS:
             raise reject(f"T.{name} takes {arity} values and one of {_ROUNDINGS}, but got {describe((*values, mode))}")
@@ -84,9 +84,7 @@ def _rounded(name: str, instruction: str, arity: int) -> Callable[..., Value]:
         kind = held[0].held
         if kind not in ("float32", "float64") or (kind, instruction) == ("float64", "rsqrt"):
             raise reject(f"T.{name} has no form for {kind}", "cast the operands to float32")
-        single = kind == "float32"
-        stem = ("fmaf" if single else "fma") if instruction == "fma" else ("f" if single else "d") + instruction
-        return call_extern(kind, f"__{stem}_{mode}", *held)
+        return call(ir.ops.IEEE, *held, dtype=kind, operation=instruction, rounding=mode)
 
     return function
 

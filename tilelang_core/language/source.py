@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -26,6 +27,7 @@ class _Absent:
 
 
 ABSENT = _Absent()  #: In place of a run-time argument that a call left out.
+_MEMORY = ("empty", "make_tensor")
 _STAND_IN = 4096
 _MOST_PLANS = 1024
 
@@ -142,7 +144,17 @@ class KernelSource:
         except TileError:
             if names or launches:
                 raise
-        return frozenset(names) if names or launches else None
+        # With no tensor to work on, a function whose parameters are only annotated with dtypes is a factory.
+        has_memory = any(_mentions(definition.function.__code__, name) for name in _MEMORY)
+        is_kernel = launches or any(has_memory or not self._is_number(definition, name) for name in names)
+        return frozenset(names) if is_kernel else None
+
+    @staticmethod
+    def _is_number(definition: Definition, name: str) -> bool:
+        with contextlib.suppress(NameError, AttributeError):
+            kind = run_time_type(definition.annotation(name))
+            return isinstance(kind, str) and kind != "handle"
+        return False
 
     @staticmethod
     def _is_annotated(definition: Definition, name: str) -> bool:

@@ -74,7 +74,10 @@ class Operand:
         return elementwise(functools.partial(_whole, "ceil"), self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
+        from .builder import once  # Statements are built on values.
+
+        a, b = once(self), once(other)
+        return a // b, a % b
 
     def __pow__(self, other: Any) -> Any:
         return elementwise(power, self, other)

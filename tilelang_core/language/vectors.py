@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import dtypes
-from .builder import active_builder, symbol
+from .builder import active_builder, once, symbol
 from .diagnostics import reject
 from .values import Operand, Value, cast, convert, is_literal, scalar
 
@@ -62,7 +62,7 @@ def spread(value: Any, count: int) -> Vector:
     """A vector of `count` lanes as it is, or a scalar in each lane."""
     vector = value.as_vector() if is_vector(value) else None
     if vector is None or (vector.count == 1 and count != 1):
-        same = value if is_literal(value) else scalar(value)
+        same = value if is_literal(value) else once(scalar(value))
         return Vector(count, lambda _: same, True)
     if vector.count != count:
         raise reject(f"a vector of {vector.count} meets one of {count}", "give both the same length")

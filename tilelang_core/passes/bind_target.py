@@ -9,6 +9,7 @@ from ..ir import ops
 from ..layout.algebra import Layout
 from . import allocations
 from .driver import Compilation, kernel_pass
+from .roundings import without_roundings
 
 _APPROXIMATED = {
     ops.MATH[name]
@@ -66,6 +67,7 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel, target.warp_size)
 
     body = ir.replace(ir.rewrite(kernel.body, visit), ir.Call, call)
+    body = body if target.kind == "cuda" else without_roundings(body, target)
     return allocations.with_layouts(ir.replace(body, ir.Div, divide) if fast else body, pinned)
 
 

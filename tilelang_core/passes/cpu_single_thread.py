@@ -8,6 +8,7 @@ from .. import ir
 from ..errors import TileError
 from ..ir import ops
 from .driver import Compilation, kernel_pass
+from .roundings import without_roundings
 
 #: With one thread and nothing asynchronous, these have nothing to wait for.
 _NO_EFFECT = {
@@ -18,7 +19,7 @@ _NO_EFFECT = {
 _SUPPORTED = _NO_EFFECT | {
     *ops.MATH.values(), ops.IF_THEN_ELSE, ops.REINTERPRET, ops.WARP_SIZE, ops.VIEW, ops.FROM_ADDRESS, ops.ASSUME,
     ops.REMARK, ops.COPY, ops.FILL, ops.GEMM, ops.REDUCE, ops.SCAN, ops.REDUCE_UPDATE, ops.ATOMIC, ops.ATOMIC_LOAD,
-    ops.ATOMIC_STORE, ops.DEVICE_ASSERT, ops.THREAD_RETURN,
+    ops.ATOMIC_STORE, ops.DEVICE_ASSERT, ops.THREAD_RETURN, ops.IEEE,
 }  # fmt: skip
 _ATOMIC = (ops.ATOMIC, ops.COPY, ops.FILL)  #: When they have a combiner.
 
@@ -52,7 +53,7 @@ def use_one_thread(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     def lanes(call: ir.Call) -> ir.Expr:
         return ir.const(compilation.target.warp_size, ir.dtype_of(call)) if ir.op_of(call) is ops.WARP_SIZE else call
 
-    return ir.replace(ir.rewrite(body, simplify), ir.Call, lanes)
+    return without_roundings(ir.replace(ir.rewrite(body, simplify), ir.Call, lanes), "the cpu target")
 
 
 def shows_its_layouts(kernel: ir.Kernel) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from .. import ir
 from ..errors import OutOfBounds, TileError
 from ..ir import dtypes, ops
+from ..passes.roundings import to_nearest
 from . import arithmetic
 from .lanes import Expression, Lanes, single, uniform
 from .memory import require_defined
@@ -230,6 +231,11 @@ def _if_then_else(compiler: Compiler, call: ir.Call) -> Expression:
 def _reinterpret(compiler: Compiler, call: ir.Call) -> Expression:
     numpy_type = dtypes.to_numpy(ir.dtype_of(call))
     return _apply(lambda value: np.asarray(value).view(numpy_type), compiler.expression(call.args[0]))
+
+
+@handles(ops.IEEE)
+def _ieee(compiler: Compiler, call: ir.Call) -> Expression:
+    return compiler.expression(to_nearest(call, "the simulator", ir.span(*compiler.location)))
 
 
 @handles(*ops.MATH.values())

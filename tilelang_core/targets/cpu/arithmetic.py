@@ -167,6 +167,15 @@ def function(out: Function, name: str, operands: Sequence[Value]) -> Value:
     return result if result.dtype == "bool" else round_to(out, result, dtype)
 
 
+def unfused(out: Function, name: str, operands: Sequence[Value]) -> Value:
+    """A function of floats that LLVM may not merge with the operations around it."""
+
+    def fence(value: Value) -> Value:
+        return out.call(f"llvm.arithmetic.fence.f{dtypes.bits(value.dtype)}", value.dtype, value)
+
+    return fence(function(out, name, [*map(fence, operands)]))
+
+
 def _float_function(out: Function, name: str, operands: Sequence[Value]) -> Value:
     x, dtype = operands[0], operands[0].dtype
     if name in _INTRINSICS:

@@ -339,6 +339,8 @@ class _Block:
         operands = [self.value(operand) for operand in ir.args(node)]
         if op is ops.REINTERPRET:
             return arithmetic.reinterpret(self.out, operands[0], ir.dtype_of(node))
+        if ir.attrs(node).get("unfused"):
+            return arithmetic.unfused(self.out, op.name, operands)
         return arithmetic.cast(self.out, arithmetic.function(self.out, op.name, operands), ir.dtype_of(node))
 
 

@@ -119,6 +119,11 @@ class CudaEmitter(Instructions, Emitter):
         known = ir.as_int(node)
         return self.expr(node) if known is None else integer(known & 0xFFFFFFFF, "uint32")
 
+    def op_ieee(self, node: ir.Call) -> Code:
+        name, single = ir.attrs(node)["operation"], ir.dtype_of(node) == "float32"
+        stem = ("fmaf" if single else "fma") if name == "fma" else ("f" if single else "d") + name
+        return call(f"__{stem}_{ir.attrs(node)['rounding']}", *map(self.expr, node.args))
+
     def op_shuffle(self, node: ir.Call) -> Code:
         value, lane, width, mask = node.args
         rest = [self.index(lane)] + ([] if ir.as_int(width) == 32 else [self.index(width)])
