@@ -120,3 +120,45 @@ def test_each_arm_of_a_branch_may_finalize_a_reducer(where):
     assert_same(where.call(compiled, a, True), a.square().sum()[None])
     assert_same(where.call(compiled, a, False), a.sum()[None])
     assert line_of("for j in") not in [remark.lineno for remark in compiled.remarks]
+
+
+@pytest.mark.parametrize("chosen", ["by data", "by number", "adjacent"])
+def test_threads_that_continue_still_meet_the_others(where, chosen):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 2, 64), "float32"), Skip: T.Tensor((64,), "bool"), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            tile, total = T.alloc_shared((2, 64), "float32"), T.alloc_var("float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[k, :, :], tile)
+                if {"by data": Skip[tx], "by number": tx % 3 == 0, "adjacent": tx >= 32}[chosen]:
+                    continue
+                total += tile[0, 63 - tx]
+                if total > 0:
+                    total -= 1
+                    continue
+                total += tile[1, tx]
+            B[tx] = total
+
+    a, tx, total = integers(4, 2, 64), torch.arange(64), torch.zeros(64)
+    skip = {"by data": torch.rand(64) > 0.5, "by number": tx % 3 == 0, "adjacent": tx >= 32}[chosen]
+    for first, second in a:
+        total += first.flip(0)
+        total += torch.where(total > 0, -1, second)
+    assert_same(where.run(kernel, a, skip), total * ~skip)
+
+
+def test_a_fragment_is_read_after_some_threads_return(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            row = T.alloc_fragment((64,), "float32")
+            T.copy(A, row)
+            if A[tx] < 0:
+                B[tx] = 0
+                T.thread_return()
+            B[tx] = row[63 - tx]
+
+    a = integers(64)
+    assert_same(where.run(kernel, a), a.flip(0) * (a >= 0))

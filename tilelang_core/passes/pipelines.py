@@ -21,6 +21,7 @@ from .pipeline_loops import pipeline_loops
 from .place_fragments import place_fragments
 from .place_waits import place_waits
 from .plan_shared import plan_shared
+from .rejoin_threads import rejoin_threads
 from .resolve_views import resolve_views
 from .schedule_blocks import schedule_blocks
 from .settle_bulk_copies import settle_bulk_copies
@@ -34,13 +35,14 @@ from .vectorize import vectorize
 from .widen_indices import widen_indices
 
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
-MEANING: list[Pass] = [bind_target, sink_views, name_atomics, settle_threads, normalize_loops]
+MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, normalize_loops]
 
 GPU: list[Pass] = [
     # What the device offers.
     bind_target,
     sink_views,
     name_atomics,
+    rejoin_threads,
     settle_threads,
     name_operands,
     widen_indices,

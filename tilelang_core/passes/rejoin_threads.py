@@ -1,0 +1,88 @@
+"""Barriers and conversions need all the threads, so none can follow a jump that only some of them take.
+
+With the jump made a branch, they have a place before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import ir
+from ..ir import ops
+from .driver import Compilation, kernel_pass
+
+IsJump = Callable[[ir.Stmt], bool]
+
+
+@kernel_pass
+def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Turns `continue` and returns that only some threads take into branches, where the threads share tiles."""
+    if not ir.find(kernel.body, ir.Continue) and not ir.calls(kernel.body, ops.THREAD_RETURN):
+        return kernel.body
+    divergence = ir.Divergence(kernel)
+
+    def is_uneven(stmt: ir.Stmt, is_jump: IsJump) -> bool:
+        splits = type(stmt) is ir.AttrStmt or divergence.varies(ir.own_exprs(stmt))
+        return _jumps(stmt, is_jump) and (splits or any(is_uneven(child, is_jump) for child in ir.blocks_of(stmt)))
+
+    def branched(body: ir.Body, is_jump: IsJump) -> ir.Body:
+        goes_on = compilation.scratch("goes_on", [1], "bool", "var")
+        rest = _branched(ir.statements(body), is_jump, goes_on, kernel.thread)
+        return [ir.allocate(goes_on), ir.store(goes_on, [0], True), rest]
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if ir.is_collective(stmt):
+            return stmt
+        if type(stmt) not in (ir.For, ir.While) or not is_uneven(stmt.body, _is_continue):
+            return None
+        if not _scopes(stmt) & {"shared", "fragment"} and not any(map(ir.is_collective, ir.walk(stmt))):
+            return None
+        return ir.map_blocks(stmt, lambda body: branched(ir.rewrite(body, visit), _is_continue))
+
+    stmts = ir.statements(ir.rewrite(kernel.body, visit))
+    first = next((at for at, stmt in enumerate(stmts) if is_uneven(stmt, _is_return)), len(stmts))
+    # A barrier does not wait for threads that have returned, but their part of a fragment is gone with them.
+    rest = stmts[first + 1 :]
+    is_alone = not any(ir.is_collective(each) or ir.kind_of(each) is ir.Kind.SYNC for each in ir.walk(rest))
+    if is_alone and "fragment" in _scopes(rest):
+        return ir.seq([stmts[:first], branched(stmts[first:], _is_return)])
+    return ir.seq(stmts)
+
+
+def _is_continue(stmt: ir.Stmt) -> bool:
+    return type(stmt) is ir.Continue
+
+
+def _is_return(stmt: ir.Stmt) -> bool:
+    return ir.op_of(stmt) is ops.THREAD_RETURN
+
+
+def _scopes(body: ir.Body) -> set[str]:
+    return {ir.scope_of(name) for name in ir.variables(body) if ir.is_buffer(name)}
+
+
+def _jumps(stmt: ir.Stmt, is_jump: IsJump) -> bool:
+    """Whether a statement has such a jump outside any loop."""
+    inner = () if type(stmt) in (ir.For, ir.While) else ir.blocks_of(stmt)
+    return is_jump(stmt) or any(_jumps(child, is_jump) for child in inner)
+
+
+def _branched(stmts: list[ir.Stmt], is_jump: IsJump, goes_on: ir.Buffer, thread: ir.Var) -> ir.Body:
+    """With what follows a jump under a flag; or under the jump's own test, which may tell which threads remain."""
+    position = next((at for at, stmt in enumerate(stmts) if _jumps(stmt, is_jump)), None)
+    if position is None:
+        return stmts
+    stmt = stmts[position]
+    with ir.at(stmt.span):
+        if is_jump(stmt):
+            return [stmts[:position], ir.store(goes_on, [0], False)]
+        group, inner = ir.ThreadGroup.of(stmt), ir.statements(ir.blocks_of(stmt))
+        is_bare = len(inner) == 1 and is_jump(inner[0])
+        stays = ir.load(goes_on, [0])
+        if is_bare and group:
+            stays = ir.binary(ir.Or, ir.lt(thread, group.first), ir.le(group.first + group.count, thread))
+        elif is_bare and ir.statements(stmt.then_case) and ir.is_arithmetic(stmt.condition):
+            stays = ir.negate(stmt.condition)
+        marked = ir.map_blocks(stmt, lambda child: _branched(ir.statements(child), is_jump, goes_on, thread))
+        rest = _branched(stmts[position + 1 :], is_jump, goes_on, thread)
+        return [stmts[:position], marked, ir.if_then(stays, rest)]
