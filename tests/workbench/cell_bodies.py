@@ -75,13 +75,13 @@ TRANSPOSE = """\
 def transpose(X, pad=0):
     X: T.Tensor((32, 32), "float32")
     Y = T.empty((32, 32), "float32")
-    with T.Kernel(1, threads=32):
-        lane = T.get_thread_binding()
+    with T.Kernel(1, threads=256):
+        warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
         tile = T.alloc_shared((32, 32), "float32")
         T.annotate_layout({tile: T.Layout((32, 32), lambda i, j: i * (32 + pad) + j)})
-        for row in range(32):
+        for row in range(warp, 32, 8):
             tile[row, lane] = X[row, lane]
-        for row in range(32):
+        for row in range(warp, 32, 8):
             Y[row, lane] = tile[lane, row]
     return Y
 """

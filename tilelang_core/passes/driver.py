@@ -161,8 +161,11 @@ class Compilation:
                 renamed[old] = ir.var(old.name, ir.dtype_of(old))
                 continue
             renamed[old] = ir.Var(self.fresh(old.name), ir.substitute(old.ty, renamed), old.span)
-            if old.name in self.own_buffers:
-                self.own_buffers.add(renamed[old].name)
+            for names in (self.own_buffers, self._unmappable, self._addressed):
+                if old.name in names:
+                    names.add(renamed[old].name)
+            if old.name in self._owners:
+                self._owners[renamed[old].name] = self._owners[old.name]
             if old.name in self.layouts:
                 self.layouts[renamed[old].name] = dataclasses.replace(self.layouts[old.name], name=renamed[old].name)
         return ir.substitute(body, renamed)

@@ -38,8 +38,6 @@ class _Vectorizer:
         unguarded = compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased
         #: The tensors of which it is harmless to load elements that the program does not.
         self.constant = set() if unguarded else set(compilation.func.params) - self.storage.written(kernel.body)
-        #: The lines of the program's own vector loops. The others come from parallel loops.
-        self.by_hand = {ir.location(loop.span) for loop in _vector_loops(compilation.trace[0].func.body)}
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if type(stmt) is not ir.For:
@@ -53,7 +51,7 @@ class _Vectorizer:
                 stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
         asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
-        lanes = Lanes(stmt.loop_var, count, ir.location(stmt.span) in self.by_hand, asynchronous)
+        lanes = Lanes(stmt.loop_var, count, not ir.attrs(stmt).get("independent"), asynchronous)
         return self.loop(lanes, stmt.body, facts.inside(stmt))
 
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:

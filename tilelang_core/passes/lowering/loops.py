@@ -42,7 +42,8 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
             checks.insert(0, first)
     body = lower(ir.if_then(ir.all_of(checks), body), facts)
     if width > 1:
-        body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, asynchronous=loop.options.get("asynchronous"))
+        asynchronous = loop.options.get("asynchronous")
+        body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
     if rounds > _MOST_UNROLLED and not any(access.scope == "fragment" for access in found):
         return ir.loop(outer, rounds, body, unroll_factor=4)
     return unrolled(outer, rounds, body)

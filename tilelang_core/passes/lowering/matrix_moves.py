@@ -80,7 +80,10 @@ class _Mover:
             return unrolled(outer, rounds, move(registers))
         name, dtype = f"{self.buffer.name}_words", ir.dtype_of(self.buffer)
         held = self.lowering.compilation.scratch(name, [self.chunk], dtype, "local")
-        steps = [ir.loop(inner, self.chunk, self.through(held, slot), ir.ForKind.VECTORIZED), move(ir.whole(held))]
+        steps = [
+            ir.loop(inner, self.chunk, self.through(held, slot), ir.ForKind.VECTORIZED, independent=True),
+            move(ir.whole(held)),
+        ]
         return unrolled(outer, rounds, [ir.allocate(held), steps if self.op is ops.STMATRIX else steps[::-1]])
 
     def enter(self, thread: ir.Index, slot: ir.Index) -> None:
