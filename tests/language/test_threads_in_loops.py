@@ -162,3 +162,57 @@ def test_a_fragment_is_read_after_some_threads_return(where):
 
     a = integers(64)
     assert_same(where.run(kernel, a), a.flip(0) * (a >= 0))
+
+
+def test_a_reducer_is_read_rescaled_and_partly_cleared_between_its_loops(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((3, 4, 64), "float32"), B: T.Tensor((4, 4), "float32")):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_reducer((4,), "float32", replication="all")
+            T.clear(total)
+            for k in T.serial(3):
+                for i in T.Parallel(4):
+                    total[i] *= 2
+                for i, j in T.Parallel(4, 64):
+                    total[i] += A[k, i, j]
+                if k != 1:
+                    T.copy(total, B[k, :])
+                else:
+                    T.fill(B[k, :], 0)
+            total[0] = 7
+            T.finalize_reducer(total)
+            T.copy(total, B[3, :])
+
+    a = integers(3, 4, 64)
+    sums = a.sum(2)
+    last = 4 * sums[0] + 2 * sums[1] + sums[2]
+    assert_same(where.run(kernel, a), torch.stack([sums[0], 0 * last, last, last.index_fill(0, torch.tensor(0), 7)]))
+
+
+def test_iterations_that_come_back_to_an_element_all_count(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 64), "float32"), B: T.Tensor((2, 16, 4), "float32")):
+        with T.Kernel(1, threads=64):
+            runs, strided = T.alloc_fragment((16, 4), "float32"), T.alloc_fragment((16, 4), "float32")
+            T.clear(runs)
+            T.clear(strided)
+            for i, j in T.Parallel(16, 64):
+                runs[i, j // 16] += A[i, j]
+                strided[i, j % 4] += A[i, j]
+            T.copy(runs, B[0, :, :])
+            T.copy(strided, B[1, :, :])
+
+    a = integers(16, 64)
+    assert_same(where.run(kernel, a), torch.stack([a.view(16, 4, 16).sum(2), a.view(16, 16, 4).sum(1)]))
+
+
+def test_a_copy_is_whole_after_scattered_threads_return(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            if T.get_thread_binding() % 2 == 1:
+                T.thread_return()
+            T.copy(A, B)
+
+    a = integers(64)
+    assert_same(where.run(kernel, a), a)

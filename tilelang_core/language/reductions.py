@@ -163,7 +163,7 @@ def reducer_update(target: Any, value: Any) -> None:
 
 
 def update_by_assignment(target: Element, value: Value) -> bool:
-    """Treat `r[i] = r[i] + x` and its like as an update. False if the value does not involve the reducer."""
+    """Treat `r[i] = r[i] + x` and its like as an update. False if it is an ordinary store."""
     buffer = target.buffer
     if not any(name.same_as(buffer.var) for name in ir.variables(value.expr)):
         return False
@@ -180,6 +180,9 @@ def update_by_assignment(target: Element, value: Value) -> bool:
     terms = _terms(value.expr, kind)
     others = [term for term in terms if not ir.same(term.value if type(term) is ir.Cast else term, target.expr)]
     if len(others) != len(terms) - 1 or not others:
+        loops = {index for block in current().stack if block.kind == "parallel" for index in block.indices}
+        if loops and all(any(index.same_as(entry.expr) for entry in target.indices) for index in loops):
+            return False  # Each element is changed once, as when a running sum is rescaled.
         raise reject(
             f"`{buffer.name}` is a reducer by {buffer.combiner}, so until T.finalize_reducer an element can only be "
             "combined with a new value",

@@ -136,7 +136,37 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
             folds.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
         return [folds, restart(reducer)]
 
-    return ir.rewrite(ir.rewrite(kernel.body, updates), bracket)
+    body = kernel.body
+    for reducer, options in {call.args[0].source: ir.attrs(call) for call in ir.calls(body, ops.REDUCE_UPDATE)}.items():
+        body = _settled(body, reducer, ops.FINALIZE_REDUCER.stmt(ir.whole(reducer), **_rule(options)), False)[0]
+    return ir.rewrite(ir.rewrite(body, updates), bracket)
+
+
+def _settled(body: ir.Body, reducer: ir.Buffer, finalize: ir.Stmt, pending: bool) -> tuple[ir.Stmt, bool]:
+    """With the reducer finalized before any other use that may meet `pending` updates; and whether some remain."""
+    result: list[ir.Body] = []
+    for stmt in ir.statements(body):
+        calls = ir.calls(stmt, ops.REDUCE_UPDATE, ops.FINALIZE_REDUCER, ops.FILL)
+        own = {ir.op_of(call) for call in calls if call.args[0].source.same_as(reducer)}
+        is_restart = ir.op_of(stmt) in own and regions.is_whole(ir.args(stmt)[0])
+        if ir.blocks_of(stmt) and not ir.is_collective(stmt) and own - {ops.FILL}:
+            arms = [_settled(arm, reducer, finalize, pending) for arm in ir.blocks_of(stmt)]
+            if type(stmt) in (ir.For, ir.While) and not pending and arms[0][1]:
+                arms = [_settled(stmt.body, reducer, finalize, True)]
+            always = len(arms) == 2 or type(stmt) is ir.AttrStmt
+            pending = any(left for _, left in arms) or (pending and not always)
+            stmt = _with_blocks(stmt, [arm for arm, _ in arms])
+        elif ops.REDUCE_UPDATE in own or is_restart:
+            pending = ops.REDUCE_UPDATE in own
+        elif pending and any(access.buffer.same_as(reducer) for access in ir.accesses(stmt)):
+            result.append(finalize)
+            pending = False
+        result.append(stmt)
+    return ir.seq(result), pending
+
+
+def _with_blocks(stmt: ir.Stmt, blocks: list[ir.Stmt]) -> ir.Stmt:
+    return ir.map_blocks(stmt, lambda _: blocks.pop(0))
 
 
 def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:

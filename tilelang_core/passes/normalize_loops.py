@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
+
+import numpy as np
 
 from .. import ir
 from .driver import Compilation, kernel_pass
@@ -65,12 +68,29 @@ def _summed_indices(loop: ir.ParallelLoop) -> set[ir.Var]:
         elif type(stmt) is ir.Store and stmt.buffer in read:
             missing, value = free - inputs(list(stmt.indices)), inputs(stmt.value)
             summed.update(missing if stmt.buffer in value else missing & value)
+            if stmt.buffer in value:
+                summed.update(_repeating(stmt, loop) & free)
         for child in ir.blocks_of(stmt):
             search(child, free)
 
     if read:
         search(loop.body, moving)
     return summed
+
+
+def _repeating(store: ir.Stmt, loop: ir.ParallelLoop) -> set[ir.Var]:
+    """The indices along which a store comes back to one element, as `j` does in `total[i, j // 16]`."""
+    sizes = {index: ir.as_int(extent) or 1 for index, extent in zip(loop.indices, loop.extents, strict=True)}
+    alone = {entry for entry in store.indices if type(entry) is ir.Var}
+    found = set()
+    for index in (ir.variables(list(store.indices)) & sizes.keys()) - alone:
+        count = min(sizes[index], _MOST_PADDING)
+        values = {**dict.fromkeys(sizes, 0), index: np.arange(count)}
+        with contextlib.suppress(KeyError):  # An index that is known only at run time.
+            places = [ir.tabulate(entry, values) for entry in store.indices if index in ir.variables(entry)]
+            if np.unique(np.broadcast_arrays(*places), axis=1).shape[1] < count:
+                found.add(index)
+    return found
 
 
 def _serialize_sums(loop: ir.ParallelLoop, compilation: Compilation) -> ir.ParallelLoop:

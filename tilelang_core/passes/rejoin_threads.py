@@ -41,10 +41,13 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
     stmts = ir.statements(ir.rewrite(kernel.body, visit))
     first = next((at for at, stmt in enumerate(stmts) if is_uneven(stmt, _is_return)), len(stmts))
-    # A barrier does not wait for threads that have returned, but their part of a fragment is gone with them.
+    # A barrier does not wait for threads that have returned, but their part of a tile is gone with them.
     rest = stmts[first + 1 :]
-    is_alone = not any(ir.is_collective(each) or ir.kind_of(each) is ir.Kind.SYNC for each in ir.walk(rest))
-    if is_alone and "fragment" in _scopes(rest):
+    if any(map(ir.is_collective, ir.walk(rest))):  # `settle_threads` decides what the remaining threads can share.
+        is_needed = type(stmts[first]) is ir.IfThenElse and ir.is_arithmetic(stmts[first].condition)
+    else:
+        is_needed = "fragment" in _scopes(rest) and ir.Kind.SYNC not in map(ir.kind_of, ir.walk(rest))
+    if is_needed:
         return ir.seq([stmts[:first], branched(stmts[first:], _is_return)])
     return ir.seq(stmts)
 
