@@ -28,6 +28,21 @@ def test_a_pinned_layout_decides_the_thread_of_each_iteration(where, pinned):
     assert_same(where.run(kernel, a), a[:, j ^ 16] + 10 * (j[:16, None] * 4 + j // 16))
 
 
+def test_a_loop_layout_whose_runs_cross_the_rows(where):
+    pairs = T.Fragment((16, 48), forward_thread_fn=lambda i, j: (i * 48 + j) // 2 % 64)
+
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 48), "int32"), B: T.Tensor((16, 48), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, mark = T.alloc_fragment((16, 48), "int32"), T.get_thread_binding() * 10
+            T.copy(A, tile)
+            for i, j in T.Parallel(16, 48, loop_layout=pairs):
+                B[i, j] = tile[i, j] + mark
+
+    a = integers(16, 48, dtype="int32")
+    assert_same(where.run(kernel, a), a + torch.arange(768).view(16, 48) // 2 % 64 * 10)
+
+
 @pytest.mark.parametrize("threads", [8, 32, 40, 96])
 def test_a_warp_reduction_takes_the_lanes_that_exist(where, threads):
     @T.prim_func

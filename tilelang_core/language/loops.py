@@ -119,8 +119,6 @@ class Parallel(Loop):
         extents = [builder.settle("extent", extent) for extent in self.extents]
         counts = tuple(builder.adopt(extent.expr) for extent in extents)
         layout, declined = layout_text(self.layout, [constant(n) for n in extents], builder.launch.threads)
-        if declined:
-            builder.remark(declined)
         is_outermost = not builder.inside("parallel")
         block = builder.open("parallel")
         names = [builder.hint("ijkl"[axis % 4]) for axis in range(len(extents))]
@@ -132,9 +130,33 @@ class Parallel(Loop):
         if body and all(constant(extent) != 0 for extent in extents):
             options = {"coalesced_width": self.width, "layout": layout}
             loop = ir.ParallelLoop(tuple(block.indices), counts, body, ir.options(options))
+            if declined and (flat := _over_one_index(builder, loop, self.layout)):
+                loop = flat
+            elif declined:
+                builder.remark(declined)
             loop = _flatten(builder, loop) if is_outermost else loop
             has_barrier = is_outermost and ir.calls(body, ir.ops.SYNC_THREADS)
             builder.append(_one_each(builder, loop) if has_barrier else loop.stmt())
+
+
+def _split(number: ir.Expr, loop: ir.ParallelLoop) -> list[ir.Stmt]:
+    """The indices of a loop of constant extents, from the row-major number of an iteration."""
+    sizes = [extent.value for extent in loop.extents]
+    places = [ir.floormod(ir.floordiv(number, math.prod(sizes[axis + 1 :])), n) for axis, n in enumerate(sizes)]
+    return [ir.bind(name, ir.cast(at, ir.dtype_of(name))) for name, at in zip(loop.indices, places, strict=True)]
+
+
+def _over_one_index(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.ParallelLoop | None:
+    """A loop that can tell its threads apart, if its layout is regular only in the row-major number."""
+    sizes = tuple(ir.as_int(extent) for extent in loop.extents)
+    used = builder.sources(ir.seq(loop.body))
+    shows = builder.launch.thread in ir.variables(used) or ir.calls(loop.body, ir.ops.SHUFFLE, ir.ops.WARP_REDUCE)
+    if not shows or sizes != layout.shape:
+        return None
+    count, number = math.prod(layout.shape), ir.var("number")
+    text, _ = layout_text(layout.reshape(count), [count], builder.launch.threads)
+    options = {**loop.options, "layout": text}
+    return ir.ParallelLoop((number,), (ir.const(count),), [_split(number, loop), loop.body], options) if text else None
 
 
 def _one_each(builder: Builder, loop: ir.ParallelLoop) -> ir.Stmt:
@@ -149,10 +171,7 @@ def _one_each(builder: Builder, loop: ir.ParallelLoop) -> ir.Stmt:
             "split the loop in two",
             barrier.span,
         )
-    number = ir.sub(builder.launch.thread, int(active[0]))
-    places = [ir.floormod(ir.floordiv(number, math.prod(sizes[axis + 1 :])), n) for axis, n in enumerate(sizes)]
-    names = [ir.bind(name, ir.cast(at, ir.dtype_of(name))) for name, at in zip(loop.indices, places, strict=True)]
-    return ir.loop(ir.var("once"), 1, [names, loop.body])
+    return ir.loop(ir.var("once"), 1, [_split(ir.sub(builder.launch.thread, int(active[0])), loop), loop.body])
 
 
 def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:
