@@ -68,6 +68,13 @@ def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
     assert used["registers"] > 0 and 0 < used["occupancy"] <= 1 and used["sharedBytes"] >= 4 * 64 * 64 * 2
 
 
+def test_cute_dsl_is_listed_and_linked_to_the_cells_lines(notebook):
+    ran = notebook.run("--target sm_80 M=N=64 K=192 --code cutedsl", MATMUL)
+    (cute,) = [code for code in ran.detail["code"] if "@cute.kernel" in code["text"]]
+    linked = {ran.source_line(line) for line in cute["origins"] if line}
+    assert "T.gemm(a, b, c)" in linked and {"T.copy(A", "T.copy(B"} <= {line[:8] for line in linked}
+
+
 def test_markers_in_machine_code_link_its_instructions():
     plain = ".text.main:\n  /*00*/ MOV R1, R2 ;\n  /*10*/ EXIT ;"
     helper = '\t//## File "k.cu", line 1 inlined at "k.cu", line 2\n\t//## File "k.cu", line 2\n'
