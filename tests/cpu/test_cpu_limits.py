@@ -2,9 +2,9 @@
 
 import concurrent.futures
 import linecache
-import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -131,22 +131,50 @@ def test_an_unused_thread_index_changes_nothing():
     assert not kernel.remarks
 
 
-def test_an_endless_kernel_can_be_interrupted():
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
+def test_an_endless_kernel_can_be_interrupted(receiver):
+    """The system may give a process's signal to any of its threads."""
+
     @T.prim_func
-    def spin(Flag: T.Tensor((2,), "int32")):
+    def spin(Flag: T.Tensor((3,), "int32")):
         with T.Kernel(4):
+            Flag[2] = 1
             while Flag[0] == 0:
                 T.evaluate(0)
             Flag[1] = 7
 
-    kernel = tilelang.compile(spin, target="cpu")
-    flag = torch.tensor([1, 0], dtype=torch.int32)
+    def interrupt():
+        while not flag[2]:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        signal.pthread_kill(receiver().ident, signal.SIGINT)
+        if not over.wait(10):
+            flag[0] = 1
+
+    kernel, over = tilelang.compile(spin, target="cpu"), threading.Event()
+    flag = torch.tensor([1, 0, 0], dtype=torch.int32)
     kernel(flag)
     assert flag[1] == 7
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    flag.zero_()
+    threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        kernel(flag.zero_())
-    assert flag[1] == 0
+        kernel(flag)
+    over.set()
+    assert flag[:2].tolist() == [0, 0]
+
+
+def test_launches_leave_no_more_threads_than_one_needs():
+    @T.prim_func
+    def count(Y: T.Tensor((64,), "int32")):
+        with T.Kernel(64) as bx:
+            Y[bx] += 1
+
+    kernel, y = tilelang.compile(count, target="cpu"), torch.zeros(64, dtype=torch.int32)
+    before = threading.active_count()
+    for _ in range(5000):
+        kernel(y)
+    assert y.tolist() == [5000] * 64
+    assert threading.active_count() <= before + torch.get_num_threads()
 
 
 def test_several_threads_compile_and_launch_at_once():

@@ -3,6 +3,8 @@
 import concurrent.futures
 import functools
 import json
+import signal
+import threading
 import uuid
 from pathlib import Path
 
@@ -228,6 +230,27 @@ def check_search_on(executor):
 def test_an_executor():
     with concurrent.futures.ThreadPoolExecutor(2) as executor:
         check_search_on(executor)
+
+
+@pytest.mark.parametrize("stalls_at", ["card_name", "measure_elsewhere"])
+def test_a_search_on_a_stalled_executor_can_be_interrupted(stalls_at):
+    over, gave_up = threading.Event(), threading.Event()
+
+    def stall():
+        over.wait(0.3)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)  # The system may pick any thread.
+        if not over.wait(10):
+            gave_up.set()
+
+    class Stalling(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, function, *args):
+            return super().submit(stall) if function.__name__ == stalls_at else super().submit(function, *args)
+
+    with Stalling(1) as executor:
+        with pytest.raises(KeyboardInterrupt):
+            tuner([{"block": 32}]).run(executor=executor)
+        over.set()
+    assert not gave_up.is_set()
 
 
 def test_a_dask_cluster(monkeypatch):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._waiting import as_completed, result_of
 from ..errors import TileError
 from . import worker, worker_memory
 from .autotune_store import Winner, card_name, recall, remember, search_key
@@ -95,7 +96,7 @@ class Search:
             profile, bound = self.profile, self.problem(kernel).bound if kernel.sizes else {}
             check = profile.ref_prog, profile.manual_check_prog, profile.rtol, profile.atol
             details = [bound[name] for name in kernel.sizes], profile.checks, profile.max_mismatched_ratio, *check
-            card = self.executor.submit(card_name, kernel.target.kind).result() if self.executor else None
+            card = result_of(self.executor.submit(card_name, kernel.target.kind)) if self.executor else None
             return search_key(kernel, self.configs, *details, card=card)
         return None
 
@@ -151,7 +152,7 @@ class Search:
                     (profile.timeout, profile.timing_timeout),
                 )
                 tasks[self.executor.submit(measure_elsewhere, *job, profile.timing(), wanted)] = config, kernel, problem
-            for task in concurrent.futures.as_completed(tasks):
+            for task in as_completed(tasks):
                 config, kernel, problem = tasks.pop(task)
                 self.record(self.checked(config, kernel, problem, task.result()), kernel)
         finally:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._waiting import result_of
 from ..errors import TileError
 from ..language import dtype
 from . import devices, elements, worker, worker_memory
@@ -52,7 +53,7 @@ def compile_all(builders: Iterable[Callable[[], JITKernel]]) -> Iterator[JITKern
 
     def finished(task: Future[JITKernel]) -> JITKernel | TileError:
         try:
-            return task.result()
+            return result_of(task)
         except Exception as error:
             return as_tile_error(error)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._waiting import result_of
 from ..errors import TileError
 from ..language.functions import PrimFunc
 from ..language.source import KernelSource
@@ -223,7 +224,7 @@ def _build_all(builders: Sequence[Callable[[], JITKernel]], workers: int | None,
     pool = ThreadPoolExecutor(workers or os.cpu_count(), "tile-compile")
     try:
         tasks = [pool.submit(contextvars.copy_context().run, build, builder) for builder in builders]
-        return [kernel and announce(kernel) for kernel in (task.result() for task in tasks)]
+        return [kernel and announce(kernel) for kernel in map(result_of, tasks)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import concurrent.futures
 import ctypes
-import functools
 import json
 import math
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..._waiting import result_of
 from ...errors import OutOfBounds, TileError
 from ..backends import Origin
 from . import host
 from .frame import Slot
 
 _TURNS_PER_THREAD = 16
-_MOST_THREADS = 1024
+_caller = threading.local()
 
 
-@functools.cache
-def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    """Threads start on demand, so launches from several Python threads do not wait for one another."""
-    return concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "tilelang-cpu")
+def _pool(size: int) -> concurrent.futures.Executor:
+    """Each Python thread has its own, so that their launches do not wait for one another.
 
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
+    A pool's threads end when it is dropped, and a forked process has none of them.
+    """
+    key = os.getpid(), size
+    if getattr(_caller, "key", None) != key:
+        _caller.pool, _caller.key = concurrent.futures.ThreadPoolExecutor(size, "tilelang-cpu"), key
+    return _caller.pool
 
 
 class Module:
@@ -42,7 +45,8 @@ class Module:
         blocks = math.prod(grid)
         if blocks >= 2**62:
             raise TileError(f"A grid of {' x '.join(map(str, grid))} blocks is too large.", fix="Launch fewer blocks.")
-        threads = min(blocks, torch.get_num_threads())
+        most = torch.get_num_threads()
+        pool, threads = _pool(most), min(blocks, most)
         frame: Any = (ctypes.c_int64 * (Slot.ARGUMENTS + len(values)))()
         frame[Slot.BLOCKS_PER_TURN] = max(1, blocks // (threads * _TURNS_PER_THREAD))
         frame[Slot.GRID : Slot.GRID + 3] = [*grid, 1, 1][:3]
@@ -52,9 +56,9 @@ class Module:
         try:
             # The caller only waits, so that an interrupt reaches it. Each task keeps the frame alive.
             for _ in range(threads):
-                running.append(_pool().submit(lambda: function(ctypes.addressof(frame))))
+                running.append(pool.submit(lambda: function(ctypes.addressof(frame))))
             for task in running:
-                task.result()
+                result_of(task)
         except BaseException:
             frame[Slot.STOP] = 1
             concurrent.futures.wait(running)
