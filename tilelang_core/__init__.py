@@ -37,6 +37,7 @@ _PUBLIC = {
     ".runtime.profiler": ("Profiler",),
     ".runtime.scope": ("default_target", "observe"),
     ".runtime.supply": ("TensorSupplyType",),
+    ".runtime.timing": ("Contender", "Times", "time_in_turns"),
     ".runtime.work": ("Work", "count_work"),
     ".runtime.torch_op": ("custom_op",),
 }

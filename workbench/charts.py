@@ -55,7 +55,7 @@ def _distribution(name: str, timing: Timing) -> Chart:
 
 
 def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:
-    assert timing.flops
+    assert timing.flops and timing.bytes
     intensity, ridge = timing.flops / timing.bytes, roof.flops / roof.bytes
     corners = [min(intensity, ridge) / 10, ridge, max(intensity, ridge) * 10]
     limit = [min(roof.flops, corner * roof.bytes) for corner in corners]
@@ -72,21 +72,31 @@ def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:
 
 
 def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> Chart:
-    """The rate at each value of one pair that has been measured, with the other pairs as they are now."""
+    """The rate at each value of one pair that has been measured, with the other pairs as they are now.
+
+    Where the work is not known, it is the time.
+    """
     timings, values = list(points.values()), [html.escape(value) for value in points]
     by_flops = all(each.flops for each in timings) and any(
         roofline.bound(each, target) == "compute" for each in timings
     )
 
-    def rates(times: Sequence[float | None]) -> list[float | None]:
-        amounts = [(each.flops or 0) / 1e12 if by_flops else each.bytes / 1e9 for each in timings]
+    amounts = [(each.flops or 0) / 1e12 if by_flops else (each.bytes or 0) / 1e9 for each in timings]
+    scale, unit = unit_for(min(each.seconds for each in timings))
+
+    def heights(times: Sequence[float | None]) -> list[float | None]:
+        if not all(amounts):
+            return _scaled(times, scale)
         return _scaled([seconds and amount / seconds for amount, seconds in zip(amounts, times, strict=True)], 1)
 
-    traces = [_line(name, values, rates([each.seconds for each in timings]))]
+    traces = [_line(name, values, heights([each.seconds for each in timings]))]
     if baseline := next((each.baseline for each in timings if each.baseline), None):
-        traces.append(_line(baseline, values, rates([each.baseline_seconds for each in timings])))
-    y = _axis("TFLOP/s" if by_flops else "GB/s", rangemode="tozero")
-    return _chart(f"Sweep over {label}", "Higher is faster.", traces, _axis(label, "category"), y)
+        traces.append(_line(baseline, values, heights([each.baseline_seconds for each in timings])))
+    y = _axis(("TFLOP/s" if by_flops else "GB/s") if all(amounts) else f"time ({unit})", rangemode="tozero")
+    caption = "Higher is faster." if all(amounts) else "Lower is faster."
+    if noisy := [value for value, each in points.items() if each.is_noisy or each.is_baseline_noisy]:
+        caption += f" The times at {', '.join(noisy)} are too noisy to compare."
+    return _chart(f"Sweep over {label}", caption, traces, _axis(label, "category"), y)
 
 
 def tuning(times: Mapping[str, float]) -> Chart:
@@ -99,11 +109,14 @@ def tuning(times: Mapping[str, float]) -> Chart:
 
 
 def versions(history: Sequence[Mapping[str, Any]]) -> list[Chart]:
+    """Those that ran the same problem on the same target as the latest one that was timed."""
     timed = [version for version in history if version["seconds"]]
+    timed = [version for version in timed if version["problem"] == timed[-1]["problem"]]
     if len(timed) < 2:
         return []
     scale, unit = unit_for(timed[-1]["seconds"])
     times = _scaled([version["seconds"] for version in timed], scale)
     trace = _line("time", [version["label"] for version in timed], times)
     y = _axis(f"time ({unit})", rangemode="tozero")
-    return [_chart("Versions", "This cell after each edit. Lower is faster.", [trace], {"type": "category"}, y)]
+    caption = "This cell after each edit, at the latest sizes and target. Lower is faster."
+    return [_chart("Versions", caption, [trace], {"type": "category"}, y)]

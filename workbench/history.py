@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from typing import Any
 
+from .errors import WrongResult
 from .outcome import Outcome
 
 _VERSIONS_KEPT = 12
@@ -25,9 +26,33 @@ class History:
         number = versions[-1]["number"] + 1 if versions else 1
         if versions and versions[-1]["source"] == source:
             number = versions.pop()["number"]
-        seconds = outcome.timing and outcome.timing.seconds
-        versions.append({"number": number, "source": source, "seconds": seconds, "passed": outcome.passed})
+        versions.append({"number": number, "source": source, **_figures(outcome)})
         if len(versions) == 1:
             return []
-        shown = ("source", "seconds", "passed")
-        return [{"label": f"version {each['number']}", **{key: each[key] for key in shown}} for each in versions]
+        shown: list[dict[str, Any]] = []
+        for version in versions:
+            entry = {"label": f"version {version['number']}", **version, "change": _change(version, shown)}
+            shown.append({key: value for key, value in entry.items() if key != "number"})
+        return shown
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    """Only a result can be wrong. A version that never gave one has the name of its error."""
+    timing = outcome.timing
+    failure = None if outcome.error is None or isinstance(outcome.error, WrongResult) else type(outcome.error).__name__
+    return {
+        "seconds": timing.seconds if timing else None,
+        "passed": None if failure else outcome.passed,
+        "error": failure,
+        "problem": f"{timing.problem} on {outcome.target}" if timing else None,
+        "noisy": timing is not None and timing.is_noisy,
+    }
+
+
+def _change(version: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Its speed beside the latest earlier version that ran the same problem on the same target."""
+    peers = [each for each in earlier if each["seconds"] and each["problem"] == version["problem"]]
+    if not peers:
+        return None
+    is_noisy = version["noisy"] or peers[-1]["noisy"]
+    return {"against": peers[-1]["label"], "speedup": None if is_noisy else peers[-1]["seconds"] / version["seconds"]}

@@ -38,7 +38,7 @@ def roof(timing: Timing, target: str) -> Roof | None:
 
 
 def bound(timing: Timing, target: str) -> str:
-    """Which roof is the lower one for this work: "compute" or "memory"."""
+    """Which roof is the lower one for this work: "compute" or "memory". With no count of bytes, only one is known."""
     limits = roof(timing, target)
     ridge = limits.flops / limits.bytes if limits else _USUAL_RIDGE
-    return "compute" if timing.flops and timing.flops > ridge * timing.bytes else "memory"
+    return "compute" if timing.flops and timing.flops > ridge * (timing.bytes or 0) else "memory"
