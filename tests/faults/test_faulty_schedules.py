@@ -240,3 +240,31 @@ def test_a_large_conversion_whose_iterations_each_read_a_column(where):
     a, b = integers(96, 96, dtype="int64"), torch.zeros(40, dtype=torch.int64)
     where.run(kernel, a, b, outputs=0)
     assert_same(b, a[:88:11, 50:90].sum(0))
+
+
+@on_hopper
+@pytest.mark.parametrize("stores", ["in order", "reversed", "one tile twice"])
+def test_results_staged_in_tiles_of_one_shape_are_kept_apart(where, stores):
+    Tile = T.Tensor((64, 64), "float16")
+
+    @T.prim_func
+    def kernel(A: Tile, B: Tile, X: Tile, Y: Tile):
+        with T.Kernel(1, threads=128):
+            a, b, xs, ys = (T.alloc_shared((64, 64), "float16") for _ in range(4))
+            x, y = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, x, clear_accum=True)
+            T.gemm(a, b, y, transpose_B=True, clear_accum=True)
+            T.copy(x, xs)
+            T.copy(y, ys)
+            if stores == "reversed":
+                T.copy(ys, Y)
+            T.copy(xs, X)
+            if stores != "reversed":
+                T.copy(ys if stores == "in order" else xs, Y)
+
+    a, b = integers(64, 64, dtype="float16"), integers(64, 64, dtype="float16")
+    x, y = where.run(kernel, a, b, outputs=2)
+    assert_same(x, a.float() @ b.float())
+    assert_same(y, a.float() @ (b if stores == "one tile twice" else b.T).float())

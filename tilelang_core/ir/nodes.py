@@ -138,7 +138,15 @@ def as_int(node: Any) -> int | None:
 
 
 def same(a: Any, b: Any) -> bool:
-    return bool(tvm_ffi.structural_equal(a, b))
+    """Whether two nodes, or lists of them, have one structure and name the very same variables and buffers."""
+    # TVM reads a region as defining its buffer, so on its own it equates regions of any two buffers of one type.
+    return bool(tvm_ffi.structural_equal(a, b)) and _identities(a) == _identities(b)
+
+
+def _identities(root: Any) -> list[int]:
+    names: list[Var] = []
+    tvm_ffi.structural_walk(root, (Var, names.append), order="post")
+    return [hash(name) for name in names]
 
 
 def location(span: Span | None) -> tuple[str | None, int | None]:
