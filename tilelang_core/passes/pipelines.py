@@ -1,8 +1,11 @@
 """The passes for GPUs, in order. One that needs hardware which the target lacks leaves the program as it is."""
 
+import functools
+
+from .. import ir
 from .bind_target import bind_target
 from .choose_instructions import choose_instructions
-from .driver import Pass
+from .driver import Compilation, Pass
 from .expand_copies import expand_copies
 from .expand_products import expand_products
 from .expand_reductions import expand_reductions
@@ -37,6 +40,19 @@ from .widen_indices import widen_indices
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
 MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, normalize_loops]
 
+#: The passes that only make a kernel faster, by name. The option `tile.disable_passes` switches any of them off.
+OPTIONAL: list[str] = []
+
+
+def _optional(run: Pass) -> Pass:
+    @functools.wraps(run)
+    def unless_disabled(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
+        return func if run.__name__ in compilation.configs.get("tile.disable_passes", ()) else run(func, compilation)
+
+    OPTIONAL.append(run.__name__)
+    return unless_disabled
+
+
 GPU: list[Pass] = [
     # What the device offers.
     bind_target,
@@ -51,15 +67,15 @@ GPU: list[Pass] = [
     lay_out_shared,
     settle_bulk_copies,
     # When things happen.
-    skip_masks,
-    fold_clears,
-    hold_operands,
-    forward_outputs,
-    schedule_blocks,
-    specialize_warps,
-    pipeline_loops,
-    stage_outputs,
-    overlap_products,
+    _optional(skip_masks),
+    _optional(fold_clears),
+    _optional(hold_operands),
+    _optional(forward_outputs),
+    _optional(schedule_blocks),
+    _optional(specialize_warps),
+    _optional(pipeline_loops),
+    _optional(stage_outputs),
+    _optional(overlap_products),
     place_waits,
     # Everything else as parallel loops, so that one inference and one vectoriser serve all.
     expand_products,
@@ -73,8 +89,8 @@ GPU: list[Pass] = [
     insert_barriers,
     # One thread's program.
     lower_to_threads,
-    vectorize,
+    _optional(vectorize),
     guard_accesses,
     flatten_buffers,
-    tidy,
+    _optional(tidy),
 ]

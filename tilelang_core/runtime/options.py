@@ -73,7 +73,7 @@ class PassConfigKey(enum.StrEnum):
 
 
 _SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast", "tile.fold")
-HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES])
+HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES, "tile.disable_passes"])
 
 Callback = Callable[[str, Any], str]
 #: The post-processing callbacks, as (kind of target, function). It is replaced whenever it changes.
@@ -89,7 +89,18 @@ def pass_configs(*given: Mapping[Any, Any] | None) -> dict[str, Any]:
         merged.update({str(key): value for key, value in (configs or {}).items()})
     if merged.get(PassConfigKey.TL_DISABLE_FAST_MATH):
         merged[str(PassConfigKey.TL_ENABLE_FAST_MATH)] = False
+    if "tile.disable_passes" in merged:
+        merged["tile.disable_passes"] = _optional_passes(merged["tile.disable_passes"])
     return merged
+
+
+def _optional_passes(given: Any) -> list[str]:
+    from ..passes.pipelines import OPTIONAL
+
+    names = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    if unknown := [name for name in names if name not in OPTIONAL]:
+        raise at_caller(f"tile.disable_passes cannot switch off {unknown[0]!r}", f"name some of {', '.join(OPTIONAL)}")
+    return sorted(set(names))
 
 
 def compile_flags(configs: Mapping[str, Any], kind: str, *given: str | Sequence[str] | None) -> tuple[str, ...]:
