@@ -32,7 +32,13 @@ class Outcome:
     outputs: dict[str, str] = field(default_factory=dict)
     reference: str | None = None
     checks: list[dict[str, Any]] = field(default_factory=list)
+    #: If only part of the result was compared: what was, what is known of the rest, and how to check it all.
+    partly: str | None = None
     timing: Timing | None = None
+    #: What the simulator's checks covered, if they found nothing: "all 8 blocks on sm_90a".
+    clean: str | None = None
+    #: If the error is absent from the program as written: the pass at fault, or "" if that is not known.
+    culprit: str | None = None
     #: The simulator's counts for each line, if it ran to the end.
     traffic: list[Any] | None = None
     simulator_asked: bool = False
@@ -41,10 +47,10 @@ class Outcome:
 
     @property
     def passed(self) -> bool | None:
-        """None if nothing was compared."""
-        if self.error is not None:
+        """None if nothing was compared, or only a part."""
+        if self.error is not None or not all(check["passed"] for check in self.checks):
             return False
-        return all(check["passed"] for check in self.checks) if any(c["compared"] for c in self.checks) else None
+        return True if self.checks and self.partly is None else None
 
 
 def shown(value: Any) -> str:

@@ -92,7 +92,7 @@ class Call:
         return self.kernel.result(self.bound)
 
     def _is_large(self) -> bool:
-        return (self._work.flops or 0) > _MOST_CPU_FLOPS or self._work.bytes > _MOST_CPU_BYTES
+        return (self._work.flops or 0) > _MOST_CPU_FLOPS or (self._work.bytes or 0) > _MOST_CPU_BYTES
 
     def _describe(self) -> None:
         start, outcome = time.perf_counter(), self.outcome
@@ -215,19 +215,9 @@ class Call:
         if not worker.can_try(self.kernel, self.bound):
             self.outcome.remarks.append("It was run only once, since memory behind a bare address cannot be copied.")
             return
-        samples, baseline_samples, method = timing.measure(self.kernel, self._before, baseline)
         numbers = {name: value for name, value in self.bound.items() if isinstance(value, int | float)}
         flops = self.settings.knowing({**self.outcome.parameters, **numbers}).flops
-        work = self._work
-        self.outcome.timing = timing.Timing(
-            samples,
-            method,
-            work.flops if flops is None else flops,
-            work.bytes,
-            work.operands,
-            baseline and baseline.name,
-            baseline_samples,
-        )
+        self.outcome.timing = timing.timed(self.kernel, self._before, baseline, flops)
 
 
 def _trial_key(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
