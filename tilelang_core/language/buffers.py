@@ -8,9 +8,9 @@ from typing import Any
 
 from .. import ir
 from . import dtypes, limits
-from .builder import Builder, current, in_kernel
+from .builder import Builder, current, in_kernel, once
 from .diagnostics import describe, reject
-from .values import Operand, Value, constant, convert, index, is_pure, scalar, simplest
+from .values import Operand, Value, choose, constant, convert, index, is_pure, scalar, simplest
 from .vectors import Vector, is_vector, spread
 
 
@@ -106,8 +106,14 @@ class Buffer:
         return start, extent
 
     def _position(self, entry: Any, size: Any) -> Value:
-        position = index(entry, f"an index of {self.name}")
-        return position + size if current("indexing").facts.bounds(position.expr)[1] < 0 else position
+        """An index that is negative as written counts from the end. Any other may lie before the buffer."""
+        position, facts = index(entry, f"an index of {self.name}"), current("indexing").facts
+        if not facts.is_written_negative(position.expr):
+            return position
+        if facts.bounds(position.expr)[1] < 0:
+            return position + size
+        position = once(position)
+        return choose(position < 0, position + size, position, lazy=False)
 
     def check_range(self, axis: int, start: Value, extent: Any) -> None:
         """On-chip memory is unguarded, so what is certainly outside it is an error."""

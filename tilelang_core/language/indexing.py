@@ -22,12 +22,30 @@ class Facts:
         self.definitions: dict[ir.Var, ir.Expr] = {}  #: Bindings that read no memory.
         self.ranges: dict[ir.Var, Interval] = {}
         self._polynomials: dict[ir.Var, Polynomial] = {}
+        self.negatives: set[ir.Var] = set()  #: The names of what is negative as written.
 
     def define(self, name: ir.Var, value: ir.Expr) -> None:
         self.definitions[name] = value
         if ir.dtypes.is_integer(ir.dtype_of(name)):
             self.ranges[name] = self.bounds(value)
             self._polynomials[name] = self.polynomial(value)
+            if self.is_written_negative(value):
+                self.negatives.add(name)
+
+    def is_written_negative(self, expr: ir.Expr) -> bool:
+        """Whether every term has a minus sign, as in `-2`, `-i` and `-1 - i`. No variable's range has a say."""
+        kind, negative = type(expr), self.is_written_negative
+        if kind is ir.IntImm:
+            return bool(expr.value < 0)
+        if kind is ir.Cast:
+            return negative(expr.value)
+        if kind is ir.Add:
+            return negative(expr.a) and negative(expr.b)
+        if kind in (ir.Sub, ir.FloorDiv):
+            return negative(expr.a) and not negative(expr.b)
+        if kind is ir.Mul:
+            return negative(expr.a) != negative(expr.b)
+        return expr in self.negatives
 
     def difference(self, a: ir.Expr, b: ir.Expr) -> int | None:
         """`a - b`, if it is a constant."""

@@ -76,7 +76,9 @@ class Range(Loop):
         is_plain = constant(start) == 0 and constant(step) == 1
         block = builder.open("loop")
         counter = _counter(builder, block, name if is_plain else f"{name}_count", extent)
-        yield counter if is_plain else builder.bind(name, start + counter * step)
+        at = counter if is_plain else builder.bind(name, start + counter * step)
+        builder.facts.negatives.discard(at.expr)  # A loop's bounds have no say in whether its index wraps.
+        yield at
         body = builder.close(block)
         if body and constant(extent) != 0:
             builder.append(ir.loop(counter.expr, count, body, self.kind, **self.annotations))

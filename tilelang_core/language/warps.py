@@ -187,7 +187,9 @@ def cluster_wait() -> None:
 
 def block_rank_in_cluster() -> Value:
     launch = in_kernel("T.block_rank_in_cluster").launch
-    return call(ir.ops.CLUSTER_RANK, dtype="int32") if launch.options["cluster"] else scalar(0)
+    if launch.options["cluster"]:
+        return call(ir.ops.CLUSTER_RANK, dtype="int32")
+    return Value(launch.root.indices[0]) * 0  # Not a constant, or `A[rank - 1]` would count from the end.
 
 
 def thread_return() -> None:
