@@ -197,6 +197,15 @@ class Variable(Element):
 
     is_named = False
 
+    @property
+    def expr(self) -> ir.Expr:
+        """Each use reads the variable anew."""
+        return Element(self.buffer, self.indices).expr
+
+    @expr.setter
+    def expr(self, _: ir.Expr) -> None:
+        pass
+
     def __getitem__(self, key: Any) -> Element:
         return self.buffer[key] if self.buffer.space == "var" else self
 
