@@ -10,7 +10,7 @@ from .. import ir
 from . import dtypes, limits
 from .builder import Builder, current, in_kernel, once
 from .diagnostics import describe, reject
-from .values import Operand, Value, choose, constant, convert, index, is_pure, scalar, simplest
+from .values import Operand, Value, binary, choose, constant, convert, index, is_pure, scalar, simplest
 from .vectors import Vector, is_vector, spread
 
 
@@ -259,11 +259,19 @@ class Region(Operand):
         starts, extents = list(self.starts), list(self.extents)
         for axis, entry in zip(axes, entries, strict=True):
             offset, extents[axis] = self.buffer.select(entry, self.extents[axis])
+            if isinstance(entry, slice) and constant(self.extents[axis]) is None:  # A part ends where the whole does.
+                left = self.extents[axis] - offset
+                if not current().facts.reaches(left.expr, index(extents[axis]).expr) and not self._ends_tensor(axis):
+                    extents[axis] = binary(ir.Min, extents[axis], left)
             starts[axis] = starts[axis] + offset
             self.buffer.check_range(axis, starts[axis], extents[axis])
         if any(isinstance(entry, slice) for entry in entries):
             return Region(self.buffer, starts, extents)
         return Element(self.buffer, starts)
+
+    def _ends_tensor(self, axis: int) -> bool:
+        stop, size = self.starts[axis] + self.extents[axis], index(self.buffer.whole().extents[axis])
+        return self.buffer.space == "global" and current().facts.reaches(stop.expr, size.expr)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].store(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from .. import ir
@@ -10,11 +11,12 @@ from .buffers import Buffer, Element, Region, region_of, shape_text
 from .builder import Builder, current, in_kernel
 from .diagnostics import describe, reject
 from .loops import parallel
-from .values import constant, convert, index, static_int
+from .values import binary, constant, convert, index, simplest, static_int
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 _EVICTION = (None, "evict_normal", "evict_first", "evict_last", 0, 1, 2)
 _INSTRUCTIONS = (None, "tma", "cp_async", "sync")
+Pad = Callable[[Buffer, Region, dict[int, Any]], None]
 
 
 def tile_operation(what: str, *operands: Region) -> Builder:
@@ -66,7 +68,20 @@ def _or_one(extent: Any) -> int:
 
 
 def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
-    """Two operands as regions whose long axes pair up with equal extents."""
+    """The regions of a copy that one thread may report as done, so the group finishes any padding first."""
+
+    def pad(source: Buffer, target: Region, lengths: dict[int, Any]) -> None:
+        _pad(source, target, lengths)
+        current().emit(ir.ops.SYNC_THREADS.stmt())
+
+    return _paired(src, dst, what, pad)
+
+
+def _paired(src: Any, dst: Any, what: str, pad: Pad | None) -> tuple[Region, Region]:
+    """Two operands as regions whose long axes pair up with equal extents.
+
+    Where the source is a slice that may end before the destination's tile does, `pad` fills the rest of the tile.
+    """
     source, target = region_of(src, f"the source of {what}"), region_of(dst, f"the destination of {what}")
     if _is_point(src) != _is_point(dst):
         if _is_point(src):
@@ -81,37 +96,69 @@ def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
     )
     if len(source.long_axes()) != len(target.long_axes()) or (isinstance(src, Buffer) and isinstance(dst, Buffer)):
         raise mismatch
-    return _reconcile(source, target, mismatch)
+    return _reconcile(source, target, mismatch, what, pad)
 
 
 def _is_point(operand: Any) -> bool:
     return isinstance(operand, Element) or (isinstance(operand, Region) and operand.is_vector)
 
 
-def _reconcile(source: Region, target: Region, mismatch: Exception) -> tuple[Region, Region]:
-    """The side nearer the registers sets the extents. It may never write past a constant slice on the other side."""
+def _reconcile(
+    source: Region, target: Region, mismatch: Exception, what: str, pad: Pad | None
+) -> tuple[Region, Region]:
+    """The side nearer the registers sets the extents, and the copy stops where the slice on the other side does."""
     source_leads = _NEARNESS[source.buffer.space] >= _NEARNESS[target.buffer.space]
+    tile_operation(what, source, target)
+    source, target = source.fixed(), target.fixed()
     extents = list(source.extents), list(target.extents)
+    short = {}
     for a, b in zip(source.long_axes(), target.long_axes(), strict=True):
         read, written = constant(source.extents[a]), constant(target.extents[b])
+        size, other, axis = (source.extents[a], target, b) if source_leads else (target.extents[b], source, a)
+        stops = not _has_room(other, axis, size)
         if read is not None and written is not None and read != written:
             if source_leads and read < written:
                 remark = f"only the first {read} of the {written} positions along axis {b} of {target} are written"
             elif read < written:
-                remark = f"the end of a slice is not a mask: {written} positions along axis {a} are read, not {read}"
-            elif source_leads and _ends_its_tensor(target, b):
+                remark = f"{source} supplies only the first {read} of the {written} positions along axis {b}"
+            elif source_leads and not stops:
                 remark = f"only the first {written} of the {read} positions along axis {a} of {source} are stored"
             else:
                 raise mismatch
             current().remark(remark)
-        extents[0][a] = extents[1][b] = source.extents[a] if source_leads else target.extents[b]
+        if stops:
+            size = short[b] = _clamped(other.extents[axis], size)
+        extents[0][a] = extents[1][b] = size
+    if pad and short and not source_leads:
+        pad(source.buffer, target, short)
     return _resized(source, extents[0]), _resized(target, extents[1])
 
 
-def _ends_its_tensor(region: Region, axis: int) -> bool:
-    """Whether stores past the region along an axis are outside its tensor, and so are skipped."""
-    end = region.starts[axis] + region.extents[axis]
-    return region.buffer.space == "global" and same_size(end, region.buffer.shape[axis])
+def _has_room(region: Region, axis: int, size: Any) -> bool:
+    """Whether `size` positions along an axis leave the region only where they leave its tensor, which is guarded."""
+    start = region.starts[axis]
+    marks = [size, region.buffer.whole().extents[axis] - start] if region.buffer.space == "global" else [size]
+    return current().facts.reaches(index(region.extents[axis]).expr, *(index(mark).expr for mark in marks))
+
+
+def _clamped(length: Any, most: Any) -> Any:
+    """A length within 0 to `most`, in the dtype of that."""
+    within = binary(ir.Max, binary(ir.Min, length, most), 0)
+    return simplest(current().bind("length", convert(within, index(most).held)))
+
+
+def _pad(source: Buffer, target: Region, lengths: dict[int, Any]) -> None:
+    """Fill what lies beyond these lengths along the target's axes, as a load outside the source would."""
+    builder = current()
+    safe = builder.attributes.get("safe_values", {}).get(source.name, 0)
+    parts = [target]  # Registers cannot be indexed from a run-time start, and cost little to set twice.
+    if target.buffer.space == "shared":
+        parts = [Region(target.buffer, list(target.starts), list(target.extents)) for _ in lengths]
+        for part, (axis, length) in zip(parts, lengths.items(), strict=True):
+            part.starts[axis] += length
+            part.extents[axis] -= length
+    for part in parts:
+        builder.emit(ir.ops.FILL.stmt(part.place(), convert(safe, target.dtype.held).expr))
 
 
 def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -122,7 +169,7 @@ def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
 
 
 def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any = None, **attributes: Any) -> None:
-    source, target = pair(src, dst, what)
+    source, target = _paired(src, dst, what, None if attributes.get("combiner") else _pad)
     if _is_point(src) and _is_point(dst) and not attributes.get("combiner"):
         dst.store(src)
         return

@@ -13,6 +13,7 @@ Polynomial = dict[tuple[str, ...], int]
 Interval = tuple[float, float]
 _ANY: Interval = (-math.inf, math.inf)
 _MOST_TERMS = 64
+_MOST_STEPS = 8
 
 
 class Facts:
@@ -52,13 +53,34 @@ class Facts:
         terms = _combine(self.polynomial(a), self.polynomial(b), -1)
         return terms.get((), 0) if set(terms) <= {()} else None
 
+    def reaches(self, expr: ir.Expr, *marks: ir.Expr) -> bool:
+        """Whether a value is provably no less than the least of these, as `min(i + 8, n)` is for `i + 4` and `n`."""
+        limits = [self.polynomial(mark) for mark in marks]
+        gaps = ([_combine(arm, limit, -1) for limit in limits] for arm in self._arms(expr, _MOST_STEPS))
+        return all(any(set(gap) <= {()} and gap.get((), 0) >= 0 for gap in each) for each in gaps)
+
+    def _arms(self, expr: ir.Expr, steps: int) -> list[Polynomial]:
+        """The values of which an expression is the least."""
+        kind = type(expr) if steps else None
+        if kind is ir.Var and expr in self.definitions:
+            arms = self._arms(self.definitions[expr], steps - 1)
+        elif kind is ir.Min:
+            arms = self._arms(expr.a, steps - 1) + self._arms(expr.b, steps - 1)
+        elif kind is ir.Add:
+            arms = [_combine(a, b, 1) for a in self._arms(expr.a, steps - 1) for b in self._arms(expr.b, steps - 1)]
+        elif kind is ir.Sub:
+            arms = [_combine(a, self.polynomial(expr.b), -1) for a in self._arms(expr.a, steps - 1)]
+        else:
+            arms = []
+        return arms if 1 < len(arms) <= _MOST_STEPS else [self.polynomial(expr)]
+
     def polynomial(self, expr: ir.Expr) -> Polynomial:
         kind = type(expr)
         if kind is ir.IntImm:
             return {(): expr.value} if expr.value else {}
         if kind is ir.Var:
             return self._polynomials.get(expr, {(f"{expr.name}@{hash(expr)}",): 1})
-        if kind is ir.Cast and {ir.dtype_of(expr), ir.dtype_of(expr.value)} <= {"int32", "int64", "uint32"}:
+        if kind is ir.Cast and {ir.dtype_of(expr), ir.dtype_of(expr.value)} <= {"int32", "int64", "uint32", "uint64"}:
             return self.polynomial(expr.value)
         if kind not in (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv):
             return {(ir.show(expr),): 1}
