@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ir
-from . import dtypes, limits
-from .builder import Builder, current, in_kernel, once
+from . import dtypes, fragments
+from .builder import current, in_kernel, once
 from .diagnostics import describe, reject
 from .values import Operand, Value, binary, choose, constant, convert, index, is_pure, scalar, simplest
 from .vectors import Vector, is_vector, spread
@@ -34,6 +34,7 @@ class Buffer:
         self.combiner: str | None = None  #: How a reducer combines its updates.
         self.accumulating = False  #: Whether a reducer is between its initialisation and its end.
         self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
+        self.used_whole: ir.Span | None = None  #: The last line that relied on where this fragment ends.
         self.base = self  #: The buffer whose storage this one views.
         self.is_none = False  #: Whether the call passed None for this parameter.
 
@@ -58,11 +59,15 @@ class Buffer:
         return access_ptr(self, access_mask, offset=offset, extent=extent)
 
     def whole(self) -> Region:
+        if self.space == "fragment":
+            fragments.use_whole(self)
         shape = [size_of(size) for size in ir.shape_of(self.var)]
         return Region(self, [scalar(0)] * len(shape), shape)
 
     def __getitem__(self, key: Any) -> Any:
         entries = self._entries(key)
+        if self.space == "fragment" and any(isinstance(entry, slice) and entry.stop is None for entry in entries):
+            fragments.use_whole(self)
         axes = [self.select(entry, size) for entry, size in zip(entries, self.shape, strict=True)]
         for axis, (start, extent) in enumerate(axes):
             self.check_range(axis, start, extent)
@@ -160,6 +165,8 @@ class Element(Value):
         builder = in_kernel(f"a store to {self.buffer.name}")
         if self.buffer.space == "barrier":
             raise reject(f"the barrier `{self.buffer.name}` cannot be assigned", "use T.mbarrier_arrive")
+        if self.buffer.space == "fragment" and builder.inside("parallel"):
+            fragments.make_room(builder, self.buffer, self.indices)
         if self.buffer.accumulating:
             from .reductions import update_by_assignment  # Reducers are built on buffers.
 
@@ -167,20 +174,7 @@ class Element(Value):
                 return
         if self.buffer.space == "local":
             self._check_private()
-        elif self.buffer.space == "fragment" and builder.block.kind == "parallel":
-            self._make_room(builder)
         builder.emit(ir.store(self.buffer.var, [entry.expr for entry in self.indices], convert(value, self.held).expr))
-
-    def _make_room(self, builder: Builder) -> None:
-        """Published kernels fill a fragment with a parallel loop that is longer than it, and count on that working."""
-        shape = builder.launch.grown.get(self.buffer.var, list(ir.static_shape(self.buffer.var)))
-        needed = list(shape)
-        for axis, entry in enumerate(self.indices):
-            if any(entry.expr.same_as(name) for name in builder.block.indices):
-                needed[axis] = max(shape[axis], int(min(builder.facts.ranges[entry.expr][1] + 1, 2**31)))
-        if needed != shape and math.prod(needed) <= limits.TILE_ELEMENTS and not self.buffer.is_aliased:
-            builder.launch.grown[self.buffer.var] = needed
-            builder.remark(f"this loop stores past the end of {self.buffer}, which is enlarged to {shape_text(needed)}")
 
     def _check_private(self) -> None:
         parallel = [name for block in current().stack if block.kind == "parallel" for name in block.indices]
@@ -270,8 +264,8 @@ class Region(Operand):
         return Element(self.buffer, starts)
 
     def _ends_tensor(self, axis: int) -> bool:
-        stop, size = self.starts[axis] + self.extents[axis], index(self.buffer.whole().extents[axis])
-        return self.buffer.space == "global" and current().facts.reaches(stop.expr, size.expr)
+        stop, size = self.starts[axis] + self.extents[axis], ir.shape_of(self.buffer.var)[axis]
+        return self.buffer.space == "global" and current().facts.reaches(stop.expr, size)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].store(value)
