@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from .model import Buffer, Illegal, Region, numpy_dtype, plus
 from .program import Program
-from .statements import Copy, Fill
+from .statements.tiles import Copy, Fill
 
 DTYPES = ("float32",) * 6 + ("float16", "bfloat16", "int32") * 3 + ("int8", "int16", "int64", "float64")
 _ROUND_SIZES = (8, 16, 16, 32, 32, 64, 64, 128)
 _ODD_SIZES = (1, 2, 3, 4, 5, 7, 12, 13, 24, 33, 40, 48, 96, 100)
+_SMALL_GRIDS = ((1,),) * 6 + ((2,),) * 5 + ((1, 1), (1, 2))
+_GRIDS = ((1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2), (2, 3))
+_LARGE_GRIDS = ((5,), (6,), (2, 3), (3, 2), (4, 2))
 _SHARED_BYTES = 40 << 10
 _REGISTERS = 200
 
@@ -32,26 +35,32 @@ class Builder:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pick = self.random.choice
-        grid = self.pick([(1,), (1,), (2,), (2,), (2,), (3,), (1, 3), (2, 2), (2, 3)])
-        threads = self.pick([32, 64, 64, 96, 128, 128, 128, 128, 128, 256, 256])
+        self.seed = seed
+
+    def start(self, theme, threads, small=True, plain=False, large=False):
+        """Choose the launch."""
+        #: Few blocks, short loops and tiles of a few elements for each thread, which are quick to simulate.
+        self.small = small
         #: A product on aligned operands: one odd operand is enough to keep a kernel off the fastest paths.
-        self.plain = self.chance(0.2)
+        self.plain = plain
         #: One that also fills a multiprocessor, for which the compiler makes blocks persistent and pairs them up.
-        self.large = self.plain and self.chance(0.35)
-        if self.plain:
-            threads = 256 if self.large else self.pick([128, 256])
-        if self.large:
-            grid = self.pick([(5,), (6,), (2, 3), (3, 2), (4, 2)])
-        configs = self.pick([()] * 5 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
-        configs += ("tile.multicast",) if self.large else ()
-        self.launch = Program(seed, grid, threads, self.random.randint(0, 5), configs)
+        self.large = large
+        grid = self.pick(_LARGE_GRIDS if large else _SMALL_GRIDS if small else _GRIDS)
+        configs = self.pick([()] * 6 + [("tl.disable_warp_specialized",), ("tl.disable_tma_lower",)])
+        configs += ("tile.multicast",) if large else ()
+        self.launch = Program(self.seed, grid, threads, self.random.randint(0, 5), configs, theme)
         self.blocks, self.threads = math.prod(grid), threads
-        self.oddness = 0 if self.plain else self.pick([0, 0.2, 0.6])
+        self.oddness = 0 if plain else self.pick([0, 0.2, 0.6])
         self.buffers = []
         self.scopes = [Scope(None, {"bx": self.blocks - 1})]
         if len(grid) == 2:
             self.scopes[0].names.update(x=grid[0] - 1, y=grid[1] - 1)
         self.unread = []  #: Tiles whose latest values reach no output yet.
+        self.hidden = set()  #: Tiles that belong to other threads.
+        self.constant = set()  #: Tiles that other threads are reading too.
+        self.base = 0  #: The scope that is "outside": the kernel's, or a role's.
+        self.everyone = True  #: Whether all the threads of the block come here.
+        self.guests = {}  #: Further moves that a body may be filled with, and their weights.
         self.shared_bytes = 0
         self._serial = 0
 
@@ -68,7 +77,7 @@ class Builder:
 
     @property
     def tiles(self):
-        return [buffer for buffer in self.buffers if buffer.scope != "global"]
+        return [buffer for buffer in self.buffers if buffer.scope != "global" and buffer.storage not in self.hidden]
 
     def program(self):
         body = ()
@@ -78,7 +87,7 @@ class Builder:
 
     def emit(self, statement, outside=False):
         """Add a statement here, or before all the open loops and branches."""
-        self.scopes[0 if outside else -1].body.append(statement)
+        self.scopes[self.base if outside else -1].body.append(statement)
 
     @contextlib.contextmanager
     def inside(self, header, names, arm="body"):
@@ -91,19 +100,27 @@ class Builder:
             raise Illegal("an empty body")
         self.emit(*scope.closed())
 
+    @contextlib.contextmanager
+    def changed(self, **attributes):
+        saved = {name: getattr(self, name) for name in attributes}
+        vars(self).update(attributes)
+        try:
+            yield
+        finally:
+            vars(self).update(saved)
+
     def attempt(self, move, *arguments):
         """Make a move, and take it back unless the model accepts the program. Return whether it stands."""
         scopes = [(list(scope.body), dict(scope.names)) for scope in self.scopes]
         saved = list(self.buffers), list(self.unread), self.shared_bytes
-        try:
+        with contextlib.suppress(Illegal):
             move(self, *arguments)
-            self.program().expected()
-        except Illegal:
-            self.buffers, self.unread, self.shared_bytes = saved
-            for scope, (body, names) in zip(self.scopes, scopes, strict=True):
-                scope.body, scope.names = body, names
-            return False
-        return True
+            if self.program().is_legal():
+                return True
+        self.buffers, self.unread, self.shared_bytes = saved
+        for scope, (body, names) in zip(self.scopes, scopes, strict=True):
+            scope.body, scope.names = body, names
+        return False
 
     def shape(self, rank=None):
         rank = rank or self.pick([1, 1, 2, 2, 2, 2, 2, 2, 3])
@@ -113,14 +130,14 @@ class Builder:
                 shape = (self.pick([1, 2, 3, 4]), *shape[1:])
             if rank == 1 and self.chance(0.3):
                 shape = (shape[0] * self.pick([4, 8]),)
-            if math.prod(shape) <= min(2048, 32 * self.threads):
+            if math.prod(shape) <= (min(512, 8 * self.threads) if self.small else min(2048, 32 * self.threads)):
                 return shape
 
     def tile(self, shape, dtype=None, scope=None):
         """A new tile that holds nothing yet."""
         scope, dtype = scope or self.pick(["shared", "fragment"]), dtype or self.pick(DTYPES)
         tile = Buffer(self.fresh(scope[0]), scope, shape, dtype)
-        if self.chance(0.06):
+        if self.everyone and self.chance(0.06):
             tile = replace(tile, layout=self._layout(tile))
         if scope == "shared":
             stages = math.prod(getattr(open_scope.header, "stages", 0) or 1 for open_scope in self.scopes)
@@ -152,10 +169,14 @@ class Builder:
             step = extent if self.chance(0.85) else self.pick([8] if self.plain else [1, 2, 8])
             text, largest = plus(text, name if step == 1 else f"{name} * {step}"), largest + most * step
         shift = self.pick([1, 3, 8]) if self.chance(self.oddness / 2) else 0
-        if "bx" in names and largest > shift and self.blocks > 1 and extent > shift and self.chance(0.3):
-            # Only an index that is always negative would count from the end.
-            shift = -shift if f"bx * {extent}" in text else shift
-        return plus(text, shift), largest + shift
+        if names and extent > shift and self.chance(0.3):
+            shift = -shift
+        return plus(text, shift), max(largest + shift, 0)
+
+    def indices(self, values, dtype="int32"):
+        """A new tensor of one axis that holds these numbers."""
+        self.buffers.append(Buffer(self.fresh("Idx"), "global", (len(values),), dtype, values=tuple(values)))
+        return self.buffers[-1]
 
     def _tensor(self, stem, starts, extents, sizes, dtype):
         buffer = Buffer(self.fresh(stem), "global", tuple(sizes), dtype)
@@ -168,12 +189,20 @@ class Builder:
         self.buffers.append(buffer)
         return Region(buffer, tuple(starts), tuple(extents))
 
+    def input(self, shape, dtype):
+        """The whole of a new input."""
+        return self._tensor("In", ["0"] * len(shape), shape, shape, dtype)
+
+    def output(self, shape, dtype):
+        """The whole of a new output, which all blocks see."""
+        return self._tensor("Out", ["0"] * len(shape), shape, shape, dtype)
+
     def _size(self, start, extent):
         """A size that the last tile fits, overhangs or falls short of."""
         if self.chance(0.6):
             return start + extent
         cut = self.pick([1, 3, 8, 8, 16, -8]) if self.oddness else self.pick([8, 16, -8])
-        return max(start + extent - cut, start + 1)
+        return max(start + extent - cut, start + 1, 1)
 
     def source(self, shape, dtype, outside=False):
         """A region of a new input, which moves with the block and the open loops."""
@@ -194,13 +223,13 @@ class Builder:
 
     def destination(self, shape, dtype, shared_by_blocks=False):
         """A region of a new output that no other block or iteration touches, unless it is for atomics."""
-        loops = [scope.header.index for scope in self.scopes if hasattr(scope.header, "index")]
+        loops = [scope.header.index for scope in self.scopes if getattr(scope.header, "index", "") in scope.names]
         owners = [name for name in ("bx", *loops) if not shared_by_blocks or self.chance(0.3)]
         starts, extents, sizes = ["0"] * len(shape), list(shape), [self._size(0, extent) for extent in shape]
         if owners and self.chance(0.7):
             axis, name = self.random.randrange(len(shape)), owners.pop(0)
             shift = self.pick([1, 8]) if self.chance(self.oddness / 3) else 0
-            if name == "bx" and self.blocks > 1 and shape[axis] > 8 and self.chance(0.08):
+            if name == "bx" and shape[axis] > 8 and self.chance(0.08):
                 shift = -8
             starts[axis] = plus(f"{name} * {shape[axis]}", shift)
             sizes[axis] = self._size(self.names[name] * shape[axis] + shift, shape[axis])
@@ -224,13 +253,15 @@ class Builder:
                 starts.append(str(self.random.randint(0, room) if self.chance(self.oddness) else self.pick([0, room])))
         return Region(tile, tuple(starts), extents)
 
-    def existing(self, shape, dtype=None, scope=None, avoid=()):
+    def existing(self, shape, dtype=None, scope=None, avoid=(), to_write=False):
         """A region of this shape in some tile, preferably a whole one whose values are still unread; or None."""
         fitting = [
             tile
             for tile in self.tiles
             if len(tile.shape) >= len(shape)
             and all(size >= extent for size, extent in zip(tile.shape[::-1], shape[::-1], strict=False))
+            and not (to_write and tile.storage in self.constant)
+            and tile.scope != "local"
             and dtype in (None, tile.dtype)
             and scope in (None, tile.scope)
             and tile.storage not in [other.buffer.storage for other in avoid]
@@ -266,12 +297,12 @@ class Builder:
 
     def writable(self, shape, dtype=None, scope=None, avoid=()):
         """A region to overwrite."""
-        region = self.existing(shape, dtype, scope, avoid) if self.chance(0.3) else None
+        region = self.existing(shape, dtype, scope, avoid, to_write=True) if self.chance(0.3) else None
         return self.written(region or self.tile(shape, dtype, scope).whole())
 
     def accumulator(self, shape, dtype=None, scope=None, avoid=()):
         """A region to update, which has its first values from before the open loops."""
-        region = self.existing(shape, dtype, scope, avoid) if self.chance(0.3) else None
+        region = self.existing(shape, dtype, scope, avoid, to_write=True) if self.chance(0.3) else None
         if region is None and self.chance(0.25):
             region = self.loaded(shape, dtype, scope, outside=True)
         elif region is None:

@@ -1,16 +1,19 @@
 """Runs a generated kernel, compares it with the model, and shrinks one that fails."""
 
+import functools
 import linecache
 import math
 import re
 import traceback
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from .model import Illegal
+from tilelang_core.errors import TileError
+
 from .program import strides_of
 
 
@@ -18,12 +21,21 @@ class Mismatch(AssertionError):
     """A kernel's result differs from the model's."""
 
 
-def compiled(program, place):
-    source = program.source()
-    filename = f"<generated {program.seed} {zlib.crc32(source.encode()):08x}>"
+class NotRefused(AssertionError):
+    """A kernel that has no right value was compiled."""
+
+
+@functools.lru_cache(maxsize=4)
+def _traced(source):
+    filename = f"<generated {zlib.crc32(source.encode()):08x}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     module = {"__name__": "generated"}
     exec(compile(source, filename, "exec"), module)
+    return module
+
+
+def compiled(program, place):
+    module = _traced(program.on(place.target).source())
     return place.compile(module["kernel"], outputs=0, pass_configs=module["pass_configs"])
 
 
@@ -39,7 +51,7 @@ def arguments(program):
 
 def compare(program, values):
     """Raise `Mismatch` unless every tensor, inputs included, is exactly what the model says."""
-    for (name, expected), tensor in zip(program.expected().items(), values, strict=False):
+    for (name, expected), tensor in zip(program.expected.items(), values, strict=False):
         actual = tensor.double().numpy()
         if len(wrong := np.argwhere(actual != expected)):
             first = tuple(wrong[0].tolist())
@@ -49,11 +61,29 @@ def compare(program, values):
             )
 
 
+def _check_refusal(program, place, lines):
+    try:
+        compiled(program, place)
+    except TileError as error:
+        if error.lineno not in lines:
+            raise
+    else:
+        raise NotRefused(f"there was no error at line {' or '.join(map(str, lines))}")
+
+
 def check(program, place, build=False):
-    """With `build`, a kernel that is only simulated must also get through the device compiler."""
-    kernel, values = compiled(program, place), arguments(program)
-    place.call(kernel, *values)
-    compare(program, values)
+    """With `build`, a kernel that is only simulated must also get through the device compiler.
+
+    A kernel reaches a GPU only once it has been right in the simulator, which cannot be hung or corrupted.
+    """
+    if lines := program.on(place.target).refused_lines():
+        _check_refusal(program, place, lines)
+        return
+    kernel = compiled(program, place)
+    for each in [replace(place, simulated=True), place] if place.device == "cuda" else [place]:
+        values = arguments(program)
+        each.call(kernel, *values)
+        compare(program, values)
     if build and place.simulated:
         assert kernel.binary
 
@@ -74,12 +104,8 @@ def shrink(program, place, build=False):
     kind = failure(program, place, build)[0]
 
     def still_fails(candidate):
-        try:
-            candidate.expected()
-        except Illegal:
-            return False
-        found = failure(candidate, place, build)
-        return found is not None and found[0] == kind
+        found = candidate.is_legal() and failure(candidate, place, build)
+        return bool(found) and found[0] == kind
 
     while smaller := next(filter(still_fails, program.simpler()), None):
         program = smaller

@@ -2,9 +2,13 @@
 
 Every value is a whole number, held as a float64, and a program is illegal if a result could depend on the order or
 the precision of its arithmetic. So a kernel must match the model exactly. NaN marks an element that was never written.
+
+A value that differs between threads is an array of shape (threads, 1, 1, 1), which broadcasts against any tile.
 """
 
-from dataclasses import dataclass, field
+import functools
+import re
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -20,12 +24,20 @@ EXACT = {
     "int32": 2**31 - 1,
     "int16": 2**15 - 1,
     "int8": 2**7 - 1,
+    "uint32": 2**32 - 1,
+    "uint16": 2**16 - 1,
+    "uint8": 2**8 - 1,
 }
 _LARGEST = {**EXACT, "float16": 60000, "bfloat16": 2**24, "float8_e4m3fn": 448}
 
 
 class Illegal(Exception):
     """The program has no single right answer."""
+
+
+def varies(value):
+    """Whether a value is one for each thread."""
+    return np.ndim(value) == 4
 
 
 def require_exact(values, dtype):
@@ -48,7 +60,7 @@ def cast(values, dtype):
 @dataclass(frozen=True)
 class Buffer:
     name: str
-    scope: str  #: "global", "shared" or "fragment"
+    scope: str  #: "global", "shared", "fragment" or "local", in which all threads have the same values
     shape: tuple
     dtype: str
     base: "Buffer | None" = None  #: The buffer that this one reshapes.
@@ -56,6 +68,7 @@ class Buffer:
     padding: int = 0  #: Unused elements after each row of a global tensor.
     offset: int = 0  #: Elements between an aligned address and the start of a global tensor.
     layout: str = ""  #: Source text of a layout to annotate it with.
+    values: tuple = ()  #: What a tensor of indices holds.
 
     @property
     def storage(self):
@@ -65,22 +78,57 @@ class Buffer:
         return Region(self, ("0",) * len(self.shape), self.shape)
 
 
+class _Warps:
+    """What `T` means in an index. A shuffle spans 32 lanes on every target."""
+
+    @staticmethod
+    def shfl_sync(value, lane):
+        thread = np.arange(len(value)).reshape(value.shape)
+        return value.ravel()[thread // 32 * 32 + lane % 32]
+
+    @classmethod
+    def shfl_xor(cls, value, delta):
+        return cls.shfl_sync(value, np.arange(len(value)).reshape(value.shape) ^ delta)
+
+    @staticmethod
+    def warp_reduce_max(value):
+        return value.reshape(-1, 32).max(1).repeat(32).reshape(value.shape)
+
+
+_compiled = functools.lru_cache(4096)(lambda text: compile(text, "<index>", "eval"))
+
+
 @dataclass
 class State:
     arrays: dict
     scalars: dict
+    active: np.ndarray  #: For each thread, whether it has come here.
     #: For the destinations of atomic sums, the sum of the magnitudes, which bounds every partial sum.
     mass: dict = field(default_factory=dict)
+
+    def __getitem__(self, name):
+        """What a name in an index stands for."""
+        if name in self.scalars:
+            return self.scalars[name]
+        if np.isnan(self.arrays[name]).any():
+            raise Illegal(f"{name} is not initialised")
+        return self.arrays[name].astype(np.int64)
 
     def index(self, text):
         """Indices and conditions are Python that means the same in NumPy as in a kernel."""
         try:
-            return eval(text, {"__builtins__": {}}, self.scalars)
+            return eval(_compiled(text), {"__builtins__": {}, "T": _Warps}, self)
         except (NameError, IndexError) as error:
             raise Illegal(str(error)) from error
 
-    def locate(self, buffer, indices, active=True):
+    def position(self, text, size):
+        """An index counts from the end only if it is negative as written."""
+        return self.index(text) + (size if re.fullmatch(r"-\d+", text) else 0)
+
+    def locate(self, buffer, indices, active=True, values=0):
         """The array, the places that are active and inside it, and the indices of those places."""
+        if any(map(varies, (*indices, values))):
+            active = active & self.active
         *indices, active = np.broadcast_arrays(*indices, active)
         inside = active.copy()
         for index, size in zip(indices, buffer.shape, strict=True):
@@ -99,13 +147,15 @@ class State:
         return values
 
     def write(self, buffer, indices, values, active=True):
-        array, inside, places = self.locate(buffer, indices, active)
-        array[places] = cast(np.broadcast_to(values, inside.shape)[inside], buffer.dtype)
+        array, inside, places = self.locate(buffer, indices, active, values)
+        array[places] = values = cast(np.broadcast_to(values, inside.shape)[inside], buffer.dtype)
+        if (array[places] != values).any():
+            raise Illegal(f"different values go to one element of {buffer.name}")
 
     def combine(self, buffer, indices, values, combiner, active=True):
         """Fold values into elements that other threads may be updating too."""
         self.read(buffer, indices, active)
-        array, inside, places = self.locate(buffer, indices, active)
+        array, inside, places = self.locate(buffer, indices, active, values)
         values = cast(np.broadcast_to(values, inside.shape)[inside], buffer.dtype)
         if combiner == "add":
             mass = self.mass.setdefault(buffer.name, np.abs(np.nan_to_num(array)))
@@ -128,6 +178,7 @@ class Region:
     starts: tuple
     extents: tuple  #: None for an axis that has a single index.
     as_corner: bool = False  #: Written as its first element, which leaves the extents to the other operand.
+    stops: tuple = ()  #: (axis, text) for each slice whose end is known only at run time.
 
     @property
     def shape(self):
@@ -136,25 +187,40 @@ class Region:
     def __str__(self):
         if self == self.buffer.whole() and not self.buffer.dynamic:
             return self.buffer.name
+        stops = dict(self.stops)
         entries = (
-            start if extent is None or self.as_corner else f"{start}:{plus(start, extent)}"
-            for start, extent in zip(self.starts, self.extents, strict=True)
+            start if extent is None or self.as_corner else f"{start}:{stops.get(axis) or plus(start, extent)}"
+            for axis, (start, extent) in enumerate(zip(self.starts, self.extents, strict=True))
         )
         return f"{self.buffer.name}[{', '.join(entries)}]"
 
-    def _indices(self, state):
+    def _located(self, state):
+        """The indices of the region's elements, and which of them lie before its run-time ends."""
         steps = iter(np.indices(self.shape, sparse=True))
-        pairs = zip(self.starts, self.extents, strict=True)
-        return [state.index(start) + (0 if extent is None else next(steps)) for start, extent in pairs]
+        axes = zip(self.starts, self.extents, self.buffer.shape, strict=True)
+        indices = [state.position(start, size) + (0 if extent is None else next(steps)) for start, extent, size in axes]
+        return indices, functools.reduce(np.logical_and, (indices[a] < state.index(end) for a, end in self.stops), True)
 
     def read(self, state):
-        return state.read(self.buffer, self._indices(state))
+        return state.read(self.buffer, *self._located(state))
 
     def write(self, state, values):
-        state.write(self.buffer, self._indices(state), values)
+        indices, before_the_ends = self._located(state)
+        state.write(self.buffer, indices, values, before_the_ends)
 
     def combine(self, state, values, combiner):
-        state.combine(self.buffer, self._indices(state), values, combiner)
+        indices, before_the_ends = self._located(state)
+        state.combine(self.buffer, indices, values, combiner, before_the_ends)
+
+    def long_axis(self, number):
+        """The buffer's axis for this axis of the shape."""
+        return [axis for axis, extent in enumerate(self.extents) if extent is not None][number]
+
+    def moved(self, number, offset, extent):
+        """With an axis of the shape starting `offset` later, and of this extent: None for a single index."""
+        axis, starts, extents = self.long_axis(number), list(self.starts), list(self.extents)
+        starts[axis], extents[axis] = plus(starts[axis], offset), extent
+        return replace(self, starts=tuple(starts), extents=tuple(extents))
 
     def element(self, indices):
         """The element at these indices of the region."""
@@ -172,7 +238,7 @@ class Element:
         return f"{self.buffer.name}[{', '.join(self.indices)}]"
 
     def located(self, state):
-        return self.buffer, [state.index(index) for index in self.indices]
+        return self.buffer, list(map(state.position, self.indices, self.buffer.shape))
 
     def text(self, dtype):
         return str(self) if dtype == self.buffer.dtype else f'T.cast({self}, "{dtype}")'

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .model import Buffer, State
-from .statements import indented, lines_of, run_all, simpler_bodies
+from .model import Buffer, Illegal, State
+from .statements.base import REFUSED, indented, lines_of, run_all, simpler_bodies
+from .statements.roles import Roles
 
 #: Numbers from 0 to 3 that a kernel reads for offsets, conditions and loop lengths.
 TABLE = Buffer("Table", "global", (16,), "int32")
@@ -17,6 +18,8 @@ TABLE = Buffer("Table", "global", (16,), "int32")
 
 @functools.lru_cache(maxsize=256)
 def _initial(seed, buffer):
+    if buffer.values:
+        return np.reshape(buffer.values, buffer.shape)
     random = np.random.default_rng([seed, zlib.crc32(buffer.name.encode())])
     if buffer.name == TABLE.name:
         return random.integers(0, 4, buffer.shape)
@@ -52,6 +55,7 @@ class Program:
     threads: int
     count: int  #: The value of the kernel's one scalar parameter.
     pass_configs: tuple  #: The keys that are switched on.
+    theme: str  #: The move that it was built around.
     buffers: tuple = ()
     body: tuple = ()
 
@@ -65,6 +69,14 @@ class Program:
     def tensors(self):
         return [buffer for buffer in self._used if buffer.scope == "global"]
 
+    def on(self, target):
+        """The same program, in the form that this target can run."""
+        return replace(self, body=tuple(each.on(target) if isinstance(each, Roles) else each for each in self.body))
+
+    def refused_lines(self):
+        """The numbers of the lines at one of which the compiler must refuse the kernel. Most kernels have none."""
+        return [number for number, line in enumerate(self.source().splitlines(), 1) if line.endswith(REFUSED)]
+
     def source(self):
         """A module that defines `kernel` and `pass_configs`."""
         sizes = [f"{buffer.name}_{axis}" for buffer in self.tensors for axis in buffer.dynamic]
@@ -76,11 +88,12 @@ class Program:
             *(f"T.annotate_layout({{{tile.name}: {tile.layout}}})" for tile in tiles if tile.layout),
             *lines_of(self.body),
         ]
+        swizzles = any("make_swizzled" in tile.layout for tile in tiles)
         blocks = "(x, y)" if len(self.grid) == 2 else "bx"
         launch = f"with T.Kernel({', '.join(map(str, self.grid))}, threads={self.threads}) as {blocks}:"
         lines = [
             "import tilelang_core.language as T",
-            "from tilelang_core.layout import make_swizzled_layout",
+            *["from tilelang_core.layout import make_swizzled_layout"] * swizzles,
             "",
             f"pass_configs = {dict.fromkeys(self.pass_configs, True)}",
             *(f'{size} = T.dynamic("{size}")' for size in sizes),
@@ -96,15 +109,23 @@ class Program:
     def initial(self):
         return {buffer.name: _initial(self.seed, buffer).astype(np.float64) for buffer in self.tensors}
 
+    @functools.cached_property
     def expected(self):
         """Each tensor after the kernel. Raises `Illegal` if the program has no single right answer."""
         tensors, mass = self.initial(), {}
+        threads = np.arange(self.threads).reshape(-1, 1, 1, 1)
         for block in range(math.prod(self.grid)):
             tiles = {tile.name: np.full(tile.shape, np.nan) for tile in self._used if tile.scope != "global"}
-            scalars = {"bx": block, "count": self.count, TABLE.name: _initial(self.seed, TABLE)}
+            scalars = {"bx": block, "count": self.count, "tx": threads}
             scalars["y"], scalars["x"] = divmod(block, self.grid[0])
-            run_all(self.body, State({**tensors, **tiles}, scalars, mass))
+            run_all(self.body, State({**tensors, **tiles}, scalars, threads >= 0, mass))
         return tensors
+
+    def is_legal(self):
+        try:
+            return self.expected is not None
+        except Illegal:
+            return False
 
     def simpler(self):
         """Programs with one thing less. Some are illegal."""

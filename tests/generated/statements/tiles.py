@@ -1,42 +1,16 @@
-"""The statements of a generated kernel. Each gives its source `lines`, and can `run` on the model's state."""
+"""The work that threads share: tile operations and parallel loops."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .model import Buffer, Element, Illegal, Region, cast, require_exact
-
-
-def indented(lines):
-    return [f"    {line}" for line in lines or ["pass"]]
-
-
-def lines_of(body):
-    return [line for statement in body for line in statement.lines()]
-
-
-def run_all(body, state):
-    for statement in body:
-        statement.run(state)
+from ..model import Buffer, Element, Operation, Region, require_exact
+from .base import Statement, indented, lines_of, run_all, simpler_bodies
 
 
 def _keywords(**options):
     return "".join(f", {name}={value}" for name, value in options.items() if value)
-
-
-class Statement:
-    def simpler(self):
-        """Lists of statements that the shrinker may try in this one's place."""
-        return []
-
-
-def simpler_bodies(body):
-    for n in reversed(range(len(body))):
-        yield (*body[:n], *body[n + 1 :])
-    for n, statement in enumerate(body):
-        for replacement in statement.simpler():
-            yield (*body[:n], *replacement, *body[n + 1 :])
 
 
 @dataclass(frozen=True)
@@ -96,6 +70,20 @@ class AtomicTile(Statement):
 
     def run(self, state):
         self.dst.combine(state, self.src.read(state), self.combiner)
+
+
+@dataclass(frozen=True)
+class AtomicScalar(Statement):
+    """Adds to a whole buffer: once if the threads share the value, and else once for each thread."""
+
+    dst: Region
+    value: str
+
+    def lines(self):
+        return [f"T.atomic_add({self.dst}, {self.value})"]
+
+    def run(self, state):
+        self.dst.combine(state, state.index(self.value), "add")
 
 
 _FOLDS = {
@@ -179,7 +167,7 @@ class Gemm(Statement):
 
 @dataclass(frozen=True)
 class Assign(Statement):
-    """One statement of an elementwise loop. It computes in `dtype`; with a `combiner` it is an atomic."""
+    """A store in an elementwise loop, or by each thread. It computes in `dtype`; with a `combiner` it is an atomic."""
 
     dst: Element
     value: object
@@ -187,13 +175,21 @@ class Assign(Statement):
     condition: str = ""
     combiner: str = ""
 
+    def _line(self):
+        if self.combiner:
+            return f"T.atomic_{self.combiner}({self.dst}, {self.value.text(self.dtype)})"
+        match self.value:
+            case Operation("({} + {})", (self.dst, term)) if self.dtype == self.dst.buffer.dtype:
+                return f"{self.dst} += {term.text(self.dtype)}"
+        return f"{self.dst} = {self.value.text(self.dtype)}"
+
     def lines(self):
-        value = self.value.text(self.dtype)
-        line = f"T.atomic_{self.combiner}({self.dst}, {value})" if self.combiner else f"{self.dst} = {value}"
-        return [f"if {self.condition}:", f"    {line}"] if self.condition else [line]
+        return [f"if {self.condition}:", f"    {self._line()}"] if self.condition else [self._line()]
 
     def run(self, state):
-        active = state.scalars["iterations"] & (state.index(self.condition) if self.condition else True)
+        # Outside a parallel loop, threads that store the same value in one place are as good as one.
+        active = state.scalars.get("iterations", state.active if self.combiner else np.True_)
+        active = active & (state.index(self.condition) if self.condition else True)
         value = self.value.value(state, self.dtype, active)
         if self.combiner:
             state.combine(*self.dst.located(state), value, self.combiner, active)
@@ -204,6 +200,20 @@ class Assign(Statement):
         yield from ([replace(self, value=operand)] for operand in getattr(self.value, "operands", ()))
         if self.condition:
             yield [replace(self, condition="")]
+
+
+@dataclass(frozen=True)
+class Tally(Statement):
+    """`+=` in an elementwise loop, on an element of a fragment that several iterations may pick. Each counts."""
+
+    dst: Element
+    value: object
+
+    def lines(self):
+        return [f"{self.dst} += {self.value.text(self.dst.buffer.dtype)}"]
+
+    def run(self, state):
+        Assign(self.dst, self.value, self.dst.buffer.dtype, combiner="add").run(state)
 
 
 INDICES = ("i", "j", "l")
@@ -289,94 +299,27 @@ class Reducer(Statement):
 
 
 @dataclass(frozen=True)
-class Let(Statement):
-    """A name for a scalar. A `variable` is declared by its first statement and can be set again."""
+class VariableSum(Statement):
+    """A variable that a parallel loop adds to, and that is read afterwards. It holds the whole sum."""
 
     name: str
-    value: str
-    variable: bool = False
-
-    def lines(self):
-        value = f'T.alloc_var("int32", init={self.value})' if self.variable else self.value
-        return [f"{self.name} = {value}"]
-
-    def run(self, state):
-        state.scalars[self.name] = int(cast(state.index(self.value), "int32"))
-
-
-class _Jumped(Illegal):
-    """Caught by the nearest loop, and illegal without one."""
-
-
-@dataclass(frozen=True)
-class Jump(Statement):
-    keyword: str  #: "break" or "continue"
-    condition: str
-
-    def lines(self):
-        return [f"if {self.condition}:", f"    {self.keyword}"]
-
-    def run(self, state):
-        if state.index(self.condition):
-            raise _Jumped(self.keyword)
-
-
-def _run_scoped(body, state, **names):
-    before = set(state.scalars)
-    state.scalars.update(names)
-    try:
-        run_all(body, state)
-    finally:
-        for name in set(state.scalars) - before:
-            del state.scalars[name]
-
-
-@dataclass(frozen=True)
-class Loop(Statement):
-    kind: str  #: "serial", "unroll" or "Pipelined"
-    index: str
     start: int
-    stop: str
-    stages: int = 0
-    body: tuple = ()
+    shape: tuple
+    value: object
+    dst: Element
 
     def lines(self):
-        bounds = f"{self.start}, {self.stop}" if self.start else self.stop
-        stages = f", num_stages={self.stages}" if self.kind == "Pipelined" else ""
-        return [f"for {self.index} in T.{self.kind}({bounds}{stages}):", *indented(lines_of(self.body))]
+        dtype = self.dst.buffer.dtype
+        return [
+            f'{self.name} = T.alloc_var("{dtype}", init={self.start})',
+            _parallel(self.shape),
+            f"    {self.name} += {self.value.text(dtype)}",
+            f"{self.dst} = {self.name}",
+        ]
 
     def run(self, state):
-        stop = state.index(self.stop)
-        if stop > 128:
-            raise Illegal("too long")
-        for value in range(self.start, stop):
-            try:
-                _run_scoped(self.body, state, **{self.index: value})
-            except _Jumped as jump:
-                if jump.args == ("break",):
-                    break
-
-    def simpler(self):
-        yield [Let(self.index, str(self.start)), *self.body]
-        if self.kind != "serial":
-            yield [replace(self, kind="serial")]
-        yield from ([replace(self, body=body)] for body in simpler_bodies(self.body) if body)
-
-
-@dataclass(frozen=True)
-class Branch(Statement):
-    condition: str
-    body: tuple = ()
-    otherwise: tuple = ()
-
-    def lines(self):
-        rest = ["else:", *indented(lines_of(self.otherwise))] if self.otherwise else []
-        return [f"if {self.condition}:", *indented(lines_of(self.body)), *rest]
-
-    def run(self, state):
-        _run_scoped(self.body if state.index(self.condition) else self.otherwise, state)
-
-    def simpler(self):
-        yield from (arm for arm in (self.body, self.otherwise) if arm)
-        yield from ([replace(self, body=body)] for body in simpler_bodies(self.body))
-        yield from ([replace(self, otherwise=body)] for body in simpler_bodies(self.otherwise))
+        values = np.broadcast_to(
+            self.value.value(_iterating(state, self.shape), self.dst.buffer.dtype, True), self.shape
+        )
+        require_exact(np.abs(values).sum() + abs(self.start), self.dst.buffer.dtype)
+        state.write(*self.dst.located(state), values.sum() + self.start)

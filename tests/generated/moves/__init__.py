@@ -1,0 +1,77 @@
+"""The seeded generator. Each move adds a statement or a few; the builder takes back those that the model rejects.
+
+Most kernels are short, and built around one move, their theme. A few are large mixtures.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+from ..builder import Builder
+from . import control, indices, products, roles, threads, tiles
+
+#: Moves that can stand anywhere that the whole block comes, and their weights among those of `control.fill_body`.
+_GUESTS = {
+    **{threads.own_rows: 1.5, threads.subset: 1.5, threads.counted: 1, tiles.twins: 1},
+    **{indices.halo: 1, indices.binned: 1},
+}
+
+
+def mixture(b):
+    control.fill_body(b, 1 if b.small else b.random.randint(2, 4))
+
+
+@dataclass(frozen=True)
+class Theme:
+    move: object
+    weight: float
+    threads: tuple = (32, 32, 64, 64, 64, 96, 128, 128)
+    small: bool = True
+    plain: bool = False
+    large: bool = False
+
+
+THEMES = (
+    Theme(mixture, 20),
+    Theme(mixture, 2.5, (32, 64, 96, 128, 128, 128, 256), small=False),
+    Theme(tiles.twins, 4),
+    Theme(products.several_products, 4, (128,), plain=True),
+    Theme(products.matmul, 1.2, (128,), plain=True),
+    Theme(products.matmul, 0.4, (128, 256), small=False, plain=True),
+    Theme(products.repeated_matmul, 0.15, (128, 256), plain=True),
+    Theme(products.matmul, 0.25, (256,), small=False, plain=True, large=True),
+    Theme(roles.roles, 6, (96, 128, 192, 192, 192, 256, 384)),
+    Theme(threads.own_rows, 13),
+    Theme(threads.subset, 11),
+    Theme(threads.counted, 4),
+    Theme(threads.variable_sum, 2),
+    Theme(indices.halo, 9),
+    Theme(indices.ragged, 6),
+    Theme(indices.ragged, 0.7, (128,), plain=True),
+    Theme(indices.gathered, 5),
+    Theme(indices.paged, 4),
+    Theme(indices.paged, 1.3, (128,), plain=True),
+    Theme(indices.binned, 5),
+)
+
+
+def _around(b, move):
+    """The move, at times in a loop or followed by another."""
+    is_guest = move in _GUESTS
+    looped = is_guest and b.chance(0.12)
+    with control.inside_loop(b, b.pick(["serial", "Pipelined"]), shortest=2) if looped else contextlib.nullcontext():
+        move(b)
+    if is_guest and b.chance(0.08):
+        control.fill_body(b, 1)
+
+
+def generate(seed):
+    """The kernel of this seed. It is legal, and it stores every result that it computes and does not use."""
+    b = Builder(seed)
+    theme = b.random.choices(THEMES, [each.weight for each in THEMES])[0]
+    b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
+    b.guests = _GUESTS
+    while not any(buffer.name.startswith("Out") for buffer in b.program().tensors):
+        b.attempt(_around, theme.move)
+        for tile in list(b.unread):
+            b.attempt(tiles.store, tile.whole())
+    return b.program()
