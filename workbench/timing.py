@@ -53,9 +53,15 @@ class Timing:
         return self.baseline_seconds / self.seconds
 
 
-def timed(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, flops: float | None = None) -> Timing:
+def timed(
+    kernel: JITKernel,
+    before: Mapping[str, Any],
+    baseline: Peer | None,
+    flops: float | None = None,
+    is_baseline_warm: bool = False,
+) -> Timing:
     """The figures of a call that has been made once. `before` has its arguments as they were, and is left alone."""
-    own, *theirs = _times(kernel, before, baseline)
+    own, *theirs = _times(kernel, before, baseline, is_baseline_warm)
     work, count = tilelang.count_work(kernel, before), len(own.samples)
     method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * (kernel.target.kind != "cpu")
     arguments = (before[param.name] for param in kernel.params)
@@ -73,12 +79,7 @@ def timed(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, f
     )
 
 
-def measure(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None) -> tuple[Any, Any, str]:
-    timing = timed(kernel, before, baseline)
-    return timing.samples, timing.baseline_samples, timing.method
-
-
-def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None) -> list[Times]:
+def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, is_baseline_warm: bool) -> list[Times]:
     """Both run on copies of what the kernel writes, restored so that every run does the same work."""
     written = [param.name for param in kernel.params if param.written and not param.is_output]
     updated = [param.name for param in kernel.params if param.name in written and param.read]
@@ -96,7 +97,7 @@ def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None) 
             inputs = {param.name: before[param.name] for param in reference.inputs_of(kernel, baseline)}
             inputs = tensors.copied(inputs, inputs)
             run = functools.partial(baseline.function, *inputs.values())
-            contenders.append(Contender(run, functools.partial(restore, inputs)))
+            contenders.append(Contender(run, functools.partial(restore, inputs), is_baseline_warm))
             setting.enter_context(reference.calling(baseline, inputs))
         setting.enter_context(contextlib.redirect_stdout(io.StringIO()))  # The first run showed what a kernel prints.
         if kernel.target.kind == "cpu":

@@ -13,8 +13,8 @@ __all__ = ["AnalysisResult", "Analyzer"]
 
 @dataclass(frozen=True)
 class AnalysisResult:
-    total_flops: int | None  #: None if the data decides the length of a loop.
-    total_global_bytes: int  #: Each element counts once for reading and once for writing.
+    total_flops: int | None  #: None if the data decides it.
+    total_global_bytes: int | None  #: Likewise. Each element counts once for reading and once for writing.
 
 
 class Analyzer:
