@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import DisplayHandle, display
 
 import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
 from . import charts, listings, options, render, report
 from .bench import Bench, Picks
+from .bindings import Bindings
 from .body import Body
 from .controls import Choice, Controls
 from .errors import is_brief
 from .history import History
 from .outcome import Outcome
+from .output import Editor, Output
 from .recorder import MOST_KERNELS, Recorder, outcome_for
 from .result import Result
 from .running import Call
@@ -39,13 +41,15 @@ _CARDS = {
 
 
 class Cell:
-    def __init__(self, shell: InteractiveShell, line: str, text: str, history: History, cell_id: str | None) -> None:
-        self._shell, self._line, self._history, self._cell_id = shell, line.strip(), history, cell_id
+    def __init__(self, shell: InteractiveShell, line: str, text: str, history: History, editor: Editor) -> None:
+        self._shell, self._history, self._cell_id = shell, history, editor.cell_id
+        self._source = f"%%tile {line.strip()}".rstrip() + "\n" + text.rstrip()
         line, continued = options.whole_line(line, text)
         self._options = options.parse(line)
         self._settings = Settings(self._options, shell.user_ns)
-        self._body = Body(shell, text, continued)
+        self._body = Body(shell, "\n" * editor.blank_lines + text, editor.blank_lines + continued)
         self.controls = Controls()
+        self._output = Output(editor, self.controls)
         self._target = next(iter(self._options.targets), "auto")
         self._code = [name.lower() for name in self._options.code]
         _check_targets("--target", self._options.targets)
@@ -58,8 +62,9 @@ class Cell:
         self._search: Search | None = None
         self._measured: dict[tuple[str, Picks], Timing] = {}
         self._versions: list[dict[str, Any]] = []
-        self._handle: DisplayHandle | None = None
-        self._metadata: dict[str, Any] = {}
+        self._bindings = Bindings(shell.user_ns, "")
+        self._result: Callable[[], Result | None] = lambda: None
+        self._added = 0  # The position of the "Add code" control.
 
     @property
     def identity(self) -> Hashable:
@@ -68,6 +73,14 @@ class Cell:
 
     def execute(self) -> Any:
         """Gives the value of the body's last expression. Raises the first failure, once the report shows it."""
+        try:
+            return self._execute()
+        finally:
+            self.controls.end()
+            if not self._output.is_shown:
+                self.controls.withdraw()
+
+    def _execute(self) -> Any:
         recorder = Recorder(self._settings, self.controls.progress)
         try:
             with tilelang.default_target(self._target), tilelang.observe(recorder):
@@ -75,10 +88,7 @@ class Cell:
         except Exception as error:
             self._show_failure(error, recorder)
             raise
-        try:
-            call = self._review(recorder) if recorder.calls else self._generate(recorder)
-        finally:
-            self.controls.end()
+        call = self._review(recorder) if recorder.calls else self._generate(recorder)
         if not self._outcomes:
             return value
         self._offer_controls()
@@ -94,7 +104,6 @@ class Cell:
 
     def _show_failure(self, error: Exception, recorder: Recorder) -> None:
         """A slip in ordinary Python needs no report."""
-        self.controls.end()
         if recorder.failed is not None and recorder.failed.error is error:
             self._outcomes = [recorder.failed]
         elif isinstance(error, TileError):
@@ -178,72 +187,97 @@ class Cell:
     # The controls
 
     def _offer_controls(self) -> None:
-        choices, chosen = [], []
+        choices = []
         if self._bench is not None:
+            self._bindings = Bindings(self._shell.user_ns, self._source)
             for position, pair in enumerate(self._bench.pairs):
                 if len(pair.choices) > 1:
-                    choices.append(Choice(pair.label, pair.choices, functools.partial(self._pick, position)))
-                    chosen.append(self._picks[position])
-            targets = self._options.targets if len(self._options.targets) > 1 else (*_TARGETS, self._target)
-            targets = tuple(dict.fromkeys(targets))
-            choices.append(Choice("Target", targets, lambda index: self._retarget(targets[index])))
-            chosen.append(targets.index(self._target))
-        self.controls.offer([*choices, Choice("Add code", ["", *listings.OFFERED], self._add_code)], [*chosen, 0])
+                    choices.append(Choice(pair.label, pair.choices, self._control(self._pick, position)))
+            choices.append(Choice("Target", self._targets, self._control(self._retarget)))
+        choices.append(Choice("Add code", ["", *listings.OFFERED], self._control(self._add_code), reruns=False))
+        self.controls.offer(choices, self._chosen(), self._output.send)
+
+    @functools.cached_property
+    def _targets(self) -> tuple[str, ...]:
+        named = self._options.targets
+        return tuple(dict.fromkeys(named if len(named) > 1 else (*_TARGETS, *named)))
+
+    def _chosen(self) -> list[int]:
+        """Where each control stands for the present report."""
+        if self._bench is None:
+            return [self._added]
+        picks = [pick for pair, pick in zip(self._bench.pairs, self._picks, strict=True) if len(pair.choices) > 1]
+        return [*picks, self._targets.index(self._target), self._added]
+
+    def _control(self, action: Callable[..., None], *given: int) -> Callable[[int], None]:
+        """Either the report comes to match the control, or the control goes back to match the report."""
+
+        def on_change(index: int) -> None:
+            before = self._picks, self._target, self._added, [*self._code], [*self._outcomes], self._versions
+            try:
+                self.controls.progress("Compiling", 0, 1, at_once=True)
+                action(*given, index)
+            except (Exception, KeyboardInterrupt) as error:  # From a callback it would go to a log that nobody reads.
+                self._picks, self._target, self._added, self._code, self._outcomes, self._versions = before
+                self.controls.move_back(self._chosen())
+                cause = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed with {error!r}"
+                self._display(f"The run {cause}, so the control went back to the value of this report.")
+            finally:
+                self.controls.end()
+                self.release()
+
+        return on_change
 
     def _pick(self, position: int, index: int) -> None:
         self._picks = (*self._picks[:position], index, *self._picks[position + 1 :])
         self._rerun()
 
-    def _retarget(self, target: str) -> None:
-        self._target = target
+    def _retarget(self, index: int) -> None:
+        self._target = self._targets[index]
         self._rerun()
 
     def _rerun(self) -> None:
-        """An exception in a widget's callback would go to a log that nobody reads, so failures go in the report."""
-        self.controls.progress("Compiling", 0, 1, at_once=True)
-        try:
-            self._outcomes[-1], call = self._run()
-        except UsageError as error:
-            self._outcomes[-1], call = Outcome(self._outcomes[-1].name, self._target, error=error), None
-        finally:
-            self.controls.end()
-        self._publish(call)
-        self.release()
+        with self._bindings.restored() as lost:
+            try:
+                outcome, call = self._run()
+            except UsageError as error:
+                outcome, call = Outcome(self._outcomes[-1].name, self._target, error=error), None
+        if name := next((name for name in lost if f"name {name!r} is not defined" in str(outcome.error)), None):
+            outcome.error = UsageError(f"{name} has changed since this cell ran. Run the cell again to use it.")
+        self._outcomes[-1] = outcome
+        self._publish(call, superseded=True)
 
     def _add_code(self, index: int) -> None:
+        self._added = index
         if index:
             self._code.append(list(listings.OFFERED.values())[index - 1])
-            self.controls.progress("Compiling", 0, 1, at_once=True)
-            try:
-                self._display()
-            finally:
-                self.controls.end()
+            self._display()
 
     # The report
 
-    def _publish(self, call: Call | None) -> None:
-        last = self._outcomes[-1]
-        source = f"%%tile {self._line}".rstrip() + f"\n{self._body.text}"
-        if self._bench is not None and (any(self._picks) or self._handle is not None):
+    def _publish(self, call: Call | None, **metadata: Any) -> None:
+        last, source, is_first = self._outcomes[-1], self._source, not self._output.is_shown
+        if self._bench is not None and (any(self._picks) or not is_first):
             source += f"\n# with {self._bench.written(self._picks, True)} on {self._target}"
         self._versions = self._history.record((self.identity, last.name), source, last)
-        data, text = self._display()
-        if self._options.output:
-            self._shell.user_ns[self._options.output] = _result(last, call, data, text)
+        if is_first:
+            metadata["raises"] = is_brief(self._failure()) and not (self._search and self._search.is_interrupted)
+        data, text = self._display(**metadata)
+        # A control leaves the variable alone once another cell has taken its name.
+        name, names = self._options.output, self._shell.user_ns
+        if name and (is_first or names.get(name, self) is self._result()):
+            names[name] = _result(last, call, data, text)
+            self._result = weakref.ref(names[name])
 
-    def _display(self) -> tuple[dict[str, Any], str]:
+    def _display(self, *news: str, **metadata: Any) -> tuple[dict[str, Any], str]:
         entries = [(outcome, report.Extras(self._code, charts.of_run(outcome))) for outcome in self._outcomes]
         extras = entries[-1][1]
         extras.charts = [*(self._search.charts() if self._search else ()), *self._sweeps(), *extras.charts]
         extras.charts += charts.versions(self._versions)
         extras.history = self._versions
-        data, text = report.build(self._body, entries, self._notices), render.plain_text(self._outcomes, self._notices)
-        if self._handle is None:
-            is_interrupted = self._search is not None and self._search.is_interrupted
-            self._metadata = {render.MIME_TYPE: {"raises": is_brief(self._failure()) and not is_interrupted}}
-            self._handle = display(render.bundle(data, text), raw=True, metadata=self._metadata, display_id=True)
-        else:
-            self._handle.update(render.bundle(data, text), raw=True, metadata=self._metadata)
+        notices = [*self._notices, *news]
+        data, text = report.build(self._body, entries, notices), render.plain_text(self._outcomes, notices)
+        self._output.show(data, text, **metadata)
         return data, text
 
     def _sweeps(self) -> list[charts.Chart]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class Choice:
     label: str
     options: Sequence[str]
     on_change: Callable[[int], None]
+    #: Whether the verdict depends on it.
+    reruns: bool = True
 
 
 class Controls:
@@ -28,7 +31,8 @@ class Controls:
     def __init__(self) -> None:
         self._row: Any = None
         self._bar: Any = None
-        self._dropdowns: dict[str, Any] = {}
+        self._dropdowns: list[tuple[Choice, Any]] = []
+        self._is_moving_back = False
         self.begin()
 
     def begin(self) -> None:
@@ -55,18 +59,45 @@ class Controls:
         if self._bar is not None:
             self._bar.layout.display = "none"
 
-    def offer(self, choices: Sequence[Choice], chosen: Sequence[int]) -> None:
+    def offer(self, choices: Sequence[Choice], chosen: Sequence[int], on_reload: Callable[[], None]) -> None:
+        """`on_reload` is called when the extension finds these controls in a page that it has not kept up to date."""
         self._show()
         for choice, index in zip(choices, chosen, strict=True):
-            dropdown = self._dropdowns[choice.label] = ipywidgets.Dropdown(
+            dropdown = ipywidgets.Dropdown(
                 options=list(choice.options),
                 index=index,
                 description=choice.label,
                 style={"description_width": "initial"},
                 layout={"width": "max-content"},
             )
-            dropdown.observe(lambda change, choice=choice: choice.on_change(change["new"]), "index")
-        self._row.children = [*self._dropdowns.values(), self._bar]
+            dropdown.observe(functools.partial(self._moved, choice), "index")
+            self._dropdowns.append((choice, dropdown))
+        self._row.children = [*(dropdown for _, dropdown in self._dropdowns), self._bar]
+        self._row.on_msg(lambda *_: on_reload())
+
+    def _moved(self, choice: Choice, change: Any) -> None:
+        if not self._is_moving_back:
+            choice.on_change(change["new"])
+
+    def move_back(self, chosen: Sequence[int]) -> None:
+        """Sets the controls with no effect on the cell."""
+        self._is_moving_back = True
+        try:
+            for (_, dropdown), index in zip(self._dropdowns, chosen, strict=True):
+                dropdown.index = index
+        finally:
+            self._is_moving_back = False
+
+    def withdraw(self) -> None:
+        if self._row is not None:
+            self._row.layout.display = "none"
+
+    def describe(self, revision: int) -> dict[str, Any] | None:
+        """As `Metadata.controls` in `report.ts`."""
+        if not self._dropdowns:
+            return None
+        chosen = {dropdown.model_id: dropdown.index for choice, dropdown in self._dropdowns if choice.reruns}
+        return {"row": self._row.model_id, "chosen": chosen, "revision": revision}
 
     def close(self) -> None:
         """ipywidgets holds on to every widget, and so to the cell behind it, until it is closed."""

@@ -23,6 +23,7 @@ from .cell import Cell
 from .errors import presented
 from .history import History
 from .options import FLAGS
+from .output import Editor
 
 #: Controls stay alive for this many cells. An older cell's report stays, and running it again brings them back.
 _LIVE_CELLS = 64
@@ -34,11 +35,11 @@ class TileMagics(Magics):
         super().__init__(shell)
         self._history = History()
         self._live: OrderedDict[Hashable, Cell] = OrderedDict()
-        self._cell_id: str | None = None
+        self._editor = Editor()
         shell.events.register("pre_run_cell", self._note_cell)
 
     def _note_cell(self, info: Any) -> None:
-        self._cell_id = getattr(info, "cell_id", None)
+        self._editor = Editor(getattr(info, "cell_id", None), info.raw_cell)
 
     @no_var_expand
     @cell_magic
@@ -60,6 +61,8 @@ class TileMagics(Magics):
             M=N=K=512,1024    Names that move together.
             block=*sizes      The members of a list or a range, as several values.
             offsets=my_tensor A tensor, in place of the random one. Use it for indices and masks.
+            mean=X.mean()     A value can use the pairs before it.
+            N=16_384          Or 2**14. Since 16,384 and 2^14 can be read in two ways, they are refused.
 
         Checking.
 
@@ -97,7 +100,7 @@ class TileMagics(Magics):
                               .bank_conflicts, .report, .detail and .figure(title).
         """
         assert self.shell is not None
-        cell = Cell(self.shell, line, text, self._history, self._cell_id)
+        cell = Cell(self.shell, line, text, self._history, self._editor)
         try:
             return cell.execute()
         except UsageError:
@@ -111,7 +114,7 @@ class TileMagics(Magics):
 
     def _keep_alive(self, cell: Cell) -> None:
         """Without ids, two cells with kernels of one name cannot be told from two runs of one cell, so both live on."""
-        key = self._cell_id or id(cell)
+        key = self._editor.cell_id or id(cell)
         if earlier := self._live.pop(key, None):
             earlier.controls.close()
         self._live[key] = cell

@@ -94,8 +94,12 @@ def _where_and_how_fast(outcome: Outcome) -> str:
     if timing.flops and roofline.bound(timing, outcome.target) == "compute":
         rate = timing.flops / timing.seconds
         figures.append(f"{_figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{_figure(rate / 1e9)} GFLOP/s")
-    else:
+    elif timing.bytes:
         figures.append(f"{_figure(timing.bytes / timing.seconds / 1e9)} GB/s")
-    if timing.baseline_seconds:
-        figures.append(f"{timing.baseline_seconds / timing.seconds:.2f}× the speed of {timing.baseline}")
+    if timing.speedup:
+        figures.append(f"{timing.speedup:.2f}× the speed of {timing.baseline}")
+    elif timing.baseline:
+        figures.append(f"too noisy to compare with {timing.baseline}")
+    elif timing.is_noisy:
+        figures.append("too noisy to rely on")
     return f"{place}: {', '.join(figures)}"

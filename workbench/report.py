@@ -22,8 +22,8 @@ from .outcome import Outcome, shown
 from .sources import Origin, Sources
 
 VERSION = 1
-#: For the packed details of a cell's kernels. A notebook holds them twice, beside the page that draws them.
-_BUDGET_BYTES = 100_000
+#: For the packed passes of one kernel. A notebook holds them twice.
+_BUDGET_BYTES = 200_000
 _FEWEST_LINES = 50
 
 
@@ -37,8 +37,7 @@ class Extras:
 
 
 def build(body: Body, entries: Sequence[tuple[Outcome, Extras]], notices: Sequence[str]) -> dict[str, Any]:
-    budget = _BUDGET_BYTES // max(1, len(entries))
-    kernels = [_kernel(body, outcome, extras, budget) for outcome, extras in entries]
+    kernels = [_kernel(body, outcome, extras) for outcome, extras in entries]
     return {"version": VERSION, "kernels": kernels, "notices": list(notices)}
 
 
@@ -51,7 +50,7 @@ def unpack(value: Any) -> Any:
     return json.loads(gzip.decompress(base64.b64decode(value["gzip"]))) if "gzip" in value else value
 
 
-def _kernel(body: Body, outcome: Outcome, extras: Extras, budget: int) -> dict[str, Any]:
+def _kernel(body: Body, outcome: Outcome, extras: Extras) -> dict[str, Any]:
     kernel, error = outcome.kernel, None if isinstance(outcome.error, WrongResult) else outcome.error
     steps = kernel.trace if kernel else getattr(error, "trace", [])
     origins = [*(steps[0].listing.origins if steps else ()), *_error_lines(error)]
@@ -77,7 +76,7 @@ def _kernel(body: Body, outcome: Outcome, extras: Extras, budget: int) -> dict[s
         "checks": [check for check in outcome.checks if check["compared"]],
         "timing": _timing(outcome),
         "resources": _resources(kernel, outcome.launches) if kernel else [],
-        "detail": _fitted(detail, _changes(steps), sources, budget),
+        "detail": _fitted(detail, _changes(steps), sources),
     }
 
 
@@ -122,28 +121,16 @@ def _passes(changes: list[tuple[Any, Any]], sources: Sources, most_lines: int | 
     return {"irLines": list(pool), "passes": passes}
 
 
-def _shortened(code: dict[str, Any], most_lines: int) -> dict[str, Any]:
-    lines = code["text"].split("\n")
-    if len(lines) <= most_lines:
-        return code
-    note = f"The first {most_lines} of {len(lines)} lines. kernel.get_kernel_source() gives them all."
-    return {**code, "text": "\n".join(lines[:most_lines]), "origins": code["origins"][:most_lines], "note": note}
-
-
-def _fitted(detail: dict[str, Any], changes: list[tuple[Any, Any]], sources: Sources, budget: int) -> dict[str, str]:
-    """The detail packed, with long listings cut until it fits. Code that the user asked for is kept whole."""
-    own, asked = detail["code"][:1], detail["code"][1:]
-    packed = pack({**detail, **_passes(changes, sources, None)})
-    if len(packed["gzip"]) > budget and asked:
-        budget += len(pack(asked)["gzip"])
-    most_lines = max(
-        [len(listing.origins) for _, listing in changes if listing] + [len(e["origins"]) for e in own] + [0]
-    )
-    while len(packed["gzip"]) > budget and most_lines > _FEWEST_LINES:
-        most_lines = max(_FEWEST_LINES, int(most_lines * min(0.7, budget / len(packed["gzip"]))))
-        code = [*(_shortened(each, most_lines) for each in own), *asked]
-        packed = pack({**detail, **_passes(changes, sources, most_lines), "code": code})
-    return packed
+def _fitted(detail: dict[str, Any], changes: list[tuple[Any, Any]], sources: Sources) -> dict[str, str]:
+    """The detail packed, with the IR of a huge kernel cut until it fits. Code is always whole: people save it."""
+    passes = _passes(changes, sources, None)
+    if len((packed := pack({**detail, **passes}))["gzip"]) <= _BUDGET_BYTES:
+        return packed
+    most_lines = max([len(listing.origins) for _, listing in changes if listing], default=0)
+    while most_lines > _FEWEST_LINES and (size := len(pack(passes)["gzip"])) > _BUDGET_BYTES:
+        most_lines = max(_FEWEST_LINES, int(most_lines * min(0.7, _BUDGET_BYTES / size)))
+        passes = _passes(changes, sources, most_lines)
+    return pack({**detail, **passes})
 
 
 def _layout(choice: Any, sources: Sources) -> dict[str, Any]:
@@ -173,7 +160,8 @@ def _pipeline(pipeline: dict[str, Any], origins: list[Origin], sources: Sources)
         }
         for buffer in pipeline["buffers"]
     ]
-    return {"line": line(pipeline["lineno"]), "kind": pipeline["kind"], "roles": pipeline["roles"], "buffers": buffers}
+    copied = {key: pipeline.get(key) for key in ("kind", "roles", "iterations")}
+    return {"line": line(pipeline["lineno"]), **copied, "buffers": buffers}
 
 
 def _notes(outcome: Outcome, sources: Sources) -> list[dict[str, Any]]:
@@ -212,6 +200,7 @@ def _timing(outcome: Outcome) -> dict[str, Any] | None:
         "bound": roofline.bound(timing, outcome.target),
         "baseline": timing.baseline and {"name": timing.baseline, "seconds": timing.baseline_seconds},
         "method": timing.method,
+        "noisy": timing.is_noisy or timing.is_baseline_noisy,
     }
 
 

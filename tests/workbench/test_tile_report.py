@@ -91,11 +91,13 @@ def test_an_attention_cell_adds_at_most_300_kb(notebook):
     assert not any("left out here" in line for line in ran.detail["irLines"])
 
 
-def test_long_listings_are_cut_to_fit(notebook, monkeypatch):
-    whole = len(notebook.run("M=N=K=64 --target cpu", MATMUL).kernel["detail"]["gzip"])
-    monkeypatch.setattr(report, "_BUDGET_BYTES", whole * 3 // 4)
-    ran = notebook.run("M=N=K=64 --target cpu", MATMUL)
-    assert len(ran.kernel["detail"]["gzip"]) <= whole * 3 // 4 and ran.detail["code"][0]["note"].startswith("The first")
+def test_the_passes_of_a_huge_kernel_are_cut_to_fit_but_never_its_code(notebook, monkeypatch):
+    monkeypatch.setattr(report, "_BUDGET_BYTES", 1000)
+    ran = notebook.run("M=N=64 K=192 --target sm_90a -o kept", MATMUL)
+    kernel, last = notebook.names["kept"].kernel, [each for each in ran.detail["passes"] if "lines" in each][-1]
+    left_out = len(kernel.trace[-1].ir.split("\n")) - (len(last["lines"]) - 1)
+    assert ran.detail["irLines"][last["lines"][-1]].startswith(f"# The last {left_out} lines are left out")
+    assert ran.detail["code"][0]["text"] == kernel.get_kernel_source()
 
 
 def test_the_users_text_stays_text(notebook):
