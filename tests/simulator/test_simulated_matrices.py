@@ -195,6 +195,7 @@ def hopper_product(dtype=torch.bfloat16, swizzle=128, b_mn_major=False, a_in_reg
                 p.do(ops.WGMMA_COMMIT, label="wgmma commit")
             p.do(ops.WGMMA_WAIT, pending=0, label="wgmma wait")
             if a_in_registers:
+                p.do(ops.FENCE, kind="proxy_shared", label="readers' fence")
                 p.do(ops.SYNC_WARP, -1, label="warp barrier")
             with p.when(t % 32 == 0):
                 p.do(ops.MBARRIER_ARRIVE, bars(1), label="release")
@@ -278,7 +279,14 @@ def test_every_step_of_the_hopper_protocol_is_needed(label, kind, words, at):
     assert at is None or caught.value.lineno == p.lines[at]
 
 
-@pytest.mark.parametrize(("label", "words"), [("operand wait", r"register a\[0\]"), ("warp barrier", "ldmatrix")])
+@pytest.mark.parametrize(
+    ("label", "words"),
+    [
+        ("operand wait", r"register a\[0\]"),
+        ("warp barrier", "ldmatrix"),
+        ("readers' fence", "ldmatrix.*no proxy fence"),
+    ],
+)
 def test_register_operands(label, words):
     with pytest.raises(DataRace, match=words):
         hopper_product(a_in_registers=True, skip=[label])[0].run()

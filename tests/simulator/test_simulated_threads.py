@@ -257,10 +257,12 @@ def test_a_flag_that_nobody_sets_is_a_deadlock():
 
 def test_an_endless_loop_ends_at_the_step_limit():
     p = Program(32)
-    with p.repeat(p.thread == 3):
-        pass
+    count = p.allocate("count", 1, "int32")
+    count[0] = 0
+    with p.repeat(p.thread + count[0] * 64 >= 31):
+        count[0] = count[0] + p.thread // 31
     p.mark("loop")
-    with pytest.raises(Deadlock, match="thread 3 .* step limit of 500") as caught:
+    with pytest.raises(Deadlock, match="thread 31 .* step limit of 500") as caught:
         p.run(step_limit=500)
     assert caught.value.lineno == p.lines["loop"]
 

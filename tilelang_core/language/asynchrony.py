@@ -134,7 +134,7 @@ def wait_wgmma(id: Any) -> None:
 
 
 def fence_proxy_async() -> None:
-    """Make earlier writes to shared memory visible to TMA and the tensor cores."""
+    """Order earlier accesses of shared and global memory before those of TMA and the tensor cores."""
     synchronize("T.fence_proxy_async", ir.ops.FENCE, kind="proxy_async")
 
 

@@ -63,6 +63,8 @@ class Hazards:
         found = [access for access in ir.accesses(kernel.body) if access.scope == "global" and not _is_output(access)]
         uses = Counter(self.storage.of(access.buffer) for access in found)
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
+        self.aliased = set(uses) if automatic and compilation.variant.aliased else set()  #: Any two may overlap.
+        self.tensors |= self.aliased
 
     def touches(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[Touch]:
         return self.describe(ir.accesses(root), facts, loop)
@@ -137,6 +139,8 @@ class Hazards:
             return False
         a, b = self.storage.of(earlier.buffer), self.storage.of(later.buffer)
         if not a.same_as(b):
+            if a in self.aliased and b in self.aliased:
+                return not self.are_roles(earlier, later)
             share_memory = a in self.spans and b in self.spans and overlap(self.spans[a], self.spans[b])
             return share_memory and not self.are_roles(earlier, later)
         if a in self.managed or (earlier.atomic and later.atomic) or (self.by_hand and self.are_roles(earlier, later)):

@@ -1,4 +1,4 @@
-"""Places the barriers and proxy fences that shared (and reused global) memory needs.
+"""Places the barriers that shared (and reused global) memory needs, and then the proxy fences.
 
 Each statement is summarised by the accesses that come before its first barrier and after its last, so that a barrier
 goes as far out and as late as it can.
@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
-from .hazards import Hazards, Touch, overlap
+from .hazards import Hazards, Touch
+from .proxy_fences import with_proxy_fences
 
 _BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
 
@@ -27,7 +28,7 @@ class _Summary:
 
 
 def insert_barriers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
-    """Adds a barrier wherever one thread's access could meet another's, and fences before asynchronous readers."""
+    """Adds a barrier wherever one thread's access could meet another's, and the fences that TMA and WGMMA need."""
     func = _place(func, compilation)
     return ir.with_body(func, func.body, synchronized=True)
 
@@ -35,44 +36,8 @@ def insert_barriers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
 @kernel_pass
 def _place(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
     hazards = Hazards(kernel, compilation)
-    body = _with_fences(kernel.body, hazards, compilation)
-    return _Placer(hazards, compilation).block(body, facts).stmt
-
-
-def _with_fences(body: ir.Stmt, hazards: Hazards, compilation: Compilation) -> ir.Stmt:
-    """TMA and WGMMA see a thread's ordinary writes to shared memory only after that thread's proxy fence."""
-    storage, proxied = hazards.storage, _proxied(body, hazards)
-    if not proxied:
-        return body
-    in_flight = hazards.late[ops.CP_ASYNC_WAIT]
-    copied = proxied & {storage.of(access.buffer) for access in in_flight}
-    signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}
-    fenced_at_wait = compilation.has("cp_async") and in_flight and ir.calls(body, ops.CP_ASYNC_WAIT)
-
-    def visit(stmt: ir.Stmt) -> ir.Body:
-        op = ir.op_of(stmt)
-        if copied and (op is ops.CP_ASYNC_WAIT or (op is ops.MBARRIER_WAIT and ir.args(stmt)[0].source in signalled)):
-            return [stmt, ops.FENCE.stmt(kind="proxy_async")]
-        inner = [] if ir.is_collective(stmt) else ir.walk(stmt)
-        if ir.has_jump(stmt) or any(ir.is_collective(each) or ir.kind_of(each) is ir.Kind.SYNC for each in inner):
-            return None
-        if op is ops.TMA_COPY or not storage.written(stmt) & proxied:
-            return stmt
-        if fenced_at_wait and type(stmt) is ir.For and ir.attrs(stmt).get("asynchronous"):
-            return stmt
-        return [stmt, ops.FENCE.stmt(kind="proxy_async")]
-
-    return ir.rewrite(body, visit)
-
-
-def _proxied(body: ir.Stmt, hazards: Hazards) -> set[ir.Buffer]:
-    """The shared buffers that TMA or WGMMA access, and those whose memory TMA overwrites."""
-    storage, spans = hazards.storage, hazards.spans
-    products = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("instruction") == "wgmma"]
-    users = products + ir.calls(body, ops.TMA_COPY)
-    loaded = [spans[buffer] for buffer in storage.written(users) if buffer in spans]
-    reused = {buffer for buffer, span in spans.items() if any(overlap(span, other) for other in loaded)}
-    return reused | {buffer for buffer in storage.touched(users) if ir.scope_of(buffer) == "shared"}
+    body = ir.seq(_Placer(hazards, compilation).block(kernel.body, facts).stmt)
+    return with_proxy_fences(kernel, body, compilation)
 
 
 def _over_time(touches: set[Touch], scope: ir.Stmt) -> set[Touch]:

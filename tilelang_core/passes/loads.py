@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .. import ir
 from ..ir import ops
@@ -211,6 +212,12 @@ def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]
         return call
 
     return ir.replace(ir.replace(root, ir.Call, axis), (ir.Load, ir.Store, ir.Region), access)
+
+
+def describe_loop(loop: ir.For, kind: str, roles: list[Any], buffers: list[Any]) -> dict[str, Any]:
+    """An entry of `Compilation.pipelines`."""
+    line, iterations = ir.location(loop.span)[1], ir.as_int(loop.extent)
+    return {"lineno": line, "kind": kind, "iterations": iterations, "roles": roles, "buffers": buffers}
 
 
 def describe(site: Site, stages: int, full: ir.Buffer | None, empty: ir.Buffer | None) -> dict[str, object]:

@@ -35,7 +35,7 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     for loop in pipelined:
         line = ir.location(loop.span)[1]
         if not any(entry["lineno"] == line for entry in compilation.pipelines):
-            compilation.pipelines.append({"lineno": line, "kind": "serial", "roles": [], "buffers": []})
+            compilation.pipelines.append(loads.describe_loop(loop, "serial", [], []))
             if loads.stages_of(loop) > 1:
                 compilation.remark(
                     "this loop runs serially: it has no load of a shared tile that can run ahead", loop.span
@@ -139,9 +139,7 @@ class _Loop:
     def report(self, kind: str, stages: int, full: ir.Buffer | None = None) -> None:
         roles = [{"name": "all", "first": self.facts.group[0], "count": self.facts.group[1]}]
         buffers = [loads.describe(site, stages, full, None) for site in self.sites]
-        self.compilation.pipelines.append(
-            {"lineno": ir.location(self.loop.span)[1], "kind": kind, "roles": roles, "buffers": buffers}
-        )
+        self.compilation.pipelines.append(loads.describe_loop(self.loop, kind, roles, buffers))
 
 
 class _RegisterLoop(_Loop):

@@ -116,13 +116,13 @@ def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
 
 
 def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:
-    """For each kind of wait, the asynchronous accesses of shared memory that may last until it."""
+    """For each kind of wait, the asynchronous accesses that may last until it."""
     loops = [loop for loop in ir.find(body, ir.For) if ir.attrs(loop).get("asynchronous")]
     loads = ir.accesses([*loops, *ir.calls(body, ops.CP_ASYNC)])
-    stores = ir.accesses(ir.calls(body, ops.TMA_COPY))
+    stores = ir.accesses([call for call in ir.calls(body, ops.TMA_COPY) if len(call.args) == 2])
     return {
         ops.CP_ASYNC_WAIT: [access for access in loads if access.writes and access.scope == "shared"],
-        ops.BULK_WAIT: [access for access in stores if access.reads and access.scope == "shared"],
+        ops.BULK_WAIT: [access for access in stores if access.op is ops.TMA_COPY],
     }
 
 

@@ -6,6 +6,7 @@ from .. import ir
 from ..ir import ops
 from . import allocations, tma
 from .driver import Compilation, kernel_pass
+from .proxy_fences import with_stores_awaited
 
 
 @kernel_pass
@@ -34,4 +35,4 @@ def settle_bulk_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilat
         # Whoever arrives next speaks for the whole group, so the group must have finished.
         return [ops.COPY.stmt(*ir.args(stmt)[:2], combiner=options.get("combiner")), ops.SYNC_THREADS.stmt()]
 
-    return ir.rewrite_knowing(kernel.body, facts, visit)
+    return with_stores_awaited(ir.rewrite_knowing(kernel.body, facts, visit), compilation)

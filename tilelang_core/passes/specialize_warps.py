@@ -184,9 +184,7 @@ class _Specializer:
             {"name": "consumer", "first": 0, "count": self.kernel.threads},
         ]
         for loop, buffers in self.described.items():
-            self.compilation.pipelines.append(
-                {"lineno": ir.location(loop.span)[1], "kind": "specialized", "roles": roles, "buffers": buffers}
-            )
+            self.compilation.pipelines.append(loads.describe_loop(loop, "specialized", roles, buffers))
             names = ", ".join(f"`{each['name']}`" for each in buffers)
             self.compilation.remark(
                 f"a producer warp loads {names} by TMA, up to {loads.stages_of(loop)} stages ahead", loop.span
@@ -254,23 +252,39 @@ class _Specializer:
         for reader in readers:
             self.reads[reader].update(staged)
         if empty is not None:
-            with ir.at(last_reader.span):
-                self.after[last_reader].append(self.release(ring, empty, readers))
+            self.release(ring, empty, readers, last_reader, sites)
 
-    def release(self, ring: _Ring, empty: ir.Region, readers: list[ir.Stmt]) -> ir.Body:
-        """One lane speaks for its warp, to each block that fills the ring. A finished WGMMA is the whole warp's."""
+    def release(
+        self, ring: _Ring, empty: ir.Region, readers: list[ir.Stmt], last: ir.Stmt, sites: tuple[loads.Site, ...]
+    ) -> None:
+        """One lane speaks for its warp, to each block that fills the ring. A finished WGMMA is the whole warp's.
+
+        The lanes' own reads need a proxy fence first. Releasing as late as costs nothing lets one fence serve several.
+        """
         reads = [access for access in ir.accesses(readers) if access.buffer in ring.buffers]
-        by_lanes = any(
-            access.op is not ops.GEMM or ir.attrs(access.call).get("instruction") != "wgmma" for access in reads
-        )
-        lane = ir.floormod(self.kernel.thread, 32)
-        arrive = ops.MBARRIER_ARRIVE.stmt(
-            empty,
-            *([lane] if ring.blocks > 1 else []),
-            frees=[buffer.name for buffer in ring.buffers],
-            depth=ring.stages,
-        )
-        return [ops.SYNC_WARP.stmt(-1) if by_lanes else None, ir.if_then(ir.lt(lane, ring.blocks), arrive)]
+        frees, lane = list(ring.buffers), ir.floormod(self.kernel.thread, 32)
+        with ir.at(last.span):
+            if any(
+                access.op is not ops.GEMM or ir.attrs(access.call).get("instruction") != "wgmma" for access in reads
+            ):
+                self.after[last].append(ops.SYNC_WARP.stmt(-1))
+                if slower := self.held_longer(ring, sites):
+                    frees, (last,) = [*frees, slower.buffer], slower.statements(slower.readers[-1:])
+            block, names = [lane] if ring.blocks > 1 else [], [buffer.name for buffer in frees]
+            arrive = ops.MBARRIER_ARRIVE.stmt(empty, *block, frees=names, depth=ring.stages)
+            self.after[last].append(ir.if_then(ir.lt(lane, ring.blocks), arrive))
+
+    def held_longer(self, ring: _Ring, sites: tuple[loads.Site, ...]) -> loads.Site | None:
+        """A stream that the producer waits for before it comes to this ring, and that is released later."""
+        first, last = min(site.loads[0] for site in sites), sites[0].readers[-1]
+        earlier = [
+            site
+            for buffer, (site, *others) in self.plan.streams.items()
+            if not others and site.block.same_as(sites[0].block) and self.plan.stages(buffer) == ring.stages
+            if site.loads[0] < first and site.readers[-1] > last
+        ]
+        is_filled_once = len(self.plan.streams[ring.buffers[0]]) == 1
+        return max(earlier, key=lambda site: site.readers[-1], default=None) if is_filled_once else None
 
     def consume(self, stmt: ir.Stmt) -> ir.Body:
         """A statement as the consumers run it: without loads, and with the waits and releases of its stages."""

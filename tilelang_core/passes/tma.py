@@ -12,6 +12,7 @@ from . import regions
 from .driver import Compilation
 
 _MOST_BOX, _MOST_BOXES, _MOST_AXES = 256, 64, 5
+LONGEST_AXIS = 2**31 - 2**16  #: Coordinates have 32 bits, and a box may start past the end.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ def _operand_refusal(tensor: ir.Region, tile: ir.Region, compilation: Compilatio
         return "it converts its elements"
     if not compilation.is_mappable(buffer):
         return f"`{buffer.name}` is not known to start on a multiple of 16 bytes"
+    sizes = [ir.as_int(size) for size in ir.shape_of(buffer)]
+    if any(compilation.variant.wide if size is None else size > LONGEST_AXIS for size in sizes):
+        return f"an axis of `{buffer.name}` may be too long for 32-bit coordinates"
     varies = regions.static_extents(tile) is None or regions.static_extents(tensor) is None
     if varies or not regions.long_axes(tile) or buffer.name in compilation.safe_values:
         return "its size varies, or it has a safe value"
@@ -131,7 +135,9 @@ class _Copy:
             return f"the slice of `{self.tile.source.name}` does not line up with its swizzle"
         box = (*[1] * len(self.axes), rows, across)[-len(self.axes) :]
         steps = [self.step(axis, part) for axis, part in zip(self.axes, box, strict=True) if part < self.sizes[axis]]
-        too_many = math.prod(self.sizes) > _MOST_BOXES * math.prod(box) or len(self.strided) >= _MOST_AXES
+        if len({*self.strided, *regions.long_axes(self.tensor)}) > _MOST_AXES:
+            return f"`{self.tensor.source.name}` has more than {_MOST_AXES} axes"
+        too_many = math.prod(self.sizes) > _MOST_BOXES * math.prod(box)
         if too_many or math.gcd(self.offset.multiple, *steps) % (8 * self.unit):
             return "it would take too many boxes, or ones that do not start on multiples of 128 bytes"
         return Transfer(self.tensor, self.tile, box, self.swizzle)

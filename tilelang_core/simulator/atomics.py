@@ -12,13 +12,15 @@ from . import arithmetic
 from .clocks import combine_messages
 from .compiler import Compiler, handles
 from .lanes import Action, Expression, Lanes, worst
+from .machine import Block
 from .memory import Array, require_defined
 from .places import Operand, chosen, narrow
-from .races import Actor
+from .races import History
+from .records import Actor
 from .sites import Site
+from .survey import ACQUIRING
 
 _RELEASING = ("release", "acq_rel", "seq_cst")
-_ACQUIRING = ("consume", "acquire", "acq_rel", "seq_cst")
 
 
 def update(
@@ -49,7 +51,7 @@ def update(
     if taint is not None and np.count_nonzero(tainted := np.broadcast_to(taint, index.shape) > 0):
         array.define(array.cells(index[tainted]), chosen(taint, tainted))
     if storage.written is not None:
-        storage.written[cells] = True
+        lanes.block.cluster.launch.mark_written(storage, cells)
         if lanes.block.cluster.launch.partial:
             run.accumulating.append((storage, cells))
     if actor is None:
@@ -77,7 +79,17 @@ def _release(lanes: Lanes, array: Array, cells: Any, order: str | None, continue
     block, history = lanes.block, array.storage.history
     if history is None or not block.cluster.launch.survey.acquires:
         return
-    agents, message = np.unique(lanes.agents), None
+    cells = cells.reshape(lanes.count, -1)
+    if (order in _RELEASING or block.fenced) and np.count_nonzero(cells != cells[0]):
+        # An element carries only what its own thread released.
+        for agent in np.unique(lanes.agents):
+            _publish(block, history, agent[None], cells[lanes.agents == agent], order, continues)
+    else:
+        _publish(block, history, np.unique(lanes.agents), cells, order, continues)
+
+
+def _publish(block: Block, history: History, agents: Any, cells: Any, order: str | None, continues: bool) -> None:
+    message = None
     if order in _RELEASING:
         message = block.cluster.clocks.send(agents)
     elif block.fenced:
@@ -90,7 +102,7 @@ def _acquire(lanes: Lanes, array: Array, cells: Any, order: str | None) -> None:
     block, history = lanes.block, array.storage.history
     for carrying, message in history.published(cells.reshape(lanes.count, -1)[:, 0]) if history else ():
         agents = np.unique(lanes.agents[carrying])
-        if order in _ACQUIRING:
+        if order in ACQUIRING:
             block.cluster.clocks.receive(agents, message)
         elif not block.unacquired or block.unacquired[-1][1] is not message:
             block.unacquired.append((agents, message))

@@ -5,14 +5,14 @@ Every access is stamped with a time and an *agent*. An agent is a thread, or a c
 which the accesses of agent `a` happen before what thread `t` does next. A channel's column advances only at the wait
 that observes its work, so an asynchronous access is unordered from its issue until that wait, even for its own thread.
 
-The columns are: the threads; their `cp.async` copies; both again, for the writes that a proxy fence has made visible to
-TMA and WGMMA; then further channels in order of first use.
+The columns are: the threads; their `cp.async` copies; both again, for the accesses of shared memory that a proxy fence
+has ordered before TMA and WGMMA; both again for global memory; then further channels in order of first use.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,18 @@ Message = dict[int, Any]
 
 
 class Clocks:
-    def __init__(self, number: int, threads: int, copies: bool, proxies: bool) -> None:
-        """`copies` and `proxies` say whether the kernel needs the columns for `cp.async` and for proxy fences."""
+    def __init__(self, number: int, threads: int, copies: bool, proxied: Sequence[str]) -> None:
+        """There are columns for `cp.async` if the kernel `copies`, and for proxy fences in the `proxied` scopes."""
         self.number = number
         self.threads = threads
         self.generic = threads * (2 if copies else 1)
-        self.copies, self.proxies = copies, proxies
+        self.copies = copies
+        #: For each scope, the first of its columns for proxy fences.
+        self.fences = {scope: self.generic * count for count, scope in enumerate(proxied, 1)}
         self.now = 0
-        self._width = self.generic * (2 if proxies else 1)
+        self.passed_grid = 0  #: When the threads last met at a barrier of the grid.
+        self.sent: list[Any] = []  #: The vectors that have been released to other clusters.
+        self._width = self.generic * (1 + len(proxied))
         self._channels: dict[Hashable, int] = {}
         #: Messages from other clusters: each, the threads that acquired it, and when.
         self._grants: list[tuple[Message, Any, int]] = []
@@ -98,15 +102,21 @@ class Clocks:
         """These threads see a channel's work up to a time finish."""
         self.known[agents, columns] = np.maximum(self.known[agents, columns], times)
 
-    def fence_proxy(self, agents: Any) -> None:
-        if self.proxies:
-            rows = _rows(agents)
-            self.known[rows, self.generic : 2 * self.generic] = self.known[rows, : self.generic]
-            self.known[agents, self.generic + agents] = self.now
+    def fence_proxy(self, agents: Any, scopes: Sequence[str]) -> None:
+        rows = _rows(agents)
+        for first in filter(None, map(self.fences.get, scopes)):
+            self.known[rows, first : first + self.generic] = self.known[rows, : self.generic]
+            self.known[agents, first + agents] = self.now
+
+    def has_fenced_since_grid(self) -> Any:
+        """For each row, whether a proxy fence for global memory lies between the grid's last barrier and it."""
+        first = self.fences["global"]
+        return self.known[:, first : first + self.threads].max(axis=1) >= self.passed_grid
 
     def send(self, agents: Any) -> Message:
         """A release that other clusters can acquire."""
         vector = self.release(agents)
+        self.sent.append(vector)
         message = {self.number: vector}
         for granted, receivers, time in self._grants:
             if vector[receivers].max() >= time:
@@ -120,11 +130,16 @@ class Clocks:
         if len(message) > (self.number in message) and not repeated:
             self._grants.append((message, agents, self.tick()))
 
-    def knows_foreign(self, rows: Any, clusters: Any, agents: Any, times: Any) -> Any:
-        """For each access of another cluster, whether it happens before what the thread of its row does next."""
+    def knows_foreign(self, rows: Any, clusters: Any, agents: Any, times: Any, fences: int = 0) -> Any:
+        """For each access of another cluster, whether it happens before what the thread of its row does next.
+
+        With the first column of some `fences`, whether it happens before such a fence that the thread knows of.
+        """
         ordered = np.zeros(len(rows), bool)
-        for message, receivers, time in self._grants:
-            informed = (self.known[:, receivers].max(axis=1) >= time)[rows]
+        for message, receivers, time in reversed(self._grants):
+            if ordered.all():
+                break
+            informed = (self.known[:, receivers + fences].max(axis=1) >= time)[rows]
             for number in np.unique(clusters[informed & ~ordered]).tolist():
                 if (vector := message.get(number)) is not None:
                     chosen = informed & (clusters == number) & (agents < len(vector))

@@ -16,7 +16,6 @@ from .compiler import Compiler, handles
 from .lanes import Action, Lanes
 from .machine import Block
 from .memory import Array, PrivateArray, Storage
-from .races import History
 from .registers import Registers
 from .sites import indexed
 
@@ -142,7 +141,7 @@ def from_address(compiler: Compiler, call: ir.Call) -> tuple[Any, Callable[[Lane
         if address % dtypes.to_numpy(dtype).itemsize:
             raise site.error(OutOfBounds, f"{name} is at the address {address:#x}, which is not aligned for {dtype}")
         if written and run.check_races and storage.history is None:
-            storage.history = History(storage.cells, is_global=True)
+            storage.history = lanes.block.cluster.launch.new_history(storage)
         lanes.values[slot] = Array(name, dtype, shape(lanes), storage, address - storage.address, strides(lanes))
 
     return compiler.defined(call.args[1], f"is used as the address of {name}"), declare

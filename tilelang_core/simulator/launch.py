@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from .survey import KernelSurvey
 _AUTO_STEPS = 150_000
 #: When sampling, a launch whose results a later one needs still runs whole if it takes about this many or fewer.
 _NEEDED_STEPS = 500_000
+#: Such a launch may take this much of the work that is left.
+_NEEDED_SHARE = 0.75
 #: What starting a block costs, in steps.
 _STEPS_PER_BLOCK = 20
 #: How many clusters may be started for the sake of those that poll memory.
@@ -41,8 +43,17 @@ class _Abandoned(Exception):
 
 class Launch:
     def __init__(
-        self, run: Run, kernel: ir.Kernel, survey: KernelSurvey, grid: list[int], site: Site, code: Code
+        self,
+        run: Run,
+        kernel: ir.Kernel,
+        survey: KernelSurvey,
+        grid: list[int],
+        site: Site,
+        code: Code,
+        proxied: Collection[Storage] = (),
     ) -> None:
+        """`proxied` are the storages that both threads and the copy engine access."""
+        self.proxied = proxied if survey.is_proxied else ()
         self.run, self.survey, self.site, self.code = run, survey, site, code
         self.options, self.threads = kernel.options, kernel.threads
         self.grid = tuple(max(size, 0) for size in [*grid, 1, 1][:3])
@@ -54,7 +65,10 @@ class Launch:
         self._planned = self._total
         self._finished: list[int] = []
         self._resident: list[Cluster] = []
-        self._steps = 0
+        self._steps = self._work = 0
+        self._allowance = math.inf  #: This launch's share of the run's work limit.
+        #: With a work limit, the cells written since a block last started with no other running.
+        self._unfinished: list[tuple[Storage, Any]] = []
         self._at_grid_barrier: list[Strand] = []
         #: Whether some blocks may be left out, so that what atomics add up is not final.
         self.partial = False
@@ -69,21 +83,42 @@ class Launch:
         rank = max((axis + 1 for axis, size in enumerate(self.grid) if size > 1), default=1)
         return f"block {coordinates[0] if rank == 1 else coordinates[:rank]}"
 
-    def report(self) -> None:
+    def mark_written(self, storage: Storage, cells: Any) -> None:
+        storage.written[cells] = True
+        if self.run.work_limit is not None:
+            self._unfinished.append((storage, cells))
+
+    def report(self, loop: Site | None = None) -> None:
+        """Called now and then from a `loop`, and as each cluster ends."""
         if self.run.progress is not None and self.code:
             size = math.prod(self.cluster_shape)
             self.run.progress(len(self._finished) * size, self._planned * size)
         if self.survey.cooperative and len(self._finished) < self._total and self._too_costly():
             raise _Abandoned
+        if loop and self.run.work_limit is not None and self._spent() > self._allowance:
+            self.run.is_cut, self.run.stopped_at = True, self.run.stopped_at or loop
+            raise _Abandoned
+
+    def _spent(self) -> int:
+        return self._work + sum(cluster.work for cluster in self._resident)
 
     def start(
-        self, variables: list[tuple[int, Any]], values: dict[int, Any], read: set[Any], written: set[Any], needed: bool
+        self,
+        variables: list[tuple[int, Any]],
+        values: dict[int, Any],
+        read: set[Any],
+        written: set[Any],
+        needed: bool,
+        later: int,
     ) -> None:
         """`variables` are the slots and types of the block and thread indices. `read` and `written` are storages, and
-        what is written is `needed` if a later launch uses it."""
+        what is written is `needed` if one of the `later` launches uses it."""
+        if self.run.work_limit is not None:
+            share = _NEEDED_SHARE if needed else 1 / (1 + later)
+            self._allowance = (self.run.work_limit - self.run.work) * share
         self._variables, self._values, self._written = variables, values, written
         earlier = {storage: storage.written for storage in written if storage.written is not None}
-        if self.run.blocks not in (None, "all") or self.run.deadline is not None:
+        if self.run.blocks not in (None, "all") or self._may_stop:
             for storage in earlier:
                 storage.written = tables.zeros(storage.cells, bool)
         self._forget_accesses()
@@ -91,13 +126,25 @@ class Launch:
             try:
                 self._schedule(self._chosen(needed))
             except _Abandoned:
-                self._finished = []
+                self._abandon()
+        self.run.work += self._spent()
         for storage in (*self.run.tensors, *written):
             storage.history = None
         self._settle(earlier)
         blocks = (block for number in self._finished for block in self.blocks_of(number))
         name = str(self.options.get("name", "kernel"))
         self.run.launches.append(LaunchRecord(name, self.grid, tuple(sorted(blocks, key=lambda block: block[::-1]))))
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.run.deadline is not None or self.run.work_limit is not None
+
+    def _abandon(self) -> None:
+        """What the blocks that are still running have written is not final."""
+        if self.survey.cooperative:
+            self._finished = []
+        for storage, cells in self._unfinished:
+            storage.written[cells] = False
 
     def _settle(self, earlier: dict[Storage, Any]) -> None:
         """Which elements hold their final value. A block that did not run might have written over those of an earlier
@@ -115,11 +162,17 @@ class Launch:
         self.run.stored |= self._written
         self.run.accumulating.clear()
 
+    def new_history(self, storage: Storage) -> History:
+        return History(storage.cells, "global", self._total > 1, self.survey.acquires)
+
     def _forget_accesses(self) -> None:
         """Everything so far happens before everything that follows. Memory that nobody writes cannot race."""
         if self.run.check_races:
             for storage in {*self._written, *(each for each in self.run.tensors if each.history is not None)}:
-                storage.history = History(storage.cells, is_global=True)
+                earlier, storage.history = storage.history, self.new_history(storage)
+                clusters = [(each.logs.pop(earlier, {}), each.clocks) for each in self._resident] if earlier else []
+                if clusters and storage in self.proxied:
+                    storage.history.carry_unfenced(earlier, clusters)
 
     # Which blocks run
 
@@ -127,21 +180,27 @@ class Launch:
         wanted = self.run.blocks
         if wanted in (None, "all") or self.survey.cooperative or not self._total:
             first: Any = range(self._total)
+        elif wanted == "auto" and self.run.work_limit is not None:
+            first = list(dict.fromkeys([0, *self._neighbours(), *self._sample(3)]))
         elif needed or not isinstance(wanted, list):
             first = self._sample(wanted if isinstance(wanted, int) else 3)
         else:
             first = list(dict.fromkeys(map(self._cluster_of, wanted)))
         self._planned = len(first)
-        self.partial = self._planned < self._total or self.run.deadline is not None
+        self.partial = self._planned < self._total or self._may_stop
         budget = _NEEDED_STEPS if needed else _AUTO_STEPS if wanted == "auto" else 0
         for number in itertools.chain(first, self._rest_if_within(budget, first)):
             if self._finished and self._is_late() and not self.survey.cooperative:
                 return
+            if self._spent() * (1 + 1 / max(len(self._finished), 1)) > self._allowance and not self._resident:
+                self.run.is_cut = True
+                raise _Abandoned
             yield number
 
     def _rest_if_within(self, budget: int, sample: Any) -> Iterator[int]:
-        if len(sample) < self._total and 0 < self._steps * self._total <= budget * len(sample):
-            self._planned, self.partial = self._total, self.run.deadline is not None
+        is_allowed = self._work * self._total <= self._allowance * len(sample)
+        if len(sample) < self._total and 0 < self._steps * self._total <= budget * len(sample) and is_allowed:
+            self._planned, self.partial = self._total, self._may_stop
             yield from (number for number in range(self._total) if number not in sample)
 
     def _is_late(self) -> bool:
@@ -151,6 +210,12 @@ class Launch:
         """Blocks that wait for each other cannot be sampled, so such a launch can only be given up."""
         steps = self._steps + sum(cluster.cost for cluster in self._resident)
         return self._is_late() or (self.run.blocks == "auto" and steps > _NEEDED_STEPS)
+
+    def _neighbours(self) -> list[int]:
+        """The likeliest to race with the first. A persistent kernel's tiles have one axis, whose halves may pair up."""
+        columns, rows, layers = self._clusters
+        along = [step for step, size in ((columns * rows, layers), (columns, rows), (1, columns)) if size > 1]
+        return along + [self._total // 2] * bool(self.options.get("persistent"))
 
     def _sample(self, count: int) -> list[int]:
         """The first, the last, the edges (last along one axis, midway along the others), then an even spread."""
@@ -229,7 +294,12 @@ class Launch:
         self._resident.remove(cluster)
         self._finished.append(cluster.number)
         self._steps += cluster.cost + len(self.code) + _STEPS_PER_BLOCK
+        self._work += cluster.work + len(self.code) + _STEPS_PER_BLOCK
         self.run.steps += cluster.steps + len(self.code)
+        for history in cluster.logs if len(self._finished) < self._total else ():
+            history.retire(cluster.clocks)
+        if not self._resident:
+            self._unfinished.clear()
         cluster.release_memory()
         self.report()
 
@@ -260,8 +330,11 @@ class Launch:
             strand.wait = None
         self._at_grid_barrier = []
         for cluster in self._resident:
+            cluster.clocks.tick()
             cluster.synchronize(np.arange(cluster.clocks.threads))
         self._forget_accesses()
+        for cluster in self._resident:
+            cluster.clocks.passed_grid = cluster.clocks.now
         return True
 
     def _deadlock(self, clusters: list[Cluster]) -> Deadlock:

@@ -16,7 +16,8 @@ from .barriers import BlockBarriers, ClusterBarrier, MBarrier
 from .clocks import Clocks, Groups, Message
 from .lanes import Lanes
 from .memory import Storage
-from .races import Actor, History, Logs
+from .races import History
+from .records import Actor, Logs
 from .sites import Site, Sites, name_threads
 from .strands import Strand
 from .tensors import Tensors
@@ -25,7 +26,8 @@ from .traffic import Traffic
 if TYPE_CHECKING:
     from .launch import Launch
 
-_STEPS_PER_REPORT = 20_000
+_WORK_PER_REPORT = 2_000
+_STEPS_PER_CHECK = 3
 _ELEMENTS_PER_STEP = 600
 
 
@@ -40,6 +42,7 @@ class Run:
     progress: Callable[[int, int], None] | None
     deadline: float | None
     check_races: bool
+    work_limit: int | None = None
     sites: Sites = field(default_factory=Sites)
     launches: list[Any] = field(default_factory=list)
     #: The cells that atomics of this launch updated, which are not final if blocks are left out.
@@ -50,6 +53,10 @@ class Run:
     #: Counts the changes to shared and global memory, so that a loop which polls can sleep until there is one.
     changes: int = 0
     steps: int = 0
+    work: int = 0
+    #: Whether the work limit has kept a block from starting or ending, and the first loop that it stopped.
+    is_cut: bool = False
+    stopped_at: Site | None = None
 
     def __post_init__(self) -> None:
         self.warp_size = self.target.warp_size if self.target.warp_size > 1 else 32
@@ -65,8 +72,8 @@ class Cluster:
         coordinates = launch.blocks_of(number)
         threads, survey = launch.threads * len(coordinates), launch.survey
         copies = bool(survey.used & {ops.CP_ASYNC, ops.CP_ASYNC_WAIT, ops.CP_ASYNC_ARRIVE})
-        proxies = not survey.has_tiles and bool(survey.used & {ops.WGMMA, ops.TMA_STORE, ops.BULK_STORE})
-        self.clocks = Clocks(number + 1, threads, copies, proxies)
+        proxied = ["shared", "global"][: 1 + bool(launch.proxied)] if survey.is_proxied else []
+        self.clocks = Clocks(number + 1, threads, copies, proxied)
         self.logs: dict[History, Logs] = defaultdict(dict)
         self.groups: dict[str, Groups] = defaultdict(lambda: Groups(threads))
         self.blocks = [Block(self, rank, each) for rank, each in enumerate(coordinates)]
@@ -75,11 +82,17 @@ class Cluster:
         self.steps = 0
         #: The further steps that operations on whole tiles are worth, for judging what a launch costs.
         self.extra_cost = 0
-        self._next_report = _STEPS_PER_REPORT
+        self.checks = 0  #: The accesses that were checked for races.
+        self._next_report = _WORK_PER_REPORT
 
     @property
     def cost(self) -> int:
         return self.steps + self.extra_cost
+
+    @property
+    def work(self) -> int:
+        """The cost in steps that take about equal time, whatever the statements are."""
+        return self.steps + self.extra_cost + _STEPS_PER_CHECK * self.checks
 
     def charge(self, elements: int) -> None:
         """An operation moves or computes this many elements."""
@@ -92,9 +105,9 @@ class Cluster:
             who = lanes.block.name_threads(lanes.threads)
             message = f"this loop is still running in {who} at the step limit of {limit:,} statements a block"
             raise site.error(Deadlock, message, "if the loop does end, pass a larger step_limit")
-        if self.cost > self._next_report:
-            self._next_report = self.cost + _STEPS_PER_REPORT
-            self.launch.report()
+        if (work := self.work) > self._next_report:
+            self._next_report = work + _WORK_PER_REPORT
+            self.launch.report(site)
 
     def synchronize(self, agents: Any) -> None:
         """A barrier among these threads."""
@@ -102,9 +115,8 @@ class Cluster:
             return
         self.clocks.join(agents)
         if len(agents) == self.clocks.threads:
-            for logs in self.logs.values():
-                for key in [key for key in logs if not key[1]]:
-                    del logs[key]
+            for history, logs in self.logs.items():
+                history.pass_barrier(logs, self.clocks)
 
     def release_memory(self) -> None:
         """Blocks and their cluster refer to each other, and must not have to wait for the garbage collector."""
@@ -139,7 +151,7 @@ class Block:
         self.alive = np.ones(self.threads, bool)
         self.arena = Storage.undefined("shared", launch.survey.arena_bytes, launch.survey.cell_bits)
         if self.run.check_races:
-            self.arena.history = History(self.arena.cells, is_global=False)
+            self.arena.history = History(self.arena.cells, "shared")
         #: The block's buffers, by slot.
         self.buffers: dict[Any, Any] = {}
         self.barriers = BlockBarriers(self)

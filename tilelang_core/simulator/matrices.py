@@ -19,7 +19,7 @@ from .compiler import Compiler, handles
 from .lanes import Action, Expression, Lanes, single, uniform, worst
 from .memory import Array
 from .places import Place
-from .races import Actor
+from .records import Actor
 from .registers import WARP_GROUP
 from .tma import swizzled
 from .warps import require_whole
@@ -234,7 +234,7 @@ class _WarpGroupProduct:
             message = f"the first WGMMA of {block.name_threads(lanes.threads)} has no wgmma fence before it"
             raise self._site.error(DataRace, message, "fence before the product")
         channel = int(registers.channels(lanes)[0])
-        actor = Actor(clocks.consensus(lanes.agents), channel, lasting=True, proxy=clocks.proxies)
+        actor = Actor(clocks.consensus(lanes.agents), channel, lasting=True, proxy=True)
         if isinstance(self._a, Place):
             array, index = self._take(lanes, self._a, accumulator=False)
             a, a_taint = _gather(self._a_table, *array.read(lanes, self._a.site, index, actor))

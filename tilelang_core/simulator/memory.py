@@ -17,7 +17,8 @@ from ..errors import DataRace, UninitializedRead
 from ..ir import dtypes
 from . import tables
 from .lanes import Lanes
-from .races import Access, Actor, Conflict, History
+from .races import History
+from .records import Access, Actor, Conflict
 from .sites import Site, element
 
 
@@ -142,7 +143,7 @@ class Array:
         self.elements[index] = values
         self.define(cells, taint)
         if storage.written is not None:
-            storage.written[cells] = True
+            lanes.block.cluster.launch.mark_written(storage, cells)
         lanes.block.run.changes += storage.scope in ("global", "shared")
 
     def define(self, cells: Any, taint: Any) -> None:
@@ -206,8 +207,9 @@ class Array:
 
     def _access(self, lanes: Lanes, site: Site, cells: Any, actor: Actor | None, history: History) -> Access:
         cluster = lanes.block.cluster
+        cluster.checks += 1
         actor = actor or Actor(lanes.agents, lanes.agents)
-        return Access(cluster.clocks, cluster.logs[history], actor, cells, self._span, site.number)
+        return Access(cluster.clocks, cluster.logs[history], actor, self.storage.scope, cells, self._span, site.number)
 
     def _race(self, lanes: Lanes, site: Site, index: Any, access: Access, conflict: Conflict) -> DataRace:
         cluster, other = lanes.block.cluster, lanes.block.run.sites[conflict.site]
@@ -219,7 +221,7 @@ class Array:
         later = f"the {site.action} by {cluster.name_agent(agent)} at line {site.lineno}"
         if conflict.unfenced:
             problem = f"{later} follows {earlier} with no proxy fence between them"
-            fix = "call T.fence_proxy_async() after the write and before the barrier"
+            fix = f"call T.fence_proxy_async() after the {other.action} and before the barrier"
         elif conflict.cluster is not None:
             problem = f"nothing orders {later} and {earlier}"
             fix = "give each block its own elements, or use atomics, T.sync_grid() or a second kernel"

@@ -12,7 +12,7 @@ from ..errors import OutOfBounds, SimulationError, TileError
 from ..ir import dtypes
 from .lanes import Lanes
 from .memory import Array
-from .races import Actor
+from .records import Actor
 from .sites import indexed
 
 if TYPE_CHECKING:

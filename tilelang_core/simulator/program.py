@@ -43,6 +43,7 @@ def run(
     step_limit: int = STEP_LIMIT,
     progress: Callable[[int, int], None] | None = None,
     seconds: float | None = None,
+    work_limit: int | None = None,
     undefined: Iterable[str] = (),
     multiprocessors: int | None = None,
 ) -> Simulation:
@@ -52,6 +53,7 @@ def run(
     last and an edge, "auto" for all if that is cheap and else the sample, a number of blocks to spread over the grid,
     or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
     total. The tensors named in `undefined` start uninitialised. A persistent kernel has `multiprocessors` blocks.
+    Once `work_limit` steps are spent the run ends with no error, even in the middle of a block.
     """
     if multiprocessors is not None:
         arguments = {**arguments, ir.MULTIPROCESSORS: multiprocessors}
@@ -59,7 +61,7 @@ def run(
     program = Survey(func)
     deadline = None if seconds is None else start + seconds
     synchronized = bool(program.attributes.get("synchronized"))
-    state = Run(target, Tensors(), _checked_choice(blocks), step_limit, progress, deadline, synchronized)
+    state = Run(target, Tensors(), _checked_choice(blocks), step_limit, progress, deadline, synchronized, work_limit)
     compiler = Compiler(state, program)
     compiler.location = ir.location(func.span)
     outputs = {func.params[int(position)].name for position in program.attributes.get("outputs", ())}
@@ -77,7 +79,9 @@ def run(
         if name in changed or name in outputs
     }
     elapsed = time.perf_counter() - start
-    return Simulation(tuple(state.launches), written, state.traffic.lines(), synchronized, state.steps, elapsed)
+    stopped_at = state.stopped_at and (state.stopped_at.filename, state.stopped_at.lineno)
+    counts = state.steps, elapsed, state.work, state.is_cut, stopped_at
+    return Simulation(tuple(state.launches), written, state.traffic.lines(), synchronized, *counts)
 
 
 def _checked_choice(blocks: Any) -> Any:

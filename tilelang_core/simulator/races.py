@@ -1,121 +1,40 @@
 """Who accessed each cell of a memory and when, and which new accesses conflict with that.
 
 A cell remembers its last write. Reads and atomics since then are kept in logs, because any number of threads may have
-made them; a write checks the logs and removes what it supersedes. Global memory also remembers one read and one atomic
-of each cell for the benefit of other clusters, whose logs are separate.
+made them; a write checks the logs and removes what it supersedes. Each cluster has logs of its own, and learns of the
+others' reads and atomics from `Visitors`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from . import tables
 from .clocks import Clocks, Message
+from .records import Access, Log, Logs, matches
+from .visitors import Visitors
 
-_LOG_LIMIT = 1 << 19
-
-
-class Actor(NamedTuple):
-    """Who makes an access. Each field is one number, or has an entry for each lane."""
-
-    rows: Any  #: The thread whose knowledge orders it after other accesses.
-    agents: Any  #: The thread or channel that it is recorded under.
-    lasting: bool = False  #: It is asynchronous, so that a barrier does not end it.
-    proxy: bool = False  #: It sees ordinary writes to shared memory only after a proxy fence.
-
-
-@dataclass
-class Conflict(Exception):
-    """The access at `position` meets an earlier one with nothing to order them."""
-
-    position: int
-    agent: int
-    site: int
-    cluster: int | None = None  #: Of the earlier access, if it is another.
-    unfenced: bool = False  #: They are ordered, and only the proxy fence is missing.
-
-
-class Log:
-    """Accesses of one kind to one buffer, as cells and records."""
-
-    def __init__(self) -> None:
-        self._parts: list[tuple[Any, Any]] = []
-        self._size = 0
-        self._limit = _LOG_LIMIT
-
-    def add(self, cells: Any, records: Any) -> None:
-        self._parts.append((cells, records))
-        self._size += len(cells)
-        if self._size > self._limit:
-            self._keep_latest()
-
-    def entries(self) -> tuple[Any, Any]:
-        if len(self._parts) > 1:
-            cells, records = zip(*self._parts, strict=True)
-            self._parts = [(np.concatenate(cells), np.concatenate(records))]
-        return self._parts[0]
-
-    def replace(self, cells: Any, records: Any) -> None:
-        self._parts, self._size = [(cells, records)], len(cells)
-
-    def _keep_latest(self) -> None:
-        """An agent's later access to a cell stands for its earlier ones."""
-        cells, records = (column[::-1] for column in self.entries())
-        kept = np.sort(np.unique(cells << 16 | records & 0xFFFF, return_index=True)[1])[::-1]
-        self.replace(cells[kept], records[kept])
-        self._limit = max(_LOG_LIMIT, 4 * self._size)
-
-
-#: The logs of one cluster for one memory, by kind, whether lasting, and the buffer's first and last cell.
-Logs = dict[tuple[str, bool, int, int], Log]
-
-
-class Access:
-    """One instruction's accesses, cell by cell. A record packs a time, a site and an agent into an integer."""
-
-    __slots__ = ("actor", "cells", "clocks", "logs", "records", "rows", "span")
-
-    def __init__(self, clocks: Clocks, logs: Logs, actor: Actor, cells: Any, span: tuple[int, int], site: int) -> None:
-        self.clocks, self.logs, self.actor, self.span = clocks, logs, actor, span
-        self.cells = cells.reshape(-1)
-        self.rows = _each(actor.rows, cells.size)
-        agents = self.rows if actor.agents is actor.rows else _each(actor.agents, cells.size)
-        self.records = agents + (clocks.tick() << 32 | (site & 0xFFFF) << 16)
-
-    def log(self, kind: str, chosen: Any = slice(None)) -> None:
-        key = (kind, self.actor.lasting, *self.span)
-        if key not in self.logs:
-            self.logs[key] = Log()
-        self.logs[key].add(self.cells[chosen], self.records[chosen])
-
-    def overlapping(self, kinds: tuple[str, ...]) -> list[Log]:
-        first, last = self.span
-        return [log for (kind, _, low, high), log in self.logs.items() if kind in kinds and low < last and first < high]
-
-    def unordered(self, rows: Any, records: Any, clusters: Any = None) -> Any:
-        """Which of these earlier accesses do not happen before the thread of the same position."""
-        clocks, times, agents = self.clocks, records >> 32, records & 0xFFFF
-        foreign = None if clusters is None else (clusters != clocks.number) & (clusters != 0)
-        if foreign is None or not np.count_nonzero(foreign):
-            return clocks.known[rows, agents] < times
-        result = clocks.known[rows, np.where(foreign, 0, agents)] < times
-        result[foreign] = ~clocks.knows_foreign(rows[foreign], clusters[foreign], agents[foreign], times[foreign])
-        return result
+#: For each kind of access, the logged kinds that it must follow.
+_RIVALS = {"read": ("atomic",), "atomic": ("read",), "atomic load": (), "write": ("read", "atomic", "atomic load")}
+#: The logs of accesses that a barrier has ordered, and that still wait for a proxy fence.
+_UNFENCED = {kind: f"unfenced {kind}" for kind in _RIVALS["write"]}
 
 
 class History:
     """The accesses to one memory. Its methods raise `Conflict`."""
 
-    def __init__(self, cells: int, is_global: bool) -> None:
-        self._size = cells
+    def __init__(self, cells: int, scope: str, is_contended: bool = False, can_order: bool = False) -> None:
+        """A memory `is_contended` if several clusters reach it. They `can_order` accesses if they acquire."""
+        self._size, self._scope, self._can_order = cells, scope, can_order
         self._writes = tables.zeros(cells, np.int64)
-        self._writers = tables.zeros(cells, np.int32) if is_global else None
-        self._others: dict[str, tuple[Any, Any]] = {}
+        self._writers = tables.zeros(cells, np.int32) if is_contended else None
+        self._visitors: dict[str, Visitors] = {}
         self._marks = tables.zeros(cells, np.int32)
+        #: By kind, a record and a cluster for each cell whose access came unfenced through a barrier of the grid.
+        self._carried: dict[str, tuple[Any, Any]] = {}
         #: For each cell that an atomic released, the number of its message.
         self._published: Any = None
         self._messages: list[Message] = [{}]
@@ -125,41 +44,79 @@ class History:
         records, clusters, unordered = self._last_writes(access)
         if unordered is not None:
             self._excuse_twins(access, unordered)
-            _raise_first(access, unordered, records, clusters)
-        if access.actor.proxy and self._writers is None:
-            _check_fenced(access, records)
-        if kind == "atomic load":
-            return
-        rival = "atomic" if kind == "read" else "read"
-        if logs := access.overlapping((rival,)):
-            self._scan(access, logs, np.arange(len(access.cells)), supersede=False)
+            access.refuse(unordered, records, clusters)
+        if access.fences:
+            self._check_fenced(access, kind, records, clusters)
+        self._follow(access, _RIVALS[kind], None, supersede=False)
         access.log(kind)
         if self._writers is not None:
-            self._check_others(access, rival, slice(None))
-            self._tell_others(access, kind)
+            if kind not in self._visitors:
+                self._visitors[kind] = Visitors(self._marks, self._can_order)
+            self._visitors[kind].add(access)
 
     def write(self, access: Access, unchanged: Callable[[], Any], bits: Callable[[], Any]) -> None:
         """A plain write. Unordered writes of equal bits are *twins*, which do not conflict.
 
         For each cell, `unchanged` gives whether it holds the new bits already, and `bits` the new bits.
         """
-        cells = access.cells
-        fresh = positions = np.arange(len(cells))
         records, clusters, twins = self._last_writes(access)
-        if twins is not None:
-            _raise_first(access, twins & ~unchanged(), records, clusters)
-            fresh = positions[~twins]
+        if twins is None:
+            self._follow(access, (*_RIVALS["write"], "twin"), None, supersede=True)
+        else:
+            access.refuse(twins & ~unchanged(), records, clusters)
             own = twins if clusters is None else twins & (clusters == access.clocks.number)
             access.log("twin", own)
             self._record(access, twins & ~own)
-        if logs := access.overlapping(("read", "atomic", "twin") if twins is None else ("read", "atomic")):
-            self._scan(access, logs, fresh, supersede=True)
-        for kind in self._others:
-            self._check_others(access, kind, fresh)
-            self._others[kind][1][cells[fresh]] = 0
-        self._record(access, slice(None) if twins is None else fresh)
-        if twins is not None or np.count_nonzero(self._writes[cells] != access.records):
-            self._check_simultaneous(access, positions, bits)
+            self._follow(access, _RIVALS["write"], (~twins).nonzero()[0], supersede=True)
+        if access.fences:
+            self._check_fenced(access, "write", records if twins is None else records * ~twins, clusters)
+        self._record(access, slice(None) if twins is None else ~twins)
+        if twins is not None or np.count_nonzero(self._writes[access.cells] != access.records):
+            self._check_simultaneous(access, bits)
+
+    def pass_barrier(self, logs: Logs, clocks: Clocks) -> None:
+        """All of a cluster's threads have met, so that their accesses can lack nothing but a proxy fence.
+
+        Any thread's next fence will do for them all, and so one record for each cell is enough.
+        """
+        fences = clocks.fences.get(self._scope)
+        for key in [key for key in logs if not key[1]]:
+            log = logs.pop(key)
+            if not fences or key[0] not in _UNFENCED:
+                continue
+            kept = logs.setdefault((_UNFENCED[key[0]], True, *key[2:]), Log())
+            kept.add(*log.entries())
+            cells, records = kept.entries()
+            late = clocks.known[0, (records & 0xFFFF) + fences] < records >> 32
+            cells, records = cells[late], records[late]
+            last = self._winners(cells) == np.arange(len(cells))
+            kept.replace(cells[last], records[last])
+
+    def carry_unfenced(self, earlier: History, clusters: list[tuple[Logs, Clocks]]) -> None:
+        """Of what came before a barrier of the grid, keep the ordinary accesses that no proxy fence has followed."""
+        if not any(clocks.has_fenced_since_grid().any() for _, clocks in clusters):
+            self._carried = earlier._carried
+
+        def carry(kind: str, cells: Any, records: Any, clocks: Clocks) -> None:
+            ordinary = records & 0xFFFF < clocks.generic
+            cells, records = cells[ordinary], records[ordinary]
+            late = clocks.known[0, (records & 0xFFFF) + clocks.fences["global"]] < records >> 32
+            if kind not in self._carried:
+                self._carried[kind] = tables.zeros(self._size, np.int64), tables.zeros(self._size, np.int32)
+            self._carried[kind][0][cells[late]], self._carried[kind][1][cells[late]] = records[late], clocks.number
+
+        written = earlier._writes.nonzero()[0]
+        for logs, clocks in clusters:
+            own = written if earlier._writers is None else written[earlier._writers[written] == clocks.number]
+            carry("write", own, earlier._writes[own], clocks)
+            for (kind, *_), log in logs.items():
+                if kind in _UNFENCED.values():
+                    carry(kind, *log.entries(), clocks)
+
+    def retire(self, clocks: Clocks) -> None:
+        """A cluster has ended."""
+        for visitors in self._visitors.values():
+            visitors.retire(clocks)
 
     def publish(
         self, cells: Any, message: Message | None, extend: Callable[[Message, Message], Message] | None
@@ -200,33 +157,49 @@ class History:
         if self._writers is not None:
             self._writers[cells] = access.clocks.number
 
-    def _check_simultaneous(self, access: Access, positions: Any, bits: Callable[[], Any]) -> None:
+    def _winners(self, cells: Any) -> Any:
+        """For each of these cells, the last position at which it occurs."""
+        self._marks[cells] = np.arange(len(cells))
+        winners = self._marks[cells]
+        self._marks[cells] = 0
+        return winners
+
+    def _check_simultaneous(self, access: Access, bits: Callable[[], Any]) -> None:
         """Lanes of this instruction that write one cell."""
-        self._marks[access.cells] = positions
-        winners = self._marks[access.cells]
-        self._marks[access.cells] = 0
+        winners = self._winners(access.cells)
         repeated = access.records[winners] != access.records
         if np.count_nonzero(repeated):
             new = bits()
-            _raise_first(access, repeated & (new[winners] != new), access.records[winners], None)
+            access.refuse(repeated & (new[winners] != new), access.records[winners], None)
             access.log("twin", repeated)
 
-    def _scan(self, access: Access, logs: list[Log], positions: Any, supersede: bool) -> None:
+    def _follow(self, access: Access, kinds: tuple[str, ...], chosen: Any, supersede: bool) -> None:
+        """Check the access, or its `chosen` positions, against the earlier ones of these kinds."""
+        if access.fences:
+            kinds += tuple(_UNFENCED[kind] for kind in kinds if kind in _UNFENCED)
+        logs, others = access.overlapping(kinds), [self._visitors[kind] for kind in kinds if kind in self._visitors]
+        if not logs and not others:
+            return
+        positions = np.arange(len(access.cells)) if chosen is None else chosen
         cells = access.cells[positions]
-        self._marks[cells] = positions + 1
-        try:
-            for log in logs:
-                logged, records = log.entries()
-                marks = self._marks[logged]
-                if not np.count_nonzero(marks):
-                    continue
-                hit = marks != 0
-                met = marks[hit] - 1
-                _raise_first(access, access.unordered(access.rows[met], records[hit]), records[hit], None, met)
-                if supersede:
-                    log.replace(logged[~hit], records[~hit])
-        finally:
-            self._marks[cells] = 0
+        for log, hit, met in matches(self._marks, cells, logs):
+            logged, records = log.entries()
+            access.require_after(positions[met], records[hit])
+            if supersede:
+                log.replace(logged[~hit], records[~hit])
+        for visitors in others:
+            visitors.check(access, positions)
+            if supersede:
+                visitors.forget(cells)
+
+    def _check_fenced(self, access: Access, kind: str, writes: Any, writers: Any) -> None:
+        """An asynchronous access against the last writes, and against what came before a barrier of the grid."""
+        access.refuse(access.unfenced(access.rows, writes, writers), writes, writers, unfenced=True)
+        for rival in ("write", *map(_UNFENCED.__getitem__, _RIVALS[kind])) if self._carried else ():
+            if rival in self._carried:
+                records, clusters = (column[access.cells] for column in self._carried[rival])
+                late = (records != 0) & ~access.clocks.has_fenced_since_grid()[access.rows]
+                access.refuse(late, records, clusters, unfenced=True)
 
     def _excuse_twins(self, access: Access, unordered: Any) -> None:
         """A read needs to follow only one of the writes that stored the same bits."""
@@ -241,47 +214,3 @@ class History:
                 current = records[start] >> 32 >= self._writes[access.cells[positions]] >> 32
                 unordered[positions] &= access.unordered(access.rows[positions], records[start]) | ~current
                 start = np.where(unordered[positions], start + 1, stop)
-
-    def _check_others(self, access: Access, kind: str, chosen: Any) -> None:
-        if kind not in self._others:
-            return
-        records, clusters = (column[access.cells[chosen]] for column in self._others[kind])
-        foreign = (clusters != 0) & (clusters != access.clocks.number)
-        if np.count_nonzero(foreign):
-            positions = np.arange(len(access.cells))[chosen][foreign]
-            records, clusters = records[foreign], clusters[foreign]
-            unordered = access.unordered(access.rows[positions], records, clusters)
-            _raise_first(access, unordered, records, clusters, positions)
-
-    def _tell_others(self, access: Access, kind: str) -> None:
-        if kind not in self._others:
-            self._others[kind] = tables.zeros(self._size, np.int64), tables.zeros(self._size, np.int32)
-        records, clusters = self._others[kind]
-        vacant = clusters[access.cells] == 0
-        records[access.cells[vacant]] = access.records[vacant]
-        clusters[access.cells[vacant]] = access.clocks.number
-
-
-def _each(value: Any, size: int) -> Any:
-    """A number, or one for each lane, repeated for each cell."""
-    if not isinstance(value, np.ndarray):
-        return np.full(size, value, np.int64)
-    return value if len(value) == size else value.repeat(size // len(value))
-
-
-def _raise_first(access: Access, wrong: Any, records: Any, clusters: Any, positions: Any = None) -> None:
-    if np.count_nonzero(wrong):
-        at = int(wrong.argmax())
-        cluster = None if clusters is None or clusters[at] == access.clocks.number else int(clusters[at])
-        position = at if positions is None else int(positions[at])
-        raise Conflict(position, int(records[at] & 0xFFFF), int(records[at] >> 16 & 0xFFFF), cluster)
-
-
-def _check_fenced(access: Access, records: Any) -> None:
-    clocks, agents = access.clocks, records & 0xFFFF
-    ordinary = (agents < clocks.generic).nonzero()[0]
-    if len(ordinary):
-        unfenced = clocks.known[access.rows[ordinary], agents[ordinary] + clocks.generic] < records[ordinary] >> 32
-        if np.count_nonzero(unfenced):
-            at = int(ordinary[unfenced.argmax()])
-            raise Conflict(at, int(agents[at]), int(records[at] >> 16 & 0xFFFF), unfenced=True)

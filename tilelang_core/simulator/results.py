@@ -30,6 +30,9 @@ class Simulation:
     races_checked: bool  #: False for a program whose barriers are not placed yet.
     steps: int
     seconds: float
+    work: int = 0  #: In the unit of `work_limit`.
+    is_cut: bool = False  #: `work_limit` left out blocks that would have run.
+    stopped_at: tuple[str | None, int | None] | None = None  #: The file and line of a loop that it stopped.
 
     @property
     def blocks(self) -> tuple[tuple[int, int, int], ...]:
@@ -53,4 +56,6 @@ class Simulation:
             return f"simulated {'the only block' if self.blocks_total == 1 else f'all {self.blocks_total} blocks'}"
         shown = ", ".join(map(str, self.blocks[:6])) + ", ..." * (len(self.blocks) > 6)
         counted = f"simulated {self.blocks_run} of {self.blocks_total} blocks"
+        if self.is_cut and not shown:
+            return f"{counted}; the last launch is too long to simulate"
         return f"{counted}: {shown}" if shown else f"{counted}; the last launch needs too many others to be sampled"

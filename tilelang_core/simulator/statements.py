@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from .. import ir
-from ..errors import TileError
+from ..errors import Deadlock, TileError
 from ..ir import dtypes, ops
 from . import declarations, strands
 from .compiler import HANDLERS, Compiler, handles
+from .endless import endless_test
 from .lanes import Action, Lanes, single, uniform
 from .launch import Launch
 from .sites import Site
@@ -231,7 +232,7 @@ def _while(compiler: Compiler, stmt: ir.While) -> Code:
     condition, site = compiler.defined(stmt.condition, "decides whether a loop goes on"), compiler.site("loop")
     before, compiler.prelude = compiler.prelude, []
     body, steps = as_code(block(compiler, stmt.body)), _weight(stmt.body)
-    polling, seen = polls(stmt), compiler.slot()
+    polling, seen, is_endless = polls(stmt), compiler.slot(), endless_test(compiler, stmt)
 
     def look(strand: Strand) -> None:
         strand.lanes.values[seen] = np.int64(strand.lanes.block.run.changes)
@@ -239,6 +240,10 @@ def _while(compiler: Compiler, stmt: ir.While) -> Code:
     def advance(strand: Strand) -> None:
         lanes = strand.lanes
         lanes.block.cluster.count_steps(steps, site, lanes)
+        if is_endless and is_endless(lanes):
+            who = lanes.block.name_threads(lanes.threads)
+            message = f"this loop never ends in {who}: nothing in it changes what decides whether it goes on"
+            raise site.error(Deadlock, message, "update the loop's condition inside it, or leave it with break")
         if polling and single(lanes.values[seen]) == lanes.block.run.changes:
             strand.block(Wait(site, lambda: "in a loop, for memory that nothing changes", lanes.block.run.changes))
 
@@ -325,14 +330,15 @@ def _kernel(compiler: Compiler, kernel: ir.Kernel) -> Action:
 
     def launch(lanes: Lanes) -> None:
         values = {slot: value[0] if value.ndim else value for slot, value in lanes.with_all_values().values.items()}
-        read, written = (
+        read, written, copied, ordinary = (
             {values[slot].storage for slot in map(compiler.slot, buffers) if slot in values} - {None}
-            for buffers in (survey.reads, survey.writes)
+            for buffers in (survey.reads, survey.writes, survey.copied, survey.ordinary)
         )
         # What a later launch reads must be complete, and a kernel in a host loop is its own successor.
         later = compiler.kernels[position - compiler.program.repeats :]
         needed = any(survey.writes & other.reads for other in later)
-        Launch(compiler.run, kernel, survey, grid(lanes), site, code).start(variables, values, read, written, needed)
+        started = Launch(compiler.run, kernel, survey, grid(lanes), site, code, copied & ordinary & written)
+        started.start(variables, values, read, written, needed, len(later))
 
     return launch
 

@@ -10,6 +10,8 @@ from .. import ir
 from ..ir import dtypes, ops
 
 _ARENA_ALIGNMENT = 1024
+_ENGINE = {ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE}
+ACQUIRING = ("consume", "acquire", "acq_rel", "seq_cst")
 
 
 def accessed(root: Any, effect: str) -> Iterator[ir.Buffer]:
@@ -68,6 +70,13 @@ class Survey:
                     buffers.add(target.source if type(target) is ir.Region else self._maps[target])
         return {self.root(buffer) for buffer in buffers if ir.scope_of(buffer) == "global"}
 
+    def by_proxy(self, body: ir.Stmt) -> tuple[set[ir.Buffer], set[ir.Buffer]]:
+        """The roots of the global buffers that the copy engine accesses, and of those that threads do."""
+        found = [access for access in ir.accesses(body) if access.scope == "global"]
+        copied = {self._maps[call.args[1]] for call in ir.calls(body, ops.TMA_LOAD, ops.TMA_STORE)}
+        copied.update(access.buffer for access in found if access.op in _ENGINE)
+        return set(map(self.root, copied)), {self.root(access.buffer) for access in found if access.op not in _ENGINE}
+
 
 class KernelSurvey:
     """Facts about one kernel, among them where its shared buffers lie."""
@@ -80,10 +89,12 @@ class KernelSurvey:
         self.has_tiles = parallel or any(op.kind is ir.Kind.TILE for op in self.used)
         self.writes = program.touched(kernel.body, "w")
         self.reads = program.touched(kernel.body, "r")
-        atomics = [call for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD)]
-        self.acquires = ops.FENCE in self.used or any(
-            ir.attrs(call).get("order", "relaxed") != "relaxed" for call in atomics
-        )
+        #: The global buffers that the copy engine accesses, and those that threads do.
+        self.copied, self.ordinary = program.by_proxy(kernel.body) if self.used & _ENGINE else (set(), set())
+        self.is_proxied = not self.has_tiles and bool(self.used & {*_ENGINE, ops.WGMMA})
+        orders = [ir.attrs(call) for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD, ops.FENCE)]
+        #: Whether a thread can learn what another has released.
+        self.acquires = any(each.get("order") in ACQUIRING or each.get("kind") == "device" for each in orders)
         #: Whether a block may wait for another, so that none can be left out.
         self.cooperative = ops.SYNC_GRID in self.used or any(map(polls, ir.find(kernel.body, ir.While)))
         operands = [operand for call in calls if ir.op_of(call) is ops.WGMMA for operand in call.args]

@@ -19,6 +19,8 @@ from .sites import Site, indexed
 from .strands import Code, Strand
 from .warps import lane_masks, require_whole
 
+_PROXY_FENCES = {"proxy_async": ("shared", "global"), "proxy_shared": ("shared",), "proxy_global": ("global",)}
+
 
 @handles(ops.SYNC_THREADS)
 def _sync_threads(compiler: Compiler, call: ir.Call) -> Code | None:
@@ -129,8 +131,8 @@ def _fence(compiler: Compiler, call: ir.Call) -> Action:
     def fence(lanes: Lanes) -> None:
         block, clocks = lanes.block, lanes.block.cluster.clocks
         block.init_fences[lanes.threads] = clocks.now
-        if kind == "proxy_async" and block.run.check_races:
-            clocks.fence_proxy(lanes.agents)
+        if kind in _PROXY_FENCES and block.run.check_races:
+            clocks.fence_proxy(lanes.agents, _PROXY_FENCES[kind])
         elif kind == "device" and block.run.check_races:
             _fence_device(lanes)
 

@@ -14,7 +14,7 @@ from . import arithmetic, atomics, declarations, matrices, registers, tma
 from .compiler import Compiler, handles
 from .lanes import Action, Lanes, single, uniform, worst
 from .places import Operand, chosen
-from .races import Actor
+from .records import Actor
 from .statements import Compiled, as_code, together
 from .synchronization import BarrierOperand, commit
 

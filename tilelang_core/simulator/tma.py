@@ -22,7 +22,7 @@ from .lanes import Action, Expression, Lanes, single
 from .machine import Block
 from .memory import Array
 from .places import Operand, Place, chosen
-from .races import Actor
+from .records import Actor
 from .sites import Site
 from .synchronization import BarrierOperand, peer
 
@@ -101,7 +101,7 @@ def receivers(lanes: Lanes, mask: int, site: Site) -> list[Block]:
 
 def loader(lanes: Lanes, barrier: MBarrier) -> Actor:
     agent = int(lanes.agents[0])
-    return Actor(agent, barrier.channel(agent), lasting=True)
+    return Actor(agent, barrier.channel(agent), lasting=True, proxy=True)
 
 
 def land(lanes: Lanes, operand: Operand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int) -> None:
@@ -117,8 +117,8 @@ def land(lanes: Lanes, operand: Operand, index: Any, values: Any, taint: Any, ba
 def storers(lanes: Lanes) -> tuple[Actor, Actor]:
     """Who answers for a bulk store's read of shared memory, and who for its write, which ends later."""
     agent, clocks = int(lanes.agents[0]), lanes.block.cluster.clocks
-    reader = Actor(agent, clocks.channel(("bulk read", agent)), lasting=True, proxy=clocks.proxies)
-    return reader, Actor(agent, clocks.channel(("bulk write", agent)), lasting=True)
+    reader = Actor(agent, clocks.channel(("bulk read", agent)), lasting=True, proxy=True)
+    return reader, Actor(agent, clocks.channel(("bulk write", agent)), lasting=True, proxy=True)
 
 
 def leave_reading(lanes: Lanes, reader: Actor, site: Site) -> None:

@@ -20,7 +20,8 @@ def lower_tma_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Bod
         body = _one_run(transfer, barrier, expect, lowering, facts)
     else:
         body = [expect, _boxes(transfer, list(transfer.box), barrier, options, lowering, facts)]
-    body = [body, None if barrier else ops.BULK_COMMIT.stmt()]
+    fence = ops.FENCE.stmt(kind="proxy_global") if options.get("fenced") else None
+    body = [fence, body, None if barrier else ops.BULK_COMMIT.stmt()]
     return body if facts.group[1] == 1 else ir.ThreadGroup(facts.group[0], 1, body).stmt()
 
 
@@ -36,7 +37,8 @@ def _one_run(
         return ir.if_then(inside, ops.BULK_STORE.stmt(tensor, tile))
     i = ir.var("i")
     zeros = ir.loop(i, length, ir.store(tile.source, [ir.add(ir.starts(tile)[0], i)], 0), rolled=True)
-    return ir.if_then(inside, [expect, ops.BULK_LOAD.stmt(tile, tensor, barrier[0])], zeros)
+    load = [expect, ops.BULK_LOAD.stmt(tile, tensor, barrier[0])]
+    return ir.if_then(inside, load, [zeros, ops.FENCE.stmt(kind="proxy_shared")])
 
 
 def _boxes(
@@ -59,7 +61,8 @@ def _boxes(
         offsets[-2] += rank * box[-2]
 
     def corner(region: ir.Region) -> list[ir.Index]:
-        starts = [facts.index(start) for start in lowering.nested(ir.starts(region), facts)]
+        given = lowering.nested(ir.starts(region), facts)
+        starts = [(facts.exact if ir.dtype_of(start) == "int64" else facts.index)(start) for start in given]
         for axis, offset in zip(regions.long_axes(region), offsets, strict=True):
             starts[axis] += offset
         return starts
@@ -67,15 +70,18 @@ def _boxes(
     buffer, tile = transfer.tensor.source, transfer.tile.source
     parts = dict(zip(regions.long_axes(transfer.tensor), box, strict=True))
     starts, shape = corner(transfer.tensor), ir.shape_of(buffer)
-    axes = [
-        axis
-        for axis in reversed(range(len(shape)))
-        if axis in parts or ir.as_int(shape[axis]) != 1 or starts[axis].value != 0
-    ]
+    axes = [axis for axis in reversed(range(len(shape))) if axis in parts or ir.as_int(shape[axis]) != 1]
+    # Along an axis of size 1, any index but 0 puts the whole box outside the tensor. So does a corner past its end.
+    units = [axis for axis, start in enumerate(starts) if axis not in axes and start.value != 0]
+    wide = [ir.dtype_of(start) == "int64" for start in ir.starts(transfer.tensor)]
+    coordinates = [_coordinate(starts[axis], wide[axis]) for axis in axes]
+    if units:
+        inside = ir.all_of([ir.eq(_coordinate(starts[axis], wide[axis]), 0) for axis in units])
+        beyond = ir.mul(ir.ceildiv(shape[axes[-1]], 16), 16)
+        coordinates[-1] = ir.select(inside, coordinates[-1], ir.cast(beyond, ir.dtype_of(coordinates[-1])))
     name = _tensor_map(buffer, axes, [parts.get(axis, 1) for axis in axes], transfer.swizzle, lowering)
     offset = ir.Index.of(lowering.layout(tile).unswizzled().position(OFFSET, corner(transfer.tile)))
     memory = ir.region(lowering.physical(tile), [offset.expr()], [math.prod(box)])
-    coordinates = [starts[axis].expr() for axis in axes]
     if barrier:
         body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates)
     else:
@@ -83,6 +89,14 @@ def _boxes(
     for (index, _), count in zip(counters, counts, strict=True):
         body = unrolled(index, count, body)
     return body
+
+
+def _coordinate(start: ir.Index, is_wide: bool) -> ir.Expr:
+    """The engine takes 32 bits, so a 64-bit index beyond them moves to one that is outside the tensor too."""
+    if not is_wide:
+        return start.expr()
+    near = start.extreme(ir.Min, ir.Index.of(tma.LONGEST_AXIS)).extreme(ir.Max, ir.Index.of(-tma.LONGEST_AXIS))
+    return ir.cast(near.expr("int64"), "int32")
 
 
 def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, lowering: Lowering) -> ir.Var:

@@ -20,7 +20,14 @@ TL_DEVICE void cluster_sync_relaxed() {
 
 TL_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-TL_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The form that names no state space also waits for the whole device, which these two do not.
+TL_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta; fence.proxy.async.global;" ::: "memory");
+}
+
+TL_DEVICE void fence_proxy_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+TL_DEVICE void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 TL_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
