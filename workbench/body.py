@@ -5,11 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
-import inspect
 import linecache
 import textwrap
-import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +17,8 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
 
+from .factories import Factory, as_kernel, is_function, uses_kernels
+
 _READY = {"T": T, "tilelang": tilelang, "torch": torch}
 
 
@@ -26,14 +26,6 @@ def prepare(namespace: dict[str, Any]) -> None:
     """Define the names that every cell can count on, unless the user has given them another meaning."""
     for name, module in _READY.items():
         namespace.setdefault(name, module)
-
-
-def _as_kernel(value: Any) -> Any:
-    """A jit function, one that is tuned, a traced program or a compiled one; a factory under `jit`; or else None."""
-    if inspect.isfunction(value):
-        return tilelang.jit(value) if _is_factory(value.__code__) else None
-    is_tuned = type(value).__module__.startswith(tilelang.__name__) and hasattr(value, "compile")
-    return value if is_tuned or isinstance(value, tilelang.JITImpl | T.PrimFunc | tilelang.JITKernel) else None
 
 
 class Body:
@@ -56,12 +48,27 @@ class Body:
         prepare(shell.user_ns)
         exec(block, shell.user_global_ns, shell.user_ns)
         self._value = last and eval(last, shell.user_global_ns, shell.user_ns)
-        return None if _as_kernel(self._value) or self.text.endswith(";") else self._value
+        is_shown = not (as_kernel(self._value) or uses_kernels(self._value) or self.text.endswith(";"))
+        return self._value if is_shown else None
 
-    def kernels(self) -> list[Any]:
-        """The kernels that its statements define, import, name or end with, in order."""
-        values = (self.shell.user_ns.get(name) for statement in self._statements for name in _names(statement))
-        return list(filter(None, map(_as_kernel, (*values, self._value))))
+    def kernels(self, pairs: Collection[str] = ()) -> list[Any]:
+        """The kernels that its statements define, import, name or end with, in order.
+
+        Only a call shows whether some other function gives a kernel. So one counts only if the body ends with it, or
+        if the body has no kernel and the function takes some of the names in `pairs`.
+        """
+        values = [self.shell.user_ns.get(name) for statement in self._statements for name in _names(statement)]
+        kernels = list(filter(None, map(as_kernel, (*values, self._value))))
+        if as_kernel(self._value) or (not kernels and self.undecorated()):
+            return kernels
+        if uses_kernels(self._value):
+            last = Factory(self._value)
+            if set(last.required) <= set(pairs) or (pairs and not kernels):
+                return [*kernels, last]
+        if kernels or not pairs:
+            return kernels
+        others = [each for each in values if uses_kernels(each)] + [self._value] * is_function(self._value)
+        return [each for each in map(Factory, others) if each.signature.parameters.keys() & set(pairs)]
 
     def undecorated(self) -> str | None:
         """The name of a function that launches a kernel, but has no decorator to make it one."""
@@ -104,19 +111,3 @@ def _names(node: ast.AST) -> Iterator[str]:
 def _launches(function: ast.FunctionDef) -> bool:
     items = (item for each in function.body if isinstance(each, ast.With) for item in each.items)
     return any(ast.unparse(item.context_expr).startswith("T.Kernel(") for item in items)
-
-
-def _is_factory(code: types.CodeType) -> bool:
-    """Whether a plain function returns a `T.prim_func` that it defines."""
-    if "prim_func" not in code.co_names:
-        return False
-    try:
-        inside = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):
-        return False
-    programs = {
-        each.name
-        for each in inside
-        if isinstance(each, ast.FunctionDef) and any("prim_func" in ast.unparse(mark) for mark in each.decorator_list)
-    }
-    return any(isinstance(each, ast.Return) and getattr(each.value, "id", None) in programs for each in inside)

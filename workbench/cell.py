@@ -149,9 +149,9 @@ class Cell:
 
     def _last_kernel(self, recorder: Recorder) -> Any:
         """A kernel that the body compiled stands for its function, unless the pairs ask for another."""
-        defined, compiled = self._body.kernels(), list(recorder.kernels.values())
-        functions = [each for each in defined if hasattr(each, "signature")]
         named = {name for pair in self._options.pairs for name in pair.names}
+        defined, compiled = self._body.kernels(named), list(recorder.kernels.values())
+        functions = [each for each in defined if hasattr(each, "signature")]
         if functions and compiled and named & {*functions[-1].signature.parameters, *(compiled[-1].config or ())}:
             return functions[-1]
         if compiled and not (defined and isinstance(defined[-1], tilelang.JITKernel)):

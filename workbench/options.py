@@ -9,17 +9,30 @@ from __future__ import annotations
 import ast
 import difflib
 import re
+import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from IPython.core.error import UsageError
 
+from . import spelling
+
 _SWITCHES = ("--simulate", "--tune", "--no-trial")
 _VALUED = ("--ref", "--vs", "--target", "--code", "--rtol", "--atol", "--seed", "--flops", "--timeout", "-o")
+_FUNCTIONS, _WORDS = ("--ref", "--vs"), ("--target", "--code", "-o")
+#: What other languages and libraries call a value.
+_OTHER_NAMES = {
+    "true": "True", "false": "False", "none": "None", "null": "None", "inf": 'float("inf")', "half": "float16",
+    "fp16": "float16", "f16": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32", "fp64": "float64",
+    "fp8": "float8_e4m3fn",
+}  # fmt: skip
 _DTYPE = re.compile(r"(b?float|u?int)\d+(_e\dm\d\w*)?")
 _TOKEN = re.compile(r"""  "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | \w+ | . """, re.VERBOSE | re.DOTALL)
 _FLAG = re.compile(r"--?[^\W\d][\w-]*")
+#: A name with a value after it, where an expression would need an operator.
+_WITH_VALUE = re.compile(r"-\w+(\s*=(?!=)|\s+(?!(if|else|for|in|is|not|and|or)\b|\w+\s*=(?!=))[\w'\"])")
+_UNFINISHED = re.compile(r"([-+*/%@&|^~<>=:]|\b(if|else|in|not|and|or))\s*$")
 #: Other magics expand `$name` and `{name}`.
 _EXPANSION = re.compile(r"\$(\w+)|\$?\{(\w+)\}")
 _NAMES = re.compile(r"(?:[^\W\d]\w*\s*=(?!=)\s*)+")
@@ -70,21 +83,43 @@ def whole_line(line: str, text: str) -> tuple[str, int]:
     rest, taken = text.splitlines(), 0
     while line.rstrip().endswith("\\") and taken < len(rest):
         line, taken = f"{line.rstrip()[:-1].rstrip()} {rest[taken].strip()}", taken + 1
+    if taken < len(rest) and (flag := _FLAG.match(spelling.plain(rest[taken], FLAGS).strip())) and flag[0] in FLAGS:
+        raise UsageError(f"{flag[0]} is on a line of its own. End the line above it with a backslash, or join the two.")
     return line.strip(), taken
 
 
 def parse(line: str) -> Options:
     options = Options()
-    for item in _items(line):
+    for item in _items(spelling.plain(line, FLAGS)):
         if flag := _FLAG.match(item):
             _set_flag(options, flag.group(), item[flag.end() :].strip().removeprefix("=").strip())
             options.flags += [item] * (item != "--tune")
         elif names := _NAMES.match(item):
             _add_pair(options, tuple(re.findall(r"\w+", names.group())), item[names.end() :])
         else:
-            hint = suggestion("--" + item.split()[0], FLAGS)
+            word = item.lstrip("- ").partition(" ")[0]
+            hint = (len(word) > 1 and suggestion(word, FLAGS)) or spelling.advice(item, FLAGS)
+            hint = hint or " Each name needs its own value, as in M=1 N=2." * item.isidentifier()
             raise UsageError(f"%%tile expected a flag or name=value, not {item!r}.{hint}")
+    _refuse_later_names(options.pairs)
     return options
+
+
+def free_names(text: str) -> set[str]:
+    """The names that an expression of the line takes from outside itself."""
+    names, tables = set(), [symtable.symtable(text.removeprefix("*").lstrip(), FILENAME, "eval")]
+    for table in tables:
+        names |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
+        tables += table.get_children()
+    return names
+
+
+def _refuse_later_names(pairs: list[Pair]) -> None:
+    """A variable of the notebook would stand in for the pair, unseen. With `N=N` the two are the same."""
+    for position, pair in enumerate(pairs):
+        later = {name for each in pairs[position + 1 :] for name in each.names if each.choices != (name,)}
+        if used := later & set().union(*map(free_names, pair.choices)):
+            raise UsageError(f"{pair.label} uses {min(used)}, whose pair comes after it. Put {min(used)}=... first.")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -106,7 +141,12 @@ def evaluate(
     try:
         return eval(compile(text, FILENAME, "eval"), namespace)
     except NameError as error:
-        hint = suggestion(error.name or text, (name for name in namespace if not name.startswith("_")))
+        unknown = error.name or text
+        hint = suggestion(unknown, (name for name in namespace if not name.startswith("_")))
+        if meant := _OTHER_NAMES.get(unknown.lower()):
+            hint = f" Did you mean {meant}?"
+        elif "--" + unknown in FLAGS:
+            hint = f" Did you mean --{unknown}?"
         raise UsageError(f"{what}: {error}.{hint or f' {advice}.'}") from None
     except Exception as error:
         raise UsageError(f"{what}: {text} raised {type(error).__name__}: {error}") from None
@@ -133,16 +173,25 @@ def _outermost(text: str) -> Iterator[re.Match[str]]:
 
 def _items(line: str) -> list[str]:
     """The line cut before each flag and each pair."""
-    starts, end, previous = [0], len(line), ""
+    starts, end = [0], len(line)
     for token in _outermost(line):
         at = token.start()
         if token.group() == "#":
             end = at
-        elif at and line[at - 1] in " \t," and previous != "=" and (_FLAG.match(line, at) or _NAMES.match(line, at)):
+        elif at and line[at - 1] in " ,;" and _starts_item(line[starts[-1] : at].strip(), line[at:]):
             starts.append(at)
-        previous = token.group().strip() or previous
-    items = (line[start:stop].strip().rstrip(", \t") for start, stop in zip(starts, [*starts[1:], end], strict=True))
+    items = (line[start:stop].strip(",; ") for start, stop in zip(starts, [*starts[1:], end], strict=True))
     return [item for item in items if item]
+
+
+def _starts_item(before: str, rest: str) -> bool:
+    """A single dash is a minus sign wherever it can be one: `lambda x: -x`, or `n -m`."""
+    if not (flag := _FLAG.match(rest)):
+        return bool(_NAMES.match(rest)) and not before.endswith("=")
+    if rest.startswith("--") or _WITH_VALUE.match(rest) or before.partition(" ")[0] in (*_SWITCHES, *_WORDS):
+        return True
+    is_operand = _UNFINISHED.search(before) or flag[0][1:] in re.findall(r"\w+", before)
+    return not is_operand and (flag[0] in FLAGS or "-" + flag[0] in FLAGS)
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -155,10 +204,12 @@ def _expression(text: str, what: str) -> ast.expr:
     if expansion := _EXPANSION.fullmatch(text):
         raise UsageError(f"{what}: a value is a Python expression, so write {expansion[1] or expansion[2]} for {text}.")
     try:
-        return ast.parse(text, mode="eval").body
-    except SyntaxError:
-        hint = " Put commas between several values." if re.fullmatch(r"[\w.]+(\s+[\w.]+)+", text) else ""
+        compile(text, FILENAME, "eval")
+    except (SyntaxError, ValueError) as error:
+        reason = getattr(error, "msg", str(error)).partition(";")[0]
+        hint = spelling.advice(text, FLAGS) or f" Python says: {reason}." * (not reason.startswith("invalid syntax"))
         raise UsageError(f"{what}: {text!r} is not a Python expression.{hint}") from None
+    return ast.parse(text, mode="eval").body
 
 
 def _unquoted(text: str) -> str:
@@ -169,8 +220,10 @@ def _add_pair(options: Options, names: tuple[str, ...], text: str) -> None:
     pair = Pair(names, _split(text))
     if not pair.choices:
         raise UsageError(f"{pair.label}= needs a value.")
+    spelling.refuse_grouped_digits(text, f"{pair.label}=")
     for choice in pair.choices:
-        _expression(choice.removeprefix("*").lstrip(), pair.label)
+        choice = choice.removeprefix("*").lstrip()
+        spelling.refuse_bit_operators(choice, _expression(choice, pair.label), f"{pair.label}=")
     if repeated := set(names) & {name for earlier in options.pairs for name in earlier.names}:
         name = min(repeated)
         raise UsageError(f"{name} is given twice. For several values write {name}=1,2.")
@@ -189,9 +242,9 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
     if not (text := _unquoted(text)):
         raise UsageError(f"{flag} needs a value.")
     if flag == "--target":
-        options.targets += tuple(map(_unquoted, _split(text)))
+        options.targets += _words(text)
     elif flag == "--code":
-        options.code += tuple(map(_unquoted, _split(text)))
+        options.code += _words(text)
     elif flag == "-o":
         if not isinstance(_expression(text, flag), ast.Name):
             raise UsageError(f"-o needs the name of a variable, not {text!r}.")
@@ -199,5 +252,21 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
     elif getattr(options, flag.removeprefix("--")) is not None:
         raise UsageError(f"{flag} is given twice.")
     else:
-        _expression(text, flag)
+        _check_value(flag, text)
         setattr(options, flag.removeprefix("--"), text)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    """Names with commas or spaces between them, perhaps in brackets."""
+    parts = map(_unquoted, _split(text[1:-1] if text[0] + text[-1] in ("[]", "()") else text))
+    return tuple(word for part in parts for word in (part.split() if re.fullmatch(r"[\w ]+", part) else [part]))
+
+
+def _check_value(flag: str, text: str) -> None:
+    if flag not in _FUNCTIONS:
+        spelling.refuse_grouped_digits(text, f"{flag} ", is_list=False)
+        spelling.refuse_bit_operators(text, _expression(text, flag), f"{flag} ")
+    elif isinstance(tree := _expression(text, flag), ast.Tuple):
+        hint = " A lambda that returns several values needs parentheses around them."
+        is_lambda = bool(tree.elts) and isinstance(tree.elts[0], ast.Lambda)
+        raise UsageError(f"{flag} takes one function, but a comma follows the first in {text!r}.{hint * is_lambda}")

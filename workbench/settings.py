@@ -12,7 +12,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from .options import Options, Pair, evaluate
+from .options import Options, Pair, evaluate, free_names
 from .tensors import is_array
 
 _LONGEST_NAME = 48
@@ -33,12 +33,20 @@ class Settings:
 
     def __init__(self, options: Options, namespace: dict[str, Any]) -> None:
         self.options, self._namespace = options, namespace
+        self._pairs: Mapping[str, Any] = {}
 
     def knowing(self, values: Mapping[str, Any]) -> Settings:
-        """The settings of one run, whose expressions can also use these values. Tensors are left out: a reference
-        must work on the copies that it is given."""
+        """The settings of one run, whose expressions can also use these values.
+
+        A flag that names a tensor gets a copy, since it is evaluated after the kernel has changed the original.
+        """
         known = {name: value for name, value in values.items() if not is_array(value)}
-        return Settings(self.options, {**self._namespace, **known} if known else self._namespace)
+        flags = filter(None, (self.options.ref, self.options.vs, self.options.flops))
+        for name in (values.keys() - known.keys()) & set().union(*map(free_names, flags)):
+            known[name] = values[name].detach().clone() if hasattr(values[name], "detach") else values[name].copy()
+        settings = Settings(self.options, {**self._namespace, **known} if known else self._namespace)
+        settings._pairs = {**self._pairs, **values}
+        return settings
 
     @functools.cached_property
     def reference(self) -> Peer | None:
@@ -72,14 +80,30 @@ class Settings:
         return self._number("--flops", self.options.flops)
 
     def value(self, text: str, what: str) -> Any:
-        return evaluate(text, self._namespace, what)
+        return evaluate(text, {**self._namespace, **self._pairs} if self._pairs else self._namespace, what)
 
     def expanded(self, pair: Pair) -> Pair:
         """The pair with the members of each `*iterable` as choices of their own."""
-        choices = [each for choice in pair.choices for each in self._members(choice, pair.label)]
+        settings = self._before(pair)
+        choices = [each for choice in pair.choices for each in settings._members(choice, pair.label)]
         if not choices:
             raise UsageError(f"{pair.label}={pair.choices[0]} gives no values.")
         return Pair(pair.names, tuple(dict.fromkeys(choices)))
+
+    def _before(self, pair: Pair) -> Settings:
+        """The settings with the earlier pairs that this one's iterables use."""
+        used = set().union(*(free_names(choice) for choice in pair.choices if choice.startswith("*")))
+        needed: list[Pair] = []
+        for earlier in reversed(self.options.pairs[: self.options.pairs.index(pair)]):
+            if used & set(earlier.names):
+                if len(earlier.choices) > 1 or earlier.choices[0].startswith("*"):
+                    raise UsageError(f"The values of {pair.label} cannot come from {earlier.label}, which has several.")
+                needed.insert(0, earlier)
+                used |= free_names(earlier.choices[0])
+        settings = self
+        for each in needed:
+            settings = settings.knowing(dict.fromkeys(each.names, settings.value(each.choices[0], each.label)))
+        return settings
 
     def _members(self, choice: str, what: str) -> list[str]:
         if not choice.startswith("*"):
@@ -103,7 +127,8 @@ class Settings:
     def _number(self, flag: str, text: str | None) -> Any:
         if text is None:
             return None
-        number = self.value(text, flag)
+        number = evaluate(text, self._namespace, flag)
+        number = number.item() if is_array(number) and not number.shape else number
         if not isinstance(number, numbers.Real) or not math.isfinite(number) or number < 0:
             raise UsageError(f"{flag} needs a number that is not negative, but {text} is {number!r:.40}.")
         return int(number) if isinstance(number, numbers.Integral) else float(number)
