@@ -19,6 +19,7 @@ from .effects import (
     has_jump,
     is_branch,
     is_collective,
+    shared_work,
 )
 from .nodes import *
 from .numeric import apply_binary, tabulate

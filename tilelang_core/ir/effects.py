@@ -91,6 +91,14 @@ def is_collective(stmt: n.Stmt) -> bool:
     return not any(type(arg) is n.Region and n.scope_of(arg.source) in PRIVATE for arg in stmt.value.args)
 
 
+def shared_work(body: build.Body) -> list[n.Stmt]:
+    """The outermost statements whose work the threads share."""
+    found = []
+    for stmt in build.statements(body):
+        found += [stmt] if is_collective(stmt) else shared_work(traverse.blocks_of(stmt))
+    return found
+
+
 def has_jump(body: build.Body) -> bool:
     """Whether control can leave these statements other than at their end."""
 
@@ -125,10 +133,38 @@ class Divergence:
         self.thread = kernel.thread
         self.varying: set[n.Var] = {kernel.thread}
         self._storage = Storage(kernel.body)
+        self.varying |= self._left_by_groups(kernel)
         known = 0
         while known != len(self.varying):
             known = len(self.varying)
             self._visit(build.seq(kernel.body), False)
+
+    def _left_by_groups(self, kernel: Kernel) -> set[n.Buffer]:
+        """The private buffers that one group of threads writes, and that its threads and others then read together."""
+        uses: dict[n.Buffer, set[tuple[bool, range]]] = {}
+
+        def visit(stmt: n.Stmt, threads: range) -> None:
+            if group := ThreadGroup.of(stmt):
+                threads = range(group.first, group.first + group.count)
+            inner = traverse.blocks_of(stmt)
+            for access in accesses(traverse.own_exprs(stmt) if inner else stmt):
+                if access.scope in PRIVATE:
+                    effects = {(False, threads)} if access.reads else set()
+                    effects |= {(True, threads)} if access.writes else set()
+                    uses.setdefault(self._storage.of(access.buffer), set()).update(effects)
+            for child in inner:
+                visit(child, threads)
+
+        def straddles(readers: range, writers: range) -> bool:
+            return any(edge in readers[1:] for edge in (writers.start, writers.stop))
+
+        if traverse.find(kernel.body, n.AttrStmt):
+            visit(build.seq(kernel.body), range(kernel.threads))
+        return {
+            buffer
+            for buffer, found in uses.items()
+            if any(straddles(a, b) for is_write, a in found if not is_write for writes, b in found if writes)
+        }
 
     def varies(self, root: Any) -> bool:
         """Whether anything that these nodes use may differ between threads."""
@@ -157,6 +193,8 @@ class Divergence:
             for access in accesses(stmt):
                 if access.writes and access.scope in PRIVATE and (uneven or self.varies(stmt)):
                     self.varying.add(self._storage.of(access.buffer))
+            if op_of(stmt) is ops.FROM_ADDRESS and self.varies(stmt):
+                self.varying.add(stmt.value.args[0])
             return
         if loop := ParallelLoop.of(stmt):
             self.varying.update(loop.indices)

@@ -62,6 +62,9 @@ def _atomic(what: str, combiner: str, dst: Any, value: Any, memory_order: Any, r
         return None
     element = target.at([])
     operand = convert(value, element.held)
+    if isinstance(dst, Buffer | Region) and not return_prev and not builder.inside("parallel"):
+        builder.emit(ir.ops.FILL.stmt(target.place(), operand.expr, combiner=combiner, order=order))
+        return None
     old = call(ir.ops.ATOMIC, element.place(), operand, dtype=element.held, combiner=combiner, order=order)
     if return_prev:
         return old
@@ -97,7 +100,7 @@ def atomic_add(
     use_tma: bool = False,
     annotations: Any = None,
 ) -> Any:
-    """Add a scalar to one element, or a tile to a tile. Only the first can give the old value."""
+    """Add to one element, which can give the old value; or to a whole buffer or slice, as a tile operation."""
     return _atomic("T.atomic_add", "sum", dst, value, memory_order, return_prev)
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from typing import Any
-
-import numpy as np
 
 from .. import ir
 from .driver import Compilation, kernel_pass
@@ -23,7 +19,7 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if loop := ir.ParallelLoop.of(stmt):
             loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
-            return _with_constant_extents(_serialize_sums(loop, compilation), here)
+            return _with_constant_extents(loop, here)
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.VECTORIZED:
             body = ir.rewrite_knowing(inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
             return ir.map_blocks(stmt, lambda _: body)
@@ -45,69 +41,6 @@ def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
                 values[stmt.var] = value
     unbound = ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None)
     return ir.substitute(unbound, values)
-
-
-def _summed_indices(loop: ir.ParallelLoop) -> set[ir.Var]:
-    """The indices along which iterations store different values in one element of a fragment that the loop reads."""
-    read = {access.buffer for access in ir.accesses(loop.body) if access.reads and access.scope == "fragment"}
-    moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
-    sources: dict[ir.Var, set[ir.Var]] = {}
-    summed: set[ir.Var] = set()
-
-    def inputs(root: Any) -> set[ir.Var]:
-        names = ir.variables(root)
-        return names.union(*(sources.get(name, ()) for name in names))
-
-    def search(stmt: ir.Stmt, free: set[ir.Var]) -> None:
-        if type(stmt) in (ir.Bind, ir.For):
-            sources[stmt.var if type(stmt) is ir.Bind else stmt.loop_var] = inputs(ir.own_exprs(stmt))
-        elif type(stmt) is ir.IfThenElse:  # `if j == 0` leaves one iteration.
-            free = free - ir.variables([test for test in ir.find(stmt.condition, ir.EQ) if ir.is_arithmetic(test)])
-        elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) in ir.PRIVATE:
-            sources[stmt.buffer] = moving | inputs([stmt.value, stmt.buffer])
-        elif type(stmt) is ir.Store and stmt.buffer in read:
-            missing, value = free - inputs(list(stmt.indices)), inputs(stmt.value)
-            summed.update(missing if stmt.buffer in value else missing & value)
-            if stmt.buffer in value:
-                summed.update(_repeating(stmt, loop) & free)
-        for child in ir.blocks_of(stmt):
-            search(child, free)
-
-    if read:
-        search(loop.body, moving)
-    return summed
-
-
-def _repeating(store: ir.Stmt, loop: ir.ParallelLoop) -> set[ir.Var]:
-    """The indices along which a store comes back to one element, as `j` does in `total[i, j // 16]`."""
-    sizes = {index: ir.as_int(extent) or 1 for index, extent in zip(loop.indices, loop.extents, strict=True)}
-    alone = {entry for entry in store.indices if type(entry) is ir.Var}
-    found = set()
-    for index in (ir.variables(list(store.indices)) & sizes.keys()) - alone:
-        count = min(sizes[index], _MOST_PADDING)
-        values = {**dict.fromkeys(sizes, 0), index: np.arange(count)}
-        with contextlib.suppress(KeyError):  # An index that is known only at run time.
-            places = [ir.tabulate(entry, values) for entry in store.indices if index in ir.variables(entry)]
-            if np.unique(np.broadcast_arrays(*places), axis=1).shape[1] < count:
-                found.add(index)
-    return found
-
-
-def _serialize_sums(loop: ir.ParallelLoop, compilation: Compilation) -> ir.ParallelLoop:
-    """Iterations that accumulate into one element of a fragment would race, so they run one after another."""
-    serial = _summed_indices(loop)
-    if not serial:
-        return loop
-    compilation.remark(
-        "iterations of this loop accumulate into one element, so they run in order; a reduction is faster"
-    )
-    body, axes = loop.body, list(zip(loop.indices, loop.extents, strict=True))
-    for index, extent in reversed(axes):
-        if index in serial:
-            body = ir.loop(index, extent, body)
-    kept = [(index, extent) for index, extent in axes if index not in serial] or [(ir.var("i"), ir.const(1))]
-    indices, extents = zip(*kept, strict=True)
-    return dataclasses.replace(loop, indices=indices, extents=extents, body=body, options={})
 
 
 def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:

@@ -27,6 +27,7 @@ from .plan_shared import plan_shared
 from .rejoin_threads import rejoin_threads
 from .resolve_views import resolve_views
 from .schedule_blocks import schedule_blocks
+from .serialize_updates import serialize_updates
 from .settle_bulk_copies import settle_bulk_copies
 from .settle_threads import settle_threads
 from .sink_views import sink_views
@@ -38,7 +39,7 @@ from .vectorize import vectorize
 from .widen_indices import widen_indices
 
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
-MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, normalize_loops]
+MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, serialize_updates]
 
 #: The passes that only make a kernel faster, by name. The option `tile.disable_passes` switches any of them off.
 OPTIONAL: list[str] = []
@@ -60,6 +61,7 @@ GPU: list[Pass] = [
     name_atomics,
     rejoin_threads,
     settle_threads,
+    serialize_updates,
     name_operands,
     widen_indices,
     place_fragments,

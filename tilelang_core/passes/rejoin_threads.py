@@ -40,16 +40,38 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         return ir.map_blocks(stmt, lambda body: branched(ir.rewrite(body, visit), _is_continue))
 
     stmts = ir.statements(ir.rewrite(kernel.body, visit))
-    first = next((at for at, stmt in enumerate(stmts) if is_uneven(stmt, _is_return)), len(stmts))
+    first = next((at for at, stmt in enumerate(stmts) if _returns_unevenly(stmt, divergence)), len(stmts))
     # A barrier does not wait for threads that have returned, but their part of a tile is gone with them.
-    rest = stmts[first + 1 :]
-    if any(map(ir.is_collective, ir.walk(rest))):  # `settle_threads` decides what the remaining threads can share.
-        is_needed = type(stmts[first]) is ir.IfThenElse and ir.is_arithmetic(stmts[first].condition)
+    if _shares_after_return(stmts[first:], False):  # `settle_threads` decides what the remaining threads can share.
+        is_needed = True
     else:
+        rest = stmts[first + 1 :]
         is_needed = "fragment" in _scopes(rest) and ir.Kind.SYNC not in map(ir.kind_of, ir.walk(rest))
     if is_needed:
         return ir.seq([stmts[:first], branched(stmts[first:], _is_return)])
     return ir.seq(stmts)
+
+
+def _returns_unevenly(stmt: ir.Stmt, divergence: ir.Divergence) -> bool:
+    if not ir.calls(stmt, ops.THREAD_RETURN) or _is_return(stmt):
+        return False
+    splits = type(stmt) is ir.AttrStmt or ir.is_collective(stmt) or divergence.splits(stmt)
+    return splits or any(_returns_unevenly(child, divergence) for child in ir.blocks_of(stmt))
+
+
+def _shares_after_return(stmts: list[ir.Stmt], returned: bool) -> bool:
+    """Whether shared work can come after a return."""
+    for stmt in stmts:
+        returns = bool(ir.calls(stmt, ops.THREAD_RETURN))
+        if ir.is_collective(stmt):
+            if returned:
+                return True
+        elif type(stmt) in (ir.For, ir.While, ir.IfThenElse, ir.AttrStmt):
+            again = returned or (returns and type(stmt) in (ir.For, ir.While))
+            if any(_shares_after_return(ir.statements(arm), again) for arm in ir.blocks_of(stmt)):
+                return True
+        returned = returned or returns
+    return False
 
 
 def _is_continue(stmt: ir.Stmt) -> bool:
@@ -65,9 +87,28 @@ def _scopes(body: ir.Body) -> set[str]:
 
 
 def _jumps(stmt: ir.Stmt, is_jump: IsJump) -> bool:
-    """Whether a statement has such a jump outside any loop."""
-    inner = () if type(stmt) in (ir.For, ir.While) else ir.blocks_of(stmt)
+    """Whether a statement has such a jump that leaves it."""
+    inner = () if type(stmt) in (ir.For, ir.While) and is_jump is _is_continue else ir.blocks_of(stmt)
     return is_jump(stmt) or any(_jumps(child, is_jump) for child in inner)
+
+
+def _breaking(loop: ir.Stmt, goes_on: ir.Buffer) -> ir.Stmt:
+    """A loop in which a return clears the flag and breaks instead."""
+    if ir.is_collective(loop):
+        raise ir.error(
+            "a thread that returns inside T.Parallel leaves its part of the later tile work undone",
+            "use `continue`, which ends only the iteration",
+            loop.span,
+        )
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if _is_return(stmt):
+            return [ir.store(goes_on, [0], False), ir.Break(stmt.span)]
+        if type(stmt) in (ir.For, ir.While) and _jumps(stmt, _is_return):
+            return [_breaking(stmt, goes_on), ir.if_then(ir.negate(ir.load(goes_on, [0])), ir.Break(stmt.span))]
+        return stmt if type(stmt) in (ir.For, ir.While) else None
+
+    return ir.map_blocks(loop, lambda body: ir.rewrite(body, visit))
 
 
 def _branched(stmts: list[ir.Stmt], is_jump: IsJump, goes_on: ir.Buffer, thread: ir.Var) -> ir.Body:
@@ -79,13 +120,14 @@ def _branched(stmts: list[ir.Stmt], is_jump: IsJump, goes_on: ir.Buffer, thread:
     with ir.at(stmt.span):
         if is_jump(stmt):
             return [stmts[:position], ir.store(goes_on, [0], False)]
-        group, inner = ir.ThreadGroup.of(stmt), ir.statements(ir.blocks_of(stmt))
-        is_bare = len(inner) == 1 and is_jump(inner[0])
-        stays = ir.load(goes_on, [0])
-        if is_bare and group:
+        stays, rest = ir.load(goes_on, [0]), _branched(stmts[position + 1 :], is_jump, goes_on, thread)
+        if type(stmt) in (ir.For, ir.While):
+            return [stmts[:position], _breaking(stmt, goes_on), ir.if_then(stays, rest)]
+        group, first_arm = ir.ThreadGroup.of(stmt), ir.statements(ir.blocks_of(stmt)[0])
+        always = any(map(is_jump, first_arm)) and not any(_jumps(arm, is_jump) for arm in ir.blocks_of(stmt)[1:])
+        if always and group:
             stays = ir.binary(ir.Or, ir.lt(thread, group.first), ir.le(group.first + group.count, thread))
-        elif is_bare and ir.statements(stmt.then_case) and ir.is_arithmetic(stmt.condition):
+        elif always and ir.is_arithmetic(stmt.condition):
             stays = ir.negate(stmt.condition)
         marked = ir.map_blocks(stmt, lambda child: _branched(ir.statements(child), is_jump, goes_on, thread))
-        rest = _branched(stmts[position + 1 :], is_jump, goes_on, thread)
         return [stmts[:position], marked, ir.if_then(stays, rest)]
