@@ -13,10 +13,11 @@ from ..layout import distribute
 from ..layout.algebra import REGISTER, REPLICA, THREAD, Digit, Layout
 from ..layout.fit import split
 from ..layout.shared import swizzled
-from . import regions
+from . import regions, roles
 from .driver import Compilation
 from .layout_rules import LoopRule, Use
 from .place_fragments import Group, homes, stores_once
+from .plan_shared import synchronizes_by_hand
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 Decision = tuple[LoopRule, Layout, str, ir.Span]
@@ -30,7 +31,8 @@ def apply(
     compilation: Compilation,
 ) -> ir.Stmt:
     """`decisions` has an entry for each parallel loop, in program order."""
-    return ir.rewrite_knowing(kernel.body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
+    body = roles.enclosed(kernel.body, facts.group) if synchronizes_by_hand(kernel, compilation) else kernel.body
+    return ir.rewrite_knowing(body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
 
 
 def shuffled_digits(digits: Iterable[Digit], group: tuple[int, int], warp_size: int) -> tuple[list[Digit], list[Digit]]:
@@ -75,7 +77,7 @@ class _Converter:
             # A jump would pass by the return of what was written, so the conversions go inside.
             jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
             return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
-        if (group := ir.ThreadGroup.of(stmt)) and group.count < facts.group[1]:
+        if (group := ir.ThreadGroup.of(stmt)) and (group.count < facts.group[1] or not roles.is_for_all(group.body)):
             return self.subgroup(stmt, facts)
         return self.compound(stmt, facts)
 

@@ -70,6 +70,8 @@ class _Lowerer:
         lowering, op = self.lowering, ir.op_of(stmt)
         if loop := ir.ParallelLoop.of(stmt):
             return lower_loop(loop, lowering, facts, self.block)
+        if (group := ir.ThreadGroup.of(stmt)) and (group.first, group.count) == facts.group:
+            return self.block(group.body, facts)
         if product := Product.of(stmt):
             return lower_product(product, lowering, facts)
         if op is ops.TMA_COPY:

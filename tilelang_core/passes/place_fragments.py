@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import ir
 from ..ir import ops
@@ -32,22 +34,30 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
 
 def homes(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
-    writers: dict[ir.Buffer, set[Group]] = defaultdict(set)
-    readers: dict[ir.Buffer, set[Group]] = defaultdict(set)
-    users: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    uses: dict[ir.Buffer, set[_Use]] = defaultdict(set)
     storage = ir.Storage(body)
     for stmt, here, collective in leaves(body, group):
         for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
-            users[storage.of(access.buffer)].add(here)
-            if collective:
-                (writers if access.writes else readers)[storage.of(access.buffer)].add(here)
-    for buffer in readers.keys() - writers.keys():  # Only scalar code writes it.
-        if len(users[buffer]) == 1:
-            writers[buffer] = users[buffer]
-    found = {buffer: [group] for buffer in allocations.declared(body, "fragment")}
-    for buffer, groups in writers.items():
-        found[buffer] = sorted(g for g in groups if not any(g != other and contains(g, other) for other in groups))
-    return found
+            uses[storage.of(access.buffer)].add(_Use(here, collective, access.reads, access.writes))
+    return {buffer: _homes_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
+
+
+class _Use(NamedTuple):
+    group: Group
+    collective: bool
+    reads: bool
+    writes: bool
+
+
+def _homes_for(uses: set[_Use], block: Group) -> list[Group]:
+    writers = {use.group for use in uses if use.collective and use.writes}
+    groups = {use.group for use in uses} - {block}
+    roles = sorted(g for g in groups if not any(g != other and contains(other, g) for other in groups))
+    are_apart = all(sum(a) <= b[0] for a, b in itertools.pairwise(roles))
+    writing = [role for role in roles if any(use.writes and contains(role, use.group) for use in uses)]
+    if are_apart and all(any(contains(role, use.group) for role in writing) for use in uses if use.reads):
+        writers.update(writing)  # Whoever reads it keeps a value of their own there, if only by scalar code.
+    return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
 
 
 @kernel_pass
@@ -59,11 +69,13 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     if ir.find(body, ir.AttrStmt) and (pooled := _pooled(body, facts.group)):
         body = _demote(body, pooled, ir.Divergence(kernel), facts.group, compilation)
     for _ in range(8 if ir.find(body, ir.AttrStmt) else 0):
-        narrowed = _narrowed(body, facts.group)
+        narrowed = _narrowed(body, facts.group, ir.Divergence(kernel))
         if narrowed is body:
             break
         body = narrowed
     moved = _homeless(body, facts.group)
+    if moved and (apart := _one_for_each_home(body, set(moved), facts.group, compilation)) is not body:
+        body, moved = apart, _homeless(apart, facts.group)
     return _demote(body, moved, ir.Divergence(kernel), facts.group, compilation) if moved else body
 
 
@@ -84,12 +96,18 @@ def _pooled(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
     return found
 
 
-def _narrowed(body: ir.Stmt, block: Group) -> ir.Stmt:
+def _narrowed(body: ir.Stmt, block: Group, divergence: ir.Divergence) -> ir.Stmt:
     """With shared work on a fragment that a smaller group holds given to that group. That may narrow more homes."""
     held, storage = homes(body, block), ir.Storage(body)
     products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
 
     def visit(stmt: ir.Stmt, group: Group) -> ir.Body:
+        if type(stmt) is ir.Store and not any(
+            contains(home, group) for home in held.get(storage.of(stmt.buffer), [group])
+        ):
+            inside = [home for home in held[storage.of(stmt.buffer)] if contains(group, home)]
+            if inside and ir.is_pure(stmt) and not divergence.varies(stmt):
+                return [ir.ThreadGroup(*home, stmt).stmt() for home in inside]
         if not ir.is_collective(stmt):
             inner = ir.ThreadGroup.of(stmt)
             return ir.map_blocks(stmt, lambda child: visit(child, (inner.first, inner.count) if inner else group))
@@ -121,6 +139,35 @@ def _homeless(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
             elif not _is_at_home(held[buffer], group, collective):
                 found[buffer] = "is used by threads other than those that computed it", where
     return found
+
+
+def _one_for_each_home(body: ir.Stmt, buffers: set[ir.Buffer], block: Group, compilation: Compilation) -> ir.Stmt:
+    """With each group's own copy of these fragments as a buffer of its own, so that they never come to share one."""
+    held, storage = homes(body, block), ir.Storage(body)
+    buffers = {buffer for buffer in buffers if len(held[buffer]) > 1 and not storage.is_viewed(buffer)}
+    for stmt, group, _ in leaves(body, block):
+        buffers -= {
+            each for each in storage.touched(stmt) & buffers if not any(contains(home, group) for home in held[each])
+        }
+    if not buffers:
+        return body
+    copies: dict[ir.Buffer, dict[Group, ir.Buffer]] = defaultdict(dict)
+    for buffer in sorted(buffers, key=lambda buffer: buffer.name):
+        for home in held[buffer]:
+            copy = copies[buffer][home] = ir.Var(compilation.fresh(buffer.name), buffer.ty, buffer.span)
+            if buffer.name in compilation.layouts:
+                compilation.layouts[copy.name] = dataclasses.replace(compilation.layouts[buffer.name], name=copy.name)
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if type(stmt) is ir.AllocBuffer and stmt.buffer in copies:
+            return [ir.allocate(copy, **ir.attrs(stmt)) for copy in copies[stmt.buffer].values()]
+        if not (group := ir.ThreadGroup.of(stmt)):
+            return None
+        here = group.first, group.count
+        own = {name: copy for name, each in copies.items() for home, copy in each.items() if contains(home, here)}
+        return ir.substitute(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), own)
+
+    return ir.rewrite(body, visit)
 
 
 def _is_at_home(held: list[Group], group: Group, collective: bool) -> bool:
