@@ -110,12 +110,6 @@ def test_variables_store_through_names_lists_and_attributes():
     assert run(body, Namespace=types.SimpleNamespace)[:5] == [28, 0, 3, 768, 16]
 
 
-def test_a_rebinding_that_looks_carried_warns():
-    with pytest.warns(UserWarning, match="`x` is rebound in a device loop"):
-        out = run("x = I[0]\nfor i in range(3):\n    x = x + 1\n    Out[i] = x")
-    assert out[:3] == [inputs()[1][0] + 1] * 3
-
-
 @pytest.mark.parametrize(
     ("expression", "dtype"),
     [

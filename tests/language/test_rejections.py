@@ -26,7 +26,7 @@ BAD = [
     ("x = 0\nfor i in range(8):\n    x = I[i]  #!\nOut[0] = x", "T.alloc_var"),
     ("if I[0] > 0:\n    x = 1\nelse:\n    x = 2  #!\nOut[0] = x", "T.alloc_var"),
     ("if I[0] > 0:\n    x = A[0]\nOut[0] = x  #!", "`x` is used after the block"),
-    ("kept = []\nfor i in range(8):\n    kept.append(i + 1)\nOut[0] = kept[0]  #!", "`i` is used after the block"),
+    ("kept = []\nfor i in range(8):\n    kept.append(i + 1)\nOut[0] = kept[0]  #!", "`kept` is used after the block"),
     ("n = 0\nwhile n < I[0]:\n    n += 1  #!", "tests `n`"),
     ("while True:  #!\n    Out[0] = 1", "never ends"),
     ("for i in range(8):\n    if I[i]:\n        break  #!\nelse:\n    Out[0] = 1", "`else` clause"),

@@ -35,7 +35,7 @@ def _function(name: str, op: str | None = None, **attributes: Any) -> Callable[.
     def function(*operands: Any) -> Any:
         if len(operands) != len(definition.operands):
             raise reject(f"T.{name} takes {len(definition.operands)} operands, but got {len(operands)}")
-        return elementwise(apply, *operands)
+        return elementwise(functools.partial(values.computed, apply), *operands)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The function {definition.name}, as in C."
@@ -71,7 +71,7 @@ def sigmoid(x: Any) -> Any:
         wide = convert(value, dtypes.promote(value.held, "float32"))
         return convert(1.0 / (1.0 + FUNCTIONS["exp"](-wide)), value.held)
 
-    return elementwise(apply, x)
+    return elementwise(functools.partial(values.computed, apply), x)
 
 
 def abs(x: Any) -> Any:
@@ -157,11 +157,11 @@ def align_up(x: Any, y: Any) -> Any:
 def _truncated(kind: type, a: Any, b: Any) -> Any:
     _integers("a truncating division", a, b)
 
-    def apply(left: Any, right: Any) -> Any:
+    def apply(left: Any, right: Any) -> Value:
         x, y = unify(left, right)
-        return simplest(Value(ir.binary(kind, x.expr, y.expr), x, y))
+        return Value(ir.binary(kind, x.expr, y.expr), x, y)
 
-    return elementwise(apply, a, b)
+    return simplest(elementwise(functools.partial(values.computed, apply), a, b))
 
 
 def truncdiv(a: Any, b: Any) -> Any:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from .. import ir
-from . import limits
+from . import limits, moments
+from .containers import Containers
 from .diagnostics import reject
 from .indexing import Facts
 from .values import Value, is_pure
@@ -22,18 +23,16 @@ CONDITIONAL = ("branch", "loop", "parallel")
 
 
 @dataclass(eq=False)
-class Block:
+class Block(moments.Log):
     """A list of statements. Its kind is "host", "kernel", "branch", "loop" or "parallel"."""
 
     kind: str
     span: ir.Span | None
     #: Which threads of the kernel can reach it, as far as the thread index alone tells.
     active: Any = None
-    statements: list[ir.Stmt] = field(default_factory=list)
     declared: list[ir.Var] = field(default_factory=list)
     indices: list[ir.Var] = field(default_factory=list)
     is_open: bool = True
-    has_jumped: bool = False  #: What follows a break, continue or return is dropped.
 
 
 @dataclass(eq=False)
@@ -103,6 +102,7 @@ class Builder:
         self.launches = 0
         self.attributes: dict[str, Any] = {}
         self.facts = Facts()
+        self.containers = Containers()
         self.bound: dict[ir.Var, ir.Expr] = {}
         self.outputs: list[Any] = []
         self.handles: dict[ir.Var, ir.Var] = {}  #: Each pointer parameter, or the tensor that it is matched with.
@@ -169,7 +169,12 @@ class Builder:
             renames = renames or name not in self._live
         if self.open_launch is None and (loads := ir.find(node, ir.Load)):
             raise reject(f"`{ir.show(loads[0])}` is read outside `with T.Kernel(...)`", "read it inside the kernel")
-        return ir.substitute(node, self._renamed) if renames else node
+        if not renames:
+            return node
+        renamed = ir.substitute(node, self._renamed)
+        for block in self.stack:
+            moments.inherit(block, node, renamed)
+        return renamed
 
     # Blocks
 
@@ -188,14 +193,33 @@ class Builder:
     def open(self, kind: str, active: np.ndarray[Any, Any] | None = None) -> Block:
         if len(self.stack) > limits.NESTING:
             raise reject(f"loops and branches are nested more than {limits.NESTING} deep", "flatten the conditions")
-        self.stack.append(Block(kind, ir.current_span.get(), self.block.active if active is None else active))
+        active = self.block.active if active is None else active
+        self.stack.append(Block(kind, ir.current_span.get(), active, known=self.block.known))
+        moments.open_log.set(self.block)
+        if kind in CONDITIONAL:
+            self.containers.open(kind)
         return self.block
 
-    def close(self, block: Block) -> list[ir.Stmt]:
-        """End a block, and make its heading the current line again."""
+    def pin(self) -> None:
+        """Give the loads and effects of the innermost block, which is complete, their places."""
+
+        def name(evaluation: moments.Evaluation) -> ir.Var:
+            if not self.inside("kernel"):
+                message = f"`{ir.show(evaluation.node)}` is read outside `with T.Kernel(...)`"
+                raise reject(message, "read it inside the kernel", evaluation.span)
+            return ir.var(self.unique("kept"), ir.dtype_of(evaluation.node))
+
+        moments.pin(self.block, [*self.stack[:-1]], name)
+
+    def close(self, block: Block, *, ran_once: bool = False) -> list[ir.Stmt]:
+        """End a block, and make its heading the current line again. With `ran_once`, it was Python's own."""
         while block.is_open:
+            self.pin()
             ended = self.stack.pop()
             ended.is_open = False
+            moments.open_log.set(self.block)
+            if ended.kind in CONDITIONAL:
+                self.containers.close(ran_once)
             self._live.difference_update(ended.declared)
             self._live_names.difference_update(name.name for name in ended.declared)
         ir.current_span.set(block.span)
@@ -246,7 +270,9 @@ class Builder:
             self.facts.define(bound, expr)
         self.append(ir.bind(bound, expr))
         named = Value(bound)
-        named.nominal = value.nominal
+        named.nominal, named.untyped = value.nominal, value.untyped
+        if value.condition is not None and is_pure(expr):
+            named.condition = value.condition
         return named
 
     def sources(self, expr: ir.Expr) -> list[ir.Expr]:

@@ -13,6 +13,10 @@ from ..errors import TileError
 
 _OURS = ("tilelang_core.language", "tilelang_core.ir", "tilelang_core.layout", "tilelang_core.utils", "tvm", "tvm_ffi")
 _SLIPS = (NameError, TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
+LOST_NAME = (
+    "with `from __future__ import annotations`, a name of an outer function that has already returned is lost "
+    "unless the kernel's body uses it too"
+)
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -79,7 +83,8 @@ def presentable(error: Exception) -> Exception:
         if not theirs or last is not theirs[-1]:
             error = _from_inside(error)
         elif isinstance(error, _SLIPS) and type(error).__module__ == "builtins" and not _is_raise(last):
-            error = reject_as(type(error), f"{type(error).__name__}: {error}")
+            fix = LOST_NAME if type(error) is NameError and "free variable" in str(error) else None
+            error = reject_as(type(error), f"{type(error).__name__}: {error}", fix)
     traceback = None
     for entry in reversed(theirs[:20]):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

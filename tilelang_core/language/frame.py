@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
-import functools
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,92 +10,22 @@ from typing import Any
 
 from .. import ir
 from . import dtypes, limits, values
-from .allocation import variable
-from .buffers import Buffer, Element, Region, Variable
-from .builder import CONDITIONAL, Block, Builder, in_kernel, once
+from .buffers import Buffer, Element, Region
+from .builder import CONDITIONAL, Block, Builder, in_kernel
 from .diagnostics import describe, reject, reject_as
+from .expressions import Expressions, Thunk, decided
 from .launch import Branch
 from .loops import Loop, serial
 from .names import Names
-from .values import Value, is_symbolic, scalar, simplest, truth
+from .readings import is_place, reading
+from .values import Value, is_symbolic, scalar, simplest
 from .vectors import Vector
-
-Thunk = Callable[[], Any]
 
 _UPDATES = {
     "Add": operator.iadd, "Sub": operator.isub, "Mult": operator.imul, "Div": operator.itruediv, "Mod": operator.imod,
     "FloorDiv": operator.ifloordiv, "Pow": operator.ipow, "LShift": operator.ilshift, "RShift": operator.irshift,
     "BitAnd": operator.iand, "BitOr": operator.ior, "BitXor": operator.ixor, "MatMult": operator.imatmul,
 }  # fmt: skip
-
-
-def _is(a: Any, b: Any) -> bool:
-    return a is b or (b is None and isinstance(a, Buffer) and a.is_none)
-
-
-def _in(item: Any, group: Any) -> Any:
-    if not is_symbolic(item):
-        return item in group
-    item = once(item)
-    return functools.reduce(functools.partial(values.logical, ir.Or), (item == each for each in group), scalar(False))
-
-
-def _not(value: Any) -> Any:
-    return simplest(values.logical_not(value)) if is_symbolic(value) else not value
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt,
-    "GtE": operator.ge, "Is": _is, "IsNot": lambda a, b: not _is(a, b), "In": _in,
-    "NotIn": lambda a, b: _not(_in(a, b)),
-}  # fmt: skip
-
-
-def _extreme(python: Callable[..., Any], kind: type, *operands: Any, **options: Any) -> Any:
-    items = list(operands[0]) if len(operands) == 1 else operands
-    if options or not any(map(is_symbolic, items)):
-        return python(items, **options)
-    return functools.reduce(functools.partial(values.binary, kind), items)
-
-
-def _quantifier(kind: type, conditions: Any) -> Any:
-    """`any` or `all`. Python's own conditions end the search as they do in Python."""
-    decisive = kind is ir.Or
-    found = scalar(not decisive)
-    for condition in conditions:
-        test = _decided(condition)
-        if test is decisive:
-            return decisive
-        found = values.logical(kind, found, test)
-    return simplest(found)
-
-
-def _conversion(python: type, *operands: Any) -> Any:
-    if len(operands) == 1 and isinstance(operands[0], Value) and type(operands[0].expr) not in (ir.IntImm, ir.FloatImm):
-        is_kept = python is int and operands[0].held == "int64"
-        return operands[0] if is_kept else values.cast(operands[0], python)
-    return python(*operands)
-
-
-_BUILTINS: dict[int, Callable[..., Any]] = {
-    id(builtins.range): serial,
-    id(builtins.min): functools.partial(_extreme, builtins.min, ir.Min),
-    id(builtins.max): functools.partial(_extreme, builtins.max, ir.Max),
-    id(builtins.any): functools.partial(_quantifier, ir.Or),
-    id(builtins.all): functools.partial(_quantifier, ir.And),
-    **{id(python): functools.partial(_conversion, python) for python in (int, float, bool)},
-}
-
-
-def _decided(condition: Any) -> bool | Value:
-    """A condition as a Python bool if it is known while tracing."""
-    if isinstance(condition, Buffer):
-        condition.as_scalar()
-    return simplest(truth(condition)) if is_symbolic(condition) else bool(condition)
-
-
-def _is_place(value: Any) -> bool:
-    return isinstance(value, Variable) or (isinstance(value, Region) and hasattr(value, "is_named"))
 
 
 class _Key:
@@ -149,7 +78,7 @@ class _OpenLoop:
     has_else: bool = False
 
 
-class Frame:
+class Frame(Expressions):
     """One run of a kernel function or a macro."""
 
     key = _Key()
@@ -161,6 +90,7 @@ class Frame:
         self._declare = declare
         self._depth = len(builder.stack)
         self._loops: list[_OpenLoop] = []
+        self._opened: list[Any] = []
 
     def at(self, line: int, *targets: str) -> None:
         ir.current_span.set(ir.span(self.filename, line))
@@ -172,13 +102,47 @@ class Frame:
                 "a loop over a Python condition or list runs at compile time; count in a T.alloc_var, or use range",
             )
 
+    # Reading
+
+    def recall(self, name: str, outside: Thunk) -> Any:
+        """A name that `:=` assigns. Python's own variable misses an assignment in an operand that may be skipped."""
+        return self.names.recall(name) if name in self.names.bindings else outside()
+
+    def named(self, name: str, value: Any) -> Any:
+        self.builder.containers.named(name, value)
+        return value
+
+    def opened(self, container: Any) -> Any:
+        """What a subscript is about to be applied to. `entry` follows, with the key."""
+        self._opened.append(container)
+        return container
+
+    def entry(self, key: Any) -> Any:
+        self.builder.containers.read_entry(self._opened.pop(), key)
+        return key
+
+    def used(self, value: Any, is_part: bool) -> Any:
+        """The value of a name, or of an entry or attribute. A variable that has no name yet stays a variable."""
+        self.builder.containers.read_whole(value)
+        return value if not is_part and is_place(value) and not value.is_named else reading(value)
+
+    @staticmethod
+    def made(value: Any) -> Any:
+        """The result of a call or an operator."""
+        return value if is_place(value) and not value.is_named else reading(value)
+
     # Assignment
+
+    def inherit(self, name: str, outer: Thunk) -> None:
+        """`nonlocal` or `global`."""
+        with contextlib.suppress(NameError):
+            self.names.write(name, self.named(name, outer()))
 
     def capture(self, name: str, value: Any) -> Any:
         """A value as it is now, whatever is stored later."""
         if isinstance(value, ir.Expr):
             value = scalar(value)
-        if _is_place(value) and not value.is_named:
+        if is_place(value) and not value.is_named:
             return value
         if isinstance(value, Element) and value.buffer.space == "barrier":
             return value.fixed()
@@ -189,10 +153,14 @@ class Frame:
             return Vector.of([self.builder.bind(name, scalar(vector.lane(at))) for at in range(vector.count)])
         if isinstance(value, Region):
             return value.fixed()
-        if type(value) in (list, tuple):
-            items = [self._capture_item(name, item) for item in value]
-            return value if all(map(operator.is_, items, value)) else type(value)(items)
+        if type(value) is tuple:
+            items = self.capture_items(name, value)
+            return value if all(map(operator.is_, items, value)) else tuple(items)
         return value.assigned() if isinstance(value, Loop) and hasattr(value, "assigned") else value
+
+    def capture_items(self, name: str, items: Any) -> list[Any]:
+        """Load now, so that later uses of the items need not."""
+        return [self._capture_item(name, item) for item in items]
 
     def _capture_item(self, name: str, item: Any) -> Any:
         if isinstance(item, Value) and values.is_pure(item.expr):
@@ -201,14 +169,14 @@ class Frame:
 
     def assign(self, name: str, value: Any, outer: Thunk | None = None) -> Any:
         old = self.names.value(name) if outer is None else outer()
-        is_new = isinstance(value, Buffer) or (_is_place(value) and not value.is_named)
-        if _is_place(old) and not is_new and self.builder.is_live(old.buffer.var):
+        is_new = isinstance(value, Buffer) or (is_place(value) and not value.is_named)
+        if is_place(old) and not is_new and self.builder.is_live(old.buffer.var):
             old.store(value)
             return old
         if name == "_" and isinstance(value, Value) and values.is_pure(value.expr, loads=True):
             return self.names.write(name, value)
         value = self.capture(name, value)
-        if _is_place(value):
+        if is_place(value):
             value.is_named = True
         return self.names.write(name, value)
 
@@ -227,7 +195,7 @@ class Frame:
 
     def annotated(self, value: Any, annotation: Thunk) -> Any:
         """`name: type = value` converts a scalar to a dtype, and ignores any other annotation."""
-        if isinstance(value, Value) and not _is_place(value):
+        if isinstance(value, Value) and not is_place(value):
             kind = annotation()
             return values.cast(value, kind) if isinstance(kind, dtypes.dtype) else value
         return value
@@ -239,107 +207,42 @@ class Frame:
     def store(self, value: Any, container: Any, key: Any) -> None:
         if isinstance(container, list | dict):
             is_there = key in container if isinstance(container, dict) else isinstance(key, int)
-            if is_there and _is_place(container[key]):
+            if is_there and is_place(container[key]):
                 container[key].store(value)
-                return
-            self._check_unconditional("an entry of a Python list or dict")
-            value = self.capture("item", value)
-        container[key] = value
+            else:
+                self.builder.containers.store(container, key, self.capture("item", value))
+        else:
+            container[key] = value
 
     def store_attribute(self, value: Any, owner: Any, name: str) -> None:
-        if not _is_place(getattr(owner, name, None)):
+        if not is_place(getattr(owner, name, None)):
             raise reject(f"the attribute `{name}` cannot be assigned in a kernel", "use a plain name or T.alloc_var")
         getattr(owner, name).store(value)
-
-    def _check_unconditional(self, what: str) -> None:
-        if self.builder.block.kind == "branch":
-            raise reject(
-                f"{what} is assigned under a device branch, but exists only while tracing", "use T.alloc_local"
-            )
 
     def combine(self, old: Any, symbol: str, value: Any) -> Any:
         if isinstance(old, Buffer):
             raise reject(f"{old} cannot be updated as a whole", "update its elements in a T.Parallel loop")
         return _UPDATES[symbol](old, value)
 
-    def update(self, container: Any, key: Any, symbol: str, value: Any) -> None:
+    def update(self, container: Any, key: Any, symbol: str) -> Callable[[Any], None]:
+        """`container[key] += value`: read the old value, and then take the other operand."""
+        self.builder.containers.read_entry(container, key)
         old = container[key]
-        if isinstance(old, Element | Region) and not isinstance(container, list | dict):
-            if isinstance(old, Element) and not values.is_pure(old.expr, loads=True):
-                old = old.fixed()
-            old.store(self.combine(old, symbol, value))
-        else:
-            self.store(self.combine(old, symbol, value), container, key)
+        if not isinstance(old, Element | Region) or isinstance(container, list | dict):
+            old = reading(old)
+            return lambda value: self.store(self.combine(old, symbol, value), container, key)
+        place = old.fixed() if isinstance(old, Element) and not values.is_pure(old.expr, loads=True) else old
+        old = reading(place)
+        return lambda value: place.store(self.combine(old, symbol, value))
 
     def evaluate(self, value: Any) -> None:
         if isinstance(value, Value) and not values.is_pure(value.expr, loads=True):
             in_kernel(f"`{value}`").emit(ir.evaluate(value.expr))
 
-    # Expressions
-
-    @staticmethod
-    def builtin(function: Any) -> Any:
-        return _BUILTINS.get(id(function), function)
-
-    negate = staticmethod(_not)
-
-    def _guarded(self, operand: Thunk) -> tuple[Any, list[ir.Stmt]]:
-        """An operand that is not always evaluated, and the statements that it needs first."""
-        block = self.builder.open("branch")
-        result = operand()
-        return result, self.builder.close(block)
-
-    def _select(self, condition: Value, then: Thunk, otherwise: Thunk, join: Callable[[Any, Any], Any]) -> Any:
-        """`join` of two operands; or, if one needs statements, a branch that stores the chosen one in a variable."""
-        (a, before_a), (b, before_b) = self._guarded(then), self._guarded(otherwise)
-        if not before_a and not before_b:
-            return join(a, b)
-        arms = values.unify(a, b)
-        result = variable("chosen", arms[0].held)
-        stores = [ir.store(result.buffer.var, [0], arm.expr) for arm in arms]
-        self.builder.append(
-            ir.if_then(self.builder.adopt(condition.expr), [before_a, stores[0]], [before_b, stores[1]])
-        )
-        return result
-
-    def choose(self, condition: Any, then: Thunk, otherwise: Thunk) -> Any:
-        test = _decided(condition)
-        if isinstance(test, bool):
-            return then() if test else otherwise()
-        return self._select(test, then, otherwise, functools.partial(values.choose, test))
-
-    def connect(self, is_and: bool, left: Any, *operands: Thunk) -> Any:
-        """`and` or `or`."""
-        for operand in operands:
-            test = _decided(left) if is_symbolic(left) else bool(left)
-            if isinstance(test, bool):
-                if test != is_and:
-                    return left
-                left = operand()
-            else:
-                left = self._logical(is_and, test, operand)
-        return left
-
-    def _logical(self, is_and: bool, test: Value, operand: Thunk) -> Any:
-        def right() -> Value:
-            return scalar(_decided(operand()))
-
-        if is_and:
-            return self._select(test, right, lambda: False, lambda a, _: values.logical(ir.And, test, a))
-        return self._select(test, lambda: True, right, lambda _, b: values.logical(ir.Or, test, b))
-
-    def compare(self, operators: tuple[str, ...], left: Any, *operands: Thunk) -> Any:
-        right = operands[0]()
-        if len(operators) == 1:
-            return _COMPARISONS[operators[0]](left, right)
-        right = once(right)
-        first = _COMPARISONS[operators[0]](left, right)
-        return self.connect(True, first, lambda: self.compare(operators[1:], right, *operands[1:]))
-
     # Control flow
 
     def branch(self, condition: Any, has_else: bool) -> _StaticBranch | _DeviceBranch:
-        test = _decided(condition)
+        test = decided(condition)
         if isinstance(test, bool):
             return _StaticBranch(test)
         return _DeviceBranch(Branch(self.builder, test, has_else), self.names)
@@ -367,11 +270,11 @@ class Frame:
             block = self.builder.open("loop")
             tested: set[str] = set()
             self.names.reading = tested
-            test = _decided(condition())
+            test = decided(condition())
             self.names.reading = None
             if not isinstance(test, bool) or (test and is_literal):
                 break
-            for stmt in self.builder.close(block):
+            for stmt in self.builder.close(block, ran_once=True):
                 self.builder.append(stmt)
             if not test:
                 return
@@ -386,11 +289,14 @@ class Frame:
 
     def _device_while(self, block: Block, test: Value) -> Iterator[None]:
         condition = in_kernel("a `while` loop on a run-time condition").adopt(test.expr)
-        if block.statements:
-            self.builder.append(ir.if_then(ir.negate(condition), ir.Break(block.span)))
-            condition = ir.expr(True)
+        self.builder.append(ir.if_then(ir.negate(condition), ir.Break(block.span)))
+        leaving = block.statements[:1] if len(block.statements) == 1 and ir.as_int(condition) is None else []
         yield
         body = self.builder.close(block)
+        if leaving and body[0].same_as(leaving[0]):  # The test needs no statement before it.
+            body = body[1:]
+        else:
+            condition = ir.expr(True)
         if ir.as_int(condition) and not (ir.find(body, ir.Break) or ir.calls(body, ir.ops.THREAD_RETURN)):
             raise reject("this loop never ends: its condition is always true", "add a `break`")
         self.builder.append(ir.while_loop(condition, body))
@@ -433,7 +339,7 @@ class Frame:
         """`assert`: while tracing if possible, else at the launch or on the device."""
         if self.builder.sizes is not None and self.builder.sizes.is_probing:
             return
-        test = _decided(condition)
+        test = decided(condition)
         if test is False:
             raise reject_as(AssertionError, f"assertion failed: {message()}")
         if isinstance(test, Value) and self.builder.open_launch:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import ir
-from . import dtypes, limits
+from . import dtypes, limits, moments
 from .allocation import make_buffer
 from .buffers import Buffer, Element, Region, Variable
 from .builder import Builder, active_builder, current
-from .diagnostics import describe, presentable, reject, reject_as
+from .diagnostics import LOST_NAME, describe, presentable, reject, reject_as
 from .frame import Frame
 from .idle import without_idle
 from .launch import SignatureKnown
@@ -106,6 +106,7 @@ class Trace:
 
     def _attempt(self) -> tuple[PrimFunc | None, Exception | None]:
         active_builder.set(self.builder)
+        moments.open_log.set(self.builder.block)
         try:
             return self._run(), None
         except SignatureKnown:
@@ -126,6 +127,7 @@ class Trace:
         if self.sizes is not None and self.sizes.is_probing:
             return None
         outputs = self._outputs(returned)
+        self.builder.pin()
         frame.at(parsed.line)
         if not self.builder.launches:
             raise reject(f"`{self.builder.name}` launches nothing", "put its work under `with T.Kernel(...)`")
@@ -143,11 +145,7 @@ class Trace:
         try:
             annotation = self.definition.annotation(name)
         except NameError as error:
-            raise reject(
-                f"the annotation of `{name}` cannot be evaluated: {error}",
-                "with `from __future__ import annotations`, a name of an outer function that has already returned "
-                "is lost unless the kernel's body uses it too",
-            ) from None
+            raise reject(f"the annotation of `{name}` cannot be evaluated: {error}", LOST_NAME) from None
         is_number = any(annotation is python for python in (int, float, bool))
         declared = self._declare(name, dtypes.dtype(annotation) if is_number else annotation)
         if declared is None:

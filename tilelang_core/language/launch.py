@@ -136,7 +136,7 @@ def get_thread_binding(dim: int = 0) -> Value:
     thread, axis = flat_thread("T.get_thread_binding"), _axis(dim)
     shape = current().launch.shape
     if shape[axis] == 1 and math.prod(shape) > 1:
-        return scalar(0)
+        return thread * 0  # Not a constant, or `A[ty - 1]` would count from the end.
     along = thread // math.prod(shape[:axis])
     return along if math.prod(shape[axis + 1 :]) == 1 else along % shape[axis]
 

@@ -6,14 +6,14 @@ record turns that into the right value or an error.
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import ir
 from .builder import CONDITIONAL, Block, Builder
+from .containers import is_same
 from .diagnostics import reject
-from .values import Value, is_literal, is_symbolic
+from .values import Value, is_symbolic
 
 _FIX = "declare it with `{} = T.alloc_var(dtype)` before the branch or loop, so that assignments store into it"
 
@@ -27,16 +27,13 @@ class Binding:
     is_contested: bool = False
 
 
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and (is_literal(a) or isinstance(a, str)) and a == b)
-
-
 class Names:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.bindings: dict[str, Binding] = {}
         self._in_python: dict[str, Any] = {}
-        self._read_at: dict[str, list[Block]] = {}
+        #: For each name, the device loops that have read it, and the value from before them that they found.
+        self._read_in: dict[str, dict[Block, Any]] = {}
         self.loop_conditions: list[tuple[Block, set[str]]] = []  #: The names that each open `while` tests.
         self.reading: set[str] | None = None
 
@@ -48,11 +45,16 @@ class Names:
         binding = self.bindings.get(name)
         if binding is None or self._in_python.get(name) is not value:
             return value
+        return self.recall(name)
+
+    def recall(self, name: str) -> Any:
+        binding = self.bindings[name]
         if self.reading is not None:
             self.reading.add(name)
         if binding.block.is_open:
-            if binding.block is not self.builder.block:
-                self._read_at[name] = list(self.builder.stack)
+            for block in self.builder.stack[self.builder.stack.index(binding.block) + 1 :]:
+                if block.kind == "loop":
+                    self._read_in.setdefault(name, {}).setdefault(block, binding.value)
         elif binding.is_contested:
             raise reject(
                 f"`{name}` is assigned under a device {'branch' if binding.block.kind == 'branch' else 'loop'} and "
@@ -66,31 +68,33 @@ class Names:
     def forget(self, name: str) -> None:
         """The name is about to be a loop's index, whatever it held."""
         self.bindings.pop(name, None)
+        self._read_in.pop(name, None)
 
     def write(self, name: str, value: Any) -> Any:
         block, old = self.builder.block, self.bindings.get(name)
+        self._check_carried(name, value)
+        self.builder.containers.made(value)
         is_contested = False
         if old is not None and block.kind in CONDITIONAL:
-            is_contested = old.is_contested or (old.block is not block and not _same(old.value, value))
-            if is_contested and old.block.is_open and old.block is not block:
-                self._check_carried(name, old)
-            elif not old.block.is_open and not is_symbolic(value) and _is_gone(old):
+            is_contested = old.is_contested or (old.block is not block and not is_same(old.value, value))
+            if not old.block.is_open and not is_symbolic(value) and _is_gone(old):
                 is_contested = False
         self.bindings[name] = Binding(value, block, ir.current_span.get(), is_contested)
         self._in_python[name] = value
-        self._read_at.pop(name, None)
         return value
 
-    def _check_carried(self, name: str, old: Binding) -> None:
-        """A loop that reads a name and then rebinds it looks as if it carried the value round, and does not."""
-        inner = self.builder.stack[self.builder.stack.index(old.block) + 1 :]
-        if any(block in inner and name in tested for block, tested in self.loop_conditions):
-            raise reject(f"the `while` loop tests `{name}`, which this assignment cannot change", _FIX.format(name))
-        if any(block.kind == "loop" and block in self._read_at.get(name, ()) for block in inner):
-            message = f"`{name}` is rebound in a device loop: each iteration starts from its value before the loop"
-            self.builder.remark(f"{message}; {_FIX.format(name)}")
-            filename, line = ir.location(ir.current_span.get())
-            warnings.warn_explicit(f"{message}; {_FIX.format(name)}", UserWarning, filename or "", line or 0)
+    def _check_carried(self, name: str, value: Any) -> None:
+        """A loop that reads a name and then rebinds it would carry the value round, which a plain name cannot."""
+        for loop, found in self._read_in.get(name, {}).items():
+            if not loop.is_open or is_same(found, value):
+                continue
+            if any(block is loop and name in tested for block, tested in self.loop_conditions):
+                message = f"the `while` loop tests `{name}`, which this assignment cannot change"
+                raise reject(message, _FIX.format(name))
+            raise reject(
+                f"`{name}` is read, then assigned, in a device loop, but a plain name cannot reach the next iteration",
+                f"{_FIX.format(name)}; or, if each iteration is to start afresh, assign another name",
+            )
 
     def before_branch(self) -> dict[str, Binding]:
         return dict(self.bindings)
@@ -109,7 +113,7 @@ class Names:
             if second is None or second is before.get(name):
                 self.bindings[name] = binding
             elif second is not binding:
-                self.bindings[name] = replace(second, is_contested=not _same(binding.value, second.value))
+                self.bindings[name] = replace(second, is_contested=not is_same(binding.value, second.value))
 
 
 def _is_gone(binding: Binding) -> bool:

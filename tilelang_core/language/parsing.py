@@ -6,17 +6,17 @@ import __future__
 import ast
 import inspect
 import linecache
-import sys
 import tokenize
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from ..errors import TileError
 from .diagnostics import describe, reject
 from .rewrite import FRAME, Rewriter, own_nodes, parameters, positional
+from .scopes import outer_variables
 
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _PYTHON_TYPES = ("int", "float", "bool", "str", "list", "tuple", "dict")
@@ -119,29 +119,29 @@ def _inner(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
-def _encloses(outer: CodeType, code: CodeType) -> bool:
-    return any(each is code or _encloses(each, code) for each in outer.co_consts if isinstance(each, CodeType))
+def _names_in(text: str) -> set[str]:
+    try:
+        return {node.id for node in ast.walk(ast.parse(text, mode="eval")) if isinstance(node, ast.Name)}
+    except SyntaxError:  # Prose, which matters only if the parameter turns out to need a type.
+        return set()
 
 
 class Definition:
     """A function that can be traced. Make it while the function is being decorated.
 
     Under `from __future__ import annotations`, Python does not close over the names that only annotations use. They
-    are taken from the frames that are defining the function, which are still running at that moment.
+    are taken from the frames that are defining the function, which are still running at that moment. One that belongs
+    to a function that has returned is lost, whatever global has its name.
     """
 
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self.signature = inspect.signature(function, follow_wrapped=False)
-        self.hidden: dict[str, Any] = {}
-        code = function.__code__
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and code.co_flags & _LAZY_ANNOTATIONS:
-            if frame.f_globals is function.__globals__ and _encloses(frame.f_code, code):
-                own = frame.f_locals
-                if own is not frame.f_globals:
-                    self.hidden = {name: own[name] for name in self._annotation_names() if name in own} | self.hidden
-            frame = frame.f_back
+        texts = [written for written in function.__annotations__.values() if type(written) is str]
+        names = {name for text in texts for name in _names_in(text)}
+        if function.__code__.co_flags & _LAZY_ANNOTATIONS:
+            names |= self._annotation_names()
+        self.hidden, self._lost = outer_variables(function, names)
 
     def _annotation_names(self) -> frozenset[str]:
         try:
@@ -162,6 +162,8 @@ class Definition:
         written = self.function.__annotations__.get(name)
         if not isinstance(written, str) or type(written) is not str:
             return written
+        if lost := sorted(_names_in(written) & self._lost):
+            raise NameError(f"`{lost[0]}` belongs to an outer function that has returned", name=lost[0])
         scope = {key: cell.cell_contents for key, cell in self._cells().items() if cell != CellType()}
         return eval(written, self.function.__globals__ | scope)
 
@@ -171,5 +173,5 @@ class Definition:
         for name in code.co_freevars:
             if name not in cells:
                 source = scope if name in scope else builtins
-                cells[name] = CellType(source[name]) if name in source else CellType()
+                cells[name] = CellType(source[name]) if name in source and name not in self._lost else CellType()
         return FunctionType(code, scope, code.co_name, None, tuple(cells[name] for name in code.co_freevars))

@@ -68,38 +68,78 @@ def own_nodes(function: ast.FunctionDef) -> list[ast.AST]:
 class _Expressions(ast.NodeTransformer):
     """Python gives no way to overload `and`, `or`, `not`, `in`, chained comparisons or the conditional expression."""
 
-    def __init__(self, names: set[str], filename: str) -> None:
-        self.names, self.filename = names, filename
+    def __init__(self, names: set[str], inline: set[str], filename: str) -> None:
+        self.names, self.inline, self.filename = names, inline, filename
 
     def visit(self, node: ast.AST) -> Any:
         if type(node) in _UNSUPPORTED:
             raise TileError(f"`{_UNSUPPORTED[type(node)]}` cannot be used in a kernel", self.filename, node.lineno)  # type: ignore[attr-defined]
         return ast.copy_location(super().visit(node), node)
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return _hook("read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self.names else node
+    def holder(self, node: ast.expr) -> ast.expr:
+        """An expression of which only a part is wanted."""
+        if isinstance(node, ast.Name):
+            value: ast.expr = node
+            if node.id in self.names:
+                value = (
+                    _hook("recall", node.id, _thunk(node)) if node.id in self.inline else _hook("read", node.id, node)
+                )
+            return ast.copy_location(_hook("named", node.id, value), node)
+        if isinstance(node, ast.Attribute):
+            node.value = self.holder(node.value)
+        elif isinstance(node, ast.Subscript):
+            node.value, node.slice = _hook("opened", self.holder(node.value)), _hook("entry", self.key(node))
+        else:
+            return self.visit(node)
+        return node
+
+    def key(self, node: ast.Subscript) -> ast.expr:
+        """What stands between the brackets, as a value."""
+        return ast.Subscript(ast.Attribute(_name(FRAME), "key", ast.Load()), self.visit(node.slice), ast.Load())
+
+    def _used(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.expr:
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        return _hook("used", self.holder(node), not isinstance(node, ast.Name))
+
+    visit_Name = visit_Attribute = visit_Subscript = _used
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
         return node
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        name = node.target.id
+        node.value = _hook("assign", name, self.visit(node.value)) if name in self.names else self.visit(node.value)
+        return _hook("used", node, False)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         is_builtin = isinstance(node.func, ast.Name) and node.func.id in _BUILTINS
         self.generic_visit(node)
         if is_builtin:
             node.func = _hook("builtin", node.func)
-        return node
+        return _hook("made", node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return _hook("made", self.generic_visit(node))
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth is wanted."""
+        if not isinstance(node, ast.BoolOp):
+            return self.visit(node)
+        first, *rest = map(self.test, node.values)
+        return ast.copy_location(_hook("connect_tests", isinstance(node.op, ast.And), first, *map(_thunk, rest)), node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *rest = (self.visit(value) for value in node.values)
         return _hook("connect", isinstance(node.op, ast.And), first, *map(_thunk, rest))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        self.generic_visit(node)
-        return _hook("negate", node.operand) if isinstance(node.op, ast.Not) else node
+        if isinstance(node.op, ast.Not):
+            return _hook("negate", self.test(node.operand))
+        return _hook("made", self.generic_visit(node))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        self.generic_visit(node)
-        return _hook("choose", node.test, _thunk(node.body), _thunk(node.orelse))
+        return _hook("choose", self.test(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
@@ -115,7 +155,12 @@ class _Expressions(ast.NodeTransformer):
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        return self._scoped(node, (arg.arg for arg in parameters(node)))
+        self.generic_visit(node.args)
+        inline = [each.target.id for each in ast.walk(node.body) if isinstance(each, ast.NamedExpr)]
+        body = ast.Expr(node.body)
+        self._scoped(body, [*inline, *(arg.arg for arg in parameters(node))])
+        node.body = body.value
+        return node
 
     def _comprehension(self, node: Any) -> ast.AST:
         return self._scoped(node, (name for clause in node.generators for name in _targets(clause.target)))
@@ -131,7 +176,14 @@ class Rewriter:
         stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         self.parameters = {arg.arg for arg in parameters(function)}
         self.outer = {name for node in nodes if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
-        self.expr = _Expressions(stored, filename).visit
+        inline = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
+        expressions = _Expressions(stored, inline, filename)
+        self.expr, self.test, self.holder, self.key = (
+            expressions.visit,
+            expressions.test,
+            expressions.holder,
+            expressions.key,
+        )
         self.filename = filename
         self.temporaries = 0
 
@@ -160,8 +212,13 @@ class Rewriter:
 
     def _other(self, stmt: ast.stmt) -> list[ast.stmt]:
         """Definitions and imports are plain Python; `try` and `match` are too, around rewritten blocks."""
+        if isinstance(stmt, ast.FunctionDef):
+            stmt.args.defaults = list(map(self.expr, stmt.args.defaults))
+            stmt.args.kw_defaults = [default and self.expr(default) for default in stmt.args.kw_defaults]
         if isinstance(stmt, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return [stmt]
+        if isinstance(stmt, ast.Nonlocal | ast.Global):
+            return [stmt, *(ast.Expr(_hook("inherit", name, _thunk(_name(name)))) for name in stmt.names)]
         for part in [stmt, *getattr(stmt, "handlers", ()), *getattr(stmt, "cases", ())]:
             for field in ("body", "orelse", "finalbody"):
                 if hasattr(part, field):
@@ -173,9 +230,9 @@ class Rewriter:
             old = [_thunk(_name(target.id))] if target.id in self.outer else []
             return [_set(target.id, _hook("assign", target.id, value, *old))]
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_hook("store", value, self.expr(target.value), self._key(target)))]
+            return [ast.Expr(_hook("store", value, self.holder(target.value), self.key(target)))]
         if isinstance(target, ast.Attribute):
-            return [ast.Expr(_hook("store_attribute", value, self.expr(target.value), target.attr))]
+            return [ast.Expr(_hook("store_attribute", value, self.holder(target.value), target.attr))]
         assert isinstance(target, ast.Tuple | ast.List)
         names = [self._temporary() for _ in target.elts]
         places: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
@@ -187,15 +244,13 @@ class Rewriter:
         count = None if any(isinstance(place, ast.Starred) for place in places) else len(places)
         return [ast.Assign([ast.Tuple(places, ast.Store())], _hook("unpack", value, count)), *stores]
 
-    def _key(self, target: ast.Subscript) -> ast.expr:
-        """What stands between the brackets, as a value."""
-        return ast.Subscript(ast.Attribute(_name(FRAME), "key", ast.Load()), self.expr(target.slice), ast.Load())
-
     def _Expr(self, stmt: ast.Expr) -> list[ast.stmt]:
         return [ast.Expr(_hook("evaluate", self.expr(stmt.value)))]
 
     def _Assign(self, stmt: ast.Assign) -> list[ast.stmt]:
         value = self.expr(stmt.value)
+        if isinstance(stmt.value, ast.List | ast.ListComp) and isinstance(stmt.targets[0], ast.Name):
+            value = _hook("capture_items", stmt.targets[0].id, value)
         if len(stmt.targets) == 1:
             return self._store(stmt.targets[0], value)
         held = self._temporary()
@@ -205,7 +260,8 @@ class Rewriter:
     def _AugAssign(self, stmt: ast.AugAssign) -> list[ast.stmt]:
         target, operator, value = stmt.target, type(stmt.op).__name__, self.expr(stmt.value)
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_hook("update", self.expr(target.value), self._key(target), operator, value))]
+            update = _hook("update", self.holder(target.value), self.key(target), operator)
+            return [ast.Expr(ast.Call(update, [value], []))]
         if isinstance(target, ast.Name):
             old = self.expr(ast.copy_location(_name(target.id), target))
         else:
@@ -222,7 +278,7 @@ class Rewriter:
 
     def _If(self, stmt: ast.If) -> list[ast.stmt]:
         branch = self._temporary()
-        made = [_set(branch, _hook("branch", self.expr(stmt.test), bool(stmt.orelse)))]
+        made = [_set(branch, _hook("branch", self.test(stmt.test), bool(stmt.orelse)))]
         made.append(ast.If(_method(branch, "then"), self.block(stmt.body), []))
         if stmt.orelse:
             made.append(ast.If(_method(branch, "otherwise"), self.block(stmt.orelse), []))
@@ -231,17 +287,16 @@ class Rewriter:
     def _For(self, stmt: ast.For) -> list[ast.stmt]:
         source, item = stmt.iter, self._temporary()
         is_range = isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range"
-        source = self.expr(source)
+        items = _hook("loop", self.expr(source), bool(stmt.orelse))
         if is_range:
             assert isinstance(source, ast.Call)
             source.func = _hook("builtin", source.func)
         fresh = ast.Expr(_hook("forget", *_targets(stmt.target)))
         body = [fresh, *self._store(stmt.target, _name(item)), *self.block(stmt.body)]
-        items = _hook("loop", source, bool(stmt.orelse))
         return [ast.For(ast.Name(item, ast.Store()), items, body, self.block(stmt.orelse))]
 
     def _While(self, stmt: ast.While) -> list[ast.stmt]:
-        turns = _hook("repeat", isinstance(stmt.test, ast.Constant), _thunk(self.expr(stmt.test)), bool(stmt.orelse))
+        turns = _hook("repeat", isinstance(stmt.test, ast.Constant), _thunk(self.test(stmt.test)), bool(stmt.orelse))
         return [
             ast.For(ast.Name(self._temporary(), ast.Store()), turns, self.block(stmt.body), self.block(stmt.orelse))
         ]
@@ -258,7 +313,7 @@ class Rewriter:
 
     def _Assert(self, stmt: ast.Assert) -> list[ast.stmt]:
         message = ast.Constant(ast.unparse(stmt.test)) if stmt.msg is None else self.expr(stmt.msg)
-        return [ast.Expr(_hook("check", self.expr(stmt.test), _thunk(message)))]
+        return [ast.Expr(_hook("check", self.test(stmt.test), _thunk(message)))]
 
     def _With(self, stmt: ast.With) -> list[ast.stmt]:
         first, *others = stmt.items

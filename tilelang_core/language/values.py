@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import ir
-from . import dtypes, limits
+from . import dtypes, limits, literals, moments
 from .diagnostics import describe, reject
 from .foreign import from_tvm
 
 _LITERALS = (int, float, np.integer, np.floating, np.bool_)
 _BITWISE = {ir.BitwiseAnd: ir.And, ir.BitwiseOr: ir.Or, ir.BitwiseXor: ir.NE}
+_MIRRORED = {ir.LT: ir.GT, ir.LE: ir.GE, ir.GT: ir.LT, ir.GE: ir.LE, ir.EQ: ir.EQ, ir.NE: ir.NE}
 
 
 def _operator(kind: type, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -53,13 +56,13 @@ class Operand:
         return cast(self, dtype)
 
     def __neg__(self) -> Any:
-        return elementwise(_negative, self)
+        return elementwise(functools.partial(computed, _negative), self)
 
     def __pos__(self) -> Any:
         return self
 
     def __invert__(self) -> Any:
-        return elementwise(_invert, self)
+        return elementwise(functools.partial(computed, _invert), self)
 
     def __abs__(self) -> Any:
         return elementwise(magnitude, self)
@@ -89,11 +92,22 @@ class Operand:
         return id(self)
 
 
+class Untyped(NamedTuple):
+    """What is known of a value whose width comes from Python's numbers alone, and so yields to a wider type."""
+
+    numbers: frozenset[literals.Number]
+    widened: Callable[[], Value]  #: The same computation in 64 bits.
+
+
 class Value(Operand):
     """A scalar of the kernel. `depth` and `size` measure its expression, so that runaway ones are refused early."""
 
+    untyped: Untyped | None = None
+    condition: Value | None = None  #: Its truth, where that is simpler than a comparison with zero.
+
     def __init__(self, expr: ir.Expr, *parts: Any) -> None:
         self.expr = expr
+        moments.note(expr)
         self.held = ir.dtype_of(expr)
         #: The type by the rules of promotion. It is narrower than `held` only where a shift widened the operands.
         self.nominal = self.held
@@ -127,7 +141,8 @@ class Value(Operand):
                 f"`{self}` is known only when the kernel runs, but Python needs its value now",
                 "use T.cast, T.min, T.max or T.if_then_else; put `if` and `for` in the kernel itself or in a @T.macro",
             )
-        return self.expr.value
+        is_rounded = self.untyped is not None and self.held == "float32"
+        return (convert(self, "float64") if is_rounded else self).expr.value
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -181,16 +196,51 @@ def scalar(value: Any, like: str | None = None) -> Value:
         if hasattr(value, "as_scalar"):
             return value.as_scalar()
         raise reject(f"expected a number or a scalar of the kernel, but got {describe(value)}", _scalar_fix(value))
-    if isinstance(value, float | np.floating):
-        return Value(ir.const(value, "float64" if like == "float64" else "float32"))
-    if isinstance(value, bool | np.bool_):
-        return Value(ir.const(value, "bool"))
-    value = int(value)
-    for name in ("int32", *(["uint32"] if like == "uint32" else []), "int64", "uint64"):
-        low, high = ir.dtypes.limits(name)
-        if low <= value <= high:
-            return Value(ir.const(value, name))
-    raise reject(f"the integer {value} does not fit in 64 bits", "write it as a float")
+    number = literals.plain(value)
+    kind = like if like == ("float64" if isinstance(number, float) else "uint32") else "bool"
+    made = Value(ir.const(number, literals.type_of(number, kind if number >= 0 or kind != "uint32" else "bool")))
+    if made.held in ("int32", "int64", "float32"):
+        wide = "float64" if made.held == "float32" else "int64"
+        made.untyped = Untyped(frozenset([number]), lambda: Value(ir.const(number, wide)))
+    return made
+
+
+def _numbers(operands: Any) -> list[literals.Number]:
+    """The Python numbers among operands, and within those that are untyped."""
+    plain = [literals.plain(operand) for operand in operands if is_literal(operand)]
+    return plain + [n for each in operands if isinstance(each, Value) and each.untyped for n in each.untyped.numbers]
+
+
+def untyped(value: Value, widen: Callable[[], Value], *operands: Any) -> Value:
+    """A value that `widen` computes again, as of now, if it meets a type of 64 bits."""
+    moment = moments.now()
+
+    @functools.cache
+    def widened() -> Value:
+        with moments.as_of(moment):
+            return widen()
+
+    made = Value(value.expr) if type(value) is not Value else copy.copy(value)
+    made.untyped = Untyped(frozenset(_numbers(operands)), widened)
+    return made
+
+
+def computed(function: Callable[..., Value], *operands: Any) -> Value:
+    """`function(*operands)`, which is untyped if no operand of its kind has a type."""
+    operands = tuple(operand if is_literal(operand) else scalar(operand) for operand in operands)
+    result = function(*operands)
+    typed = [operand.held for operand in operands if not is_literal(operand) and operand.untyped is None]
+    if result.held == "float32" and not any(map(ir.dtypes.is_float, typed)):
+        wide = "float64"
+    elif result.held in ("int32", "int64") and not typed:
+        wide = "int64"
+    else:
+        return result
+
+    def widen() -> Value:
+        return function(*(convert(operand, wide) for operand in operands))
+
+    return scalar(widen().value) if type(result.expr) is ir.IntImm else untyped(result, widen, *operands)
 
 
 def _scalar_fix(value: Any) -> str:
@@ -229,19 +279,34 @@ def static_int(value: Any, what: str, least: int | None = None) -> int:
 
 def truth(value: Any) -> Value:
     held = scalar(value)
+    if held.condition is not None:
+        return held.condition
     return held if held.held == "bool" else binary(ir.NE, held, 0)
 
 
 def convert(value: Any, held: str) -> Value:
     """One scalar in one of the IR's types."""
+    if is_literal(value) and ir.dtypes.is_float(held):
+        return Value(ir.const(value, held))
+    if isinstance(value, float | np.floating):
+        return Value(ir.const(value != 0, held) if held == "bool" else ir.cast(ir.const(value, "float64"), held))
+    if isinstance(value, int) and held != "bool" and -(2**63) <= value < 2**64:
+        return Value(ir.const(value, held))
+    if isinstance(value, Value) and value.untyped and _is_outgrown(value, held):
+        value = value.untyped.widened()
     if isinstance(value, Value) and value.held == held:
-        return value if value.nominal == held else Value(value.expr, value)
-    if isinstance(value, float) and held != "bool":
-        return Value(ir.const(value, held) if ir.dtypes.is_float(held) else ir.cast(ir.const(value, "float64"), held))
+        return value if value.nominal == held and value.untyped is None else Value(value.expr, value)
     source = scalar(value)
     if source.held == "handle":
         raise reject("an address from T.access_ptr cannot be converted", "pass it straight to T.call_extern")
     return truth(source) if held == "bool" else Value(ir.cast(source.expr, held), source)
+
+
+def _is_outgrown(value: Value, held: str) -> bool:
+    """Whether an untyped value would lose something that the type `held` has room for."""
+    if value.held != "float32":
+        return value.held == "int32" and ir.dtypes.bits(held) == 64
+    return held == "float64" or (ir.dtypes.is_integer(held) and any(map(literals.is_long_integer, _numbers([value]))))
 
 
 def cast(value: Any, dtype: Any) -> Any:
@@ -259,20 +324,23 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
 
 def unify(*operands: Any) -> list[Value]:
     """Scalars in their common type."""
-    like = next((operand.held for operand in operands if isinstance(operand, Value)), None)
-    values = [scalar(operand, like) for operand in operands]
-    common = values[0].held
-    for value in values:
+    given = [operand if is_literal(operand) else scalar(operand) for operand in operands]
+    common = "bool"
+    for value in (each for each in given if isinstance(each, Value)):
         if value.held in ("handle", "void"):
             raise reject(f"`{value}` is not a number", "pass an address straight to T.call_extern")
         common = dtypes.promote(common, value.held)
-    return [convert(value, common) for value in values]
+    common = literals.common_type(common, _numbers(given))
+    return [convert(value, common) for value in given]
 
 
 def binary(kind: type, a: Any, b: Any) -> Any:
     def apply(left: Any, right: Any) -> Value:
         left, right = (each if is_literal(each) else scalar(each) for each in (left, right))
-        result = _binary(kind, left, right)
+        if kind in (ir.LShift, ir.RShift):
+            result = computed(lambda shifted: _shift(kind, scalar(shifted), scalar(right)), left)
+        else:
+            result = computed(functools.partial(_binary, kind), left, right)
         if result.held in ("int32", "uint32") and isinstance(left, Value) and isinstance(right, Value):
             nominal = dtypes.promote(left.nominal, right.nominal)
             result.nominal = nominal if nominal in ("int8", "uint8", "int16", "uint16") else result.held
@@ -281,10 +349,37 @@ def binary(kind: type, a: Any, b: Any) -> Any:
     return elementwise(apply, a, b)
 
 
-def _binary(kind: type, left: Any, right: Any) -> Value:
-    if kind in (ir.LShift, ir.RShift):
-        return _shift(kind, scalar(left), scalar(right))
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Value) and value.held in ir.dtypes.NAMES and ir.dtypes.is_integer(value.held)
+
+
+def _compared(kind: type, value: Value, number: literals.Number) -> Value:
+    """An integer against a finite number, exactly."""
+    whole = math.ceil(number) if kind in (ir.LT, ir.GE) else math.floor(number)
+    if kind in (ir.EQ, ir.NE) and whole != number:
+        return scalar(kind is ir.NE)
+    if not literals.fits(whole, "uint64" if value.held == "uint64" else "int64"):
+        return scalar(kind is ir.NE or kind in ((ir.LT, ir.LE) if whole > 0 else (ir.GT, ir.GE)))
+    a, b = unify(value, whole)
+    return Value(ir.binary(kind, a.expr, b.expr), a, b)
+
+
+def _unified_for(kind: type, left: Any, right: Any) -> list[Value]:
+    unsigned = [each.held for each in (left, right) if isinstance(each, Value) and each.held in ("uint32", "uint64")]
+    negative = [n for n in _numbers([left, right]) if isinstance(n, int) and n < 0] if unsigned else []
+    if negative and kind in _BITWISE and min(negative) >= -(2**31):  # A mask such as ~15 is meant as bits.
+        left, right = (convert(each, unsigned[0]) if _numbers([each]) else each for each in (left, right))
     a, b = unify(left, right)
+    if negative and a.held == "uint64" and kind not in (ir.Add, ir.Sub, ir.Mul, *_BITWISE):
+        raise reject(f"no type holds both {negative[0]} and a uint64", "cast the uint64 to T.int64")
+    return [a, b]
+
+
+def _binary(kind: type, left: Any, right: Any) -> Value:
+    for test, value, number in ((kind, left, right), (_MIRRORED.get(kind, kind), right, left)):
+        if kind in _MIRRORED and _is_integer(value) and is_literal(number) and abs(number) < math.inf:
+            return _compared(test, value, literals.plain(number))
+    a, b = _unified_for(kind, left, right)
     if a.held == "bool":
         if kind in _BITWISE:
             kind = _BITWISE[kind]
@@ -329,6 +424,8 @@ def _negative(value: Value) -> Value:
         return Value(ir.const(-value.expr.value, value.held))
     if ir.dtypes.is_float(value.held):
         return call(ir.ops.MATH["neg"], value, dtype=value.held)
+    if constant(value) is None and value.held.startswith("int"):  # An index tells this from `0 - value`.
+        return _binary(ir.Mul, value, convert(-1, value.held))
     return _binary(ir.Sub, convert(0, value.held), value)
 
 
@@ -342,7 +439,10 @@ def _invert(value: Value) -> Value:
 
 
 def magnitude(operand: Any) -> Value:
-    value = scalar(operand)
+    return computed(_magnitude, scalar(operand))
+
+
+def _magnitude(value: Value) -> Value:
     if type(value.expr) in (ir.IntImm, ir.FloatImm):
         return Value(ir.const(abs(value.expr.value), value.held))
     if value.held == "bool" or ir.dtypes.is_unsigned(value.held):
@@ -357,7 +457,15 @@ def _whole(rounding: str, operand: Any) -> Any:
         return simplest(value)
     if type(value.expr) is ir.FloatImm:
         return int(getattr(np, rounding)(value.value))
-    return convert(call(ir.ops.MATH[rounding], value, dtype=value.held), "int32")
+    return as_python(computed(lambda exact: call(ir.ops.MATH[rounding], exact, dtype=exact.held), value), int)
+
+
+def as_python(value: Value, python: type) -> Value:
+    """`int(value)` or `float(value)`. Like a literal, the result has 32 bits until it meets a type with more."""
+    narrow, wide = ("int32", "int64") if python is int else ("float32", "float64")
+    if ir.dtypes.is_float(value.held) == (python is float):
+        return value if ir.dtypes.bits(value.held) >= 32 else convert(value, narrow)
+    return untyped(convert(value, narrow), lambda: convert(value, wide))
 
 
 def as_float(value: Value) -> Value:
@@ -367,13 +475,18 @@ def as_float(value: Value) -> Value:
 def power(base: Any, exponent: Any) -> Value:
     """Small constant powers are products, which keeps integers exact."""
     known = constant(exponent)
-    if known is not None and 0 <= known <= 8 and is_pure(scalar(base).expr, loads=True):
-        result = convert(1, scalar(base).held) if known == 0 else scalar(base)
-        for _ in range(known - 1):
-            result = _binary(ir.Mul, result, base)
-        return result
-    a, b = map(as_float, unify(base, exponent))
-    return call(ir.ops.MATH["pow"], a, b, dtype=a.held)
+
+    def product(factor: Value) -> Value:
+        factors = [factor] * (known or 0)
+        return functools.reduce(functools.partial(_binary, ir.Mul), factors) if factors else convert(1, factor.held)
+
+    def general(*operands: Any) -> Value:
+        a, b = map(as_float, unify(*operands))
+        return call(ir.ops.MATH["pow"], a, b, dtype=a.held)
+
+    return (
+        computed(product, scalar(base)) if known is not None and 0 <= known <= 8 else computed(general, base, exponent)
+    )
 
 
 def logical_not(operand: Any) -> Value:
@@ -383,6 +496,8 @@ def logical_not(operand: Any) -> Value:
 
 def logical(kind: type, left: Any, right: Any) -> Value:
     a, b = truth(left), truth(right)
+    if constant(b) == (kind is ir.Or):
+        return b
     return Value(ir.binary(kind, a.expr, b.expr), a, b)
 
 
@@ -390,10 +505,18 @@ def choose(condition: Any, then: Any, otherwise: Any, *, lazy: bool = True) -> A
     """One of two values in their common type. If `lazy`, only the chosen one is evaluated."""
 
     def pick(test: Any, left: Any, right: Any) -> Value:
-        test, (a, b) = truth(test), unify(left, right)
-        if lazy and constant(test) is None:
-            return call(ir.ops.IF_THEN_ELSE, test, a, b, dtype=a.held)
-        return Value(ir.select(test.expr, a.expr, b.expr), test, a, b)
+        test = truth(test)
+        known = constant(test)
+
+        def select(*arms: Any) -> Value:
+            a, b = unify(*arms)
+            if lazy and known is None:
+                return call(ir.ops.IF_THEN_ELSE, test, a, b, dtype=a.held)
+            if lazy:
+                moments.cancel((b if known else a).expr)
+            return Value(ir.select(test.expr, a.expr, b.expr), test, a, b)
+
+        return computed(select, left, right)
 
     return elementwise(pick, condition, then, otherwise)
 
