@@ -10,6 +10,7 @@ from .. import ir
 from . import dtypes, fragments
 from .builder import current, in_kernel, once
 from .diagnostics import describe, reject
+from .indexing import position
 from .values import Operand, Value, binary, choose, constant, convert, index, is_pure, scalar, simplest
 from .vectors import Vector, is_vector, spread
 
@@ -112,13 +113,13 @@ class Buffer:
 
     def _position(self, entry: Any, size: Any) -> Value:
         """An index that is negative as written counts from the end. Any other may lie before the buffer."""
-        position, facts = index(entry, f"an index of {self.name}"), current("indexing").facts
-        if not facts.is_written_negative(position.expr):
-            return position
-        if facts.bounds(position.expr)[1] < 0:
-            return position + size
-        position = once(position)
-        return choose(position < 0, position + size, position, lazy=False)
+        at, facts = position(entry, f"an index of {self.name}"), current("indexing").facts
+        if not facts.is_written_negative(at.expr):
+            return at
+        if facts.bounds(at.expr)[1] < 0:
+            return at + size
+        at = once(at)
+        return choose(at < 0, at + size, at, lazy=False)
 
     def check_range(self, axis: int, start: Value, extent: Any) -> None:
         """On-chip memory is unguarded, so what is certainly outside it is an error."""

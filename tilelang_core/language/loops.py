@@ -14,7 +14,10 @@ from ..layout.annotations import layout_text
 from . import limits
 from .builder import Block, Builder, current, in_kernel
 from .diagnostics import reject
-from .values import Value, binary, choose, constant, index, is_pure, static_int
+from .indexing import position
+from .values import Value, binary, choose, constant, convert, index, is_pure, static_int
+
+_SHORT_STEP = 2**16
 
 
 class Loop:
@@ -41,14 +44,14 @@ def _counter(builder: Builder, block: Block, name: str, extent: Value) -> Value:
 
 def _extent(value: Any) -> Value:
     known = constant(value)
-    return index(value if known is None else max(known, 0), "the extent of a loop")
+    return position(value if known is None else max(known, 0), "the extent of a loop")
 
 
 class Range(Loop):
     def __init__(self, start: Any, stop: Any, step: Any, kind: ir.ForKind, name: str = "", **annotations: Any) -> None:
         start, stop = (0, start) if stop is None else (start, stop)
         bounds = (start, stop, 1 if step is None else step)
-        self.start, self.stop, self.step = (index(bound, "the bound of a loop") for bound in bounds)
+        self.start, self.stop, self.step = (position(bound, "the bound of a loop") for bound in bounds)
         if constant(self.step) == 0:
             raise reject("the step of a loop is zero")
         self.kind, self.name, self.annotations = kind, name, annotations
@@ -61,7 +64,10 @@ class Range(Loop):
             return _extent(distance)
         distance = distance if known is not None else builder.settle("distance", distance)
         low, high = builder.facts.bounds(step.expr)
-        up, down = (lambda: (distance + (step - 1)) // step), (lambda: (-step - 1 - distance) // -step)
+        if abs(constant(step) or 2**31) <= _SHORT_STEP:
+            up, down = (lambda: ceiling(distance, step)), (lambda: (-step - 1 - distance) // -step)
+        else:  # Adding a long step to the distance could overflow.
+            up, down = (lambda: (distance - 1) // step + 1), (lambda: (distance + 1) // step + 1)
         return _extent(up() if low >= 0 else down() if high < 0 else choose(step > 0, up(), down()))
 
     def run(self) -> Iterator[Any]:
@@ -76,7 +82,8 @@ class Range(Loop):
         is_plain = constant(start) == 0 and constant(step) == 1
         block = builder.open("loop")
         counter = _counter(builder, block, name if is_plain else f"{name}_count", extent)
-        at = counter if is_plain else builder.bind(name, start + counter * step)
+        held = "int64" if "int64" in (start.held, self.stop.held) and constant(step) != 1 else counter.held
+        at = counter if is_plain else builder.bind(name, start + convert(counter, held) * step)
         builder.facts.negatives.discard(at.expr)  # A loop's bounds have no say in whether its index wraps.
         yield at
         body = builder.close(block)
