@@ -1,14 +1,15 @@
 """Bounds on integer expressions, which decide where the source can use a language's plain operators.
 
 Signed integers wrap in the IR, but their overflow is undefined in C, and device compilers rely on that to make
-addressing cheap. So arithmetic is written plainly where it cannot overflow, or where an overflow would be a fault
-of the program anyway, and through unsigned integers everywhere else.
+addressing cheap. So arithmetic is written plainly where it cannot overflow, or where an index that overflowed would
+fail its bounds check, and through unsigned integers everywhere else.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import operator
 from typing import NamedTuple
 
 from .. import ir
@@ -24,7 +25,8 @@ class Use(enum.IntEnum):
 
     DATA = 0
     GUARD = 1  #: One side of a comparison that decides a branch.
-    INDEX = 2  #: An index or a loop bound.
+    OFFSET = 2  #: An offset into a tensor, which must be the one that its bounds check saw.
+    INDEX = 3  #: Any other index, or a loop bound.
 
 
 class Range(NamedTuple):
@@ -34,6 +36,8 @@ class Range(NamedTuple):
     loose: bool = False
     #: More than a linear function of coordinates and run-time sizes.
     irregular: bool = False
+    #: It depends on a load or a scalar argument, which may hold any value of its type.
+    given: bool = False
 
     def fits(self, dtype: str) -> bool:
         low, high = _limits(dtype)
@@ -44,7 +48,7 @@ _limits = functools.cache(dtypes.limits)
 
 
 def anything(dtype: str) -> Range:
-    return Range(*_limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True)
+    return Range(*_limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True, given=True)
 
 
 def is_integral(dtype: str) -> bool:
@@ -90,14 +94,21 @@ class Ranges:
         bounds, dtype = self._unwrapped(node), ir.dtype_of(node)
         if bounds.fits(dtype):
             return bounds
-        return anything(dtype)._replace(irregular=bounds.irregular or not bounds.loose)
+        return anything(dtype)._replace(irregular=bounds.irregular or not bounds.loose, given=bounds.given)
 
     def is_plain(self, node: ir.Expr, use: Use) -> bool:
         """Whether a sum, difference or product may be left to signed arithmetic."""
         bounds = self._unwrapped(node)
         if bounds.fits(ir.dtype_of(node)):
             return True
-        return bounds.loose and (use is Use.INDEX or (use is Use.GUARD and not bounds.irregular))
+        if use is Use.OFFSET and self.may_come_round(node):
+            return False
+        return bounds.loose and (use >= Use.OFFSET or (use is Use.GUARD and not bounds.irregular))
+
+    def may_come_round(self, node: ir.Expr) -> bool:
+        """Whether given values could overflow all the way to a valid index. A modest term added to one cannot."""
+        a, b = (bounds.given and bounds.loose for bounds in (self.of(node.a), self.of(node.b)))
+        return ir.dtype_of(node) == "int32" and ((a or b) if type(node) is ir.Mul else (a and b))
 
     def _unwrapped(self, node: ir.Expr) -> Range:
         kind = type(node)
@@ -123,12 +134,12 @@ class Ranges:
             nonlinear = kind is ir.Mul and min(factors, default=_LARGEST_STRIDE) >= _LARGEST_STRIDE
             masked = kind in (ir.FloorMod, ir.BitwiseAnd) and not b.loose
             loose = (a.loose or b.loose) and not masked
-            return Range(*ends, loose, a.irregular or b.irregular or nonlinear)
+            return Range(*ends, loose, a.irregular or b.irregular or nonlinear, (a.given or b.given) and not masked)
         if kind is ir.Cast:
             return self.of_value(node.value)
         if kind is ir.Select or ir.op_of(node) is ops.IF_THEN_ELSE:
             a, b = map(self.of, (node.true_value, node.false_value) if kind is ir.Select else ir.args(node)[1:])
-            return Range(min(a.low, b.low), max(a.high, b.high), a.loose or b.loose, a.irregular or b.irregular)
+            return Range(min(a.low, b.low), max(a.high, b.high), *map(operator.or_, a[2:], b[2:]))
         return self.of(node.args[0]) if ir.op_of(node) is ops.CHECKED else None
 
 

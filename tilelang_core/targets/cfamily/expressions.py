@@ -181,7 +181,10 @@ class Expressions(Writer):
                 b = Code(f"{right.value}{'u' if dtype == 'int32' else 'ull'}")
             else:
                 a = call(bits_type(dtype), a)
-        return infix(a, _SYMBOLS[type(node)], b), unsigned
+        value = infix(a, _SYMBOLS[type(node)], b)
+        if unsigned and use is Use.OFFSET and self.ranges.may_come_round(node):  # What is added to it stays plain.
+            return call(TYPES[dtype], value), False
+        return value, unsigned
 
     def _floor_division(self, node: ir.Expr, dtype: str) -> Code:
         quotient = type(node) is ir.FloorDiv
@@ -204,23 +207,26 @@ class Expressions(Writer):
 
     # Memory
 
-    def index(self, node: ir.Expr) -> Code:
-        return integer(node.value) if type(node) is ir.IntImm and node.value < 2**31 else self.expr(node, Use.INDEX)
+    def index(self, node: ir.Expr, use: Use = Use.INDEX) -> Code:
+        return integer(node.value) if type(node) is ir.IntImm and node.value < 2**31 else self.expr(node, use)
+
+    def offset(self, buffer: ir.Buffer, node: ir.Expr) -> Code:
+        return self.index(node, Use.OFFSET if ir.scope_of(buffer) == "global" else Use.INDEX)
 
     def load(self, buffer: ir.Buffer, index: ir.Expr) -> Code:
         name, dtype = self.name(buffer), ir.dtype_of(buffer)
         if ir.scope_of(buffer) == "var":
             return Code(name)
         if dtypes.bits(dtype) == 4:
-            return self.from_bits(call("tl::load_nibble", name, self.index(index)), dtype)
-        return Code(f"{name}[{self.index(index)}]")
+            return self.from_bits(call("tl::load_nibble", name, self.offset(buffer, index)), dtype)
+        return Code(f"{name}[{self.offset(buffer, index)}]")
 
     def store(self, buffer: ir.Buffer, index: ir.Expr, value: Code) -> str:
         dtype, scope = ir.dtype_of(buffer), ir.scope_of(buffer)
         if dtypes.bits(dtype) != 4 or scope == "var":
             return f"{self.load(buffer, index)} = {value}"
         helper = "tl::store_nibble" if scope == "local" else "tl::store_nibble_atomically"
-        return call(helper, self.name(buffer), self.index(index), self.to_bits(value, dtype)).text
+        return call(helper, self.name(buffer), self.offset(buffer, index), self.to_bits(value, dtype)).text
 
     def address(self, region: ir.Region) -> Code:
         """A pointer to the first element of a region, or to the byte that holds it."""
@@ -231,4 +237,4 @@ class Expressions(Writer):
             return Code(self.name(buffer))
         if dtypes.bits(ir.dtype_of(buffer)) == 4:
             start = ir.floordiv(start, 2)
-        return Code(f"&{self.name(buffer)}[{self.index(start)}]", UNARY)
+        return Code(f"&{self.name(buffer)}[{self.offset(buffer, start)}]", UNARY)

@@ -161,7 +161,7 @@ class Operations(Expressions):
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
         helper = self.atomic_helper(combiner, dtype, scope, order, returns)
         if dtypes.bits(dtype) == 4 and scope != "var":
-            return call(helper, self.name(region.source), self.index(element(region)), value)
+            return call(helper, self.name(region.source), self.offset(region.source, element(region)), value)
         return call(helper, self.address(region), value)
 
     def atomic_helper(self, combiner: str, dtype: str, scope: str, order: str, returns: bool) -> str:
