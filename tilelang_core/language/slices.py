@@ -13,6 +13,8 @@ from .loops import lanes, parallel
 from .values import constant, scalar
 from .vectors import Vector, is_vector, spread
 
+_LONGEST_VECTOR = 32
+
 
 def assign(target: Region, value: Any) -> None:
     builder = in_kernel("a store to a slice")
@@ -33,11 +35,19 @@ def assign(target: Region, value: Any) -> None:
         return
     read = [load.source for load in ir.find(scalar(source.lane(0)).expr, ir.Load)]
     is_tile = not builder.inside("parallel") and any(ir.scope_of(b) == "fragment" for b in (target.buffer.var, *read))
-    if any(buffer.same_as(target.buffer.var) for buffer in read):
+    if _may_overlap(target.buffer, read, place.count):
         staged = scratch("staged", [place.count], target.buffer.dtype.held, "fragment" if is_tile else "local")
         _store(staged.whole().as_vector(), source, is_tile)
         source = staged.whole().as_vector()
     _store(place, source, is_tile)
+
+
+def _may_overlap(target: Buffer, read: list[ir.Buffer], count: int) -> bool:
+    """Whether a vector's lanes must all be loaded before any is stored: views and tensors may share memory."""
+    if any(buffer.same_as(target.var) for buffer in read):
+        return True
+    is_shared = target.is_aliased or (target.space == "global" and count <= _LONGEST_VECTOR)
+    return is_shared and target.space in map(ir.scope_of, read)
 
 
 def _store(place: Any, source: Vector, is_tile: bool) -> None:

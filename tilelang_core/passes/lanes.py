@@ -59,9 +59,7 @@ class Overlaps:
     def __init__(self, lanes: Lanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths) -> None:
         self.lanes, self.facts, self.widths, self.storage = lanes, facts, widths, widths.storage
         self.accesses, self.defined = ir.accesses(stmts), set(ir.defined_in(stmts))
-        written = self.storage.written(stmts)
-        views = [view for view, base in self.storage.bases.items() if base in written]
-        self.unknown = {*self.defined, *written, *views}  #: What the body itself defines or changes.
+        self.unknown = self.defined | changed_by(stmts, lanes, widths)  #: What the body itself defines or changes.
         self._moving = frozenset((lanes.lane, *self.unknown))
 
     def may_share(self, a: ir.Buffer, b: ir.Buffer) -> bool:
@@ -78,10 +76,9 @@ class Overlaps:
 
     def crosses(self, buffer: ir.Buffer, indices: Any, writes: bool) -> bool:
         """Whether the order of the lanes matters to an access."""
-        owner = self.storage.of(buffer)
         return (self.lanes.ordered or ir.scope_of(buffer) in ir.PRIVATE) and any(
             (writes or other.writes)
-            and self.storage.of(other.buffer).same_as(owner)
+            and self.may_share(buffer, other.buffer)
             and not self._is_apart(buffer, indices, other, True)
             for other in self.accesses
         )
@@ -105,6 +102,15 @@ class Overlaps:
         # A wide load takes the gaps of a strided one too, so within a lane the stride keeps nothing apart.
         period = math.gcd((gap - gap.const).multiple, a.multiple, b.multiple, 2**32) if across else 1
         return not any(low <= -shift <= high and (gap.const + shift) % period == 0 for shift in shifts)
+
+
+def changed_by(stmts: list[ir.Stmt], lanes: Lanes, widths: Widths) -> set[ir.Buffer]:
+    """The buffers that a loop's body writes, their views, and if its lanes are ordered the tensors that may overlap."""
+    written = widths.storage.written(stmts)
+    changed = written | {view for view, base in widths.storage.bases.items() if base in written}
+    stored = [buffer for buffer in written if lanes.ordered and ir.scope_of(buffer) == "global"]
+    tensors = {access.buffer for access in ir.accesses(stmts) if access.scope == "global"} if stored else set()
+    return changed | {tensor for tensor in tensors if any(map(widths.may_alias, (tensor, *stored)))}
 
 
 def kept_apart(

@@ -126,6 +126,8 @@ class VectorLoop:
             return None
         if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
             return None
+        if ir.scope_of(stmt.buffer) == "global" and self.overlaps.crosses(stmt.buffer, stmt.indices, True):
+            return None
         target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
         if target is None or source is None or not target.length == source.length == self.count:
             return None

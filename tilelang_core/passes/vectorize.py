@@ -12,7 +12,7 @@ from typing import Any
 from .. import ir
 from ..ir import ops
 from .driver import Compilation, kernel_pass
-from .lanes import Lanes, Overlaps, kept_apart, unchecked
+from .lanes import Lanes, Overlaps, changed_by, kept_apart, unchecked
 from .lowering.context import unrolled
 from .normalize_loops import inline_indices
 from .vector_loop import VectorLoop
@@ -84,10 +84,10 @@ class _Vectorizer:
     def loop(self, lanes: Lanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
         """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
         stmts = ir.statements(body)
-        written, inner = self.storage.written(stmts), {lanes.lane, *ir.defined_in(stmts)}
+        written, inner = changed_by(stmts, lanes, self.widths), {lanes.lane, *ir.defined_in(stmts)}
 
         def is_fixed(node: Any) -> bool:
-            return inner.isdisjoint(ir.variables(node)) and ir.is_pure(node) and not self.storage.read(node) & written
+            return inner.isdisjoint(ir.variables(node)) and ir.is_pure(node) and not ir.variables(node) & written
 
         names, rest = [], []
         for stmt in stmts:
