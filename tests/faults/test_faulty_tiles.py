@@ -52,7 +52,7 @@ def test_warp_operations_on_sixteen_bits(where, dtype):
             T.cumsum(tile)
             T.copy(tile, B[6, :])
 
-    a, tx, warp = integers(128, dtype=dtype, limit=2), torch.arange(128), where.warp_size
+    a, tx, warp = integers(128, dtype=dtype, limit=2), torch.arange(128), 32
     expected = [
         a.view(-1, warp).sum(1).repeat_interleave(warp),
         (a + tx // 16).view(-1, warp).amax(1).repeat_interleave(warp),

@@ -56,7 +56,7 @@ def test_a_warp_reduction_takes_the_lanes_that_exist(where, threads):
             B[tx, 1] = left
 
     a = integers(threads, dtype="int32")
-    warps = [torch.stack([warp.sum().expand_as(warp), warp - warp.max() - 5], 1) for warp in a.split(where.warp_size)]
+    warps = [torch.stack([warp.sum().expand_as(warp), warp - warp.max() - 5], 1) for warp in a.split(32)]
     assert_same(where.run(kernel, a), torch.cat(warps))
 
 

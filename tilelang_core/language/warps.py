@@ -82,7 +82,7 @@ def _warp_reduction(combiner: str) -> Callable[[Any], Value]:
         return call(ir.ops.WARP_REDUCE, held, dtype=held.held, combiner=combiner)
 
     function.__name__ = function.__qualname__ = f"warp_reduce_{combiner}"
-    function.__doc__ = f"The {combiner} over the whole warp, in every lane."
+    function.__doc__ = f"The {combiner} over each run of 32 lanes, in every one of them."
     return function
 
 

@@ -15,6 +15,8 @@ _APPROXIMATED = {
     ops.MATH[name]
     for name in ("exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt")
 }
+#: The lanes of T.warp_reduce_sum and its like, as of a shuffle by default, however wide the device's warp is.
+REDUCED_LANES = 32
 _NEEDS = {
     **dict.fromkeys((ops.MBARRIER_WAIT, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT), "mbarrier"),
     **dict.fromkeys((ops.SYNC_CLUSTER, ops.CLUSTER_RANK), "clusters"),
@@ -64,17 +66,17 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         if type(stmt) is ir.While:  # The butterflies must run again before each test.
             leave = ir.if_then(ir.negate(stmt.condition), ir.Break(stmt.span))
             return ir.while_loop(ir.expr(True), ir.rewrite([leave, stmt.body], visit))
-        return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel, target.warp_size)
+        return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel)
 
     body = ir.replace(ir.rewrite(kernel.body, visit), ir.Call, call)
     body = body if target.kind == "cuda" else without_roundings(body, target)
     return allocations.with_layouts(ir.replace(body, ir.Div, divide) if fast else body, pinned)
 
 
-def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel, warp_size: int) -> ir.Body:
+def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel) -> ir.Body:
     """The statement after the butterflies that its warp reductions become. The block's last warp may lack lanes."""
     before = []
-    lanes = min(warp_size, 1 << (kernel.threads - 1).bit_length())
+    lanes = min(REDUCED_LANES, 1 << (kernel.threads - 1).bit_length())
 
     def named(value: ir.Expr) -> ir.Var:
         before.append(ir.bind(name := ir.var("lanes", ir.dtype_of(value)), value))

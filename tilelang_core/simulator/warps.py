@@ -34,9 +34,9 @@ def lane_masks(compiler: Compiler, node: Any) -> Expression:
     return lambda lanes: mask(lanes).astype(np.uint64) & everyone
 
 
-def _per_warp(lanes: Lanes, values: Any, fold: Any) -> Any:
-    """For each lane, a fold over the lanes of its warp that are here."""
-    begins = np.diff(lanes.threads // lanes.block.run.warp_size, prepend=-1) != 0
+def _per_warp(lanes: Lanes, values: Any, fold: Any, width: int | None = None) -> Any:
+    """For each lane, a fold over the lanes that are here of its warp, or of its run of `width` lanes."""
+    begins = np.diff(lanes.threads // (width or lanes.block.run.warp_size), prepend=-1) != 0
     return fold.reduceat(values, begins.nonzero()[0], dtype=values.dtype)[begins.cumsum() - 1]
 
 
@@ -136,7 +136,7 @@ def _warp_reduce(compiler: Compiler, call: ir.Call) -> Expression:
     def reduce(lanes: Lanes) -> Any:
         values, taint = _own_taint(lanes, value)
         if taint is not None:
-            lanes.add_taint(_per_warp(lanes, taint, np.maximum))
-        return narrow(_per_warp(lanes, widen(values), fold))
+            lanes.add_taint(_per_warp(lanes, taint, np.maximum, 32))
+        return narrow(_per_warp(lanes, widen(values), fold, 32))
 
     return reduce
