@@ -72,8 +72,9 @@ def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
     """What a cast gives on every target.
 
     Floats round to nearest even, through float32 when the result is narrower. float8_e4m3fn and float4_e2m1fn
-    saturate; the other types overflow to infinity, or to NaN if they have none. Floats become integers by
-    truncation, and integers wrap.
+    saturate; the other types overflow to infinity, or to NaN if they have none. float8_e8m0fnu is as in torch: it
+    ignores the sign, rounds ties up, and has its least value for zero. Floats become integers by truncation, and
+    integers wrap.
     """
     array = np.asarray(values)
     if array.dtype.name == dtype:
@@ -85,9 +86,17 @@ def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
             array = array.astype(np.float32)
             if dtype in ("float8_e4m3fn", "float4_e2m1fn"):
                 array = np.clip(array, *limits(dtype))
+            elif dtype == "float8_e8m0fnu":
+                return _power_of_two(array)
         elif is_integer(dtype) and is_float(array.dtype.name):
             array = array.astype(np.float64).astype(np.uint64 if dtype == "uint64" else np.int64)
         return np.asarray(array).astype(to_numpy(dtype))
+
+
+def _power_of_two(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    bits = np.abs(array).view(np.uint32)
+    code = np.where(bits <= 2**22, 0, np.minimum((bits + 2**22) >> 23, 255))
+    return code.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
 
 
 def identity(combiner: str, dtype: str) -> int | float:

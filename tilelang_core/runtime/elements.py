@@ -61,6 +61,8 @@ def _as_float(value: float, dtype: str) -> np.ndarray[Any, Any]:
         if dtype in ("float8_e4m3fn", "float4_e2m1fn"):
             largest = float(ml_dtypes.finfo(_numpy(dtype)).max)
             array = np.asarray(np.clip(array, -largest, largest))
+        elif dtype == "float8_e8m0fnu":  # ml_dtypes has NaN for zero and for what is negative.
+            return np.asarray(torch.from_numpy(array).to(torch_dtype(dtype)).view(torch.uint8)).view(_numpy(dtype))
         return array.astype(_numpy(dtype))
 
 

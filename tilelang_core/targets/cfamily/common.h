@@ -169,12 +169,12 @@ using fp8_e4_fnuz_t = Float8Fnuz<3, 8>;
 
 using fp8_e5_fnuz_t = Float8Fnuz<2, 16>;
 
-struct fp8_e8_t {  // float8_e8m0fnu: a power of two, with no sign and no zero.
+struct fp8_e8_t {  // float8_e8m0fnu: a power of two, with no sign. Zero becomes the least.
   uint8_t bits;
   fp8_e8_t() = default;
   TL_DEVICE explicit fp8_e8_t(float x) {
-    const uint32_t code = bitcast<uint32_t>(x);
-    bits = !(x > 0) ? 0xff : code <= 0x400000 ? 0 : min((code + 0x400000) >> 23, 0xffu);
+    const uint32_t code = bitcast<uint32_t>(x) & 0x7fffffff;
+    bits = code <= 0x400000 ? 0 : min((code + 0x400000) >> 23, 0xffu);
   }
   TL_DEVICE explicit operator float() const {
     return bits == 0xff ? nan() : bitcast<float>(bits ? bits << 23 : 0x400000);

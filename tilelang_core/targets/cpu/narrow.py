@@ -36,7 +36,7 @@ def round_to(out: Function, value: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
         code = _drop_bits(out, bits, 16)
     elif dtype == "float8_e8m0fnu":
-        code = _power_of_two(out, value, bits)
+        code = _power_of_two(out, bits)
     else:
         code = _small_float(out, value, bits, dtype)
     is_nan = out.let(f"fcmp uno {value.typed}, 0.0")
@@ -51,11 +51,11 @@ def _drop_bits(out: Function, bits: str, count: int) -> str:
     return out.let(f"lshr i32 {nudged}, {count}")
 
 
-def _power_of_two(out: Function, value: Value, bits: str) -> str:
-    """A bare exponent: ties round up, and what is not positive has no code but NaN."""
-    code = out.let(f"lshr i32 {out.let(f'add i32 {bits}, {2**22}')}, 23")
-    code = out.let(f"select i1 {out.let(f'icmp ult i32 {bits}, {3 * 2**21}')}, i32 0, i32 {code}")
-    return out.let(f"select i1 {out.let(f'fcmp ogt {value.typed}, 0.0')}, i32 {code}, i32 255")
+def _power_of_two(out: Function, bits: str) -> str:
+    """The bare exponent of the magnitude. Ties round up, and zero has the least."""
+    size = out.let(f"and i32 {bits}, {2**31 - 1}")
+    code = out.let(f"lshr i32 {out.let(f'add i32 {size}, {2**22}')}, 23")
+    return out.let(f"select i1 {out.let(f'icmp ule i32 {size}, {2**22}')}, i32 0, i32 {code}")
 
 
 def _small_float(out: Function, value: Value, bits: str, dtype: str) -> str:

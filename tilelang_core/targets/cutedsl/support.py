@@ -284,9 +284,8 @@ def from_float8_e5m2fnuz(bits):
 
 
 def to_float8_e8m0fnu(x):
-    code = x.bitcast(Int32)
-    rounded = select(code <= 0x400000, Int32(0), (code + 0x400000) >> 23)
-    return Uint8(select(x > 0.0, rounded, Int32(0xFF)))
+    code = minimum(x.bitcast(Int32) & 0x7FFFFFFF, Int32(0x7F800000))
+    return Uint8(select(code <= 0x400000, Int32(0), (code + 0x400000) >> 23))
 
 
 def from_float8_e8m0fnu(bits):
