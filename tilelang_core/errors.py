@@ -19,6 +19,8 @@ class TileError(Exception):
         self.fix = fix
         #: When a compile fails, the passes that ran before the failure.
         self.trace: list[Any] = []
+        #: The compiler's pass, if the fault is that pass's and not the program's.
+        self.culprit: str | None = None
 
     def __str__(self) -> str:
         parts = [self.message]
@@ -43,6 +45,9 @@ class DataRace(SimulationError):
 
 class Deadlock(SimulationError):
     """Threads that wait for something that can no longer happen."""
+
+    #: False if the threads had only run out of steps.
+    is_certain = True
 
 
 class OutOfBounds(SimulationError):

@@ -40,6 +40,8 @@ from .widen_indices import widen_indices
 
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
 MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, serialize_updates]
+#: Those of them after which the program may compute something else than it seemed to as traced.
+SETTLING = [run.__name__ for run in (rejoin_threads, settle_threads, serialize_updates)]
 
 #: The passes that only make a kernel faster, by name. The option `tile.disable_passes` switches any of them off.
 OPTIONAL: list[str] = []

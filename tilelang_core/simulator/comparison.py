@@ -27,9 +27,10 @@ class Change:
     name: str  #: Of the pass.
     message: str
     error: TileError | None = None  #: If the program fails after that pass.
+    advice: str | None = None  #: If it is the compiler's fault: that, and a way round it.
 
     def __str__(self) -> str:
-        return f"after {self.name}: {self.message}"
+        return f"after {self.name}: {self.message}" + (f"\n{self.advice}" if self.advice else "")
 
 
 def first_change(
@@ -40,33 +41,37 @@ def first_change(
     Each runs on copies of the tensors, with the `options` of `run`. Integers must be equal. A float may differ by
     `rtol` of its own size plus the tensor's typical size, which by default follows from the dtypes.
     """
-    expected, previous = None, None
+    expected, previous, written = None, None, written_by(steps[0].func)
     for step in steps:
-        if previous is not None and step.func.same_as(previous):
+        if previous is not None and ir.same(step.func, previous):
             continue
-        previous, copies = step.func, _copies(arguments)
+        previous, tensors = step.func, copies(arguments, written)
         try:
-            simulation = run(step.func, target, copies, **options)
+            simulation = run(step.func, target, tensors, **options)
         except TileError as error:
             return Change(step.name, str(error), error)
-        expected = expected or (copies, simulation, _coarsest(step.func))
-        if difference := _difference(copies, simulation, *expected, rtol):
+        expected = expected or (tensors, simulation, _coarsest(step.func))
+        if difference := _difference(tensors, simulation, *expected, rtol):
             return Change(step.name, difference)
     return None
 
 
-def _copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies that keep the strides, alignment and overlap of the tensors."""
-    storages: dict[int, Any] = {}
-    copies = dict(arguments)
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor):
-            held = value.untyped_storage()
-            if held.data_ptr() not in storages:
-                storages[held.data_ptr()] = held.clone()
-            place = storages[held.data_ptr()], value.storage_offset(), value.shape, value.stride()
-            copies[name] = torch.empty(0, dtype=value.dtype).set_(*place)
-    return copies
+def written_by(func: ir.PrimFunc) -> set[str]:
+    """The parameters that a program may write. Through an address, that is any of them."""
+    written = func.params if ir.calls(func.body, ops.FROM_ADDRESS) else ir.Storage(func.body).written(func.body)
+    return {param.name for param in func.params if param in set(written)}
+
+
+def copies(arguments: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    """With copies of the named tensors and of those that share their memory, keeping strides, alignment and overlap."""
+    tensors = {name: value.detach() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    held = [tensors[name].untyped_storage() for name in names & tensors.keys()]
+    storages = {address: storage.clone() for address, storage in {each.data_ptr(): each for each in held}.items()}
+    for name, value in tensors.items():
+        if (storage := storages.get(value.untyped_storage().data_ptr())) is not None:
+            place = storage, value.storage_offset(), value.shape, value.stride()
+            tensors[name] = torch.empty(0, dtype=value.dtype).set_(*place)
+    return {**arguments, **tensors}
 
 
 def _coarsest(func: ir.PrimFunc) -> float:
