@@ -129,3 +129,16 @@ def test_a_slice_that_cannot_end_early_keeps_the_copy_engine():
     for stop_of in (lambda s: s + 64, lambda s: None, lambda s: T.min(s + 64, n), lambda s: s + T.min(n - s, 64)):
         assert "A_map" in source(stop_of)
     assert "A_map" not in source(lambda s: T.min(s + 64, n - 1))
+
+
+def test_a_slice_that_may_end_early_is_still_loaded_ahead():
+    @T.prim_func
+    def kernel(S: T.Tensor((2,), "int32"), A: T.Tensor((1024, 64)), B: T.Tensor((4, 64, 64))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 64), "float32")
+            start, stop = S[0], S[1]
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[start + k * 64 : stop, :], tile)
+                T.copy(tile, B[k, :, :])
+
+    assert "cp.async" in tilelang.compile(kernel, target="sm_80").get_kernel_source()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import ir
 from ..layout.annotations import layout_text
@@ -11,12 +10,11 @@ from .buffers import Buffer, Element, Region, region_of, shape_text
 from .builder import Builder, current, in_kernel
 from .diagnostics import describe, reject
 from .loops import parallel
-from .values import binary, constant, convert, index, simplest, static_int
+from .values import binary, choose, constant, convert, index, simplest, static_int
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 _EVICTION = (None, "evict_normal", "evict_first", "evict_last", 0, 1, 2)
 _INSTRUCTIONS = (None, "tma", "cp_async", "sync")
-Pad = Callable[[Buffer, Region, dict[int, Any]], None]
 
 
 def tile_operation(what: str, *operands: Region) -> Builder:
@@ -67,28 +65,32 @@ def _or_one(extent: Any) -> int:
     return constant(extent) or 1
 
 
+class Pairing(NamedTuple):
+    """Two regions whose long axes pair up with equal extents."""
+
+    source: Region
+    target: Region
+    #: All that the copy must write, if the source is a slice that may end first.
+    tile: Region | None = None
+
+
 def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
     """The regions of a copy that one thread may report as done, so the group finishes any padding first."""
-
-    def pad(source: Buffer, target: Region, lengths: dict[int, Any]) -> None:
-        _pad(source, target, lengths)
+    source, target, tile = _paired(src, dst, what)
+    if tile is not None:
+        _pad(source.buffer, target, tile)
         current().emit(ir.ops.SYNC_THREADS.stmt())
+    return source, target
 
-    return _paired(src, dst, what, pad)
 
-
-def _paired(src: Any, dst: Any, what: str, pad: Pad | None) -> tuple[Region, Region]:
-    """Two operands as regions whose long axes pair up with equal extents.
-
-    Where the source is a slice that may end before the destination's tile does, `pad` fills the rest of the tile.
-    """
+def _paired(src: Any, dst: Any, what: str) -> Pairing:
     source, target = region_of(src, f"the source of {what}"), region_of(dst, f"the destination of {what}")
     if _is_point(src) != _is_point(dst):
         if _is_point(src):
-            return _from_corner(source, target, what), target
-        return source, _from_corner(target, source, what)
+            return Pairing(_from_corner(source, target, what), target)
+        return Pairing(source, _from_corner(target, source, what))
     if same_shape(source.long_shape(), target.long_shape()):
-        return source, target
+        return Pairing(source, target)
     mismatch = reject(
         f"{what} cannot pair {src} with {dst}: the shapes "
         f"{shape_text(source.long_shape())} and {shape_text(target.long_shape())} differ",
@@ -96,22 +98,20 @@ def _paired(src: Any, dst: Any, what: str, pad: Pad | None) -> tuple[Region, Reg
     )
     if len(source.long_axes()) != len(target.long_axes()) or (isinstance(src, Buffer) and isinstance(dst, Buffer)):
         raise mismatch
-    return _reconcile(source, target, mismatch, what, pad)
+    return _reconcile(source, target, mismatch, what)
 
 
 def _is_point(operand: Any) -> bool:
     return isinstance(operand, Element) or (isinstance(operand, Region) and operand.is_vector)
 
 
-def _reconcile(
-    source: Region, target: Region, mismatch: Exception, what: str, pad: Pad | None
-) -> tuple[Region, Region]:
+def _reconcile(source: Region, target: Region, mismatch: Exception, what: str) -> Pairing:
     """The side nearer the registers sets the extents, and the copy stops where the slice on the other side does."""
     source_leads = _NEARNESS[source.buffer.space] >= _NEARNESS[target.buffer.space]
     tile_operation(what, source, target)
     source, target = source.fixed(), target.fixed()
     extents = list(source.extents), list(target.extents)
-    short = {}
+    tile = None
     for a, b in zip(source.long_axes(), target.long_axes(), strict=True):
         read, written = constant(source.extents[a]), constant(target.extents[b])
         size, other, axis = (source.extents[a], target, b) if source_leads else (target.extents[b], source, a)
@@ -127,11 +127,9 @@ def _reconcile(
                 raise mismatch
             current().remark(remark)
         if stops:
-            size = short[b] = _clamped(other.extents[axis], size)
+            size, tile = _clamped(other.extents[axis], size), None if source_leads else target
         extents[0][a] = extents[1][b] = size
-    if pad and short and not source_leads:
-        pad(source.buffer, target, short)
-    return _resized(source, extents[0]), _resized(target, extents[1])
+    return Pairing(_resized(source, extents[0]), _resized(target, extents[1]), tile)
 
 
 def _has_room(region: Region, axis: int, size: Any) -> bool:
@@ -147,18 +145,34 @@ def _clamped(length: Any, most: Any) -> Any:
     return simplest(current().bind("length", convert(within, index(most).held)))
 
 
-def _pad(source: Buffer, target: Region, lengths: dict[int, Any]) -> None:
-    """Fill what lies beyond these lengths along the target's axes, as a load outside the source would."""
+def _short_axes(part: Region, tile: Region) -> list[int]:
+    return [axis for axis in tile.long_axes() if not same_size(part.extents[axis], tile.extents[axis])]
+
+
+def _pad(source: Buffer, part: Region, tile: Region) -> None:
+    """Fill the rest of a tile, as loads outside the source would."""
     builder = current()
     safe = builder.attributes.get("safe_values", {}).get(source.name, 0)
-    parts = [target]  # Registers cannot be indexed from a run-time start, and cost little to set twice.
-    if target.buffer.space == "shared":
-        parts = [Region(target.buffer, list(target.starts), list(target.extents)) for _ in lengths]
-        for part, (axis, length) in zip(parts, lengths.items(), strict=True):
-            part.starts[axis] += length
-            part.extents[axis] -= length
-    for part in parts:
-        builder.emit(ir.ops.FILL.stmt(part.place(), convert(safe, target.dtype.held).expr))
+    rests = [tile]  # Registers cannot be indexed from a run-time start, and cost little to set twice.
+    if tile.buffer.space == "shared":
+        axes = _short_axes(part, tile)
+        rests = [Region(tile.buffer, list(tile.starts), list(tile.extents)) for _ in axes]
+        for rest, axis in zip(rests, axes, strict=True):
+            rest.starts[axis] += part.extents[axis]
+            rest.extents[axis] -= part.extents[axis]
+    for rest in rests:
+        builder.emit(ir.ops.FILL.stmt(rest.place(), convert(safe, tile.dtype.held).expr))
+
+
+def _gather(source: Region, part: Region, tile: Region) -> None:
+    """Load and pad a tile in one loop, which a pipeline can run ahead. Past the slice it reads outside the tensor."""
+    short = _short_axes(part, tile)
+    with parallel(*tile.extents) as at:
+        indices = source.at([at[axis] for axis in tile.long_axes()]).indices
+        for read, written in zip(source.long_axes(), tile.long_axes(), strict=True):
+            if written in short:
+                indices[read] = choose(at[written] < part.extents[written], indices[read], -1, lazy=False)
+        Element(tile.buffer, list(at)).store(Element(source.buffer, indices))
 
 
 def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -169,7 +183,7 @@ def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
 
 
 def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any = None, **attributes: Any) -> None:
-    source, target = _paired(src, dst, what, None if attributes.get("combiner") else _pad)
+    source, target, tile = _paired(src, dst, what)
     if _is_point(src) and _is_point(dst) and not attributes.get("combiner"):
         dst.store(src)
         return
@@ -177,6 +191,12 @@ def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any =
     if "var" in (source.buffer.space, target.buffer.space) and not attributes.get("combiner"):
         target.at([]).store(source.at([]))
         return
+    if tile is not None and not attributes.get("combiner"):
+        is_stream = isinstance(dst, Buffer) and dst.space == "shared" and builder.block.kind == "loop"
+        if is_stream and not attributes.get("asynchronous"):
+            _gather(source, target, tile)
+            return
+        _pad(source.buffer, target, tile)
     text, declined = layout_text(layout, list(map(constant, source.long_shape())), builder.launch.threads)
     if declined:
         builder.remark(declined)
