@@ -36,6 +36,8 @@ class Buffer:
         self.accumulating = False  #: Whether a reducer is between its initialisation and its end.
         self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
         self.used_whole: ir.Span | None = None  #: The last line that relied on where this fragment ends.
+        #: For a tensor with an annotated layout, where the element at some indices lies.
+        self.locate: Callable[[list[Value]], Element] | None = None
         self.base = self  #: The buffer whose storage this one views.
         self.is_none = False  #: Whether the call passed None for this parameter.
 
@@ -152,10 +154,13 @@ class Element(Value):
     """One element: a load when used as a value, and a place for stores, atomics and the corner of a tile."""
 
     def __init__(self, buffer: Buffer, indices: list[Value]) -> None:
-        super().__init__(ir.load(buffer.var, [entry.expr for entry in indices]), *indices)
+        load = buffer.locate(indices).expr if buffer.locate else ir.load(buffer.var, [entry.expr for entry in indices])
+        super().__init__(load, *indices)
         self.buffer, self.indices = buffer, indices
 
     def place(self) -> ir.Region:
+        if self.buffer.locate:
+            return self.buffer.locate(self.indices).place()
         return ir.region(self.buffer.var, [entry.expr for entry in self.indices])
 
     def fixed(self) -> Element:
@@ -164,6 +169,9 @@ class Element(Value):
 
     def store(self, value: Any) -> None:
         builder = in_kernel(f"a store to {self.buffer.name}")
+        if self.buffer.locate:
+            self.buffer.locate(self.indices).store(value)
+            return
         if self.buffer.space == "barrier":
             raise reject(f"the barrier `{self.buffer.name}` cannot be assigned", "use T.mbarrier_arrive")
         if self.buffer.space == "fragment" and builder.inside("parallel"):
@@ -231,6 +239,13 @@ class Region(Operand):
         return [self.extents[axis] for axis in self.long_axes()]
 
     def place(self) -> ir.Region:
+        if self.buffer.locate and self.long_axes():
+            raise reject(
+                f"this needs adjacent elements, but `{self.buffer.name}` has an annotated layout",
+                "use T.copy, or work on its elements in T.Parallel",
+            )
+        if self.buffer.locate:
+            return self.at([]).place()
         return ir.region(self.buffer.var, [start.expr for start in self.starts], [index(n).expr for n in self.extents])
 
     def fixed(self) -> Region:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .. import ir
@@ -9,8 +11,8 @@ from ..layout.annotations import layout_text
 from .buffers import Buffer, Element, Region, region_of, shape_text
 from .builder import Builder, current, in_kernel
 from .diagnostics import describe, reject
-from .loops import parallel
-from .values import binary, choose, constant, convert, index, simplest, static_int
+from .loops import nested, parallel
+from .values import Value, binary, choose, constant, convert, index, simplest, static_int
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 _EVICTION = (None, "evict_normal", "evict_first", "evict_last", 0, 1, 2)
@@ -175,6 +177,32 @@ def _gather(source: Region, part: Region, tile: Region) -> None:
         Element(tile.buffer, list(at)).store(Element(source.buffer, indices))
 
 
+@contextmanager
+def _each_element(what: str, *operands: Region) -> Iterator[tuple[Value, ...]]:
+    """A tile operation as a loop, for a tensor with an annotated layout, of which a tile is no box in memory."""
+    builder, shape = tile_operation(what, *operands), operands[0].long_shape()
+    is_private = any(operand.buffer.space in ir.PRIVATE for operand in operands)
+    parts = [index(part).expr for operand in operands for part in (*operand.starts, *operand.extents)]
+    used = [each for part in parts for each in builder.sources(part)]
+    may_differ = builder.launch.thread in ir.variables(used) or not ir.is_pure(used)
+    if not is_private and (may_differ or any(access.scope in ir.PRIVATE for access in ir.accesses(used))):
+        raise reject(
+            f"{what} on a tensor with an annotated layout cannot start or end at a value of each thread's own",
+            "work on its elements in T.Parallel",
+        )
+    with (nested if is_private else parallel)(*shape or [1]) as at:
+        yield at[: len(shape)]
+
+
+def _write(element: Element, value: Value, combiner: str | None, order: str | None) -> None:
+    if combiner is None:
+        element.store(value)
+        return
+    operand = convert(value, element.held).expr
+    atomic = ir.ops.ATOMIC(element.place(), operand, dtype=element.held, combiner=combiner, order=order)
+    current().emit(ir.evaluate(atomic))
+
+
 def _option(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if not isinstance(value, str | int | None) or value not in allowed:
         choices = ", ".join(repr(each) for each in allowed if isinstance(each, str))
@@ -197,6 +225,10 @@ def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any =
             _gather(source, target, tile)
             return
         _pad(source.buffer, target, tile)
+    if source.buffer.locate or target.buffer.locate:
+        with _each_element(what, source, target) as at:
+            _write(target.at(at), source.at(at), attributes.get("combiner"), attributes.get("order"))
+        return
     text, declined = layout_text(layout, list(map(constant, source.long_shape())), builder.launch.threads)
     if declined:
         builder.remark(declined)
@@ -230,6 +262,11 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
         buffer.store(value)
         return
     held = convert(value, region.dtype.held)
+    if region.buffer.locate:
+        held = current().settle("value", held)
+        with _each_element("T.fill", region) as at:
+            region.at(at).store(held)
+        return
     tile_operation("T.fill", region).emit(ir.ops.FILL.stmt(region.place(), held.expr))
     region.buffer.accumulating = region.buffer.combiner is not None
 
