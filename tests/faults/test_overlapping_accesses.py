@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tilelang_core.language as T
-from tests.places import on
+from tests.places import assert_same, on
+from tilelang_core.errors import TileError
 
 everywhere = on("cpu", "sm_90a")
 #: What iteration `i` stores in B[i]. They take tensors of the kernel and Python's lists alike.
@@ -53,3 +54,39 @@ def test_a_slice_is_loaded_before_it_is_stored(where):
     compiled = where.compile(kernel, outputs=0)
     (compiled.simulate if where.simulated else compiled)(memory[:8], memory[1:])
     assert memory.tolist() == [0] + [1] * 8
+
+
+@everywhere
+def test_a_copy_reads_before_it_writes(where):
+    @T.prim_func
+    def kernel(At: T.Tensor((2,), "int32"), A: T.Tensor((5, 300), "int32")):
+        with T.Kernel(1, threads=32):
+            first, second = T.alloc_shared((300,), "int32"), T.alloc_shared((300,), "int32")
+            T.copy(A[0, 0:256], A[0, 3:259])
+            T.copy(A[1, 0:256], A[1, At[0] : At[1]])
+            T.copy(A[2, :], first)
+            T.copy(first[0 : At[1]], first[At[0]])
+            T.copy(first, A[2, :])
+            T.copy(A[3, :], second)
+            T.copy(T.reshape(second, (2, 150))[0, :], second[3:153])
+            T.copy(second, A[3, :])
+            T.copy(A[A[4, 0] - 1200, :], A[4, :])
+
+    a = torch.arange(1500, dtype=torch.int32).view(5, 300)
+    expected = a.clone()
+    for row, count in enumerate([256, 97, 100, 150]):
+        expected[row, 3 : 3 + count] = a[row, :count]
+    expected[4] = expected[0]
+    where.run(kernel, torch.tensor([3, 100]).int(), a, outputs=0)
+    assert_same(a, expected)
+
+
+@on("cpu")
+def test_a_long_copy_onto_its_own_source_is_refused(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((2**20,))):
+        with T.Kernel(1):
+            T.copy(A[:-1], A[1:])
+
+    with pytest.raises(TileError, match="overwrites its own source"):
+        where.run(kernel, torch.zeros(2**20), outputs=0)

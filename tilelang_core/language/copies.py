@@ -219,6 +219,8 @@ def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any =
     if "var" in (source.buffer.space, target.buffer.space) and not attributes.get("combiner"):
         target.at([]).store(source.at([]))
         return
+    if target.buffer.var in ir.variables([start.expr for region in (source, target) for start in region.starts]):
+        source, target = source.fixed(), target.fixed()  # The copy overwrites what says where it is.
     if tile is not None and not attributes.get("combiner"):
         is_stream = isinstance(dst, Buffer) and dst.space == "shared" and builder.block.kind == "loop"
         if is_stream and not attributes.get("asynchronous"):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from .. import ir
 from ..ir import ops
 from . import regions
 from .driver import Compilation, kernel_pass
+
+_MOST_STAGED = 2**14
 
 
 @kernel_pass
@@ -38,8 +42,8 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
     if is_copy:
         element = regions.element(source, indices)
         value = ir.if_then_else(within(source, element), ir.load(source.source, element), 0)
-        if source.source.same_as(target.source) and may_overlap(source, target, facts):
-            return _through_scratch(source, target, options, private, facts, compilation)
+        if may_overlap(source, target, facts, compilation) and (shape := _staging_shape(source, target, facts)):
+            return _through_scratch(source, target, shape, options, private, facts, compilation)
     elif not ir.is_arithmetic(value):  # The loop may overwrite what the value loads.
         value = ir.var("value", ir.dtype_of(source))
         before.append(ir.bind(value, source))
@@ -54,10 +58,16 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
     return ir.seq(before, regions.tile_loop(indices, extents, body, private, **hints))
 
 
-def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts) -> bool:
-    """Whether two regions of one on-chip buffer might share elements at different offsets."""
-    if ir.scope_of(a.source) == "global" or regions.static_extents(b) is None or ir.same(a, b):
+def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts, compilation: Compilation) -> bool:
+    """Whether two regions of one buffer, or of its views, might share elements at different offsets."""
+    if ir.scope_of(a.source) != ir.scope_of(b.source) or ir.same(a, b):
         return False
+    if not a.source.same_as(b.source):
+        storage = ir.Storage(compilation.func.body)
+        return bool(storage.of(a.source).same_as(storage.of(b.source)))
+    axes = regions.long_axes(a)
+    if axes == regions.long_axes(b) and all(ir.same(ir.starts(a)[axis], ir.starts(b)[axis]) for axis in axes):
+        return False  # They are the same elements or have none in common.
     for first, second in ((a, b), (b, a)):
         for start, extent, other in zip(ir.starts(first), ir.extents(first), ir.starts(second), strict=True):
             if facts.nonnegative(facts.exact(other) - facts.exact(start) - facts.exact(extent)):
@@ -65,16 +75,38 @@ def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts) -> bool:
     return True
 
 
+def _staging_shape(source: ir.Region, target: ir.Region, facts: ir.Facts) -> list[int] | None:
+    """The shape of registers that can hold all of a copy. A long one within a tensor has none."""
+    sizes, extents = ir.shape_of(target.source), ir.extents(target)
+    most = [facts.exact(extents[axis]).high for axis in regions.long_axes(target)]
+    if regions.static_extents(target) is None and ir.scope_of(target.source) != "global":
+        most = [min(count, sizes[axis].value) for count, axis in zip(most, regions.long_axes(target), strict=True)]
+    if ir.scope_of(target.source) != "global" or math.prod(most) <= _MOST_STAGED:
+        return [max(int(count), 1) for count in most] or [1]
+    starts = zip(ir.starts(source), ir.starts(target), strict=True)
+    shifts = (
+        [(facts.exact(b) - facts.exact(a)).value for a, b in starts] if source.source.same_as(target.source) else []
+    )
+    if any(shifts) and None not in shifts and regions.static_extents(target):
+        raise ir.error(
+            f"this copy within `{source.source.name}` overwrites its own source, and has over {_MOST_STAGED} elements",
+            "copy it a tile at a time, or into another tensor",
+        )
+    return None
+
+
 def _through_scratch(
     source: ir.Region,
     target: ir.Region,
+    shape: list[int],
     options: dict[str, object],
     private: bool,
     facts: ir.Facts,
     compilation: Compilation,
 ) -> ir.Stmt:
     """A copy within one buffer reads everything before it writes."""
-    shape, scope = regions.tile_shape(target) or [1], "local" if private else "fragment"
+    scope = "local" if private else "fragment"
     held = compilation.scratch(f"{source.source.name}_moved", shape, ir.dtype_of(source), scope)
-    steps = ops.COPY.stmt(source, ir.whole(held)), ops.COPY.stmt(ir.whole(held), target, **options)
+    part = ir.region(held, [0] * len(shape), regions.tile_shape(target) or [1])
+    steps = ops.COPY.stmt(source, part), ops.COPY.stmt(part, target, **options)
     return ir.seq(ir.allocate(held), [as_loop(step, facts, compilation) for step in steps])
