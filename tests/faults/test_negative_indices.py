@@ -60,3 +60,15 @@ def test_what_is_written_negative_counts_from_the_end(where):
 
     out = where.run(kernel, LINE, torch.tensor([0, 7, 8, -3]).int())
     assert_same(out, [[5, 6, 7, 8], [4, 5, 6, 7], [8, 7, 6, 5], [1, 7, 5, 3], [8, 1, 0, 3], [1, 0, 0, 0]])
+
+
+@on("cpu", "sm_90a")
+def test_a_minus_sign_wraps_and_an_axis_of_one_thread_does_not(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((8,)), Out: T.Tensor((2, 4))):
+        with T.Kernel(1, threads=(4, 1)):
+            tx, ty = T.get_thread_binding(0), T.get_thread_binding(1)
+            Out[0, tx] = A[-tx]
+            Out[1, tx] = A[ty - 1]
+
+    assert_same(where.run(kernel, LINE), [[1, 8, 7, 6], [0, 0, 0, 0]])
