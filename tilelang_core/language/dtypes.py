@@ -11,6 +11,7 @@ import torch
 
 from .. import ir
 from .diagnostics import describe, reject
+from .keywords import check_keywords
 
 _ALIASES = {
     "float": "float32", "half": "float16", "double": "float64", "int": "int32", "uint": "uint32", "short": "int16",
@@ -96,9 +97,10 @@ class dtype(str):
     def is_integer(self) -> builtins.bool:
         return "int" in self
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, *values: Any, **keywords: Any) -> Any:
         from .vectors import construct  # Values have dtypes, so they cannot be imported first.
 
+        check_keywords(self, keywords, ())
         return construct(self, values)
 
     def __or__(self, other: Any) -> dtype:

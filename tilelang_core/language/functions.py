@@ -16,6 +16,7 @@ from .builder import Builder, active_builder, current
 from .diagnostics import LOST_NAME, describe, presentable, reject, reject_as
 from .frame import Frame
 from .idle import without_idle
+from .keywords import check_keywords
 from .launch import SignatureKnown
 from .parameters import Ref, TensorType, run_time_type
 from .parsing import Definition, check_function
@@ -43,6 +44,10 @@ class PrimFunc:
     @property
     def params(self) -> list[Any]:
         return list(self.func.params)
+
+    def declaration(self, name: str) -> tuple[str | None, int | None]:
+        """The file and line that give a tensor parameter or an output its shape."""
+        return ir.location(next((param.span for param in self.func.params if param.name == name), None))
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         """A copy with one more attribute; "global_symbol" renames it."""
@@ -216,8 +221,9 @@ class Trace:
         return [item.var for item in items]
 
 
-def prim_func(func: Any = None, **_: Any) -> Any:
+def prim_func(func: Any = None, **ignored: Any) -> Any:
     """Trace a function, each of whose parameters is annotated with a tensor type or a dtype."""
+    check_keywords("prim_func", ignored, ("private", "check_well_formed", "eager_jit"))
     if func is None:
         return prim_func
     return Trace(Definition(check_function(func, "@T.prim_func")), {}).run()
@@ -271,6 +277,7 @@ class Macro:
         return place
 
 
-def macro(func: Any = None, **_: Any) -> Any:
+def macro(func: Any = None, **ignored: Any) -> Any:
     """Make a function part of the kernels that call it, so that it can use loops, branches and tile operations."""
+    check_keywords("macro", ignored, ("hygienic",))
     return macro if func is None else Macro(func)

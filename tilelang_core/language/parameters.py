@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import re
 from dataclasses import dataclass
 from numbers import Integral
@@ -14,7 +16,10 @@ from .buffers import Buffer as TracedBuffer
 from .buffers import shape_text
 from .builder import count_as_symbol, current, symbol
 from .diagnostics import describe, reject
-from .values import Value
+from .keywords import check_keywords, suggesting
+from .values import Value, constant, is_symbolic
+
+_MISSING: Any = object()
 
 
 class NamedSize(int):
@@ -28,8 +33,25 @@ def _is_open(entry: Any) -> bool:
     return entry is int or entry is Any or entry is None
 
 
-def _entries(given: Any, what: str) -> tuple[Any, ...]:
+def _check_sizes(entries: list[Any], owner: str) -> None:
+    """Name the slips that people make in a shape."""
+    for entry in entries:
+        if isinstance(entry, float) or (isinstance(entry, Value) and ir.dtypes.is_float(entry.held)):
+            raise reject(f"a size in T.{owner} is a float, not an integer", "divide with // or T.ceildiv, not with /")
+        if constant(entry) is None and not is_symbolic(entry):
+            fix = f"write T.{owner}((rows, columns), dtype): all the sizes in one tuple, then the dtype"
+            if isinstance(entry, str) and entry.isidentifier() and not hasattr(dtypes, entry):
+                fix = f'declare `{entry} = T.dynamic("{entry}")` or T.const, and write it without quotes'
+            elif hasattr(entry, "shape"):
+                fix = "pass its `.shape`"
+            raise reject(f"a size in T.{owner} must be an integer, but is {describe(entry)}", fix)
+        if (constant(entry) or 0) < 0:
+            raise reject(f"a size in T.{owner} cannot be negative", 'for any size, use T.dynamic("n") or T.const("n")')
+
+
+def _entries(given: Any, what: str, owner: str) -> tuple[Any, ...]:
     entries = list(given) if isinstance(given, list | tuple) else [given]
+    _check_sizes([entry for entry in entries if not _is_open(entry)], owner)
     for name in ir.variables([entry for entry in entries if isinstance(entry, ir.Expr)]):
         count_as_symbol(name)
     sizes = sizes_of([1 if _is_open(entry) else entry for entry in entries], what)
@@ -48,6 +70,17 @@ class TensorType:
     def __or__(self, other: Any) -> TensorType:
         return self  # `T.Tensor(...) | None`: any tensor may be None.
 
+    def __getitem__(self, *_: Any) -> Any:
+        raise reject(
+            "T.Tensor(...) is an annotation, not a tensor, so it cannot be indexed",
+            "declare a parameter with a colon, as in `X: T.Tensor(...)`, and an output with `Y = T.empty(...)`",
+        )
+
+    __setitem__ = __getitem__
+
+    def __repr__(self) -> str:
+        return "the annotation T.Tensor(...)"
+
 
 class _Annotation:
     """`T.Tensor` and its relatives, in round or square brackets. Given `data`, they view that buffer or address."""
@@ -55,14 +88,19 @@ class _Annotation:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __call__(self, shape: Any, dtype: Any = "float32", data: Any = None, scope: Any = None, **options: Any) -> Any:
+    def __call__(
+        self, shape: Any = _MISSING, dtype: Any = "float32", data: Any = None, scope: Any = None, **options: Any
+    ) -> Any:
         strides = options.pop("strides", None)
-        if options:
-            raise reject(f"T.{self._name} has no option {next(iter(options))!r}")
+        check_keywords(self._name, options, ("shape", "dtype", "data", "scope", "strides"))
+        if shape is _MISSING or isinstance(dtype, Integral | Value):
+            raise reject(
+                f"T.{self._name} takes its sizes in one tuple", f"write T.{self._name}((rows, columns), dtype)"
+            )
         if data is not None:
             return make_tensor(data, shape, dtype, strides or None)
-        sizes = _entries(shape, "a shape")
-        steps = None if strides is None else _entries(strides, "a list of strides")
+        sizes = _entries(shape, "a shape", self._name)
+        steps = None if strides is None else _entries(strides, "a list of strides", self._name)
         if steps is not None and len(steps) != len(sizes):
             raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
         return TensorType(sizes, None if dtype is Any else dtypes.dtype(dtype), steps)
@@ -82,6 +120,7 @@ class _Annotation:
 
 
 class _Strided(_Annotation):
+    @functools.partial(suggesting, "StridedTensor")
     def __call__(self, shape: Any, strides: Any, dtype: Any = "float32", scope: Any = None, data: Any = None) -> Any:  # type: ignore[override]
         return super().__call__(shape, dtype, data, strides=strides)
 
@@ -153,7 +192,11 @@ def empty(*shape: Any, dtype: Any = "float32") -> TracedBuffer:
     given = list(shape)
     if len(given) > 1 and not isinstance(given[-1], Integral | Value):
         dtype = given.pop()
-    sizes = sizes_of(given[0] if len(given) == 1 else given)
+    entries = list(given[0]) if len(given) == 1 and isinstance(given[0], list | tuple) else given
+    _check_sizes(entries, "empty")
+    sizes = sizes_of(entries)
+    if math.prod(constant(size) or 1 for size in sizes) >= 2**56:
+        raise reject(f"an output of shape {shape_text(sizes)} is too large for any device", "check its sizes")
     made = make_buffer(builder.unique(builder.hint("output")), sizes, dtypes.dtype(dtype), "global")
     builder.declare(made.var)
     builder.outputs.append(made)

@@ -6,6 +6,7 @@ import __future__
 import ast
 import inspect
 import linecache
+import re
 import tokenize
 import weakref
 from collections.abc import Callable
@@ -89,8 +90,34 @@ def _is_python_type(annotation: ast.expr) -> bool:
     return isinstance(annotation, ast.Name) and annotation.id in _PYTHON_TYPES
 
 
+def _check_colons(node: ast.FunctionDef, nodes: list[ast.AST], filename: str) -> None:
+    """Refuse `X = T.Tensor(...)` for a parameter `X`. With `data`, that is a view and is meant."""
+    names, given = {arg.arg for arg in parameters(node)}, node.args
+    assigned = [(getattr(each.targets[0], "id", ""), each.value) for each in nodes if isinstance(each, ast.Assign)]
+    defaults = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
+    for name, value in [*((arg.arg, default) for arg, default in defaults), *assigned]:
+        if name not in names or not isinstance(value, ast.Call | ast.Subscript):
+            continue
+        text = ast.unparse(value)
+        if re.match(r"T\.(Tensor|StridedTensor|Buffer)[(\[]", text) and not _has_data(value):
+            raise TileError(
+                f"`{name} = ...` assigns the parameter an annotation, and does not declare it",
+                filename,
+                value.lineno,
+                fix=f"write a colon: `{name}: {text}`",
+            )
+
+
+def _has_data(value: ast.Call | ast.Subscript) -> bool:
+    if isinstance(value, ast.Subscript):
+        return False
+    position = 4 if "Strided" in ast.unparse(value.func) else 2
+    return len(value.args) > position or any(keyword.arg in ("data", None) for keyword in value.keywords)
+
+
 def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
     nodes = own_nodes(node)
+    _check_colons(node, nodes, code.co_filename)
     lines = {arg.arg: arg.lineno for arg in parameters(node)}
     statements = [each for each in nodes if isinstance(each, ast.AnnAssign)]
     bare = [each for each in statements if each.value is None and not _is_python_type(each.annotation)]

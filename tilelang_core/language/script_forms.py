@@ -17,6 +17,7 @@ from .buffers import Buffer, element_of
 from .builder import current, in_kernel
 from .diagnostics import describe, reject
 from .frame import emit_jump
+from .keywords import check_keywords
 from .launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
 from .loops import Loop, nested
 from .parameters import dynamic
@@ -157,6 +158,8 @@ def func_attr(attributes: Any) -> None:
 
 def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> Buffer:
     """The tensor behind a `T.handle` parameter, which from then on is checked and passed as a tensor."""
+    options = ("data", "elem_offset", "scope", "align", "offset_factor", "buffer_type", "axis_separators")
+    check_keywords("match_buffer", hints, ("shape", "dtype", "strides", *options))
     builder, handle = current("T.match_buffer"), scalar(param).expr
     if ir.as_int(scalar(hints.get("elem_offset") or 0).expr) != 0 or hints.get("data") is not None:
         raise reject("T.match_buffer cannot take `elem_offset` or `data`", "pass a slice of the tensor in the call")
