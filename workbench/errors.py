@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import sysconfig
 import traceback
 from types import FrameType
 
+from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
+from tilelang_core.language import PrimFunc
 
 from . import options
 
@@ -50,6 +53,17 @@ def without_our_caller(error: Exception) -> Exception:
         (error.filename, error.lineno) in callers or os.path.dirname(error.filename or "") == os.path.dirname(__file__)
     ):
         error.filename = error.lineno = None
+    return error
+
+
+def at_declaration(error: Exception, kernel: JITKernel | None) -> Exception:
+    """An error about a tensor's shape that no line of the user's raised belongs to the line that declares it."""
+    program = getattr(kernel, "prim_func", None)
+    if isinstance(error, TileError) and error.lineno is None and isinstance(program, PrimFunc):
+        subject = re.match(r"(?:argument )?(\w+) (?:has the shape|must have (?:shape|rank))", error.message)
+        if subject:
+            error.filename, error.lineno = program.declaration(subject[1])
+            error.fix = error.fix or f"correct the shape that {subject[1]} is declared with, if that is the wrong one"
     return error
 
 

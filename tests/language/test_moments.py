@@ -99,6 +99,16 @@ AS_IN_PYTHON = {
         Out[4] = I[0] < bump(I) < 1000
         Out[5] = max(I[0], -bump(I))
         """,
+    "an inner function in the other arm": """
+        x = 1
+        def get():
+            return x
+        if I[0] < 0:
+            x = 2
+            Out[0] = get()
+        else:
+            Out[1] = get()
+        """,
     "lists are shared": "a = []\na.append(I[0])\nb = a\nextend(b, I)\nI[0] = I[1] = 9\nOut[0], Out[1] = a",
     "scratch entries": """
         scratch, sizes = [0, 0], {"n": 2}
@@ -157,6 +167,16 @@ def test_a_variable_is_read_where_it_is_named():
         return counter
 
     assert run(body, bump=bump, **NAMES)[:6] == [1, 2, 3, 4, 10, 10]
+
+
+def test_a_slice_between_two_readings_of_a_variable_has_their_distance():
+    body = """
+        end = T.alloc_var("int32", 1)
+        kept = {"start": end}
+        end += 3
+        T.fill(Out[kept["start"] : end + 1], 5)
+    """
+    assert run(body) == [-77, 5, 5, 5, 5, -77, -77, -77]
 
 
 def test_vectors_are_kept_and_views_are_seen_through():

@@ -24,9 +24,20 @@ from ..errors import TileError
 from .diagnostics import reject
 
 _LIBRARIES = sys.stdlib_module_names | {"tilelang_core", "torch", "numpy", "tvm", "tvm_ffi", "IPython", "ipykernel"}
-_ITERATORS = tuple(type(iter(each)) for each in ([], (), range(0), "", {}, set()))
-_HOLDERS = (list, tuple, dict, set, deque, SimpleNamespace, FunctionType, MethodType, BuiltinMethodType, GeneratorType)
-_OPAQUE = (itertools.count, np.ndarray, *_ITERATORS)
+_ITERATORS: tuple[Any, ...] = tuple(type(iter(each)) for each in ([0], (0,), range(1), "0", {0: 0}, {0}))
+_HOLDERS: tuple[Any, ...] = (
+    list,
+    tuple,
+    dict,
+    set,
+    deque,
+    SimpleNamespace,
+    FunctionType,
+    MethodType,
+    BuiltinMethodType,
+    GeneratorType,
+)
+_HOLDERS += (functools.partial, itertools.count, np.ndarray, *_ITERATORS)
 _ADDERS = ("append", "extend", "add")
 _FIX = "keep it in a T.alloc_var or a T.alloc_local array, or loop over a Python list, which is unrolled"
 _WHOLE, _ABSENT = object(), object()
@@ -40,9 +51,8 @@ def _is_users(thing: Any) -> bool:
     return str(thing.__module__).partition(".")[0] not in _LIBRARIES
 
 
-@functools.lru_cache(maxsize=1024)
 def _can_hold(kind: Any) -> bool:
-    return issubclass(kind, (*_HOLDERS, *_OPAQUE, functools.partial)) or kind.__name__ == "Macro" or _is_users(kind)
+    return issubclass(kind, _HOLDERS) or kind.__name__ == "Macro" or _is_users(kind)
 
 
 @functools.lru_cache(maxsize=1024)

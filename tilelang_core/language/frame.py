@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ir
-from . import dtypes, limits, values
+from . import dtypes, limits, moments, values
 from .buffers import Buffer, Element, Region
 from .builder import CONDITIONAL, Block, Builder, in_kernel
 from .diagnostics import describe, reject, reject_as
@@ -29,8 +29,19 @@ _UPDATES = {
 
 
 class _Key:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
     def __getitem__(self, key: Any) -> Any:
-        return key
+        return tuple(map(self._entry, key)) if type(key) is tuple else self._entry(key)
+
+    def _entry(self, entry: Any) -> Any:
+        """Loads that look alike cancel in the length of a slice, which is right only if they are of one moment."""
+        if type(entry) is slice and isinstance(entry.start, Value) and isinstance(entry.stop, Value):
+            start, stop = (moments.places_of(end.expr, self._builder.stack) for end in (entry.start, entry.stop))
+            if start and stop and start != stop:
+                return slice(self._builder.bind("start", entry.start), entry.stop, entry.step)
+        return entry
 
 
 class _StaticBranch:
@@ -81,12 +92,10 @@ class _OpenLoop:
 class Frame(Expressions):
     """One run of a kernel function or a macro."""
 
-    key = _Key()
-
     def __init__(self, builder: Builder, filename: str, declare: Callable[[str, Any], Any] | None = None) -> None:
         self.builder, self.filename = builder, filename
         self.names = Names(builder)
-        self.read = self.names.read
+        self.read, self.key = self.names.read, _Key(builder)
         self._declare = declare
         self._depth = len(builder.stack)
         self._loops: list[_OpenLoop] = []
@@ -124,6 +133,7 @@ class Frame(Expressions):
     def used(self, value: Any, is_part: bool) -> Any:
         """The value of a name, or of an entry or attribute. A variable that has no name yet stays a variable."""
         self.builder.containers.read_whole(value)
+        self.names.read_through(value)
         return value if not is_part and is_place(value) and not value.is_named else reading(value)
 
     @staticmethod
@@ -183,6 +193,10 @@ class Frame(Expressions):
     def forget(self, *names: str) -> None:
         for name in names:
             self.names.forget(name)
+
+    def iterate(self, *names: str) -> None:
+        """These names are about to take an item of a `for` loop. In an unrolled one, that is an assignment."""
+        self.forget(*(name for name in names if self._loops[-1].on_device or is_place(self.names.value(name))))
 
     def unpack(self, value: Any, count: int | None) -> list[Any]:
         """The right side of `a, b = ...`, all evaluated before any of it is assigned."""
@@ -254,13 +268,14 @@ class Frame(Expressions):
         if is_symbolic(source) or values.is_literal(source):
             raise reject(f"a loop cannot range over {describe(source)}", "write T.serial(n), T.Parallel(n) or range(n)")
         on_device, outer = isinstance(source, Loop), len(self._loops)
+        line = ir.location(ir.current_span.get())[1] or 0
         for item in source.run() if on_device else source:
             self._loops.append(
                 _OpenLoop(len(self.builder.stack), on_device, not on_device or source.allows_break, has_else)
             )
             yield item
             del self._loops[outer:]
-            self.at(ir.location(ir.current_span.get())[1] or 0)
+            self.at(line)
 
     def repeat(self, is_literal: bool, condition: Thunk, has_else: bool) -> Iterator[None]:
         """A `while` loop: at compile time for as long as its condition is a Python value, else on the device."""

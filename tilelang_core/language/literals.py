@@ -19,11 +19,11 @@ def plain(number: Number | np.generic) -> Number:
     return number.item() if isinstance(number, np.generic) else number
 
 
-@functools.lru_cache(maxsize=1024)
 def _rounded(number: Number, held: str) -> float:
     return float(ir.dtypes.convert(float(number), held))
 
 
+@functools.lru_cache(maxsize=1024)
 def fits(number: Number, held: str) -> bool:
     """Whether a type has exactly this value."""
     low, high = ir.dtypes.limits(held)
@@ -35,6 +35,7 @@ def is_long_integer(number: Number) -> bool:
     return abs(number) < 2**64 and number == int(number) and not fits(number, "float32")
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def type_of(number: Number, other: str = "bool") -> str:
     """The type that a number takes beside a value of the type `other`."""
     if isinstance(number, bool):

@@ -11,7 +11,7 @@ import bisect
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -122,6 +122,12 @@ def inherit(log: Log, old: Any, new: Any) -> None:
                 del log.evaluations[_address(before)]
 
 
+def places_of(root: ir.Expr, logs: Sequence[Log]) -> set[tuple[Log, int]]:
+    """The moments at which the loads of an expression were evaluated."""
+    loads = [_address(load) for load in ir.find(root, ir.Load)]
+    return {(log, log.evaluations[load].place[0]) for log in logs for load in loads if load in log.evaluations}
+
+
 def _count(node: ir.Expr, root: Any) -> int:
     return sum(map(node.same_as, ir.find(root, _KINDS)))
 
@@ -132,7 +138,9 @@ class _Pinning:
         self.statements: dict[Place, ir.Stmt] = {}
         self.places: list[Place] = []
         self.uses: dict[int, set[Place]] = defaultdict(set)
-        self.with_effect = {place[0] for place, node, _ in log.evaluations.values() if _effects(node)}
+        self.with_effect = {
+            place[0] for place, node, _ in log.evaluations.values() if type(node) is not ir.Load and _effects(node)
+        }
         self._written_at: dict[Place, set[Any]] = {}
         for position, stmt in enumerate(log.statements):
             self._add((position, math.inf), stmt)
@@ -221,10 +229,19 @@ class _Pinning:
             with ir.at(own.span):
                 self._add(own.place, ir.bind(name, node))
 
+    def _is_used_at_once(self, own: Evaluation) -> bool:
+        """The usual case: only the very next statement uses it, and that has no effects and no body."""
+        position = own.place[0]
+        uses = self.uses.get(_address(own.node), set())
+        if position in self.with_effect or not uses <= {(position, math.inf)}:
+            return False
+        return not uses or not ir.blocks_of(self.log.statements[position])
+
     def run(self) -> list[ir.Stmt]:
         """Later evaluations go first: they contain earlier ones, which binding them leaves intact."""
         for evaluation in sorted(self.log.evaluations.values(), key=lambda each: each.place, reverse=True):
-            self._place(evaluation)
+            if not self._is_used_at_once(evaluation):
+                self._place(evaluation)
         return [self.statements[place] for place in self.places]
 
 

@@ -7,6 +7,7 @@ record turns that into the right value or an error.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from types import CellType, FunctionType
 from typing import Any
 
 from .. import ir
@@ -64,6 +65,21 @@ class Names:
                 binding.span,
             )
         return binding.value
+
+    def read_through(self, value: Any) -> None:
+        """An inner function or macro reads this one's names straight from Python's cells. That counts as a read."""
+        functions = [value] if callable(value) else []
+        for each in functions:
+            function = each.__wrapped__ if type(each).__name__ == "Macro" else each
+            if type(function) is not FunctionType or not function.__closure__:
+                continue
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+                if cell == CellType():
+                    continue
+                if name in self.bindings and self._in_python[name] is cell.cell_contents:
+                    cell.cell_contents = self._in_python[name] = self.recall(name)
+                if callable(cell.cell_contents) and not any(cell.cell_contents is seen for seen in functions):
+                    functions.append(cell.cell_contents)
 
     def forget(self, name: str) -> None:
         """The name is about to be a loop's index, whatever it held."""

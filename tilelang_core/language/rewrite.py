@@ -291,7 +291,7 @@ class Rewriter:
         if is_range:
             assert isinstance(source, ast.Call)
             source.func = _hook("builtin", source.func)
-        fresh = ast.Expr(_hook("forget", *_targets(stmt.target)))
+        fresh = ast.Expr(_hook("iterate", *_targets(stmt.target)))
         body = [fresh, *self._store(stmt.target, _name(item)), *self.block(stmt.body)]
         return [ast.For(ast.Name(item, ast.Store()), items, body, self.block(stmt.orelse))]
 

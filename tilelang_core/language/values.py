@@ -197,8 +197,8 @@ def scalar(value: Any, like: str | None = None) -> Value:
             return value.as_scalar()
         raise reject(f"expected a number or a scalar of the kernel, but got {describe(value)}", _scalar_fix(value))
     number = literals.plain(value)
-    kind = like if like == ("float64" if isinstance(number, float) else "uint32") else "bool"
-    made = Value(ir.const(number, literals.type_of(number, kind if number >= 0 or kind != "uint32" else "bool")))
+    is_like = like == "float64" if isinstance(number, float) else like == "uint32" and number >= 0
+    made = Value(ir.const(number, literals.type_of(number, str(like) if is_like else "bool")))
     if made.held in ("int32", "int64", "float32"):
         wide = "float64" if made.held == "float32" else "int64"
         made.untyped = Untyped(frozenset([number]), lambda: Value(ir.const(number, wide)))
