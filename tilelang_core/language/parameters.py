@@ -46,7 +46,8 @@ def _check_sizes(entries: list[Any], owner: str) -> None:
                 fix = "pass its `.shape`"
             raise reject(f"a size in T.{owner} must be an integer, but is {describe(entry)}", fix)
         if (constant(entry) or 0) < 0:
-            raise reject(f"a size in T.{owner} cannot be negative", 'for any size, use T.dynamic("n") or T.const("n")')
+            fix = 'for any size, use T.dynamic("n") or T.const("n")'
+            raise reject(f"a size in T.{owner} cannot be negative, but is {entry}", fix)
 
 
 def _entries(given: Any, what: str, owner: str) -> tuple[Any, ...]:
