@@ -167,7 +167,9 @@ def test_work_on_a_fragment_that_surely_differs_is_refused(differs):
 
 
 @on_each
-@pytest.mark.parametrize("how", ["data", "named", "maximum", "run-time divisor", "diagonal", "two stores", "threads"])
+@pytest.mark.parametrize(
+    "how", ["data", "even ones", "named", "maximum", "run-time divisor", "diagonal", "two stores", "threads"]
+)
 def test_every_update_of_a_fragment_counts(where, how):
     @T.prim_func
     def kernel(n: T.int32, Bins: Numbers, B: T.Tensor((16,), "int32")):
@@ -187,6 +189,9 @@ def test_every_update_of_a_fragment_counts(where, how):
                 for i in T.Parallel(64):
                     if how == "data":
                         counts[Bins[i]] += 1
+                    elif how == "even ones":
+                        if i % 2 == 0:
+                            counts[3] += 1
                     elif how == "named":
                         place = Bins[i]
                         old = counts[place]
@@ -201,9 +206,30 @@ def test_every_update_of_a_fragment_counts(where, how):
     places = {"run-time divisor": i // 5, "diagonal": i // 8 + i % 8}.get(how, bins)
     expected = {
         "maximum": torch.zeros(16, dtype=torch.long).scatter_reduce(0, bins, 64 - i, "amax"),
+        "even ones": 32 * torch.eye(16)[3],
         "two stores": [1, *[3] * 14, 2],
     }.get(how, torch.bincount(places, minlength=16))
     assert_same(where.run(kernel, 5, bins.int()), expected)
+
+
+@on("sm_90a", "sm_80")
+def test_updates_that_follow_a_products_layout_need_no_conversion(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), B: T.Tensor((128, 2), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            sums = T.alloc_fragment((128, 2), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            T.fill(sums, 1)
+            for i, j in T.Parallel(64, 64):
+                sums[i // 16 * 32 + i % 8 * 4 + j % 8 // 2, j % 2] += c[i, j]
+            T.copy(sums, B)
+
+    a, compiled = integers(64, 64, dtype="float16"), where.compile(kernel)
+    sums = (a.float() @ a.float()).view(4, 2, 8, 8, 4, 2).sum((1, 3))
+    assert_same(where.call(compiled, a), 1 + sums.reshape(128, 2))
+    assert not [remark for remark in compiled.remarks if "converted" in remark.message]
 
 
 def test_threads_cannot_multiply_into_elements_that_they_may_share():
@@ -279,6 +305,25 @@ def test_an_atomic_on_a_whole_buffer_counts_a_shared_value_once(where):
     totals = torch.zeros(8, dtype=torch.int32)
     where.run(kernel, torch.full((64,), 3, dtype=torch.int32), totals, outputs=0)
     assert_same(totals, [2, 6, 384, 128, 2, 10, 4032, 4032])
+
+
+@on_each
+def test_so_does_an_update_of_memory_that_all_threads_make_alike(where):
+    @T.prim_func
+    def kernel(A: Row, B: T.Tensor((2,), "float32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_fragment((64,), "float32"), T.alloc_fragment((1,), "float32")
+            running = T.alloc_shared((2,), "float32")
+            T.clear(running)
+            T.copy(A, row)
+            T.reduce_sum(row, total)
+            for k in T.serial(3):
+                running[1] -= total[0] + row[k]
+            T.copy(running, B)
+            B[0] += 5
+
+    a = integers(64)
+    assert_same(where.run(kernel, a), [5, -3 * a.sum() - a[:3].sum()])
 
 
 def test_a_whole_buffer_cannot_count_the_threads_that_pass_a_test():

@@ -16,7 +16,7 @@ from ..layout.shared import swizzled
 from . import regions, roles
 from .driver import Compilation
 from .layout_rules import LoopRule, Use
-from .place_fragments import Group, homes, stores_once
+from .place_fragments import Group, homes, in_shared
 from .plan_shared import synchronizes_by_hand
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
@@ -89,7 +89,7 @@ class _Converter:
             return None
         ordered = sorted(needed, key=lambda buffer: buffer.name)
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in ordered}
-        inner = stores_once(ir.substitute(stmt, staged), set(staged.values()), self.divergence, facts.group)
+        inner = in_shared(stmt, staged, self.divergence, facts.group)
         inner = ir.descend(inner, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
         return self.around(inner, staged, needed, {access.buffer for access in found if access.writes})
 
@@ -124,7 +124,7 @@ class _Converter:
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
         if not staged:
             return stmt
-        inner = stores_once(ir.substitute(stmt, staged), set(staged.values()), self.divergence, facts.group)
+        inner = in_shared(stmt, staged, self.divergence, facts.group)
         return self.around(inner, staged, set(staged), set(written))
 
     def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:

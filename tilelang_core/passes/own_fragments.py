@@ -140,14 +140,21 @@ def _updates(kernel: ir.Kernel) -> set[ir.Stmt]:
     return found
 
 
-def _as_atomic(store: ir.Stmt) -> ir.Stmt:
-    old, value, name = ir.load(store.buffer, list(store.indices)), store.value, store.buffer.name
+def as_update(store: ir.Stmt) -> tuple[str, ir.Expr] | None:
+    """The combiner and the operand, if a store folds one new value into its own element."""
+    old, value = ir.load(store.buffer, list(store.indices)), store.value
     if type(value) is ir.Sub:
         value = ir.add(value.a, ir.sub(0, value.b))
     for kept, added in ((value.a, value.b), (value.b, value.a)) if type(value) in _COMBINERS else ():
         if ir.same(kept, old) and store.buffer not in ir.variables(added):
-            element = ir.region(store.buffer, list(store.indices))
-            return ir.evaluate(ops.ATOMIC(element, added, dtype=ir.dtype_of(old), combiner=_COMBINERS[type(value)]))
+            return _COMBINERS[type(value)], added
+    return None
+
+
+def _as_atomic(store: ir.Stmt) -> ir.Stmt:
+    element, name = ir.region(store.buffer, list(store.indices)), store.buffer.name
+    if update := as_update(store):
+        return ir.evaluate(ops.ATOMIC(element, update[1], dtype=ir.dtype_of(store.buffer), combiner=update[0]))
     raise ir.error(
         f"several threads may come to one element of the fragment `{name}` here, and would lose each other's updates",
         f"write the update as `{name}[index] += value` in the fragment's dtype, or put it inside a T.Parallel loop",

@@ -27,9 +27,9 @@ from .plan_shared import plan_shared
 from .rejoin_threads import rejoin_threads
 from .resolve_views import resolve_views
 from .schedule_blocks import schedule_blocks
-from .serialize_updates import serialize_updates
 from .settle_bulk_copies import settle_bulk_copies
 from .settle_threads import settle_threads
+from .settle_updates import settle_updates
 from .sink_views import sink_views
 from .skip_masks import skip_masks
 from .specialize_warps import specialize_warps
@@ -39,9 +39,9 @@ from .vectorize import vectorize
 from .widen_indices import widen_indices
 
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
-MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, serialize_updates]
+MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, settle_updates]
 #: Those of them after which the program may compute something else than it seemed to as traced.
-SETTLING = [run.__name__ for run in (rejoin_threads, settle_threads, serialize_updates)]
+SETTLING = [run.__name__ for run in (rejoin_threads, settle_threads, settle_updates)]
 
 #: The passes that only make a kernel faster, by name. The option `tile.disable_passes` switches any of them off.
 OPTIONAL: list[str] = []
@@ -63,7 +63,7 @@ GPU: list[Pass] = [
     name_atomics,
     rejoin_threads,
     settle_threads,
-    serialize_updates,
+    settle_updates,
     name_operands,
     widen_indices,
     place_fragments,

@@ -193,22 +193,27 @@ def _demote(
     for buffer in [*moved, *(view for view, base in storage.bases.items() if base in moved)]:
         with ir.at(buffer.span):
             renamed[buffer] = ir.buffer(buffer.name, ir.shape_of(buffer), ir.dtype_of(buffer), "shared")
-    body = ir.substitute(allocations.annotate(body, {buffer: {"layout": None} for buffer in moved}), renamed)
-    return stores_once(body, set(renamed.values()), divergence, group)
+    body = allocations.annotate(body, {buffer: {"layout": None} for buffer in moved})
+    return in_shared(body, renamed, divergence, group)
 
 
-def stores_once(body: ir.Body, buffers: set[ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
-    """A store that every thread made to its own copy of a fragment is made by one, now that they share it."""
+def stores_once(body: ir.Body, stores: list[ir.Stmt], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+    """With each of these stores that all the threads of a group would make alike left to its first thread."""
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         if inner := ir.ThreadGroup.of(stmt):
-            return ir.map_blocks(
-                stmt, lambda child: stores_once(child, buffers, divergence, (inner.first, inner.count))
-            )
+            return ir.map_blocks(stmt, lambda child: stores_once(child, stores, divergence, (inner.first, inner.count)))
         if ir.is_collective(stmt) or (ir.blocks_of(stmt) and divergence.splits(stmt)):
             return stmt
-        if type(stmt) is ir.Store and stmt.buffer in buffers and group[1] > 1 and not divergence.varies(stmt):
+        if stmt in chosen and group[1] > 1 and not divergence.varies(stmt):
             return ir.ThreadGroup(group[0], 1, stmt).stmt()
         return None
 
+    chosen = set(stores)
     return ir.rewrite(body, visit)
+
+
+def in_shared(body: ir.Stmt, shared: dict[ir.Buffer, ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+    """With shared buffers in the place of fragments. A store that every thread made to its own copy is made by one."""
+    body, buffers = ir.substitute(body, shared), set(shared.values())
+    return stores_once(body, [store for store in ir.find(body, ir.Store) if store.buffer in buffers], divergence, group)
