@@ -23,6 +23,7 @@ from ..passes.driver import Step
 from ..passes.plain_lowering import plainly
 from ..simulator.comparison import copies, written_by
 from .lowering import Lowering, Request
+from .options import pass_configs
 
 _MOST_BYTES = 1 << 28  # Of written tensors, which each further simulation copies.
 _SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma")
@@ -134,7 +135,7 @@ class _Case:
     def is_cured(self, options: dict[str, Any]) -> bool:
         request = self.request
         try:
-            other = Request.of(request.func, request.target, {**request.configs, **options}, request.flags)
+            other = Request.of(request.func, request.target, pass_configs(request.configs, options), request.flags)
             last = Lowering(other, self.lowering.traits).compilation.trace[-1]
         except TileError:
             return False

@@ -91,6 +91,8 @@ def pass_configs(*given: Mapping[Any, Any] | None) -> dict[str, Any]:
         merged[str(PassConfigKey.TL_ENABLE_FAST_MATH)] = False
     if "tile.disable_passes" in merged:
         merged["tile.disable_passes"] = _optional_passes(merged["tile.disable_passes"])
+        if "specialize_warps" in merged["tile.disable_passes"]:  # Earlier passes must not count on a producer.
+            merged[str(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED)] = True
     return merged
 
 
