@@ -33,6 +33,7 @@ class Parsed:
     declared: frozenset[str]  #: The parameters that a `name: type` statement makes run-time arguments.
     tested: frozenset[str]  #: The names that are compared with `is`.
     annotation_names: frozenset[str]
+    declared_at: dict[str, int]  #: The line of each parameter's annotation.
 
 
 _parsed: dict[int, Parsed] = {}  # By identity: equal code objects may differ in their annotations.
@@ -139,7 +140,8 @@ def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
         reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
         raise TileError(f"`{code.co_name}` cannot be traced: {reason}", code.co_filename, node.lineno) from None
     twin = _inner(_inner(compiled)).replace(co_name=code.co_name, co_qualname=code.co_qualname)
-    return Parsed(twin, node.lineno, lines, frozenset(declared), frozenset(tested), frozenset(mentioned))
+    places = lines | {each.target.id: each.lineno for each in bare if isinstance(each.target, ast.Name)}
+    return Parsed(twin, node.lineno, lines, frozenset(declared), frozenset(tested), frozenset(mentioned), places)
 
 
 def _inner(code: CodeType) -> CodeType:
