@@ -111,6 +111,18 @@ def test_bulk_copies_stop_at_the_bound(where, constant):
     assert_same(b, expected)
 
 
+@on("cpu", "sm_90a")
+def test_bounds_at_the_ends_of_their_type(where):
+    @T.prim_func
+    def kernel(S: T.Tensor((2, 2), "int32"), A: T.Tensor((4,)), B: T.Tensor((2, 4))):
+        with T.Kernel(2, threads=32) as bx:
+            T.copy(A, B[bx, S[bx, 0] : S[bx, 1]])
+
+    b = torch.zeros(2, 4)
+    where.run(kernel, torch.tensor([[-1, 2**31 - 1], [2, -(2**31)]]).int(), torch.arange(1.0, 5), b, outputs=0)
+    assert_same(b, [[2, 3, 4, 0], [0, 0, 0, 0]])
+
+
 def test_a_slice_that_cannot_end_early_keeps_the_copy_engine():
     n = T.dynamic("n")
 

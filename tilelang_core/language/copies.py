@@ -129,7 +129,7 @@ def _reconcile(source: Region, target: Region, mismatch: Exception, what: str) -
                 raise mismatch
             current().remark(remark)
         if stops:
-            size, tile = _clamped(other.extents[axis], size), None if source_leads else target
+            size, tile = _clamped(other.starts[axis], other.extents[axis], size), None if source_leads else target
         extents[0][a] = extents[1][b] = size
     return Pairing(_resized(source, extents[0]), _resized(target, extents[1]), tile)
 
@@ -141,8 +141,10 @@ def _has_room(region: Region, axis: int, size: Any) -> bool:
     return current().facts.reaches(index(region.extents[axis]).expr, *(index(mark).expr for mark in marks))
 
 
-def _clamped(length: Any, most: Any) -> Any:
-    """A length within 0 to `most`, in the dtype of that."""
+def _clamped(start: Value, length: Any, most: Any) -> Any:
+    """The length of a slice within 0 to `most`, in the dtype of that."""
+    if constant(length) is None and constant(start) != 0:  # The distance between two int32 bounds may not be one.
+        length = convert(start + length, "int64") - convert(start, "int64")
     within = binary(ir.Max, binary(ir.Min, length, most), 0)
     return simplest(current().bind("length", convert(within, index(most).held)))
 
