@@ -8,6 +8,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.places import assert_same, integers, on
+from tilelang_core.errors import OutOfBounds
 
 ROWS = 260
 #: For each type, rows inside the tensor, and rows outside it whose low bits or whose signed reading lie inside.
@@ -110,6 +111,20 @@ def test_offsets_into_a_huge_tensor_do_not_wrap(offset):
 
     source = tilelang.compile(kernel, target="sm_80").get_kernel_source()
     assert re.search(r"int64_t\(bx\) (\* 4096|<< 12)", source) and not re.search(r"bx (\* 4096|<< 12)", source)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+def test_a_wide_index_outside_a_tile_is_found(target):
+    @T.prim_func
+    def kernel(At: T.Tensor((1,), "int64"), A: T.Tensor((8,))):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((8,), "float32")
+            T.copy(A, tile)
+            A[0] = tile[At[0]]
+
+    compiled = tilelang.compile(kernel, target=target)
+    with pytest.raises(OutOfBounds, match=str(2**32 + 3)):
+        (compiled if target == "cpu" else compiled.simulate)(torch.tensor([2**32 + 3]), torch.zeros(8))
 
 
 def test_an_index_that_overflows_is_the_one_that_was_checked():

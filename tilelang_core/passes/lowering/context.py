@@ -56,10 +56,9 @@ class Lowering:
         """The physical buffer and indices of an element."""
         if not self.is_tile(buffer):
             return buffer, [facts.simplify(index) for index in indices]
-        indices = [ir.cast(index, "int32") for index in indices]
-        offset = self.position(buffer, [facts.index(index) for index in indices]).expr()
-        # The simulator can check the one index of a shared vector by its offset alone.
-        needs_indices = len(indices) > 1 or ir.scope_of(buffer) == "fragment"
+        offset = self.position(buffer, [facts.index(ir.cast(index, "int32")) for index in indices]).expr()
+        # The simulator can check the one index of a shared vector by its offset alone, if that has all its bits.
+        needs_indices = len(indices) > 1 or ir.scope_of(buffer) == "fragment" or ir.dtype_of(indices[0]) == "int64"
         if needs_indices and ir.as_int(regions.inside(buffer, indices, facts)) != 1:
             offset = with_check(offset, buffer, [facts.simplify(index) for index in indices], facts)
         return self.physical(buffer), [offset]
