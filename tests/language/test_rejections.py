@@ -99,6 +99,8 @@ def test_a_bad_statement_is_refused_at_its_line(body, words):
         ("def main(A: T.Tensor((4, -1))):  #!\n    pass", "cannot be negative"),
         ("def main(\n    A,  #!\n):\n    pass", "`A` needs a tensor type"),
         ("def main():  #!\n    pass", "launches nothing"),
+        ("def main(_multiprocessors: T.int32):  #!\n    pass", "reserved"),
+        ("def main():\n    n = T.dynamic('_multiprocessors')  #!", "reserved"),
         ("def main(A: T.Tensor(4)):\n    with T.Kernel(1):\n        pass\n    return A  #!", "only what T.empty"),
         ("def main():\n    B = T.empty(4)  #!\n    with T.Kernel(1):\n        pass", "never returned"),
     ],

@@ -54,6 +54,13 @@ class Launch:
         return math.prod(self.shape)
 
 
+def check_name(name: str) -> str:
+    """The name of a parameter or a run-time size, which a launch looks its value up by."""
+    if name == ir.MULTIPROCESSORS:
+        raise reject(f"the name `{name}` is reserved for the compiler", "choose another name")
+    return name
+
+
 @functools.cache
 def symbol(name: str, dtype: str) -> ir.Var:
     """The run-time size of this name. It belongs to no trace, so that annotations can use it."""
@@ -62,6 +69,7 @@ def symbol(name: str, dtype: str) -> ir.Var:
 
 def count_as_symbol(name: ir.Var) -> ir.Var:
     """Let a variable be a run-time size, as one that TVM made is when a parameter's shape mentions it."""
+    check_name(name.name)
     _symbols.add(name)
     return name
 

@@ -12,7 +12,7 @@ from .. import ir
 from . import dtypes, limits, moments
 from .allocation import make_buffer
 from .buffers import Buffer, Element, Region, Variable
-from .builder import Builder, active_builder, current
+from .builder import Builder, active_builder, check_name, current
 from .diagnostics import LOST_NAME, describe, presentable, reject, reject_as
 from .frame import Frame
 from .idle import without_idle
@@ -169,7 +169,7 @@ class Trace:
         kind = run_time_type(annotation)
         if kind is None or name in self.given:
             return None
-        if name in self.params:
+        if check_name(name) in self.params:
             raise reject(f"`{name}` is annotated twice", "keep one annotation")
         if isinstance(kind, TensorType):
             made: Any = self._tensor(name, kind)

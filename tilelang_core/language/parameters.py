@@ -14,7 +14,7 @@ from . import dtypes
 from .allocation import make_buffer, make_tensor, sizes_of
 from .buffers import Buffer as TracedBuffer
 from .buffers import shape_text
-from .builder import count_as_symbol, current, symbol
+from .builder import check_name, count_as_symbol, current, symbol
 from .diagnostics import describe, reject
 from .keywords import check_keywords, suggesting
 from .values import Value, constant, is_symbolic
@@ -198,7 +198,7 @@ def empty(*shape: Any, dtype: Any = "float32") -> TracedBuffer:
     sizes = sizes_of(entries)
     if math.prod(constant(size) or 1 for size in sizes) >= 2**56:
         raise reject(f"an output of shape {shape_text(sizes)} is too large for any device", "check its sizes")
-    made = make_buffer(builder.unique(builder.hint("output")), sizes, dtypes.dtype(dtype), "global")
+    made = make_buffer(builder.unique(check_name(builder.hint("output"))), sizes, dtypes.dtype(dtype), "global")
     builder.declare(made.var)
     builder.outputs.append(made)
     return made
