@@ -164,7 +164,7 @@ def make():
 
 
 def test_keys_follow_the_functions_and_objects_that_are_passed():
-    space = cell("BIAS = 1\ndef epilogue(x):\n    return x + BIAS\ndef make(f, options):\n    return T.prim_func")
+    space = cell("BIAS = 1\ndef epilogue(x):\n    return x + BIAS\ndef make(f, options):\n    return T.prim_func(f)")
     source, call = KernelSource(space["make"]), (space["epilogue"], argparse.Namespace(block=4))
     keys = [source.split(call, {})[0], source.split(call, {})[0]]
     space["BIAS"] = 2

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import TileError
 from .builder import symbol
-from .captures import Captures, freeze
+from .captures import Captures
 from .diagnostics import describe, reject, reject_as
+from .frozen import freeze
 from .functions import PrimFunc, Trace
 from .launch import SignatureKnown
 from .parameters import NamedSize, TensorType, run_time_type
@@ -30,6 +32,7 @@ ABSENT = _Absent()  #: In place of a run-time argument that a call left out.
 _MEMORY = ("empty", "make_tensor")
 _STAND_IN = 4096
 _MOST_PLANS = 1024
+_SURVEYS_KEPT = 8  #: For one set of arguments, so that a global may go back and forth between a few values.
 
 
 @dataclass
@@ -41,6 +44,17 @@ class _Plan:
     sizes: dict[str, list[tuple[str, int, bool, Any]]] = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)
     inspected: list[str] = field(default_factory=list)  #: Parameters whose own shape or dtype the function reads.
+
+
+_NO_PLAN = _Plan()
+
+
+class Key(NamedTuple):
+    """Calls with equal keys trace alike, if `captures` accounts for the trace."""
+
+    captures: Captures | None
+    static: Hashable = ()  #: The compile-time values.
+    sizes: Hashable = ()  #: What an eager function reads from its run-time arguments.
 
 
 class _Sizes:
@@ -122,7 +136,15 @@ class KernelSource:
             self.signature = inspect.Signature()
         else:
             self._definition = Definition(check_function(inspect.unwrap(function), "@tilelang.jit"))
-            self.signature = self._definition.signature
+        self._read_signature()
+
+    def _read_signature(self) -> None:
+        if self._definition is not None:
+            function = self._definition.function
+            self.signature = inspect.signature(function, follow_wrapped=False)
+            self._edition = function.__code__, function.__defaults__, dict(function.__kwdefaults__ or {})
+        for name in ("_run_time", "_compile_time"):
+            vars(self).pop(name, None)
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
@@ -130,6 +152,18 @@ class KernelSource:
         self._defaults = {p.name: ABSENT if p.default is p.empty else p.default for p in parameters}
         self._defaults.update({name: () for name in (self._rest, self._more) if name})
         self._plans: dict[Hashable, _Plan] = {}
+        self._surveys: dict[Hashable, tuple[Captures, ...]] = {}
+
+    def _notice_edits(self) -> None:
+        """Reloading tools replace a function's code and defaults in place."""
+        assert self._definition is not None
+        function, (code, defaults, keywords) = self._definition.function, self._edition
+        now = function.__kwdefaults__ or {}
+        is_same = len(now) == len(keywords) and all(now.get(name) is value for name, value in keywords.items())
+        if not (function.__code__ is code and function.__defaults__ is defaults and is_same):
+            self._definition = copy.copy(self._definition)
+            self._definition.signature = inspect.signature(function, follow_wrapped=False)
+            self._read_signature()
 
     @functools.cached_property
     def _run_time(self) -> frozenset[str] | None:
@@ -166,17 +200,6 @@ class KernelSource:
     @functools.cached_property
     def _compile_time(self) -> list[str]:
         return [name for name in self.signature.parameters if name not in (self._run_time or ())]
-
-    @functools.cached_property
-    def _captures(self) -> Captures:
-        assert self._definition is not None
-        names = frozenset() if self._run_time is None else self._definition.parsed.annotation_names
-        return Captures(self._definition.function, names)
-
-    @functools.cached_property
-    def _tested(self) -> list[str]:
-        assert self._definition is not None
-        return sorted(self._definition.parsed.tested & (self._run_time or set()))
 
     def is_lazy(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> bool:
         """Whether the function makes a `T.prim_func`, rather than being the kernel itself."""
@@ -219,18 +242,18 @@ class KernelSource:
             given[self._more] = {name: arguments[name] for name in self._others(arguments)}
         return given
 
-    def _plan(self, key: Hashable, arguments: Mapping[str, Any]) -> _Plan:
-        plan = self._plans.get(key)
+    def _plan(self, captures: Captures, static: Hashable, arguments: Mapping[str, Any]) -> _Plan:
+        plan = self._plans.get((captures, static))
         if plan is None:
             assert self._definition is not None
             plan = _Plan()
             if self._run_time:
-                with self._captures.excusing():
-                    Trace(self._definition, self._given(arguments), _Sizes(plan, arguments, None)).run()
+                Trace(self._definition, self._given(arguments), _Sizes(plan, arguments, None)).run()
             plan.run_time.sort(key=list(self._defaults).index)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[key] = plan
+            if captures.unknown is None:
+                self._plans[captures, static] = plan
         return plan
 
     def _sizes(self, plan: _Plan, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,55 +279,70 @@ class KernelSource:
             values[name] = value
         return values
 
-    def _static_key(self, arguments: Mapping[str, Any]) -> Hashable:
-        return self._captures.key(), *[freeze(arguments[name]) for name in self._compile_time]
-
-    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Hashable, list[Any]]:
-        """The key of the kernel that a call needs, and its run-time arguments in order, without those left out."""
-        if self._definition is None:
-            return (), []
-        arguments = self._bind(args, kwargs)
-        static, others = self._static_key(arguments), self._others(arguments)
-        if self._run_time is None:
-            return (static, *[(name, freeze(arguments[name])) for name in others]), []
-        static = static, *[arguments[name] is None for name in self._tested]
+    def _captures(self, static: Hashable, arguments: Mapping[str, Any]) -> Captures:
+        """The survey that holds now for these compile-time values."""
+        earlier = self._surveys.get(static, ())
+        for captures in earlier:
+            if captures.is_current():
+                return captures
+        definition = self._definition
+        assert definition is not None
+        given = {name: arguments[name] for name in self._compile_time}
         if self._more:
+            given[self._more] = {name: arguments[name] for name in self._others(arguments)}
+        is_wrapped = self._run_time is None and self.function is not definition.function
+        captures = Captures(definition.function, given, definition.hidden, self.function if is_wrapped else None)
+        if len(self._surveys) >= _MOST_PLANS:
+            self._surveys.clear()
+        self._surveys[static] = (captures, *earlier[: _SURVEYS_KEPT - 1])
+        return captures
+
+    def _analyse(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Key, _Plan, dict[str, Any]]:
+        """The key of a call, what its run-time arguments mean, and all its arguments by name."""
+        self._notice_edits()
+        arguments = self._bind(args, kwargs)
+        others = self._others(arguments)
+        static: Hashable = tuple([freeze(arguments[name]) for name in self._compile_time])
+        if self._more or self._run_time is None:
             static = static, *[(name, freeze(arguments[name])) for name in others]
-        plan = self._plan(static, arguments)
-        key = (
-            static,
+        captures = self._captures(static, arguments)
+        if self._run_time is None:
+            return Key(captures, static), _NO_PLAN, arguments
+        static = static, *[arguments[name] is None for name in self._run_time]
+        plan = self._plan(captures, static, arguments)
+        sizes = (
             *map(freeze, self._sizes(plan, arguments).values()),
             *[(name, freeze(arguments[name])) for name in others if name not in plan.sizes],
             *[_description(arguments[name]) for name in plan.inspected],
         )
+        return Key(captures, static, sizes), plan, arguments
+
+    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Key, list[Any]]:
+        """The key of the kernel that a call needs, and its run-time arguments in order, without those left out."""
+        if self._definition is None:
+            return Key(None), []
+        key, plan, arguments = self._analyse(args, kwargs)
         return key, [arguments[name] for name in plan.run_time if arguments[name] is not ABSENT]
 
     def constants(self, kwargs: Mapping[str, Any]) -> list[str]:
         """The names that `T.const` declares, given the compile-time values."""
-        if self._run_time is None:
-            return []
-        return list(self._plan(self.split((), kwargs)[0][0], self._bind((), kwargs)).sizes)  # type: ignore[index]
-
-    @property
-    def environment(self) -> Callable[[], Hashable]:
-        """Gives a key that changes when something that the function reads from outside itself does."""
-        return self._captures.key
+        return [] if self._run_time is None else list(self._analyse((), kwargs)[1].sizes)
 
     def inspected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
         """The parameters of an eager call whose own shape or dtype the function reads."""
-        return self._plan(self.split(args, kwargs)[0][0], self._bind(args, kwargs)).inspected  # type: ignore[index]
+        return self._analyse(args, kwargs)[1].inspected
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         if self._definition is None:
             return self.function
+        self._notice_edits()
         arguments = self._bind(args, kwargs)
         given = self._given(arguments)
         if self._run_time is None:
             return self._call_factory(args, kwargs, arguments)
-        plan = self._plan(self.split(args, kwargs)[0][0], arguments)  # type: ignore[index]
+        plan = self._analyse(args, kwargs)[1]
         sizes = _Sizes(plan, arguments, self._sizes(plan, arguments))
-        with self._captures.excusing():
-            traced: PrimFunc = Trace(self._definition, given, sizes).run()
+        traced: PrimFunc = Trace(self._definition, given, sizes).run()
         if unknown := [name for name in self._others(arguments) if name not in sizes.asked and not self._more]:
             raise self._misfit(f"has no parameter or T.const size named `{unknown[0]}`")
         return traced
@@ -312,8 +350,7 @@ class KernelSource:
     def _call_factory(self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]) -> PrimFunc:
         if (unknown := self._others(arguments)) and not self._more:
             raise self._misfit(f"has no parameter named `{unknown[0]}`")
-        with self._captures.excusing():
-            made = self.function(*args, **kwargs)
+        made = self.function(*args, **kwargs)
         if not isinstance(made, PrimFunc):
             assert self._definition is not None
             code = self._definition.function.__code__

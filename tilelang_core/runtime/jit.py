@@ -6,8 +6,10 @@ import contextvars
 import copy
 import functools
 import inspect
+import logging
 import os
 import threading
+import time
 import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,7 +23,7 @@ from .._waiting import result_of
 from ..errors import TileError
 from ..language.functions import PrimFunc
 from ..language.source import KernelSource
-from . import options
+from . import cache, options
 from .blame import at_caller, entry_point, shortened
 from .codegen import MISS
 from .kernel import JITKernel, compile_func
@@ -30,6 +32,7 @@ from .shortcuts import Shortcut, shortcut
 
 _KERNELS_KEPT = 256
 _SHORTCUTS_TRIED = 4
+_PATIENCE_SECONDS = 1.0  #: Spent on traces that changed nothing, before the user is told why.
 # `os.environ.get` takes a tenth of a launch to say that a name is not set.
 _ENVIRONMENT: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _TARGET_VARIABLE = getattr(os.environ, "encodekey", str)("TILELANG_TARGET")
@@ -38,13 +41,14 @@ _TARGET_VARIABLE = getattr(os.environ, "encodekey", str)("TILELANG_TARGET")
 class _Made(NamedTuple):
     kernel: JITKernel
     shortcuts: dict[Any, Shortcut | None]  #: By the number of arguments and the keywords of a call.
+    is_certain: bool  #: Its key covers all that its trace could read. If not, each call traces again.
 
 
 class JITImpl:
     """A function under `@tilelang.jit`.
 
     If it returns a `T.prim_func`, a call gives the `JITKernel`. Otherwise it is the kernel, and a call runs it. Either
-    way a kernel is kept for each set of compile-time values, until something else that the function reads changes.
+    way a call gets the kernel that tracing now would give. It skips the trace if it is certain to give a known one.
     """
 
     def __init__(
@@ -61,6 +65,8 @@ class JITImpl:
         self._source = KernelSource(func)
         self._is_lazy: bool | None = None
         self._made: dict[Any, _Made] = {}
+        self._programs: cache.Recent[JITKernel] = cache.Recent(_KERNELS_KEPT)
+        self._wasted_seconds = 0.0
         #: The shortcuts of the latest calls, and the settings under which they hold.
         self._recent: tuple[Any, tuple[Shortcut, ...]] = None, ()
         self._lock = threading.Lock()
@@ -101,9 +107,9 @@ class JITImpl:
         announce(made.kernel)
         result = made.kernel if self._is_lazy else made.kernel(*arguments)
         form = len(args), *kwargs
-        if form not in made.shortcuts:
-            made.shortcuts[form] = shortcut(self._source, made.kernel, args, kwargs)
-        if (latest := made.shortcuts[form]) is not None:
+        if form not in made.shortcuts and made.is_certain and (captures := key[0].captures):
+            made.shortcuts[form] = shortcut(self._source, captures, made.kernel, args, kwargs)
+        if (latest := made.shortcuts.get(form)) is not None:
             usual, recent = self._recent
             others = [each for each in recent if each is not latest] if usual == key[1] else []
             self._recent = key[1], (latest, *others[: _SHORTCUTS_TRIED - 1])
@@ -149,18 +155,39 @@ class JITImpl:
             self.is_lazy(*args, **kwargs)
         values, arguments = self._source.split(args, kwargs)
         key = values, (DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks)
-        return key, self._made.get(key) or self._make(key, args, kwargs), arguments
+        made = self._made.get(key)
+        return key, made if made and made.is_certain else self._make(key, made, args, kwargs), arguments
 
-    def _make(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Made:
+    def _make(self, key: Any, earlier: _Made | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Made:
+        start, captures = time.perf_counter(), key[0].captures
         with observe(None):
             traced = self._source.trace(args, kwargs)
-        kernel = copy.copy(compile_func(traced, self.out_idx, self.target, self.pass_configs, self.compile_flags))
-        kernel.config = self._config(kernel, args, kwargs)
+        is_certain = captures is None or captures.accounts_for_trace()
+        settings = self.out_idx, self.target, self.pass_configs, self.compile_flags
+        kernel = compile_func(traced, *settings, own=self._programs)
+        if earlier is not None and earlier.kernel._dispatcher is kernel._dispatcher:
+            kernel = earlier.kernel
+            self._note_waste(time.perf_counter() - start, captures.unknown)
+        else:
+            kernel = copy.copy(kernel)
+            kernel.config = self._config(kernel, args, kwargs)
         with self._lock:
-            made = self._made.setdefault(key, _Made(kernel, {}))
+            made = self._made.get(key)
+            if made is None or not made.is_certain:
+                made = self._made[key] = _Made(kernel, {}, is_certain)
             if len(self._made) > _KERNELS_KEPT:
                 del self._made[next(iter(self._made))]
         return made
+
+    def _note_waste(self, seconds: float, unknown: str | None) -> None:
+        before, self._wasted_seconds = self._wasted_seconds, self._wasted_seconds + seconds
+        if unknown and before < _PATIENCE_SECONDS <= self._wasted_seconds:
+            logging.getLogger("tilelang_core").warning(
+                "%s is traced again at every call, because it reads %s, which can change unseen. "
+                "To make calls quick, read that outside and pass the value as an argument.",
+                getattr(self, "__name__", "A jit function"),
+                unknown,
+            )
 
     def _config(self, kernel: JITKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The values of the compile-time parameters in a call."""

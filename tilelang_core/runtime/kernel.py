@@ -439,8 +439,9 @@ def compile_func(
     target: Any = None,
     pass_configs: Mapping[Any, Any] | None = None,
     compile_flags: str | Sequence[str] | None = None,
+    own: cache.Recent[JITKernel] | None = None,
 ) -> JITKernel:
-    """A kernel from the memory cache, or a new one."""
+    """A kernel from the caller's `own` or from the memory cache, or a new one."""
     func, resolved = _traced(prim_func), resolve(target)
     attributes, outputs = ir.attrs(func), _outputs(func, out_idx)
     annotated = attributes.get("pass_configs")
@@ -449,13 +450,15 @@ def compile_func(
     request = Request.of(func, resolved, configs, flags)
     # A kernel in memory holds its lines. A callback may depend on anything, so it is asked every time.
     key = (request.key, *outputs, *request.places)
+    if own is not None and (kept := own.get((key, options.callbacks))):
+        return kept
     is_shared = cache.is_cache_enabled() and request.callback is None
     kernel: JITKernel | None = cache.KERNELS.get(key) if is_shared else None
     if kernel is None:
         given = {"out_idx": out_idx, "pass_configs": copy.copy(pass_configs), "compile_flags": compile_flags}
         kernel = JITKernel.__new__(JITKernel)._build(prim_func, request, outputs, given)
-        kernel = cache.KERNELS.setdefault(key, kernel) if is_shared else kernel
-    return kernel
+        kernel = cache.KERNELS.setdefault(key, kernel) if is_shared and kernel._shown.is_closed else kernel
+    return kernel if own is None else own.setdefault((key, options.callbacks), kernel)
 
 
 @entry_point

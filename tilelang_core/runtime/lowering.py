@@ -21,7 +21,8 @@ from . import cache, options, planning
 from .plan import Plan, Traits
 from .targets import resolve
 
-_INCLUDING = re.compile(r"-I|-isystem|--?include|--pre-include")
+_INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--?include|--pre-include)")
+_OWN_HEADER = re.compile(r"#\s*include\s*(?!\s|<\w)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +144,11 @@ class Lowering:
             origins[new : new + count] = self.origins[old : old + count]
         self.text, self.origins = text, origins
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the text is all of the source. The user's own headers can change without our seeing it."""
+        return not _OWN_HEADER.search(self.text) and not any(map(_INCLUDING.search, self.request.flags))
+
     def binary(self, arch: str | None = None) -> Binary:
         """The source as machine code, for the target's architecture or for a later one."""
         arch = arch or self.request.target.arch
@@ -157,13 +163,11 @@ class Lowering:
         key = cache.digest(
             "binary", self.text, target.kind, arch, flags, self.backend.version(), cache.compiler_digest()
         )
-        # The user's own headers can change without our seeing it.
-        is_closed = not re.search(r'#\s*include\s*"', self.text) and not any(map(_INCLUDING.match, flags))
-        if is_closed and (entry := cache.read(key)):
+        if self.is_closed and (entry := cache.read(key)):
             resources = {name: Resources(**used) for name, used in entry[0]["resources"].items()}
             return Binary(entry[1], **{**entry[0], "resources": resources})
         binary = self.backend.build(self.text, target, flags, self.origins)
-        if is_closed:
+        if self.is_closed:
             header = dataclasses.asdict(binary)
             cache.write(key, header, header.pop("data"))
         return binary

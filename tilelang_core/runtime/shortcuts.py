@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ..language.captures import freeze
+from ..language.captures import Captures
+from ..language.frozen import freeze
 from ..language.source import KernelSource
 from . import binding
 from .codegen import MISS, Writer
@@ -33,25 +34,24 @@ def _locations(source: KernelSource, count: int, keywords: Sequence[str]) -> dic
 
 
 def _same_values(
-    writer: Writer, source: KernelSource, given: Mapping[str, Any], located: Mapping[str, str]
+    writer: Writer, source: KernelSource, captures: Captures, given: Mapping[str, Any], located: Mapping[str, str]
 ) -> list[str]:
     """Conditions under which the compile-time values, and what the function reads from outside, are as they are now."""
     checks = []
     for name, location in located.items():
         equal = f"freeze({location}) == {writer.constant('frozen', freeze(given[name]))}"
-        is_fixed = isinstance(given[name], _IMMUTABLE)
+        is_fixed = isinstance(given[name], _IMMUTABLE) or id(given[name]) in captures.watched
         checks.append(f"({location} is {writer.constant('value', given[name])} or {equal})" if is_fixed else equal)
     for name, parameter in source.signature.parameters.items():
         if name not in given and not isinstance(parameter.default, (*_IMMUTABLE, type)):
             default = writer.constant("default", parameter.default)
             checks.append(f"freeze({default}) == {writer.constant('frozen', freeze(parameter.default))}")
-    environment = source.environment
-    writer.scope.update(freeze=freeze, environment=environment, then=environment())
-    return [*checks, "((now := environment()) is then or now == then)"]
+    writer.scope.update(freeze=freeze, holds=captures.holds)
+    return [*checks, "holds()"]
 
 
 def shortcut(
-    source: KernelSource, kernel: JITKernel, args: Sequence[Any], kwargs: Mapping[str, Any]
+    source: KernelSource, captures: Captures, kernel: JITKernel, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Shortcut | None:
     """A shortcut to `kernel`, which `source` chose for this call; or None if none would be safe."""
     is_lazy, parameters = source.is_lazy(args, kwargs), source.signature.parameters
@@ -70,7 +70,7 @@ def shortcut(
         if location and (param.kind == "pointer" or not param.is_used):
             checks.append(f"{location} is {'' if given[param.name] is None else 'not '}None")
         passed += f"{location or writer.constant('default', parameters[param.name].default)}, "
-    checks += _same_values(writer, source, given, located)
+    checks += _same_values(writer, source, captures, given, located)
     writer.scope.update(kernel=kernel, dispatcher=kernel._dispatcher, MISS=MISS)
     with writer.block("def shortcut(args, kwargs)"):
         with writer.block(f"if {' and '.join(checks)}"):
