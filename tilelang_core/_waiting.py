@@ -6,10 +6,11 @@ wakes. So no wait here is longer than a moment.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _MOMENT_SECONDS = 0.1
 _Result = TypeVar("_Result")
@@ -20,6 +21,22 @@ def result_of(task: Future[_Result]) -> _Result:
         with suppress(TimeoutError):
             task.exception(_MOMENT_SECONDS)
     return task.result()
+
+
+def interruptibly(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call native code, which cannot be stopped. After an interrupt it goes on unseen, and does not delay an exit."""
+    if threading.current_thread() is not threading.main_thread():
+        return function(*args)
+    task: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            task.set_result(function(*args))
+        except BaseException as error:
+            task.set_exception(error)
+
+    threading.Thread(target=run, name="tile-compile", daemon=True).start()
+    return result_of(task)
 
 
 def as_completed(tasks: Iterable[Future[_Result]]) -> Iterator[Future[_Result]]:

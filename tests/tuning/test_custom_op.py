@@ -105,6 +105,52 @@ def test_a_jit_function_with_a_python_backward():
         assert_same_with_gradients(lambda x, w=w: compiled(x, w), lambda x, w=w: x * w**2, [x])
 
 
+def two_outputs(name, backward, device="cpu"):
+    @T.prim_func
+    def forward(X: T.Tensor((8,)), scale: T.float32, Y: T.Tensor((8,)), Z: T.Tensor((8,))):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Y[i] = scale * X[i]
+                Z[i] = 3 * X[i]
+
+    kernel = tilelang.compile(forward, out_idx=[-2, -1], target=device)
+    return tilelang.custom_op(f"tests::{name}_{device}", kernel, backward=backward)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_the_backward_does_not_take_is_an_error(compiled):
+    operator = two_outputs(f"partly{compiled}", lambda dY, scale: dY * scale)
+    run = torch.compile(lambda *args: operator(*args), backend="aot_eager", fullgraph=True) if compiled else operator
+    x = torch.ones(8, requires_grad=True)
+    y, z = run(x, 2.0)
+    assert torch.autograd.grad((y + z.detach()).sum(), x)[0].tolist() == [2] * 8
+    for loss in (lambda y, z: (y + z).sum(), lambda y, z: z[3]):
+        with pytest.raises(TileError, match="(?s)output Z.*dZ"):
+            loss(*run(x, 2.0)).backward()
+
+
+def test_parameters_with_defaults_are_matched_too():
+    operator = two_outputs("defaults", lambda dY, dZ=0, *, scale=1.0, unrelated=3: dY * scale + dZ * unrelated)
+    x = torch.ones(8, requires_grad=True)
+    for loss, expected in [(lambda y, z: y + z, 5), (lambda y, z: y, 2), (lambda y, z: z, 3)]:
+        assert torch.autograd.grad(loss(*operator(x, 2.0)).sum(), x)[0].tolist() == [expected] * 8
+
+
+@pytest.mark.gpu
+def test_a_gradient_that_is_lost_in_a_cuda_graph_gives_nan():
+    two_outputs("graphed", lambda dY: dY * 2, "cuda")
+    backward = torch.ops.tests.graphed_cuda_backward
+    dy, dz, graph = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    backward(dy, dz, [8])
+    with torch.cuda.graph(graph):
+        dx = backward(dy, dz, [8])
+    graph.replay()
+    assert dx.tolist() == [2] * 8
+    dz[1] = 1
+    graph.replay()
+    assert dx.isnan().all()
+
+
 def test_a_kernel_that_writes_in_place():
     @T.prim_func
     def bump(X: T.Tensor((8,)), by: T.int32):

@@ -1,15 +1,17 @@
 """Checks the arguments of a call, works out its run-time sizes and allocates its outputs.
 
 This is the definition of what a call accepts. The launchers of `codegen` take only calls that are plainly the same
-as one that passed here, and send every other back.
+as one that passed here, and send every other back. A rule about one tensor alone belongs in `rules_for`, from which
+both are made.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +78,52 @@ def derivations(slots: Sequence[Slot], known: Iterable[str]) -> Iterator[tuple[s
             return
 
 
+class Rule(NamedTuple):
+    """Something that a tensor argument must be. A test that raises counts as failed."""
+
+    test: str  #: Python source, in which `{0}` is the tensor and `{1}` its address. It may name `RULE_HELPERS`.
+    problem: str
+    fix: str
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements certainly have one address, as after `expand` or `unfold`."""
+    count = reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        count, reach = count * size, reach + (size - 1) * stride
+        if count > reach:
+            return bool(tensor.numel())
+    return False
+
+
+RULE_HELPERS = {"Tensor": torch.Tensor, "strided": torch.strided, "overlaps_itself": overlaps_itself}
+_NO_MEMORY = (
+    "is a tensor with no ordinary memory of its own (sparse, nested, meta or traced)",
+    "pass a dense tensor; under torch.compile, register the kernel as a custom op",
+)
+_HAS_MEMORY = Rule("isinstance({0}, Tensor) and ({1} or not {0}.numel())", *_NO_MEMORY)
+_IS_DENSE = Rule("{0}.layout is strided and not {0}.is_nested", *_NO_MEMORY)
+_NOT_NEGATED = Rule("not {0}.is_neg()", "is a view whose sign torch has yet to apply", "pass {0}.resolve_neg()")
+_NOT_CONJUGATED = Rule("not {0}.is_conj()", "is a view that torch has yet to conjugate", "pass {0}.resolve_conj()")
+_NO_OVERLAP = Rule(
+    "{0}.is_contiguous() or not overlaps_itself({0})",
+    "is written, but several of its elements have one address",
+    "pass {0}.clone(), or declare its strides as constants if that is meant",
+)
+
+
+def rules_for(param: KernelParam) -> list[Rule]:
+    """A tensor that has an address, a real dtype and a shape is dense and not conjugated, so only pointers are asked."""
+    rules = [_HAS_MEMORY, _NOT_NEGATED, *([] if param.is_tensor else [_IS_DENSE, _NOT_CONJUGATED])]
+    has_free_strides = any(isinstance(stride, list) for stride in param.stride_expressions or ())
+    return [*rules, _NO_OVERLAP] if param.written and has_free_strides else rules
+
+
+@functools.cache
+def _test_of(rule: Rule) -> Callable[[torch.Tensor], Any]:
+    return eval(f"lambda tensor: {rule.test.format('tensor', 'tensor.data_ptr()')}", dict(RULE_HELPERS))
+
+
 def _what(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a {_short(value.dtype)} tensor of shape {tuple(value.shape)}"
@@ -126,23 +174,20 @@ def _from_array(param: KernelParam, array: np.ndarray[Any, Any]) -> torch.Tensor
 def _tensor(param: KernelParam, value: Any) -> torch.Tensor:
     """Something that has ordinary strided memory, as a tensor."""
     if isinstance(value, np.ndarray):
-        return _from_array(param, value)
+        value = _from_array(param, value)
     if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
-        return torch.from_dlpack(value)
+        value = torch.from_dlpack(value)
     if not isinstance(value, torch.Tensor):
         wanted = f"a {param.dtype} tensor of shape {_declared(param)}" if param.is_tensor else "a tensor or an address"
         fix = "None can stand only for a tensor that the kernel never accesses" if value is None else None
         raise at_caller(f"argument {param.name} must be {wanted}, but it is {_what(value)}", fix)
-    try:
-        is_plain = value.layout is torch.strided and not (value.is_nested or value.is_neg())
-        is_plain = is_plain and (value.data_ptr() != 0 or value.numel() == 0)
-    except RuntimeError:
-        is_plain = False
-    if not is_plain:
-        raise at_caller(
-            f"argument {param.name} is a tensor with no ordinary memory of its own (sparse, nested, meta or traced)",
-            fix="pass a dense tensor; under torch.compile, register the kernel as a custom op",
-        )
+    for rule in (_IS_DENSE, *rules_for(param)):
+        try:
+            holds = _test_of(rule)(value)
+        except RuntimeError:
+            holds = False
+        if not holds:
+            raise at_caller(f"argument {param.name} {rule.problem}", rule.fix.format(param.name))
     return value
 
 
@@ -240,8 +285,8 @@ def _check_slot(slot: Slot, bound: Bound, sources: Mapping[str, Slot]) -> None:
     )
 
 
-def _find_sizes(signature: Signature, bound: Bound) -> None:
-    tensors = [param for param in signature.inputs if param.is_tensor and bound[param.name] is not None]
+def _find_sizes(params: Sequence[KernelParam], bound: Bound) -> None:
+    tensors = [param for param in params if param.is_tensor and bound[param.name] is not None]
     slots = slots_of(tensors)
     firm = [slot for slot in slots if slot.matters(bound[slot.param.name])]
     sources = {}
@@ -291,13 +336,24 @@ def complete(signature: Signature, accepted: Bound, device: torch.device) -> Bou
     """The accepted arguments, checked against each other, with the sizes and new outputs."""
     bound = dict(accepted)
     try:
-        _find_sizes(signature, bound)
+        _find_sizes(signature.inputs, bound)
         _check_sizes(signature, bound)
         bound.update({param.name: allocate(param, bound, device) for param in signature.params if param.is_output})
     except ZeroDivisionError:
         zeros = [name for name, value in bound.items() if type(value) is int and value == 0]
         raise at_caller(f"a shape or an assumption divides by zero; zero here: {', '.join(zeros)}") from None
     return {name: bound.get(name, 0) for name in signature.names}
+
+
+def check_again(signature: Signature, bound: Mapping[str, Any]) -> None:
+    """Check a bound call whose tensors the caller may have replaced. A size that no argument gave is bound to 0."""
+    values = {param.name: _argument(param, bound[param.name]) for param in signature.params}
+    _find_sizes(signature.params, {name: bound[name] for name in signature.sizes if bound[name]} | values)
+
+
+def modified(signature: Signature, bound: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a bound call changes."""
+    return [bound[name] for name in signature.modified if isinstance(bound.get(name), torch.Tensor)]
 
 
 def address(value: Any) -> Any:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from . import binding, elements, expressions
+from . import binding, elements, expressions, grids
 from .binding import Slot
 from .devices import Device, Module
 from .expressions import Expression
 from .plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Signature, Traits
+from .writes import note_writes
 
 Call = Callable[[Sequence[Any]], Any]
 #: What a launcher gives for a call that it was not written for.
@@ -130,24 +131,21 @@ class _HostWriter(Writer):
             self.statements(body)
 
     def write_launch(self, place: int, position: int, grid: list[Expression]) -> None:
-        limits, signature = self.device.grid_limits, self.signature
+        launch, signature = self.plan.launches[position], self.signature
+        limits = grids.limits(self.device.arch, launch)
 
         def no_launch(*sizes: int) -> None:
             if min(sizes) > 0:
-                raise signature.error(
-                    place,
-                    f"the grid {sizes} is larger than the device's limit of {limits}",
-                    fix="put the longest axis first in T.Kernel, or give each block more work",
-                )
+                grids.check(signature, launch, self.device.arch, sizes)
 
         sizes, fits = [], []
-        for axis, size, limit in zip("xyz", grid, limits, strict=True):
-            if isinstance(size, int) and 0 < size <= limit:
+        for axis, size, limit, together in zip("xyz", grid, limits, launch.cluster, strict=True):
+            if isinstance(size, int) and 0 < size <= limit and size % together == 0:
                 sizes.append(str(size))
             else:
                 self.line(f"grid_{axis} = {self.value(size)}")
                 sizes.append(f"grid_{axis}")
-                fits.append(f"0 < grid_{axis} <= {limit}")
+                fits.append(f"0 < grid_{axis} <= {limit}" + f" and not grid_{axis} % {together}" * (together > 1))
         arguments = [
             f"to_bits({self.local(name)}, {dtype!r})"
             if kind == "scalar" and elements.is_narrow_float(dtype)
@@ -184,7 +182,7 @@ class _CallWriter(Writer):
         self.signature, self.example, self.traits, self.device = signature, example, traits, device
         self.tensors = [param for param in signature.inputs if isinstance(example[param.name], torch.Tensor)]
         self.scope.update(Miss=_Miss, device=device.torch_device, span=binding.span, scalar=binding.scalar)
-        self.scope.update(empty=torch.empty)
+        self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes)
 
     def write(self, host: Callable[..., None], otherwise: Call) -> Call:
         signature = self.signature
@@ -203,6 +201,8 @@ class _CallWriter(Writer):
             with self.block("except Exception"):
                 self.line("pass")
             with self.block("else"):
+                if written := [param.name for param in self.tensors if param.name in signature.modified]:
+                    self.line(f"note_writes(({', '.join(map(self.local, written))},), {signature.name!r})")
                 self.line(f"host({', '.join(map(self.passed, signature.names))})")
                 outputs = [self.local(signature.params[position].name) for position in signature.outputs]
                 self.line(f"return {outputs[0] if len(outputs) == 1 else f'[{chr(44).join(outputs)}] or None'}")
@@ -234,7 +234,8 @@ class _CallWriter(Writer):
             if param.is_tensor and param.stride_expressions is None:
                 checks.append(f"{name}.is_contiguous()")
             self.line(f"{name}_address = {name}.data_ptr()")
-            self.require(" and ".join([*checks, f"({name}_address or not {name}.numel())"]))
+            checks += [f"({rule.test.format(name, f'{name}_address')})" for rule in binding.rules_for(param)]
+            self.require(" and ".join(checks))
         elif param.kind == "pointer":
             self.require(f"type({name}) is int and 0 <= {name} < {2**63}")
         else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from .._waiting import interruptibly
 from ..errors import TileError
 from . import elements
 from .plan import Launch, Program
@@ -56,7 +57,6 @@ class Device(abc.ABC):
     #: As in `Target.arch`, with every feature that the device has: an H100 is "sm_90a".
     arch: str
     multiprocessors: int
-    grid_limits: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
 
     @abc.abstractmethod
     def load(self, program: Program) -> Module: ...
@@ -76,7 +76,7 @@ class Device(abc.ABC):
 
 class _CpuModule(Module):
     def __init__(self, program: Program) -> None:
-        self._module = importlib.import_module("..targets.cpu", __package__).BACKEND.load(program.binary)
+        self._module = interruptibly(importlib.import_module("..targets.cpu", __package__).BACKEND.load, program.binary)
         self._origins = [program.signature.places[place] for place in program.plan.lines]
 
     def launcher(self, launch: Launch) -> Launcher:
@@ -102,7 +102,6 @@ class CpuDevice(Device):
 
     torch_device = torch.device("cpu")
     arch = "cpu"
-    grid_limits = (2**31 - 1,) * 3
 
     def __init__(self) -> None:
         self.multiprocessors = torch.get_num_threads()

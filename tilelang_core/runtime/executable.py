@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from .binding import Bound
 from .blame import at_caller, entry_point
 from .devices import Device, Launcher, Module
 from .plan import Launch, Plan, Program, Signature, Traits
+from .writes import note_writes
 
 #: Each kind of call adds a launcher to a chain, which starts afresh when it is this long.
 _LONGEST_CHAIN = 8
@@ -62,9 +62,16 @@ class Dispatcher:
         return Traits(wide=traits.wide) if self.kind == "cpu" else traits
 
     def runner(self, bound: Mapping[str, Any]) -> Callable[[], None]:
-        """A function that launches a bound call, with no further checks."""
-        host = self._host(self.traits(bound), self.device(bound))
-        run = functools.partial(host, *(binding.address(bound[name]) for name in self.signature.names))
+        """A function that launches a bound call, which is checked now and not at each launch."""
+        signature = self.signature
+        binding.check_again(signature, bound)
+        host, modified = self._host(self.traits(bound), self.device(bound)), binding.modified(signature, bound)
+        values = [binding.address(bound[name]) for name in signature.names]
+
+        def run() -> None:
+            note_writes(modified, signature.name)
+            host(*values)
+
         vars(run)["tensors"] = list(bound.values())  # The addresses are good only while these live.
         return run
 
@@ -83,6 +90,7 @@ class Dispatcher:
         bound = binding.complete(self.signature, accepted, device.torch_device)
         traits = binding.traits_of(self.signature, bound)
         host = self._host(self.relevant(traits), device)
+        note_writes(binding.modified(self.signature, accepted), self.signature.name)
         host(*(binding.address(bound[name]) for name in self.signature.names))
         self._chain(bound, traits, device, host)
         return binding.result(self.signature, bound)
@@ -146,9 +154,8 @@ class Rehearsal(Device, Module):
 
     torch_device = torch.device("meta")
 
-    def __init__(self, kind: str, multiprocessors: int) -> None:
-        self.multiprocessors = multiprocessors
-        self.grid_limits = (devices.CpuDevice if kind == "cpu" else Device).grid_limits
+    def __init__(self, arch: str, multiprocessors: int) -> None:
+        self.arch, self.multiprocessors = arch, multiprocessors
         self.launches: list[LaunchShape] = []
 
     def load(self, program: Program) -> Module:
@@ -163,9 +170,9 @@ class Rehearsal(Device, Module):
 
 
 def rehearse(
-    signature: Signature, plan: Plan, kind: str, bound: Mapping[str, Any], multiprocessors: int
+    signature: Signature, plan: Plan, arch: str, bound: Mapping[str, Any], multiprocessors: int
 ) -> list[LaunchShape]:
     """The launches of a bound call, with no device."""
-    device = Rehearsal(kind, multiprocessors)
+    device = Rehearsal(arch, multiprocessors)
     codegen.host_function(signature, plan, device, device)(*(binding.address(bound[name]) for name in signature.names))
     return device.launches

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..errors import TileError
 from ..passes.driver import LayoutChoice, Remark, Step
 from ..passes.machine import Target
 from ..targets.backends import Origin, Resources
-from . import binding, cache, codegen, devices, elements, occupancy, options, planning
+from . import binding, cache, codegen, devices, elements, grids, occupancy, options, planning
 from .binding import Bound
 from .blame import at_caller, entry_point, shortened
 from .codegen import MISS
@@ -27,6 +28,7 @@ from .plan import KernelParam, Program, Traits
 from .scope import OBSERVER, announce, observe
 from .supply import TensorSupplyType
 from .targets import resolve
+from .writes import note_writes
 
 if TYPE_CHECKING:
     from .profiler import Profiler
@@ -62,6 +64,8 @@ class JITKernel:
         self.prim_func, self._request, self._given = prim_func, request, given
         self._signature = planning.signature_of(request.func, outputs, request.places)
         self._shown = Lowering(request, Traits())
+        if self._shown.plan is not None and not request.stands_in:
+            grids.check_plan(self._signature, self._shown.plan, request.target.arch)
         self._variants = {Traits(): self._shown}
         self._lock = threading.Lock()
         self._dispatcher = Dispatcher(self._signature, request.target.kind, request.target.arch, self._program)
@@ -156,7 +160,7 @@ class JITKernel:
 
     def get_host_source(self) -> str:
         """The Python that launches the kernel, once its arguments are checked."""
-        plan, device = self._shown.plan, Rehearsal(self.target.kind, 1)
+        plan, device = self._shown.plan, Rehearsal(self.target.arch, 1)
         return codegen.host_source(self._signature, plan, device, device) if plan else ""
 
     host_source = property(get_host_source)
@@ -264,6 +268,7 @@ class JITKernel:
     def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
         """A function that launches a bound call at the least cost. Its tensors may be swapped for like ones first."""
         if self.is_simulated:
+            binding.check_again(self._signature, bound)
             step = self._settled or self._stand_in.variant(bound).trace[-1]
             return lambda: self._simulate(step, bound)
         return self._dispatcher.runner(bound)
@@ -287,9 +292,26 @@ class JITKernel:
     def launches(self, bound: Mapping[str, Any]) -> list[LaunchShape]:
         """The launches that a bound call makes. It needs no GPU."""
         plan = self._lowering(self._dispatcher.traits(bound)).plan
+        return rehearse(self._signature, plan, self.target.arch, bound, self._multiprocessors()) if plan else []
+
+    def _multiprocessors(self) -> int:
         count = devices.device_for(self.target.kind).multiprocessors if self.runnable else None
-        count = count or occupancy.usual_multiprocessors(self.target)
-        return rehearse(self._signature, plan, self.target.kind, bound, count) if plan else []
+        return count or occupancy.usual_multiprocessors(self.target)
+
+    def _check_launches(self, bound: Mapping[str, Any]) -> None:
+        """Refuse what a launch on the device would."""
+        plan, count = self._lowering(self._dispatcher.traits(bound)).plan, self._multiprocessors()
+        together = {each.symbol: each for each in plan.launches if each.cooperative} if plan else {}
+        for shape in self.launches(bound):
+            if (launch := together.get(shape.name)) and self.target.kind != "cpu":
+                most = count * occupancy.occupancy(self.target, launch.threads, 0, launch.shared_bytes).blocks
+                if math.prod(shape.grid) > most:
+                    raise self._signature.error(
+                        launch.place,
+                        f"T.sync_grid needs all {math.prod(shape.grid)} blocks resident at once, "
+                        f"but {count} multiprocessors of {self.target.arch} hold at most {most}",
+                        fix="launch fewer blocks, and let each loop over its share of the work",
+                    )
 
     @entry_point
     def program(self, bound: Mapping[str, Any] | None = None) -> Program:
@@ -347,6 +369,8 @@ class JITKernel:
         steps = [step for step in trace if after in (None, step.name)]
         if not steps:
             raise at_caller(f"there is no pass {after!r}", fix=f"name one of {', '.join(step.name for step in trace)}")
+        binding.check_again(self._signature, bound)
+        self._check_launches(bound)
         self.last_simulation = kernel._simulate(steps[-1], bound, **settings)
         return self.last_simulation
 
@@ -378,8 +402,9 @@ class JITKernel:
         return self._as_gpu_kernel()
 
     def _as_gpu_kernel(self) -> JITKernel:
-        with observe(None):
-            return self.retarget(_SIMULATED) if self.target.kind == "cpu" else self
+        if self.target.kind != "cpu":
+            return self
+        return compile_func(self.prim_func, target=_SIMULATED, stands_in=True, **self._given)
 
     def _output_names(self) -> list[str]:
         return [param.name for param in self._signature.params if param.is_output]
@@ -392,6 +417,7 @@ class JITKernel:
         arguments = {
             name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in bound.items()
         }
+        note_writes(binding.modified(self._signature, bound), self.name)
         return simulator.run(step.func, target, arguments, **{"undefined": self._output_names(), **settings})
 
     def _call_simulated(self, args: Sequence[Any]) -> Any:
@@ -440,6 +466,7 @@ def compile_func(
     pass_configs: Mapping[Any, Any] | None = None,
     compile_flags: str | Sequence[str] | None = None,
     own: cache.Recent[JITKernel] | None = None,
+    stands_in: bool = False,
 ) -> JITKernel:
     """A kernel from the caller's `own` or from the memory cache, or a new one."""
     func, resolved = _traced(prim_func), resolve(target)
@@ -447,7 +474,7 @@ def compile_func(
     annotated = attributes.get("pass_configs")
     configs = options.pass_configs(json.loads(annotated) if isinstance(annotated, str) else annotated, pass_configs)
     flags = options.compile_flags(configs, resolved.kind, attributes.get("compile_flags"), compile_flags)
-    request = Request.of(func, resolved, configs, flags)
+    request = Request.of(func, resolved, configs, flags, stands_in)
     # A kernel in memory holds its lines. A callback may depend on anything, so it is asked every time.
     key = (request.key, *outputs, *request.places)
     if own is not None and (kept := own.get((key, options.callbacks))):

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ir
+from .._waiting import interruptibly
 from ..errors import TileError
 from ..passes.driver import Compilation, NoBarrier, Remark, Variant, run_passes
 from ..passes.machine import Target
 from ..targets.backends import Binary, Origin, Resources, backend_for
-from . import cache, options, planning
+from . import cache, code_size, options, planning
 from .plan import Plan, Traits
 from .targets import resolve
 
@@ -38,9 +39,13 @@ class Request:
     key: str
     #: The distinct lines of the program, the function's own first, and then the unknown one.
     places: list[Origin]
+    #: It is only simulated, in place of a kernel for the CPU, so the limits of a GPU and of its compiler do not apply.
+    stands_in: bool
 
     @staticmethod
-    def of(func: ir.PrimFunc, target: Target, configs: dict[str, Any], flags: tuple[str, ...]) -> Request:
+    def of(
+        func: ir.PrimFunc, target: Target, configs: dict[str, Any], flags: tuple[str, ...], stands_in: bool = False
+    ) -> Request:
         listing, uses = ir.listing(func), ir.find([*func.params, func.body], ir.Var)
         # The text leaves out the dtypes of variables, and cannot tell apart two of one name.
         numbers = {name: number for number, name in enumerate(dict.fromkeys(uses))}
@@ -50,8 +55,13 @@ class Request:
         # A failed assertion prints its line, so there the source itself depends on where the kernel is.
         lines = origins if ir.calls(func.body, ir.ops.DEVICE_ASSERT) else _relative(origins)
         versions = cache.compiler_digest(), sys.modules["tvm"].__version__
-        key = cache.digest(listing.text, variables, ir.attrs(func), lines, _describe(target), configs, flags, versions)
-        return Request(func, target, configs, flags, dict(options.callbacks).get(target.kind), key, places)
+        settings = _describe(target), configs, flags, stands_in
+        key = cache.digest(listing.text, variables, ir.attrs(func), lines, settings, versions)
+        return Request(func, target, configs, flags, dict(options.callbacks).get(target.kind), key, places, stands_in)
+
+    @property
+    def has_gpu_limits(self) -> bool:
+        return self.target.kind != "cpu" and not self.stands_in
 
 
 def _describe(target: Target) -> list[Any]:
@@ -111,8 +121,12 @@ class Lowering:
         declining: Any = ()
         if request.target.kind == "cpu":
             declining = importlib.import_module("..targets.cpu", __package__).NeedsThreads
+        func = request.func
+        if request.has_gpu_limits:
+            code_size.check_traced(func, request.target)
+            func = code_size.roll_long_loops(func, compilation)
         try:
-            run_passes(request.func, self.backend.passes, compilation)
+            run_passes(func, self.backend.passes, compilation)
         except declining as reason:
             compilation.remarks.append(Remark(reason.filename, reason.lineno, reason.message))
             self._declined = True
@@ -128,6 +142,8 @@ class Lowering:
             return None, ir.listing(self.request.func).text
         try:
             with ir.at(compilation.func.span):
+                if self.request.has_gpu_limits:
+                    code_size.check_lowered(compilation.func)
                 source = self.backend.emit(compilation)
                 return planning.plan_of(compilation.func, source, self.request.places), source.text
         except TileError as error:
@@ -166,7 +182,7 @@ class Lowering:
         if self.is_closed and (entry := cache.read(key)):
             resources = {name: Resources(**used) for name, used in entry[0]["resources"].items()}
             return Binary(entry[1], **{**entry[0], "resources": resources})
-        binary = self.backend.build(self.text, target, flags, self.origins)
+        binary = interruptibly(self.backend.build, self.text, target, flags, self.origins)
         if self.is_closed:
             header = dataclasses.asdict(binary)
             cache.write(key, header, header.pop("data"))

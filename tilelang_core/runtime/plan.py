@@ -88,10 +88,17 @@ class Signature:
     extents: list[Expression]  #: The run-time element counts of global buffers that are not parameters.
     facts: list[tuple[Expression, str, int]]  #: Assumptions about the arguments: condition, its text, place.
     places: list[tuple[str | None, int | None]]
+    #: The parameters that count as written because their address is taken, though the kernel only reads through it.
+    unchanged: list[str] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def inputs(self) -> list[KernelParam]:
         return [param for param in self.params if not param.is_output]
+
+    @functools.cached_property
+    def modified(self) -> list[str]:
+        """The parameters whose memory a call changes, outputs included."""
+        return [param.name for param in self.params if param.written and param.name not in self.unchanged]
 
     @functools.cached_property
     def names(self) -> list[str]:

@@ -61,8 +61,11 @@ def _element_count(buffer: ir.Buffer, names: dict[ir.Var, str]) -> Expression:
     return functools.reduce(lambda a, b: ["Mul", "int64", a, b], sizes)
 
 
-def _accesses(func: ir.PrimFunc) -> tuple[set[ir.Var], set[ir.Var]]:
-    """The buffers that are read, and those that are written, directly or through a view."""
+def _accesses(func: ir.PrimFunc, as_declared: bool = False) -> tuple[set[ir.Var], set[ir.Var]]:
+    """The buffers that are read, and those that are written, directly or through a view.
+
+    External code counts as writing through any address, unless its access is taken `as_declared`.
+    """
     read = {load.source for load in ir.find(func.body, ir.Load)}
     written = {store.buffer for store in ir.find(func.body, ir.Store)}
     views = []
@@ -75,6 +78,8 @@ def _accesses(func: ir.PrimFunc) -> tuple[set[ir.Var], set[ir.Var]]:
         for position, operand in enumerate(operands):
             if type(operand) is ir.Region:
                 effect = op.effect(position) or "rw"
+                if as_declared and op is ops.ADDRESS_OF:
+                    effect = ir.attrs(call).get("access", effect)
                 if "w" in effect:
                     written.add(operand.source)
                 if "r" in effect or (op in (ops.COPY, ops.FILL, ops.TMA_COPY) and "combiner" in ir.attrs(call)):
@@ -84,6 +89,19 @@ def _accesses(func: ir.PrimFunc) -> tuple[set[ir.Var], set[ir.Var]]:
             if view in accessed:
                 accessed.add(base)
     return read, written
+
+
+def _modified(func: ir.PrimFunc, pointers: set[ir.Var]) -> set[ir.Var]:
+    """The buffers that are written, and the pointers that lead anywhere but to a tensor that is only read."""
+    _, written = _accesses(func, as_declared=True)
+    sources = {pointer: {pointer} for pointer in pointers}
+    for stmt in ir.walk(func.body) if pointers else ():
+        found = set().union(*(sources.get(name, ()) for name in ir.variables(ir.own_exprs(stmt))))
+        if type(stmt) is ir.Bind and not ir.calls(stmt.value, ops.CALL_EXTERN):
+            sources[stmt.var] = found
+        elif ir.op_of(stmt) is not ops.FROM_ADDRESS or ir.args(stmt)[0] in written:
+            written |= found
+    return written
 
 
 def _unconditional(func: ir.PrimFunc) -> Iterator[ir.Stmt]:
@@ -136,7 +154,10 @@ def signature_of(func: ir.PrimFunc, outputs: Sequence[int], places: list[Origin]
         if ir.op_of(stmt) is ops.ASSUME and (condition := _try_encode(ir.args(stmt)[0], names)) is not None
     ]
     name = attributes.get("name", "main")
-    return Signature(name, params, list(outputs), sizes, needed, multiples(func), extents, facts, places)
+    pairs = list(zip(params, func.params, strict=True))
+    modified = _modified(func, {each for param, each in pairs if param.kind == "pointer"})
+    unchanged = [param.name for param, each in pairs if param.written and each not in modified]
+    return Signature(name, params, list(outputs), sizes, needed, multiples(func), extents, facts, places, unchanged)
 
 
 def _place(places: list[Origin], span: ir.Span | None) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ..errors import TileError
 from . import binding, devices, elements, expressions
-from .blame import at_caller, entry_point
+from .blame import at_caller, caller, entry_point
 from .kernel import JITKernel
 from .plan import KernelParam
 
@@ -32,7 +33,8 @@ def custom_op(
     `kernel` is a `JITKernel`, or a `jit` function that takes tensors, with its compile-time `constants` and one
     `example` of its arguments. `backward` is a kernel or any function. Its parameters are found by name: an input or
     an output of `kernel`, or the gradient of an output `Y` as `dY` or `grad_Y`. It returns the gradient of each input
-    in `differentiable`, which by default is every floating-point tensor.
+    in `differentiable`, which by default is every floating-point tensor. A gradient that reaches an output for which
+    `backward` takes none is an error.
     """
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise at_caller(f"{name!r} is not a name for an operator", fix='give it a namespace, as in "mine::softmax"')
@@ -119,14 +121,17 @@ def _empty(param: KernelParam, values: Mapping[str, Any], device: Any) -> torch.
     return torch.empty(shape, dtype=param.torch_dtype, device=device)
 
 
-def _required_names(function: Any) -> list[str]:
+def _parameter_names(function: Any) -> tuple[list[str], list[str]]:
+    """The parameters that a function needs, and those that have defaults."""
     if isinstance(function, JITKernel):
-        return [param.name for param in function.params if not param.is_output]
+        return [param.name for param in function.params if not param.is_output], []
     parameters = (getattr(function, "signature", None) or inspect.signature(function)).parameters.values()
     tunable = {
         name for config in _listed(getattr(function, "configs", None)) if isinstance(config, dict) for name in config
     }
-    return [each.name for each in parameters if each.default is each.empty and each.name not in tunable]
+    free = [each for each in parameters if each.name not in tunable]
+    required = [each.name for each in free if each.default is each.empty]
+    return required, [each.name for each in free if each.name not in required]
 
 
 class _Backward:
@@ -147,8 +152,10 @@ class _Backward:
         if not self.wanted or not set(self.wanted) <= set(floats):
             raise at_caller(f"differentiable is {self.wanted}, but the floating-point inputs are {floats}")
         self.gradients = {prefix + param.name: param for prefix in _GRADIENT_PREFIXES for param in forward.outputs}
-        self.names = _required_names(function)
+        required, optional = _parameter_names(function)
         known = {**self.gradients, **self.params}
+        self.keywords = [each for each in optional if each in known]
+        self.names = required + self.keywords
         for unknown in (each for each in self.names if each not in known):
             raise at_caller(
                 f"the backward kernel takes {unknown}, which the forward kernel does not provide",
@@ -156,6 +163,11 @@ class _Backward:
             )
         self.taken = [known[each] for each in self.names]
         kinds = [_declaration(param, 0).split()[0] if not param.is_tensor else "Tensor?" for param in self.taken]
+        covered = [self.gradients[each] for each in self.names if each not in self.params]
+        #: The outputs whose gradients the function does not take. The operator takes them, to see that they are zero.
+        self.left_out = [param.name for param in forward.outputs if param not in covered]
+        self.where = caller()
+        kinds += ["Tensor?"] * len(self.left_out)
         declared = "".join(f"{kind} argument{position}, " for position, kind in enumerate(kinds))
         schema = f"({declared}SymInt[] sizes) -> {_returns(len(self.wanted))}"
         self.operator = torch.library.custom_op(name, self.run, mutates_args=(), schema=schema)
@@ -168,12 +180,17 @@ class _Backward:
         ctx.tensor_names = [name for name, value in needed.items() if isinstance(value, torch.Tensor)]
         ctx.save_for_backward(*(needed.pop(name) for name in ctx.tensor_names))
         ctx.others, ctx.sizes = needed, [size for name in self.wanted for size in values[name].shape]
+        ctx.outputs = [(each.shape, each.dtype, each.device) for each in _listed(output)]
+        ctx.set_materialize_grads(False)
 
-    def backward(self, ctx: Any, *incoming: torch.Tensor) -> tuple[Any, ...]:
+    def backward(self, ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
         outputs = dict(zip((param.name for param in self.forward.outputs), incoming, strict=True))
+        for (name, gradient), (shape, dtype, device) in zip(list(outputs.items()), ctx.outputs, strict=True):
+            if gradient is None and name not in self.left_out:
+                outputs[name] = torch.zeros(shape, dtype=dtype, device=device)
         values = {name: outputs[param.name] for name, param in self.gradients.items()}
         values.update(ctx.others, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)))
-        results = _listed(self.operator(*(values[name] for name in self.names), ctx.sizes))
+        results = _listed(self.operator(*map(values.get, self.names), *map(outputs.get, self.left_out), ctx.sizes))
         found = dict(zip(self.wanted, results, strict=True))
         return tuple(found.get(param.name) for param in self.forward.inputs)
 
@@ -182,14 +199,17 @@ class _Backward:
         return [[next(remaining) for _ in self.params[name].size_expressions] for name in self.wanted]
 
     def run(self, *args: Any) -> Any:
-        *values, sizes = args
+        values, sizes = list(args[: len(self.names)]), args[-1]
+        is_lost = self._check_left_out(args[len(self.names) : -1])
         values = [
             value.contiguous()
             if isinstance(value, torch.Tensor) and (name not in self.params or param.stride_expressions is None)
             else value
             for name, param, value in zip(self.names, self.taken, values, strict=True)
         ]
-        results, shapes = _listed(self.function(*values)), self._shapes(sizes)
+        count = len(values) - len(self.keywords)
+        keywords = dict(zip(self.keywords, values[count:], strict=True))
+        results, shapes = _listed(self.function(*values[:count], **keywords)), self._shapes(sizes)
         if (found := [list(getattr(result, "shape", ())) for result in results]) != shapes:
             raise at_caller(
                 f"the backward kernel must return the gradients of {', '.join(self.wanted)}, of shapes {shapes}, "
@@ -203,7 +223,21 @@ class _Backward:
             is_shared = result.untyped_storage().data_ptr() in taken
             gradients.append(result.to(self.params[name].torch_dtype, copy=is_shared).contiguous())
             taken.add(gradients[-1].untyped_storage().data_ptr())
-        return _returned(gradients)
+        return _returned(gradients if is_lost is None else [torch.where(is_lost, torch.nan, x) for x in gradients])
+
+    def _check_left_out(self, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+        """Refuse a gradient that would be lost. A CUDA graph cannot raise, so there this gives whether one is."""
+        is_lost = None
+        for name, gradient in zip(self.left_out, gradients, strict=True):
+            if gradient is not None and gradient.is_cuda and torch.cuda.is_current_stream_capturing():
+                is_lost = gradient.any() if is_lost is None else is_lost | gradient.any()
+            elif gradient is not None and gradient.any():
+                raise TileError(
+                    f"a gradient reached the output {name}, but the backward kernel does not take it",
+                    *self.where,
+                    fix=f"give the backward kernel a parameter d{name}, or use {name}.detach()",
+                )
+        return is_lost
 
     def fake(self, *args: Any) -> Any:
         device = next(value.device for value in args if isinstance(value, torch.Tensor))
