@@ -65,11 +65,11 @@ def large(kind):
     def main(A: T.Tensor((10**6,)), B: T.Tensor((10**6,))):
         with T.Kernel(1, threads=128):
             if kind == "fragment":
-                tile = T.alloc_fragment((1000, 1000))
+                tile = T.alloc_fragment((1000, 1000), "float32")
                 T.fill(tile, 1)
                 T.copy(tile[0, :], B[:1000])
             elif kind == "local":
-                array = T.alloc_local((10**6,))
+                array = T.alloc_local((10**6,), "float32")
                 T.copy(A, array)
                 T.copy(array, B)
             elif kind == "unroll":
@@ -81,7 +81,7 @@ def large(kind):
                     B[k] = A[k * 7 % 10**6]
             else:
                 for start in (0, 1, 2, 3, 4):
-                    part = T.alloc_fragment((400000,))
+                    part = T.alloc_fragment((400000,), "float32")
                     T.copy(A[start * 4], part)
                     T.copy(part, B[start * 4])
 
@@ -89,9 +89,12 @@ def large(kind):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
-@pytest.mark.parametrize(("kind", "line"), [("fragment", "tile = "), ("local", "array = "), ("many", "T.copy")])
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [("fragment", "7813 for each.*tile = "), ("local", "4000000 bytes.*array = "), ("many", "minutes.*T.copy")],
+)
 def test_a_kernel_that_would_take_minutes_to_build_is_refused(target, kind, line):
-    with pytest.raises(TileError, match=line):
+    with pytest.raises(TileError, match=f"(?s){line}"):
         tilelang.compile(large(kind), target=target)
 
 

@@ -97,7 +97,7 @@ def test_a_cooperative_launch(state, program):
 
 def test_failures_name_the_kernels_line(state, program):
     host = host_of(program, SecondGpu(1))
-    with pytest.raises(TileError, match=r"(?s)threads that HIP allows.*with T.Kernel"):
+    with pytest.raises(TileError, match=r"(?s)limit of .16777215, .*with T.Kernel"):
         host(0x1000, 1.0, 2**24)
     state.fail_with = 701
     with pytest.raises(TileError, match=r"(?s)hipErrorLaunchOutOfResources.*with T.Kernel.*fewer threads"):

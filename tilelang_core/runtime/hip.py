@@ -40,7 +40,6 @@ _FIXES = {
     "hipErrorLaunchOutOfResources": "use fewer threads or smaller tiles",
 }
 #: HIP counts an axis of the grid in threads, in 32 bits.
-_MOST_THREADS = 2**32 - 1
 #: Unloading waits for the device, so it is done for this many modules at a time.
 _UNLOAD_BATCH = 16
 
@@ -140,11 +139,6 @@ class _HipModule(Module):
             device.check(status, f"finding {launch.symbol}", where)
 
         def run(x: int, y: int, z: int, *values: Any) -> None:
-            if x * launch.threads > _MOST_THREADS:
-                message = (
-                    f"{x} blocks of {launch.threads} threads are more than the {_MOST_THREADS} threads that HIP allows"
-                )
-                raise TileError(message, *where, fix="give each block more work, or split the grid over two axes")
             memory, offset, pointers = block.state
             pack_into(memory, offset, *values)
             with device.current():

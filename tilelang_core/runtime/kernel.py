@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
@@ -362,6 +363,9 @@ class JITKernel:
     @entry_point
     def simulate_bound(self, bound: Mapping[str, Any], after: str | None = None, **settings: Any) -> Any:
         """Simulate a bound call, and return the `Simulation`."""
+        from . import culprit
+
+        binding.check_again(self._signature, bound)
         kernel = self
         if self.target.kind == "cpu" and after not in [step.name for step in self.trace]:
             kernel = self._as_gpu_kernel()
@@ -369,22 +373,23 @@ class JITKernel:
         steps = [step for step in trace if after in (None, step.name)]
         if not steps:
             raise at_caller(f"there is no pass {after!r}", fix=f"name one of {', '.join(step.name for step in trace)}")
-        binding.check_again(self._signature, bound)
         self._check_launches(bound)
-        self.last_simulation = kernel._simulate(steps[-1], bound, **settings)
+        settings = {"undefined": self._output_names(), **settings}
+        is_lowered = after is None
+        with culprit.named(kernel.variant(bound)._shown, bound, **settings) if is_lowered else contextlib.nullcontext():
+            self.last_simulation = kernel._simulate(steps[-1], bound, **settings)
         return self.last_simulation
 
     @entry_point
     def first_change(self, *args: Any, **settings: Any) -> Any:
         """The first pass after which the simulated result differs from the written program's, or None."""
-        from .. import simulator
+        from . import culprit
 
         kernel = self._as_gpu_kernel()
         bound = self._dispatcher.bind(args, "cpu")
         for position in self._signature.outputs:
             elements.poison(bound[self._signature.params[position].name])
-        trace = kernel.variant(bound).trace
-        return simulator.first_change(trace, kernel.target, bound, undefined=self._output_names(), **settings)
+        return culprit.first_change(kernel.variant(bound)._shown, bound, undefined=self._output_names(), **settings)
 
     @functools.cached_property
     def _settled(self) -> Step | None:
