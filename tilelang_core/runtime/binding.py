@@ -113,7 +113,7 @@ _NO_OVERLAP = Rule(
 
 
 def rules_for(param: KernelParam) -> list[Rule]:
-    """A tensor that has an address, a real dtype and a shape is dense and not conjugated, so only pointers are asked."""
+    """A tensor with an address, a real dtype and a shape is dense and not conjugated, so only pointers are asked."""
     rules = [_HAS_MEMORY, _NOT_NEGATED, *([] if param.is_tensor else [_IS_DENSE, _NOT_CONJUGATED])]
     has_free_strides = any(isinstance(stride, list) for stride in param.stride_expressions or ())
     return [*rules, _NO_OVERLAP] if param.written and has_free_strides else rules

@@ -1,4 +1,4 @@
-"""Keeps a kernel for a GPU from holding the device compiler for minutes, and refuses arrays that no launch could hold."""
+"""Keeps a GPU kernel from holding the device compiler for minutes, and refuses arrays that no launch could hold."""
 
 from __future__ import annotations
 
