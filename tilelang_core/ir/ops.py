@@ -117,7 +117,7 @@ SHUFFLE = define(
 VOTE = define("vote", THREAD, "predicate mask", '`mode` "any" or "all" gives a bool, "ballot" a uint64.')
 MATCH = define("match", THREAD, "value mask", '`mode` "any": the lanes with this value; "all": the mask if all agree.')
 ACTIVE_MASK = define("active_mask", THREAD, "", "The lanes that are running this statement, as a uint64.")
-WARP_REDUCE = define("warp_reduce", THREAD, "value", "The `combiner` over the whole warp, in every lane.")
+WARP_REDUCE = define("warp_reduce", THREAD, "value", "The `combiner` over each run of 32 lanes, in all of them.")
 ATOMIC = define(
     "atomic", THREAD, "element:rw value", 'Applies a `combiner` or "exchange" in `order`; gives the old value.'
 )
