@@ -63,7 +63,9 @@ def compare(program, values):
 
 def _check_refusal(program, place, lines):
     try:
-        compiled(program, place)
+        kernel = compiled(program, place)
+        if place.target == "cpu":  # It leaves a kernel with threads to the simulator, which looks at it when called.
+            place.call(kernel, *arguments(program))
     except TileError as error:
         if error.lineno not in lines:
             raise

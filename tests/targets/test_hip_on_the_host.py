@@ -33,6 +33,6 @@ def test_library_kernel(name):
     entry.check(options, inputs, HOST.call(entry.compile(options, HOST.target), *inputs))
 
 
-@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize("seed", range(4))
 def test_generated_kernel(seed):
     checking.check(generate(seed), HOST)

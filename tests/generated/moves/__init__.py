@@ -11,7 +11,7 @@ from . import control, indices, products, roles, threads, tiles
 
 #: Moves that can stand anywhere that the whole block comes, and their weights among those of `control.fill_body`.
 _GUESTS = {
-    **{threads.own_rows: 1.5, threads.subset: 1.5, threads.counted: 1, tiles.twins: 1},
+    **{threads.own_rows: 1.5, threads.subset: 1.5, threads.counted: 1, threads.stepped: 0.5, tiles.twins: 1},
     **{indices.halo: 1, indices.binned: 1},
 }
 
@@ -42,8 +42,11 @@ THEMES = (
     Theme(roles.roles, 6, (96, 128, 192, 192, 192, 256, 384)),
     Theme(threads.own_rows, 13),
     Theme(threads.subset, 11),
+    Theme(threads.leaving, 3),
+    Theme(threads.unshareable, 0.4),
     Theme(threads.counted, 4),
-    Theme(threads.variable_sum, 2),
+    Theme(threads.stepped, 1),
+    Theme(threads.variable_sum, 1.5),
     Theme(indices.halo, 9),
     Theme(indices.ragged, 6),
     Theme(indices.ragged, 0.7, (128,), plain=True),
@@ -51,6 +54,7 @@ THEMES = (
     Theme(indices.paged, 4),
     Theme(indices.paged, 1.3, (128,), plain=True),
     Theme(indices.binned, 5),
+    Theme(indices.overrun, 0.8),
 )
 
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from ..model import EXACT, Number, Operation
-from ..statements.tiles import INDICES, Assign, AtomicTile, Copy, Elementwise, Fill, Gemm, Tally
+from ..statements.tiles import INDICES, Assign, AtomicTile, Copy, Elementwise, Fill, Gemm, Overrun, Tally
 from . import tiles
 from .control import inside_loop
 
@@ -78,25 +78,31 @@ def _product(b, left):
 
 
 def ragged(b):
-    """Sequences of different lengths, one after the other: each block stores to a slice that ends at run time."""
+    """Sequences of different lengths, one after the other: each block has a slice that ends at run time."""
     shape, dtype = ((64, 16), "float16") if b.plain else (_small_shape(b), b.pick(_VALUES))
     offsets = [b.pick([0, 0, 3])]
     for _ in range(b.blocks):
-        offsets.append(offsets[-1] + b.pick([0, 1, shape[0], *(b.random.randrange(shape[0]) for _ in range(4))]))
+        offsets.append(
+            offsets[-1] + b.pick([0, 1, shape[0], shape[0] + 2, *(b.random.randrange(shape[0]) for _ in range(4))])
+        )
     bounds = b.indices(offsets, b.pick(["int32", "int32", "int64", "int16"])).name
     start, stop = f"{bounds}[bx]", f"{bounds}[bx + 1]"
     if b.chance(0.25):
         start, stop = f"bx * {shape[0]}", f"bx * {shape[0]} + count % {shape[0]}"
     axis = 0 if b.plain or b.chance(0.8) else -1
-    way = "product" if b.plain else b.pick(["tile"] * 4 + ["fill", "atomic", "direct", "shared"])
+    way = "product" if b.plain else b.pick(["tile"] * 4 + ["fill", "atomic", "direct", "shared", "load", "load"])
 
     def sliced(make, dtype):
         rest = shape[1:]
         whole = make((*rest, size) if axis else (size, *rest), dtype).moved(axis, start, shape[0])
         return replace(whole, stops=((whole.long_axis(axis), stop),))
 
-    size = shape[0] * b.blocks + 3
+    size = (shape[0] + 2) * b.blocks + 3
     dtype = "float32" if way == "atomic" else dtype
+    if way == "load":
+        source = sliced(b.input, dtype)
+        b.emit(Copy(source, b.writable(source.shape, dtype)))
+        return
     if way == "shared":
         dst = sliced(lambda whole, dtype: b.written(b.tile(whole, dtype, "shared").whole()), dtype)
         b.emit(Fill(dst.buffer.whole(), "-1"))
@@ -107,7 +113,10 @@ def ragged(b):
     elif way == "direct":
         b.emit(Copy(sliced(b.input, dtype), dst))
     elif way == "product":
-        total = b.read(_product(b, b.loaded(shape, dtype, "shared")))
+        left = b.tile(shape, dtype, "shared").whole()
+        with _perhaps_in_a_loop(b, 0.4):
+            b.emit(Copy(sliced(b.input, dtype) if b.chance(0.5) else b.source(shape, dtype), left))
+            total = b.read(_product(b, left))
         if b.chance(0.5):
             b.emit(Copy(total, total := b.tile(shape, dtype, "shared").whole()))
         b.emit(Copy(total, dst))
@@ -174,17 +183,47 @@ def paged(b):
 def binned(b):
     """A fragment that is updated, set or read at indices from data."""
     bins, dtype = b.pick([4, 8, 16, 64]), b.pick(["float32", "int32"])
-    kind, way = b.pick(["int32", "int32", "int64", "uint8"]), b.pick(["add", "add", "add", "set", "read", "one"])
+    kind, way = (
+        b.pick(["int32", "int32", "int64", "uint8"]),
+        b.pick(["add"] * 4 + ["set", "read", "one", "own", "sums"]),
+    )
     count = bins // 2 if way == "set" else b.pick([16, 32, 64, 100])
+    count = b.threads if way == "own" else count
     numbers = b.random.sample(range(bins), count) if way == "set" else b.random.choices(range(bins), k=count)
     fragment = b.loaded((bins,), dtype, "fragment") if way == "read" else b.accumulator((bins,), dtype, "fragment")
     if way == "one":
         own = fragment.element([f"{b.indices(numbers[: b.blocks], kind).name}[bx]"])
         b.emit(Assign(own, Operation("({} + {})", (own, Number("count + 1"))), dtype))
         return
+    if way == "own":
+        b.emit(Tally(fragment.element([f"{b.indices(numbers, kind).name}[tx]"]), Number("tx % 3")))
+        return
+    if way == "sums":
+        shape = (bins // 2, 3)
+        b.emit(
+            Elementwise(
+                shape,
+                (
+                    Tally(
+                        fragment.element([b.pick(["i + j", "i + j", "j", "0"])]), b.source(shape, dtype).element("ij")
+                    ),
+                ),
+            )
+        )
+        return
     own = fragment.element([_index_of_each(b, numbers, kind)])
     if way == "read":
         b.emit(Elementwise((count,), (Assign(b.destination((count,), dtype).element("i"), own, dtype),)))
         return
     value = Number("1") if way == "add" and b.chance(0.4) else b.source((count,), dtype).element("i")
-    b.emit(Elementwise((count,), (Tally(own, value) if way == "add" else Assign(own, value, dtype),)))
+    combiner = b.pick(["add", "add", "add", "max", "min"])
+    body = [Tally(own, value, combiner) if way == "add" else Assign(own, value, dtype)]
+    if way == "add" and b.chance(0.2):
+        body.append(Tally(fragment.element([f"i % {bins}"]), Number("2"), combiner))
+    b.emit(Elementwise((count,), tuple(body)))
+
+
+def overrun(b):
+    shape, dtype = (b.pick([32, 64, 128]),), b.pick(["float32", "int32"])
+    size, use = b.pick([shape[0] // 2, shape[0] - 1]), b.pick(["loop", "reduce", "copy"])
+    b.emit(Overrun(b.fresh("f"), size, b.source(shape, dtype), b.destination(shape, dtype), use))

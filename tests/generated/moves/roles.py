@@ -1,9 +1,10 @@
 """The move that divides a block into a producer and its consumers."""
 
 import itertools
+from dataclasses import dataclass
 
 from ..builder import Scope
-from ..model import Number, Operation
+from ..model import Number, Operation, Region
 from ..statements.control import Loop
 from ..statements.roles import Consumer, Roles, Turn
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Gemm, Reduce
@@ -20,18 +21,29 @@ SHARES = {
 }
 
 
-def _passed_on(b, fed):
+@dataclass(frozen=True)
+class _Common:
+    total: Region  #: A fragment of one element, in which each role may keep a value of its own.
+    prepared: Region | None  #: A tile that the whole block loaded, and that the roles only read.
+
+
+def _passed_on(b, fed, common):
     tile = b.tile(fed.shape, b.pick([fed.buffer.dtype, "float32"]), "fragment").whole()
     b.emit(Copy(fed, tile))
     store(b, tile)
 
 
-def _summed(b, fed):
+def _compared(b, fed, common):
+    difference = Operation("({} - {})", (fed.element("ij"), common.prepared.element("ij")))
+    b.emit(Elementwise(fed.shape, (Assign(b.destination(fed.shape, "float32").element("ij"), difference, "float32"),)))
+
+
+def _summed(b, fed, common):
     total = b.accumulator(fed.shape, "float32").element("ij")
     b.emit(Elementwise(fed.shape, (Assign(total, Operation("({} + {})", (total, fed.element("ij"))), "float32"),)))
 
 
-def _reduced(b, fed):
+def _reduced(b, fed, common):
     tile, dim = b.tile(fed.shape, "float32", "fragment").whole(), b.pick([0, 1, 1])
     b.emit(Copy(fed, tile))
     b.emit(
@@ -39,14 +51,14 @@ def _reduced(b, fed):
     )
 
 
-def _multiplied(b, fed):
+def _multiplied(b, fed, common):
     right = b.loaded((fed.shape[1], 16), fed.buffer.dtype, "shared", outside=True)
     b.emit(Gemm(fed, right, b.accumulator((fed.shape[0], 16), "float32", "fragment"), False, False, "", ""))
 
 
-def _scaled(b, fed):
+def _scaled(b, fed, common):
     """A running value in a fragment of one element, which then scales a tile."""
-    total = b.tile((1,), "float32", "fragment").whole()
+    total = common.total if b.chance(0.6) else b.tile((1,), "float32", "fragment").whole()
     running, row = total.element("0"), b.fresh("n")
     b.emit(Assign(running, Number("1"), "float32") if b.chance(0.7) else Fill(total, "1"), outside=True)
     looped = b.chance(0.6)
@@ -74,9 +86,9 @@ def _produce(b, shape, dtype, index, stages):
     return fed
 
 
-def _consume(b, fed, turn, names, use):
+def _consume(b, fed, common, turn, names, use):
     with b.inside(turn, names):
-        use(b, fed)
+        use(b, fed, common)
     b.hidden = b.hidden | {fed.buffer}
     if b.chance(0.15):
         fill_body(b, 1)
@@ -94,10 +106,14 @@ def roles(b):
     index = b.fresh("k") if b.chance(0.6) else ""
     turns, stages = (b.pick([2, 3]), b.pick([1, 2])) if index else (1, 1)
     names = {index: turns - 1} if index else {}
-    uses = [b.pick([_passed_on, _summed, _reduced, _multiplied, _scaled, _scaled, _scaled]) for _ in shares[1:]]
+    uses = [
+        b.pick([_passed_on, _compared, _summed, _reduced, _multiplied, _scaled, _scaled, _scaled]) for _ in shares[1:]
+    ]
     shape = (64, 16) if _multiplied in uses else b.pick([(8, 16), (16, 16), (8, 32), (16, 32)])
     dtype = "float16" if _multiplied in uses else b.pick(["float32", "float16"])
     with b.changed(everyone=False):
+        prepared = b.loaded(shape, dtype) if _compared in uses else None
+        common = _Common(b.tile((1,), "float32", "fragment").whole(), prepared)
         b.scopes.append(Scope(Turn(index), names))
         try:
             fed = _produce(b, shape, dtype, index, stages)
@@ -110,6 +126,6 @@ def roles(b):
             hidden = set(b.tiles) - {fed.buffer}
             own = {"everyone": False, "base": len(b.scopes), "hidden": hidden, "constant": {fed.buffer}, "unread": []}
             with b.changed(**own), b.inside(Consumer(*place), {}):
-                _consume(b, fed, Turn(index), names, use)
+                _consume(b, fed, common, Turn(index), names, use)
                 left += [tile for tile in b.unread if tile.scope == "shared"]
     b.unread += left

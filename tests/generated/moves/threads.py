@@ -2,11 +2,12 @@
 
 import contextlib
 
-from ..model import Number
-from ..statements.control import Branch, Let, Loop, Strided, Ticket, While
-from ..statements.tiles import Assign, AtomicScalar, AtomicTile, Copy, Fill, VariableSum
+from ..model import Number, Operation
+from ..statements.base import Refused
+from ..statements.control import Branch, Leave, Let, Loop, Strided, Ticket, While
+from ..statements.tiles import Assign, AtomicScalar, AtomicTile, Copy, Elementwise, Fill, VariableSum
 from . import tiles
-from .control import fill_body
+from .control import fill_body, inside_loop
 
 
 def _counter(b):
@@ -94,19 +95,14 @@ def own_rows(b):
 
 
 def _some_threads(b):
-    """A condition that picks some threads, which are known only at run time unless they are adjacent."""
-    if b.chance(0.15):
-        return b.pick(["tx < 32", "tx == 0", f"tx >= {b.threads - 32}", "tx < 8"])
+    """A condition that picks threads which are known only at run time."""
     own = "tx" if b.chance(0.55) else _own_number(b, b.chance(0.7))
     return own + b.pick([" < count * 6 + 1", " < count * 6 + 1", " < count * 8", " > count", " == count", " < bx + 4"])
 
 
-def subset(b):
-    """Shared work that only some threads reach."""
-    if b.chance(0.5):
-        b.written(b.loaded(b.shape()).buffer.whole())
-    with b.inside(Branch(_some_threads(b)), {}), b.changed(everyone=False):
-        way = b.pick(["store", "direct", "elementwise", "elementwise", "any", "any"])
+def _shared_work(b):
+    way = b.pick(["store", "direct", "elementwise", "elementwise", "any", "any"])
+    with b.changed(everyone=False):
         if way == "direct":
             shape, dtype = b.shape(), b.pick(["float32", "float16", "int32"])
             b.emit(Copy(b.source(shape, dtype), b.destination(shape, dtype)))
@@ -116,21 +112,76 @@ def subset(b):
             (tiles.store if way == "store" else tiles.elementwise)(b)
 
 
+def _prepare(b):
+    if b.chance(0.5):
+        b.written(b.loaded(b.shape()).buffer.whole())
+
+
+def subset(b):
+    """Shared work that only some threads reach: in one arm, in both, or under two conditions."""
+    _prepare(b)
+    way, earlier = b.pick(["one"] * 6 + ["adjacent", "both", "nested"]), set(b.tiles)
+    adjacent = b.pick(["tx < 32", "tx == 0", f"tx >= {b.threads - 32}", "tx < 8"])
+    inner = b.inside(Branch("tx % 4 != count"), {}) if way == "nested" else contextlib.nullcontext()
+    with b.inside(Branch(adjacent if way == "adjacent" else _some_threads(b)), {}), inner:
+        _shared_work(b)
+    if way == "both":
+        # The arms may run in either order, so they have no tile in common.
+        with (
+            b.inside(b.scopes[-1].body.pop(), {}, arm="otherwise"),
+            b.changed(hidden=earlier | set(b.tiles), unread=[]),
+        ):
+            _shared_work(b)
+            for tile in list(b.unread):
+                b.attempt(tiles.store, tile.whole())
+
+
+def leaving(b):
+    """Shared work after some threads have returned, or have gone on to the next iteration."""
+    _prepare(b)
+    keyword = b.pick(["return", "continue"])
+    with inside_loop(b, "serial", shortest=2) if keyword == "continue" else contextlib.nullcontext():
+        b.emit(Leave(keyword, _some_threads(b)))
+        _shared_work(b)
+
+
+def unshareable(b):
+    """Work that the threads must share, though they surely disagree about it."""
+    width = b.pick([32, 64])
+    tile, row = b.written(b.tile((width,), "float32", "fragment").whole()), b.pick(["tx", "tx // 2"])
+    b.emit(Fill(tile, "0"))
+    if b.chance(0.5):
+        b.emit(Refused(Copy(b.input((b.threads, width), "float32").moved(0, row, None), tile)))
+    else:
+        own = tile.element("i")
+        work = Elementwise((width,), (Assign(own, Operation("({} + {})", (own, Number("1"))), "float32"),))
+        b.emit(Refused(Strided(b.fresh("n"), "0", f"{row} % 3", 1, (work,))))
+
+
 def counted(b):
     """Atomics on a whole buffer or on an element, of a value that the threads share or that each has its own of."""
-    value = b.pick(["1", "bx + 2", "count + 1", "tx", None]) or _own_number(b, True)
-    picked = b.inside(Branch(b.pick(["tx < 32", "tx < count * 6 + 1"])), {}) if b.chance(0.25) else None
-    dtype, shape = b.pick(["int32", "float32"]), b.pick([(1,), (1,), (1,), (4,)] if "t" not in value[0] else [(1,)])
-    in_shared = b.chance(0.25)
-    dst = b.accumulator(shape, dtype, "shared") if in_shared else b.output(shape, dtype)
-    with picked or contextlib.nullcontext():
-        if dst == dst.buffer.whole() and b.chance(0.7):
-            b.emit(AtomicScalar(dst, value))
-        else:
+    is_shared = b.chance(0.6)
+    value = b.pick(["1", "bx + 2", "count + 1"]) if is_shared else b.pick(["tx", None]) or _own_number(b, True)
+    condition = b.pick([""] * 6 + ["tx < 32", "tx < count * 6 + 2"]) if is_shared or value == "tx" else ""
+    dtype, shape = b.pick(["int32", "float32"]), (4,) if is_shared and b.chance(0.25) else (1,)
+    dst = b.accumulator(shape, dtype, "shared") if b.chance(0.25) else b.output(shape, dtype)
+    with b.inside(Branch(condition), {}) if condition else contextlib.nullcontext():
+        if dst != dst.buffer.whole() or b.chance(0.3):
             b.emit(Assign(dst.element("0"), Number(value), dtype, combiner="add"))
+        elif is_shared and shape == (1,) and "count" in condition:
+            b.emit(Refused(AtomicScalar(dst, value)))
+        else:
+            b.emit(AtomicScalar(dst, value))
+
+
+def stepped(b):
+    """`+=` of a value that the threads share, on an element in memory. It adds once."""
+    dtype = b.pick(["int32", "float32"])
+    own = (b.accumulator((4,), dtype, "shared") if b.chance(0.6) else b.destination((4,), dtype)).element("1")
+    b.emit(Assign(own, Operation("({} + {})", (own, Number(f"{list(b.names)[-1]} + 2"))), dtype))
 
 
 def variable_sum(b):
     shape, dtype = b.next_shape(), b.pick(["float32", "int32"])
     value, dst = tiles.expression(b, shape, dtype, depth=0), b.destination((1,), dtype).element("0")
-    b.emit(VariableSum(b.fresh("t"), b.pick([0, 0, 3]), shape, value, dst))
+    b.emit(VariableSum(b.fresh("t"), shape, value, dst, combined=b.chance(0.6)))

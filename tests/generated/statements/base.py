@@ -1,6 +1,8 @@
 """What all statements have. Each gives its source `lines`, and can `run` on the model's state."""
 
-#: Ends each line at which the compiler may refuse the kernel. It must refuse it at one of them.
+from dataclasses import dataclass
+
+#: Ends a line that has no right meaning. The compiler must refuse the kernel at such a line.
 REFUSED = "  # refused"
 
 
@@ -14,13 +16,28 @@ def lines_of(body):
 
 def run_all(body, state):
     for statement in body:
-        statement.run(state)
+        if state.active.any():
+            statement.run(state)
 
 
 class Statement:
     def simpler(self):
         """Lists of statements that the shrinker may try in this one's place."""
         return []
+
+
+@dataclass(frozen=True)
+class Refused(Statement):
+    """A statement whose first line is an error where it stands."""
+
+    statement: Statement
+
+    def lines(self):
+        first, *rest = self.statement.lines()
+        return [first + REFUSED, *rest]
+
+    def run(self, state):
+        """It never runs."""
 
 
 def simpler_bodies(body):

@@ -68,13 +68,26 @@ class Jump(Statement):
             raise _Jumped(self.keyword)
 
 
+@dataclass(frozen=True)
+class Leave(Statement):
+    """Some threads skip the rest of the body that this stands in: the kernel's, or a loop's."""
+
+    keyword: str  #: "return" or "continue"
+    unless: str
+
+    def lines(self):
+        return [f"if not {self.unless}:", f"    {self.keyword}"]
+
+    def run(self, state):
+        state.active = state.active & state.index(self.unless)
+
+
 def run_scoped(body, state, active=True, **names):
     """Run a block on those of the threads that are `active`, if there are any."""
     before, active = set(state.scalars), state.active & active
     state.scalars.update(names)
     try:
-        if active.any():
-            run_all(body, replace(state, active=active))
+        run_all(body, replace(state, active=active))
     finally:
         for name in set(state.scalars) - before:
             del state.scalars[name]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..model import Buffer, Element, Operation, Region, require_exact
-from .base import Statement, indented, lines_of, run_all, simpler_bodies
+from .base import REFUSED, Statement, indented, lines_of, run_all, simpler_bodies
 
 
 def _keywords(**options):
@@ -204,16 +204,19 @@ class Assign(Statement):
 
 @dataclass(frozen=True)
 class Tally(Statement):
-    """`+=` in an elementwise loop, on an element of a fragment that several iterations may pick. Each counts."""
+    """An update of an element of a fragment that several iterations, or several threads, may pick. Each counts."""
 
     dst: Element
     value: object
+    combiner: str = "add"
 
     def lines(self):
-        return [f"{self.dst} += {self.value.text(self.dst.buffer.dtype)}"]
+        value = self.value.text(self.dst.buffer.dtype)
+        update = f"+= {value}" if self.combiner == "add" else f"= T.{self.combiner}({self.dst}, {value})"
+        return [f"{self.dst} {update}"]
 
     def run(self, state):
-        Assign(self.dst, self.value, self.dst.buffer.dtype, combiner="add").run(state)
+        Assign(self.dst, self.value, self.dst.buffer.dtype, combiner=self.combiner).run(state)
 
 
 INDICES = ("i", "j", "l")
@@ -300,26 +303,50 @@ class Reducer(Statement):
 
 @dataclass(frozen=True)
 class VariableSum(Statement):
-    """A variable that a parallel loop adds to, and that is read afterwards. It holds the whole sum."""
+    """A variable that a parallel loop adds to. Each thread has a share, so to store it as the sum is an error."""
 
     name: str
-    start: int
     shape: tuple
     value: object
     dst: Element
+    combined: bool  #: An atomic adds up the shares.
 
     def lines(self):
         dtype = self.dst.buffer.dtype
         return [
-            f'{self.name} = T.alloc_var("{dtype}", init={self.start})',
+            f'{self.name} = T.alloc_var("{dtype}", init=0)',
             _parallel(self.shape),
             f"    {self.name} += {self.value.text(dtype)}",
-            f"{self.dst} = {self.name}",
+            f"T.atomic_add({self.dst}, {self.name})" if self.combined else f"{self.dst} = {self.name}{REFUSED}",
         ]
 
     def run(self, state):
-        values = np.broadcast_to(
-            self.value.value(_iterating(state, self.shape), self.dst.buffer.dtype, True), self.shape
-        )
-        require_exact(np.abs(values).sum() + abs(self.start), self.dst.buffer.dtype)
-        state.write(*self.dst.located(state), values.sum() + self.start)
+        Elementwise(self.shape, (Assign(self.dst, self.value, self.dst.buffer.dtype, combiner="add"),)).run(state)
+
+
+@dataclass(frozen=True)
+class Overrun(Statement):
+    """A loop that stores a row of `src` past the end of a fragment. Only a loop that reads it back has a meaning."""
+
+    name: str
+    size: int
+    src: Region
+    dst: Region
+    use: str  #: "loop", "reduce" or "copy"
+
+    def lines(self):
+        dtype, loop = self.src.buffer.dtype, _parallel(self.src.shape)
+        uses = {
+            "loop": [loop, f"    {self.dst.element('i')} = {self.name}[i]"],
+            "copy": [f"T.copy({self.name}, {self.dst.element('0')}){REFUSED}"],
+            "reduce": [
+                f'{self.name}_sum = T.alloc_fragment((1,), "{dtype}")',
+                f"T.reduce_sum({self.name}, {self.name}_sum, dim=0){REFUSED}",
+                f"T.copy({self.name}_sum, {self.dst.element('0')})",
+            ],
+        }
+        allocation = f'{self.name} = T.alloc_fragment(({self.size},), "{dtype}")'
+        return [allocation, loop, f"    {self.name}[i] = {self.src.element('i')}", *uses[self.use]]
+
+    def run(self, state):
+        Copy(self.src, self.dst).run(state)
