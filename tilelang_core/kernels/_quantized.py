@@ -50,7 +50,7 @@ def w4a16_gemv(
             total = T.alloc_fragment((rows,), "float32")
 
             # Left alone, the assembler unpacks far ahead and spends the registers that more blocks could use.
-            T.annotate_min_blocks_per_sm(max(1, 4096 // (rows * threads)))
+            T.annotate_min_blocks_per_sm(max(1, min(4096 // rows, 1024) // max(threads, 64)))
             for r in T.unroll(rows):
                 acc[r] = 0.0
             for step in T.serial(T.ceildiv(K, threads * 32)):

@@ -75,9 +75,16 @@ def annotate_compile_flags(flags: Any) -> None:
     held.extend([flags] if isinstance(flags, str) else map(str, flags))
 
 
+def _budget(what: str, option: str, value: int) -> None:
+    """Set an option of the kernel, and leave a statement at this line for the pass that may have to refuse it."""
+    builder = in_kernel(what)
+    builder.launch.options[option] = value
+    builder.emit(ir.ops.ASSUME.stmt(ir.expr(True), hint=option))
+
+
 def annotate_min_blocks_per_sm(n: Any) -> None:
     """Keep to few enough registers that this many blocks fit on a multiprocessor."""
-    in_kernel("T.annotate_min_blocks_per_sm").launch.options["min_blocks"] = static_int(n, "the block count", 1)
+    _budget("T.annotate_min_blocks_per_sm", "min_blocks", static_int(n, "the block count", 1))
 
 
 def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
@@ -109,12 +116,12 @@ def dec_max_nreg(reg_count: Any) -> None:
 
 def annotate_producer_reg_dealloc(reg_count: Any = 24) -> None:
     """The registers that automatic producer warps keep."""
-    in_kernel("T.annotate_producer_reg_dealloc").launch.options["producer_registers"] = _registers(reg_count)
+    _budget("T.annotate_producer_reg_dealloc", "producer_registers", _registers(reg_count))
 
 
 def annotate_consumer_reg_alloc(reg_count: Any = 240) -> None:
     """The registers that the kernel's own warps take beside automatic producers."""
-    in_kernel("T.annotate_consumer_reg_alloc").launch.options["consumer_registers"] = _registers(reg_count)
+    _budget("T.annotate_consumer_reg_alloc", "consumer_registers", _registers(reg_count))
 
 
 def disable_warp_group_reg_alloc() -> None:

@@ -14,7 +14,7 @@ from .. import ir
 from ..ir import ops
 from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzle_bytes, swizzled
-from . import allocations, regions
+from . import allocations, budgets, regions
 from .driver import Compilation, kernel_pass
 from .machine import MatrixInstruction
 from .products import Operand, Product, find_instruction, tiled
@@ -29,16 +29,18 @@ _ROWS, _COLUMNS = 1, 2
 
 
 @kernel_pass
-def choose_instructions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+def choose_instructions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
     """Chooses the matrix instruction for each product, and pins the layouts of its operands."""
-    chooser = _Chooser(kernel.body, compilation)
+    kernel = budgets.settle_budgets(kernel, compilation)
+    chooser = _Chooser(kernel, compilation)
     body = ir.rewrite_knowing(kernel.body, facts, chooser.visit)
-    return allocations.with_layouts(body, chooser.pinned)
+    return dataclasses.replace(kernel, body=allocations.with_layouts(body, chooser.pinned))
 
 
 class _Chooser:
-    def __init__(self, body: ir.Stmt, compilation: Compilation) -> None:
-        self.compilation, self.target = compilation, compilation.target
+    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
+        self.compilation, self.target, body = compilation, compilation.target, kernel.body
+        self.least_registers, self.most_registers = budgets.wgmma_registers(kernel), budgets.most_registers(kernel)
         self.storage = ir.Storage(body)
         self.pinned = allocations.layouts(body, "fragment", "shared")
         self.addressed = {call.args[0].source for call in ir.calls(body, ops.ADDRESS_OF)}
@@ -149,6 +151,10 @@ class _Chooser:
             return "it is turned off"
         if first % 128 or threads % 128 or instruction.a_dtype == "float64":
             return f"it needs groups of 128 threads and no float64, and this has {threads} threads"
+        if self.least_registers < budgets.LEAST_FOR_WGMMA:
+            return f"it needs {budgets.LEAST_FOR_WGMMA} registers a thread, and the budget is {self.least_registers}"
+        if (needed := budgets.registers_to_hold(product, threads)) > self.most_registers:
+            return f"its accumulator spills: it needs {needed} registers a thread, of {min(self.most_registers, 255)}"
         warps = self.split(product, instruction, threads // 32, 4, threads)
         if not warps or warps[0] * warps[1] * 32 != threads:
             return f"each of the {threads // 128} warp groups needs a multiple of 64 rows and 8 columns"

@@ -3,9 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir import Op
 from ..layout.algebra import Layout
+
+SCHEDULERS = 4  #: Of a multiprocessor.
+REGISTERS_PER_LANE = 512  #: Of one scheduler, on both vendors' GPUs. They are handed out in eights.
+
+
+class Capacity(NamedTuple):
+    """The warps and blocks that a multiprocessor can hold, and the multiprocessors of the best-known card."""
+
+    warps: int
+    blocks: int
+    multiprocessors: int
+
+
+_CAPACITIES = {
+    "sm_80": (64, 32, 108), "sm_86": (48, 16, 84), "sm_87": (48, 16, 16), "sm_89": (48, 24, 128),
+    "sm_90": (64, 32, 132), "sm_100": (64, 32, 148), "sm_103": (64, 32, 148), "sm_120": (48, 24, 170),
+    "sm_121": (48, 24, 48), "gfx90a": (32, 32, 104), "gfx942": (32, 32, 304), "gfx950": (32, 32, 256),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,19 @@ class Target:
     #: "clusters", "setmaxnreg", "vector_atomics" (float32 too, up to 16 bytes).
     features: frozenset[str] = frozenset()
     instructions: tuple[MatrixInstruction, ...] = ()  #: In order of preference.
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(*_CAPACITIES.get(self.arch) or _CAPACITIES.get(self.arch.rstrip("a"), (48, 16, 1)))
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The shared memory that the device takes for each block."""
+        return 0 if self.kind == "hip" else 1024
+
+    def shared_bytes_among(self, blocks: int) -> int:
+        """The most shared memory that each of so many resident blocks can have."""
+        return (self.shared_bytes + self.reserved_bytes) // blocks // 128 * 128 - self.reserved_bytes
 
     def __str__(self) -> str:
         return {"cpu": "cpu", "cutedsl": f"cutedsl {self.arch}"}.get(self.kind, self.arch)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from .. import ir
 from ..ir import ops
-from . import allocations, regions
+from . import allocations, budgets, regions
 from .driver import Compilation, kernel_pass
 
 _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory of their own while it lasts.
@@ -40,10 +40,14 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     body = allocations.without_unused(kernel.body)
     by_hand = synchronizes_by_hand(kernel, compilation) or compilation.configs.get("tl.disable_thread_storage_sync")
     tenants = _tenants(body, bool(by_hand), compilation)
-    limit = compilation.target.shared_bytes
+    blocks = kernel.options["min_blocks"] if budgets.hint_line(kernel, "min_blocks") else 1
+    limit = compilation.target.shared_bytes_among(blocks)
     total = _place(tenants, _WORTH_SHARING)
-    if total > limit and (total := _place(tenants, 0)) > limit:
+    if total > limit and (total := _place(tenants, 0)) > compilation.target.shared_bytes:
         raise _too_much(tenants, total, compilation)
+    if total > limit:
+        reason = f"a block needs {total} bytes of shared memory, and {compilation.target} has {limit} for each"
+        raise budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
     body = allocations.annotate(body, {tenant.buffer: {"offset": tenant.offset} for tenant in tenants})
     return dataclasses.replace(kernel, body=body, options={**kernel.options, "shared_bytes": total})
 

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 
 from .. import ir
 from ..ir import ops
-from . import allocations, loads, tma
+from . import allocations, budgets, loads, tma
 from .driver import Compilation, kernel_pass
+from .products import Product
 
 _BY_HAND = (
     ops.NAMED_BARRIER,
@@ -94,18 +95,35 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Plan |
                 compilation.remark(f"no producer warp can load `{buffer.name}`: {needed}", found[0][0].span)
             return None
     useful = any(site.loop is not None for sites in result.streams.values() for site in sites)
-    return result if useful and result.bytes <= compilation.target.shared_bytes else None
+    fits = useful and result.bytes <= compilation.target.shared_bytes
+    return result if fits and _can_afford_producer(kernel, result, compilation) else None
 
 
 def registers_needed(kernel: ir.Kernel, threads: int) -> int:
     """A rough count for each thread: its share of the fragments, and some to work with."""
-    return 32 + sum(ir.bytes_of(buffer) for buffer in allocations.declared(kernel.body, "fragment")) // (4 * threads)
+    fragments = sum(ir.bytes_of(buffer) for buffer in allocations.declared(kernel.body, "fragment"))
+    return budgets.WORKING_REGISTERS + fragments // (4 * threads)
 
 
 def is_budgeted_for_two(kernel: ir.Kernel, chosen: Plan, compilation: Compilation) -> bool:
     """Whether a lone warp group's registers are rationed, so that a second block computes while the first waits."""
     two_fit = 2 * chosen.bytes + 4096 < compilation.target.shared_bytes
+    two_fit &= kernel.options.get("consumer_registers", 0) + kernel.options.get("producer_registers", 24) <= 256
+    two_fit &= kernel.options.get("producer_registers", 24) < 128 and _registers_of_one_wgmma(kernel) <= 128
     return kernel.threads == 128 and 128 < registers_needed(kernel, 128) <= MOST_REGISTERS and two_fit
+
+
+def _wgmmas(kernel: ir.Kernel) -> list[Product]:
+    return [each for each in map(Product.of, ir.calls(kernel.body, ops.GEMM)) if each and each.is_wgmma]
+
+
+def _registers_of_one_wgmma(kernel: ir.Kernel) -> int:
+    """What a thread must be launched with for the widest instructions; 0 if the kernel has no WGMMA."""
+    bits = [
+        min(each.size[1] // each.options["warps"][1], 256) * ir.dtypes.bits(ir.dtype_of(each.c.buffer))
+        for each in _wgmmas(kernel)
+    ]
+    return budgets.WORKING_REGISTERS + max(bits) // 64 if bits else 0
 
 
 @dataclass
@@ -125,6 +143,55 @@ class _Budget:
     blocks: int | None  #: On one multiprocessor, if that is to be promised.
     consumer: int | None = None  #: The registers of each thread, if they move from the producer to the consumers.
     producer: int | None = None
+
+
+def _budget(kernel: ir.Kernel, chosen: Plan, compilation: Compilation) -> _Budget:
+    """One more warp, unless consumers would run short of registers. Only a whole warp group can give its own up."""
+    threads, options = kernel.threads, kernel.options
+    needed, blocks = registers_needed(kernel, threads), options.get("min_blocks")
+    one_warp = _Budget(32, blocks)
+    if not compilation.has("setmaxnreg") or threads % 128 or options.get("keep_registers"):
+        return one_warp
+    if not blocks and is_budgeted_for_two(kernel, chosen, compilation):
+        blocks = 2
+    resident = blocks or 1
+    at_launch = budgets.launch_registers(threads + 128, resident)
+    is_roomy = threads == 256 and resident == 1 and needed < 200 and options.get("consumer_registers", 0) <= 232
+    producer = options.get("producer_registers") or (40 if is_roomy else 24)
+    left = (at_launch * (threads + 128) - producer * 128) // threads // 8 * 8
+    consumer = options.get("consumer_registers") or min(240, left)
+    untraded = budgets.launch_registers(threads + 32, resident)
+    if producer > at_launch and "producer_registers" in options:
+        message = f"the producer cannot keep {producer} registers, since each thread starts with {at_launch}"
+        raise ir.error(message, f"ask for {at_launch} or fewer", budgets.hint_line(kernel, "producer_registers"))
+    if consumer > max(left, untraded):
+        raise ir.error(
+            f"{threads} threads cannot have {consumer} registers each beside a producer that keeps {producer}",
+            f"ask for {max(left, untraded)} or fewer",
+            budgets.hint_line(kernel, "consumer_registers"),
+        )
+    warps = allocations.round_up((threads // 32 + 1) * resident, 4)
+    if needed + 40 <= _REGISTER_FILE // (32 * warps) or not producer <= at_launch < consumer <= left:
+        return one_warp
+    return _Budget(128, blocks, consumer, producer)
+
+
+def _can_afford_producer(kernel: ir.Kernel, chosen: Plan, compilation: Compilation) -> bool:
+    """Whether the blocks that the program asks for stay resident beside producers, and keep the registers they need."""
+    budget, blocks = _budget(kernel, chosen, compilation), kernel.options.get("min_blocks", 1)
+    threads, widest = kernel.threads + budget.threads, _registers_of_one_wgmma(kernel)
+    at_launch, alone = (budgets.launch_registers(each, blocks) for each in (threads, kernel.threads))
+    held = max((budgets.registers_to_hold(each, kernel.threads) for each in _wgmmas(kernel)), default=0)
+    is_enough = (budget.consumer or at_launch) >= held
+    if blocks > 1:
+        is_enough &= (budget.consumer or at_launch) >= min(registers_needed(kernel, kernel.threads), alone)
+        is_enough &= not widest or at_launch >= min(max(widest, budgets.LEAST_FOR_WGMMA), alone)
+        is_enough &= blocks <= budgets.most_blocks(threads, compilation.target)
+    if not is_enough:
+        resident = f"{blocks} blocks" if blocks > 1 else "this block"
+        message = f"a multiprocessor has no room for producer warps beside {resident}, so the kernel's own threads load"
+        compilation.remark(message, budgets.hint_line(kernel, "min_blocks"))
+    return is_enough
 
 
 @kernel_pass
@@ -149,7 +216,7 @@ class _Specializer:
     def run(self) -> ir.Kernel:
         for buffers in self.filled_together():
             self.add(self.ring(buffers))
-        kernel, budget = self.kernel, self.budget()
+        kernel, budget = self.kernel, _budget(self.kernel, self.plan, self.compilation)
         grow = shrink = None
         if budget.consumer and budget.producer:
             grow = ops.SET_MAX_REGISTERS.stmt(count=budget.consumer, increase=True)
@@ -294,23 +361,3 @@ class _Specializer:
         if stmt in self.reads:
             inner = loads.at_stage(inner, self.reads[stmt])
         return [self.before.get(stmt), inner, self.after.get(stmt)]
-
-    def budget(self) -> _Budget:
-        """One more warp, unless consumers would run short of registers. Only a whole warp group can give its own up."""
-        threads, options = self.kernel.threads, self.kernel.options
-        needed, blocks = registers_needed(self.kernel, threads), options.get("min_blocks")
-        one_warp = _Budget(32, blocks)
-        if not self.compilation.has("setmaxnreg") or threads % 128 or options.get("keep_registers"):
-            return one_warp
-        if not blocks and is_budgeted_for_two(self.kernel, self.plan, self.compilation):
-            blocks = 2
-        resident = blocks or 1
-        warps = allocations.round_up((threads // 32 + 1) * resident, 4)
-        if needed + 40 <= _REGISTER_FILE // (32 * warps):
-            return one_warp
-        at_launch = _REGISTER_FILE // ((threads + 128) * resident) // 8 * 8
-        is_roomy = threads == 256 and resident == 1 and needed < 200
-        producer = options.get("producer_registers") or (40 if is_roomy else 24)
-        left = (at_launch * (threads + 128) - producer * 128) // threads // 8 * 8
-        consumer = min(options.get("consumer_registers") or 240, left)
-        return _Budget(128, blocks, consumer, producer) if producer <= at_launch < consumer else one_warp

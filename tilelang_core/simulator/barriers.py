@@ -107,7 +107,8 @@ class BlockBarriers:
         """setmaxnreg. A block owns only the registers that it was launched with, and an increase waits for them."""
         threads = self._block.threads
         if self._registers is None:
-            self._registers = np.full(threads, min(_REGISTER_FILE // (threads * min_blocks) // 8 * 8, 256))
+            rounded = -(-threads * min_blocks // 128) * 128  # Each of the four schedulers has a quarter of the file.
+            self._registers = np.full(threads, min(_REGISTER_FILE // rounded // 8 * 8, 256))
 
         def describe() -> str:
             return f"for {count} registers each, while the block has only {self._spare} to spare in all"

@@ -104,7 +104,9 @@ class Cluster:
         if self.steps > limit * len(self.blocks):
             who = lanes.block.name_threads(lanes.threads)
             message = f"this loop is still running in {who} at the step limit of {limit:,} statements a block"
-            raise site.error(Deadlock, message, "if the loop does end, pass a larger step_limit")
+            error = site.error(Deadlock, message, "if the loop does end, pass a larger step_limit")
+            error.is_certain = False
+            raise error
         if (work := self.work) > self._next_report:
             self._next_report = work + _WORK_PER_REPORT
             self.launch.report(site)

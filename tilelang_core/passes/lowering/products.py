@@ -5,6 +5,7 @@ from __future__ import annotations
 from ... import ir
 from ...ir import ops
 from ...layout.algebra import OFFSET, REGISTER
+from .. import budgets
 from ..products import Operand, Product
 from .context import Lowering, unrolled
 
@@ -41,7 +42,9 @@ def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """The whole product as one group of WGMMA instructions, committed but not waited for."""
     (m, n, k), (down, across), (a_dtype, b_dtype) = product.size, product.options["warps"], product.options["types"]
     depth, strip = 256 // ir.dtypes.bits(a_dtype), n // across
-    width = _wgmma_width(product.b, strip, b_dtype, lowering)
+    spare = budgets.wgmma_registers(lowering.kernel) - budgets.WORKING_REGISTERS
+    most = min(256, spare * 64 // ir.dtypes.bits(ir.dtype_of(product.c.buffer)))
+    width = _wgmma_width(product.b, strip, most, b_dtype, lowering)
     rows, columns, steps = m // (16 * down), strip // width, k // depth
     (i, row), (j, column) = facts.counter("i", rows), facts.counter("j", columns)
     s, step = facts.counter("step", steps)
@@ -82,11 +85,11 @@ def _wgmma(product: Product, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     ]
 
 
-def _wgmma_width(b: Operand, strip: int, dtype: str, lowering: Lowering) -> int:
+def _wgmma_width(b: Operand, strip: int, most: int, dtype: str, lowering: Lowering) -> int:
     """The most columns of a warp group's strip that one instruction can take."""
     step = 16 if ir.dtypes.is_integer(dtype) else 8
     unit = step if b.depth_last else _panel(b, lowering)
-    return max(size for size in range(1, 257) if strip % size == 0 and (size % unit == 0 or size == strip))
+    return max(size for size in range(1, most + 1) if strip % size == 0 and (size % unit == 0 or size == strip))
 
 
 def _panel(operand: Operand, lowering: Lowering) -> int:
