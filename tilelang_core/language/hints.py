@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import ir
 from ..layout.annotations import Fragment, Layout, layout_text
+from .arrangements import arrange
 from .buffers import Buffer
 from .builder import current, in_kernel
 from .diagnostics import describe, reject
@@ -20,11 +21,14 @@ def _by_buffer(mapping: Any, what: str) -> list[tuple[Buffer, Any]]:
 
 
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
-    """Pin the layouts of fragments and shared tiles. Their indices mean what they did."""
+    """Pin the layouts of fragments, shared tiles and tensors. Their indices mean what they did."""
     builder = current("T.annotate_layout")
     for buffer, layout in _by_buffer(layout_map, "T.annotate_layout"):
+        if buffer.space == "global":
+            arrange(buffer, layout)
+            continue
         if buffer.space not in ("shared", "fragment"):
-            builder.remark(f"`{buffer.name}` stays row-major: only fragments and shared tiles take a layout")
+            builder.remark(f"`{buffer.name}` stays row-major: a thread's own storage takes no layout")
             continue
         if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(buffer.shape, layout)
