@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from IPython.core.error import UsageError
 
-from tilelang_core import JITKernel
+from tilelang_core import JITKernel, checking
 from tilelang_core.errors import OutOfBounds, TileError
 
-from . import reference, tensors
+from . import reference
+from .arguments import advice_on_integers, arguments_for
 from .errors import WrongResult, without_our_caller
 from .outcome import Outcome, shown
-from .running import Call, Progress, device_for
-from .settings import Settings
-from .subject import Subject, arguments_for
+from .running import Call, device_for
+from .settings import Settings, is_array
+from .simulating import Progress
+from .subject import Subject
 
 #: For each pair, the position of its value.
 Picks = tuple[int, ...]
-_INDICES = ("int16", "int32", "int64")
 
 
 class Bench:
@@ -29,7 +30,7 @@ class Bench:
         self.pairs = [settings.expanded(pair) for pair in settings.options.pairs]
 
     def values(self, picks: Picks) -> dict[str, Any]:
-        """The pairs are evaluated for each run, so that a control holds no tensors and sees today's variables."""
+        """The pairs are evaluated for each run, so that a control holds no tensors."""
         values: dict[str, Any] = {}
         for pair, pick in zip(self.pairs, picks, strict=True):
             value = self.settings.knowing(values).value(pair.choices[pick], pair.label)
@@ -42,40 +43,43 @@ class Bench:
         return " ".join(f"{p.label}={p.choices[pick]}" for p, pick in picked if len(p.choices) > 1 or not only_choices)
 
     def run(
-        self, picks: Picks, target: str | None, candidate: JITKernel | None = None, on_copies: bool = False
+        self,
+        picks: Picks,
+        target: str | None,
+        candidate: JITKernel | None = None,
+        on_copies: bool = False,
+        is_timed: bool = True,
     ) -> tuple[Outcome, Call | None]:
-        """A failure is left in the outcome. A search gives its `candidate`, which needs no baseline."""
+        """A failure is left in the outcome. A search gives its `candidate`."""
         values = self.values(picks)
-        shown = {name: value for name, value in values.items() if not tensors.is_array(value)}
+        shown = {name: value for name, value in values.items() if not is_array(value)}
         outcome, call = Outcome(self.subject.name, target or "auto", shown), None
         try:
             start = time.perf_counter()
             kernel = candidate or self.subject.compile(values, target)
             outcome.compile_seconds = time.perf_counter() - start
             outcome.parameters = {**(kernel.config or {}), **shown}
-            call = Call(kernel, self.settings.knowing(values), outcome, self._progress, is_generated=True)
-            self._call(call, values, may_sample=target is None, on_copies=on_copies)
-            call.review(with_baseline=candidate is None)
+            generated = [param.name for param in kernel.params if param.name not in values]
+            call = Call(kernel, self.settings.knowing(values), outcome, self._progress, generated, target is not None)
+            self._call(call, values, generated, on_copies)
+            call.review(candidate is not None, is_timed)
         except UsageError:
             raise
         except Exception as error:
             outcome.error = _with_advice(without_our_caller(error), call, values)
         return outcome, call
 
-    def _call(self, call: Call, values: dict[str, Any], may_sample: bool, on_copies: bool) -> None:
+    def _call(self, call: Call, values: dict[str, Any], generated: list[str], on_copies: bool) -> None:
         kernel, device = call.kernel, device_for(call.kernel)
         given = arguments_for(kernel, {**self.subject.defaults, **values}, device, call.settings.seed)
         written = [param.name for param in kernel.params if param.written and param.name in given]
-        arguments = tensors.copied(given, written if on_copies else (), device)
-        unseen = set(written) - {param.name for param in reference.inputs_of(kernel, call.settings.reference)}
-        for param in kernel.params:
-            if param.name in unseen and param.name not in values:
-                # One that the kernel also reads is an accumulator, whose start the reference takes for zero.
-                (tensors.clear if param.read else tensors.poison)(arguments[param.name])
-        call.run(list(arguments.values()), may_sample)
+        arguments = checking.copied(given, written if on_copies else (), device)
+        own = {name: value for name, value in arguments.items() if name in generated}
+        checking.prepare(kernel, own, reference.inputs_of(kernel, call.settings.reference), generated)
+        call.run(list(arguments.values()))
         for name in () if on_copies else set(written) & set(values):
             if isinstance(given[name], torch.Tensor):
-                tensors.assign(given[name], arguments[name])
+                checking.assign(given[name], arguments[name])
 
 
 def _with_advice(error: Exception, call: Call | None, values: dict[str, Any]) -> Exception:
@@ -85,11 +89,10 @@ def _with_advice(error: Exception, call: Call | None, values: dict[str, Any]) ->
     if call is None:
         listed = [name for name, value in values.items() if isinstance(value, list | tuple | range)]
         advice = [f"for several values write {name}=*{shown(values[name])}" for name in listed]
-    elif isinstance(error, WrongResult | OutOfBounds) or "IndexError" in error.message:
-        read = [each for each in call.kernel.params if each.is_tensor and each.read and not each.is_output]
-        drawn = [each.name for each in read if each.dtype in _INDICES and each.name not in values]
-        advice = [f"{name} holds random integers from -8 to 7; if they are indices, add {name}=..." for name in drawn]
-    else:
-        return error
-    error.fix = advice[0] if advice else error.fix
+        error.fix = advice[0] if advice else error.fix
+    elif call.outcome.culprit is None and (
+        isinstance(error, WrongResult | OutOfBounds) or "IndexError" in error.message
+    ):
+        hints = error.fix, advice_on_integers(call.kernel, values)
+        error.fix = ". Also, ".join(filter(None, hints)) or None
     return error

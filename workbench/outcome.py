@@ -9,6 +9,7 @@ import torch
 
 from tilelang_core import JITKernel
 
+from .simulating import Simulated
 from .timing import Timing
 
 _LONGEST_VALUE = 40
@@ -44,6 +45,9 @@ class Outcome:
     simulator_asked: bool = False
     remarks: list[str] = field(default_factory=list)  #: The workbench's own, about this run.
     error: Exception | None = None
+
+    def note_clean(self, simulated: Simulated) -> None:
+        self.clean, self.traffic = f"{simulated.blocks} on {simulated.target}", list(simulated.simulation.lines)
 
     @property
     def passed(self) -> bool | None:

@@ -11,8 +11,9 @@ from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 
 from .outcome import Outcome
-from .running import Call, Progress
+from .running import Call
 from .settings import Settings
+from .simulating import Progress
 
 #: A body may loop over hundreds of kernels. Each one that is reported holds copies of its tensors until the end.
 MOST_KERNELS = 8
@@ -42,7 +43,8 @@ class Recorder:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if kernel.runnable and (kernel.key in self.calls or is_capturing):
             return kernel(*args)
-        call = Call(kernel, self._settings, outcome_for(kernel), self._progress, is_generated=False)
+        has_target = self._settings.options.targets[:1] not in ((), ("auto",))
+        call = Call(kernel, self._settings, outcome_for(kernel), self._progress, None, has_target)
         try:
             returned = call.run(args)
         except TileError as error:

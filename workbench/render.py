@@ -58,6 +58,8 @@ def plain_text(outcomes: Sequence[Outcome], notices: Sequence[str] = ()) -> str:
 
 
 def _facts(outcome: Outcome) -> Iterator[str]:
+    if outcome.culprit is not None:
+        yield "the compiler is at fault" + (f", in the pass {outcome.culprit}" if outcome.culprit else "")
     if (error := outcome.error) is not None and not isinstance(error, WrongResult):
         lineno = user_line(error)[1]
         yield type(error).__name__ + (f" at line {lineno}" if lineno else "")
@@ -68,6 +70,8 @@ def _facts(outcome: Outcome) -> Iterator[str]:
     checks = {check["output"]: check for check in outcome.checks}
     for name, description in outcome.outputs.items():
         yield f"{name}: {description} {_verdict(checks.get(name), outcome)}"
+    if outcome.partly:
+        yield f"Partly checked. {outcome.partly}"
     if outcome.simulator_asked:
         yield "the simulator found no race, hang or bad access"
     yield _where_and_how_fast(outcome)
@@ -78,16 +82,21 @@ def _verdict(check: dict[str, Any] | None, outcome: Outcome) -> str:
         return "was not checked"
     if not check["compared"]:
         return "was not checked: " + ("it is empty" if 0 in check["shape"] else "the sample finished none of it")
-    if check["passed"]:
-        nans = f", but {check['nans']} of {check['compared']} elements are NaN in both" if check["nans"] else ""
-        return f"matches {outcome.reference} {check['tolerance']}{nans}"
-    return f"is WRONG: {check['wrong']} of {check['compared']} elements do not match {check['tolerance']}"
+    if not check["passed"]:
+        count = f"{check['wrong']} of {check['compared']} elements do not match {check['tolerance']}"
+        return f"is WRONG: {count if check['wrong'] else check['bias']}"
+    if outcome.partly:
+        return f"is partly checked: {check['compared']} elements agree with {outcome.reference} {check['tolerance']}"
+    nans = f", but {check['nans']} of {check['compared']} elements are NaN in both" if check["nans"] else ""
+    return f"matches {outcome.reference} {check['tolerance']}{nans}"
 
 
 def _where_and_how_fast(outcome: Outcome) -> str:
     if outcome.run == "simulated":
         return f"ran in the simulator ({outcome.target})" + (f": {outcome.where}" if outcome.where else "")
     place = f"ran on {outcome.where} ({outcome.target})"
+    if outcome.clean and not outcome.simulator_asked:
+        place += f", and the simulator found no race in {outcome.clean}"
     if (timing := outcome.timing) is None:
         return place
     figures = [duration(timing.seconds)]

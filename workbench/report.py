@@ -169,10 +169,6 @@ def _notes(outcome: Outcome, sources: Sources) -> list[dict[str, Any]]:
         return {"kind": kind, "line": line, "message": message}
 
     notes = [note("remark", 0, message) for message in outcome.remarks]
-    if any(check.get("widened") for check in outcome.checks):
-        notes.append(
-            note("remark", 0, "The reference was given float32 inputs: in 16 bits its own error is too large.")
-        )
     for remark in outcome.kernel.remarks if outcome.kernel else ():
         notes.append(note("remark", sources.line(remark.filename, remark.lineno), remark.message))
     if isinstance(error := outcome.error, WrongResult) and error.fix:

@@ -10,14 +10,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from IPython.core.error import UsageError
 
 from .options import Options, Pair, evaluate, free_names
-from .tensors import is_array
 
 _LONGEST_NAME = 48
 _MOST_CHOICES = 1000
 _LITERALS = (bool, int, float, str, type(None))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,23 @@
-"""The kernel that a cell ends with: compiling it with the pairs, and making its arguments."""
+"""The kernel that a cell ends with, and compiling it with the pairs."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 import numbers
-import os
-import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from IPython.core.error import UsageError
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tilelang_core import JITKernel, KernelParam
-from tilelang_core.errors import TileError
+from tilelang_core import JITKernel
 
-from . import tensors
 from .factories import Factory
 from .options import FLAGS, suggestion
 from .outcome import shown
-
-_COPIES = 2
+from .settings import is_array
 
 
 class Subject:
@@ -93,7 +85,7 @@ class Subject:
         named = {name: value for name, value in values.items() if name in self._parameters}
         if any(each.kind is inspect.Parameter.VAR_KEYWORD for each in self._parameters.values()):
             others = {name: value for name, value in values.items() if name not in taken}
-            return {**{name: value for name, value in others.items() if not tensors.is_array(value)}, **named}
+            return {**{name: value for name, value in others.items() if not is_array(value)}, **named}
         self._refuse_misspelt(values, [name for name, each in self._parameters.items() if each.default is each.empty])
         constants = [] if isinstance(self.source, Factory) else self.source.constants(**named)
         self._refuse_misspelt(values, constants)
@@ -126,65 +118,5 @@ def _size(name: str, value: Any) -> int:
     raise UsageError(f"The size {name} needs a whole number that is not negative, but it is {shown(value)}.{hint}")
 
 
-def _supplied(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that pairs give, by name."""
-    given = {param.name: values[param.name] for param in kernel.params if param.name in values}
-    if outputs := [param.name for param in kernel.params if param.is_output and param.name in given]:
-        raise UsageError(f"{outputs[0]} is an output that {kernel.name} allocates, so a pair cannot supply it.")
-    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in given.items()}
-
-
-def arguments_for(kernel: JITKernel, values: Mapping[str, Any], device: torch.device, seed: int) -> dict[str, Any]:
-    """The arguments of a call, in order: those that the pairs supply, and generated tensors for the rest."""
-    given = _supplied(kernel, values)
-    sizes = {**_sizes_of(kernel, given), **{name: value for name, value in values.items() if _is_number(value)}}
-    sizes.update({name: _size(name, values[name]) for name in kernel.sizes if name in values})
-    if device.type == "cpu":
-        _check_room([param for param in kernel.params if param.is_tensor and param.name not in given], sizes)
-    inputs = [param for param in kernel.params if not param.is_output]
-    return {
-        param.name: given[param.name] if param.name in given else _generated(kernel, param, sizes, device, seed, place)
-        for place, param in enumerate(inputs)
-    }
-
-
-def _check_room(params: list[KernelParam], sizes: Mapping[str, Any]) -> None:
-    """When a GPU's memory runs out, torch raises. When the host's does, the system ends the notebook's process."""
-    needed, memory = 0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for param in params:
-        with contextlib.suppress(KeyError):
-            needed += math.prod(param.shape_for(sizes)) * param.torch_dtype.itemsize
-    if _COPIES * needed > memory:
-        raise TileError(
-            f"the tensors would take {needed / 2**30:.1f} GiB, and checking them may take {_COPIES} times that, "
-            f"but this machine has {memory / 2**30:.1f} GiB",
-            fix="use smaller sizes",
-        )
-
-
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)
-
-
-def _sizes_of(kernel: JITKernel, given: Mapping[str, Any]) -> dict[str, int]:
-    """The run-time sizes that the supplied tensors show."""
-    sizes = {}
-    for param in kernel.params:
-        with contextlib.suppress(KeyError, AttributeError, ValueError):
-            shape = [*given[param.name].shape[:-1], *(size * param.packing for size in given[param.name].shape[-1:])]
-            sizes.update({name: size for name, size in zip(param.shape, shape, strict=True) if name in kernel.sizes})
-    return sizes
-
-
-def _generated(
-    kernel: JITKernel, param: KernelParam, sizes: Mapping[str, Any], device: torch.device, seed: int, place: int
-) -> torch.Tensor:
-    if not param.is_tensor:
-        raise UsageError(
-            f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... after %%tile."
-        )
-    try:
-        return tensors.generate(param, sizes, device, zlib.crc32(f"{seed} {place}".encode()))
-    except KeyError as missing:
-        size = missing.args[0]
-        raise UsageError(f"{param.name} has the run-time size {size}. Add {size}=... after %%tile.") from None

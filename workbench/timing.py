@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 import tilelang_core as tilelang
-from tilelang_core import Contender, JITKernel, Times
+from tilelang_core import Contender, JITKernel, Times, checking
 
-from . import reference, tensors
+from . import reference
 from .settings import Peer
 
 _MOST_RUNS = 100
@@ -87,18 +87,19 @@ def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, 
     def restore(copies: Mapping[str, Any]) -> None:
         for name in updated:
             if name in copies:
-                tensors.assign(copies[name], before[name])
+                checking.assign(copies[name], before[name])
 
-    own = tensors.copied(before, written)
+    own = checking.copied(before, written)
     bound = kernel.bind(*(own[param.name] for param in kernel.params if not param.is_output))
     contenders = [Contender(kernel.runner(bound), functools.partial(restore, own), is_warm=True)]
     with contextlib.ExitStack() as setting:
         if baseline is not None:
-            inputs = {param.name: before[param.name] for param in reference.inputs_of(kernel, baseline)}
-            inputs = tensors.copied(inputs, inputs)
+            inputs = {name: before[name] for name in reference.inputs_of(kernel, baseline)}
+            inputs = checking.copied(inputs, inputs)
             run = functools.partial(baseline.function, *inputs.values())
             contenders.append(Contender(run, functools.partial(restore, inputs), is_baseline_warm))
             setting.enter_context(reference.calling(baseline, inputs))
+            setting.enter_context(checking.wide_products(inputs))
         setting.enter_context(contextlib.redirect_stdout(io.StringIO()))  # The first run showed what a kernel prints.
         if kernel.target.kind == "cpu":
             return tilelang.time_in_turns(contenders, "cpu", most_runs=_MOST_RUNS)

@@ -212,7 +212,7 @@ def test_the_profiler_checks_and_times():
     profiler = tilelang.compile(kernels.add(1000), out_idx=-1, target="cpu").get_profiler()
     profiler.assert_allclose(torch.add, atol=0, rtol=0, max_mismatched_ratio=0)
     profiler.assert_consistent(2)
-    with pytest.raises(AssertionError, match=r"1 of 1000 elements.*at \(7,\)"):
+    with pytest.raises(AssertionError, match=r"1 of 1000 elements.*\[7\]"):
         profiler.assert_allclose(lambda a, b: a + b + (torch.arange(1000) == 7), max_mismatched_ratio=0)
     dynamic = tilelang.compile(kernels.scale_rows(), out_idx=-1, target="cpu").get_profiler()
     assert dynamic.do_bench(warmup=1, rep=2, dynamic_symbolic_constraints={"m": 3, "n": 8, "pitch": 12}) > 0

@@ -207,17 +207,17 @@ def test_a_built_in_reference_for_a_product_that_accumulates(notebook):
 
 
 def test_a_wrong_result_suggests_its_likely_cause(notebook):
-    assert (
-        "add order=..."
-        in notebook.run("--ref lambda x, order: x[order]", GATHER.replace("int32", "float32"), True).error.fix
-    )
-    assert "--simulate" in notebook.run("--ref torch.sub N=64", ADD, fails=True).error.fix
+    fix = notebook.run("--ref lambda x, order: x[:50][order]", GATHER, fails=True).error.fix
+    assert "order holds random integers from 0 to 99; if it needs others, add order=..." in fix
+    assert notebook.run("--ref torch.sub N=64", ADD, fails=True).error.fix is None
     assert "to accumulate" in notebook.run("--ref torch.add N=64", ADD.replace("] = A", "] += A"), fails=True).error.fix
 
 
 def test_nans_on_both_sides_are_counted(notebook):
-    ran = notebook.run("--ref lambda a, b: a * torch.nan N=64", ADD.replace("T.ceildiv(N, block)", "N // block"))
-    assert "but 64 of 64 elements are NaN in both" in ran.text and ran.kernel["checks"][0]["nans"] == 64
+    body = ADD.replace("T.ceildiv(N, block)", "N // block")
+    ran = notebook.run("--ref lambda a, b: (a + b).where(torch.arange(N, device=a.device) < 128, torch.nan) N=192", body)
+    assert "but 64 of 192 elements are NaN in both" in ran.text and ran.kernel["checks"][0]["nans"] == 64
+    assert "nothing but NaN" in notebook.run("--ref lambda a, b: a * torch.nan N=64", body, fails=True).error.message
 
 
 @pytest.mark.filterwarnings("error")
@@ -226,7 +226,7 @@ def test_a_written_tensor_may_need_a_gradient(notebook):
 
 
 def test_a_traceback_leaves_out_the_libraries_that_we_called(notebook, monkeypatch, capsys):
-    monkeypatch.setattr("workbench.tensors.generate", torch.nn.Identity())
+    monkeypatch.setattr("tilelang_core.checking.generate", torch.nn.Identity())
     notebook.run("N=64", ADD, fails=True)
     printed = capsys.readouterr().out
     assert "TypeError" in printed and "File" not in printed and "TILELANG_DEBUG=1" in printed

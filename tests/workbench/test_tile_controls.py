@@ -45,9 +45,10 @@ def test_controls_switch_the_target_and_add_code(notebook):
 
 def test_an_unchanged_cell_compiles_nothing(notebook, compiles):
     notebook.run("M=N=K=192", MATMUL)
-    assert len(compiles) == 1
+    assert compiles
+    compiles.clear()
     notebook.run("M=N=K=192", MATMUL)
-    assert len(compiles) == 1
+    assert not compiles
 
 
 def test_earlier_versions_of_a_cell(notebook):

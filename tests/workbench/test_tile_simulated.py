@@ -15,19 +15,13 @@ def test_an_absent_device_is_simulated_and_has_no_time(notebook):
     assert ran.text.endswith(f"ran in the simulator ({ABSENT})") and notebook.names["kept"].seconds is None
 
 
-def test_a_large_problem_is_sampled_and_says_so(notebook):
-    ran = notebook.run(f"--ref torch.matmul --target {ABSENT} M=N=8192 K=256", MATMUL)
-    check = ran.kernel["checks"][0]
-    assert check["passed"] and 0 < check["compared"] < 8192**2 // 100 and check["compared"] % 64**2 == 0
-    assert "of 16384 blocks; only what they wrote is compared" in ran.text and "." in check["map"][1]
-    wrong = MATMUL.replace("T.ceildiv(K, 64)", "T.ceildiv(K, 64) - 1")
-    assert "is WRONG" in notebook.run(f"--ref torch.matmul --target {ABSENT} M=N=8192 K=256", wrong, fails=True).text
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_with_no_gpu_a_problem_too_large_for_the_cpu_is_sampled(notebook):
-    kernel = notebook.run("--ref torch.matmul M=N=8192 K=256", MATMUL).kernel
-    assert (kernel["target"], kernel["run"], kernel["checks"][0]["passed"]) == ("sm_90a", "simulated", True)
+def test_the_cpu_target_completes_a_sample(notebook, monkeypatch):
+    monkeypatch.setattr("workbench.simulating.THOROUGH", 20_000)
+    line = f"--ref torch.matmul --target {ABSENT} M=N=1000 K=128 -o kept"
+    ran = notebook.run(line, MATMUL)
+    assert notebook.names["kept"].passed and ran.kernel["checks"][0]["compared"] == 1000**2
+    assert "of 256 blocks; the cpu target ran them all" in ran.text
+    assert "is WRONG" in notebook.run(line, MATMUL.replace("T.ceildiv(M, block)", "M // block"), fails=True).text
 
 
 @pytest.mark.parametrize("size", [200, 2_000_000])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
@@ -16,14 +15,17 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from . import options
-from .autotune_search import AutotuneResult, Config, Outcome, Search
+from .autotune_loop import Outcome
+from .autotune_search import AutotuneResult, Config, Search, Setup
+from .autotune_sizes import Winners
 from .autotune_trials import ProfileArgs
 from .blame import at_caller, entry_point
 from .jit import JITImpl
 from .kernel import JITKernel, compile_func
-from .scope import DEFAULT_TARGET, announce, observe
+from .scope import DEFAULT_TARGET, announce
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 _SEARCHES_KEPT = 256
@@ -114,12 +116,14 @@ class AutoTuner:
         given = {"warmup": warmup, "rep": rep, "timeout": timeout, **settings}
         profile = _with(self._profile, {name: value for name, value in given.items() if value is not None})
         configs = _checked_configs(self.configs() if callable(self.configs) else self.configs)
-        search = Search(self._build, configs, profile, get_autotune_inputs(), executor, progress)
+        setup = Setup(self._build, configs, profile, executor, progress)
+        search = Search(setup, get_autotune_inputs())
         try:
-            result = search.run()
+            result = Winners(setup, search.run(), search.inputs).result
         finally:
             self.outcomes, self.best = search.outcomes, search.best
         announce(result.kernel)
+        self.best = result
         return result
 
     def __call__(self) -> AutotuneResult:
@@ -161,10 +165,12 @@ class TunedFunction:
     ) -> None:
         functools.update_wrapper(self, function.func, updated=())
         self.jit_impl, self.configs = function, configs
-        self._profile, self._unspecialized, self._search_options = profile, unspecialized, search
+        self._profile, self._unspecialized, self._options = profile, unspecialized, search
         self._sample: Config | None = None  #: One configuration, for its names and to complete a call.
+        self._winners: dict[Any, tuple[Setup, Winners]] = {}
+        self._functions: dict[str, JITImpl] = {}  #: For each set of `pass_configs`.
         self._first_values: dict[str, Any] = {}  #: Of the arguments that do not call for a new search.
-        self._winners: dict[Any, tuple[JITImpl, AutotuneResult]] = {}
+        self._alike: dict[Any, tuple[Setup, Winners]] = {}  #: By the key that a call would have with those.
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -179,19 +185,15 @@ class TunedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.jit_impl.is_lazy(*args, **kwargs):
             return self.compile(*args, **kwargs)
-        function, result = self._winner(args, kwargs)
-        return function(*args, **kwargs, **_keywords(result.config if result else {}))
+        winners, arguments = self._winner(args, kwargs)
+        config = winners.for_call(arguments).config if winners else {}
+        return self._function(config)(*args, **kwargs, **_keywords(config))
 
     @entry_point
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The winning kernel, with its `config`, `latency` and `ref_latency`."""
-        function, result = self._winner(args, kwargs)
-        with observe(None):
-            kernel = function.compile(*args, **kwargs, **_keywords(result.config if result else {}))
-        if result is not None:
-            kernel = result.kernel if kernel.key == result.kernel.key else copy.copy(kernel)
-            kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
-        return announce(kernel)
+        winners, _ = self._winner(args, kwargs)
+        return announce(winners.result.kernel) if winners else self.jit_impl.compile(*args, **kwargs)
 
     def constants(self, **kwargs: Any) -> list[str]:
         """The sizes that the function declares with `T.const`."""
@@ -208,7 +210,18 @@ class TunedFunction:
             kwargs = {name: value for name, value in kwargs.items() if name in accepted}
         return _checked_configs(self.configs(*args, **kwargs))
 
-    def _winner(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[JITImpl, AutotuneResult | None]:
+    def _function(self, config: Config) -> JITImpl:
+        if (key := repr(config.get("pass_configs"))) not in self._functions:
+            self._functions[key] = _configured(self.jit_impl, config)
+        return self._functions[key]
+
+    def _split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        """The key of a call's kernel, and its run-time arguments."""
+        values, arguments = self.jit_impl._source.split(args, {**kwargs, **(self._sample or {})})
+        return (values, DEFAULT_TARGET.get(), os.environ.get("TILELANG_TARGET")), arguments
+
+    def _winner(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Winners | None, list[Any]]:
+        """None if the call gives a tunable value itself."""
         if self._sample is None:
             self._sample = {
                 k: v for config in reversed(self._configs(args, kwargs)) for k, v in _keywords(config).items()
@@ -216,33 +229,58 @@ class TunedFunction:
         names = list(self.jit_impl.signature.parameters)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if not self._sample.keys().isdisjoint(given):
-            return self.jit_impl, None
-        first = {
-            name: self._first_values.setdefault(name, given[name]) for name in self._unspecialized if name in given
-        }
-        positional = [first.get(name, value) for name, value in zip(names, args, strict=False)] + list(
-            args[len(names) :]
-        )
-        keywords = {name: first.get(name, value) for name, value in kwargs.items()}
-        values, _ = self.jit_impl._source.split(positional, {**keywords, **self._sample})
-        key = values, DEFAULT_TARGET.get(), os.environ.get("TILELANG_TARGET")
+            return None, []
+        key, arguments = self._split(args, kwargs)
         with self._lock:
             if key not in self._winners:
-                result = self._search(args, kwargs)
-                if len(self._winners) >= _SEARCHES_KEPT:
-                    del self._winners[next(iter(self._winners))]
-                self._winners[key] = _configured(self.jit_impl, result.config), result
-            return self._winners[key]
+                first = {
+                    name: self._first_values.setdefault(name, given[name])
+                    for name in self._unspecialized
+                    if name in given
+                }
+                positional = [
+                    *(first.get(name, value) for name, value in zip(names, args, strict=False)),
+                    *args[len(names) :],
+                ]
+                like = self._split(positional, {name: first.get(name, value) for name, value in kwargs.items()})[0]
+                self._winners[key] = self._search(args, kwargs, arguments, self._alike.get(like))
+                self._alike.setdefault(like, self._winners[key])
+                for kept in (self._winners, self._alike):
+                    if len(kept) > _SEARCHES_KEPT:
+                        del kept[next(iter(kept))]
+            return self._winners[key][1], arguments
 
-    def _search(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> AutotuneResult:
+    def _search(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        arguments: list[Any],
+        earlier: tuple[Setup, Winners] | None,
+    ) -> tuple[Setup, Winners]:
+        """`earlier` is for other values of the arguments in `do_not_specialize`. Its winner stays if it is right."""
+        # A search may be needed again at another size, and must not keep this call's tensors until then.
+        args, kwargs = tree_map_only(torch.Tensor, _hollow, (tuple(args), dict(kwargs)))
+
         def build(config: Config) -> JITKernel:
-            return _configured(self.jit_impl, config).compile(*args, **kwargs, **_keywords(config))
+            return self._function(config).compile(*args, **kwargs, **_keywords(config))
 
         inputs = get_autotune_inputs()
-        if inputs is None and self._profile.supply_prog is None:
-            own = self.jit_impl._source.split(args, {**kwargs, **(self._sample or {})})[1]
-            inputs = own if any(isinstance(value, torch.Tensor) for value in own) else None
-        return Search(build, self._configs(args, kwargs), self._profile, inputs, **self._search_options).run()
+        has_own = any(isinstance(value, torch.Tensor) for value in arguments)
+        if has_own and (earlier or (inputs is None and self._profile.supply_prog is None)):
+            inputs = arguments
+        setup = Setup(
+            build, earlier[0].configs if earlier else self._configs(args, kwargs), self._profile, **self._options
+        )
+        favourite, first = earlier[1].result if earlier else None, setup
+        if favourite and favourite.kernel.sizes and inputs is None and self._profile.supply_prog is None:
+            first = dataclasses.replace(
+                setup, profile=_with(setup.profile, {"skip_check": True})
+            )  # Until it is called.
+        return setup, Winners(setup, Search(first, inputs).run(favourite), inputs)
+
+
+def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 @entry_point
@@ -258,9 +296,9 @@ def autotune(
     """Decorate a `jit` function, so that a call which gives none of the tunable values uses the fastest of `configs`.
 
     `configs` is a list of keyword dicts, or a function of the call's arguments that returns one. A new value for an
-    argument in `do_not_specialize` reuses the winner. The `settings` are `warmup`, `rep`, `timeout`, `supply_type`,
-    `supply_prog`, `ref_prog`, `rtol`, `atol`, `max_mismatched_ratio`, `skip_check`, `manual_check_prog`, `early_stop`
-    and `early_stop_factor`. `executor` and `progress` are as for `AutoTuner.run`.
+    argument in `do_not_specialize` reuses the winner if that is still right. The `settings` are `warmup`, `rep`,
+    `timeout`, `supply_type`, `supply_prog`, `ref_prog`, `rtol`, `atol`, `max_mismatched_ratio`, `skip_check`,
+    `manual_check_prog`, `early_stop` and `early_stop_factor`. `executor` and `progress` are as for `AutoTuner.run`.
     """
     profile = _with(ProfileArgs(), settings)
     configs = configs if callable(configs) else _checked_configs(configs)

@@ -13,16 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import ir
 from .._waiting import result_of
 from ..errors import TileError
 from ..language import dtype
-from . import devices, elements, worker, worker_memory
+from . import devices, worker, worker_memory
 from .binding import Bound
-from .comparison import torch_assert_close
+from .checking import tensors
+from .checking.calling import inputs_of
+from .checking.flow import written_program
+from .checking.reference import Reference, returned_names
+from .checking.tolerance import Limits
 from .kernel import JITKernel
 from .plan import Program
 from .scope import observe
-from .supply import TensorSupplyType, supply
+from .supply import TensorSupplyType, generate, prepare
 from .timing import do_bench
 from .worker_memory import Arrangement
 
@@ -83,9 +88,9 @@ class ProfileArgs:
     supply_type: TensorSupplyType = TensorSupplyType.Auto
     ref_prog: Callable[..., Any] | None = None
     supply_prog: Callable[..., Any] | None = None
-    rtol: float = 0.01
-    atol: float = 0.01
-    max_mismatched_ratio: float = 0.01
+    rtol: float | None = None
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     manual_check_prog: Callable[..., Any] | None = None
     cache_input_tensors: bool = False  #: Accepted for compatibility: candidates always share their inputs.
@@ -96,6 +101,10 @@ class ProfileArgs:
     @property
     def checks(self) -> bool:
         return self.ref_prog is not None and not self.skip_check
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of_upstream(self.rtol, self.atol, self.max_mismatched_ratio)
 
     def timing(self, best: float | None = None) -> dict[str, Any]:
         baseline = best * self.early_stop_factor if best and self.early_stop else None
@@ -110,10 +119,12 @@ def _listed(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
 
 
-def _assert_written(name: str, result: torch.Tensor, reference: torch.Tensor) -> None:
-    """The share of elements that may differ is for rounding. It must not let a tile that misses the edge win."""
-    if count := int((result.float().isnan() & ~reference.to(result.device).float().isnan()).sum()):
-        raise AssertionError(f"{count} elements of {name} are NaN or were never written")
+def grid_scalars(kernel: JITKernel) -> list[str]:
+    """The scalar arguments on which a grid may depend. They are run-time sizes in all but name."""
+    func = written_program(kernel)
+    on_host = [stmt.value for stmt in ir.statements(func.body) if type(stmt) is ir.Bind]
+    names = {name.name for name in ir.variables([*on_host, *(list(each.grid) for each in ir.kernels(func))])}
+    return [each.name for each in kernel.params if each.kind == "scalar" and "int" in each.dtype and each.name in names]
 
 
 class Problem:
@@ -121,11 +132,13 @@ class Problem:
 
     def __init__(self, kernel: JITKernel, profile: ProfileArgs, given: Sequence[Any] | None) -> None:
         self.profile = profile
-        self.names = [param.name for param in kernel.params if not param.is_output]
-        self.bound = kernel.bind(*(self._inputs(kernel) if given is None else given))
-        for param in kernel.params:
-            if param.is_output:
-                elements.poison(self.bound[param.name])
+        bound = kernel.bind(*(self._inputs(kernel) if given is None else given))
+        written = [param for param in kernel.params if param.written or param.is_output]
+        self.written = [param.name for param in written if isinstance(bound[param.name], torch.Tensor)]
+        self.bound = worker_memory.copies_of(bound) if not all(param.is_output for param in written) else bound
+        takes = [param.name for param in inputs_of(kernel, profile.ref_prog, prefers_all=profile.ref_prog is not None)]
+        prepare(kernel, self.bound, takes, self.written if given is None and profile.supply_prog is None else ())
+        self.reference = profile.ref_prog and Reference(profile.ref_prog, self.bound, takes, profile.limits)
 
     def _inputs(self, kernel: JITKernel) -> list[Any]:
         params = [param for param in kernel.params if not param.is_output]
@@ -137,60 +150,49 @@ class Problem:
                 fix="tune inside `with set_autotune_inputs(...)`, or give a supply_prog",
             )
         device = devices.torch_type(kernel.target.kind) if kernel.runnable else "cpu"
-        return [supply(param, self.profile.supply_type, device=device) for param in params]
-
-    def _call_reference(self) -> tuple[Bound, Callable[[], Any]]:
-        assert self.profile.ref_prog is not None
-        copies = worker_memory.copies_of({name: self.bound[name] for name in self.names})
-        return copies, functools.partial(self.profile.ref_prog, *copies.values())
-
-    @functools.cached_property
-    def expected(self) -> tuple[list[Any], Bound]:
-        """What the reference returns, and its inputs as it left them."""
-        copies, call = self._call_reference()
-        return _listed(call()), copies
+        kind = self.profile.supply_type
+        return [generate(kernel, param, {}, device, kind, place) for place, param in enumerate(params)]
 
     def reference_latency(self) -> float:
-        device = worker_memory.device_of(self.bound)
-        return float(do_bench(self._call_reference()[1], device=device, **self.profile.timing()))
+        assert self.reference
+        inputs = tensors.copied(self.reference.inputs, self.reference.inputs)
+        call = functools.partial(self.reference.function, *inputs.values())
+        return float(do_bench(call, device=worker_memory.device_of(self.bound), **self.profile.timing()))
 
-    def check(self, kernel: JITKernel, results: Bound) -> None:
-        """The reference gives the outputs, or else every tensor that the kernel writes, or it works in place."""
-        profile, (expected, inputs) = self.profile, self.expected
-        written = [param.name for param in kernel.params if param.is_tensor and (param.written or param.is_output)]
-        names = [kernel.params[position].name for position in kernel.out_idx] or written
-        names = written if len(names) < len(expected) == len(written) else names
-        expected = expected or [inputs[name] for name in names if name in inputs]
-        try:
-            if profile.manual_check_prog is not None:
-                profile.manual_check_prog([results[name] for name in names], expected)
-                return
-            if len(expected) != len(names):
-                raise AssertionError(f"the kernel gives {len(names)} results and the reference {len(expected)}")
-            for name, reference in zip(names, expected, strict=True):
-                if reference is not None:
-                    tolerances = {key: getattr(profile, key) for key in ("rtol", "atol", "max_mismatched_ratio")}
-                    torch_assert_close(results[name], reference, base_name=name, ref_name="the reference", **tolerances)
-                    _assert_written(name, results[name], reference)
-        except AssertionError as error:
-            raise TileError(f"the result differs from the reference: {str(error).strip()}") from None
+    def check(self, kernel: JITKernel, after: Bound) -> None:
+        if not self.reference or self.profile.skip_check:
+            return
+        results = {name: after[name] for name in self.written}
+        if self.profile.manual_check_prog is None:
+            complaints = self.reference.complaints(kernel, results)
+        else:
+            returned, left = self.reference.answer()
+            expected = _listed(returned) or [left[name] for name in self.written if name in left]
+            names = returned_names(kernel, self.written, len(expected))
+            try:
+                complaints = []
+                self.profile.manual_check_prog([results[name] for name in names], expected)
+            except AssertionError as error:
+                complaints = [f"the result differs from the reference: {str(error).strip()}"]
+        if complaints:
+            raise TileError(complaints[0])
 
-    def measure(self, kernel: JITKernel, best: float | None) -> float:
-        """Run, check and time a candidate on this machine."""
+    def measure(self, kernel: JITKernel, timing: dict[str, Any] | None) -> tuple[float | None, Bound]:
+        """Run and check a candidate on this machine. Gives its time, if there is a `timing`, and what it left."""
         profile = self.profile
         if not worker.can_try(kernel, self.bound):
-            copies = worker_memory.copies_of(self.bound)
-            kernel.run(copies)
-            if profile.checks:
-                self.check(kernel, copies)
-            return float(
-                do_bench(kernel.runner(copies), device=worker_memory.device_of(copies), **profile.timing(best))
-            )
+            after = worker_memory.copies_of(self.bound)
+            kernel.run(after)
+            self.check(kernel, after)
+            if timing is None:
+                return None, after
+            runner = kernel.runner(worker_memory.copies_of(self.bound))
+            return float(do_bench(runner, device=worker_memory.device_of(after), **timing)), after
         program = kernel.program(self.bound)
         with worker.Trial(self.bound) as trial:
-            if (results := trial.run(program, profile.timeout, profile.checks)) is not None:
-                self.check(kernel, results)
-            return trial.time(program, profile.timing_timeout, **profile.timing(best))
+            after = trial.run(program, profile.timeout, not profile.skip_check) or {}
+            self.check(kernel, after)
+            return None if timing is None else trial.time(program, profile.timing_timeout, **timing), after
 
     @functools.cached_property
     def parcel(self) -> Parcel:
@@ -216,13 +218,13 @@ class Parcel(NamedTuple):
 
 
 def measure_elsewhere(
-    program: bytes, inputs: Parcel, timeouts: tuple[float, float], timing: dict[str, Any], results: Sequence[str]
-) -> tuple[float, Parcel] | TileError:
+    program: bytes, inputs: Parcel, timeouts: tuple[float, float], timing: dict[str, Any] | None, results: Sequence[str]
+) -> tuple[float | None, Parcel] | TileError:
     """What an executor runs for each candidate, in its own machine's worker. Gives the latency and these tensors."""
     try:
         with worker.Trial(inputs.open()) as trial:
             after = trial.run(Program.from_bytes(program), timeouts[0], bool(results)) or {}
-            latency = trial.time(Program.from_bytes(program), timeouts[1], **timing)
+            latency = None if timing is None else trial.time(Program.from_bytes(program), timeouts[1], **timing)
     except TileError as error:
         return error.with_traceback(None)
     return latency, Parcel.of({name: after[name] for name in results})

@@ -1,14 +1,11 @@
-"""Compares a kernel's output with a reference."""
+"""`torch_assert_close`: compares two tensors under a tolerance that the caller gives."""
 
 from __future__ import annotations
 
 import torch
 
-
-def _comparable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """torch has no arithmetic for the narrowest floats, and rounds the differences of half-precision ones."""
-    tensor = tensor.detach().to(device)
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+from .checking.compare import compare
+from .checking.tolerance import Tolerance
 
 
 def torch_assert_close(
@@ -29,20 +26,18 @@ def torch_assert_close(
     """Raise `AssertionError` if more than a share of the elements differ by more than `atol + rtol * |b|`.
 
     Tensors are compared by value, whatever their devices, dtypes and layouts. Pass `max_mismatched_ratio=0` to excuse
-    no element.
+    no element. One that is NaN in only one of the tensors is never excused.
     """
     if tensor_a.shape != tensor_b.shape:
         raise AssertionError(f"{base_name} has shape {tuple(tensor_a.shape)}, but {ref_name} {tuple(tensor_b.shape)}")
     if check_stride and tensor_a.stride() != tensor_b.stride():
         raise AssertionError(f"{base_name} has strides {tensor_a.stride()}, but {ref_name} {tensor_b.stride()}")
-    a, b = _comparable(tensor_a, tensor_a.device), _comparable(tensor_b, tensor_a.device)
-    common = a.dtype if a.dtype == b.dtype == torch.float32 else torch.float64
-    wrong = ~torch.isclose(a.to(common), b.to(common), rtol=rtol, atol=atol, equal_nan=equal_nan)
-    count, allowed = int(wrong.sum()), int(wrong.numel() * max_mismatched_ratio)
-    summary = f"{count} of {wrong.numel()} elements differ by more than atol={atol}, rtol={rtol} ({allowed} may)"
+    check = compare(
+        base_name, tensor_a.detach(), tensor_b.detach(), Tolerance(rtol, atol, excused=max_mismatched_ratio)
+    )
     if verbose:
-        print(summary)
-    if count > allowed:
-        first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
-        values = f"{base_name} is {a[first].item()} and {ref_name} is {b[first].item()}"
-        raise AssertionError(f"{summary}. The first is at {first}, where {values}.")
+        print(f"{check.wrong} of {check.compared} elements differ by more than atol={atol}, rtol={rtol}")
+    if not check.passed:
+        raise AssertionError(check.complaint(ref_name))
+    if check.nans and not equal_nan:
+        raise AssertionError(f"{check.nans} elements are NaN in both {base_name} and {ref_name}")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import devices, elements, timing
+from . import devices, timing
 from .blame import at_caller, entry_point
+from .checking import tensors
+from .checking.calling import inputs_of
+from .checking.reference import Reference
+from .checking.tolerance import Limits
 from .comparison import torch_assert_close
-from .supply import TensorSupplyType, supply
+from .supply import TensorSupplyType, generate, prepare
 
 if TYPE_CHECKING:
     from .kernel import JITKernel
@@ -35,43 +39,48 @@ class Profiler:
         self, with_output: bool = False, dynamic_symbolic_constraints: Mapping[str, int] | None = None
     ) -> list[Any]:
         """Generated arguments. Scripts call this in spite of its name."""
+        sizes = dynamic_symbolic_constraints
         params = [param for param in self.params if with_output or not param.is_output]
-        return [supply(param, self.supply_type, dynamic_symbolic_constraints, self._device) for param in params]
+        return [generate(self.func, param, sizes, self._device, self.supply_type) for param in params]
 
-    def _run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs, poisoned beforehand; or, if the kernel allocates none, copies of what it wrote in place."""
-        bound = self.func.bind(*inputs)
-        written = [param for param in self.params if param.is_tensor and (param.written or param.is_output)]
-        for param in written:
-            tensor = bound[param.name]
-            if param.is_output:
-                elements.poison(tensor)
-            else:
-                twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-                bound[param.name] = twin.copy_(tensor.detach())
-        self.func.run(bound)
-        return _as_list(self.func.result(bound)) or [bound[param.name] for param in written]
+    def _run(
+        self, inputs: Sequence[Any], takes: Collection[str], is_generated: bool
+    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """The call before a run, and what the run wrote. Both are copies."""
+        before = self.func.bind(*inputs)
+        written = [param.name for param in self.params if param.written or param.is_output]
+        written = [name for name in written if isinstance(before[name], torch.Tensor)]
+        before = tensors.copied(before, written)
+        prepare(self.func, before, takes, written if is_generated else ())
+        after = tensors.copied(before, written)
+        self.func.run(after)
+        return before, {name: after[name] for name in written}
+
+    def _outputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those that the call allocates; or, if there are none, what it wrote in place."""
+        names = [param.name for param in self.params]
+        results = self._run(inputs, names, is_generated=True)[1]
+        return [results[names[position]] for position in self.result_idx] or list(results.values())
 
     @entry_point
     def assert_allclose(
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 1e-2,
-        rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
-        """Raise `AssertionError` unless the outputs are the reference's. A None from the reference skips one."""
+        """Raise `AssertionError` unless the outputs are the reference's. A None from the reference skips one.
+
+        The tolerance follows from the kernel. If any of the three is given, the others are 0.01, as they are upstream.
+        """
+        takes = [param.name for param in inputs_of(self.func, reference_program, prefers_all=True)]
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        outputs, expected = self._run(inputs), _as_list(reference_program(*inputs))
-        if not expected and not self.result_idx:  # The reference, too, writes in place.
-            expected = [value for param, value in zip(self.params, inputs, strict=True) if param.written]
-        if len(outputs) != len(expected):
-            raise at_caller(f"the kernel has {len(outputs)} outputs, but the reference returns {len(expected)}")
-        for position, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-            if wanted is not None:
-                names = {"base_name": f"output {position}", "ref_name": "the reference"}
-                torch_assert_close(output, wanted, rtol, atol, max_mismatched_ratio, **names)  # type: ignore[arg-type]
+        before, results = self._run(inputs, takes, is_generated=input_tensors is None)
+        reference = Reference(reference_program, before, takes, Limits.of_upstream(rtol, atol, max_mismatched_ratio))
+        if complaints := reference.complaints(self.func, results):
+            raise AssertionError("\n".join(complaints))
 
     @entry_point
     def manual_assert_close(
@@ -84,15 +93,15 @@ class Profiler:
         if manual_check_prog is None:
             raise at_caller("manual_assert_close needs a manual_check_prog", "or use assert_allclose")
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        manual_check_prog(self._run(inputs), _as_list(reference_program(*inputs)))
+        manual_check_prog(self._outputs(inputs), _as_list(reference_program(*inputs)))
 
     @entry_point
     def assert_consistent(self, repeat: int = 10) -> None:
         """Raise `AssertionError` if runs on the same inputs differ, as a race can make them."""
         inputs = self._get_inputs()
-        first = self._run(inputs)
+        first = self._outputs(inputs)
         for _ in range(repeat):
-            for output, earlier in zip(self._run(inputs), first, strict=True):
+            for output, earlier in zip(self._outputs(inputs), first, strict=True):
                 torch_assert_close(output, earlier, 1e-5, 1e-8, 0, base_name="a later run", ref_name="the first")
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:

@@ -21,12 +21,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import torch
 
 from .. import ir
 from ..errors import TileError
 from . import devices, worker_memory
 from .blame import entry_point
+from .checking import tensors
 from .plan import Program
 from .worker_main import READY, STARTED, Answer, Job
 from .worker_memory import Arrangement, Block, CannotShare
@@ -34,10 +36,11 @@ from .worker_memory import Arrangement, Block, CannotShare
 if TYPE_CHECKING:
     from .kernel import JITKernel
 
-__all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "warm"]
+__all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
 
 _STARTUP_SECONDS = 300
 _DYING_SECONDS = 10
+_MOST_CROWDED = 20  # Processes for each core.
 _START = f"from {__package__}.worker_main import main; main()"
 _SIMULATE = "kernel.simulate(...) on small CPU tensors finds the line"
 
@@ -74,13 +77,24 @@ class _Process:
                 start_new_session=True,  # An interrupt of the notebook goes to its whole process group.
             )
 
-    def receive(self, seconds: float) -> Any:
-        """The next message. Raises `TimeoutError`, or `EOFError` if the process has ended."""
-        deadline = time.monotonic() + seconds
+    def receive(self, seconds: float, is_computing: bool = False) -> Any:
+        """The next message. Raises `TimeoutError`, or `EOFError` if the process has ended.
+
+        If it `is_computing`, the time that it waits for a core does not count, so a busy machine makes no hang.
+        """
+        deadline = time.monotonic() + (_STARTUP_SECONDS + _MOST_CROWDED * seconds if is_computing else seconds)
+        began = self._busy() if is_computing else {}
         while not self.connection.poll(0.1):  # In short waits, so that any kind of interrupt is noticed.
-            if time.monotonic() > deadline:
+            busy = self._busy() if is_computing else {}
+            if time.monotonic() > deadline or any(now - began.get(id, 0) > seconds for id, now in busy.items()):
                 raise TimeoutError
         return self.connection.recv()
+
+    def _busy(self) -> dict[int, float]:
+        """The processor time of each of its threads."""
+        with contextlib.suppress(psutil.Error):
+            return {each.id: each.user_time + each.system_time for each in psutil.Process(self.popen.pid).threads()}
+        return {}
 
     def send(self, job: Job, block: Block) -> None:
         self.connection.send(job)
@@ -141,7 +155,7 @@ class _Worker:
             try:
                 process.send(job, block)
                 message = process.receive(_STARTUP_SECONDS)
-                answer: Answer = process.receive(timeout) if message == STARTED else message
+                answer: Answer = process.receive(timeout, program.kind == "cpu") if message == STARTED else message
             except (EOFError, OSError) as error:
                 ending = self.replace(program.kind)
                 if message != STARTED:
@@ -246,22 +260,25 @@ class Trial:
         return float(self._submit(program, timeout, settings, False))
 
 
-def can_try(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
-    """Whether a call is the same in another process. It is not if it reaches memory through bare addresses."""
-    if kernel.is_simulated:
-        return False
+def uses_addresses(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+    """Whether a call reaches memory through bare addresses, so that it cannot be made on copies."""
     func = getattr(kernel.prim_func, "func", kernel.prim_func)
     copied = {param.name for param in kernel.params if isinstance(bound[param.name], torch.Tensor)}
     pointers = [param.name for param in kernel.params if param.kind == "pointer"]
     if any(name not in copied and bound[name] for name in pointers):
-        return False
+        return True
     addresses = [ir.args(call)[1] for call in ir.calls(func.body, ir.ops.FROM_ADDRESS)]
-    return all(type(address) is ir.Var and address.name in pointers for address in addresses)
+    return not all(type(address) is ir.Var and address.name in pointers for address in addresses)
+
+
+def can_try(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+    """Whether a call is the same in another process."""
+    return not (kernel.is_simulated or uses_addresses(kernel, bound))
 
 
 @entry_point
-def trial(kernel: JITKernel, bound: Mapping[str, Any], timeout: float = 10) -> bool:
-    """Run a call from `kernel.bind` on copies in the worker. It changes nothing here.
+def trial(kernel: JITKernel, bound: Mapping[str, Any], timeout: float = 10, keep_results: bool = False) -> bool:
+    """Run a call from `kernel.bind` on copies in the worker. It changes nothing here, unless to `keep_results`.
 
     Gives True if the kernel finished, and False, having run nothing, unless `can_try`. Raises as `Trial` does.
     """
@@ -269,5 +286,8 @@ def trial(kernel: JITKernel, bound: Mapping[str, Any], timeout: float = 10) -> b
         return False
     program = kernel.program(bound)
     with Trial(bound) as copies:
-        copies.run(program, timeout, results=False)
+        after = copies.run(program, timeout, keep_results)
+    for param in kernel.params:
+        if after and param.written and isinstance(bound[param.name], torch.Tensor):
+            tensors.assign(bound[param.name], after[param.name])
     return True

@@ -1,0 +1,1 @@
+"""The check of a result, for the workbench, `autotune` and `assert_allclose`. `tilelang_core.checking` exports it."""

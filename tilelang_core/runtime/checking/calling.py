@@ -1,0 +1,102 @@
+"""How a reference is called: which arguments it takes, what it computes in, and what a call would cost."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+if TYPE_CHECKING:
+    from ..kernel import JITKernel
+    from ..plan import KernelParam
+
+HALVES = (torch.float16, torch.bfloat16)
+_PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
+
+
+def inputs_of(kernel: JITKernel, function: Callable[..., Any] | None, prefers_all: bool = False) -> list[KernelParam]:
+    """What a reference is given: the arguments that are not only written, or else the first list that it can take."""
+    arguments = [param for param in kernel.params if not param.is_output]
+    read = [param for param in arguments if param.read or not param.written]
+    used = [param for param in read if param.is_used]
+    unchanged = [param for param in used if not param.written]
+    lists = [arguments, read] if prefers_all else [read, arguments]
+    lists += [used, unchanged if any(param.is_tensor for param in unchanged) else read]
+    return next((params for params in lists if function is None or _accepts(function, params)), lists[0])
+
+
+def _accepts(function: Any, params: list[KernelParam]) -> bool:
+    """torch's built-in functions have no signature, so they are tried on empty tensors."""
+    try:
+        attempt = inspect.signature(function).bind
+    except (TypeError, ValueError):
+        if not str(getattr(function, "__module__", "")).startswith("torch"):
+            return True
+        attempt = function
+    try:
+        attempt(*(torch.empty(0) if param.is_tensor else 0 for param in params))
+    except Exception as error:
+        return not isinstance(error, TypeError)
+    return True
+
+
+class _WideProducts(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in _PRODUCTS and "out" not in kwargs:
+            kinds = {each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
+            if len(kinds) == 1 and (dtype := kinds.pop()) in HALVES:
+                args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+                return function(*args, **kwargs).to(dtype)
+        return function(*args, **kwargs)
+
+
+def wide_products(inputs: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Most processors multiply 16-bit matrices many times slower than wide ones. A GPU sums in float32 too."""
+    on_cpu = any(isinstance(each, torch.Tensor) and each.is_cpu and each.dtype in HALVES for each in inputs.values())
+    return _WideProducts() if on_cpu else contextlib.nullcontext()
+
+
+class WithoutHalves(TorchFunctionMode):
+    """Whatever would be computed in a 16-bit float is computed in float32."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        if name in ("view", "__get__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
+            return function(*args, **kwargs)
+        args, kwargs = tree_map(_wider, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _wider(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in HALVES else value
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
+
+
+class _Sizes(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[int] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        value = function(*args, **(kwargs or {}))
+        self.made += [
+            each.nbytes for each in tree_leaves(value) if isinstance(each, torch.Tensor) and each._base is None
+        ]
+        return value
+
+
+def bytes_made(function: Callable[..., Any], inputs: Sequence[Any]) -> list[int]:
+    """The size of each tensor that a call would make, as far as it gets on tensors with no data."""
+    hollow = tree_map_only(torch.Tensor, lambda each: torch.empty_like(each, device="meta"), list(inputs))
+    with _Sizes() as sizes, contextlib.suppress(Exception):
+        function(*hollow)
+    return sizes.made

@@ -1,0 +1,89 @@
+"""The statements of a program as it was written, with how often each repeats and how far its variables range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ... import ir
+
+if TYPE_CHECKING:
+    from ..kernel import JITKernel
+
+_ASSUMED_REPEATS = 256  # Of a loop whose length the data decides.
+
+
+def written_program(kernel: JITKernel) -> ir.PrimFunc:
+    return getattr(kernel.prim_func, "func", kernel.prim_func)
+
+
+class Flow:
+    """`numbers` has the run-time sizes and scalars that are known, by name."""
+
+    def __init__(self, kernel: JITKernel, numbers: Mapping[str, Any]) -> None:
+        func = self.func = written_program(kernel)
+        self.root = ir.Storage(func.body).of
+        names = (name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name))
+        self._first = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int)}
+        self._last = dict(self._first)
+        #: Each statement in order, and the iterations of the serial loops around it.
+        self.statements: list[tuple[ir.Stmt, int]] = []
+        self._visit(func.body, 1)
+
+    def first(self, expr: ir.Expr) -> int | None:
+        """An integer's value in the first iteration of every loop, if all that it loads is zero."""
+        return _value(expr, self._first)
+
+    def last(self, expr: ir.Expr) -> int | None:
+        """The same in the last iteration."""
+        return _value(expr, self._last)
+
+    def _visit(self, body: ir.Body, repeats: int) -> None:
+        for stmt in ir.statements(body):
+            self.statements.append((stmt, repeats))
+            inside = repeats * (_ASSUMED_REPEATS if type(stmt) is ir.While else 1)
+            if kernel := ir.Kernel.of(stmt):
+                for index, extent in zip((*kernel.blocks, kernel.thread), (*kernel.grid, kernel.threads), strict=True):
+                    self._count(index, ir.expr(extent))
+            elif type(stmt) is ir.For:
+                count = self._count(stmt.loop_var, stmt.extent)
+                inside *= 1 if stmt.kind == ir.ForKind.PARALLEL else count or _ASSUMED_REPEATS
+            elif type(stmt) is ir.Bind:
+                for values in (self._first, self._last):
+                    if (value := _value(stmt.value, values)) is not None:
+                        values[stmt.var] = value
+            for child in ir.blocks_of(stmt):
+                self._visit(child, inside)
+
+    def _count(self, index: ir.Var, extent: ir.Expr) -> int:
+        count = max(self.first(extent) or 0, self.last(extent) or 0, 0)
+        self._first[index], self._last[index] = 0, max(count - 1, 0)
+        return count
+
+
+def _value(expr: ir.Expr, values: Mapping[ir.Var, int]) -> int | None:
+    if not ir.dtypes.is_integer(ir.dtype_of(expr)):
+        return None
+    try:
+        return int(ir.tabulate(ir.replace(expr, ir.Load, lambda load: ir.const(0, ir.dtype_of(load))), values))
+    except (KeyError, OverflowError, ValueError):
+        return None
+
+
+def operands(node: Any) -> list[Any]:
+    """The values that an expression is computed from. An index is not among them."""
+    kind = type(node)
+    if kind in ir.BINARY:
+        return [node.a, node.b]
+    if kind is ir.Cast:
+        return [node.value]
+    if kind in (ir.Not, ir.BitwiseNot):
+        return [node.a]
+    if kind is ir.Select:
+        return [node.condition, node.true_value, node.false_value]
+    return list(node.args) if kind is ir.Call else []
+
+
+def is_choice(node: Any) -> bool:
+    """Whether the first operand only chooses between the others."""
+    return type(node) is ir.Select or ir.op_of(node) is ir.ops.IF_THEN_ELSE

@@ -1,0 +1,144 @@
+"""What went into each output of a program: which inputs, which roundings, and how long a sum."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from ... import ir
+from ...ir import dtypes, ops
+from .flow import Flow, is_choice, operands
+
+
+class Step(enum.Enum):
+    INPUT = "an argument of this dtype"
+    STORED = "a rounding to a narrow float, whose result has only been moved since"
+    COMPUTED = "such a rounding, whose result was then computed with"
+    MULTIPLIED = "such a rounding, whose result was the operand of a matrix product"
+    ACCUMULATED = "the narrow accumulator of a matrix product"
+    PRODUCT = "a matrix product of this dtype, over so many terms"
+    SUM = "a sum of so many terms"
+    DIFFERENCE = "a subtraction, which may cancel"
+    APPROXIMATED = "a function that is commonly approximated"
+    WHOLE = "a rounding to a whole number"
+
+
+class Fact(NamedTuple):
+    step: Step
+    dtype: str = ""
+    lineno: int | None = None
+    terms: int = 0
+
+
+Lineage = frozenset[Fact]
+_NOTHING: Lineage = frozenset()
+
+
+def _functions(names: str) -> frozenset[ir.Op]:
+    return frozenset(ops.MATH[name] for name in names.split())
+
+
+_PRODUCTS = (ops.GEMM, ops.MMA, ops.MFMA, ops.WGMMA)
+_EXACT = _functions("abs neg copysign max_nan min_nan") | {ops.REINTERPRET, ops.SHUFFLE, ops.ADDRESS_OF}
+_TO_WHOLE = _functions("floor ceil trunc rint round")
+_APPROXIMATED = _functions("tanh erf sin cos tan") | {ops.CALL_EXTERN}
+_POWERS = _functions("exp exp2 exp10")
+
+
+def lineages(flow: Flow) -> dict[str, Lineage]:
+    """By the name of each parameter. One that is written through an address gets all that the program does."""
+    held = _Tracer(flow).held
+    everything = frozenset().union(*held.values())
+    written = ir.Storage(flow.func.body).written(flow.func.body)
+    return {param.name: held[param] if param in written else everything for param in flow.func.params}
+
+
+class _Tracer:
+    """It ignores the order of statements: a buffer holds all that is ever written to it."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow, self.lineno, self.repeats = flow, None, 1
+        self.held: dict[ir.Var, Lineage] = defaultdict(frozenset)
+        read = ir.Storage(flow.func.body).read(flow.func.body)
+        for source in (*flow.func.params, *(call.args[0] for call in ir.calls(flow.func.body, ops.FROM_ADDRESS))):
+            if source in read or not ir.is_buffer(source):
+                self.held[source] = frozenset({Fact(Step.INPUT, ir.dtype_of(source))})
+        known = -1
+        while known != (known := sum(map(len, self.held.values()))):
+            for stmt, self.repeats in flow.statements:
+                self.lineno = ir.location(stmt.span)[1]
+                if type(stmt) is ir.Store:
+                    self.held[flow.root(stmt.buffer)] |= self.of(stmt.value)
+                elif type(stmt) is ir.Bind:
+                    self.held[stmt.var] |= self.of(stmt.value)
+                elif type(stmt) is ir.Evaluate:
+                    self.of(stmt.value)
+
+    def of(self, node: Any) -> Lineage:
+        kind = type(node)
+        if kind in (ir.Var, ir.Load, ir.Region):
+            return self.held[self.flow.root(node if kind is ir.Var else node.source)]
+        if kind is ir.FloatImm:  # It was rounded when it was traced, unless it is a short binary fraction.
+            return _NOTHING if abs(node.value) <= 16 and node.value % 0.125 == 0 else self.rounded(ir.dtype_of(node))
+        if kind is ir.Call and ir.op_of(node) not in (*ops.MATH.values(), ops.IF_THEN_ELSE, ops.IEEE, *_EXACT):
+            return self.operation(node)
+        parts = [self.of(each) for each in operands(node)[is_choice(node) :]]
+        if not parts or kind in ir.COMPARISONS:
+            return _NOTHING
+        facts, dtype, op = _NOTHING.union(*parts), ir.dtype_of(node), ir.op_of(node)
+        if kind is ir.Cast:
+            return facts | self.cast(ir.dtype_of(node.value), dtype)
+        if not dtypes.is_float(dtype) or kind in (ir.Min, ir.Max) or is_choice(node) or op in _EXACT:
+            return facts
+        if op in _POWERS:
+            facts = frozenset(fact for fact in facts if fact.step is not Step.DIFFERENCE)
+        steps = {
+            Fact(Step.SUM, terms=self.repeats): kind in (ir.Add, ir.Sub),
+            Fact(Step.DIFFERENCE): kind is ir.Sub and all(parts),
+            Fact(Step.APPROXIMATED, lineno=self.lineno): op in _APPROXIMATED,
+            Fact(Step.WHOLE): op in _TO_WHOLE,
+        }
+        return _used(facts, Step.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
+
+    def operation(self, call: ir.Call) -> Lineage:
+        """Gives what it returns, and records what it writes."""
+        op, options, accesses = ir.op_of(call), ir.attrs(call), ir.accesses(call)
+        targets = [access.buffer for access in accesses if access.writes]
+        if op is None or op.kind in (ir.Kind.SYNC, ir.Kind.DECLARATION):
+            return _NOTHING
+        sources = [each for at, each in enumerate(ir.args(call)) if type(each) is not ir.Region or op.effect(at) == "r"]
+        facts, kinds = _NOTHING.union(*map(self.of, sources)), {ir.dtype_of(each) for each in sources}
+        if op in _PRODUCTS:
+            multiplied = {options.get("a_dtype") or ir.dtype_of(sources[0])}
+            depth = ir.extents(sources[0])[-2 if options.get("transpose_a") else -1] if op is ops.GEMM else ir.const(16)
+            terms = self.repeats * (self.flow.last(depth) or 1)
+            facts = _used(facts, Step.MULTIPLIED) | {
+                Fact(Step.PRODUCT, each, self.lineno, terms) for each in multiplied
+            }
+            facts |= {fact._replace(step=Step.ACCUMULATED) for fact in self.rounded(ir.dtype_of(targets[0]))}
+        elif options.get("combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
+            length = self.flow.last(ir.extents(sources[0])[options["dim"]]) if "dim" in options else 1
+            facts = _used(facts, Step.COMPUTED) | {Fact(Step.SUM, terms=self.repeats * (length or 1))}
+            rounded = _NOTHING.union(*(self.rounded(ir.dtype_of(each)) for each in (*targets, call)))
+            facts |= rounded if op is ops.REDUCE and options.get("clear") else _used(rounded, Step.COMPUTED)
+            facts |= {Fact(Step.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
+        else:
+            facts = facts.union(*(self.cast(kind, ir.dtype_of(each)) for kind in kinds for each in targets))
+        for target in targets:
+            self.held[self.flow.root(target)] |= facts
+        return facts.union(*(self.held[self.flow.root(target)] for target in targets))
+
+    def rounded(self, dtype: str) -> Lineage:
+        return frozenset({Fact(Step.STORED, dtype, self.lineno)}) if dtypes.is_narrow_float(dtype) else _NOTHING
+
+    def cast(self, source: str, dtype: str) -> Lineage:
+        if dtypes.is_float(source) and dtypes.is_integer(dtype):
+            return frozenset({Fact(Step.WHOLE)})
+        if source in (dtype, "handle", "void") or not dtypes.is_float(dtype):
+            return _NOTHING
+        return self.rounded(dtype) if dtypes.bits(source) >= dtypes.bits(dtype) else _NOTHING
+
+
+def _used(facts: Lineage, how: Step) -> Lineage:
+    return frozenset(fact._replace(step=how) if fact.step is Step.STORED else fact for fact in facts)

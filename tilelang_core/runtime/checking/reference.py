@@ -1,0 +1,232 @@
+"""Calls a reference, and checks the results of a run against what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ...errors import TileError
+from ..scope import observe
+from . import partial, tensors
+from .calling import HALVES, WithoutHalves, wide_products
+from .compare import Check, Part, compare, take
+from .flow import Flow
+from .lineage import Fact, Lineage, Step, lineages
+from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
+
+if TYPE_CHECKING:
+    from ..kernel import JITKernel
+
+Tensors = Mapping[str, torch.Tensor]
+_WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."
+_NUDGES, _NUDGE, _MOST_TIES = 24, 2.0**-20, 0.05
+_GRID_SAMPLE = 4096
+
+
+class Reference:
+    """The right answer for one call. `function` takes the values of `bound` that `takes` names, and gets copies.
+
+    It is called when the answer is first needed, and again only to settle a mismatch.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        bound: Mapping[str, Any],
+        takes: Sequence[str],
+        limits: Limits | None = None,
+        name: str = "the reference",
+    ) -> None:
+        self.function, self.bound, self.limits, self.name = function, bound, limits or Limits(), name
+        self.inputs = {name: bound[name] for name in takes}
+        self._answers: dict[bool, tuple[Any, dict[str, Any]]] = {}
+
+    def _call(self, inputs: Mapping[str, Any], is_widened: bool) -> tuple[Any, dict[str, Any]]:
+        """What it returns; and if that is nothing, its inputs as it left them."""
+        given = tensors.copied(inputs, inputs)
+        with observe(None), WithoutHalves() if is_widened else wide_products(given):
+            returned = self.function(*given.values())
+        return returned, given if returned is None else {}
+
+    def answer(self, is_widened: bool = False) -> tuple[Any, dict[str, Any]]:
+        if is_widened not in self._answers:
+            self._answers[is_widened] = self._call(_widened(self.inputs) if is_widened else self.inputs, is_widened)
+        return self._answers[is_widened]
+
+    def check(self, kernel: JITKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
+        """One for each output that the reference gives. `final` marks the elements to compare, if not all."""
+        results = {name: _comparable(value) for name, value in results.items()}
+        parts = {name: Part.of(final[name].flatten().nonzero()[:, 0], tuple(final[name].shape)) for name in final or ()}
+        judge = _Judge(kernel, self.bound, results, parts)
+        expected = self._expected(kernel, results, parts, False)
+        checks = judge.checks(expected, self.limits)
+        has_halves = any(getattr(each, "dtype", None) in HALVES for each in (*self.inputs.values(), *expected.values()))
+        if has_halves and not all(check.passed for check in checks):
+            checks = self._second_look(kernel, judge, expected, checks)
+        return [check if check.passed else self._settled(kernel, judge, check, expected) for check in checks]
+
+    def complaints(self, kernel: JITKernel, results: Tensors) -> list[str]:
+        """What is wrong with the whole results, in sentences."""
+        checks = self.check(kernel, results)
+        if any(check.compared for check in checks) and all(check.nans == check.compared for check in checks):
+            return [f"{self.name} gives nothing but NaN, so nothing was compared."]
+        wrong = [check for check in checks if not check.passed]
+        return [each.complaint(self.name) + (f" Note that {each.remark}." if each.remark else "") for each in wrong]
+
+    def _second_look(self, kernel: JITKernel, judge: _Judge, expected: Tensors, checks: list[Check]) -> list[Check]:
+        """A reference that rounds to 16 bits at every step can be further from the truth than the kernel is."""
+        try:
+            closer = self._expected(kernel, judge.results, judge.parts, True)
+        except Exception:
+            closer = {}
+        settled = []
+        for check in checks:
+            name = check.output
+            if check.passed:
+                again = check
+            elif name in closer and closer[name].dtype not in HALVES:
+                again = replace(judge.check(name, closer[name], self.limits), remark=_WIDENED)
+            else:  # It cannot be made more exact, so its own errors have to be allowed for.
+                again = judge.check(name, expected[name], replace(self.limits, roughness=1))
+            settled.append(again if again.passed else check)
+        return settled
+
+    def _settled(self, kernel: JITKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+        """A value that is rounded to a coarse step may lie on a tie, where the last bit before that decides.
+
+        Such an element is right if the reference gives it too, on inputs that differ in their last bits.
+        """
+        name, lineage = check.output, judge.lineage(check.output)
+        roundings = unexcused(lineage, check.dtype, expected[name].dtype)
+        has_steps = roundings or Fact(Step.WHOLE) in lineage
+        if has_steps and not judge.parts and 0 < check.wrong <= max(4, _MOST_TIES * check.compared):
+            with contextlib.suppress(Exception):
+                if (again := self._with_ties(kernel, judge, check, expected[name])).passed:
+                    return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
+        if not roundings or check.unwritten:
+            return check
+        how = "summed in" if roundings[0].step is Step.ACCUMULATED else "rounded to"
+        remark = f"line {roundings[0].lineno} has values {how} {roundings[0].dtype}, which loses precision"
+        return replace(check, remark=f"{remark}: keep them in float32, or give a wider tolerance")
+
+    def _with_ties(self, kernel: JITKernel, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
+        actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(0)
+        expected, tolerance = expected.to(actual.device).double(), judge.tolerance(check.output, expected, self.limits)
+
+        def nudged(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dtype not in (torch.float32, torch.float64):
+                return tensor
+            return tensor + tensor * (torch.randn(tensor.shape, generator=generator) * _NUDGE).to(tensor.device)
+
+        for _ in range(_NUDGES):
+            answer = self._call(tree_map_only(torch.Tensor, nudged, _widened(self.inputs)), False)
+            other = self._named(kernel, *answer, judge.results)[check.output].to(actual.device).double()
+            expected = torch.where((other - actual).abs() < (expected - actual).abs(), other, expected)
+            earlier, check = check, compare(check.output, judge.results[check.output], expected, tolerance)
+            if check.passed or check.wrong == earlier.wrong > _NUDGES:
+                break
+        return check
+
+    def _expected(self, kernel: JITKernel, results: Tensors, parts: Mapping[str, Part], is_widened: bool) -> Tensors:
+        """The reference's value for each output that it gives, or for the wanted part of it."""
+        if parts and False not in self._answers:
+            # Whatever goes wrong here happens again below, on real tensors, if it is the reference's own fault.
+            with contextlib.suppress(Exception):
+                inputs = _widened(self.inputs) if is_widened else self.inputs
+                with WithoutHalves() if is_widened else contextlib.nullcontext():
+                    returned = partial.defer(self.function, list(inputs.values()))
+                deferred = self._named(kernel, returned, {}, results)
+                return {name: value.part(parts[name].indices) for name, value in deferred.items()}
+        named = self._named(kernel, *self.answer(is_widened), results)
+        return {name: take(value, parts[name].indices) if parts else value for name, value in named.items()}
+
+    def _named(self, kernel: JITKernel, returned: Any, left: Mapping[str, Any], outputs: Tensors) -> dict[str, Any]:
+        if returned is None and any(name in left for name in outputs):  # It works in place, as the kernel does.
+            returned = [left.get(name) for name in outputs]
+        values = list(returned) if isinstance(returned, tuple | list) else [returned]
+        names = returned_names(kernel, list(outputs), len(values))
+        if len(values) != len(names) or all(value is None for value in values):
+            is_empty = all(value is None for value in values)
+            count = "nothing" if is_empty else f"{len(values)} value{'s' * (len(values) > 1)}"
+            raise TileError(
+                f"{self.name} returned {count}, but {kernel.name} writes {', '.join(outputs) or 'nothing'}",
+                fix="return one tensor for each, in that order, or None for one that should not be checked",
+            )
+        pairs = zip(names, values, strict=True)
+        return {name: self._as_output(name, value, outputs[name]) for name, value in pairs if value is not None}
+
+    def _as_output(self, name: str, value: Any, output: torch.Tensor) -> Any:
+        if isinstance(value, np.ndarray | np.generic | int | float):
+            value = torch.as_tensor(value)
+        if not isinstance(value, torch.Tensor | partial.Deferred):
+            raise TileError(f"{self.name} returned {value!r:.40} for {name}, where a tensor is needed")
+        if isinstance(value, torch.Tensor) and value.squeeze().shape == output.squeeze().shape:
+            return _comparable(value).reshape(output.shape)
+        if tuple(value.shape) != tuple(output.shape):
+            raise TileError(f"{name} has the shape {list(output.shape)}, but {self.name} gives {list(value.shape)}")
+        return value
+
+
+def returned_names(kernel: JITKernel, written: list[str], count: int) -> list[str]:
+    """What so many values stand for: the outputs that the call allocates, or else all that it writes."""
+    allocated = [kernel.params[position].name for position in kernel.out_idx]
+    return allocated if count == len(allocated) else written
+
+
+def _widened(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype in HALVES else each, dict(inputs)))
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch has no arithmetic for pairs of 4-bit floats."""
+    return tensor.detach().view(torch.uint8) if "float4" in str(tensor.dtype) else tensor.detach()
+
+
+class _Judge:
+    """Compares the results of one run, each under its own tolerance."""
+
+    def __init__(
+        self, kernel: JITKernel, bound: Mapping[str, Any], results: Tensors, parts: Mapping[str, Part]
+    ) -> None:
+        self.kernel, self.bound, self.results, self.parts = kernel, bound, results, parts
+
+    @functools.cached_property
+    def _lineages(self) -> dict[str, Lineage]:
+        return lineages(Flow(self.kernel, self.bound))
+
+    def lineage(self, name: str) -> Lineage:
+        """Blocks and threads add to one sum too, which only the sizes of the tensors show."""
+        lineage = self._lineages[name]
+        if not any(fact.step is Step.SUM for fact in lineage):
+            return lineage
+        largest = max(each.numel() for each in self.bound.values() if isinstance(each, torch.Tensor))
+        return lineage | {Fact(Step.SUM, terms=largest // max(1, self.results[name].numel()))}
+
+    def tolerance(self, name: str, expected: torch.Tensor, limits: Limits) -> Tolerance:
+        dtype, rounded_to = self.results[name].dtype, expected.dtype
+        if dtype.is_floating_point and expected.is_floating_point() and coarser(rounded_to, dtype) != rounded_to:
+            some = expected.flatten()[:: expected.numel() // _GRID_SAMPLE | 1].double().nan_to_num(0, 0, 0)
+            rounded_to = dtype if torch.equal(some.to(dtype).double(), some) else rounded_to
+        return tolerance_for(dtype, rounded_to, self.lineage(name), limits)
+
+    def check(self, name: str, expected: torch.Tensor, limits: Limits) -> Check:
+        tolerance = self.tolerance(name, expected, limits)
+        return compare(name, self.results[name], expected, tolerance, self.parts.get(name))
+
+    def checks(self, expected: Tensors, limits: Limits) -> list[Check]:
+        return [self.check(name, value, limits) for name, value in expected.items()]
+
+
+def check_against(
+    kernel: JITKernel, bound: Mapping[str, Any], results: Tensors, others: Tensors, limits: Limits
+) -> list[Check]:
+    """Compare the results of a call with those that another kernel left in the tensors of the same names."""
+    judge = _Judge(kernel, bound, {name: _comparable(value) for name, value in results.items()}, {})
+    return judge.checks({name: _comparable(others[name]) for name in results}, replace(limits, roughness=2))

@@ -1,0 +1,160 @@
+"""How far an output may be from the reference, from what produced that output."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from .lineage import Fact, Lineage, Step
+
+#: The error that computing in a type may leave, relative to the values. The wide types allow for sums.
+_UNITS = {"float64": 5e-13, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_NARROW = (Step.STORED, Step.COMPUTED, Step.MULTIPLIED, Step.ACCUMULATED)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element is right if `|actual - expected| <= rtol * |expected| + atol + share * (its row's median size)`.
+
+    A sum that cancels to nearly zero keeps the rounding errors of its terms, so the absolute part has to follow the
+    scale of the data. A fixed one would excuse every element of a softmax and fail a long product.
+    """
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    share: float = 0.0
+    #: The most that the errors may lean one way on average, relative to the values.
+    bias: float | None = None
+    #: The share of the elements that may be further off. NaN and unwritten ones never may.
+    excused: float = 0.0
+    #: Whether whole rows may cancel to nothing but rounding errors.
+    cancels: bool = False
+    basis: str | None = None  #: Why it is this wide.
+
+    def __str__(self) -> str:
+        if not (self.rtol or self.atol or self.share):
+            return "exactly"
+        absolute = f"{self.share:.2g} × the row's median" if self.share else f"{self.atol:.2g}"
+        return f"within rtol {self.rtol:.2g}, atol {absolute}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a caller asks of a check. Whatever is None is derived."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    excused: float = 0.0
+    #: How many times the error of computing in the dtypes of the inputs to allow for: 1 for a reference that does so,
+    #: and 2 between kernels.
+    roughness: int = 0
+
+    @staticmethod
+    def of_upstream(rtol: float | None, atol: float | None, max_mismatched_ratio: float | None) -> Limits:
+        """If any of these is given, the others are 0.01."""
+        given = rtol, atol, max_mismatched_ratio
+        rtol, atol, ratio = (0.01 if each is None else each for each in given)
+        return Limits() if given == (None, None, None) else Limits(rtol, atol, ratio)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _unit(dtype: str) -> float:
+    """Floats of 8 bits and fewer are computed with as bfloat16 at worst."""
+    return _UNITS.get(dtype, _UNITS["bfloat16"] if "float" in dtype else 0.0)
+
+
+def coarser(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    return b if b.is_floating_point and torch.finfo(b).eps > torch.finfo(a).eps else a
+
+
+@dataclass(frozen=True, order=True)
+class _Error:
+    """One source of error, relative to the values. Of the `steady` part, all elements may have the same."""
+
+    size: float
+    steady: float
+    basis: str = ""
+
+
+def _errors(lineage: Lineage, output: str, expected: str, is_lenient: bool) -> list[_Error]:
+    errors = [_Error(_UNITS["float64" if output == "float64" else "float32"], 0)]
+    for fact in lineage:
+        where = f" at line {fact.lineno}" if fact.lineno else ""
+        if fact.step is Step.INPUT and fact.dtype == "float32":
+            errors.append(_Error(_UNITS["float32"], 0))
+        elif fact.step is Step.SUM and output != "float64":
+            errors.append(_Error(2.0**-24 * math.sqrt(fact.terms), 0, f"it is a sum of {fact.terms} terms"))
+        elif fact.step is Step.PRODUCT and "float" in fact.dtype and fact.dtype != "float64":
+            # Tensor cores cut sums off where others round. They cut float32 operands to TF32, and sum 8-bit ones in
+            # a shortened accumulator.
+            size = min(fact.terms * 2.0**-27, 2.0**-9)
+            errors.append(_Error(size, size, f"tensor cores sum {fact.terms} terms{where}"))
+            if fact.dtype not in ("float16", "bfloat16"):
+                size = _unit("float16" if fact.dtype == "float32" else fact.dtype)
+                errors.append(_Error(size, 2 * size, f"tensor cores multiply {fact.dtype}{where}"))
+        elif fact.step is Step.APPROXIMATED and _unit(output) > _UNITS["float32"]:
+            errors.append(_Error(_UNITS["float16"], _UNITS["float16"], f"a function{where} may be approximated"))
+        elif _is_inner(fact, output) and (is_lenient or _is_excused(fact, lineage, output, expected)):
+            # A constant or a scale that is rounded once moves every element the same way. Operands do not.
+            steady = _unit(fact.dtype) * (0.25 if fact.step is Step.MULTIPLIED else 1.5)
+            errors.append(_Error(_unit(fact.dtype), steady, f"it is rounded to {fact.dtype}{where}"))
+    return errors
+
+
+def _is_inner(fact: Fact, output: str) -> bool:
+    """Whether it is a rounding other than the output's own."""
+    return fact.step in _NARROW and (fact.step, fact.dtype) != (Step.STORED, output)
+
+
+def _is_excused(fact: Fact, lineage: Lineage, output: str, expected: str) -> bool:
+    """A kernel may compute in a dtype that this output has or comes from, and round the operands of a product."""
+    if fact.step is Step.ACCUMULATED:  # Tensor cores have this one mode with a narrow sum.
+        return fact.dtype == "float16" and Fact(Step.PRODUCT, "float16", fact.lineno) in {
+            each._replace(terms=0) for each in lineage
+        }
+    inputs = (each.dtype for each in lineage if each.step is Step.INPUT)
+    is_allowed = fact.dtype in _UNITS and _unit(fact.dtype) <= max(map(_unit, (output, expected, *inputs)))
+    return is_allowed or fact.step is Step.MULTIPLIED
+
+
+def unexcused(lineage: Lineage, output: torch.dtype, expected: torch.dtype) -> list[Fact]:
+    """The roundings for which the tolerance makes no allowance, in the order of their lines."""
+    names = dtype_name(output), dtype_name(expected)
+    inner = (fact for fact in lineage if _is_inner(fact, names[0]))
+    return sorted((fact for fact in inner if not _is_excused(fact, lineage, *names)), key=lambda fact: fact.lineno or 0)
+
+
+def tolerance_for(output: torch.dtype, expected: torch.dtype, lineage: Lineage, limits: Limits) -> Tolerance:
+    """`expected` is the dtype to which the reference's values are rounded."""
+    derived, is_given = Tolerance(), limits.rtol is not None or limits.atol is not None
+    if output.is_floating_point:
+        name, info = dtype_name(output), torch.finfo(coarser(output, expected))
+        errors = _errors(lineage, name, dtype_name(expected), is_given or limits.roughness > 0)
+        errors.append(_Error(min(info.eps / 64, 2.0**-13), 0))  # Constants are often typed with few digits.
+        if is_given or limits.roughness:
+            inputs = (fact.dtype for fact in lineage if fact.step is Step.INPUT and fact.dtype in _UNITS)
+            rough = max(_UNITS.get(each, 0) for each in (name, dtype_name(expected), *inputs))
+            rough = max(rough, max(errors).size) * max(1, limits.roughness)
+            errors.append(_Error(rough, 1.5 * rough))
+        unit, steady = max(errors).size, max(error.steady for error in errors)
+        # Two values that are both rounded may fall on either side of a tie, which is a whole step.
+        is_rounded = expected.is_floating_point and torch.finfo(expected).eps >= torch.finfo(output).eps
+        derived = Tolerance(
+            max(2 * unit, info.eps / (1 if is_rounded else 2) + unit),
+            info.smallest_normal * info.eps,
+            4 * unit,
+            steady + info.eps / 50 if unit > _UNITS["float16"] / 2 or (is_rounded and info.bits < 32) else None,
+            cancels=Fact(Step.DIFFERENCE) in lineage,
+            basis=max(errors).basis or None,
+        )
+    if not is_given:
+        return replace(derived, excused=limits.excused)
+    rtol = derived.rtol if limits.rtol is None else limits.rtol
+    if limits.atol is None:
+        return replace(derived, rtol=rtol, bias=None, excused=limits.excused)
+    return Tolerance(rtol, limits.atol, excused=limits.excused)

@@ -1,0 +1,86 @@
+"""The cell's runs of the simulator. Each has a limit on its work, and none on its time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilelang_core import JITKernel, checking
+
+Progress = Callable[[str, int, int], None]
+
+#: With no GPU, this one is simulated.
+USUAL_GPU = "sm_90a"
+CPU = torch.device("cpu")
+#: In the simulator's steps, of which a core runs about 40,000 a second: for the checks that nobody asked for, and for a
+#: run that somebody did.
+GLANCE, THOROUGH = 60_000, 300_000
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """A run that ended with no finding."""
+
+    simulation: Any
+    target: str
+    #: What it left in each tensor that the kernel writes.
+    results: dict[str, torch.Tensor]
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.simulation.sampled or self.simulation.is_cut)
+
+    @property
+    def final(self) -> dict[str, torch.Tensor] | None:
+        """The elements that have their final values. None for all."""
+        if self.is_whole:
+            return None
+        written = self.simulation.written
+        return {
+            name: written[name] if name in written else torch.zeros(each.shape, dtype=torch.bool)
+            for name, each in self.results.items()
+        }
+
+    @property
+    def blocks(self) -> str:
+        ran, total = self.simulation.blocks_run, self.simulation.blocks_total
+        if self.is_whole:
+            return "the only block" if total == 1 else f"all {total} blocks"
+        return f"{ran} of {total} blocks" if ran else "the start of the first block"
+
+
+def written_by(kernel: JITKernel, bound: Mapping[str, Any]) -> list[str]:
+    written = (param.name for param in kernel.params if param.written or param.is_output)
+    return [name for name in written if isinstance(bound[name], torch.Tensor)]
+
+
+def fresh(kernel: JITKernel, before: Mapping[str, Any]) -> dict[str, Any]:
+    """A call as it was before its run, on the CPU, with tensors of its own to write."""
+    copies = checking.copied(before, written_by(kernel, before), CPU)
+    for position in kernel.out_idx:
+        checking.poison(copies[kernel.params[position].name])
+    return copies
+
+
+def simulate(
+    kernel: JITKernel, before: Mapping[str, Any], work_limit: int, progress: Progress, prints: bool = False, **more: Any
+) -> Simulated:
+    """Runs every block if that fits in the limit, and else a sample. `before` is left alone."""
+    bound = fresh(kernel, before)
+    options = {
+        "blocks": "auto",
+        "work_limit": work_limit,
+        "progress": functools.partial(progress, "Simulating"),
+        **more,
+    }
+    with contextlib.nullcontext() if prints else contextlib.redirect_stdout(io.StringIO()):
+        simulation = kernel.simulate_bound(bound, **options)
+    kernel.last_simulation = None  # Its masks are as large as the outputs, and the kernel stays in a cache.
+    target = USUAL_GPU if kernel.target.kind == "cpu" else str(kernel.target)
+    return Simulated(simulation, target, {name: bound[name].detach() for name in written_by(kernel, bound)})
