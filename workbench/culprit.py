@@ -47,7 +47,7 @@ def blame(
     with contextlib.suppress(TileError), contextlib.redirect_stdout(io.StringIO()):
         given = (arguments[param.name] for param in kernel.params if not param.is_output)
         if change := kernel.first_change(*given, blocks="auto", work_limit=GLANCE):
-            return None if change.name == "trace" else Blame(change.name, change.advice)
+            return Blame(change.name, change.advice) if change.advice else None
     if lowered is None or not lowered.is_whole:  # Blocks that were not simulated may race.
         return None
     other = "another --target" if kernel.target.kind == "cpu" else "--target cpu, or compile without fast math"
