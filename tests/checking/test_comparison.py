@@ -43,7 +43,9 @@ def test_small_values_are_not_excused():
 @pytest.mark.parametrize("pattern", ["random", "causal", "band"])
 def test_a_mask_does_not_widen_the_tolerance(value, is_added, pattern):
     scores, (rows, columns) = torch.randn(600, 600), torch.meshgrid(*[torch.arange(600)] * 2, indexing="ij")
-    masked = {"random": torch.rand(600, 600) < 0.7, "causal": columns > rows, "band": (columns - rows).abs() > 1}[pattern]
+    masked = {"random": torch.rand(600, 600) < 0.7, "causal": columns > rows, "band": (columns - rows).abs() > 1}[
+        pattern
+    ]
     expected = torch.where(masked, value + scores * is_added, scores)
     assert check(expected + 0.002 * ~masked, expected).wrong == (~masked).sum()
     assert check(expected + 1e-6 * torch.randn(600, 600), expected).passed

@@ -215,7 +215,9 @@ def test_a_wrong_result_suggests_its_likely_cause(notebook):
 
 def test_nans_on_both_sides_are_counted(notebook):
     body = ADD.replace("T.ceildiv(N, block)", "N // block")
-    ran = notebook.run("--ref lambda a, b: (a + b).where(torch.arange(N, device=a.device) < 128, torch.nan) N=192", body)
+    ran = notebook.run(
+        "--ref lambda a, b: (a + b).where(torch.arange(N, device=a.device) < 128, torch.nan) N=192", body
+    )
     assert "but 64 of 192 elements are NaN in both" in ran.text and ran.kernel["checks"][0]["nans"] == 64
     assert "nothing but NaN" in notebook.run("--ref lambda a, b: a * torch.nan N=64", body, fails=True).error.message
 

@@ -246,4 +246,6 @@ class Search(SearchLoop):
 
 
 def _form(kernel: JITKernel) -> str:
-    return repr([(each.name, each.dtype, each.shape, each.stride_expressions, each.is_output) for each in kernel.params])
+    return repr(
+        [(each.name, each.dtype, each.shape, each.stride_expressions, each.is_output) for each in kernel.params]
+    )

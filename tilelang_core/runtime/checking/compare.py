@@ -165,13 +165,15 @@ def _bias(actual: torch.Tensor, expected: torch.Tensor, chosen: Any, tolerance: 
     # Equal values, such as a mask's, are one piece of evidence against a bias and not many.
     if len(theirs) and 4 * int((common := (ours == theirs) & (theirs == theirs.mode().values)).sum()) > len(theirs):
         ours, theirs = ours[~common], theirs[~common]
-    if (count := len(theirs)) < 4 or tolerance.bias is None:
+    if (count := len(theirs)) < 2 or tolerance.bias is None:
         return None
     weights = 1 / (theirs.abs() + theirs.abs().median())
     weights /= (theirs.abs() * weights).mean()
     errors = (ours - theirs) * weights
     for leaning, words in ((errors * theirs.sign(), ("small", "large")), (errors, ("low", "high"))):
-        mean, chance = float(leaning.mean()), 6 * (1 + 8 / count) * float(leaning.std()) / math.sqrt(count)
+        # A few values say little of their own spread, but right ones spread over a fraction of the tolerance.
+        spread = min((1 + 8 / count) * float(leaning.std()), tolerance.rtol / 4)
+        mean, chance = float(leaning.mean()), 6 * spread / math.sqrt(count)
         if abs(mean) > tolerance.bias + chance:
             return f"its values are {100 * abs(mean):.2g}% too {words[mean > 0]} on average"
     return None
