@@ -10,6 +10,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
+from tilelang_core.runtime import code_size
 from tilelang_core.targets.backends import backend_for
 
 
@@ -96,6 +97,18 @@ def large(kind):
 def test_a_kernel_that_would_take_minutes_to_build_is_refused(target, kind, line):
     with pytest.raises(TileError, match=f"(?s){line}"):
         tilelang.compile(large(kind), target=target)
+
+
+def test_too_many_statements_for_the_cpu_are_refused(monkeypatch):
+    @T.prim_func
+    def main(A: T.Tensor((100,))):
+        with T.Kernel(1, threads=1):
+            for i in list(range(99)):
+                A[i] = A[i + 1]
+
+    monkeypatch.setattr(code_size, "_HEAVIEST_ON_CPU", 500)
+    with pytest.raises(TileError, match=r"(?s)LLVM would take minutes.*A\[i\] ="):
+        tilelang.compile(main, target="cpu")
 
 
 @pytest.mark.parametrize(("kind", "kept"), [("unroll", 1), ("factor", 0)])

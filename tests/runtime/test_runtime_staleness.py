@@ -111,6 +111,8 @@ WATCHED = [
     ("def f(*, x=2): return x", "f()", "f.__kwdefaults__['x'] = 3"),
     ("def f(x=[2]): return x[0]", "f()", "f.__defaults__[0][0] = 3"),
     ("def f(): return 2", "f()", "f.__code__ = (lambda: 3).__code__"),
+    ("def f(): '2'", "float(same(f).__doc__)", "f.__doc__ = '3'"),
+    ("import abc\nclass A(abc.ABC): pass", "2 + isinstance(cfg, A)", "A.register(Config)"),
     ("def f(): return f.x\nf.x = 2", "f()", "f.x = 3"),
     ("f = (lambda x: lambda: x)(2)", "f()", "f.__closure__[0].cell_contents = 3"),
     ("f = functools.partial(same, x=2)", "f()", "f.keywords['x'] = 3"),

@@ -8,20 +8,21 @@ a kind of value that nobody thought of costs time, and never gives an old kernel
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
 import gc
 import importlib.util
 import inspect
-import operator
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from ..errors import TileError
 from . import libraries
 from .frozen import ATOMS, MISSING, contents, freeze, is_compiled
 from .functions import Macro
+from .guards import Guards, Place, cell_value
 from .uses import Import, Item, Manner, Use, uses_of
 
 _MOST_VALUES = 50_000
@@ -45,36 +47,13 @@ _C_DESCRIPTORS = (
 )  # fmt: skip
 _PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, tuple, dict, list, types.SimpleNamespace)]
 _TALLIES = (list, dict, set, collections.deque, collections.Counter, collections.defaultdict)
+_LABELS = {"__annotations__", "__doc__", "__name__", "__qualname__"}  #: Of a function, outside its `__dict__`.
 #: What Python, `dataclasses` and `enum` note about a class.
 _BOOKKEEPING = {
     "__annotations__", "__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__slots__",
     "_generate_next_value_", "_member_map_", "_member_names_", "_new_member_", "_unhashable_values_",
     "_value2member_map_", "_value_repr_",
 }  # fmt: skip
-
-
-class _Place(NamedTuple):
-    """A value, and source that reads it again from where the trace does."""
-
-    source: str
-    value: Any
-
-
-def _same(now: Sequence[Any], then: Sequence[Any]) -> bool:
-    if len(now) != len(then):
-        return False
-    return all(map(operator.is_, now, then)) or all(map(_alike, now, then))
-
-
-def _alike(now: Any, then: Any) -> bool:
-    return now is then or (type(then) in ATOMS and freeze(now) == freeze(then))
-
-
-def _cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
 
 
 class Captures:
@@ -106,20 +85,12 @@ class Captures:
         return self.unknown is None and self.is_current()
 
 
-class _Survey:
+class _Survey(Guards):
     def __init__(self) -> None:
-        self.guards: dict[str, None] = {}
+        super().__init__()
         self.settled: list[str] = []  #: Conditions that must hold just after the trace.
         self.unknown: str | None = None
         self.kept: list[Any] = []
-        self.scope: dict[str, Any] = {
-            "M": MISSING,
-            "freeze": freeze,
-            "contents": contents,
-            "same": _same,
-            "cell": _cell,
-        }
-        self._names: dict[int, str] = {}
         self._seen: dict[Any, Any] = {}
         self._work: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
         self._where = ""
@@ -131,7 +102,7 @@ class _Survey:
     ) -> None:
         self.kept = [value for value in arguments.values() if not isinstance(value, torch.Tensor)]
         # The call's key covers the facts of a tensor, which must not be kept alive.
-        given = {name: _Place("", value) for name, value in arguments.items()}
+        given = {name: Place("", value) for name, value in arguments.items()}
         given |= {name: self.fixed(value) for name, value in arguments.items() if not isinstance(value, torch.Tensor)}
         self.function(function, {**{name: self.fixed(value) for name, value in hidden.items()}, **given})
         for value in () if wrapper is None else (wrapper, *arguments.values()):
@@ -148,24 +119,9 @@ class _Survey:
                 self._meet_named_methods()
         if self._work:
             self.give_up("more values than can be watched")
-
-    def test(self, conditions: Sequence[str]) -> Callable[[], bool]:
-        body = " and ".join(f"({condition})" for condition in conditions) or "True"
-        text = f"def holds():\n try:\n  return {body}\n except Exception:\n  return False"
-        exec(compile(text, "<tile captures>", "exec"), self.scope)
-        return self.scope.pop("holds")  # type: ignore[no-any-return]
-
-    def name(self, value: Any) -> str:
-        if id(value) not in self._names:
-            self._names[id(value)] = f"c{len(self._names)}"
-            self.scope[self._names[id(value)]] = value
-        return self._names[id(value)]
-
-    def fixed(self, value: Any) -> _Place:
-        return _Place(self.name(value), value)
-
-    def guard(self, condition: str) -> None:
-        self.guards[condition] = None
+        for label in sorted(self._mentioned & _LABELS):
+            for each in (each for each in self._seen.values() if type(each) is FunctionType):
+                self.guard(f"{self.name(each)}.{label} == {self.name(copy.copy(getattr(each, label)))}")
 
     def give_up(self, what: str) -> None:
         self.unknown = self.unknown or f"{what}{self._where}"
@@ -177,27 +133,27 @@ class _Survey:
 
     # Code, and the places that it names
 
-    def function(self, function: FunctionType, given: Mapping[str, _Place]) -> None:
+    def function(self, function: FunctionType, given: Mapping[str, Place]) -> None:
         key = id(function), *((name, place.source) for name, place in given.items())
         self.later(key, function, lambda: self._read_code(function, given))
 
-    def _read_code(self, function: FunctionType, given: Mapping[str, _Place]) -> None:
+    def _read_code(self, function: FunctionType, given: Mapping[str, Place]) -> None:
         code, own = function.__code__, self.fixed(function)
-        found = uses_of(code)
+        found = uses_of(function)
         self.guard(f"{own.source}.__code__ is {self.name(code)}")
         for attribute in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, attribute):
                 self.guard(f"{own.source}.{attribute} is {self.name(defaults)}")
         for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             if parameter.default is not parameter.empty and parameter.kind is parameter.KEYWORD_ONLY:
-                self.pin(_Place(f"{own.source}.__kwdefaults__[{name!r}]", parameter.default))
+                self.pin(Place(f"{own.source}.__kwdefaults__[{name!r}]", parameter.default))
             if parameter.default is not parameter.empty and name not in given:
                 self.meet(parameter.default)
         self._mentioned |= found.mentioned
-        variables: dict[str, list[_Place]] = collections.defaultdict(list)
+        variables: dict[str, list[Place]] = collections.defaultdict(list)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            source = f"cell({self.name(cell)})" if _cell(cell) is MISSING else f"{self.name(cell)}.cell_contents"
-            variables[name].append(_Place(source, _cell(cell)))
+            source = f"cell({self.name(cell)})" if cell_value(cell) is MISSING else f"{self.name(cell)}.cell_contents"
+            variables[name].append(Place(source, cell_value(cell)))
         for name, place in given.items():
             variables[name].append(place)
         for each in found.imports:
@@ -220,16 +176,16 @@ class _Survey:
             for place in places:
                 self.follow(place, use)
 
-    def _global(self, function: FunctionType, name: str) -> _Place:
+    def _global(self, function: FunctionType, name: str) -> Place:
         space, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
         if name in space:
-            return _Place(f"{self.name(space)}[{name!r}]", space[name])
+            return Place(f"{self.name(space)}[{name!r}]", space[name])
         self.guard(f"{name!r} not in {self.name(space)}")
         value = builtins.get(name, MISSING)
         is_standard = isinstance(value, type | types.BuiltinFunctionType) and libraries.home(value) == "builtins"
-        return self.fixed(value) if is_standard else _Place(f"{self.name(builtins)}.get({name!r}, M)", value)
+        return self.fixed(value) if is_standard else Place(f"{self.name(builtins)}.get({name!r}, M)", value)
 
-    def _imported(self, function: FunctionType, statement: Import) -> _Place | None:
+    def _imported(self, function: FunctionType, statement: Import) -> Place | None:
         """If the trace itself loads the module, a guard fails, and the next survey sees the module."""
         try:
             package = function.__globals__.get("__package__")
@@ -239,11 +195,11 @@ class _Survey:
         if name not in sys.modules:
             self.guard(f"{name!r} not in {self.name(sys.modules)}")
             return None
-        module = _Place(f"{self.name(sys.modules)}[{name!r}]", sys.modules[name])
+        module = Place(f"{self.name(sys.modules)}[{name!r}]", sys.modules[name])
         return module if statement.name is None else self.attribute(module, statement.name)
 
-    def follow(self, start: _Place, use: Use) -> None:
-        place: _Place | None = start
+    def follow(self, start: Place, use: Use) -> None:
+        place: Place | None = start
         steps = use.steps[:-1] if use.manner is Manner.WRITTEN else use.steps
         for step in steps:
             assert place is not None
@@ -258,7 +214,7 @@ class _Survey:
         elif use.manner is not Manner.WRITTEN or not self._is_plainly_written(place, use):
             self.read(place)
 
-    def _is_plainly_written(self, place: _Place, use: Use) -> bool:
+    def _is_plainly_written(self, place: Place, use: Use) -> bool:
         """Whether an assignment, such as one that counts the traces, runs no code of the user's."""
         kind: Any = type(place.value)
         if not use.steps or isinstance(use.steps[-1], Item):
@@ -270,16 +226,16 @@ class _Survey:
             self.guard(f"type({place.source}) is {self.name(kind)}")
         return is_plain and bool(place.source)
 
-    def item(self, place: _Place, key: int | str) -> _Place | None:
+    def item(self, place: Place, key: int | str) -> Place | None:
         """The place of `value[key]`; or None, once whatever that can read is accounted for."""
         value = place.value
         is_in_sequence = type(value) in (list, tuple) and isinstance(key, int) and -len(value) <= key < len(value)
         if is_in_sequence or (type(value) is dict and key in value):
-            return _Place(f"{place.source}[{key!r}]", value[key])
+            return Place(f"{place.source}[{key!r}]", value[key])
         self.read(place)
         return None
 
-    def attribute(self, place: _Place, name: str) -> _Place | None:
+    def attribute(self, place: Place, name: str) -> Place | None:
         """The place of `value.name`; or None, once whatever that can read is accounted for."""
         source, owner = place
         kind: Any = type(owner)
@@ -293,7 +249,7 @@ class _Survey:
             self.guard(f"type({source}) is {self.name(kind)}")
             return None
         if isinstance(owner, enum.EnumMeta) and name in owner.__members__:
-            return _Place(f"{source}.{name}", owner.__members__[name])
+            return Place(f"{source}.{name}", owner.__members__[name])
         is_python = isinstance(owner, type | FunctionType) or contents(owner) is not None
         if (
             not is_python
@@ -305,7 +261,7 @@ class _Survey:
             return None
         return self._own_attribute(place, name)
 
-    def _module_attribute(self, place: _Place, name: str) -> _Place | None:
+    def _module_attribute(self, place: Place, name: str) -> Place | None:
         source, module = place
         if libraries.is_library(module):
             value = MISSING
@@ -317,16 +273,16 @@ class _Survey:
             if libraries.is_language(module) and libraries.is_language(value):
                 self.pin(place)
                 return self.fixed(value)
-            return _Place(f"{source}.{name}", value)
+            return Place(f"{source}.{name}", value)
         if type(module) is not ModuleType:
             self.give_up(f"the module `{module.__name__}`")
         elif name in vars(module):
-            return _Place(f"{source}.{name}", vars(module)[name])
+            return Place(f"{source}.{name}", vars(module)[name])
         self.guard(f"{name!r} not in vars({source})")
-        self.read(_Place(f"vars({source}).get('__getattr__')", vars(module).get("__getattr__")))
+        self.read(Place(f"vars({source}).get('__getattr__')", vars(module).get("__getattr__")))
         return None
 
-    def _own_attribute(self, place: _Place, name: str) -> _Place | None:
+    def _own_attribute(self, place: Place, name: str) -> Place | None:
         source, owner = place
         kind, onward = type(owner), f"{source}.{name}"
         found: Any = inspect.getattr_static(owner, name, MISSING)
@@ -335,16 +291,16 @@ class _Survey:
         fallback = getattr(kind, "__getattr__", None)
         if found is MISSING and fallback is torch.nn.Module.__getattr__:
             if hasattr(owner, name):  # A parameter, a buffer or a module.
-                return _Place(onward, getattr(owner, name))
+                return Place(onward, getattr(owner, name))
         elif found is MISSING and fallback is None:
             self.guard(f"not hasattr({source}, {name!r})")
             return None
         elif found is not MISSING and (is_own or not hasattr(type(found), "__get__")):
-            return _Place(onward, found)
+            return Place(onward, found)
         elif type(found) in (types.MemberDescriptorType, _TUPLE_FIELD) and hasattr(owner, name):
-            return _Place(onward, getattr(owner, name))
+            return Place(onward, getattr(owner, name))
         elif type(found) is staticmethod:
-            return _Place(onward, found.__func__)
+            return Place(onward, found.__func__)
         elif type(found) is FunctionType and not is_class and libraries.only_reports(found):
             return None
         elif type(found) is FunctionType and not is_class:
@@ -353,7 +309,7 @@ class _Survey:
             return None
         elif type(found) is classmethod and type(found.__func__) is FunctionType:
             self.guard(f"{onward}.__func__ is {self.name(found.__func__)}")
-            self.method(found.__func__, place if is_class else _Place(f"type({source})", kind))
+            self.method(found.__func__, place if is_class else Place(f"type({source})", kind))
             return None
         elif type(found) is property and not is_class and fallback in (None, torch.nn.Module.__getattr__):
             self.guard(f"type({source}).{name} is {self.name(found)}")
@@ -364,7 +320,7 @@ class _Survey:
         self.read(place)
         return None
 
-    def method(self, function: Any, owner: _Place) -> None:
+    def method(self, function: Any, owner: Place) -> None:
         # Past a few steps, as in a method that calls itself on `self.next`, the object is watched as a whole.
         is_plain = type(function) is FunctionType and not libraries.is_library(function) and not vars(function)
         if is_plain and function.__code__.co_argcount and owner.source.count(".") < 8:
@@ -373,18 +329,7 @@ class _Survey:
             self.meet(function)
             self.read(owner)
 
-    def pin(self, place: _Place) -> None:
-        """Watch that a place keeps its value, or gets an equal one."""
-        source, value = place
-        if not source or source == self._names.get(id(value)):
-            return
-        condition = f"{source} is {self.name(value)}"
-        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-        if is_record or isinstance(value, int | float | str | tuple | torch.device | np.generic | types.MethodType):
-            condition += f" or freeze({source}) == {self.name(freeze(value))}"
-        self.guard(condition)
-
-    def read(self, place: _Place) -> None:
+    def read(self, place: Place) -> None:
         if not isinstance(place.value, torch.Tensor):
             self.pin(place)
         self.meet(place.value)
@@ -447,7 +392,7 @@ class _Survey:
         self._mentioned |= {getattr(value, "__name__", "")} & libraries.REFLECTION
         if isinstance(value, FunctionType) and libraries.is_wrapper(value):
             for cell in value.__closure__ or ():
-                self.meet(_cell(cell))
+                self.meet(cell_value(cell))
         return True
 
     def _cached_function(self, function: Any) -> None:
@@ -467,7 +412,7 @@ class _Survey:
         self.guard(f"{source} == {self.name(dict(space))}" if space else f"not {source}")
         for name, value in values.items():
             if not (callable(value) or isinstance(value, (str, property, *_METHODS, *_C_DESCRIPTORS)) or value is None):
-                self.pin(_Place(f"{source}[{name!r}]", value))  # Equality takes 1 for 1.0.
+                self.pin(Place(f"{source}[{name!r}]", value))  # Equality takes 1 for 1.0.
             self.meet(value)
 
     def _class(self, kind: type) -> None:
@@ -480,9 +425,12 @@ class _Survey:
             for field in dataclasses.fields(kind):
                 self.meet(None if field.default_factory is dataclasses.MISSING else field.default_factory)
                 self.meet(None if field.default is dataclasses.MISSING else field.default)
+        if isinstance(kind, abc.ABCMeta):  # `register` changes what `isinstance` says.
+            self.guard(f"{self.name(abc.get_cache_token)}() == {abc.get_cache_token()}")
         if isinstance(kind, enum.EnumMeta):
-            values = {name: value for name, value in values.items() if name not in kind.__members__}
-            for member in kind.__members__.values():
+            members: Mapping[str, Any] = kind.__members__
+            values = {name: value for name, value in values.items() if name not in members}
+            for member in members.values():
                 self.meet(member)
         # A library's base class can call any method.
         if all(libraries.home(base) in ("builtins", "abc") or not libraries.is_library(base) for base in kind.__mro__):

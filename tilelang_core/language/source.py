@@ -271,13 +271,21 @@ class KernelSource:
                     value = None
                 elif tensor is not ABSENT:
                     if len(getattr(tensor, "shape", ())) != plan.ranks[parameter]:
-                        raise reject(
-                            f"`{parameter}` must be a tensor of rank {plan.ranks[parameter]}, but is {describe(tensor)}"
-                        )
+                        raise self._wrong_rank(parameter, plan.ranks[parameter], tensor)
                     value = _read_size(tensor, axis, is_stride, dtype)
                     break
             values[name] = value
         return values
+
+    def _wrong_rank(self, name: str, rank: int, tensor: Any) -> TileError:
+        assert self._definition is not None
+        parsed = self._definition.parsed
+        return TileError(
+            f"`{name}` must be a tensor of rank {rank}, but is {describe(tensor)}",
+            self._definition.function.__code__.co_filename,
+            parsed.declared_at.get(name, parsed.lines[name]),
+            fix=f"pass such a tensor, or correct the shape in the annotation of `{name}`",
+        )
 
     def _captures(self, static: Hashable, arguments: Mapping[str, Any]) -> Captures:
         """The survey that holds now for these compile-time values."""

@@ -7,9 +7,10 @@ import dis
 import enum
 import functools
 import inspect
+import linecache
 import tokenize
 from collections.abc import Iterator, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from .frozen import Identity
@@ -130,10 +131,14 @@ def _scan(code: CodeType, found: Uses, mentioned: set[str], is_outermost: bool) 
 def _annotations(code: CodeType) -> Iterator[ast.expr]:
     """Python compiles few annotations, but a trace evaluates them. What has no source cannot be traced."""
     try:
-        lines, first = inspect.getsourcelines(code)
+        linecache.checkcache(code.co_filename)
+        first = code.co_firstlineno
+        lines = inspect.getblock(
+            [line.rstrip("\r\n") + "\n" for line in linecache.getlines(code.co_filename)[first - 1 :]]
+        )
         is_nested = lines[0][0] in " \t"
         tree = ast.parse("\n" * (first - 1 - is_nested) + "if 1:\n" * is_nested + "".join(lines))
-    except (OSError, SyntaxError, tokenize.TokenError, IndexError):
+    except (SyntaxError, tokenize.TokenError, IndexError):
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation is not None:
@@ -153,9 +158,10 @@ def _scan_annotation(node: ast.expr, found: Uses, mentioned: set[str]) -> None:
         found.uses.append(use._replace(scope="either", manner=manner, line=node.lineno))
 
 
-def uses_of(code: CodeType) -> Uses:
+def uses_of(function: FunctionType) -> Uses:
     """For a function, its annotations, and the functions and classes that it defines."""
-    return _uses_of(Identity(code))  # Equal code objects may differ in their annotations.
+    linecache.lazycache(function.__code__.co_filename, function.__globals__)
+    return _uses_of(Identity(function.__code__))  # Equal code objects may differ in their annotations.
 
 
 @functools.lru_cache(maxsize=1024)

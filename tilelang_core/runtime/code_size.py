@@ -1,10 +1,12 @@
-"""Keeps a GPU kernel from holding the device compiler for minutes, and refuses arrays that no launch could hold."""
+"""Keeps a kernel from holding the device compiler for minutes, and refuses arrays that no launch could hold."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from .. import ir
+from ..errors import TileError
 from ..passes.driver import Compilation
 from ..passes.machine import Target
 
@@ -12,6 +14,7 @@ from ..passes.machine import Target
 FRAGMENT_ELEMENTS = 4096
 #: The weight of one thread's program with its loops written out. The device compilers take about a minute over this.
 _HEAVIEST_KERNEL = 65536
+_HEAVIEST_ON_CPU = 3 * _HEAVIEST_KERNEL
 _HEAVIEST_UNROLL = _HEAVIEST_KERNEL // 4
 #: An operation weighs 1. The compilers spend far longer on ordering accesses to global memory, most of all wide ones.
 _GLOBAL_WEIGHT, _MOVE_WEIGHT = 8, 24
@@ -44,6 +47,20 @@ def check_traced(func: ir.PrimFunc, target: Target) -> None:
                         f"{target.arch} allows {most_bytes}",
                         fix="use a smaller array, or T.alloc_global",
                     )
+
+
+def check_for_cpu(func: ir.PrimFunc) -> None:
+    """LLVM is not asked to unroll, so only a long Python loop or many macros can make too much code."""
+    for kernel in ir.kernels(func):
+        weights = Counter[tuple[str | None, int | None]]()
+        for stmt in ir.walk(kernel.body):
+            weights[ir.location(stmt.span)] += 0 if ir.blocks_of(stmt) else _weight(stmt)
+        if weights.total() > _HEAVIEST_ON_CPU:
+            raise TileError(
+                "this kernel has so many statements, most of all from here, that LLVM would take minutes",
+                *weights.most_common(1)[0][0],
+                fix="use T.serial in place of a loop over a Python list",
+            )
 
 
 def _copies(stmt: ir.Stmt) -> int:

@@ -15,7 +15,7 @@ from .binding import Slot
 from .devices import Device, Module
 from .expressions import Expression
 from .plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Signature, Traits
-from .writes import note_writes
+from .writes import increment_versions, note_writes
 
 Call = Callable[[Sequence[Any]], Any]
 #: What a launcher gives for a call that it was not written for.
@@ -182,7 +182,7 @@ class _CallWriter(Writer):
         self.signature, self.example, self.traits, self.device = signature, example, traits, device
         self.tensors = [param for param in signature.inputs if isinstance(example[param.name], torch.Tensor)]
         self.scope.update(Miss=_Miss, device=device.torch_device, span=binding.span, scalar=binding.scalar)
-        self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes)
+        self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes, bump=increment_versions)
 
     def write(self, host: Callable[..., None], otherwise: Call) -> Call:
         signature = self.signature
@@ -201,13 +201,18 @@ class _CallWriter(Writer):
             with self.block("except Exception"):
                 self.line("pass")
             with self.block("else"):
-                if written := [param.name for param in self.tensors if param.name in signature.modified]:
-                    self.line(f"note_writes(({', '.join(map(self.local, written))},), {signature.name!r})")
+                self.note_writes()
                 self.line(f"host({', '.join(map(self.passed, signature.names))})")
                 outputs = [self.local(signature.params[position].name) for position in signature.outputs]
                 self.line(f"return {outputs[0] if len(outputs) == 1 else f'[{chr(44).join(outputs)}] or None'}")
             self.line("return otherwise(args)")
         return self.function("call")
+
+    def note_writes(self) -> None:
+        """For tensors that need no gradient, `note_writes` only increments their versions."""
+        if names := [self.local(param.name) for param in self.tensors if param.name in self.signature.modified]:
+            tensors, is_tracked = f"({', '.join(names)},)", " or ".join(f"{name}.requires_grad" for name in names)
+            self.line(f"note_writes({tensors}, {self.signature.name!r}) if {is_tracked} else bump({tensors})")
 
     def input_names(self) -> list[str]:
         return [param.name for param in self.signature.inputs]

@@ -12,6 +12,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -66,6 +67,7 @@ class JITImpl:
         self._is_lazy: bool | None = None
         self._made: dict[Any, _Made] = {}
         self._programs: cache.Recent[JITKernel] = cache.Recent(_KERNELS_KEPT)
+        self._traced: weakref.WeakSet[JITKernel] = weakref.WeakSet()
         self._wasted_seconds = 0.0
         #: The shortcuts of the latest calls, and the settings under which they hold.
         self._recent: tuple[Any, tuple[Shortcut, ...]] = None, ()
@@ -165,9 +167,11 @@ class JITImpl:
         is_certain = captures is None or captures.accounts_for_trace()
         settings = self.out_idx, self.target, self.pass_configs, self.compile_flags
         kernel = compile_func(traced, *settings, own=self._programs)
+        if kernel in self._traced:
+            self._note_waste(time.perf_counter() - start, captures.unknown)
+        self._traced.add(kernel)
         if earlier is not None and earlier.kernel._dispatcher is kernel._dispatcher:
             kernel = earlier.kernel
-            self._note_waste(time.perf_counter() - start, captures.unknown)
         else:
             kernel = copy.copy(kernel)
             kernel.config = self._config(kernel, args, kwargs)
@@ -181,12 +185,12 @@ class JITImpl:
 
     def _note_waste(self, seconds: float, unknown: str | None) -> None:
         before, self._wasted_seconds = self._wasted_seconds, self._wasted_seconds + seconds
-        if unknown and before < _PATIENCE_SECONDS <= self._wasted_seconds:
+        if before < _PATIENCE_SECONDS <= self._wasted_seconds:
             logging.getLogger("tilelang_core").warning(
-                "%s is traced again at every call, because it reads %s, which can change unseen. "
-                "To make calls quick, read that outside and pass the value as an argument.",
+                "%s keeps being traced again to the same program, because it can read %s. "
+                "To make calls quick, pass it only the values that it needs.",
                 getattr(self, "__name__", "A jit function"),
-                unknown,
+                f"{unknown}, which can change unseen" if unknown else "an object that keeps changing",
             )
 
     def _config(self, kernel: JITKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -121,6 +121,7 @@ class Lowering:
         declining: Any = ()
         if request.target.kind == "cpu":
             declining = importlib.import_module("..targets.cpu", __package__).NeedsThreads
+            code_size.check_for_cpu(request.func)
         func = request.func
         if request.has_gpu_limits:
             code_size.check_traced(func, request.target)

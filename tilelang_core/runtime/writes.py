@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from .blame import at_caller
+
+#: `torch.autograd.graph.increment_version`, at half the cost. It leaves inference tensors alone.
+increment_versions = torch._C._increment_version
 
 
 class _Overwritten(torch.autograd.Function):
@@ -31,7 +33,7 @@ class _Overwritten(torch.autograd.Function):
 
 def note_writes(tensors: Sequence[torch.Tensor], kernel: str) -> None:
     """A backward pass then fails if it needs the old values, or would take the new ones for them."""
-    increment_version(tensors)
+    increment_versions(tensors)
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             _cut_history(tensor, kernel)
