@@ -31,7 +31,6 @@ class Parsed:
     line: int  #: The line of the `def`.
     lines: dict[str, int]  #: The line of each parameter.
     declared: frozenset[str]  #: The parameters that a `name: type` statement makes run-time arguments.
-    tested: frozenset[str]  #: The names that are compared with `is`.
     annotation_names: frozenset[str]
     declared_at: dict[str, int]  #: The line of each parameter's annotation.
 
@@ -123,8 +122,6 @@ def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
     statements = [each for each in nodes if isinstance(each, ast.AnnAssign)]
     bare = [each for each in statements if each.value is None and not _is_python_type(each.annotation)]
     declared = {each.target.id for each in bare if isinstance(each.target, ast.Name)} & set(lines)
-    comparisons = [each for each in nodes if isinstance(each, ast.Compare) and type(each.ops[0]) in (ast.Is, ast.IsNot)]
-    tested = {each.left.id for each in comparisons if isinstance(each.left, ast.Name)}
     annotations = [arg.annotation for arg in parameters(node) if arg.annotation] + [s.annotation for s in statements]
     mentioned = {name.id for each in annotations for name in ast.walk(each) if isinstance(name, ast.Name)}
 
@@ -141,7 +138,7 @@ def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
         raise TileError(f"`{code.co_name}` cannot be traced: {reason}", code.co_filename, node.lineno) from None
     twin = _inner(_inner(compiled)).replace(co_name=code.co_name, co_qualname=code.co_qualname)
     places = lines | {each.target.id: each.lineno for each in bare if isinstance(each.target, ast.Name)}
-    return Parsed(twin, node.lineno, lines, frozenset(declared), frozenset(tested), frozenset(mentioned), places)
+    return Parsed(twin, node.lineno, lines, frozenset(declared), frozenset(mentioned), places)
 
 
 def _inner(code: CodeType) -> CodeType:
