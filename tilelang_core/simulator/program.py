@@ -79,7 +79,7 @@ def run(
         if name in changed or name in outputs
     }
     elapsed = time.perf_counter() - start
-    stopped_at = state.stopped_at and (state.stopped_at.filename, state.stopped_at.lineno)
+    stopped_at = (state.stopped_at.filename, state.stopped_at.lineno) if state.stopped_at else None
     counts = state.steps, elapsed, state.work, state.is_cut, stopped_at
     return Simulation(tuple(state.launches), written, state.traffic.lines(), synchronized, *counts)
 
