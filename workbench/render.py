@@ -6,36 +6,20 @@ or "fastest", and it never quotes the compiler's passes or remarks, so the rest 
 
 from __future__ import annotations
 
-import functools
-import html
-import json
-import re
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from typing import Any
 
 from . import roofline
 from .charts import unit_for
 from .errors import WrongResult, user_line
 from .outcome import Outcome, shown
+from .page import page
 
 MIME_TYPE = "application/vnd.tile-workbench+json"
 
 
 def bundle(report: dict[str, Any], text: str) -> dict[str, Any]:
     return {MIME_TYPE: report, "text/html": page(report, text), "text/plain": text}
-
-
-@functools.cache
-def _template() -> str:
-    return (resources.files(__package__) / "static" / "standalone.html").read_text(encoding="utf-8")
-
-
-def page(report: dict[str, Any], text: str) -> str:
-    """The views with the report inside. The markers are filled in one pass, since the user's text may hold one."""
-    data = json.dumps(report, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    values = {"__REPORT__": data, "__TEXT__": html.escape(text)}
-    return re.sub("|".join(values), lambda marker: values[marker.group()], _template())
 
 
 def duration(seconds: float) -> str:

@@ -74,6 +74,9 @@ def _kernel(body: Body, outcome: Outcome, extras: Extras) -> dict[str, Any]:
         "compileSeconds": outcome.compile_seconds,
         "error": error and _failure(error, sources),
         "checks": [check for check in outcome.checks if check["compared"]],
+        "partly": outcome.partly,
+        "clean": outcome.clean,
+        "culprit": outcome.culprit,
         "timing": _timing(outcome),
         "resources": _resources(kernel, outcome.launches) if kernel else [],
         "detail": _fitted(detail, _changes(steps), sources),
@@ -160,7 +163,7 @@ def _pipeline(pipeline: dict[str, Any], origins: list[Origin], sources: Sources)
         }
         for buffer in pipeline["buffers"]
     ]
-    copied = {key: pipeline.get(key) for key in ("kind", "roles", "iterations")}
+    copied = {key: pipeline[key] for key in ("kind", "roles", "iterations")}
     return {"line": line(pipeline["lineno"]), **copied, "buffers": buffers}
 
 

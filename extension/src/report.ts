@@ -32,6 +32,15 @@ export interface Report {
 export interface Metadata {
   /** The cell went on to raise a failure that the report showed in full. */
   raises?: boolean | null;
+  /** A control has run the cell again since, so the error that it raised is not about this report. */
+  superseded?: boolean | null;
+  /** The editor's text when the cell ran. */
+  source?: string | null;
+  /**
+   * The widget that holds the controls; by each one's model id, its position for this report; and a number that grows
+   * each time that they replace the report.
+   */
+  controls?: { row: string; chosen: Record<string, number>; revision: number } | null;
 }
 
 export interface Kernel {
@@ -49,6 +58,12 @@ export interface Kernel {
   error?: Failure | null;
   /** One for each output compared with the reference. Empty when there is no reference. */
   checks: Check[];
+  /** Why only a part of the result was compared, and what is known of the rest. `checks` may then be empty. */
+  partly?: string | null;
+  /** Where the simulator looked and found no fault: "all 8 blocks on sm_90a". */
+  clean?: string | null;
+  /** Present if the compiler, not the kernel, is at fault: the name of the pass, or "" if that is not known. */
+  culprit?: string | null;
   timing?: Timing | null;
   /** One for each device function that a call launches. */
   resources: Resources[];
@@ -79,6 +94,12 @@ export interface Check {
   atol: number;
   /** The tolerance in words, where `rtol` and `atol` do not tell all of it. */
   tolerance?: string | null;
+  /** Why it has that tolerance: "it is computed in bfloat16 at line 12". */
+  basis?: string | null;
+  /** A steady error that makes it wrong, even if no one element is: "its values are 3% too large on average". */
+  bias?: string | null;
+  /** Of the wrong elements, those that hold what an output starts as. */
+  unwritten?: number | null;
   dtype?: string | null;
   /** The worst element; values are text so that "nan" can travel. */
   worst?: { index: number[]; actual: string; expected: string } | null;
@@ -100,6 +121,8 @@ export interface Timing {
   baseline?: { name: string; seconds: number } | null;
   /** How it was measured: "median of 100 runs, L2 flushed". */
   method?: string | null;
+  /** The times varied too much for a ratio. */
+  noisy?: boolean | null;
 }
 
 export interface Resources {
@@ -147,7 +170,10 @@ export interface Pass {
   name: string;
   summary: string;
   seconds: number;
-  /** The IR that it left, as indices into `irLines`. Left out, with `origins`, if the pass changed nothing. */
+  /**
+   * The IR that it left, as indices into `irLines`. Left out, with `origins`, if the pass changed nothing. If it was
+   * too long to store, its last line starts "# The last 120 lines are left out here."
+   */
   lines?: number[] | null;
   /** For each of `lines`, the source line that it came from. */
   origins?: Line[] | null;
@@ -162,7 +188,7 @@ export interface Code {
   /** Empty if `note` says why there is none. */
   text: string;
   origins?: Line[] | null;
-  /** Shown above the text: "No disassembler was found", "The first 2000 of 9000 lines". */
+  /** Shown above the text: "No disassembler was found". "The first 73 of 555 lines" says that the text is cut. */
   note?: string | null;
 }
 
@@ -200,6 +226,8 @@ export interface LayoutChoice {
 export interface Pipeline {
   line: Line;
   kind: 'specialized' | 'tma' | 'cp.async' | 'registers' | 'serial';
+  /** How often the loop runs, if the compiler knows. */
+  iterations?: number | null;
   /** Groups of threads: `count` of them from number `first`. A producer's name starts with "producer". */
   roles: { name: string; first: number; count: number }[];
   buffers: PipelineBuffer[];
@@ -223,6 +251,7 @@ export interface Note {
   /** The compiler's remark, the simulator's finding, a count of bank conflicts, or a hint about a wrong result. */
   kind: 'remark' | 'finding' | 'bank' | 'hint';
   line: Line;
+  /** That of bank conflicts starts "32-way bank conflicts in tile:", with the name of the tile's layout. */
   message: string;
   otherLines?: Line[] | null;
 }
@@ -255,4 +284,11 @@ export interface Version {
   source: string;
   seconds: number | null;
   passed: boolean | null;
+  /** The name of the error, if it gave no result. */
+  error?: string | null;
+  /** Its tensors and its target. Only times of the same problem compare. */
+  problem?: string | null;
+  noisy?: boolean | null;
+  /** Its speed over that of the version with the label `against`, or null if either was too noisy. */
+  change?: { against: string; speedup: number | null } | null;
 }

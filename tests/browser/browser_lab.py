@@ -38,6 +38,18 @@ class Lab:
         if kernel:
             self.wait_until_idle()
 
+    def reload(self, name):
+        """Load the page again, with its workspace and its kernels."""
+        self.page.goto(f"{self.url}/lab/tree/{name}")
+        self.cell(0).wait_for(timeout=SLOW)
+        self.page.evaluate("() => jupyterapp.restored")
+        self.wait_until_idle()
+
+    def close_tab(self, title):
+        self.page.locator("#jp-main-dock-panel .lm-TabBar-tab", has_text=title).locator(
+            ".lm-TabBar-tabCloseIcon"
+        ).click()
+
     def wait_until_idle(self):
         idle = "() => jupyterapp.shell.widgets('main').some(w => w.sessionContext?.kernelDisplayStatus === 'idle')"
         self.page.wait_for_function(idle, timeout=SLOW)
@@ -66,11 +78,20 @@ class Lab:
     def activate(self, index):
         self.cell(index).locator(".jp-InputPrompt").click(position={"x": 10, "y": 10})
 
+    def verdict(self, index):
+        return self.report(index).locator(".tw-verdict").first
+
+    def control(self, index, label):
+        return self.cell(index).get_by_label(label, exact=True)
+
+    def start(self, index):
+        self.activate(index)
+        self.page.keyboard.press("ControlOrMeta+Enter")
+
     def run(self, index):
         prompt = self.cell(index).locator(".jp-InputPrompt")
         before = prompt.inner_text()
-        self.activate(index)
-        self.page.keyboard.press("ControlOrMeta+Enter")
+        self.start(index)
         done = "([prompt, before]) => /\\d/.test(prompt.textContent) && prompt.textContent !== before"
         self.page.wait_for_function(done, arg=[prompt.element_handle(), before], timeout=SLOW)
 
@@ -84,6 +105,7 @@ def hover_element(view, row, column):
     """Point at an element of the first grid, past its rulers."""
     grid = view.locator(".tw-grid").first
     grid.locator("canvas[width]").wait_for()
+    view.get_by_role("button", name="Fit").click()
     grid.scroll_into_view_if_needed()
     cell, box = float(grid.get_attribute("data-cell")), grid.bounding_box()
     # A mouse event has whole pixels, and a cell may be little more than one.

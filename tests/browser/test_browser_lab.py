@@ -63,7 +63,7 @@ def live(notebook):
     yield notebook
     assert notebook.alarms == []
     if notebook.panel.count():
-        notebook.page.locator(".lm-TabBar-tab", has_text="IR Diff").locator(".lm-TabBar-tabCloseIcon").click()
+        notebook.close_tab("IR Diff")
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +81,7 @@ def test_a_cell_reports_its_check_and_a_simulation_has_no_time(live):
     headline = live.report(1).locator(".tw-headline")
     expect(headline).to_contain_text(re.compile("✓ Right.*matmul.*sm_90a.*regs"))
     simulated = "simulated" in headline.inner_text()  # It is not where a Hopper GPU is attached.
+    expect(live.report(1).get_by_text("The simulator found no race")).to_have_count(int(simulated))
     assert simulated != ("FLOP/s" in headline.inner_text() or "B/s" in headline.inner_text())
     expect(live.report(2).locator(".tw-headline")).to_contain_text(re.compile(r"✓ Right.*cpu.*\d [µm]s.*B/s"))
 
@@ -123,7 +124,7 @@ def test_a_line_is_followed_into_the_code_and_back(live):
     view = show(live.report(1), "Code")
     editor_line(live, 1, "T.gemm").click()
     expect(view.locator(".tw-source .tw-lit")).to_contain_text("T.gemm(A_shared, B_shared, acc)")
-    expect(view.locator(".tw-code .tw-lit", has_text="wgmma").first).to_be_attached()
+    expect(view.locator(".tw-code .tw-cursor")).to_contain_text("wgmma_m64n64k16")
 
     view.get_by_label("Search").fill("float acc[")
     view.locator(".tw-code .tw-cursor").click()
@@ -145,6 +146,7 @@ def test_the_pipeline_names_its_buffers_and_lines(live):
     view = show(live.report(1), "Pipeline")
     expect(view.locator(".tw-ring")).to_have_text([re.compile(r"A_shared 2 × 4 KiB"), re.compile("B_shared 2 ×")])
     expect(view.locator(".tw-end").last).to_contain_text("T.gemm")
+    expect(view.locator(".tw-schedule .tw-stage")).to_have_text([*"0123", *"0123"])
 
 
 def test_moving_a_control_recompiles_and_keeps_the_view(live):
@@ -158,13 +160,13 @@ def test_moving_a_control_recompiles_and_keeps_the_view(live):
 
 def test_a_failure_is_shown_once_and_goes_when_a_control_mends_it(live):
     expect(live.report(3).locator(".tw-headline")).to_contain_text("✕ Wrong")
-    expect(live.report(3).locator(".tw-note-hint")).to_contain_text("--simulate")
+    expect(live.report(3).get_by_label("Where B is wrong")).to_be_visible()
     traceback = live.cell(3).locator(".jp-RenderedText", has_text="WrongResult")
     expect(traceback).to_be_attached()
     expect(traceback).to_be_hidden()
     live.cell(3).get_by_label("N", exact=True).select_option("256")
     expect(live.report(3).locator(".tw-headline")).to_contain_text("✓ Right", timeout=SLOW)
-    expect(traceback).to_be_hidden()
+    expect(traceback).to_have_count(0)
 
 
 def test_code_for_another_gpu_is_added_and_shown(live):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from html import escape
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from browser_lab import hover_element, show
 from playwright.sync_api import expect
 
 from tilelang_core.layout.algebra import Layout
+from workbench import page as pages
 
 TEMPLATE = (Path(__file__).parents[2] / "workbench" / "static" / "standalone.html").read_text()
 SOURCE = ["def kernel(A):", "    x = A[0]", "    y = x * 2", "    A[1] = y"]
@@ -59,7 +61,7 @@ def draw(context):
     page.on("pageerror", lambda error: alarms.append(error.stack))
 
     def draw(data, style=""):
-        html = TEMPLATE.replace("__REPORT__", json.dumps(data).replace("<", "\\u003c"))
+        html = TEMPLATE.replace("__REPORT__", escape(json.dumps(data)))
         page.set_content(f"<!doctype html><body style='{style}'>{html}")
         return page.locator(".tw-root")
 
@@ -144,7 +146,7 @@ def test_long_code_is_searched_linked_copied_and_saved_whole(draw):
     view.locator(".tw-source .tw-line", has_text="y = x * 2").click()
     expect(view.locator(".tw-code .tw-lit .tw-text")).to_have_text([lines[15_000]])
     expect(view.locator(".tw-code .tw-lit")).to_be_in_viewport()
-    assert view.locator(".tw-code .tw-line").count() < 100
+    assert view.locator(".tw-code .tw-line").count() < 300
 
     view.get_by_label("Search").fill("value_19999")
     expect(view.locator(".tw-code .tw-cursor .tw-text")).to_have_text(lines[-1])
@@ -238,6 +240,7 @@ def test_timing_shows_charts_and_the_edit_that_changed_the_time(draw):
         {"label": "run 1", "source": "stages = 1", "seconds": 300e-6, "passed": True},
         {"label": "run 2", "source": "stages = 3", "seconds": 200e-6, "passed": True},
     ]
+    history[1]["change"] = {"against": "run 1", "speedup": 1.5}
     view = show(
         draw(report(**TIMED, detail={"charts": [{"title": "Sweep", "figure": figure}], "history": history})), "Timing"
     )
@@ -286,3 +289,126 @@ def test_it_follows_a_dark_page(draw):
 )
 def test_a_report_that_cannot_be_read_says_so(draw, data, message):
     expect(draw(data)).to_contain_text(message)
+
+
+RIGHT = CHECK | {"passed": True, "wrong": 0}
+FAULT = {"kind": "DataRace", "message": "Two threads write x."}
+
+
+@pytest.mark.parametrize(
+    "fields, verdict, words",
+    [
+        ({"checks": [RIGHT], "clean": "all 8 blocks"}, "✓ Right", "no race, hang or bad access in all 8 blocks"),
+        ({"checks": [RIGHT | {"nans": 3}]}, "✓ Right, with NaNs", "NaN in both3 elements"),
+        ({"checks": [RIGHT | {"compared": 4}]}, "Partly checked", "4 of 16"),
+        ({"partly": "Only 3 of 4096 blocks were run."}, "Partly checked", "Only 3 of 4096 blocks were run."),
+        ({"checks": [RIGHT | {"passed": False, "bias": "3% too large"}], "partly": "A part."}, "✕ Wrong", "Bias3%"),
+        ({"error": FAULT}, "✕ DataRace", "Two threads"),
+        ({"error": FAULT, "culprit": "fence"}, "✕ The compiler is at fault", "in the pass fence"),
+        ({"timing": TIMED["timing"] | {"noisy": True}}, "Not checked", "500 TFLOP/s too noisy"),
+    ],
+)
+def test_the_views_and_the_static_page_give_one_verdict(draw, fields, verdict, words):
+    data = report(run="device", **fields)
+    root = draw(data)
+    expect(root.locator(".tw-verdict")).to_have_text(verdict)
+    expect(root).to_contain_text(words)
+    expect(root).not_to_contain_text(re.compile(r"\b0 elements|× torch"))
+    assert f">{verdict}</b>" in pages.page(data, "")
+
+
+def test_a_right_kernel_does_not_hide_a_wrong_one(draw):
+    kernels = [report(checks=[RIGHT | {"passed": passed}])["kernels"][0] for passed in (False, True)]
+    root = draw({"version": 1, "kernels": kernels})
+    root.get_by_label("Kernel").select_option(index=1)
+    root.get_by_role("button", name="Another kernel failed").click()
+    expect(root.locator(".tw-verdict")).to_have_text("✕ Wrong")
+
+
+def test_a_stored_report_of_version_1_opens_whole(draw):
+    root = draw(json.loads((Path(__file__).parents[1] / "workbench" / "report_version_1.json").read_text()))
+    for index, verdict in enumerate(["✓ Right", "✓ Right", "✕ Wrong", "✕ TileError"]):
+        root.get_by_label("Kernel").select_option(index=index)
+        expect(root.locator(".tw-verdict").first).to_have_text(verdict)
+    root.get_by_label("Kernel").select_option(index=1)
+    expect(show(root, "Timing").locator(".tw-version")).to_have_count(2)
+    root.get_by_label("Kernel").select_option(index=0)
+    parts = {"Summary": "all 4,096 elements", "Passes": "bind_target", "Layouts": "64×64", "Pipeline": "2 × 8 KiB"}
+    for tab, words in {**parts, "Code": "__global__"}.items():
+        expect(show(root, tab)).to_contain_text(words)
+    expect(root.get_by_role("button", name="Save")).to_be_visible()
+
+
+def test_a_cut_listing_is_never_given_out_or_counted_as_whole(draw):
+    note = "The first 2 of 555 lines. kernel.get_kernel_source() gives them all."
+    code = {"label": "CUDA", "language": "cuda", "filename": "kernel.cu", "text": "int a;\nint b;", "note": note}
+    cut = [("y = 1", 1), ("# The last 99 lines are left out here. kernel.trace has them all.", 0)]
+    root = draw(report(programs=[PROGRAMS[0], ("unroll", cut)], detail={"code": [code]}))
+    expect(show(root, "Code")).to_contain_text("The first 2 of 555 lines")
+    expect(root.get_by_role("button", name=re.compile("Save|Copy"))).to_have_count(0)
+    expect(show(root, "Passes").locator(".tw-caption")).to_have_text("What unroll does.only the first 1 of 100 lines")
+
+
+def long_code(draw):
+    lines = [f"\tint value_{index} = {index};" if index % 7 else "" for index in range(1, 900)]
+    code = {"label": "CUDA", "language": "cuda", "filename": "kernel.cu", "text": "\n".join(lines)}
+    return lines, show(draw(report(detail={"code": [code]})), "Code")
+
+
+def test_a_selection_dragged_while_the_code_scrolls_is_copied_whole(draw):
+    lines, view = long_code(draw)
+    page = view.page
+    page.evaluate("document.addEventListener('copy', () => { window.copied = String(getSelection()) })")
+
+    def point_at(index, side):
+        box = view.locator(".tw-text", has_text=f"value_{index} =").bounding_box()
+        page.mouse.move(box["x"] + 1 + side * box["width"], box["y"] + 9)
+
+    point_at(2, 0)
+    page.mouse.down()
+    point_at(5, 1)
+    page.mouse.wheel(0, 600 * 18)
+    expect(view.locator(".tw-text", has_text="value_610 =")).to_be_in_viewport()
+    point_at(610, 1)
+    page.mouse.up()
+    page.keyboard.press("ControlOrMeta+C")
+    assert page.evaluate("copied").split("\n") == lines[1:610]
+    page.keyboard.press("ControlOrMeta+A")
+    page.keyboard.press("ControlOrMeta+C")
+    assert page.evaluate("copied").rstrip("\n").split("\n") == lines
+
+
+def test_a_search_of_the_passes_wraps_both_ways(draw):
+    view = show(draw(report(programs=PROGRAMS)), "Passes")
+    search, chosen = view.get_by_label("Search"), view.get_by_label("Pass", exact=True).locator("option:checked")
+    search.fill("y = ")
+    steps = [("Enter", "strengthen"), ("Enter", "fence"), ("Enter", "trace"), ("Shift+Enter", "fence")]
+    for key, name in steps:
+        search.press(key)
+        expect(chosen).to_have_text(name)
+        expect(view.locator(".tw-cursor")).to_contain_text("y = x")
+    search.fill("x * 2")
+    search.press("Enter")
+    expect(chosen).to_have_text("trace")
+
+
+def test_an_element_is_found_by_typing_its_row_and_column(draw):
+    text = "256x256: 2t128 2r128 4t32 2r2 8t4, 32r4 4t1 2r1"
+    view = show(draw(report(detail={"layouts": [layout_choice(text)]})), "Layouts")
+    view.get_by_label("Row").fill("201")
+    view.get_by_label("Column").fill("250")
+    thread = Layout.parse(text).position("thread", [201, 250])
+    expect(view.locator(".tw-owner")).to_contain_text(f"tile[201, 250]thread {thread} ")
+    expect(view.locator(".tw-crosshair")).to_be_in_viewport()
+    view.get_by_label("Row").fill("256")
+    expect(view.get_by_role("alert")).to_have_text("Row runs from 0 to 255.")
+
+
+@pytest.mark.parametrize("kind, iterations, drawn", [("tma", 8, 8), ("serial", 3, 3), ("tma", 1, 1), ("tma", 99, 14)])
+def test_the_schedule_has_no_more_iterations_than_the_loop(draw, kind, iterations, drawn):
+    buffer = {"name": "a", "stages": 3, "bytes": 8, "line": 1, "readers": [], "full": None, "empty": None}
+    pipeline = {"line": 1, "kind": kind, "roles": [], "buffers": [buffer], "iterations": iterations}
+    view = show(draw(report(detail={"pipelines": [pipeline]})), "Pipeline")
+    expect(view).to_contain_text(f"ts {iterations} iteration")
+    numbers = list(map(int, view.locator(".tw-schedule .tw-stage").all_text_contents()))
+    assert numbers[-drawn:] == list(range(drawn)) and max(numbers) < iterations

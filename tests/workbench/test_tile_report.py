@@ -106,7 +106,7 @@ def test_the_users_text_stays_text(notebook):
     ran = notebook.run("N=64 note=hostile", ADD.replace("block=128", "block=128, note=''") + f"# {hostile}")
     page = ran.bundle["text/html"]
     assert "<script>alert" not in page and "&lt;/script&gt;" in page and hostile in ran.detail["sources"][0]["text"]
-    assert json.dumps(ran.report, separators=(",", ":")).replace("<", "\\u003c") in page
+    assert json.loads(re.search("data-report='(.*?)'", page)[1]) == ran.report
     assert set(ran.bundle) == {workbench.MIME_TYPE, "text/html", "text/plain"}
     assert not re.search(r"""(src|href)=["']?http""", render.page(SAMPLE, ""))
 

@@ -1,20 +1,23 @@
-/** The JupyterLab plugins: the renderer of reports, the IR diff panel and the link to the cell's editor. */
+/** The JupyterLab plugins: the renderer of reports, their keeper, the IR diff panel and the link to the editors. */
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, WidgetTracker } from '@jupyterlab/apputils';
 import { EditorExtensionRegistry, IEditorExtensionRegistry } from '@jupyterlab/codemirror';
-import { INotebookTracker } from '@jupyterlab/notebook';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { tableRowsIcon } from '@jupyterlab/ui-components';
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 import styles from '../../style/index.css?text';
 import labStyles from '../../style/lab.css?text';
 import { MIME_TYPE } from '../report';
-import { editorLink } from './editor';
+import { editorLink, showSelectedLine } from './editor';
+import { Keeper } from './keeper';
 import { DiffPanel } from './panel';
 import { plotter } from './plotly';
 import { ReportRenderer } from './renderer';
 
 const OPEN_PANEL = 'tile-workbench:open-panel';
+/** In pixels. The panel opens below a narrower notebook. */
+const LEAST_WIDTH_TO_SHARE = 600;
 
 /** Commands that press a key in the panel's view of passes. */
 const PASS_COMMANDS = [
@@ -35,13 +38,33 @@ const renderer: JupyterFrontEndPlugin<void> = {
   activate(app: JupyterFrontEnd, registry: IRenderMimeRegistry): void {
     document.head.append(Object.assign(document.createElement('style'), { textContent: styles + labStyles }));
     const openPanel = (): void => void app.commands.execute(OPEN_PANEL);
+    const showLine = (): void => {
+      const current = app.shell.currentWidget;
+      if (current instanceof NotebookPanel) void showSelectedLine(current.content, current.content.activeCellIndex);
+    };
     // Safe, because nothing in a report is ever read as markup: an untrusted notebook shows its reports too.
     registry.addFactory({
       safe: true,
       mimeTypes: [MIME_TYPE],
       defaultRank: 0,
-      createRenderer: () => new ReportRenderer({ plot: plotter(registry), openPanel }),
+      createRenderer: () => new ReportRenderer({ plot: plotter(registry), openPanel, showLine }),
     });
+  },
+};
+
+const keeper: JupyterFrontEndPlugin<void> = {
+  id: 'tile-workbench:keeper',
+  description: 'Keeps reports in step with their controls, their cells and their kernel.',
+  autoStart: true,
+  requires: [INotebookTracker],
+  activate(_: JupyterFrontEnd, notebooks: INotebookTracker): void {
+    // Two views of a notebook share a context.
+    const keepers = new WeakMap<object, Keeper>();
+    const keep = ({ context }: NotebookPanel): void => {
+      if (!keepers.has(context)) keepers.set(context, new Keeper(context));
+    };
+    notebooks.forEach(keep);
+    notebooks.widgetAdded.connect((_, notebook) => keep(notebook));
   },
 };
 
@@ -62,11 +85,13 @@ const panel: JupyterFrontEndPlugin<void> = {
     const openPanel = (): DiffPanel | undefined => tracker.find(() => true);
 
     const create = (): DiffPanel => {
-      const widget = new DiffPanel(notebooks, { plot: plotter(registry) });
+      const widget = new DiffPanel(notebooks, plotter(registry));
       widget.id = 'tile-workbench-panel';
       Object.assign(widget.title, { label: 'IR Diff', icon: tableRowsIcon, closable: true });
       void tracker.add(widget);
-      app.shell.add(widget, 'main', { mode: 'split-right', ref: notebooks.currentWidget?.id });
+      const beside = notebooks.currentWidget;
+      const isCramped = Boolean(beside?.isVisible && beside.node.clientWidth < LEAST_WIDTH_TO_SHARE);
+      app.shell.add(widget, 'main', { mode: isCramped ? 'split-bottom' : 'split-right', ref: beside?.id });
       return widget;
     };
 
@@ -89,12 +114,14 @@ const panel: JupyterFrontEndPlugin<void> = {
       addCommand(`tile-workbench:${id}`, `IR Diff: ${label}`, press, () => Boolean(openPanel()));
     }
     void restorer?.restore(tracker, { command: OPEN_PANEL, args: () => ({ restoring: true }), name: () => 'panel' });
+    // A workspace may list a panel that has no place in its layout, which would then never be seen.
+    void app.restored.then(() => tracker.find(widget => !widget.parent)?.dispose());
   },
 };
 
 const editor: JupyterFrontEndPlugin<void> = {
   id: 'tile-workbench:editor',
-  description: 'Links the lines of a %%tile cell to the IR and the code that came from them.',
+  description: 'Links the lines of cells to the IR and the code that came from them.',
   autoStart: true,
   requires: [IEditorExtensionRegistry],
   activate(_: JupyterFrontEnd, extensions: IEditorExtensionRegistry): void {
@@ -105,4 +132,4 @@ const editor: JupyterFrontEndPlugin<void> = {
   },
 };
 
-export default [renderer, panel, editor];
+export default [renderer, keeper, panel, editor];

@@ -2,31 +2,36 @@ import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
 import { createView, type View } from '../model/state';
-import { MIME_TYPE, type Metadata, type Report as ReportData } from '../report';
+import { MIME_TYPE, type Report as ReportData } from '../report';
 import type { Host } from '../views/context';
 import { Report } from '../views/Report';
+import { metadataOf, standingOf } from './outputs';
 
 /** Running a cell replaces its outputs. The reader's place is kept with the cell, so that it survives an edit. */
 const views = new WeakMap<Element, Map<string, View>>();
 
 /** Draws a report in a cell's output. */
 export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
-  private report: ReportData | null = null;
+  private shown: { output: IRenderMime.IMimeModel; report: ReportData } | null = null;
   private view = createView();
+  private unsubscribe?: () => void;
 
   constructor(private readonly host: Host) {
     super();
     this.addClass('tw-output');
   }
 
-  renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    this.report = model.data[MIME_TYPE] as unknown as ReportData;
-    this.toggleClass('tw-raises', Boolean((model.metadata[MIME_TYPE] as Metadata | undefined)?.raises));
+  renderModel(output: IRenderMime.IMimeModel): Promise<void> {
+    this.shown = { output, report: output.data[MIME_TYPE] as unknown as ReportData };
+    this.toggleClass('tw-raises', Boolean(metadataOf(output)?.raises));
+    this.unsubscribe?.();
+    this.unsubscribe = standingOf(output).subscribe(() => this.draw());
     this.draw();
     return Promise.resolve();
   }
 
   override dispose(): void {
+    this.unsubscribe?.();
     render(null, this.node);
     super.dispose();
   }
@@ -35,13 +40,16 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     const cell = this.node.closest('.jp-Cell');
     if (!cell) return;
     const known = views.get(cell) ?? new Map<string, View>();
-    const name = this.report?.kernels?.[0]?.name ?? '';
+    const name = this.shown?.report.kernels?.[0]?.name ?? '';
     this.view = known.get(name) ?? this.view;
     views.set(cell, known.set(name, this.view));
     this.draw();
   }
 
   private draw(): void {
-    if (this.report) render(<Report report={this.report} view={this.view} host={this.host} />, this.node);
+    if (!this.shown) return;
+    const standing = standingOf(this.shown.output).value;
+    this.toggleClass('tw-no-controls', (standing.controls ?? 'live') !== 'live');
+    render(<Report report={this.shown.report} standing={standing} view={this.view} host={this.host} />, this.node);
   }
 }

@@ -1,14 +1,15 @@
 /** A kernel's detail, unpacked and indexed for the views. */
-import type { Detail, Failure, Kernel, Line, Note, Packed } from '../report';
-import { fingerprint, type Selection } from './selection';
+import type { Code, Detail, Failure, Kernel, Line, Note, Packed } from '../report';
+import { bareLines, offsetOf, type Selection } from './selection';
 
 export interface SourceLine {
   line: Line;
   number: number;
   text: string;
   file: string;
-  /** The fingerprint of its source. */
-  source: string;
+  /** The `bareLines` of its source, and its position among them. */
+  source: string[];
+  index: number;
   inCell: boolean;
   notes: Note[];
 }
@@ -16,6 +17,8 @@ export interface SourceLine {
 export interface Listing {
   lines: string[];
   origins: Line[];
+  /** The number of its last lines that the report lacks. */
+  omitted?: number;
 }
 
 export interface Step {
@@ -50,9 +53,9 @@ function withFailure(notes: Note[], failure: Failure | null | undefined): Note[]
 function sourceLines(detail: Detail, notes: Note[]): SourceLine[] {
   const lines: SourceLine[] = [];
   for (const { name, first, text, cell } of detail.sources) {
-    const common = { file: name, source: fingerprint(text), inCell: Boolean(cell) };
+    const common = { file: name, source: bareLines(text), inCell: Boolean(cell) };
     text.split('\n').forEach((text, index) => {
-      lines.push({ ...common, line: lines.length + 1, number: first + index, text, notes: [] });
+      lines.push({ ...common, index, line: lines.length + 1, number: first + index, text, notes: [] });
     });
   }
   for (const note of notes) {
@@ -67,7 +70,11 @@ function steps(detail: Detail): Step[] {
   return detail.passes.map(({ name, summary, seconds, lines, origins }) => {
     const run = (runs.get(name) ?? 0) + 1;
     runs.set(name, run);
-    if (lines) listing = { lines: lines.map(index => detail.irLines[index]), origins: origins ?? [] };
+    if (lines) {
+      const texts = lines.map(index => detail.irLines[index]);
+      const omitted = Number(/^# The last (\d+) lines are left out here/.exec(texts.at(-1) ?? '')?.[1] ?? 0);
+      listing = { lines: texts, origins: origins ?? [], omitted };
+    }
     return { key: run > 1 ? `${name} (${run})` : name, name, summary, seconds, changed: Boolean(lines), listing };
   });
 }
@@ -80,8 +87,20 @@ export async function loadProgram(kernel: Kernel): Promise<Program> {
 
 /** The line of this program that is selected, or 0. */
 export function selectedLine(program: Program, selected: Selection | null): Line {
-  const found = selected && program.lines.find(at => at.number === selected.number && at.source === selected.source);
-  return found?.line ?? 0;
+  if (!selected) return 0;
+  for (const { line, source } of program.lines.filter(at => at.index === 0)) {
+    const offset = offsetOf(source, selected.lines);
+    const index = selected.index - offset;
+    if (offset >= 0 && index >= 0 && index < source.length) return line + index;
+  }
+  return 0;
+}
+
+export const isCut = (code: Code): boolean => /^The first \d+ of \d+ lines/.test(code.note ?? '');
+
+/** The name of the shared tile whose bank conflicts a note counts. */
+export function conflictedTile(note: Note): string | undefined {
+  return note.kind === 'bank' ? / in (.+?): /.exec(note.message)?.[1] : undefined;
 }
 
 /** "line 12", with the file if it is not the cell. */

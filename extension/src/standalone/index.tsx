@@ -1,6 +1,6 @@
 /**
- * The script inside a cell's text/html, for pages with no extension. A custom element is drawn wherever and whenever
- * the host inserts it, and its shadow root keeps the page's styles out.
+ * The script inside a cell's text/html, for pages with no extension. It covers the static report with the views. Its
+ * shadow root keeps the page's styles out, and a custom element learns when the host takes it out of the page.
  */
 import { render } from 'preact';
 import styles from '../../style/index.css?text';
@@ -8,26 +8,23 @@ import { createView } from '../model/state';
 import { VERSION, type Report as ReportData } from '../report';
 import { Report } from '../views/Report';
 
-const TAG = `tile-workbench-report-v${VERSION}`;
+const TAG = `tile-workbench-views-v${VERSION}`;
 
-class ReportElement extends HTMLElement {
+class ViewsElement extends HTMLElement {
   private readonly view = createView();
-  private readonly mount = document.createElement('div');
 
   connectedCallback(): void {
-    // The data comes before the element, as a parser connects an element before it has read its children.
-    const report = JSON.parse(this.previousElementSibling?.textContent ?? '') as ReportData;
-    if (!this.shadowRoot) {
-      const style = document.createElement('style');
-      style.textContent = `:host{display:block;width:100%}${styles}`;
-      this.attachShadow({ mode: 'open' }).append(style, this.mount);
-    }
-    render(<Report report={report} view={this.view} host={{}} />, this.mount);
+    const { host } = this.getRootNode() as ShadowRoot;
+    const report = JSON.parse(host.getAttribute('data-report') ?? '') as ReportData;
+    this.style.display = 'block';
+    render([<style>{styles}</style>, <Report report={report} standing={{}} view={this.view} host={{}} />], this);
   }
 
   disconnectedCallback(): void {
-    render(null, this.mount);
+    render(null, this);
   }
 }
 
-if (!customElements.get(TAG)) customElements.define(TAG, ReportElement);
+// The first copy of this script in a page draws every report, with the styles that go with it.
+if (!customElements.get(TAG)) customElements.define(TAG, ViewsElement);
+document.currentScript?.parentElement?.attachShadow({ mode: 'open' }).append(document.createElement(TAG));

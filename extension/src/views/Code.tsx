@@ -1,16 +1,17 @@
-import type { VNode } from 'preact';
+import type { RefObject, VNode } from 'preact';
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { classes, plural, range } from '../model/format';
 import { contains } from '../model/highlight';
-import { describeLine } from '../model/program';
+import { landing } from '../model/landing';
+import { describeLine, isCut } from '../model/program';
 import type { Code as CodeData } from '../report';
 import { handleKey, isPlainClick, useScene, useSize } from './context';
 import { Choice, Highlighted, Search } from './parts';
 import { lineStyle, Source } from './Source';
 
-/** As in the style sheet. Lines do not wrap, so only those in sight are drawn. */
+/** As in the style sheet. Lines do not wrap, so their places are known without drawing them. */
 const LINE_HEIGHT = 18;
-const OVERSCAN = 20;
+const CHUNK_LINES = 32;
 const BESIDE_WIDTH = 760;
 
 function save({ text, filename }: CodeData): void {
@@ -50,10 +51,50 @@ function CopyButton({ text }: { text: string }): VNode {
   );
 }
 
+interface ChunkProps {
+  code: CodeData;
+  lines: string[];
+  first: number;
+  /** Whether it has been in sight. */
+  seen: boolean;
+  cursor: number;
+  box: RefObject<HTMLDivElement>;
+}
+
+/**
+ * Some lines of a listing. They are bare text until they come into sight, and are never taken out of the page, so that
+ * a selection holds everything between its ends.
+ */
+function Chunk({ code, lines, first, seen, cursor, box }: ChunkProps): VNode {
+  const { line, select, state } = useScene();
+  const own = range(Math.min(CHUNK_LINES, lines.length - first), first);
+  const draw = (at: number): VNode => {
+    const origin = code.origins?.[at];
+    return (
+      <div
+        class={classes('tw-line', line && origin === line && 'tw-lit', at === cursor && 'tw-cursor')}
+        style={lineStyle(origin, lines[at])}
+        onClick={() => origin && isPlainClick() && select(origin, box)}
+      >
+        <span class="tw-gutter" data-number={at + 1} />
+        {lines[at] ? <Highlighted text={lines[at]} language={code.language} query={state.query} /> : <br />}
+      </div>
+    );
+  };
+  return useMemo(
+    () => (
+      <div class="tw-chunk" style={{ height: `${own.length * LINE_HEIGHT}px` }}>
+        {seen ? own.map(draw) : own.map(at => `${lines[at]}\n`).join('')}
+      </div>
+    ),
+    [lines, seen, seen && line, seen && state.query, own.includes(cursor) && cursor],
+  );
+}
+
 export function Code(): VNode {
-  const { program, state, view, width, line, selectedBy, select } = useScene();
+  const { program, state, view, width, line, selectedBy } = useScene();
   const code = program.code.find(code => code.label === state.code) ?? program.code[0];
-  const lines = useMemo(() => (code.text ? code.text.trimEnd().replace(/\t/g, '    ').split('\n') : []), [code]);
+  const lines = useMemo(() => (code.text ? code.text.trimEnd().split('\n') : []), [code]);
   const origins = useMemo(() => code.origins ?? [], [code]);
   const longest = useMemo(() => lines.reduce((most, text) => Math.max(most, text.length), 0), [lines]);
   const lit = useMemo(() => range(lines.length).filter(at => line && origins[at] === line), [lines, origins, line]);
@@ -90,8 +131,9 @@ export function Code(): VNode {
   }, [lines]);
   useLayoutEffect(() => {
     if (selectedBy === box || !lit.length) return;
-    show(lit[0]);
-    setCursor(lit[0]);
+    const index = lit[landing(lit.map(at => lines[at]))];
+    show(index);
+    setCursor(index);
   }, [lit, selectedBy]);
   useLayoutEffect(() => {
     if (!found.length) return;
@@ -101,6 +143,11 @@ export function Code(): VNode {
 
   const onKeyDown = (event: KeyboardEvent): void => {
     if ((event.target as Element).matches('input')) return;
+    if (event.key.toLowerCase() === 'a' && (event.ctrlKey || event.metaKey) && box.current) {
+      event.preventDefault();
+      event.stopPropagation();
+      return getSelection()?.selectAllChildren(box.current);
+    }
     const among = found.length ? found : lit;
     handleKey(event, {
       n: () => step(among, 1),
@@ -109,8 +156,10 @@ export function Code(): VNode {
     });
   };
 
-  const first = Math.max(0, Math.min(lines.length, Math.floor(top / LINE_HEIGHT)) - OVERSCAN);
-  const count = Math.min(lines.length - first, Math.ceil(height / LINE_HEIGHT) + 2 * OVERSCAN);
+  const seen = useMemo(() => new Set<number>(), [lines]);
+  const chunkAt = (offset: number): number => Math.floor(offset / LINE_HEIGHT / CHUNK_LINES);
+  for (let chunk = chunkAt(top) - 1; chunk <= chunkAt(top + height) + 1; chunk++) seen.add(chunk);
+  const isWhole = Boolean(code.text) && !isCut(code);
   const linked = state.showSource && origins.some(Boolean);
   return (
     <div class="tw-view tw-main" tabIndex={0} ref={root} onKeyDown={onKeyDown}>
@@ -128,39 +177,30 @@ export function Code(): VNode {
             </button>
           ) : (
             <span class="tw-faint">
+              {isCut(code) && 'The first '}
               {plural(lines.length, 'line')}
               {line > 0 && origins.length > 0 && `, none from ${describeLine(program, line)}`}
             </span>
           )}
         </span>
         <Search matches={found.length} onNext={direction => step(found, direction)} />
-        {code.text && <CopyButton text={code.text} />}
-        {code.text && (
+        {isWhole && <CopyButton text={code.text} />}
+        {isWhole && (
           <button class="tw-button" title={`Save as ${code.filename}`} onClick={() => save(code)}>
             Save
           </button>
         )}
       </div>
-      {code.note && <div class="tw-caption">{code.note}</div>}
+      {code.note && (
+        <div class="tw-caption">
+          {code.note} {isCut(code) && 'Run the cell again to copy or save them.'}
+        </div>
+      )}
       <div class={width >= BESIDE_WIDTH ? 'tw-beside' : 'tw-main'}>
         <div class="tw-code tw-mono" ref={box} onScroll={event => setTop(event.currentTarget.scrollTop)}>
-          <div
-            style={{
-              height: `${lines.length * LINE_HEIGHT}px`,
-              paddingTop: `${first * LINE_HEIGHT}px`,
-              minWidth: `${longest + 10}ch`,
-            }}
-          >
-            {range(count, first).map(at => (
-              <div
-                key={at}
-                class={classes('tw-line', line && origins[at] === line && 'tw-lit', at === cursor && 'tw-cursor')}
-                style={lineStyle(origins[at], lines[at])}
-                onClick={() => origins[at] && isPlainClick() && select(origins[at], box)}
-              >
-                <span class="tw-gutter">{at + 1}</span>
-                <Highlighted text={lines[at]} language={code.language} query={state.query} />
-              </div>
+          <div style={{ minWidth: `${longest + 16}ch` }}>
+            {range(Math.ceil(lines.length / CHUNK_LINES)).map(chunk => (
+              <Chunk {...{ code, lines, cursor, box }} first={chunk * CHUNK_LINES} seen={seen.has(chunk)} />
             ))}
           </div>
         </div>

@@ -10,6 +10,16 @@ const LEFT = 34;
 const TOP = 18;
 const MARGIN = 6;
 const LARGEST_FITTED_CELL = 36;
+/** A tile whose elements would be smaller scrolls, until the reader asks to see it whole. */
+const SMALLEST_CELL = 4;
+/** The zoom that shows a whole tile, however small its elements become. */
+export const WHOLE = 0;
+
+/** The side of an element, in pixels, when a tile just fits a box. */
+export function fittedCell(tile: Tile, width: number, height: number): number {
+  const fitted = Math.min((width - LEFT - MARGIN) / tile.columns, (height - TOP - MARGIN) / tile.rows);
+  return clamp(fitted >= SMALLEST_CELL ? Math.floor(fitted) : fitted, 1, LARGEST_FITTED_CELL);
+}
 
 interface Props {
   tile: Tile;
@@ -76,15 +86,19 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
   const [scroll, setScroll] = useState({ x: 0, y: 0 });
   const picture = useMemo(() => paint(tile, property, owned, dark), [tile, property, owned, dark]);
 
-  const fitted = Math.min((width - LEFT - MARGIN) / tile.columns, (height - TOP - MARGIN) / tile.rows);
-  const cell = clamp(fitted >= 2 ? Math.floor(fitted) : fitted, 1, LARGEST_FITTED_CELL) * zoom;
+  const fitted = fittedCell(tile, width, height);
+  const cell = zoom === WHOLE ? fitted : Math.max(fitted, SMALLEST_CELL) * zoom;
   const [left, top] = [LEFT - scroll.x, TOP - scroll.y];
 
   // Zooming closes in on the element that the inspector shows.
+  const [x, y] = [((hovered ?? 0) % tile.columns) * cell, Math.floor((hovered ?? 0) / tile.columns) * cell];
+  const centre = (): void => box.current?.scrollTo(x - (width - LEFT) / 2, y - (height - TOP) / 2);
+  useLayoutEffect(centre, [zoom, tile]);
+  // One that was typed, or reached with the arrows, may be out of sight.
   useLayoutEffect(() => {
-    const [row, column] = [Math.floor((hovered ?? 0) / tile.columns), (hovered ?? 0) % tile.columns];
-    box.current?.scrollTo(column * cell - width / 2, row * cell - height / 2);
-  }, [zoom, tile]);
+    const isInSight = x + cell > scroll.x && left + x < width && y + cell > scroll.y && top + y < height;
+    if (hovered !== null && !isInSight) centre();
+  }, [hovered]);
 
   useLayoutEffect(() => {
     const pen = canvas.current?.getContext('2d');
@@ -168,8 +182,8 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
           <div
             class="tw-crosshair"
             style={{
-              left: `${LEFT + (hovered % tile.columns) * cell}px`,
-              top: `${TOP + Math.floor(hovered / tile.columns) * cell}px`,
+              left: `${LEFT + x}px`,
+              top: `${TOP + y}px`,
               width: `${cell}px`,
               height: `${cell}px`,
             }}

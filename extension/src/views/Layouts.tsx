@@ -3,22 +3,32 @@ import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { palette } from '../model/colours';
 import { bytes, clamp, classes, plural, range } from '../model/format';
 import { BANKS, Tile, type Property } from '../model/layout';
-import { describeLine } from '../model/program';
+import { conflictedTile, describeLine, type Program } from '../model/program';
 import type { LayoutChoice } from '../report';
-import { handleKey, reveal, useScene } from './context';
-import { Grid } from './Grid';
-import { Choice, Facts, Prose, Quote } from './parts';
+import { handleKey, reveal, useScene, useSize } from './context';
+import { fittedCell, Grid, WHOLE } from './Grid';
+import { Choice, Facts, NoteText, Prose, Quote } from './parts';
 
 const LIST_WIDTH = 760;
 const MOST_ZOOM = 32;
 /** The side of the magnified square around the hovered element. */
 const LOUPE = 8;
 
+/** As in the style sheet: the room that the inspector takes beside the grids, or below them. */
+const INSPECTOR_WIDTH = 278;
+const INSPECTOR_HEIGHT = 104;
+const LOUPE_HEIGHT = 250;
+/** Elements of this many pixels are large enough, and leave the inspector at the side. */
+const AMPLE_CELL = 8;
+
 const GROUPS = { fragment: 'Fragments', shared: 'Shared tiles', loop: 'Parallel loops' };
 const THREAD_PROPERTIES: Property[] = ['thread', 'warp', 'lane', 'register'];
 const SHARED_PROPERTIES: Property[] = ['bank', 'offset'];
 
 const shapeOf = (choice: LayoutChoice): string => choice.layout.shape.join('×') || 'scalar';
+
+const hasConflicts = ({ notes }: Program, choice: LayoutChoice): boolean =>
+  notes.some(note => conflictedTile(note) === choice.name);
 
 function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: LayoutChoice }): VNode {
   const { program, view, line } = useScene();
@@ -47,6 +57,7 @@ function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: La
           >
             <span class="tw-name">{choice.name}</span>
             {Boolean(choice.converts?.length) && <span title="Needs a conversion">⇄</span>}
+            {hasConflicts(program, choice) && <span class="tw-tag tw-warn">conflicts</span>}
             <span class="tw-faint">{shapeOf(choice)}</span>
           </div>,
         ])}
@@ -148,6 +159,80 @@ function OwnerInput(props: { tile: Tile; owner: number | null; onChange: (owner:
   );
 }
 
+/** A field for each index of an element. They follow the pointer, and typing in them moves the inspector. */
+function ElementInput(props: { tile: Tile; element: number; onChange: (element: number) => void }): VNode {
+  const { shape } = props.tile.choice.layout;
+  const index = props.tile.index(props.element);
+  // A field that is being typed in may be empty, or hold a number that is out of range.
+  const [draft, setDraft] = useState<{ dim: number; text: string } | null>(null);
+  useLayoutEffect(() => setDraft(null), [props.element]);
+  const isInRange = (dim: number, text: string): boolean => /^\d+$/.test(text) && Number(text) < shape[dim];
+  const type = (dim: number, text: string): void => {
+    setDraft({ dim, text });
+    if (!isInRange(dim, text)) return;
+    props.onChange(index.reduce((sum, at, each) => sum * shape[each] + (each === dim ? Number(text) : at), 0));
+  };
+  const nameOf = (dim: number): string =>
+    shape.length === 1 ? 'Index' : (['Column', 'Row'][shape.length - 1 - dim] ?? `Index ${dim}`);
+  return (
+    <>
+      {shape.map((extent, dim) => (
+        <label>
+          {nameOf(dim)}{' '}
+          <input
+            type="number"
+            min={0}
+            max={extent - 1}
+            value={draft?.dim === dim ? draft.text : index[dim]}
+            onInput={event => type(dim, event.currentTarget.value)}
+            onBlur={() => setDraft(null)}
+          />
+        </label>
+      ))}
+      {draft?.text && !isInRange(draft.dim, draft.text) && (
+        <span class="tw-bad" role="alert">
+          {nameOf(draft.dim)} runs from 0 to {shape[draft.dim] - 1}.
+        </span>
+      )}
+    </>
+  );
+}
+
+/** The bank conflicts of one tile, and those that belong to no tile in the list. */
+function Conflicts({ choice }: { choice: LayoutChoice }): VNode {
+  const { notes, layouts } = useScene().program;
+  const others = layouts.filter(other => other !== choice).map(other => other.name);
+  const own = notes.filter(note => note.kind === 'bank' && !others.includes(conflictedTile(note) ?? ''));
+  return (
+    <div class="tw-conflicts">
+      {own.map(note => (
+        <div class="tw-caption tw-cause">
+          <NoteText note={note} />
+          <Quote line={note.line} />
+        </div>
+      ))}
+    </div>
+  );
+}
+
+/** Where the inspector goes, and how the grids lie, so that their elements are largest. */
+function arrange(tiles: Tile[], width: number, height: number): string {
+  const cell = (across: number, down: number, stacked: boolean): number => {
+    const [columns, rows] = stacked ? [1, tiles.length] : [tiles.length, 1];
+    return Math.min(...tiles.map(tile => fittedCell(tile, across / columns, down / rows)));
+  };
+  const place = (name: string, across: number, down: number): { name: string; cell: number } => {
+    const stacked = cell(across, down, true) > cell(across, down, false);
+    return { name: classes(name, stacked && 'tw-stacked'), cell: cell(across, down, stacked) };
+  };
+  const beside = place('', width - INSPECTOR_WIDTH, height);
+  const below = place('tw-below tw-brief', width, height - INSPECTOR_HEIGHT);
+  const withLoupe = place('tw-below', width, height - LOUPE_HEIGHT);
+  if (width > 2 * INSPECTOR_WIDTH && beside.cell >= Math.min(below.cell, AMPLE_CELL)) return beside.name;
+  const hasRoom = width > 1.6 * INSPECTOR_WIDTH && height > 2 * LOUPE_HEIGHT;
+  return hasRoom && withLoupe.cell >= Math.min(below.cell, AMPLE_CELL) ? withLoupe.name : below.name;
+}
+
 /** One layout, after those that are converted to it. */
 function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false }): VNode {
   const { program } = useScene();
@@ -157,6 +242,8 @@ function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false 
   }, [program, choice]);
   const tile = tiles[tiles.length - 1];
 
+  const explorer = useRef<HTMLDivElement>(null);
+  const { width, height } = useSize(explorer);
   const [preferred, setPreferred] = useState<Property>('thread');
   const [owner, setOwner] = useState<number | null>(null);
   const [zoom, setZoom] = useState(1);
@@ -181,6 +268,7 @@ function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false 
         {menu}
         <Choice label="Colour by" options={propertiesOf(tile)} value={propertyOf(tile)} onChange={setPreferred} />
         <OwnerInput tile={tile} owner={owner} onChange={setOwner} />
+        <ElementInput {...focus} onChange={element => setHover({ tile: focus.tile, element })} />
         <span class="tw-grow tw-faint">
           {owner !== null && plural(owned[tiles.length - 1]?.filter(Boolean).length ?? 0, 'element')}
         </span>
@@ -188,15 +276,15 @@ function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false 
           <button
             class="tw-button"
             aria-label="Zoom out"
-            aria-disabled={zoom === 1}
-            onClick={() => setZoom(Math.max(1, zoom / 2))}
+            aria-disabled={zoom === WHOLE}
+            onClick={() => setZoom(zoom > 1 ? zoom / 2 : WHOLE)}
           >
             −
           </button>
-          <button class="tw-button" onClick={() => setZoom(1)}>
+          <button class="tw-button" onClick={() => setZoom(WHOLE)}>
             Fit
           </button>
-          <button class="tw-button" aria-label="Zoom in" onClick={() => setZoom(Math.min(MOST_ZOOM, zoom * 2))}>
+          <button class="tw-button" aria-label="Zoom in" onClick={() => setZoom(clamp(zoom * 2, 2, MOST_ZOOM))}>
             +
           </button>
         </span>
@@ -205,7 +293,8 @@ function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false 
         <Prose text={choice.reason.replace(/^./, first => first.toUpperCase())} />
         <Quote line={choice.line} />
       </div>
-      <div class="tw-explorer">
+      <Conflicts choice={choice} />
+      <div class={`tw-explorer ${arrange(tiles, width, height)}`} ref={explorer}>
         <div class="tw-grids">
           {tiles.map((each, index) => (
             <div class="tw-main">
@@ -246,7 +335,10 @@ export function Layouts(): VNode {
     () => Object.keys(GROUPS).flatMap(kind => program.layouts.filter(choice => choice.kind === kind)),
     [program],
   );
-  const current = choices.find(choice => choice.name === state.layout) ?? choices[0];
+  const current =
+    choices.find(choice => choice.name === state.layout) ??
+    choices.find(choice => hasConflicts(program, choice)) ??
+    choices[0];
   const menu = width < LIST_WIDTH && (
     <select
       aria-label="Layout"
@@ -255,7 +347,8 @@ export function Layouts(): VNode {
     >
       {choices.map(choice => (
         <option value={choice.name}>
-          {choice.name} ({choice.kind}, {shapeOf(choice)})
+          {choice.name} ({choice.kind}, {shapeOf(choice)}
+          {hasConflicts(program, choice) && ', bank conflicts'})
         </option>
       ))}
     </select>

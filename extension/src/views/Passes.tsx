@@ -1,9 +1,10 @@
 import type { VNode } from 'preact';
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
-import { diffLines } from '../model/diff';
+import { diffLines, type Row } from '../model/diff';
 import { classes, duration, plural } from '../model/format';
 import { contains } from '../model/highlight';
-import { findStep, type Step } from '../model/program';
+import { landing } from '../model/landing';
+import { findStep, type Listing, type Step } from '../model/program';
 import { handleKey, reveal, useScene } from './context';
 import { Diff } from './Diff';
 import { Choice, Prose, Search, Toggle } from './parts';
@@ -82,16 +83,49 @@ function PassMenu(props: { label: string; value: number; onChange: (index: numbe
 }
 
 /** Scrolls to the next or previous part that matches a selector, and says whether there was one. */
-function jump(box: HTMLElement | null, selector: string, direction: number): boolean {
+function jump(
+  box: HTMLElement | null,
+  selector: string,
+  direction: number,
+  from = box?.querySelector('.tw-cursor'),
+): boolean {
   const parts = [...(box?.querySelectorAll(selector) ?? [])];
-  const marked = box?.querySelector('.tw-cursor');
-  const at = marked ? parts.indexOf(marked) : -1;
+  const at = from ? parts.indexOf(from) : -1;
   const next = parts[at < 0 && direction < 0 ? parts.length - 1 : at + direction];
   if (!next) return false;
-  marked?.classList.remove('tw-cursor');
+  box?.querySelector('.tw-cursor')?.classList.remove('tw-cursor');
   next.classList.add('tw-cursor');
   reveal(box, next);
   return true;
+}
+
+/** The lit line that does the work of the selected one, in the later program if that has any. */
+function litLine(box: HTMLElement | null): Element | undefined {
+  const all = [...(box?.querySelectorAll('.tw-lit') ?? [])];
+  const later = all.filter(line => !line.matches('.tw-removed'));
+  const lit = later.length ? later : all;
+  return lit[landing(lit.map(line => line.querySelector('.tw-text')?.textContent ?? ''))];
+}
+
+/** The size of a diff. Where a listing is cut, lines that only moved past the cut would count as removed. */
+function Tally({ before, after, rows }: { before: Listing; after: Listing; rows: Row[] }): VNode {
+  const cut = [after, before].find(listing => listing.omitted);
+  if (cut) {
+    const kept = cut.lines.length - 1;
+    return (
+      <span class="tw-warn">
+        only the first {kept} of {plural(kept + (cut.omitted ?? 0), 'line')}
+      </span>
+    );
+  }
+  const added = rows.filter(row => row.changed && row.after).length;
+  const removed = rows.filter(row => row.changed && row.before).length;
+  if (!added && !removed) return <span class="tw-faint">no change</span>;
+  return (
+    <span>
+      <span class="tw-good">+{added}</span> <span class="tw-bad">−{removed}</span>
+    </span>
+  );
 }
 
 export function Passes(): VNode {
@@ -106,9 +140,7 @@ export function Passes(): VNode {
   const base = named >= 0 ? named : Math.max(0, previous);
   const [before, after] = [steps[base].listing, steps[current].listing];
   const rows = useMemo(() => diffLines(before.lines, after.lines), [before, after]);
-  const added = rows.filter(row => row.changed && row.after).length;
-  const removed = rows.filter(row => row.changed && row.before).length;
-  const identical = added + removed === 0;
+  const identical = !rows.some(row => row.changed);
   const unified = state.unified ?? width < SPLIT_WIDTH;
 
   const go = (index: number): void => view.update({ pass: steps[index].key });
@@ -119,10 +151,16 @@ export function Passes(): VNode {
   const move = (direction: number): void => {
     if (neighbour(direction) >= 0) go(neighbour(direction));
   };
+  // The direction in which a search has just entered this pass.
+  const entered = useRef(0);
   const nextMatch = (direction: number): void => {
     if (jump(box.current, '.tw-found', direction)) return;
-    const index = neighbour(direction, step => step.changed && matchCount(step, state.query) > 0);
-    if (index >= 0) go(index);
+    const hasMatch = (step: Step): boolean => step.changed && matchCount(step, state.query) > 0;
+    const onward = neighbour(direction, hasMatch);
+    const index = onward >= 0 ? onward : direction > 0 ? steps.findIndex(hasMatch) : steps.findLastIndex(hasMatch);
+    if (index < 0 || index === current) return void jump(box.current, '.tw-found', direction, null);
+    entered.current = direction;
+    go(index);
   };
 
   const actions: Record<string, () => void> = {
@@ -142,15 +180,21 @@ export function Passes(): VNode {
     return () => element?.removeEventListener(KEY_EVENT, listener);
   });
   useLayoutEffect(() => {
-    if (selectedBy !== box) reveal(box.current, box.current?.querySelector('.tw-lit'));
+    if (selectedBy !== box) reveal(box.current, litLine(box.current));
   }, [line, selectedBy]);
   useLayoutEffect(() => {
-    const first = ['.tw-found', '.tw-lit', '.tw-changed > *'].map(part => box.current?.querySelector(part));
-    reveal(box.current, first.find(Boolean));
+    if (entered.current) jump(box.current, '.tw-found', entered.current, null);
+    else {
+      const first = (part: string): Element | null | undefined => box.current?.querySelector(part);
+      reveal(box.current, first('.tw-found') ?? litLine(box.current) ?? first('.tw-changed > *'));
+    }
+    entered.current = 0;
   }, [rows, state.query, unified]);
 
   const onKeyDown = (event: KeyboardEvent): void => {
-    if (!(event.target as Element).matches('input, select')) handleKey(event, actions);
+    const target = event.target as Element;
+    const scrollsSource = target.matches('.tw-source') && event.key.startsWith('Arrow');
+    if (!target.matches('input, select') && !scrollsSource) handleKey(event, actions);
   };
 
   return (
@@ -215,12 +259,10 @@ export function Passes(): VNode {
           <span class="tw-grow">
             <Prose text={steps[current].summary} />
           </span>
-          {identical ? (
-            <span class="tw-faint">{current === base ? plural(after.lines.length, 'line') : 'no change'}</span>
+          {current === base && !after.omitted ? (
+            <span class="tw-faint">{plural(after.lines.length, 'line')}</span>
           ) : (
-            <span>
-              <span class="tw-good">+{added}</span> <span class="tw-bad">−{removed}</span>
-            </span>
+            <Tally {...{ before, after, rows }} />
           )}
         </div>
         <Diff

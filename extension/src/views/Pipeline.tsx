@@ -28,7 +28,7 @@ const KINDS: Record<PipelineData['kind'], { title: string; how: string }> = {
 };
 
 /** The columns of the schedule. */
-const SLOTS = 12;
+const MOST_SLOTS = 16;
 const MOST_STAGES_DRAWN = 8;
 
 const stageColour = (stage: number): Record<string, string> => ({ '--tw-hue': String(distinctHue(stage)) });
@@ -100,11 +100,18 @@ function Schedule({ pipeline }: { pipeline: PipelineData }): VNode {
   const lead = pipeline.kind === 'serial' ? 0 : pipeline.kind === 'registers' ? Math.max(1, stages - 1) : stages - 1;
   const iterationAt = (slot: number, computing: boolean): number =>
     lead ? slot - (computing ? lead : 0) : slot % 2 === Number(computing) ? Math.floor(slot / 2) : -1;
+  const iterations = pipeline.iterations ?? Infinity;
+  const needed = lead ? iterations + lead : 2 * iterations;
+  const slots = Math.min(needed, MOST_SLOTS);
+  const extent =
+    iterations === Infinity
+      ? 'The first iterations, if the loop runs that long,'
+      : `${slots < needed ? 'The first of its' : 'Its'} ${plural(iterations, 'iteration')}`;
   const lane = (name: string, computing: boolean): VNode[] => [
     <span>{name}</span>,
-    ...range(SLOTS).map(slot => {
+    ...range(slots).map(slot => {
       const iteration = iterationAt(slot, computing);
-      if (iteration < 0) return <span />;
+      if (iteration < 0 || iteration >= iterations) return <span />;
       const stage = iteration % stages;
       return (
         <span class="tw-stage" style={stageColour(stage)} title={`Iteration ${iteration}, in stage ${stage}`}>
@@ -115,14 +122,14 @@ function Schedule({ pipeline }: { pipeline: PipelineData }): VNode {
   ];
   return (
     <>
-      <div class="tw-schedule" style={{ '--tw-slots': String(SLOTS) }}>
+      <div class="tw-schedule" style={{ '--tw-slots': String(slots) }}>
         {lane('Load', false)}
         {lane('Compute', true)}
       </div>
       <div class="tw-faint">
-        Iterations from left to right, coloured by stage.{' '}
-        {lead
-          ? `While one is computed, up to ${lead} more can be on the way.`
+        {extent} from left to right, coloured by stage.{' '}
+        {lead && iterations > 1
+          ? `While one is computed, up to ${Math.min(lead, iterations - 1)} more can be on the way.`
           : 'Loads do not overlap the computation.'}{' '}
         This is the order that the program allows, not a measurement.
       </div>
@@ -164,7 +171,7 @@ function Loop({ pipeline }: { pipeline: PipelineData }): VNode {
 
 export function Pipeline(): VNode {
   return (
-    <div class="tw-page">
+    <div class="tw-page" tabIndex={0}>
       {useScene().program.pipelines.map(pipeline => (
         <Loop pipeline={pipeline} />
       ))}

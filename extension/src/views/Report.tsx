@@ -5,14 +5,15 @@ import { loadProgram, selectedLine, type Program } from '../model/program';
 import { selection } from '../model/selection';
 import type { Tab, View } from '../model/state';
 import { useStore } from '../model/store';
+import { verdict, wentWrong, type Standing } from '../model/verdict';
 import { VERSION, type Kernel, type Report as ReportData } from '../report';
 import { Code } from './Code';
-import { handleKey, SceneContext, useDark, useScene, useSize, type Host, type Scene } from './context';
+import { handleKey, SceneContext, scrollKeys, useDark, useScene, useSize, type Host, type Scene } from './context';
 import { Layouts } from './Layouts';
 import { Quote, Toggle } from './parts';
 import { Passes } from './Passes';
 import { Pipeline } from './Pipeline';
-import { FailureText, Figures, Summary, verdict, wentWrong } from './Summary';
+import { FailureText, Figures, Summary } from './Summary';
 import { Timing } from './Timing';
 
 interface TabEntry {
@@ -56,7 +57,7 @@ function Tabs(): VNode {
   const enter = (tab: Tab): void => {
     view.update({ tab });
     const root = list.current?.closest('.tw-root');
-    requestAnimationFrame(() => root?.querySelector<HTMLElement>('.tw-view')?.focus({ preventScroll: true }));
+    requestAnimationFrame(() => root?.querySelector<HTMLElement>('.tw-view, .tw-page')?.focus({ preventScroll: true }));
   };
   return (
     <div class="tw-tabs">
@@ -99,13 +100,24 @@ function Tabs(): VNode {
   );
 }
 
-function Headline(props: { kernels: Kernel[]; kernel: Kernel; view: View }): VNode {
-  const { kernels, kernel, view } = props;
-  const { text, tone } = verdict(kernel);
+function Headline(props: { kernels: Kernel[]; kernel: Kernel; standing: Standing; view: View }): VNode {
+  const { kernels, kernel, standing, view } = props;
+  const { text, tone } = verdict(kernel, standing);
+  const failed = standing.outdated || wentWrong(kernel) ? undefined : kernels.find(wentWrong);
   const settings = ({ parameters }: Kernel): string => parameters.map(pair => pair.join('=')).join(' ');
   return (
     <div class="tw-headline">
       <span class={`tw-verdict ${tone}`}>{text}</span>
+      {kernel.culprit && !standing.outdated && (
+        <button class="tw-link" onClick={() => view.update({ tab: 'Passes', pass: kernel.culprit, base: null })}>
+          in the pass {kernel.culprit}
+        </button>
+      )}
+      {failed && (
+        <button class="tw-verdict tw-bad" onClick={() => view.update({ kernel: kernels.indexOf(failed) })}>
+          ✕ Another kernel failed
+        </button>
+      )}
       {kernels.length > 1 ? (
         <select
           aria-label="Kernel"
@@ -147,6 +159,7 @@ function Unreadable({ error }: { error: unknown }): VNode {
 
 interface Props {
   report: ReportData;
+  standing: Standing;
   view: View;
   host: Host;
 }
@@ -164,7 +177,8 @@ function useAddedCode(kernel: Kernel, program: Program | undefined, view: View):
   }, [program]);
 }
 
-function KernelReport({ report, view, host, dark, width }: Props & { dark: boolean; width: number }): VNode {
+function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
+  const { report, standing, view, host, dark, width } = props;
   const state = useStore(view);
   const selected = useStore(selection);
   const { kernels } = report;
@@ -182,13 +196,14 @@ function KernelReport({ report, view, host, dark, width }: Props & { dark: boole
 
   const { kernel, program, error } = loaded;
   useAddedCode(kernel, program, view);
-  const headline = <Headline kernels={kernels} kernel={wanted} view={view} />;
+  const headline = <Headline kernels={kernels} kernel={wanted} standing={standing} view={view} />;
   if (!program) return <>{[headline, Boolean(error) && <Unreadable error={error} />]}</>;
 
   const line = selectedLine(program, selected);
   const select: Scene['select'] = (next, by = null) => {
     const at = next === line ? undefined : program.lines[next - 1];
-    selection.set(at ? { source: at.source, number: at.number, by } : null);
+    selection.set(at ? { lines: at.source, index: at.index, by } : null);
+    if (at) host.onSelect?.();
   };
   const scene = { kernel, program, view, state, host, dark, width, line, selectedBy: selected?.by ?? null, select };
   const { View, lacks } = TABS[state.tab];
@@ -203,6 +218,7 @@ function KernelReport({ report, view, host, dark, width }: Props & { dark: boole
           ))}
         </FailureText>
       )}
+      {kernel.partly && !wentWrong(kernel) && <div class="tw-partly">{kernel.partly}</div>}
       <Tabs />
       <div class="tw-body" role="tabpanel" aria-label={state.tab}>
         <Guard watch={[program, state.tab]}>{lacking ? <div class="tw-empty">{lacking}</div> : <View />}</Guard>
@@ -232,9 +248,17 @@ function Contents(props: Props & { dark: boolean; width: number }): VNode {
           ))}
         </div>
       )}
+      {props.standing.controls === 'gone' && <div class="tw-footnote">Run the cell to bring back its controls.</div>}
       {!error && !kernels.length && <div class="tw-empty">This cell compiled no kernel.</div>}
     </>
   );
+}
+
+/** The box that keys scroll while an element has the focus. */
+function scrolledBy(focused: Element): HTMLElement | null | undefined {
+  if (focused.matches('input, select')) return null;
+  const around = focused.closest<HTMLElement>('.tw-source, .tw-page');
+  return around ?? focused.closest('.tw-view')?.querySelector<HTMLElement>('.tw-code, .tw-diff');
 }
 
 export function Report(props: Props): VNode {
@@ -243,6 +267,8 @@ export function Report(props: Props): VNode {
   const { width } = useSize(root);
   const onKeyDown = (event: KeyboardEvent): void => {
     if (selection.value) handleKey(event, { Escape: () => selection.set(null) });
+    const box = scrolledBy(event.target as Element);
+    if (box) handleKey(event, scrollKeys(box));
     // Outside a text field a letter would reach the notebook, where "x" cuts the cell and "m" makes it Markdown.
     if (event.key.length === 1 && !event.ctrlKey && !event.metaKey && !event.altKey) event.stopPropagation();
   };

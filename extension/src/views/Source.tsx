@@ -16,7 +16,7 @@ export function lineStyle(origin: Line | undefined, text: string): Record<string
 
 /** The user's program beside a listing. `origins` are the listing's: they say which lines produced something. */
 export function Source({ origins }: { origins: Line[] }): VNode {
-  const { program, line: selected, selectedBy, select } = useScene();
+  const { program, host, line: selected, selectedBy, select } = useScene();
   const box = useRef<HTMLDivElement>(null);
   const counts = useMemo(() => {
     const counts = new Map<Line, number>();
@@ -35,12 +35,23 @@ export function Source({ origins }: { origins: Line[] }): VNode {
   }, [selected, selectedBy]);
 
   return (
-    <div class="tw-source tw-mono" ref={box} aria-label="Source">
+    <div class="tw-source tw-mono" ref={box} tabIndex={0} aria-label="Source">
       {program.lines.map(({ line, number, text, file, source, inCell, notes }) => {
         const count = counts.get(line);
         const startsFile = program.lines[line - 2]?.source !== source;
         return [
-          startsFile && <div class="tw-file">{inCell ? 'Source: click a line to see what it became' : file}</div>,
+          startsFile && (
+            <div class="tw-file">
+              <span class="tw-name">{inCell ? 'Source: click a line to see what it became' : file}</span>
+              {host.showLine &&
+                program.lines[selected - 1]?.source === source &&
+                (inCell || file === 'Another cell') && (
+                  <button class="tw-link" onClick={host.showLine}>
+                    Show in the editor
+                  </button>
+                )}
+            </div>
+          ),
           <div>
             <div
               class={classes('tw-line', line === selected && 'tw-lit')}

@@ -1,26 +1,14 @@
 import type { VNode } from 'preact';
 import { useLayoutEffect, useRef } from 'preact/hooks';
 import { byteRate, bytes, duration, flopRate, integer, percent, plural, significant } from '../model/format';
+import { isSampled, sizeOf } from '../model/verdict';
 import type { Check, Failure, Kernel, Resources, Timing } from '../report';
 import { useScene } from './context';
 import { Facts, NoteText, Prose, Quote } from './parts';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
 
-const sizeOf = (check: Check): number => check.shape.reduce((product, extent) => product * extent, 1);
-const isSampled = (check: Check): boolean => check.compared < sizeOf(check);
-
-export function wentWrong(kernel: Kernel): boolean {
-  return Boolean(kernel.error) || kernel.checks.some(check => !check.passed);
-}
-
-export function verdict(kernel: Kernel): { text: string; tone: string } {
-  if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
-  if (wentWrong(kernel)) return { text: '✕ Wrong', tone: 'tw-bad' };
-  if (kernel.checks.some(check => check.nans)) return { text: '✓ Right, with NaNs', tone: 'tw-warn' };
-  if (kernel.checks.some(check => check.compared)) return { text: '✓ Right', tone: 'tw-good' };
-  return { text: kernel.run === 'none' ? 'Compiled' : 'Not checked', tone: 'tw-faint' };
-}
+const NOISY = 'The times varied too much, or other programs took the processor. Run the cell again.';
 
 function rate({ flops, bytes, bound, seconds }: Timing): string | null {
   if (flops && (bound !== 'memory' || !bytes)) return flopRate(flops / seconds);
@@ -54,7 +42,8 @@ export function Figures({ kernel }: { kernel: Kernel }): VNode {
       )}
       {timing && <Figure value={duration(timing.seconds)} title={timing.method} />}
       {speed && <Figure value={speed} />}
-      {timing?.baseline && (
+      {timing?.noisy && <Figure value="" unit="too noisy" title={NOISY} />}
+      {timing?.baseline && !timing.noisy && (
         <Figure
           value={`${significant(timing.baseline.seconds / timing.seconds)}×`}
           unit={timing.baseline.name}
@@ -145,7 +134,9 @@ function CheckCard({ check }: { check: Check }): VNode {
       </h4>
       <Facts
         facts={[
-          ['Wrong', !check.passed && <b class="tw-bad">{plural(check.wrong, 'element')}</b>],
+          ['Wrong', !check.passed && check.wrong > 0 && <b class="tw-bad">{plural(check.wrong, 'element')}</b>],
+          ['Of those', check.unwritten ? `${integer(check.unwritten)} NaN or never written` : null],
+          ['Bias', check.bias && <b class="tw-bad">{check.bias}</b>],
           [
             'Compared',
             isSampled(check) ? `${integer(check.compared)} of ${integer(size)}` : `all ${plural(size, 'element')}`,
@@ -153,6 +144,7 @@ function CheckCard({ check }: { check: Check }): VNode {
           ['NaN in both', check.nans ? <b class="tw-warn">{plural(check.nans, 'element')}</b> : null],
           ['Largest error', isKnown(check.maxError) ? significant(check.maxError) : 'not finite'],
           ['Tolerance', check.tolerance ?? `rtol ${significant(check.rtol)}, atol ${significant(check.atol)}`],
+          ['Because', check.basis],
           ['Worst', !check.passed && worst && `[${worst.index.join(', ')}] is ${worst.actual}, not ${worst.expected}`],
         ]}
       />
@@ -207,7 +199,7 @@ export function Summary(): VNode {
   const notes = program.notes.filter(note => note.message !== kernel.error?.message);
   const lines = [...new Set(notes.map(note => note.line))].sort((first, second) => first - second);
   return (
-    <div class="tw-page">
+    <div class="tw-page" tabIndex={0}>
       <div class="tw-cards">
         {kernel.checks.map(check => (
           <CheckCard check={check} />
@@ -217,6 +209,7 @@ export function Summary(): VNode {
           <LaunchCard resources={resources} named={kernel.resources.length > 1} />
         ))}
       </div>
+      {kernel.clean && <div class="tw-clean">The simulator found no race, hang or bad access in {kernel.clean}.</div>}
       {lines.length > 0 && (
         <section class="tw-remarks" aria-label="Remarks">
           {lines.map(line => [

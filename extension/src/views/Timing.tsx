@@ -18,12 +18,14 @@ function Plot({ figure }: { figure: Chart['figure'] }): VNode {
   return host.plot ? <div class="tw-plot" ref={box} /> : <PlainChart figure={figure} />;
 }
 
-function Change({ before, after }: { before?: Version; after: Version }): VNode {
-  if (!before?.seconds || !after.seconds) return <span />;
-  const speedup = before.seconds / after.seconds;
-  if (Math.abs(speedup - 1) < NOISE) return <span class="tw-faint">about the same</span>;
-  if (speedup > 1) return <span class="tw-good">{significant(speedup)}× faster</span>;
-  return <span class="tw-bad">{significant(1 / speedup)}× slower</span>;
+function Change({ before, after: { change } }: { before?: Version; after: Version }): VNode {
+  if (!change) return <span />;
+  const { against, speedup } = change;
+  const naming = (word: string): string => (against === before?.label ? '' : ` ${word} ${against}`);
+  if (!speedup) return <span class="tw-faint">too noisy</span>;
+  if (Math.abs(speedup - 1) < NOISE) return <span class="tw-faint">about the same{naming('as')}</span>;
+  if (speedup > 1) return <span class="tw-good">{`${significant(speedup)}× faster${naming('than')}`}</span>;
+  return <span class="tw-bad">{`${significant(1 / speedup)}× slower${naming('than')}`}</span>;
 }
 
 function Edit({ before, after }: { before: Version; after: Version }): VNode {
@@ -39,17 +41,25 @@ function Edit({ before, after }: { before: Version; after: Version }): VNode {
 function History({ versions }: { versions: Version[] }): VNode {
   const [chosen, setChosen] = useState<Version | null>(null);
   const current = chosen && versions.includes(chosen) ? versions.indexOf(chosen) : versions.length - 1;
-  const slowest = Math.max(...versions.map(version => version.seconds ?? 0)) || 1;
+  const share = ({ seconds, problem }: Version): number => {
+    const peers = versions.filter(other => other.problem === problem);
+    return (seconds ?? 0) / (Math.max(...peers.map(other => other.seconds ?? 0)) || 1);
+  };
   return (
     <section class="tw-history">
       <h4>This cell's versions</h4>
       {versions.map((version, index) => (
-        <button class="tw-version" aria-pressed={index === current} onClick={() => setChosen(version)}>
+        <button
+          class="tw-version"
+          title={version.problem ?? undefined}
+          aria-pressed={index === current}
+          onClick={() => setChosen(version)}
+        >
           <span class="tw-name">{version.label}</span>
-          <span class={version.passed ? 'tw-good' : 'tw-bad'}>
-            {typeof version.passed === 'boolean' && (version.passed ? '✓' : '✕ wrong')}
+          <span class={version.error ? 'tw-name tw-faint' : version.passed ? 'tw-good' : 'tw-bad'}>
+            {version.error ?? (typeof version.passed === 'boolean' && (version.passed ? '✓' : '✕ wrong'))}
           </span>
-          <span class="tw-bar" style={{ '--tw-share': `${(100 * (version.seconds ?? 0)) / slowest}%` }} />
+          <span class="tw-bar" style={{ '--tw-share': `${100 * share(version)}%` }} />
           <span>{version.seconds ? duration(version.seconds) : 'not timed'}</span>
           <Change before={versions[index - 1]} after={version} />
         </button>
@@ -62,7 +72,7 @@ function History({ versions }: { versions: Version[] }): VNode {
 export function Timing(): VNode {
   const { program } = useScene();
   return (
-    <div class="tw-page">
+    <div class="tw-page" tabIndex={0}>
       <div class="tw-charts">
         {program.charts.map(chart => (
           <section>

@@ -4,11 +4,18 @@ import type { Program } from '../model/program';
 import type { View, ViewState } from '../model/state';
 import type { Chart, Kernel, Line } from '../report';
 
+/** In pixels: two lines of code. */
+const SCROLL_STEP = 36;
+
 /** What the place that shows a report can do for it. */
 export interface Host {
   /** Draws a figure with plotly into an element, and returns the function that removes it. */
   plot?: (element: HTMLElement, figure: Chart['figure'], dark: boolean) => () => void;
   openPanel?: () => void;
+  /** Scrolls to the selected line in its cell's editor. */
+  showLine?: () => void;
+  /** Called when a click in the report has selected a line. */
+  onSelect?: () => void;
 }
 
 /** What every view of one kernel works from. */
@@ -78,6 +85,22 @@ export function reveal(box: HTMLElement | null, part: Element | null | undefined
   const [outer, inner] = [box.getBoundingClientRect(), part.getBoundingClientRect()];
   if (inner.top >= outer.top && inner.bottom <= outer.top + box.clientHeight) return;
   box.scrollTop += inner.top - outer.top - Math.max(0, box.clientHeight - inner.height) / 3;
+}
+
+/** The keys that scroll a box. In a notebook they would otherwise move to another cell. */
+export function scrollKeys(box: HTMLElement): Record<string, () => void> {
+  const by = (left: number, top: number) => () => box.scrollBy(left, top);
+  const page = Math.max(SCROLL_STEP, box.clientHeight - SCROLL_STEP);
+  return {
+    ArrowLeft: by(-2 * SCROLL_STEP, 0),
+    ArrowRight: by(2 * SCROLL_STEP, 0),
+    ArrowUp: by(0, -SCROLL_STEP),
+    ArrowDown: by(0, SCROLL_STEP),
+    PageUp: by(0, -page),
+    PageDown: by(0, page),
+    Home: by(-box.scrollWidth, -box.scrollHeight),
+    End: by(0, box.scrollHeight),
+  };
 }
 
 /** A click that ends a drag over text is not meant to select a line. */

@@ -12,6 +12,15 @@ export function Highlighted(props: { text: string; language: Language; words?: S
   // Preact skips a node that it is given again, which keeps a long listing cheap to redraw.
   return useMemo(() => {
     const tokens = tokenize(text, language, { 'tw-word': words ?? [], 'tw-match': occurrences(text, query) });
+    const indent = /^ */.exec(tokens[0]?.text ?? '')?.[0];
+    if (indent) {
+      tokens.splice(
+        0,
+        1,
+        { text: indent, classes: 'tw-indent' },
+        { ...tokens[0], text: tokens[0].text.slice(indent.length) },
+      );
+    }
     return (
       <span class="tw-text">
         {tokens.map(token => (token.classes ? <span class={token.classes}>{token.text}</span> : token.text))}

@@ -1,0 +1,28 @@
+/** What a report says of a kernel in a few words. `workbench/page.py` says the same in pages that run no script. */
+import type { Check, Kernel } from '../report';
+
+/** What the notebook around a report knows of it. */
+export interface Standing {
+  /** Why its verdict no longer describes what the cell shows: the text changed, or a new result is on its way. */
+  outdated?: 'edited' | 'running';
+  /** Whether the kernel behind its controls answers. */
+  controls?: 'live' | 'awaited' | 'gone';
+}
+
+export const sizeOf = (check: Check): number => check.shape.reduce((product, extent) => product * extent, 1);
+export const isSampled = (check: Check): boolean => check.compared < sizeOf(check);
+
+export function wentWrong(kernel: Kernel): boolean {
+  return Boolean(kernel.error) || kernel.checks.some(check => !check.passed);
+}
+
+export function verdict(kernel: Kernel, { outdated }: Standing): { text: string; tone: string } {
+  if (outdated) return { text: outdated === 'edited' ? 'Edited since it ran' : 'Running…', tone: 'tw-faint' };
+  if (typeof kernel.culprit === 'string') return { text: '✕ The compiler is at fault', tone: 'tw-bad' };
+  if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
+  if (wentWrong(kernel)) return { text: '✕ Wrong', tone: 'tw-bad' };
+  if (kernel.partly || kernel.checks.some(isSampled)) return { text: 'Partly checked', tone: 'tw-warn' };
+  if (kernel.checks.some(check => check.nans)) return { text: '✓ Right, with NaNs', tone: 'tw-warn' };
+  if (kernel.checks.some(check => check.compared)) return { text: '✓ Right', tone: 'tw-good' };
+  return { text: kernel.run === 'none' ? 'Compiled' : 'Not checked', tone: 'tw-faint' };
+}
