@@ -26,8 +26,8 @@ class Sources:
             if filename and lineno:
                 by_file[filename].add(lineno)
         if by_file.pop(body.filename, None) or not by_file:
-            text = body.text.lstrip("\n")
-            self._add(body.filename, "This cell", 2 + len(body.text) - len(text), text.split("\n"), cell=True)
+            own = body.text.lstrip("\n")
+            self._add(body.filename, "This cell", 2 + len(body.text) - len(own), own.split("\n"), cell=True)
         for filename in sorted(by_file):
             lines = linecache.getlines(filename)
             is_cell = filename.startswith("<") or "ipykernel" in filename
