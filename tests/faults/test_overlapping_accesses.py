@@ -81,12 +81,41 @@ def test_a_copy_reads_before_it_writes(where):
     assert_same(a, expected)
 
 
-@on("cpu")
-def test_a_long_copy_onto_its_own_source_is_refused(where):
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize(("down", "across"), [(0, 2), (2, 0), (1, 0)])
+def test_a_long_copy_reads_before_it_writes(where, down, across):
     @T.prim_func
-    def kernel(A: T.Tensor((2**20,))):
+    def kernel(y: T.int32, x: T.int32, A: T.Tensor((132, 132), "int32")):
         with T.Kernel(1):
-            T.copy(A[:-1], A[1:])
+            T.copy(A[1:131, 1:131], A[y : y + 130, x : x + 130])
+
+    a = torch.arange(132 * 132).int().view(132, 132)
+    expected = a.clone()
+    expected[down : down + 130, across : across + 130] = a[1:131, 1:131]
+    where.run(kernel, down, across, a, outputs=0)
+    assert_same(a, expected)
+
+
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize(("read", "written"), [(0, 4), (4, 0), (0, 1)])
+def test_so_does_a_copy_between_tensors_that_overlap(where, read, written):
+    @T.prim_func
+    def kernel(A: T.Tensor((1024,), "int32"), B: T.Tensor((1024,), "int32")):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    whole = torch.arange(1028).int().to(where.device)
+    compiled = where.compile(kernel, outputs=0)
+    (compiled.simulate if where.simulated else compiled)(whole[read:][:1024], whole[written:][:1024])
+    assert_same(whole[written:][:1024].cpu(), torch.arange(1024).int() + read)
+
+
+@on("cpu")
+def test_a_long_copy_from_a_row_across_a_column_is_refused(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((2**15, 2**15), "int8")):
+        with T.Kernel(1):
+            T.copy(A[1, :], A[:, 2])
 
     with pytest.raises(TileError, match="overwrites its own source"):
-        where.run(kernel, torch.zeros(2**20), outputs=0)
+        where.compile(kernel, outputs=0)

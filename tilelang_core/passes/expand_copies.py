@@ -10,6 +10,7 @@ from . import regions
 from .driver import Compilation, kernel_pass
 
 _MOST_STAGED = 2**14
+_PIECE, _OWN_PIECE = 2048, 8  # The elements of a longer copy that a group, or one thread, moves at a time.
 
 
 @kernel_pass
@@ -42,8 +43,12 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
     if is_copy:
         element = regions.element(source, indices)
         value = ir.if_then_else(within(source, element), ir.load(source.source, element), 0)
-        if may_overlap(source, target, facts, compilation) and (shape := _staging_shape(source, target, facts)):
-            return _through_scratch(source, target, shape, options, private, facts, compilation)
+        if may_overlap(source, target, facts, compilation):
+            if shape := _staging_shape(target, facts):
+                return _through_scratch(source, target, shape, options, private, facts, compilation)
+            if _is_shift(source, target) and not options.get("combiner"):
+                return _in_pieces(source, target, private, compilation)
+            _refuse_known_overlap(source, target, facts)
     elif not ir.is_arithmetic(value):  # The loop may overwrite what the value loads.
         value = ir.var("value", ir.dtype_of(source))
         before.append(ir.bind(value, source))
@@ -59,12 +64,14 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
 
 
 def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts, compilation: Compilation) -> bool:
-    """Whether two regions of one buffer, or of its views, might share elements at different offsets."""
+    """Whether two regions of one buffer, its views or aliased tensors might share elements at different offsets."""
     if ir.scope_of(a.source) != ir.scope_of(b.source) or ir.same(a, b):
         return False
     if not a.source.same_as(b.source):
         storage = ir.Storage(compilation.func.body)
-        return bool(storage.of(a.source).same_as(storage.of(b.source)))
+        may_alias = compilation.variant.aliased or compilation.target.kind == "cpu"  # It has no variant for that.
+        is_aliased = may_alias and ir.scope_of(a.source) == "global"
+        return is_aliased or bool(storage.of(a.source).same_as(storage.of(b.source)))
     axes = regions.long_axes(a)
     if axes == regions.long_axes(b) and all(ir.same(ir.starts(a)[axis], ir.starts(b)[axis]) for axis in axes):
         return False  # They are the same elements or have none in common.
@@ -75,7 +82,7 @@ def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts, compilation: Compil
     return True
 
 
-def _staging_shape(source: ir.Region, target: ir.Region, facts: ir.Facts) -> list[int] | None:
+def _staging_shape(target: ir.Region, facts: ir.Facts) -> list[int] | None:
     """The shape of registers that can hold all of a copy. A long one within a tensor has none."""
     sizes, extents = ir.shape_of(target.source), ir.extents(target)
     most = [facts.exact(extents[axis]).high for axis in regions.long_axes(target)]
@@ -83,6 +90,41 @@ def _staging_shape(source: ir.Region, target: ir.Region, facts: ir.Facts) -> lis
         most = [min(count, sizes[axis].value) for count, axis in zip(most, regions.long_axes(target), strict=True)]
     if ir.scope_of(target.source) != "global" or math.prod(most) <= _MOST_STAGED:
         return [max(int(count), 1) for count in most] or [1]
+    return None
+
+
+def _is_shift(source: ir.Region, target: ir.Region) -> bool:
+    """Whether every element moves within its tensor by the same distance."""
+    return source.source.same_as(target.source) and regions.long_axes(source) == regions.long_axes(target)
+
+
+def _in_pieces(source: ir.Region, target: ir.Region, private: bool, compilation: Compilation) -> ir.Stmt:
+    """A long shift. It starts at the end towards which it moves, so that no piece overwrites a later one's source."""
+    size, extents = _OWN_PIECE if private else _PIECE, [ir.cast(n, "int64") for n in regions.tile_shape(target)]
+    held = compilation.scratch("moved", [size], ir.dtype_of(source), "local" if private else "fragment")
+    count, ahead, piece = ir.var("count", "int64"), ir.var("ahead", "bool"), ir.var("piece", "int64")
+    total, is_ahead = ir.const(1, "int64"), ir.expr(False)
+    for extent in extents:
+        total = ir.mul(total, ir.binary(ir.Max, extent, 0))
+    for old, new in reversed(list(zip(ir.starts(source), ir.starts(target), strict=True))):
+        is_ahead = ir.binary(ir.Or, ir.lt(old, new), ir.all_of([ir.eq(old, new), is_ahead]))
+
+    def step(is_load: bool) -> ir.Stmt:
+        (slot,) = regions.counters([ir.const(size)])
+        order = ir.add(ir.mul(piece, size), ir.cast(slot, "int64"))
+        number, place = ir.select(ahead, ir.sub(ir.sub(count, 1), order), order), list[ir.Expr]()
+        for extent in reversed(extents[1:]):
+            number, place = ir.floordiv(number, extent), [ir.floormod(number, extent), *place]
+        element = regions.element(source if is_load else target, [number, *place])
+        load, store = ir.load(source.source, element), ir.store(target.source, element, ir.load(held, [slot]))
+        move = ir.if_then(ir.lt(order, count), ir.store(held, [slot], load) if is_load else store)
+        return regions.tile_loop([slot], [ir.const(size)], move, private)
+
+    pieces = ir.loop(piece, ir.floordiv(ir.add(count, size - 1), size), [step(True), step(False)])
+    return ir.seq(ir.allocate(held), ir.bind(count, total), ir.bind(ahead, is_ahead), pieces)
+
+
+def _refuse_known_overlap(source: ir.Region, target: ir.Region, facts: ir.Facts) -> None:
     starts = zip(ir.starts(source), ir.starts(target), strict=True)
     shifts = (
         [(facts.exact(b) - facts.exact(a)).value for a, b in starts] if source.source.same_as(target.source) else []
@@ -92,7 +134,6 @@ def _staging_shape(source: ir.Region, target: ir.Region, facts: ir.Facts) -> lis
             f"this copy within `{source.source.name}` overwrites its own source, and has over {_MOST_STAGED} elements",
             "copy it a tile at a time, or into another tensor",
         )
-    return None
 
 
 def _through_scratch(
