@@ -71,6 +71,11 @@ REFUSED = [
     f"s = iter([1, 2])\n{LOOP}Out[i] = next(s)  #!",
     f"s = (n for n in [1, 2, 3])\nnext(s)\n{LOOP}Out[i] = next(s)  #!",
     f"s = itertools.count()\n{LOOP}Out[i] = next(s)  #!",
+    f"s = itertools.cycle([1, 2])\n{LOOP}Out[i] = next(s)  #!",
+    f"s = map(abs, reversed([1, 2]))\n{LOOP}Out[i] = next(s)  #!",
+    f"s = enumerate({{1: 2}}.values())\n{LOOP}Out[i] = next(s)[0]  #!",
+    f"s = lambda: setattr(Counter, 'made', Counter.made + 1)\nsetattr(Counter, 'made', 0)\n{LOOP}s()  #!",
+    f"s = type(np)('settings')\nsetattr(s, 'n', 0)\n{LOOP}setattr(s, 'n', s.n + 1)  #!",
     f"s = np.zeros(1)\n{LOOP}s[0] += 1  #!",
 ]
 

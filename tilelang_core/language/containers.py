@@ -8,13 +8,23 @@ from __future__ import annotations
 
 import dis
 import functools
+import gc
 import itertools
 import operator
 import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -25,6 +35,9 @@ from .diagnostics import reject
 
 _LIBRARIES = sys.stdlib_module_names | {"tilelang_core", "torch", "numpy", "tvm", "tvm_ffi", "IPython", "ipykernel"}
 _ITERATORS: tuple[Any, ...] = tuple(type(iter(each)) for each in ([0], (0,), range(1), "0", {0: 0}, {0}))
+_ITERATORS += tuple(type(each) for each in (reversed([0]), reversed((0,)), iter({0: 0}.values()), iter({0: 0}.items())))
+#: Iterators whose state lies in other iterators.
+_ADAPTERS = (map, filter, zip, enumerate, itertools.chain, itertools.islice, itertools.cycle, itertools.accumulate)
 _HOLDERS: tuple[Any, ...] = (
     list,
     tuple,
@@ -37,7 +50,7 @@ _HOLDERS: tuple[Any, ...] = (
     BuiltinMethodType,
     GeneratorType,
 )
-_HOLDERS += (functools.partial, itertools.count, np.ndarray, *_ITERATORS)
+_HOLDERS += (functools.partial, itertools.count, np.ndarray, type, ModuleType, *_ITERATORS, *_ADAPTERS)
 _ADDERS = ("append", "extend", "add")
 _FIX = "keep it in a T.alloc_var or a T.alloc_local array, or loop over a Python list, which is unrolled"
 _WHOLE, _ABSENT = object(), object()
@@ -48,7 +61,8 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def _is_users(thing: Any) -> bool:
-    return str(thing.__module__).partition(".")[0] not in _LIBRARIES
+    home = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    return str(home).partition(".")[0] not in _LIBRARIES
 
 
 def _can_hold(kind: Any) -> bool:
@@ -84,6 +98,8 @@ def _entries(thing: Any) -> dict[Any, Any]:
         return {"": thing.flat[:65536].tobytes() if isinstance(thing, np.ndarray) else repr(thing)}
     if isinstance(thing, _ITERATORS):
         return {"": operator.length_hint(thing)}
+    if isinstance(thing, type | ModuleType):
+        return {name: each for name, each in vars(thing).items() if name[:2] != "__"} if _is_users(thing) else {}
     if not isinstance(thing, SimpleNamespace) and not _is_users(type(thing)):
         return {}
     slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
@@ -99,7 +115,11 @@ def _parts(thing: Any) -> list[Any]:
         return [thing.func, thing.args, thing.keywords]
     if type(thing).__name__ == "Macro":
         return [getattr(thing, "__wrapped__", None)]
-    return list(thing if isinstance(thing, tuple) else _entries(thing).values())
+    if isinstance(thing, _ADAPTERS):
+        return [part for part in gc.get_referents(thing) if isinstance(part, Iterator | tuple)]
+    if isinstance(thing, type | ModuleType):  # Its data. All of its code would lead through whole packages.
+        return [each for each in _entries(thing).values() if isinstance(each, list | dict | set | deque | Iterator)]
+    return [*thing] if isinstance(thing, tuple) else [*_entries(thing).values(), type(thing)]
 
 
 def _reachable(root: Any) -> Iterator[tuple[Any, bool]]:
