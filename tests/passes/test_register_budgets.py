@@ -65,7 +65,7 @@ def refusal(func, target="sm_90a"):
 @on_hopper
 @pytest.mark.parametrize(
     ("rows", "columns", "threads", "blocks"),
-    [(128, 128, 256, 2), (64, 64, 128, 8), (64, 64, 128, 16), (192, 256, 384, None)],
+    [(128, 128, 256, 2), (64, 64, 128, 8), (64, 64, 128, 16), (64, 128, 128, 8), (192, 256, 384, None)],
 )
 def test_a_product_builds_within_its_registers(where, rows, columns, threads, blocks):
     a, b = integers(rows, 64, dtype="float16"), integers(64, columns, dtype="float16")

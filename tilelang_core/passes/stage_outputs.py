@@ -16,7 +16,7 @@ from ..ir import ops
 from ..layout import transfer
 from ..layout.algebra import THREAD, Layout
 from ..layout.shared import swizzled
-from . import allocations, epilogues, regions, tma
+from . import allocations, budgets, epilogues, regions, tma
 from .driver import Compilation, kernel_pass
 from .plan_shared import synchronizes_by_hand
 
@@ -158,6 +158,10 @@ class _Stager:
         room = self.room if persistent else max(min(self.room, 16384), self.in_stages)  # Finished stages can be reused.
         width, slots = columns, 1
         if rows * columns * bits // 8 > room:
+            if budgets.hint_line(
+                self.kernel, "min_blocks"
+            ):  # Pieces may need a conversion, for which there is no room.
+                return None
             slots = 2
             fitting = (size * 8 // bits for size in _PIECE_BYTES if slots * rows * size <= room)
             if not (width := next((each for each in fitting if columns % (slots * each) == 0), 0)):
