@@ -55,7 +55,13 @@ VIEW = define(
     "view", DECLARATION, "view base", "Declares `view`: the storage of `base` from its start, in another shape."
 )
 FROM_ADDRESS = define("from_address", DECLARATION, "buffer address", "Declares a global buffer at an int64 address.")
-ASSUME = define("assume", DECLARATION, "condition", "A fact from here on. Outside kernels, the launch checks it.")
+ASSUME = define(
+    "assume",
+    DECLARATION,
+    "condition",
+    "A fact from here on. Outside kernels, the launch checks it. "
+    "With a `hint`, it only marks the line that set that option of the kernel.",
+)
 ANNOTATE_LAYOUT = define("annotate_layout", DECLARATION, "buffer", "Asks for this `layout`, a `Layout` as text.")
 REMARK = define("remark", DECLARATION, "", "Leaves a `message` for the user at this line.")
 
@@ -106,7 +112,8 @@ TMA_COPY = define(
     """A `copy` between global and shared memory that the group's first thread starts and nobody waits for. A load adds
     its bytes to what the barrier expects (unless `expected` already) and does not arrive. A store, perhaps with a
     `combiner`, commits a bulk group. With `multicast`, every block of the cluster does the same load and they share
-    the work. With `cluster_mask`, the load lands in each of those blocks.""",
+    the work. With `cluster_mask`, the load lands in each of those blocks. If `fenced`, a proxy fence for
+    global memory comes first.""",
 )
 
 # Threads and warps. A mask is an integer with a bit for each lane that takes part; -1 is the whole warp.
@@ -138,7 +145,12 @@ SYNC_CLUSTER = define(
     "sync_cluster", SYNC, "", 'Waits for the cluster; `only` "arrive" or "wait" does one half; `relaxed` has no fence.'
 )
 SYNC_GRID = define("sync_grid", SYNC, "", "Waits for the whole grid, which is launched cooperatively.")
-FENCE = define("fence", SYNC, "", 'A fence of this `kind`: "proxy_async" (shared memory), "barrier_init" or "device".')
+FENCE = define(
+    "fence",
+    SYNC,
+    "",
+    'A fence of this `kind`: "proxy_shared", "proxy_global", "proxy_async" (both), "barrier_init" or "device".',
+)
 MBARRIER_INIT = define("mbarrier_init", SYNC, "barrier count", "Sets the arrivals of each phase.")
 MBARRIER_ARRIVE = define("mbarrier_arrive", SYNC, "barrier block?", "Arrives, here or in that block of the cluster.")
 MBARRIER_EXPECT = define("mbarrier_expect", SYNC, "barrier bytes", "Expects more bytes, and then may `arrive`.")

@@ -20,7 +20,8 @@ class Kernel:
 
     Options: `name`; `cluster` (three sizes); `prelude` (C source); `min_blocks` per multiprocessor; `panel` and
     `panel_order` ("row" or "column") from `T.use_swizzle`; `producer_registers`, `consumer_registers` and
-    `keep_registers` from annotations; `shared_bytes`, once shared memory is planned.
+    `keep_registers` from annotations; `product_registers`, the fewest that `T.set_max_nreg` leaves a warp group at a
+    product; `shared_bytes`, once shared memory is planned.
     """
 
     blocks: tuple[Var, ...]  #: The three block indices, x first.

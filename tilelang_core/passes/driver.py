@@ -98,8 +98,8 @@ class Compilation:
     remarks: list[Remark] = field(default_factory=list)
     layouts: dict[str, LayoutChoice] = field(default_factory=dict)
     #: One entry for each pipelined loop: {"lineno", "kind": "specialized" | "tma" | "cp.async" | "registers" |
-    #: "serial", "roles": [{"name", "first", "count"}], "buffers": [{"name", "stages", "bytes", "lineno", "full",
-    #: "empty", "readers": [lineno]}]}. "full" and "empty" name the barriers, or are None.
+    #: "serial", "iterations", "roles": [{"name", "first", "count"}], "buffers": [{"name", "stages", "bytes", "lineno",
+    #: "full", "empty", "readers": [lineno]}]}. "full" and "empty" name the barriers, or are None.
     pipelines: list[dict[str, Any]] = field(default_factory=list)
     sizes: list[ir.Var] = field(default_factory=list)  #: The run-time sizes.
     own_buffers: set[str] = field(default_factory=set)  #: The buffers that passes added.
