@@ -173,6 +173,11 @@ class Divergence:
             for node in traverse.find(root, (n.Var, n.Call))
         )
 
+    def shows_in(self, loop: n.Stmt) -> bool:
+        """Whether a parallel loop can tell which thread runs an iteration."""
+        outer = traverse.variables(loop) - set(defined_in(loop)) - self._storage.written(loop)
+        return bool(outer & self.varying or traverse.calls(loop, ops.SHUFFLE, ops.VOTE, ops.MATCH))
+
     def splits(self, stmt: n.Stmt) -> bool:
         """Whether threads may take different paths at this branch or loop."""
         if self.varies(traverse.own_exprs(stmt)):

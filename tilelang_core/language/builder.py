@@ -47,6 +47,8 @@ class Launch:
     options: dict[str, Any]
     #: The fragments that a parallel loop stores past the end of, with the shapes that it needs.
     grown: dict[ir.Buffer, list[int]] = field(default_factory=dict)
+    dropped_layouts: dict[ir.Buffer, str] = field(default_factory=dict)  #: Why each annotated one is not kept.
+    first_threads: dict[ir.Buffer, int] = field(default_factory=dict)  #: Of the fragments' annotated layouts.
     state: dict[str, Any] = field(default_factory=dict)  #: What operations remember for later ones.
 
     @property

@@ -41,8 +41,11 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             builder.remark(f"the layout of `{buffer.name}` is ignored, since a loop stores past its end")
         elif text is not None:
             buffer.is_aliased = True
+            if isinstance(layout, Fragment):
+                builder.launch.first_threads[buffer.var] = layout.first_thread()
             builder.emit(ir.ops.ANNOTATE_LAYOUT.stmt(buffer.var, layout=text))
         elif declined:
+            builder.launch.dropped_layouts[buffer.base.var] = declined
             builder.remark(f"for `{buffer.name}`, {declined}")
 
 

@@ -47,6 +47,8 @@ class Facts:
             return bool(expr.value < 0)
         if kind is ir.Cast:
             return negative(expr.value)
+        if kind is ir.BitwiseNot:  # `~i` is `-1 - i`.
+            return not negative(expr.a)
         if kind is ir.Add:
             return negative(expr.a) and negative(expr.b)
         if kind in (ir.Sub, ir.FloorDiv):

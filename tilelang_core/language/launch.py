@@ -12,6 +12,7 @@ from .. import ir
 from . import limits
 from .builder import Block, Builder, Launch, current, in_kernel
 from .diagnostics import describe, reject
+from .dropped_layouts import check_addresses
 from .values import Value, constant, convert, index, is_pure, logical, scalar, static_int
 
 WARP_GROUP = 128
@@ -102,6 +103,7 @@ class Kernel:
         builder = current()
         launch, builder.open_launch = builder.launch, None
         body = builder.close(launch.root)
+        check_addresses(launch.dropped_layouts, body)
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import ir
 from ..layout.annotations import layout_text
-from . import limits
+from . import dropped_layouts, limits
 from .builder import Block, Builder, current, in_kernel
 from .diagnostics import reject
 from .indexing import position
@@ -140,10 +140,13 @@ class Parallel(Loop):
             options = {"coalesced_width": self.width, "layout": layout}
             loop = ir.ParallelLoop(tuple(block.indices), counts, body, ir.options(options))
             if declined and (flat := _over_one_index(builder, loop, self.layout)):
-                loop = flat
+                loop, declined = flat, None
             elif declined:
                 builder.remark(declined)
             loop = _flatten(builder, loop) if is_outermost else loop
+            if self.layout is not None and not is_outermost:
+                declined = "the layout of a T.Parallel inside another is ignored"
+            dropped_layouts.check_loop(builder, loop, self.layout, declined)
             has_barrier = is_outermost and ir.calls(body, ir.ops.SYNC_THREADS)
             builder.append(_one_each(builder, loop) if has_barrier else loop.stmt())
 
@@ -158,9 +161,7 @@ def _split(number: ir.Expr, loop: ir.ParallelLoop) -> list[ir.Stmt]:
 def _over_one_index(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.ParallelLoop | None:
     """A loop that can tell its threads apart, if its layout is regular only in the row-major number."""
     sizes = tuple(ir.as_int(extent) for extent in loop.extents)
-    used = builder.sources(ir.seq(loop.body))
-    shows = builder.launch.thread in ir.variables(used) or ir.calls(loop.body, ir.ops.SHUFFLE, ir.ops.WARP_REDUCE)
-    if not shows or sizes != layout.shape:
+    if sizes != layout.shape or not dropped_layouts.shows_threads(builder, loop.body):
         return None
     count, number = math.prod(layout.shape), ir.var("number")
     text, _ = layout_text(layout.reshape(count), [count], builder.launch.threads)
@@ -187,7 +188,8 @@ def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:
     """Merge the parallel loop that ends this one's body into it, and make any other inner one serial."""
     *before, last = ir.statements(loop.body)
     inner = ir.ParallelLoop.of(last)
-    if inner and _can_merge(loop, before, inner):
+    is_pinned = "layout" in loop.options and dropped_layouts.shows_threads(builder, loop.body)
+    if inner and not is_pinned and _can_merge(loop, before, inner):
         options = {key: value for key, value in inner.options.items() if key != "layout"} | loop.options
         merged = ir.ParallelLoop(
             loop.indices + inner.indices, loop.extents + inner.extents, [before, inner.body], options

@@ -133,6 +133,9 @@ class Fragment(Layout):
     def map_forward_thread(self, indices: Sequence[Any]) -> Any:
         return self._placed(*indices, 0)[0]
 
+    def first_thread(self) -> int:
+        return int(self._threads().min())
+
     def get_thread_size(self) -> int:
         return int(self._threads().max()) + 1
 

@@ -18,6 +18,7 @@ from .driver import Compilation
 from .layout_rules import LoopRule, Use
 from .place_fragments import Group, homes, in_shared
 from .plan_shared import synchronizes_by_hand
+from .rejoin_threads import returns_unevenly
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 Decision = tuple[LoopRule, Layout, str, ir.Span]
@@ -56,6 +57,7 @@ class _Converter:
     ) -> None:
         self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
         self.decisions = iter(decisions)
+        self.some_returned = False
         self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.folds}
 
     @functools.cached_property
@@ -122,6 +124,13 @@ class _Converter:
         written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
         uneven = bool(written) and (self.divergence.varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
+        if staged and self.some_returned:
+            raise ir.error(
+                f"this needs elements of the fragment `{next(iter(staged)).name}` from threads that may have returned",
+                "copy it to a T.alloc_shared tile before the return, or put this code under an `if` instead",
+            )
+        if ir.calls(stmt, ops.THREAD_RETURN) and returns_unevenly(stmt, self.divergence):
+            self.some_returned = True
         if not staged:
             return stmt
         inner = in_shared(stmt, staged, self.divergence, facts.group)

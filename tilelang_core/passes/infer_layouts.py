@@ -18,7 +18,7 @@ from ..layout.algebra import REGISTER, THREAD, Layout
 from . import allocations, conversions
 from .driver import Compilation, kernel_pass
 from .layout_rules import LoopRule, Use, rule_for
-from .place_fragments import homes, leaves
+from .place_fragments import homes, leaves, refuse_if_layout_shows
 from .widths import Widths
 
 _SMALL = 32  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
@@ -45,6 +45,9 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     solver = _Solver(rules, threads, compilation)
     for buffer, layout in allocations.layouts(kernel.body, "fragment").items():
         solver.pin(buffer, layout)
+        if buffer not in solver.fragments and buffer not in solver.partials:
+            reason = f"has a layout for {layout.extent(THREAD)} threads, not {threads[buffer]}"
+            refuse_if_layout_shows(buffer, reason, kernel.body, ir.Divergence(kernel))
     for part, _, collective in leaves(kernel.body, facts.group):
         for buffer in () if collective else storage.touched(part) & set(threads):
             shape = ir.static_shape(buffer)

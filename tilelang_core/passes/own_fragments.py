@@ -89,7 +89,7 @@ def with_atomic_updates(kernel: ir.Kernel, compilation: Compilation) -> ir.Kerne
     def visit(stmt: ir.Stmt, active: Any, uneven: bool) -> ir.Body:
         if stmt in updates:
             return update(stmt, active, uneven)
-        if updates.isdisjoint(ir.walk(stmt)):
+        if ir.is_collective(stmt) or updates.isdisjoint(ir.walk(stmt)):
             return stmt
         arms = [active, active]
         if group := ir.ThreadGroup.of(stmt):
@@ -122,17 +122,24 @@ def with_atomic_updates(kernel: ir.Kernel, compilation: Compilation) -> ir.Kerne
 
 
 def _updates(kernel: ir.Kernel) -> set[ir.Stmt]:
-    """The stores outside T.Parallel whose value comes from the fragment that they write."""
+    """The stores outside T.Parallel that use the fragment they write: in their value, or in a test if they scatter."""
     storage, sources, found = ir.Storage(kernel.body), dict[ir.Var, set[ir.Buffer]](), set()
+
+    def read_by(root: Any) -> set[ir.Buffer]:
+        return storage.read(root).union(*(sources.get(name, ()) for name in ir.variables(root)))
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         if type(stmt) in (ir.Bind, ir.Store):
-            read = storage.read(stmt.value).union(*(sources.get(name, ()) for name in ir.variables(stmt.value)))
+            read = read_by(stmt.value)
             name = stmt.var if type(stmt) is ir.Bind else storage.of(stmt.buffer)
             if type(stmt) is ir.Bind or ir.scope_of(name) in ir.PRIVATE:
                 sources[name] = read | sources.get(name, set())
             elif ir.scope_of(name) == "fragment" and name in read:
                 found.add(stmt)
+        elif type(stmt) is ir.IfThenElse and (tested := read_by(stmt.condition)):
+            for store in (each for each in ir.find(stmt, ir.Store) if storage.of(each.buffer) in tested):
+                if ir.scope_of(store.buffer) == "fragment" and read_by(list(store.indices)):
+                    found.add(store)
         return stmt if ir.is_collective(stmt) else None
 
     if allocations.declared(kernel.body, "fragment"):

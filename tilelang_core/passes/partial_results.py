@@ -21,7 +21,8 @@ def check(kernel: ir.Kernel) -> None:
             continue
         outer = storage.written(stmt) - set(ir.defined_in(stmt))
         for buffer in sorted((each for each in outer if ir.scope_of(each) in ir.PRIVATE), key=lambda each: each.name):
-            if _reads_first(loop.body, buffer, storage) and (use := _Share(kernel, stmt, buffer).misuse()) is not None:
+            is_share = _reads_first(loop.body, buffer, storage) or _is_flag(loop.body, buffer, storage)
+            if is_share and (use := _Share(kernel, stmt, buffer).misuse()) is not None:
                 raise ir.error(
                     f"each thread has its own `{buffer.name}`, which after line {ir.location(stmt.span)[1]} holds only "
                     "the iterations that the thread ran, but this takes it for the result of all of them",
@@ -42,11 +43,33 @@ def _reads_first(body: ir.Body, buffer: ir.Buffer, storage: ir.Storage) -> bool 
     return None
 
 
+def _is_flag(body: ir.Body, buffer: ir.Buffer, storage: ir.Storage) -> bool:
+    """Whether only some iterations set a variable, and none reads it, as in `if A[i] < 0: found = 1`."""
+    is_unread = ir.scope_of(buffer) == "var" and buffer not in storage.read(body)
+    return is_unread and not _always_writes(body, buffer, storage)
+
+
+def _always_writes(body: ir.Body, buffer: ir.Buffer, storage: ir.Storage) -> bool:
+    return any(
+        all(_always_writes(arm, buffer, storage) for arm in (stmt.then_case, stmt.else_case))
+        if type(stmt) is ir.IfThenElse
+        else buffer in storage.written(stmt)
+        for stmt in ir.statements(body)
+    )
+
+
 class _Share:
     """Follows one thread's share through the names, variables and local arrays that are computed from it."""
 
     def __init__(self, kernel: ir.Kernel, loop: ir.Stmt, buffer: ir.Buffer) -> None:
         self.kernel, self.loop, self.buffer = kernel, loop, buffer
+        in_loops = set(ir.find(ir.shared_work(kernel.body), ir.Store))
+        #: The stores that give each thread its own copy of a fragment.
+        self.own_copies = {
+            store
+            for store in set(ir.find(kernel.body, ir.Store)) - in_loops
+            if ir.scope_of(store.buffer) == "fragment" and not ir.variables(list(store.indices))
+        }
         self.holders = self.derived({buffer})
         self.of_thread = self.derived({kernel.thread})
         self.is_combined = False
@@ -58,6 +81,7 @@ class _Share:
             for stmt in (stmt for stmt in ir.walk(self.kernel.body) if not ir.blocks_of(stmt)):
                 if names & ir.variables(stmt):
                     names |= {each.buffer for each in ir.accesses(stmt) if each.writes and each.scope in ir.PRIVATE}
+                    names |= {stmt.buffer} if stmt in self.own_copies else set()
                     names |= {stmt.var} if type(stmt) is ir.Bind else set()
         return names
 
@@ -85,7 +109,7 @@ class _Share:
         if is_tile_atomic or any(self.holders & ir.variables(call) for call in calls):
             self.is_combined = True
         for access in () if ir.blocks_of(stmt) else ir.accesses(stmt):
-            if not access.writes or access.scope in ir.PRIVATE:
+            if not access.writes or access.scope in ir.PRIVATE or stmt in self.own_copies:
                 continue
             moves = loop is not None and not ir.variables(access.starts).isdisjoint(ir.defined_in(loop))
             # With one iteration for each thread, an array of the thread's own serves as the iteration's.

@@ -177,6 +177,20 @@ def _is_at_home(held: list[Group], group: Group, collective: bool) -> bool:
     return group in held if collective else any(contains(home, group) for home in held)
 
 
+def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, divergence: ir.Divergence) -> None:
+    """A fragment loses its annotated layout. The loops that would have followed that must not depend on it."""
+    storage = ir.Storage(body)
+    for stmt in ir.shared_work(body):
+        loop = ir.ParallelLoop.of(stmt)
+        if loop and "layout" not in loop.options and fragment in storage.touched(stmt) and divergence.shows_in(stmt):
+            raise ir.error(
+                f"this loop depends on which thread runs an iteration, but `{fragment.name}` {reason}, "
+                "so its layout is not used",
+                "give the layout to the loop as loop_layout, or remove it if any will do",
+                stmt.span,
+            )
+
+
 def _demote(
     body: ir.Stmt,
     moved: dict[ir.Buffer, tuple[str, Any]],
@@ -187,6 +201,8 @@ def _demote(
     """With these fragments, and their views, as shared buffers."""
     storage, renamed = ir.Storage(body), {}
     for buffer, (reason, where) in moved.items():
+        if buffer in allocations.layouts(body, "fragment"):
+            refuse_if_layout_shows(buffer, reason, body, divergence)
         compilation.remark(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)
         compilation.layouts.pop(buffer.name, None)
         compilation.own_buffers.add(buffer.name)

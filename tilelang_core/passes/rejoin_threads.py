@@ -40,7 +40,7 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         return ir.map_blocks(stmt, lambda body: branched(ir.rewrite(body, visit), _is_continue))
 
     stmts = ir.statements(ir.rewrite(kernel.body, visit))
-    first = next((at for at, stmt in enumerate(stmts) if _returns_unevenly(stmt, divergence)), len(stmts))
+    first = next((at for at, stmt in enumerate(stmts) if returns_unevenly(stmt, divergence)), len(stmts))
     # A barrier does not wait for threads that have returned, but their part of a tile is gone with them.
     if _shares_after_return(stmts[first:], False):  # `settle_threads` decides what the remaining threads can share.
         is_needed = True
@@ -52,11 +52,11 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     return ir.seq(stmts)
 
 
-def _returns_unevenly(stmt: ir.Stmt, divergence: ir.Divergence) -> bool:
+def returns_unevenly(stmt: ir.Stmt, divergence: ir.Divergence) -> bool:
     if not ir.calls(stmt, ops.THREAD_RETURN) or _is_return(stmt):
         return False
     splits = type(stmt) is ir.AttrStmt or ir.is_collective(stmt) or divergence.splits(stmt)
-    return splits or any(_returns_unevenly(child, divergence) for child in ir.blocks_of(stmt))
+    return splits or any(returns_unevenly(child, divergence) for child in ir.blocks_of(stmt))
 
 
 def _shares_after_return(stmts: list[ir.Stmt], returned: bool) -> bool:

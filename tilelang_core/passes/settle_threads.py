@@ -21,7 +21,7 @@ from ..ir import ops
 from . import agreement, own_fragments, partial_results, regions
 from .driver import Compilation, kernel_pass
 from .expand_copies import as_loop
-from .place_fragments import stores_once
+from .single_updates import updated_once
 from .uniformity import Spread, Uniformity
 
 _FOR_ALL = (ops.SYNC_THREADS, ops.VIEW, ops.FROM_ADDRESS)
@@ -39,7 +39,7 @@ def settle_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         body = kernel.body
         if _may_disagree(kernel):
             body = _Settler(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
-    body = _updated_once(dataclasses.replace(kernel, body=body))
+    body = updated_once(dataclasses.replace(kernel, body=body), compilation.target.warp_size)
     return _on_one_warp(body, facts, compilation) if compilation.narrowed else body
 
 
@@ -49,20 +49,6 @@ def _has_own_values(kernel: ir.Kernel) -> bool:
     names = ir.variables(kernel.body)
     has_private = any(ir.is_buffer(name) and ir.scope_of(name) in ir.PRIVATE for name in names)
     return kernel.threads > 1 and (kernel.thread in names or ir.Kind.THREAD in kinds or has_private)
-
-
-def _updated_once(kernel: ir.Kernel) -> ir.Stmt:
-    """`total[0] += x` in memory, where all the threads have the same `x`, adds it once. They would race to do so."""
-    storage, updates = ir.Storage(kernel.body), []
-
-    def visit(stmt: ir.Stmt) -> ir.Body:
-        is_in_memory = type(stmt) is ir.Store and ir.scope_of(stmt.buffer) in ("shared", "global")
-        if is_in_memory and storage.of(stmt.buffer) in storage.read(stmt):
-            updates.append(stmt)
-        return stmt if ir.is_collective(stmt) else None
-
-    body = ir.rewrite(kernel.body, visit)
-    return stores_once(body, updates, ir.Divergence(kernel), (0, kernel.threads)) if updates else body
 
 
 def _on_one_warp(body: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:

@@ -36,7 +36,7 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         if (loop := ir.ParallelLoop.of(stmt)) is None:
             return None
         loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
-        summed, before, after = _summed_indices(loop, here), [], []
+        summed, before, after = _summed_indices(loop, here), list[ir.Body](), list[ir.Body]()
         if not summed:
             return stmt
         for fragment in list(summed):
@@ -45,6 +45,13 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 before, after = [before, start], [after, end]
                 del summed[fragment]
         serial = set().union(*summed.values())
+        keeps_lanes = "layout" in loop.options or (serial >= set(loop.indices) and ir.calls(stmt, ops.SHUFFLE))
+        if serial and keeps_lanes and ir.Divergence(kernel).shows_in(stmt):
+            raise ir.error(
+                "this loop depends on which thread runs an iteration, but its iterations must run in order, "
+                f"since they update one element of `{min(each.name for each in summed)}`",
+                "write the update as a sum, a maximum or a minimum, or move it to a loop of its own",
+            )
         return [before, (_serialized(loop, serial, compilation) if serial else loop).stmt(), after]
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
@@ -62,12 +69,13 @@ def _summed_indices(loop: ir.ParallelLoop, facts: ir.Facts) -> dict[ir.Buffer, s
         names = ir.variables(root)
         return names.union(*(sources.get(name, ()) for name in names))
 
-    def search(stmt: ir.Stmt, equal: list[tuple[ir.Expr, ir.Expr]]) -> None:
+    def search(stmt: ir.Stmt, equal: list[tuple[ir.Expr, ir.Expr]], tested: set[ir.Var]) -> None:
         if type(stmt) in (ir.Bind, ir.For):
             sources[stmt.var if type(stmt) is ir.Bind else stmt.loop_var] = inputs(ir.own_exprs(stmt))
         elif type(stmt) is ir.IfThenElse:
-            search(stmt.then_case, equal + _equalities(stmt.condition))
-            return search(ir.seq(stmt.else_case), equal)
+            tested = tested | inputs(stmt.condition)
+            search(stmt.then_case, equal + _equalities(stmt.condition), tested)
+            return search(ir.seq(stmt.else_case), equal, tested)
         elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) in ir.PRIVATE:
             sources[stmt.buffer] = moving | inputs([stmt.value, stmt.buffer])
         elif type(stmt) is ir.Store and stmt.buffer in read:
@@ -75,14 +83,15 @@ def _summed_indices(loop: ir.ParallelLoop, facts: ir.Facts) -> dict[ir.Buffer, s
             changing = (moving | sources.keys()) - told
             free = moving - {a for a, b in equal if not ir.variables(b) & changing}  # `if j == 0` leaves one iteration.
             missing, value = free - inputs(list(stmt.indices)), inputs(stmt.value)
-            summed[stmt.buffer] |= missing if stmt.buffer in value else missing & value
-            if stmt.buffer in value:
+            is_update = stmt.buffer in value | tested  # As in `if x > best[k]: best[k] = x`.
+            summed[stmt.buffer] |= missing if is_update else missing & value
+            if is_update:
                 updates[stmt.buffer].append((stmt, free))
         for child in ir.blocks_of(stmt):
-            search(child, equal)
+            search(child, equal, tested)
 
     if read:
-        search(loop.body, [])
+        search(loop.body, [], set())
     for fragment, found in updates.items():
         stores, frees = zip(*found, strict=True)
         summed[fragment] |= _repeating(stores, loop, set(sources), facts) & (frees[0] if len(found) == 1 else moving)
@@ -124,8 +133,8 @@ def _repeating(stores: Sequence[ir.Stmt], loop: ir.ParallelLoop, inner: set[ir.V
         return doubtful
     values = dict(zip(names, (axis.ravel() for axis in np.indices(shape)), strict=True))
     elements = np.zeros(len(stores) * math.prod(shape), np.int64)
-    for entries in known:
-        place = np.concatenate([np.broadcast_to(ir.tabulate(entry, values), math.prod(shape)) for entry in entries])
+    for axis in known:
+        place = np.concatenate([np.broadcast_to(ir.tabulate(entry, values), math.prod(shape)) for entry in axis])
         elements = elements * (int(np.ptp(place)) + 1) + place - place.min()  # If this wraps, it only merges elements.
     _, firsts, numbers = np.unique(elements, return_index=True, return_inverse=True)
     columns = {name: np.tile(column, len(stores)) for name, column in values.items()}

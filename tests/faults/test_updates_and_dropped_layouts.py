@@ -1,0 +1,221 @@
+"""Updates that depend on which threads come to them, and layouts that a kernel could miss."""
+
+import pytest
+import torch
+
+import tilelang_core as tilelang
+import tilelang_core.language as T
+from tests.places import assert_same, line_of, on
+from tilelang_core import TileError
+
+Numbers, Bins, One = (T.Tensor((size,), "int32") for size in (128, 8, 1))
+VALUES, KEYS = (torch.arange(128) * 7 % 23).int(), (torch.arange(128) * 5 % 8).int()
+IRREGULAR = T.Fragment((128,), lambda i: ((i * 5 + 3) % 128, 0))
+
+
+def refusal(build):
+    with pytest.raises(TileError) as caught:
+        tilelang.compile(build(), target="sm_90a")
+    return caught.value
+
+
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize("who", ["the rest", "the last", "one by data", "odd", "a reused variable", "a warp", "a vote"])
+def test_an_update_of_memory_counts_once_whichever_threads_make_it(where, who):
+    @T.prim_func
+    def kernel(A: Numbers, Total: One):
+        with T.Kernel(1, threads=128):
+            tx, step = T.get_thread_binding(), T.alloc_var("int32", A[2])
+            if (who == "the rest" and tx < 5) or (who == "the last" and tx != 127):
+                return
+            if who == "one by data" and tx != A[1]:
+                return
+            if who == "a reused variable":
+                step = tx
+                A[step] = 14
+                step = 14
+            if who == "a warp":
+                if tx >= 96:
+                    Total[0] += T.shfl_sync(tx - 82, 0)
+            elif who == "a vote":
+                Total[0] += T.syncthreads_count(tx < 14)
+            elif who != "odd" or tx % 2 == 1:
+                Total[0] += step
+
+    where.run(kernel, VALUES.clone(), total := torch.ones(1, dtype=torch.int32), outputs=0)
+    assert_same(total, [15])
+
+
+@on("cpu", "sm_90a")
+def test_a_maximum_written_as_a_test_sees_every_iteration(where):
+    @T.prim_func
+    def kernel(A: Numbers, Keys: Numbers, Best: Bins):
+        with T.Kernel(1, threads=64):
+            best = T.alloc_fragment((8,), "int32")
+            T.clear(best)
+            for i in T.Parallel(128):
+                if A[i] > best[Keys[i]]:
+                    best[Keys[i]] = A[i]
+            T.copy(best, Best)
+
+    assert_same(where.run(kernel, VALUES, KEYS), torch.stack([VALUES[key == KEYS].max() for key in range(8)]))
+
+
+def test_threads_cannot_test_and_set_an_element_that_their_data_picks():
+    def build():
+        @T.prim_func
+        def kernel(A: Numbers, Keys: Numbers, Best: Bins):
+            with T.Kernel(1, threads=128):
+                tx, best = T.get_thread_binding(), T.alloc_fragment((8,), "int32")
+                T.clear(best)
+                if A[tx] > best[Keys[tx]]:
+                    best[Keys[tx]] = A[tx]
+                T.copy(best, Best)
+
+        return kernel
+
+    error = refusal(build)
+    assert "lose each other's updates" in error.message
+    assert error.lineno == line_of("best[Keys[tx]] = ")
+
+
+@pytest.mark.parametrize("is_flag", [False, True])
+def test_one_threads_share_is_not_the_result(is_flag):
+    def build():
+        @T.prim_func
+        def kernel(A: Numbers, Result: One):
+            with T.Kernel(1, threads=64):
+                share, held = T.alloc_var("int32"), T.alloc_fragment((1,), "int32")
+                for i in T.Parallel(128):
+                    if not is_flag:
+                        share += A[i]
+                    elif A[i] < 0:
+                        share = 1
+                held[0] = share
+                T.copy(held, Result)
+
+        return kernel
+
+    error = refusal(build)
+    assert "each thread has its own `share`" in error.message
+    assert error.lineno == line_of("T.copy(held")
+
+
+@on("cpu", "sm_90a")
+def test_an_inverted_index_counts_from_the_end(where):
+    @T.prim_func
+    def kernel(A: Numbers, B: Numbers):
+        with T.Kernel(1):
+            for i in T.Parallel(128):
+                B[i] = A[~i]
+
+    assert_same(where.run(kernel, VALUES), VALUES.flip(0))
+
+
+def irregular(owner, seen):
+    @T.prim_func
+    def kernel(A: Numbers, B: Numbers):
+        with T.Kernel(1, threads=96 if owner == "fewer threads" else 128):
+            tile, kept = T.alloc_fragment((128,), "int32"), T.alloc_var("int32", T.get_thread_binding())
+            if owner == "fragment":
+                T.annotate_layout({tile: IRREGULAR})
+            elif owner == "fewer threads":
+                T.annotate_layout({tile: T.Fragment((128,), lambda i: (i // 2, i % 2))})
+            for i in T.Parallel(128, loop_layout=IRREGULAR if owner == "loop" else None):
+                tile[i] = [A[i], T.get_thread_binding(), kept][seen] if seen < 3 else T.shfl_xor(A[i], 1)
+            T.copy(tile, B)
+
+    return kernel
+
+
+@pytest.mark.parametrize("owner", ["loop", "fragment", "fewer threads"])
+@pytest.mark.parametrize("seen", [1, 2, 3])
+def test_a_layout_that_the_loop_would_miss_is_not_dropped(owner, seen):
+    error = refusal(lambda: irregular(owner, seen))
+    assert "depends on which thread runs an iteration" in error.message
+
+
+@on("sm_90a")
+@pytest.mark.parametrize("owner", ["loop", "fragment", "fewer threads"])
+def test_one_that_it_cannot_tell_from_another_is(where, owner):
+    assert_same(where.run(irregular(owner, 0), VALUES), VALUES)
+
+
+@pytest.mark.parametrize("is_viewed", [False, True])
+def test_nor_is_one_that_external_code_would_miss(is_viewed):
+    def build():
+        @T.prim_func
+        def kernel(A: Numbers):
+            with T.Kernel(1):
+                tile = T.alloc_shared((8, 16), "int32")
+                T.annotate_layout({tile: lambda i, j: (j, i) if is_viewed else (i, (j * 5 + i) % 16)})
+                if is_viewed:
+                    T.copy(A, T.reshape(tile, (128,)))
+                T.call_extern("handle", "consume", T.access_ptr(tile, "r"))
+
+        return kernel
+
+    error = refusal(build)
+    assert "gives C code an address in `tile`" in error.message
+    assert error.lineno == line_of("T.call_extern")
+
+
+def placed(how):
+    layout = T.Fragment((64,), lambda i: (i + 64, 0) if "offset" in how else (i % 8 * 8 + i // 8, 0))
+
+    @T.macro
+    def number(B, tile):
+        for i in T.Parallel(64, loop_layout=layout if "loop" in how else None):
+            for j in T.Parallel(2):
+                B[i * 2 + j] = T.get_thread_binding()
+            if how == "loop in order":
+                tile[0] *= 3
+            elif "fragment" in how:
+                tile[i] = 0
+
+    @T.prim_func
+    def kernel(B: Numbers):
+        with T.Kernel(1, threads=128 if "offset" in how else 64):
+            tile = T.alloc_fragment((64,), "int32")
+            if "fragment" in how:
+                T.annotate_layout({tile: layout})
+            if "group" not in how:
+                T.clear(tile)
+                number(B, tile)
+            elif T.get_thread_binding() >= 64:
+                number(B, tile)
+            if how == "fragment in shared memory" and T.get_thread_binding() < 32:
+                T.copy(tile, B[:64])
+
+    return kernel
+
+
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize("how", ["loop", "fragment", "offset loop in a group", "offset fragment in a group"])
+def test_a_layout_that_the_loop_can_see_is_kept(where, how):
+    i = torch.arange(64).repeat_interleave(2)
+    assert_same(where.run(placed(how)), i + 64 if "offset" in how else i % 8 * 8 + i // 8)
+
+
+@pytest.mark.parametrize("how", ["offset loop", "offset fragment", "loop in order", "fragment in shared memory"])
+def test_or_is_refused(how):
+    assert "depends on which thread runs an iteration" in refusal(lambda: placed(how)).message
+
+
+def test_threads_that_returned_cannot_supply_a_fragment():
+    def build():
+        @T.prim_func
+        def kernel(A: Numbers, B: Numbers):
+            with T.Kernel(1, threads=128):
+                tx, tile = T.get_thread_binding(), T.alloc_fragment((128,), "int32")
+                T.copy(A, tile)
+                if tx < 32:
+                    return
+                T.sync_threads()
+                B[tx] = tile[tx - 1]
+
+        return kernel
+
+    error = refusal(build)
+    assert "may have returned" in error.message
+    assert error.lineno == line_of("B[tx] = ")
