@@ -219,3 +219,23 @@ def test_threads_that_returned_cannot_supply_a_fragment():
     error = refusal(build)
     assert "may have returned" in error.message
     assert error.lineno == line_of("B[tx] = ")
+
+
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_generators_state_is_no_share_of_a_result(where, by_hand):
+    @T.prim_func
+    def kernel(B: T.Tensor((256,), "int64")):
+        with T.Kernel(1, threads=64):
+            T.rng_init(7, seq=0)
+            state = T.alloc_var("uint32", 1)
+            for half in [0, 128]:
+                for i in T.Parallel(128):
+                    if by_hand:
+                        state = state * 1664525 + 1013904223
+                    B[half + i] = state if by_hand else T.rng_rand()
+
+    values, counts = where.run(kernel).unique(return_counts=True)
+    assert counts.tolist() == [64] * 4  # Each thread has the same stream, and takes four numbers from it.
+    if by_hand:
+        assert values.tolist() == sorted([1015568748, 1586005467, 2165703038, 3027450565])

@@ -92,6 +92,17 @@ def kernel(body):
     return head + textwrap.indent(body, " " * 8)
 
 
+def test_a_loop_may_give_a_buffers_name_to_a_scalar():
+    body = """
+        t = T.alloc_local((4,), "int32")
+        T.fill(t, 3)
+        for i in range(4):
+            t = t[i] + i
+            Out[i] = t
+    """
+    assert run(body)[:4] == [3, 4, 5, 6]
+
+
 def test_a_macro_cannot_carry_state_either():
     with pytest.raises(TileError, match="next iteration"):
         traced(f"s = [0]\n{LOOP}advance(s)", advance=cell(HELPERS)["advance"])

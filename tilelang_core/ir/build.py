@@ -250,7 +250,8 @@ def allocate(target: Buffer, **annotations: Any) -> Stmt:
     """Declare a buffer, uninitialised.
 
     Annotations: `layout` (a `Layout` as text), `offset` (its bytes into the block's shared memory), `counts` (the
-    arrivals of each mbarrier, until the IR initialises them itself) and `safe_value`.
+    arrivals of each mbarrier, until the IR initialises them itself), `safe_value` and `generator` (the state of a
+    thread's random numbers).
     """
     return n.AllocBuffer(target, options(annotations), current_span.get())
 

@@ -66,8 +66,8 @@ def scratch(name: str, shape: Any, dtype: Any, space: str, **annotations: Any) -
     return made
 
 
-def variable(name: str, dtype: Any, initial: Any = 0) -> Variable:
-    buffer = scratch(name, [1], dtype, "var")
+def variable(name: str, dtype: Any, initial: Any = 0, **annotations: Any) -> Variable:
+    buffer = scratch(name, [1], dtype, "var", **annotations)
     made = Variable(buffer, [scalar(0)])
     made.store(initial)
     made.is_named = True

@@ -11,6 +11,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from .. import ir
+from .buffers import Buffer
 from .builder import CONDITIONAL, Block, Builder
 from .containers import is_same
 from .diagnostics import reject
@@ -104,6 +105,8 @@ class Names:
         for loop, found in self._read_in.get(name, {}).items():
             if not loop.is_open or is_same(found, value):
                 continue
+            if isinstance(found, Buffer) and isinstance(value, Value):
+                continue  # The name is only used again: the next iteration could not index a scalar.
             if any(block is loop and name in tested for block, tested in self.loop_conditions):
                 message = f"the `while` loop tests `{name}`, which this assignment cannot change"
                 raise reject(message, _FIX.format(name))

@@ -32,7 +32,9 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _GENERAT
         (x, y, z), (columns, rows, _) = builder.launch.blocks, builder.launch.grid
         seq = ((convert(z, "int64") * rows + y) * columns + x) * builder.launch.threads + flat_thread("T.rng_init")
     given = {"seed": seed, "sequence": seq, "position": off}
-    builder.launch.state["random"] = [variable(f"random_{name}", "uint64", value) for name, value in given.items()]
+    builder.launch.state["random"] = [
+        variable(f"random_{name}", "uint64", value, generator=True) for name, value in given.items()
+    ]
 
 
 def _philox(builder: Builder, counter: list[Value], key: list[Value]) -> list[Any]:

@@ -16,10 +16,11 @@ _EXCHANGES = (*ir.ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.SYNC_COUNT, ops
 def check(kernel: ir.Kernel) -> None:
     """Raises where a share is stored as if it were the loop's result."""
     storage = ir.Storage(kernel.body)
+    generators = {each.buffer for each in ir.find(kernel.body, ir.AllocBuffer) if ir.attrs(each).get("generator")}
     for stmt in ir.shared_work(kernel.body):
         if (loop := ir.ParallelLoop.of(stmt)) is None:
             continue
-        outer = storage.written(stmt) - set(ir.defined_in(stmt))
+        outer = storage.written(stmt) - set(ir.defined_in(stmt)) - generators
         for buffer in sorted((each for each in outer if ir.scope_of(each) in ir.PRIVATE), key=lambda each: each.name):
             is_share = _reads_first(loop.body, buffer, storage) or _is_flag(loop.body, buffer, storage)
             if is_share and (use := _Share(kernel, stmt, buffer).misuse()) is not None:
@@ -117,5 +118,12 @@ class _Share:
             is_own_copy = access.scope == "fragment" and loop is None
             if is_iterations or is_own_copy or (self.of_thread | self.holders) & ir.variables(access.starts):
                 self.is_combined = True
-            else:
+            elif loop is None or not self.only_advances(loop):
                 self.stores.append(stmt)
+
+    def only_advances(self, loop: ir.Stmt) -> bool:
+        """Whether a loop steps the buffer on by itself, as a random generator's, and folds no iteration into it."""
+        steps = [store for store in ir.find(loop, ir.Store) if store.buffer.same_as(self.buffer)]
+        indices = {each.loop_var for each in ir.find(loop, ir.For) if each.kind == ir.ForKind.PARALLEL}
+        of_iteration = self.derived(indices)
+        return bool(steps) and of_iteration.isdisjoint(ir.variables(steps))
