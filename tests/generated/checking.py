@@ -96,7 +96,8 @@ def failure(program, place, build=False):
         check(program, place, build)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        kind = f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name}"
+        module = "generated" if frame.filename.startswith("<generated") else Path(frame.filename).stem
+        kind = f"{type(error).__name__} in {module}.{frame.name}"
         return kind, re.sub(r"\s*\n\s*", " | ", str(error))[:600]
     return None
 

@@ -161,7 +161,7 @@ def gathered(b):
 def paged(b):
     """Tiles that start where a table says, as the pages of a cache do."""
     shape, dtype = ((64, 16), "float16") if b.plain else ((b.pick([4, 8, 16]), b.pick([8, 16])), b.pick(_VALUES))
-    kind = b.pick(_INDEX_DTYPES)
+    kind = "int64" if b.plain and b.chance(0.5) else b.pick(_INDEX_DTYPES)
     rows = 4 * shape[0] + 250
 
     def page(whole, name):
@@ -170,12 +170,13 @@ def paged(b):
         return whole.moved(-2, start, shape[0])
 
     tile = b.tile(shape, dtype, "shared" if b.plain else None).whole()
-    with _perhaps_in_a_loop(b, 0.8 if b.plain else 0.3):
+    with inside_loop(b, "Pipelined", shortest=2) if b.plain else _perhaps_in_a_loop(b, 0.3):
         b.emit(Copy(b.cornered(page(b.input((rows, shape[1]), dtype), list(b.names)[-1]), tile), tile))
         result = _product(b, tile) if b.plain else tile
         if not b.plain:
             tiles.store(b, tile) if len(b.scopes) > 1 or b.chance(0.5) else b.written(tile)
-    if result.buffer.storage in b.unread and len(b.scopes) == 1:
+    # A store that is skipped would hide what was loaded.
+    if result.buffer.storage in b.unread and len(b.scopes) == 1 and not (b.plain and b.chance(0.8)):
         out = page(b.output((b.blocks, rows, shape[1]), dtype).moved(0, "bx", None), "bx")
         b.emit(Copy(b.read(result), b.cornered(out, result)))
 
