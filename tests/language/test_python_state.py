@@ -76,6 +76,11 @@ REFUSED = [
     f"s = enumerate({{1: 2}}.values())\n{LOOP}Out[i] = next(s)[0]  #!",
     f"s = lambda: setattr(Counter, 'made', Counter.made + 1)\nsetattr(Counter, 'made', 0)\n{LOOP}s()  #!",
     f"s = type(np)('settings')\nsetattr(s, 'n', 0)\n{LOOP}setattr(s, 'n', s.n + 1)  #!",
+    *(
+        f"x = 0\n{LOOP}if {test}:\n        Out[i] = x\n    else:\n        x = I[i]  #!"
+        for test in ("i > 2", "8 - i < 4", "i * -2 < -5", "i % 4 < 2", "I[i] < 2", "i < I[0]")
+    ),
+    f"x = 0\n{LOOP}Out[0] = x\n    if i < 2:\n        Out[i] = x\n    else:\n        x = I[i]  #!",
     f"s = np.zeros(1)\n{LOOP}s[0] += 1  #!",
 ]
 
@@ -101,6 +106,20 @@ def test_a_loop_may_give_a_buffers_name_to_a_scalar():
             Out[i] = t
     """
     assert run(body)[:4] == [3, 4, 5, 6]
+
+
+def test_a_name_may_be_used_again_once_the_iterations_that_read_it_are_over():
+    body = """
+        x = 9
+        for i in range(4):
+            end = i * 2 + 2
+            if end <= 4:
+                Out[i] = x
+            else:
+                x = i + 1
+                Out[i] = x
+    """
+    assert run(body)[:4] == [9, 9, 3, 4]
 
 
 def test_a_macro_cannot_carry_state_either():

@@ -33,6 +33,7 @@ class Block(moments.Log):
     declared: list[ir.Var] = field(default_factory=list)
     indices: list[ir.Var] = field(default_factory=list)
     is_open: bool = True
+    arm: tuple[ir.Expr, bool] | None = None  #: Of a branch: its condition, and whether that holds here.
 
 
 @dataclass(eq=False)

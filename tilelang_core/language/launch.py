@@ -243,6 +243,7 @@ class Branch:
             self.builder.close(self.arms[0])
         mask = self.active & ~self.chosen if self.arms and self.chosen is not None else self.chosen
         self.arms.append(self.builder.open("branch", mask))
+        self.arms[-1].arm = self.test, len(self.arms) == 1
         return self.arms[-1]
 
     def finish(self) -> None:

@@ -18,6 +18,8 @@ from .diagnostics import reject
 from .values import Value, is_symbolic
 
 _FIX = "declare it with `{} = T.alloc_var(dtype)` before the branch or loop, so that assignments store into it"
+#: How each operation moves with its two operands.
+_SIGNS = {ir.Add: [1, 1], ir.Sub: [1, -1], ir.LT: [-1, 1], ir.LE: [-1, 1], ir.GT: [1, -1], ir.GE: [1, -1]}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Names:
         self._in_python: dict[str, Any] = {}
         #: For each name, the device loops that have read it, and the value from before them that they found.
         self._read_in: dict[str, dict[Block, Any]] = {}
+        #: For each name and each of those loops, the blocks that all those reads lie in.
+        self._read_under: dict[tuple[str, Block], set[Block]] = {}
         self.loop_conditions: list[tuple[Block, set[str]]] = []  #: The names that each open `while` tests.
         self.reading: set[str] | None = None
 
@@ -57,6 +61,8 @@ class Names:
             for block in self.builder.stack[self.builder.stack.index(binding.block) + 1 :]:
                 if block.kind == "loop":
                     self._read_in.setdefault(name, {}).setdefault(block, binding.value)
+                    here = set(self.builder.stack)
+                    self._read_under[name, block] = self._read_under.get((name, block), here) & here
         elif binding.is_contested:
             raise reject(
                 f"`{name}` is assigned under a device {'branch' if binding.block.kind == 'branch' else 'loop'} and "
@@ -107,6 +113,8 @@ class Names:
                 continue
             if isinstance(found, Buffer) and isinstance(value, Value):
                 continue  # The name is only used again: the next iteration could not index a scalar.
+            if any(self._is_over(arm, loop) for arm in self._read_under[name, loop]):
+                continue
             if any(block is loop and name in tested for block, tested in self.loop_conditions):
                 message = f"the `while` loop tests `{name}`, which this assignment cannot change"
                 raise reject(message, _FIX.format(name))
@@ -114,6 +122,33 @@ class Names:
                 f"`{name}` is read, then assigned, in a device loop, but a plain name cannot reach the next iteration",
                 f"{_FIX.format(name)}; or, if each iteration is to start afresh, assign another name",
             )
+
+    def _is_over(self, block: Block, loop: Block) -> bool:
+        """Whether we are in the other arm of a branch, and no later iteration can come back to the arm `block`."""
+        if block.arm is None or block.is_open or not loop.indices:
+            return False
+        (test, holds), stack = block.arm, self.builder.stack
+        if not any(each.arm and each.arm[0] is test for each in stack):
+            return False
+        inner = {name for each in stack[stack.index(loop) :] for name in each.declared}
+        trend = self._trend(test, loop.indices[0], inner)
+        return trend is not None and (trend <= 0 if holds else trend >= 0)
+
+    def _trend(self, node: ir.Expr, counter: ir.Var, inner: set[ir.Var]) -> int | None:
+        """Whether a value only rises (1), only falls (-1) or stays (0) as a loop goes on; None if that is unknown."""
+        kind = type(node)
+        if kind is ir.Var and node in inner:
+            value = self.builder.facts.definitions.get(node)
+            return 1 if node.same_as(counter) else None if value is None else self._trend(value, counter, inner)
+        if ir.is_arithmetic(node) and inner.isdisjoint(ir.variables(node)):
+            return 0
+        if kind is ir.Mul and (factor := ir.as_int(node.b) or ir.as_int(node.a)):
+            signs = [1 if factor > 0 else -1] * 2
+        elif not (signs := _SIGNS.get(kind, [])):
+            return None
+        parts = [self._trend(part, counter, inner) for part in (node.a, node.b)]
+        trends = {part and part * sign for part, sign in zip(parts, signs, strict=True)} - {0}
+        return None if len(trends) > 1 else next(iter(trends), 0)
 
     def before_branch(self) -> dict[str, Binding]:
         return dict(self.bindings)
