@@ -202,19 +202,24 @@ def test_a_chosen_thread_lights_its_elements_before_and_after_a_conversion(draw)
 def test_a_large_layout_recolours_at_once(draw):
     choice = layout_choice("256x256: 2t128 2r128 4t32 2r2 8t4, 32r4 4t1 2r1")
     view = show(draw(report(detail={"layouts": [choice]})), "Layouts")
-    # The best of several, since the machine may be busy. A redraw is done by the time its promise settles.
-    milliseconds = view.get_by_role("group", name="Colour by").evaluate("""async group => {
-        const times = [];
+    # The page's own CPU time, since the machine may be busy. A redraw is done by the time its promise settles.
+    tools = view.page.context.new_cdp_session(view.page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def seconds():
+        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ThreadTime")
+
+    group, start = view.get_by_role("group", name="Colour by").element_handle(), seconds()
+    redraws = group.evaluate("""async group => {
+        let redraws = 0;
         for (const button of [...group.children, ...group.children].reverse()) {
-            const start = performance.now();
             button.click();
             await Promise.resolve();
-            if (button.ariaPressed !== 'true') throw new Error('not redrawn');
-            times.push(performance.now() - start);
+            redraws += button.ariaPressed === 'true';
         }
-        return Math.min(...times);
+        return redraws;
     }""")
-    assert milliseconds < 50
+    assert redraws == 8 and 0 < (seconds() - start) / redraws < 0.05
 
 
 TIMED = {
