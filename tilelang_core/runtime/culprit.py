@@ -81,6 +81,8 @@ class _Case:
         body, configs = self.request.func.body, self.request.configs
         if isinstance(error, Deadlock):
             return error.is_certain
+        if self.assumes():
+            return False
         if isinstance(error, OutOfBounds | UninitializedRead):
             return not configs.get("tl.disable_safe_memory_legalize") and not self.depends_on_layouts()
         if isinstance(error, DataRace):
@@ -89,6 +91,13 @@ class _Case:
             )
             return not by_hand and not self.depends_on_layouts() and not self.races_as_written()
         return error is None and not self.depends_on_layouts() and not self.races_as_written()
+
+    def assumes(self) -> bool:
+        """Whether passes may rely on a fact that nothing checks."""
+        for kernel in ir.kernels(self.request.func):
+            if any("hint" not in ir.attrs(call) for call in ir.calls(kernel.body, ops.ASSUME)):
+                return True
+        return False
 
     def depends_on_layouts(self) -> bool:
         """Whether the program can tell which thread runs an iteration of T.Parallel."""
