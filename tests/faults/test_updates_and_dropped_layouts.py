@@ -239,3 +239,35 @@ def test_a_generators_state_is_no_share_of_a_result(where, by_hand):
     assert counts.tolist() == [64] * 4  # Each thread has the same stream, and takes four numbers from it.
     if by_hand:
         assert values.tolist() == sorted([1015568748, 1586005467, 2165703038, 3027450565])
+
+
+@on("cpu", "sm_90a")
+def test_iterations_that_surely_meet_in_memory_all_count(where):
+    @T.prim_func
+    def kernel(A: Numbers, Rows: Bins, Total: One):
+        with T.Kernel(1, threads=64):
+            rows = T.alloc_shared((8,), "int32")
+            T.clear(rows)
+            T.clear(Total)
+            for i, j in T.Parallel(8, 16):
+                rows[i] += A[i * 16 + j]
+            for i in T.Parallel(8):
+                Total[0] += rows[i]
+            T.copy(rows, Rows)
+
+    rows, total = where.run(kernel, VALUES, outputs=2)
+    assert_same(rows, VALUES.view(8, 16).sum(1))
+    assert_same(total, [VALUES.sum()])
+
+
+def test_the_compiler_is_not_blamed_for_a_false_assumption():
+    @T.prim_func
+    def kernel(A: Numbers, B: One):
+        with T.Kernel(1, threads=1):
+            at = A[0]
+            T.assume(0 <= at < 128)
+            B[0] = A[at]
+
+    with pytest.raises(TileError) as caught:
+        tilelang.compile(kernel, out_idx=-1, target="sm_90a").simulate(VALUES + 500)
+    assert "compiler is at fault" not in caught.value.message

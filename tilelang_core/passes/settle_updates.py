@@ -1,7 +1,7 @@
 """Iterations of a parallel loop that update one element of a fragment would race.
 
 A sum, a maximum or their like becomes a reduction, in which each thread folds its own iterations. Any other update
-has its iterations run one after another.
+has its iterations run one after another, and so has one of memory where they are sure to meet.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
             return None
         loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
         summed, before, after = _summed_indices(loop, here), list[ir.Body](), list[ir.Body]()
+        if (in_memory := _summed_in_memory(loop)) and not ir.Divergence(kernel).shows_in(stmt):
+            return _serialized(loop, in_memory.union(*summed.values()), compilation).stmt()
         if not summed:
             return stmt
         for fragment in list(summed):
@@ -55,6 +57,20 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         return [before, (_serialized(loop, serial, compilation) if serial else loop).stmt(), after]
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
+
+
+def _summed_in_memory(loop: ir.ParallelLoop) -> set[ir.Var]:
+    """The indices along which every iteration surely updates the same element of a shared tile or a tensor."""
+    moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
+    summed, inner = set[ir.Var](), set(ir.defined_in(loop.body))
+    for store in (stmt for stmt in ir.statements(loop.body) if type(stmt) is ir.Store):
+        indices = list(store.indices)
+        if ir.scope_of(store.buffer) in ("shared", "global") and (missing := moving - ir.variables(indices)):
+            is_fixed = ir.is_arithmetic(indices) and inner.isdisjoint(ir.variables(indices))
+            old = ir.load(store.buffer, indices)
+            if is_fixed and any(ir.same(load, old) for load in ir.find(store.value, ir.Load)):
+                summed |= missing
+    return summed
 
 
 def _summed_indices(loop: ir.ParallelLoop, facts: ir.Facts) -> dict[ir.Buffer, set[ir.Var]]:
