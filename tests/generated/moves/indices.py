@@ -94,7 +94,8 @@ def ragged(b):
 
     def sliced(make, dtype):
         rest = shape[1:]
-        whole = make((*rest, size) if axis else (size, *rest), dtype).moved(axis, start, shape[0])
+        longest = shape[0] + 2 * (way in ("fill", "direct"))  # With no tile, only the slice's own end stops the work.
+        whole = make((*rest, size) if axis else (size, *rest), dtype).moved(axis, start, longest)
         return replace(whole, stops=((whole.long_axis(axis), stop),))
 
     size = (shape[0] + 2) * b.blocks + 3
