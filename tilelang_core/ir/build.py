@@ -221,6 +221,8 @@ def statements(body: Body) -> list[Stmt]:
 
 
 def seq(*body: Body) -> Stmt:
+    if len(body) == 1 and type(body[0]) is n.SeqStmt:  # The same node, so that what is remembered of it still serves.
+        return body[0]
     flat = statements(body)
     if not flat:
         return evaluate(const(0))
@@ -292,5 +294,7 @@ def function(params: Sequence[Var], body: Body, **attributes: Any) -> n.PrimFunc
 
 
 def with_body(func: n.PrimFunc, body: Body, **attributes: Any) -> n.PrimFunc:
+    if not attributes and _is_node(body) and body.same_as(func.body):
+        return func
     with at(func.span):
         return function(func.params, body, **{**n.attrs(func), **attributes})

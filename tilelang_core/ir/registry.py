@@ -62,7 +62,12 @@ def op_of(node: Any) -> Op | None:
     """The operation of a call, or of the statement that evaluates one."""
     if type(node) is n.Evaluate:
         node = node.value
-    return REGISTRY[node.op.name] if type(node) is n.Call else None
+    return _called(node) if type(node) is n.Call else None
+
+
+@by_node
+def _called(call: n.Call) -> Op:
+    return REGISTRY[call.op.name]
 
 
 def kind_of(node: Any) -> Kind | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,14 @@ from .nodes import Expr, Stmt, Var
 from .registry import Op, op_of
 from .structure import Kernel
 
+# What `tvm_ffi.structural_walk` calls. That works out its arguments anew each time, which takes longer than the walk.
+_walk, _INNER_FIRST = tvm_ffi.get_global_func("ffi.StructuralWalk"), int(tvm_ffi.WalkOrder.POSTORDER)
+
+
+@functools.cache
+def _type_numbers(kinds: Any) -> list[int]:
+    return [kind.__tvm_ffi_type_info__.type_index for kind in (kinds if type(kinds) is tuple else [kinds])]
+
 
 @by_node
 def find(root: Any, kinds: type | tuple[type, ...]) -> list[Any]:
@@ -22,12 +31,17 @@ def find(root: Any, kinds: type | tuple[type, ...]) -> list[Any]:
         return [node for each in root for node in find(each, kinds)]
     found: list[Any] = []
     if type(root) is not n.IntImm or kinds is not Var:
-        tvm_ffi.structural_walk(root, (kinds, found.append), order="post")
+        _walk(root, [(number, found.append) for number in _type_numbers(kinds)], (), _INNER_FIRST)
     return found
 
 
 def calls(root: Any, *wanted: Op) -> list[n.Call]:
-    return [call for call in find(root, n.Call) if op_of(call) in wanted]
+    return [call for call, op in _operations(root) if op in wanted]
+
+
+@by_node
+def _operations(root: Any) -> tuple[tuple[n.Call, Op | None], ...]:
+    return tuple((call, op_of(call)) for call in find(root, n.Call))
 
 
 def variables(root: Any) -> set[Var]:

@@ -215,6 +215,8 @@ def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> Pass
             if kernel is None:
                 return None
             result = rule(kernel, facts.in_kernel(kernel), compilation)
+            if result is kernel or result is kernel.body:
+                return stmt
             return (result if isinstance(result, ir.Kernel) else dataclasses.replace(kernel, body=result)).stmt()
 
         return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
