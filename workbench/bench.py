@@ -13,7 +13,7 @@ from tilelang_core.errors import OutOfBounds, TileError
 
 from . import reference
 from .arguments import advice_on_integers, arguments_for
-from .errors import WrongResult, without_our_caller
+from .errors import WrongResult, at_declaration, without_our_caller
 from .outcome import Outcome, shown
 from .running import Call, device_for
 from .settings import Settings, is_array
@@ -66,7 +66,8 @@ class Bench:
         except UsageError:
             raise
         except Exception as error:
-            outcome.error = _with_advice(without_our_caller(error), call, values)
+            failure = at_declaration(without_our_caller(error), call.kernel if call else None)
+            outcome.error = _with_advice(failure, call, values)
         return outcome, call
 
     def _call(self, call: Call, values: dict[str, Any], generated: list[str], on_copies: bool) -> None:

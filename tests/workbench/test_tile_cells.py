@@ -1,5 +1,6 @@
 """What a `%%tile` cell runs, checks and says."""
 
+import linecache
 import textwrap
 
 import pytest
@@ -232,3 +233,8 @@ def test_a_traceback_leaves_out_the_libraries_that_we_called(notebook, monkeypat
     notebook.run("N=64", ADD, fails=True)
     printed = capsys.readouterr().out
     assert "TypeError" in printed and "File" not in printed and "TILELANG_DEBUG=1" in printed
+
+
+def test_a_wrong_output_shape_names_its_declaration(notebook):
+    ran = notebook.run("N=256 --ref torch.add", ADD.replace("T.empty((N,)", "T.empty((N // 2,)"), fails=True)
+    assert "T.empty" in linecache.getline(ran.error.filename, ran.error.lineno) and "declared" in ran.error.fix

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ class Flow:
         names = (name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name))
         self._first = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int)}
         self._last = dict(self._first)
+        self._serial: dict[ir.Var, int] = {}
         #: Each statement in order, and the iterations of the serial loops around it.
         self.statements: list[tuple[ir.Stmt, int]] = []
         self._visit(func.body, 1)
@@ -38,6 +40,10 @@ class Flow:
         """The same in the last iteration."""
         return _value(expr, self._last)
 
+    def spread(self, indices: Any) -> int:
+        """Over how many elements the serial loops move these indices."""
+        return math.prod(self._serial.get(name, 1) for name in ir.variables(list(indices)))
+
     def _visit(self, body: ir.Body, repeats: int) -> None:
         for stmt in ir.statements(body):
             self.statements.append((stmt, repeats))
@@ -47,7 +53,8 @@ class Flow:
                     self._count(index, ir.expr(extent))
             elif type(stmt) is ir.For:
                 count = self._count(stmt.loop_var, stmt.extent)
-                inside *= 1 if stmt.kind == ir.ForKind.PARALLEL else count or _ASSUMED_REPEATS
+                if stmt.kind != ir.ForKind.PARALLEL:
+                    inside *= self._serial.setdefault(stmt.loop_var, count or _ASSUMED_REPEATS)
             elif type(stmt) is ir.Bind:
                 for values in (self._first, self._last):
                     if (value := _value(stmt.value, values)) is not None:

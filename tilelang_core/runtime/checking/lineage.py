@@ -16,7 +16,7 @@ class Step(enum.Enum):
     STORED = "a rounding to a narrow float, whose result has only been moved since"
     COMPUTED = "such a rounding, whose result was then computed with"
     MULTIPLIED = "such a rounding, whose result was the operand of a matrix product"
-    ACCUMULATED = "the narrow accumulator of a matrix product"
+    ACCUMULATED = "the narrow accumulator of a matrix product, or of a long sum on the chip"
     PRODUCT = "a matrix product of this dtype, over so many terms"
     SUM = "a sum of so many terms"
     DIFFERENCE = "a subtraction, which may cancel"
@@ -33,6 +33,7 @@ class Fact(NamedTuple):
 
 Lineage = frozenset[Fact]
 _NOTHING: Lineage = frozenset()
+_SHORT_SUM = 16
 
 
 def _functions(names: str) -> frozenset[ir.Op]:
@@ -69,7 +70,7 @@ class _Tracer:
             for stmt, self.repeats in flow.statements:
                 self.lineno = ir.location(stmt.span)[1]
                 if type(stmt) is ir.Store:
-                    self.held[flow.root(stmt.buffer)] |= self.of(stmt.value)
+                    self.held[flow.root(stmt.buffer)] |= self.of(stmt.value) | self.running_sum(stmt)
                 elif type(stmt) is ir.Bind:
                     self.held[stmt.var] |= self.of(stmt.value)
                 elif type(stmt) is ir.Evaluate:
@@ -116,7 +117,7 @@ class _Tracer:
             facts = _used(facts, Step.MULTIPLIED) | {
                 Fact(Step.PRODUCT, each, self.lineno, terms) for each in multiplied
             }
-            facts |= {fact._replace(step=Step.ACCUMULATED) for fact in self.rounded(ir.dtype_of(targets[0]))}
+            facts |= _used(self.rounded(ir.dtype_of(targets[0])), Step.ACCUMULATED)
         elif options.get("combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
             length = self.flow.last(ir.extents(sources[0])[options["dim"]]) if "dim" in options else 1
             facts = _used(facts, Step.COMPUTED) | {Fact(Step.SUM, terms=self.repeats * (length or 1))}
@@ -128,6 +129,17 @@ class _Tracer:
         for target in targets:
             self.held[self.flow.root(target)] |= facts
         return facts.union(*(self.held[self.flow.root(target)] for target in targets))
+
+    def running_sum(self, store: ir.Stmt) -> Lineage:
+        """The rounding of `total[i] += x`, if a loop repeats that often on one element."""
+        value = store.value.value if type(store.value) is ir.Cast else store.value
+        if type(value) is not ir.Add or ir.scope_of(store.buffer) == "global":
+            return _NOTHING
+        loads = (each for term in operands(value) for each in (term, *operands(term)) if type(each) is ir.Load)
+        if not any(load.source.same_as(store.buffer) for load in loads):
+            return _NOTHING
+        is_long = self.repeats // self.flow.spread(store.indices) > _SHORT_SUM
+        return _used(self.rounded(ir.dtype_of(store.buffer)), Step.ACCUMULATED) if is_long else _NOTHING
 
     def rounded(self, dtype: str) -> Lineage:
         return frozenset({Fact(Step.STORED, dtype, self.lineno)}) if dtypes.is_narrow_float(dtype) else _NOTHING

@@ -112,9 +112,9 @@ class Reference:
                     return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
         if not roundings or check.unwritten:
             return check
-        how = "summed in" if roundings[0].step is Step.ACCUMULATED else "rounded to"
-        remark = f"line {roundings[0].lineno} has values {how} {roundings[0].dtype}, which loses precision"
-        return replace(check, remark=f"{remark}: keep them in float32, or give a wider tolerance")
+        how = "sums in" if roundings[0].step is Step.ACCUMULATED else "rounds to"
+        remark = f"line {roundings[0].lineno} {how} {roundings[0].dtype}, for which the tolerance does not allow"
+        return replace(check, remark=f"{remark}: use float32 there, or give a tolerance")
 
     def _with_ties(self, kernel: JITKernel, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
         actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(0)

@@ -113,10 +113,9 @@ def _is_inner(fact: Fact, output: str) -> bool:
 
 def _is_excused(fact: Fact, lineage: Lineage, output: str, expected: str) -> bool:
     """A kernel may compute in a dtype that this output has or comes from, and round the operands of a product."""
-    if fact.step is Step.ACCUMULATED:  # Tensor cores have this one mode with a narrow sum.
-        return fact.dtype == "float16" and Fact(Step.PRODUCT, "float16", fact.lineno) in {
-            each._replace(terms=0) for each in lineage
-        }
+    if fact.step is Step.ACCUMULATED:  # Only float16 is commonly summed in itself, as tensor cores can.
+        sources = {each.dtype for each in lineage if each.step in (Step.INPUT, Step.PRODUCT)}
+        return fact.dtype == "float16" and "float16" in sources
     inputs = (each.dtype for each in lineage if each.step is Step.INPUT)
     is_allowed = fact.dtype in _UNITS and _unit(fact.dtype) <= max(map(_unit, (output, expected, *inputs)))
     return is_allowed or fact.step is Step.MULTIPLIED
