@@ -1,4 +1,4 @@
-"""Measures the check by mutation: `python tests/mutation [BUGS [SEED]]`.
+"""Measures the check by mutation: `python -m tests.mutation [BUGS [SEED]]`.
 
 It runs the library's kernels as default cells, and then mutants of them until so many have changed the result.
 """
@@ -10,11 +10,12 @@ import sys
 from collections import Counter
 
 from IPython.core.interactiveshell import InteractiveShell
-from judging import CHANGED, SAME, cell_error, effect, original, shuffled
 from traitlets.config import Config
 
 from tilelang_core.errors import SimulationError
 from tilelang_core.kernels import CATALOGUE
+
+from .judging import CHANGED, SAME, cell_error, effect, original, shuffled
 
 RIGHT = "the kernel as it is"
 

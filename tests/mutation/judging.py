@@ -7,12 +7,13 @@ import random
 from collections import defaultdict
 
 import torch
-from planting import Mutant, module_of, mutants
 
 import tilelang_core as tilelang
 from tilelang_core import worker
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
+
+from .planting import Mutant, module_of, mutants
 
 CHANGED = "changes the result"
 SAME = "leaves the result as exact as it was"
@@ -46,11 +47,11 @@ def original(name):
     return Mutant(name, "none", "as it is", ast.unparse(module_of(CATALOGUE[name].factory)))
 
 
-def shuffled(seed):
+def shuffled(seed, names=CATALOGUE):
     """All mutants, taking the kinds of bug in turn, and within a kind the kernels."""
     chance, by_kind = random.Random(seed), defaultdict(lambda: defaultdict(list))
-    for name, entry in CATALOGUE.items():
-        for mutant in mutants(name, entry.factory):
+    for name in names:
+        for mutant in mutants(name, CATALOGUE[name].factory):
             by_kind[mutant.kind][name].append(mutant)
 
     def in_turns(lists):

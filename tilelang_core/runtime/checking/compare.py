@@ -120,7 +120,7 @@ def compare(
         atol,
         tally.worst,
         tally.picture() if tally.wrong or part is not None else None,
-        None if tolerance.bias is None else _bias(actual, expected, chosen, tolerance),
+        None if tolerance.bias is None else _bias(actual, expected, chosen, tolerance, tally.wrong > 0),
     )
 
 
@@ -153,8 +153,13 @@ def _errors(
     return error, sizes.mul_(tolerance.rtol).add_(tolerance.atol), nans
 
 
-def _bias(actual: torch.Tensor, expected: torch.Tensor, chosen: Any, tolerance: Tolerance) -> str | None:
-    """Rounding errors lean neither way. A mean error beyond what chance and the tolerance explain is a fault."""
+def _bias(
+    actual: torch.Tensor, expected: torch.Tensor, chosen: Any, tolerance: Tolerance, is_wrong: bool
+) -> str | None:
+    """Rounding errors lean neither way. A mean error beyond what chance and the tolerance explain is a fault.
+
+    Of an output that `is_wrong` anyway, only a bias that explains most of the error is worth telling.
+    """
     grid = coarser(actual.dtype, expected.dtype)
     step = actual.numel() // _BIAS_SAMPLE | 1
     while math.gcd(step, actual.shape[1]) > 1:
@@ -174,7 +179,7 @@ def _bias(actual: torch.Tensor, expected: torch.Tensor, chosen: Any, tolerance: 
         # A few values say little of their own spread, but right ones spread over a fraction of the tolerance.
         spread = min((1 + 8 / count) * float(leaning.std()), tolerance.rtol / 4)
         mean, chance = float(leaning.mean()), 6 * spread / math.sqrt(count)
-        if abs(mean) > tolerance.bias + chance:
+        if abs(mean) > max(tolerance.bias + chance, 2 * float(leaning.std()) * is_wrong):
             return f"its values are {100 * abs(mean):.2g}% too {words[mean > 0]} on average"
     return None
 

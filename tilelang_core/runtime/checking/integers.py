@@ -133,10 +133,11 @@ class _Follower:
             traces, extent = self.of(at), self.flow.last(size)
             for param, scale in traces:
                 if scale and extent:
-                    first, last = self.flow.first(at) or 0, self.flow.last(at) or 0
+                    first, last = sorted((self.flow.first(at) or 0, self.flow.last(at) or 0))
                     end = max(1, math.floor(extent / scale))
-                    high = math.ceil((extent - last) / scale) if 0 <= last < extent else end
-                    self.uses[param].indices.append((math.ceil(-first / scale), high, end))
+                    high = math.ceil((extent - last) / scale) if last < extent else end
+                    low = math.ceil(-first / scale)
+                    self.uses[param].indices.append((low, high, end) if low < high else (0, end, end))
             self.note(traces if is_store else set(), "store")
 
     def of(self, node: Any) -> set[_Trace]:

@@ -1,0 +1,29 @@
+"""A seeded sample of the planted bugs that `python -m tests.mutation` runs: one of each kind."""
+
+import functools
+
+import pytest
+
+from tests.mutation.judging import CHANGED, cell_error, effect, original, shuffled
+
+KINDS = [
+    "off by one", "swapped indices", "dropped clear", "dropped mask", "dropped tail", "dropped rescale", "dropped step",
+    "wrong operator", "wrong shift", "wrong dtype", "scale 3% off",
+]  # fmt: skip
+QUICK = ("add", "softmax", "rms_norm", "cumsum", "topk_routing", "per_token_cast", "w4a16_gemv", "grouped_gemm")
+
+
+@functools.cache
+def sample():
+    return shuffled(2026, QUICK)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_planted_bug_fails_its_cell(notebook, kind):
+    mutant = next(each for each in sample() if each.kind == kind and effect(each) == CHANGED)
+    assert cell_error(notebook.shell, mutant) is not None, mutant
+
+
+@pytest.mark.parametrize("name", [*QUICK, "attention_causal"])
+def test_a_right_kernel_passes(notebook, name):
+    assert cell_error(notebook.shell, original(name)) is None
