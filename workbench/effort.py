@@ -40,9 +40,13 @@ class Effort:
             seconds = _SLOWER_IF_SIMULATED * (seconds + size / _BYTES_MADE)
         return Effort(seconds, size / _BYTES_CHECKED, size)
 
+    @property
+    def seconds(self) -> float:
+        return self.run_seconds + self.check_seconds
+
     def is_bearable(self, kernel: JITKernel, bound: Mapping[str, Any], reference: Peer | None) -> bool:
         """A reference does the kernel's work again, and may make far larger tensors on the way, as attention's does."""
-        seconds, made = 2 * self.run_seconds + self.check_seconds, [0]
+        seconds, made = self.seconds + self.run_seconds, [0]
         if reference is not None and _BRIEF_SECONDS < seconds <= _MOST_SECONDS:
             made += checking.bytes_made(reference.function, [bound[name] for name in inputs_of(kernel, reference)])
         fits = _COPIES * (self.bytes + max(made)) < psutil.virtual_memory().total

@@ -25,7 +25,7 @@ from .verdict import Verdict
 _TRIAL_SECONDS = 10
 _SLOWEST = 50  # A trial on the CPU may take this many times what its work should.
 #: A run on the CPU that should take longer is not repeated after its trial; and not timed, if the CPU only stands in.
-_LONG_SECONDS, _UNTIMED_SECONDS = 0.5, 2.5
+_LONG_SECONDS, _UNTIMED_SECONDS = 0.5, 3.5
 
 
 def device_for(kernel: JITKernel) -> torch.device:
@@ -198,7 +198,7 @@ class Call:
     def _time(self, is_candidate: bool) -> None:
         if not worker.can_try(self.kernel, self.bound):
             self.outcome.remarks.append("It was run only once, since memory behind a bare address cannot be copied.")
-        elif self._stands_in and not is_candidate and self._effort.run_seconds > _UNTIMED_SECONDS:
+        elif self._stands_in and not is_candidate and self._effort.seconds > _UNTIMED_SECONDS:
             self.outcome.remarks.append("It was not timed, since that takes long on the CPU. --target cpu times it.")
         else:
             numbers = {name: value for name, value in self.bound.items() if isinstance(value, int | float)}

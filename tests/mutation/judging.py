@@ -122,9 +122,9 @@ def effect(mutant):
     return next((each for each in (ROUGHEST, ROUGHER) if each in found), SAME)
 
 
-def reference_of(name):
+def reference_of(name, options):
     """As a user's would, it gives its results in the dtypes of the kernel's."""
-    entry, options, kernel = CATALOGUE[name], options_of(name), compiled(original(name))
+    entry, kernel = CATALOGUE[name], compiled(original(name))
     wanted = {key: value for key, value in options.items() if key in inspect.signature(entry.reference).parameters}
 
     def reference(*inputs):
@@ -135,10 +135,11 @@ def reference_of(name):
     return reference
 
 
-def cell_error(shell, mutant):
+def cell_error(shell, mutant, options=None):
     """Why a cell with no flag but --ref fails, or None if it says that the kernel is right."""
-    shell.user_ns["reference"] = reference_of(mutant.kernel)
-    pairs = " ".join(f"{key}={value!r}" for key, value in options_of(mutant.kernel).items())
+    options = options or options_of(mutant.kernel)
+    shell.user_ns["reference"] = reference_of(mutant.kernel, options)
+    pairs = " ".join(f"{key}={value!r}" for key, value in options.items())
     error = shell.run_cell(f"%%tile --ref reference -o result {pairs}\n{mutant.source}").error_in_exec
     assert error is not None or shell.user_ns["result"].passed is True, mutant
     return error

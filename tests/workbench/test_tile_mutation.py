@@ -4,7 +4,9 @@ import functools
 
 import pytest
 
+import tilelang_core
 from tests.mutation.judging import CHANGED, cell_error, effect, original, shuffled
+from tilelang_core.kernels import CATALOGUE
 
 KINDS = [
     "off by one", "swapped indices", "dropped clear", "dropped mask", "dropped tail", "dropped rescale", "dropped step",
@@ -27,3 +29,10 @@ def test_a_planted_bug_fails_its_cell(notebook, kind):
 @pytest.mark.parametrize("name", [*QUICK, "attention_causal"])
 def test_a_right_kernel_passes(notebook, name):
     assert cell_error(notebook.shell, original(name)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_the_tolerances_allow_for_the_hardware_at_full_size(notebook, name):
+    entry, arch = CATALOGUE[name], tilelang_core.device_info().arch
+    assert cell_error(notebook.shell, original(name), entry.options_for(arch, entry.large)) is None

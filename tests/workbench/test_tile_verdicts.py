@@ -153,3 +153,10 @@ def test_a_faulty_pass_is_named(notebook, monkeypatch, request, target, is_clear
 def test_a_wrong_program_is_not_blamed_on_the_compiler(notebook):
     ran = notebook.run("--ref lambda a: (a @ a, a @ a) is_cleared=True", TWO_PRODUCTS, fails=True)
     assert ran.kernel["culprit"] is None and "compiler" not in ran.text + str(ran.error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("sizes", ["M=N=K=4096", "M=N=256 K=65536"])
+def test_a_product_on_tensor_cores_matches_torch(notebook, sizes, dtype):
+    assert notebook.run(f"--ref torch.matmul {sizes} dtype={dtype}", MATMUL).kernel["checks"][0]["passed"]

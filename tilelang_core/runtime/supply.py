@@ -109,8 +109,10 @@ def _integers(domain: Domain, count: int, place: Mapping[str, Any]) -> torch.Ten
         return values
     if domain.is_distinct and count <= high - low:
         return torch.randperm(high - low, **place)[:count] + low
+    if low >= -256 and high <= 256:
+        return torch.randint(low, high, (count,), dtype=torch.int16, **place)
     values = torch.randint(-high if domain.high == 2**64 else low, high, (count,), **place)
-    if domain.is_index or high - low <= 256:
+    if domain.is_index:
         return values
     # Among so many values none would be zero, or equal to another.
     small = torch.randint(max(low, -8), 8, (count,), **place)

@@ -18,6 +18,7 @@ class Step(enum.Enum):
     MULTIPLIED = "such a rounding, whose result was the operand of a matrix product"
     ACCUMULATED = "the narrow accumulator of a matrix product, or of a long sum on the chip"
     PRODUCT = "a matrix product of this dtype, over so many terms"
+    AMPLIFIED = "a power of such a product, which turns its absolute error into a relative one"
     SUM = "a sum of so many terms"
     DIFFERENCE = "a subtraction, which may cancel"
     APPROXIMATED = "a function that is commonly approximated"
@@ -92,6 +93,8 @@ class _Tracer:
             return facts | self.cast(ir.dtype_of(node.value), dtype)
         if not dtypes.is_float(dtype) or kind in (ir.Min, ir.Max) or is_choice(node) or op in _EXACT:
             return facts
+        if op in _POWERS | _APPROXIMATED:
+            facts |= {fact._replace(step=Step.AMPLIFIED) for fact in facts if fact.step is Step.PRODUCT}
         if op in _POWERS:
             facts = frozenset(fact for fact in facts if fact.step is not Step.DIFFERENCE)
         steps = {
@@ -113,7 +116,8 @@ class _Tracer:
         if op in _PRODUCTS:
             multiplied = {options.get("a_dtype") or ir.dtype_of(sources[0])}
             depth = ir.extents(sources[0])[-2 if options.get("transpose_a") else -1] if op is ops.GEMM else ir.const(16)
-            terms = self.repeats * (self.flow.last(depth) or 1)
+            repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
+            terms = repeats * (self.flow.last(depth) or 1)
             facts = _used(facts, Step.MULTIPLIED) | {
                 Fact(Step.PRODUCT, each, self.lineno, terms) for each in multiplied
             }

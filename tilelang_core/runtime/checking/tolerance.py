@@ -97,6 +97,9 @@ def _errors(lineage: Lineage, output: str, expected: str, is_lenient: bool) -> l
             if fact.dtype not in ("float16", "bfloat16"):
                 size = _unit("float16" if fact.dtype == "float32" else fact.dtype)
                 errors.append(_Error(size, 2 * size, f"tensor cores multiply {fact.dtype}{where}"))
+        elif fact.step is Step.AMPLIFIED and fact.dtype in ("float16", "bfloat16"):
+            size = min(math.sqrt(fact.terms) * fact.terms * 2.0**-27, _unit(fact.dtype))
+            errors.append(_Error(size, size, f"it is a steep function of the product{where}"))
         elif fact.step is Step.APPROXIMATED and _unit(output) > _UNITS["float32"]:
             errors.append(_Error(_UNITS["float16"], _UNITS["float16"], f"a function{where} may be approximated"))
         elif _is_inner(fact, output) and (is_lenient or _is_excused(fact, lineage, output, expected)):
