@@ -84,3 +84,10 @@ def simulate(
     kernel.last_simulation = None  # Its masks are as large as the outputs, and the kernel stays in a cache.
     target = USUAL_GPU if kernel.target.kind == "cpu" else str(kernel.target)
     return Simulated(simulation, target, {name: bound[name].detach() for name in written_by(kernel, bound)})
+
+
+def glance(kernel: JITKernel, before: Mapping[str, Any], progress: Progress) -> Simulated:
+    """A few blocks of each launch. The full limit would often be spent on many more, so a part of it is tried first."""
+    run = simulate(kernel, before, GLANCE // 4, progress)
+    is_enough = not run.simulation.is_cut and all(launch.blocks for launch in run.simulation.launches)
+    return run if run.is_whole or is_enough else simulate(kernel, before, GLANCE, progress)

@@ -15,7 +15,7 @@ from tilelang_core.errors import SimulationError, TileError
 from . import culprit, reference
 from .outcome import Outcome
 from .settings import Settings
-from .simulating import CPU, GLANCE, Progress, Simulated, simulate
+from .simulating import CPU, Progress, Simulated, glance
 
 Tensors = Mapping[str, torch.Tensor]
 _GAP_COMPARED = 256
@@ -64,7 +64,7 @@ class Verdict:
         if self._simulated is not None or self._is_brief or worker.uses_addresses(self.kernel, self.before):
             return
         try:
-            self._simulated = simulate(self.kernel, self.before, GLANCE, self._progress)
+            self._simulated = glance(self.kernel, self.before, self._progress)
         except SimulationError as finding:
             self.outcome.culprit = getattr(finding, "culprit", None)
             raise

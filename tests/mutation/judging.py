@@ -104,11 +104,13 @@ def effect(mutant):
             results = outputs(kernel, inputs)
         except TileError:
             return CHANGED
+        expected, theirs = entry.expected(options, inputs), outputs(right, inputs)
+        if [each.shape for each in results] != [each.shape for each in theirs]:
+            return CHANGED
         try:
             is_within_bound = entry.check(options, inputs, results) <= 1
         except AssertionError:
             is_within_bound = False
-        expected, theirs = entry.expected(options, inputs), outputs(right, inputs)
         error, usual = errors(results, expected), errors(theirs, expected)
         if mutant.kind != "wrong dtype":
             if not is_within_bound or (error > 2 * usual + 1e-6).any():

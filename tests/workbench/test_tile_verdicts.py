@@ -63,7 +63,7 @@ def both(A, is_cleared):
 @pytest.fixture
 def short_simulations(monkeypatch):
     monkeypatch.setattr("workbench.simulating.THOROUGH", 10_000)
-    monkeypatch.setattr("workbench.verdict.GLANCE", 10_000)
+    monkeypatch.setattr("workbench.simulating.GLANCE", 10_000)
     monkeypatch.setattr("workbench.culprit.GLANCE", 10_000)
 
 
