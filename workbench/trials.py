@@ -60,6 +60,7 @@ def _explained(failure: TileError, kernel: JITKernel, bound: Mapping[str, Any], 
         return failure
     if is_hang and run.simulation.stopped_at and not run.simulation.blocks_run:
         message = f"{failure.message}. In the simulator this loop did not end either"
-        return Deadlock(message, *run.simulation.stopped_at, fix="if the loop does end, raise --timeout")
+        filename, lineno = run.simulation.stopped_at
+        return Deadlock(message, filename, lineno, "if the loop does end, raise --timeout")
     failure.fix = f"the simulator found no fault in {run.blocks}" + "; if it is only slow, raise --timeout" * is_hang
     return failure

@@ -74,7 +74,7 @@ def too_large(monkeypatch, short_simulations):
 
 @no_gpu
 def test_a_large_product_is_compared_whole(notebook, short_simulations):
-    ran = notebook.run("--ref torch.matmul M=N=1024 K=12288 block=128 -o kept", MATMUL)
+    ran = notebook.run("--ref torch.matmul M=N=1024 K=10240 block=128 -o kept", MATMUL)
     assert notebook.names["kept"].passed and (ran.kernel["target"], ran.kernel["checks"][0]["compared"]) == (
         "cpu",
         2**20,

@@ -63,7 +63,9 @@ class Reference:
     def check(self, kernel: JITKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
         """One for each output that the reference gives. `final` marks the elements to compare, if not all."""
         results = {name: _comparable(value) for name, value in results.items()}
-        parts = {name: Part.of(final[name].flatten().nonzero()[:, 0], tuple(final[name].shape)) for name in final or ()}
+        parts = {
+            name: Part.of(mask.flatten().nonzero()[:, 0], tuple(mask.shape)) for name, mask in (final or {}).items()
+        }
         judge = _Judge(kernel, self.bound, results, parts)
         expected = self._expected(kernel, results, parts, False)
         checks = judge.checks(expected, self.limits)
