@@ -232,6 +232,34 @@ def test_updates_that_follow_a_products_layout_need_no_conversion(where):
     assert not [remark for remark in compiled.remarks if "converted" in remark.message]
 
 
+@pytest.mark.parametrize("row", ["warp", "data"])
+def test_a_shared_loop_cannot_store_to_each_threads_own_row(row):
+    @T.prim_func
+    def kernel(Picks: Numbers, A: Rows, B: Rows):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            own = tx // 32 if row == "warp" else Picks[tx]
+            for j in T.Parallel(8):
+                B[own, j] = A[own, j]
+
+    with pytest.raises(TileError, match="only partly written") as caught:
+        tilelang.compile(kernel, target="sm_90a")
+    assert caught.value.lineno == line_of("T.Parallel")
+
+
+@on_each
+def test_iterations_that_a_test_picks_all_count_in_memory(where):
+    @T.prim_func
+    def kernel(A: Row, B: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=32):
+            B[0] = 0
+            for i in T.Parallel(64):
+                if i < 60 and A[i] > 0:
+                    B[0] += A[i]
+
+    assert_same(where.run(kernel, a := integers(64)), a[:60].clamp(min=0).sum()[None])
+
+
 def test_threads_cannot_multiply_into_elements_that_they_may_share():
     @T.prim_func
     def kernel(Bins: Numbers, B: Row):

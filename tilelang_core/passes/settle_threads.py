@@ -12,6 +12,7 @@ Shared work is dealt out among all the threads of a group, so all of them must r
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..ir import ops
 from . import agreement, own_fragments, partial_results, regions
 from .driver import Compilation, kernel_pass
 from .expand_copies import as_loop
+from .normalize_loops import inline_indices
 from .single_updates import updated_once
 from .uniformity import Spread, Uniformity
 
@@ -78,12 +80,29 @@ def _operands(work: ir.Stmt) -> list[ir.Expr]:
     return ir.args(work)
 
 
+def _corners(work: ir.Stmt, threads: int) -> list[ir.Var]:
+    """The outer names that say where a parallel loop stores, unless a layout says which thread runs each iteration."""
+    loop = ir.ParallelLoop.of(work)
+    if (
+        loop is None
+        or "layout" in loop.options
+        or math.prod(ir.as_int(size) or math.inf for size in loop.extents) == threads
+    ):
+        return []
+    if any(access.scope == "fragment" for access in ir.accesses(work)):
+        return []
+    stores = ir.find(inline_indices(loop.body, set(loop.indices)), ir.Store)
+    places = [ir.variables(list(store.indices)) for store in stores if ir.scope_of(store.buffer) not in ir.PRIVATE]
+    names = set().union(*(place for place in places if not place.isdisjoint(loop.indices)))
+    return list(names - set(ir.defined_in(work)) - ir.Storage(work).written(work))
+
+
 def _may_disagree(kernel: ir.Kernel) -> bool:
     divergence = ir.Divergence(kernel)
 
     def search(stmt: ir.Stmt) -> bool:
         if ir.is_collective(stmt):
-            return divergence.varies(_operands(stmt))
+            return divergence.varies([*_operands(stmt), *_corners(stmt, 0)])
         return bool(ir.shared_work(stmt)) and (divergence.splits(stmt) or any(map(search, ir.blocks_of(stmt))))
 
     return search(kernel.body)
@@ -286,6 +305,12 @@ class _Settler:
     def work(self, stmt: ir.Stmt, facts: ir.Facts, active: Any, uneven: bool) -> ir.Body:
         op, scattered = ir.op_of(stmt), len(active) < facts.group[1]
         varying = self.varying(_operands(stmt), stmt, active)
+        if any(spread.own and not spread.left for spread in self.varying(_corners(stmt, len(active)), stmt, active)):
+            raise ir.error(
+                "threads share this loop's iterations, but each would store its own in another place, which is then "
+                "only partly written",
+                "give each thread a T.serial loop, or index by the loop's own variables",
+            )
         if not (varying or uneven or scattered):
             return stmt
         if op is ops.TMA_COPY and not uneven and all(spread.sure for spread in varying):

@@ -60,17 +60,22 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
 
 def _summed_in_memory(loop: ir.ParallelLoop) -> set[ir.Var]:
-    """The indices along which every iteration surely updates the same element of a shared tile or a tensor."""
+    """The indices along which iterations update the very same element of a shared tile or a tensor."""
     moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
-    summed, inner = set[ir.Var](), set(ir.defined_in(loop.body))
-    for store in (stmt for stmt in ir.statements(loop.body) if type(stmt) is ir.Store):
-        indices = list(store.indices)
-        if ir.scope_of(store.buffer) in ("shared", "global") and (missing := moving - ir.variables(indices)):
-            is_fixed = ir.is_arithmetic(indices) and inner.isdisjoint(ir.variables(indices))
-            old = ir.load(store.buffer, indices)
-            if is_fixed and any(ir.same(load, old) for load in ir.find(store.value, ir.Load)):
-                summed |= missing
-    return summed
+    inner = set(ir.defined_in(loop.body))
+
+    def search(stmt: ir.Stmt, free: set[ir.Var]) -> set[ir.Var]:
+        if type(stmt) is ir.IfThenElse:  # `if j == 0` leaves one iteration.
+            picked = {index for index, _ in _equalities(stmt.condition)}
+            return search(stmt.then_case, free - picked) | search(ir.seq(stmt.else_case), free)
+        if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) not in ("shared", "global"):
+            return set().union(*(search(child, free) for child in ir.blocks_of(stmt)))
+        indices = list(stmt.indices)
+        is_fixed = ir.is_arithmetic(indices) and inner.isdisjoint(ir.variables(indices))
+        is_update = any(ir.same(load, ir.load(stmt.buffer, indices)) for load in ir.find(stmt.value, ir.Load))
+        return free - ir.variables(indices) if is_fixed and is_update else set()
+
+    return search(loop.body, moving)
 
 
 def _summed_indices(loop: ir.ParallelLoop, facts: ir.Facts) -> dict[ir.Buffer, set[ir.Var]]:

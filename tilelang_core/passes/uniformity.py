@@ -28,6 +28,7 @@ class Spread:
     #: for a warp's total or the result of external code, it may well be equal although that cannot be proved.
     own: bool = False
     sure: bool = False  #: Threads with different entries hold different values.
+    left: bool = False  #: It comes from what the thread's iterations of a parallel loop left.
 
     def differs(self, active: Any) -> bool:
         """Whether any two of these threads may hold different values."""
@@ -56,7 +57,7 @@ def _joined(*parts: Spread) -> Spread:
     classes = varying[0].classes
     for part in varying[1:]:
         classes = classes if part.classes is classes else _paired(classes, part.classes)
-    return Spread(classes, own=any(part.own for part in varying))
+    return Spread(classes, own=any(part.own for part in varying), left=any(part.left for part in varying))
 
 
 def _chosen(condition: Spread, a: Spread, b: Spread) -> Spread:
@@ -73,7 +74,7 @@ def _chosen(condition: Spread, a: Spread, b: Spread) -> Spread:
         if not holds.ndim:
             return a if holds else b
         first, second = (0 if part.classes is None else part.classes for part in (a, b))
-        return Spread(np.where(holds, 2 * first, 2 * second + 1), own=True)
+        return Spread(np.where(holds, 2 * first, 2 * second + 1), own=True, left=a.left or b.left)
     return _joined(condition, a, b)
 
 
@@ -229,7 +230,7 @@ class Uniformity:
     def _statement(self, stmt: ir.Stmt, state: State, path: Spread) -> State:
         kind = type(stmt)
         if ir.ParallelLoop.of(stmt):
-            return {**state, **dict.fromkeys(self._private(stmt), Spread(self._threads, own=True))}
+            return {**state, **dict.fromkeys(self._private(stmt), Spread(self._threads, own=True, left=True))}
         if kind in (ir.For, ir.While):
             return self._loop(stmt, state)
         if kind is ir.IfThenElse:
