@@ -19,7 +19,7 @@ from .bench import Bench, Picks
 from .bindings import Bindings
 from .body import Body
 from .controls import Choice, Controls
-from .errors import is_brief
+from .errors import at_declaration, is_brief
 from .history import History
 from .outcome import Outcome
 from .output import Editor, Output
@@ -48,7 +48,7 @@ class Cell:
         self._options = options.parse(line)
         self._settings = Settings(self._options, shell.user_ns)
         self._body = Body(shell, "\n" * editor.blank_lines + text, editor.blank_lines + continued)
-        self.controls = Controls()
+        self.controls = Controls(editor.series)
         self._output = Output(editor, self.controls)
         self._target = next(iter(self._options.targets), "auto")
         self._code = [name.lower() for name in self._options.code]
@@ -119,7 +119,7 @@ class Cell:
             try:
                 call.review()
             except TileError as error:
-                call.outcome.error = error
+                call.outcome.error = at_declaration(error, call.kernel)
         uncalled = [kernel for key, kernel in recorder.kernels.items() if key not in recorder.calls]
         self._keep([*map(outcome_for, uncalled), *(call.outcome for call in calls)], recorder)
         if self._options.pairs or self._options.tune:

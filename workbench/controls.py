@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +27,13 @@ class Choice:
 
 
 class Controls:
-    """The widgets are made when they are first shown, so that they never delay the run."""
+    """The widgets are made when they are first shown, so that they never delay the run.
 
-    def __init__(self) -> None:
+    The row's id starts with `series` and a dot, so a page that holds an earlier row of that series can find this one.
+    """
+
+    def __init__(self, series: str) -> None:
+        self._series = series
         self._row: Any = None
         self._bar: Any = None
         self._dropdowns: list[tuple[Choice, Any]] = []
@@ -42,7 +47,11 @@ class Controls:
     def _show(self) -> None:
         if self._row is None:
             self._bar = ipywidgets.IntProgress(style={"description_width": "initial"}, layout={"display": "none"})
-            self._row = ipywidgets.HBox([self._bar], layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
+            self._row = ipywidgets.HBox(
+                [self._bar],
+                layout={"flex_flow": "row wrap", "grid_gap": "0 12px"},
+                model_id=f"{self._series}.{uuid.uuid4().hex}",
+            )
             self._row.add_class("tile-controls")
             view = {"version_major": 2, "version_minor": 0, "model_id": self._row.model_id}
             display({_WIDGET_TYPE: view, "text/plain": ""}, raw=True)

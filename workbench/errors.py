@@ -59,12 +59,23 @@ def without_our_caller(error: Exception) -> Exception:
 def at_declaration(error: Exception, kernel: JITKernel | None) -> Exception:
     """An error about a tensor's shape that no line of the user's raised belongs to the line that declares it."""
     program = getattr(kernel, "prim_func", None)
-    if isinstance(error, TileError) and error.lineno is None and isinstance(program, PrimFunc):
-        subject = re.match(r"(?:argument )?(\w+) (?:has the shape|must have (?:shape|rank))", error.message)
-        if subject:
-            error.filename, error.lineno = program.declaration(subject[1])
-            error.fix = error.fix or f"correct the shape that {subject[1]} is declared with, if that is the wrong one"
+    if not (kernel and isinstance(program, PrimFunc) and isinstance(error, TileError) and error.lineno is None):
+        return error
+    if subject := re.match(r"(?:argument )?(\w+) (?:has the shape|must have (?:shape|rank))", error.message):
+        error.filename, error.lineno = program.declaration(subject[1])
+        error.fix = error.fix or f"correct the shape that {subject[1]} is declared with, if that is the wrong one"
+    elif re.match(r".+ raised \w+: ", error.message) and (names := _suspects(kernel, error.fix or "")):
+        (error.filename, error.lineno), *others = dict.fromkeys(map(program.declaration, names))
+        error.other_lines = tuple(line for file, line in others if file == error.filename)  # type: ignore[attr-defined]
+        error.fix = f"{error.fix}. If one of them is wrong, correct its declaration"
     return error
+
+
+def _suspects(kernel: JITKernel, given: str) -> list[str]:
+    """The tensors that a failed reference was `given`. One whose shape few others have comes first."""
+    shapes = {param.name: param.shape for param in kernel.params}
+    names = [name for name in re.findall(r"(\w+): \w+\[", given) if name in shapes]
+    return sorted(names, key=lambda name: list(shapes.values()).count(shapes[name]))
 
 
 def _is_debugging() -> bool:

@@ -71,8 +71,9 @@ class TileMagics(Magics):
                               pairs: lambda x: x * scale.
             --rtol X          The relative tolerance. By default both follow from the dtypes, and are shown.
             --atol X          The absolute tolerance. By default, a share of the median magnitude of each row.
-            --seed N          For the generated inputs: standard normal floats, and small integers. The default is 0.
-            --simulate        First look for races, hangs, bad accesses and bank conflicts in the simulator.
+            --seed N          For the generated inputs. The default is 0.
+            --simulate        First look for races, hangs, bad accesses and bank conflicts in the simulator. With no
+                              GPU it looks at a few blocks by default.
 
         Timing. It repeats the kernel on copies of whatever it writes, so your tensors see one run.
 
@@ -84,9 +85,8 @@ class TileMagics(Magics):
         Targets.
 
             --target NAME     auto (the GPU, else cpu), cpu, cuda, hip, cutedsl, or an architecture such as sm_80,
-                              sm_90a or gfx942. One whose device is absent is simulated. For a large problem the
-                              simulator runs a sample of blocks, and only what they wrote is compared. With no GPU
-                              and no --target, a problem too large for the CPU is treated in that way too.
+                              sm_90a or gfx942. One whose device is absent is simulated. A problem too large for
+                              the CPU is then only "Partly checked"; --target cpu compares all of it.
             --code NAMES      More code for the report: ptx, sass, or other targets, with commas between them.
 
         Safety. A new kernel first runs in a worker process, so a fault or a hang does not cost the notebook.

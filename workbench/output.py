@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,11 @@ class Editor:
 
     cell_id: str | None = None
     text: str = ""
+
+    @property
+    def series(self) -> str:
+        """The same for all runs of this text in this cell, of which only the latest has a verdict that counts."""
+        return hashlib.sha256(repr((self.cell_id or uuid.uuid4(), self.text)).encode()).hexdigest()[:16]
 
     @property
     def blank_lines(self) -> int:

@@ -38,7 +38,7 @@ export interface Metadata {
   source?: string | null;
   /**
    * The widget that holds the controls; by each one's model id, its position for this report; and a number that grows
-   * each time that they replace the report.
+   * each time that they replace the report. Up to its dot, `row` is the same for all runs of one text in one cell.
    */
   controls?: { row: string; chosen: Record<string, number>; revision: number } | null;
 }

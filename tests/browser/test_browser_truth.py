@@ -313,6 +313,24 @@ def test_the_panel_names_its_cell_and_drops_a_verdict_that_no_longer_holds(live)
     live.command("docmanager:open", path=NAME)
 
 
+def test_a_reopened_notebook_shows_runs_that_were_not_saved_with_their_controls(live):
+    live.wait_until_idle()
+    for saved, unsaved, verdict in [(0, later, "✕ Wrong"), (later, 0, "✓ Right")]:
+        live.run(saved)
+        live.run(add)
+        live.command("docmanager:save")
+        live.run(unsaved)
+        live.run(add)
+        live.close_tab(NAME)
+        live.page.get_by_role("button", name="Discard").click()
+        live.command("docmanager:open", path=NAME)
+        expect(live.control(add, "block")).to_be_visible(timeout=SLOW)
+        expect(live.verdict(add)).to_have_text(verdict)
+    expect(live.cell(add)).not_to_contain_text("WrongResult")
+    live.control(add, "block").select_option("128")
+    expect(live.verdict(add)).to_have_text("✕ Wrong", timeout=SLOW)
+
+
 def test_after_a_restart_no_control_is_left_to_disagree(live):
     live.wait_until_idle()
     live.run(add)

@@ -238,3 +238,12 @@ def test_a_traceback_leaves_out_the_libraries_that_we_called(notebook, monkeypat
 def test_a_wrong_output_shape_names_its_declaration(notebook):
     ran = notebook.run("N=256 --ref torch.add", ADD.replace("T.empty((N,)", "T.empty((N // 2,)"), fails=True)
     assert "T.empty" in linecache.getline(ran.error.filename, ran.error.lineno) and "declared" in ran.error.fix
+
+
+@pytest.mark.parametrize("reference", ["torch.add", "lambda a, b: a + b"])
+@pytest.mark.parametrize("call", ["", "\nadd(torch.ones(256, device=device), torch.ones(257, device=device))"])
+def test_a_shape_that_the_reference_refuses_names_the_declarations(notebook, reference, call):
+    body = textwrap.dedent(ADD).replace("B: T.Tensor((N,)", "B: T.Tensor((257,)") + call
+    ran = notebook.run(f"N=256 --ref {reference}", body, fails=True)
+    assert "B: T.Tensor((257,)" in str(ran.error)
+    assert [ran.source_line(line)[:2] for line in ran.kernel["error"]["lines"]] == ["B:", "A:"]

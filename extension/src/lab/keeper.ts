@@ -3,7 +3,8 @@
  *
  * JupyterLab updates an output only in the page that ran its cell, while ipywidgets brings controls back after a
  * reload. So the keeper asks the kernel for the report behind each row of controls, and puts every later one in its
- * place. It also marks a report whose cell was edited, or whose controls have moved on or have lost their kernel.
+ * place. If the cell has run again since the notebook was saved, that run's row and report replace the stored ones.
+ * It also marks a report whose cell was edited, or whose controls have moved on or have lost their kernel.
  */
 import { isCodeCellModel, type ICodeCellModel } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
@@ -16,10 +17,24 @@ import { coalesced, metadataOf, outputsOf, standingOf } from './outputs';
 type Display = KernelMessage.IDisplayDataMsg['content'];
 type Controls = NonNullable<Metadata['controls']>;
 
+const WIDGET_TYPE = 'application/vnd.jupyter.widget-view+json';
+
+/** Rows of one series come from runs of the same text in the same cell. */
+const seriesOf = (row: string): string => row.split('.')[0];
+const rowOf = (display?: Display): string | undefined => display && metadataOf(display)?.controls?.row;
 const withoutSpareSpace = (text: string): string => text.replace(/[ \t\r]+$/gm, '').trim();
 
+function replaceRow(cell: ICodeCellModel, earlier: string, later: string): void {
+  outputsOf(cell).forEach(({ data }, index) => {
+    const view = data[WIDGET_TYPE] as { model_id?: string } | undefined;
+    if (view?.model_id !== earlier) return;
+    const moved = { ...data, [WIDGET_TYPE]: { ...view, model_id: later } };
+    cell.outputs.set(index, { output_type: 'display_data', data: moved, metadata: {} });
+  });
+}
+
 export class Keeper {
-  /** By the row of controls: the kernel's latest report, and the rows that it was asked about. */
+  /** The kernel's latest report of each series, and the rows that it was asked about. */
   private readonly latest = new Map<string, Display>();
   private readonly asked = new Map<string, 'awaited' | 'gone'>();
   /** Where each control stands, once it has moved. */
@@ -52,10 +67,13 @@ export class Keeper {
 
   private note(kernel: Kernel.IKernelConnection, { msg }: Kernel.IAnyMessageArgs): void {
     if (KernelMessage.isDisplayDataMsg(msg) || KernelMessage.isUpdateDisplayDataMsg(msg)) {
-      const row = metadataOf(msg.content)?.controls?.row;
-      if (row) this.latest.set(row, msg.content);
+      const row = rowOf(msg.content);
+      if (row) this.latest.set(seriesOf(row), msg.content);
     } else if (KernelMessage.isCommCloseMsg(msg)) {
-      if (this.latest.delete(msg.content.comm_id)) this.asked.set(msg.content.comm_id, 'gone');
+      const row = msg.content.comm_id;
+      if (rowOf(this.latest.get(seriesOf(row))) !== row) return;
+      this.latest.delete(seriesOf(row));
+      this.asked.set(row, 'gone');
     } else if (KernelMessage.isCommMsgMsg(msg)) {
       const { method, state } = msg.content.data as { method?: string; state?: { index?: unknown } };
       const isOwnEcho = method === 'echo_update' && msg.parent_header.session === kernel.clientId;
@@ -72,7 +90,7 @@ export class Keeper {
       if (!isCodeCellModel(cell)) continue;
       outputsOf(cell).forEach((output, index) => {
         const row = metadataOf(output)?.controls?.row;
-        if (row && !this.latest.has(row) && !this.asked.has(row)) unknown.add(row);
+        if (row && !this.latest.has(seriesOf(row)) && !this.asked.has(row)) unknown.add(row);
         if (metadataOf(output)) this.mark(cell, this.updated(cell, index));
       });
     }
@@ -83,13 +101,15 @@ export class Keeper {
   private async ask(kernel: Kernel.IKernelConnection, rows: Set<string>): Promise<void> {
     for (const row of rows) this.asked.set(row, 'awaited');
     const reply = await kernel.requestCommInfo({ target_name: 'jupyter.widget' }).catch(() => null);
-    const open = reply?.content.status === 'ok' ? reply.content.comms : {};
+    const open = reply?.content.status === 'ok' ? Object.keys(reply.content.comms) : [];
     for (const row of rows) {
-      if (row in open) {
-        const content = { comm_id: row, data: { method: 'custom', content: {} } };
+      const present = open.findLast(id => seriesOf(id) === seriesOf(row));
+      if (present) {
+        const content = { comm_id: present, data: { method: 'custom', content: {} } };
         const options = { msgType: 'comm_msg', channel: 'shell', session: kernel.clientId, content } as const;
         kernel.sendShellMessage(KernelMessage.createMessage<KernelMessage.ICommMsgMsg<'shell'>>(options));
-      } else if (reply) this.asked.set(row, 'gone');
+      }
+      if (reply && present !== row) this.asked.set(row, 'gone');
     }
     this.review();
   }
@@ -98,14 +118,17 @@ export class Keeper {
   private updated(cell: ICodeCellModel, index: number): IOutputModel {
     const { outputs } = cell;
     const controls = metadataOf(outputs.get(index))?.controls;
-    const display = controls && this.latest.get(controls.row);
+    const display = controls && this.latest.get(seriesOf(controls.row));
     if (!display) return outputs.get(index);
     const metadata = metadataOf(display);
-    if (metadata?.controls?.revision !== controls.revision) {
+    const row = rowOf(display) ?? controls.row;
+    const isLaterRun = row !== controls.row;
+    if (isLaterRun) replaceRow(cell, controls.row, row);
+    if (isLaterRun || metadata?.controls?.revision !== controls.revision) {
       outputs.set(index, { output_type: 'display_data', data: display.data, metadata: display.metadata });
     }
     // Hiding it would leave it in the file, and so in every export.
-    if (metadata?.superseded && outputs.get(outputs.length - 1).type === 'error') {
+    if ((isLaterRun || metadata?.superseded) && outputs.get(outputs.length - 1).type === 'error') {
       cell.sharedModel.updateOutputs(outputs.length - 1, outputs.length, []);
     }
     return outputs.get(index);
@@ -125,6 +148,6 @@ export class Keeper {
 
   private stateOf({ row }: Controls): Standing['controls'] {
     if (!this.kernel || this.kernel.status === 'dead') return 'gone';
-    return this.latest.has(row) ? 'live' : (this.asked.get(row) ?? 'awaited');
+    return this.latest.has(seriesOf(row)) ? 'live' : (this.asked.get(row) ?? 'awaited');
   }
 }
