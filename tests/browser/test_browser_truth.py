@@ -277,6 +277,12 @@ def test_layouts_names_the_conflict_and_fills_the_panel(live):
     assert view.locator(".tw-grid").bounding_box()["width"] > 0.9 * live.panel.bounding_box()["width"]
 
 
+def test_a_tile_that_scrolls_opens_at_its_first_row(live):
+    grid = show(live.report(eight), "Layouts").locator(".tw-grid")
+    grid.locator("canvas[width]").wait_for()
+    assert grid.evaluate("box => [box.scrollHeight > box.clientHeight, box.scrollTop]") == [True, 0]
+
+
 def test_the_panel_names_its_cell_and_drops_a_verdict_that_no_longer_holds(live):
     open_panel(live, add)
     verdict = live.panel.locator(".tw-verdict")

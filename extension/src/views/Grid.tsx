@@ -92,8 +92,11 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
 
   // Zooming closes in on the element that the inspector shows.
   const [x, y] = [((hovered ?? 0) % tile.columns) * cell, Math.floor((hovered ?? 0) / tile.columns) * cell];
-  const centre = (): void => box.current?.scrollTo(x - (width - LEFT) / 2, y - (height - TOP) / 2);
-  useLayoutEffect(centre, [zoom, tile]);
+  const isMeasured = width > 0;
+  const centre = (): void => {
+    if (isMeasured) box.current?.scrollTo(x - (width - LEFT) / 2, y - (height - TOP) / 2);
+  };
+  useLayoutEffect(centre, [zoom, tile, isMeasured]);
   // One that was typed, or reached with the arrows, may be out of sight.
   useLayoutEffect(() => {
     const isInSight = x + cell > scroll.x && left + x < width && y + cell > scroll.y && top + y < height;
