@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import tilelang_core.language as T
-from tests.places import assert_same, integers, on_hopper
+from tests.places import assert_same, integers, on, on_hopper
 
 Tile = T.Tensor((32, 32), "float32")
 
 
-@on_hopper
+@on("cpu", "sm_90a")
 @pytest.mark.parametrize("start", ["in the role", "by all", "by a loop of all"])
 @pytest.mark.parametrize("split", [64, 32])
 def test_each_role_keeps_a_running_value_in_one_fragment(where, start, split):
@@ -65,3 +65,20 @@ def test_a_later_role_uses_what_the_block_prepared(where, kept_in):
     b, c = where.run(kernel, a, outputs=2)
     assert_same(b, a * a[31, 7])
     assert_same(c, a.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(9.0)))
+
+
+def test_a_group_that_shares_no_work_keeps_a_fragment_of_its_own(where):
+    @T.prim_func
+    def kernel(A: Tile, B: T.Tensor((2, 32), "float32")):
+        with T.Kernel(1, threads=96):
+            tx, total = T.get_thread_binding(), T.alloc_fragment((1,), "float32")
+            if 32 <= tx < 64:
+                T.fill(total, 1)
+                B[0, tx - 32] = total[0]
+            if tx >= 64:
+                total[0] = A[0, 0]
+                total[0] += A[0, 1]
+                B[1, tx - 64] = total[0]
+
+    a = integers(32, 32)
+    assert_same(where.run(kernel, a), torch.stack([torch.ones(32), a[0, :2].sum().expand(32)]))

@@ -16,7 +16,7 @@ from ..layout.shared import swizzled
 from . import regions, roles
 from .driver import Compilation
 from .layout_rules import LoopRule, Use
-from .place_fragments import Group, homes, in_shared
+from .place_fragments import Group, contains, homes, in_shared
 from .plan_shared import synchronizes_by_hand
 from .rejoin_threads import returns_unevenly
 
@@ -75,13 +75,20 @@ class _Converter:
             return self.finalize(stmt, facts)
         if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
             return stmt
-        if not any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt)):
+        is_shared = any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt))
+        if not is_shared and not self.holds_a_home(stmt, facts.group):
             # A jump would pass by the return of what was written, so the conversions go inside.
             jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
             return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
         if (group := ir.ThreadGroup.of(stmt)) and (group.count < facts.group[1] or not roles.is_for_all(group.body)):
             return self.subgroup(stmt, facts)
         return self.compound(stmt, facts)
+
+    def holds_a_home(self, stmt: ir.Stmt, group: Group) -> bool:
+        """Whether a smaller group inside a statement uses a fragment of its own, which only it can convert."""
+        fragments = {access.buffer for access in ir.accesses(stmt) if access.scope == "fragment"}
+        inside = fragments if ir.find(stmt, ir.AttrStmt) else ()
+        return any(not any(contains(home, group) for home in self.homes[buffer]) for buffer in inside)
 
     def subgroup(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Some of the threads cannot convert a fragment that they all hold, so that is done around their code."""

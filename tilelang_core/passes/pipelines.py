@@ -21,7 +21,7 @@ from .name_atomics import name_atomics, name_operands
 from .normalize_loops import normalize_loops
 from .overlap_products import overlap_products
 from .pipeline_loops import pipeline_loops
-from .place_fragments import place_fragments
+from .place_fragments import place_fragments, separate_copies
 from .place_waits import place_waits
 from .plan_shared import plan_shared
 from .rejoin_threads import rejoin_threads
@@ -39,9 +39,17 @@ from .vectorize import vectorize
 from .widen_indices import widen_indices
 
 #: The passes that settle what a program means where its threads would otherwise race or leave work undone.
-MEANING: list[Pass] = [bind_target, sink_views, name_atomics, rejoin_threads, settle_threads, settle_updates]
+MEANING: list[Pass] = [
+    bind_target,
+    sink_views,
+    name_atomics,
+    rejoin_threads,
+    settle_threads,
+    settle_updates,
+    separate_copies,
+]
 #: Those of them after which the program may compute something else than it seemed to as traced.
-SETTLING = [run.__name__ for run in (rejoin_threads, settle_threads, settle_updates)]
+SETTLING = [run.__name__ for run in (rejoin_threads, settle_threads, settle_updates, separate_copies)]
 
 #: The passes that only make a kernel faster, by name. The option `tile.disable_passes` switches any of them off.
 OPTIONAL: list[str] = []
@@ -64,6 +72,7 @@ GPU: list[Pass] = [
     rejoin_threads,
     settle_threads,
     settle_updates,
+    separate_copies,
     name_operands,
     widen_indices,
     place_fragments,

@@ -61,6 +61,24 @@ def _homes_for(uses: set[_Use], block: Group) -> list[Group]:
 
 
 @kernel_pass
+def separate_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Gives each group of threads that keeps values of its own in a fragment a fragment of its own."""
+    body, storage = kernel.body, ir.Storage(kernel.body)
+    if len(ir.find(body, ir.AttrStmt)) < 2:
+        return body
+    held = {buffer: groups for buffer, groups in homes(body, facts.group).items() if len(groups) > 1}
+    for stmt, group, _ in leaves(body, facts.group):
+        for buffer in storage.read(stmt) & held.keys():
+            if not any(contains(home, group) for home in held[buffer]):
+                del held[buffer]
+    if not held:
+        return body
+    return _one_for_each_home(
+        _narrowed(body, held, facts.group, ir.Divergence(kernel)), set(held), facts.group, compilation
+    )
+
+
+@kernel_pass
 def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Confines work on a fragment to the threads that hold it, and moves to shared memory those that none can."""
     body = ir.seq(kernel.body)
@@ -69,7 +87,7 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     if ir.find(body, ir.AttrStmt) and (pooled := _pooled(body, facts.group)):
         body = _demote(body, pooled, ir.Divergence(kernel), facts.group, compilation)
     for _ in range(8 if ir.find(body, ir.AttrStmt) else 0):
-        narrowed = _narrowed(body, facts.group, ir.Divergence(kernel))
+        narrowed = _narrowed(body, homes(body, facts.group), facts.group, ir.Divergence(kernel))
         if narrowed is body:
             break
         body = narrowed
@@ -96,9 +114,9 @@ def _pooled(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
     return found
 
 
-def _narrowed(body: ir.Stmt, block: Group, divergence: ir.Divergence) -> ir.Stmt:
+def _narrowed(body: ir.Stmt, held: dict[ir.Buffer, list[Group]], block: Group, divergence: ir.Divergence) -> ir.Stmt:
     """With shared work on a fragment that a smaller group holds given to that group. That may narrow more homes."""
-    held, storage = homes(body, block), ir.Storage(body)
+    storage = ir.Storage(body)
     products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
 
     def visit(stmt: ir.Stmt, group: Group) -> ir.Body:
