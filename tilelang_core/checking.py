@@ -6,9 +6,10 @@ from .runtime.checking.coverage import never_written
 from .runtime.checking.reference import Reference
 from .runtime.checking.tensors import assign, copied, poison
 from .runtime.checking.tolerance import Limits
+from .runtime.shortening import shortened
 from .runtime.supply import domain_of, generate, only_written, prepare
 
 __all__ = [
     "Check", "Limits", "Reference", "assign", "bytes_made", "copied", "domain_of", "generate", "inputs_of",
-    "never_written", "only_written", "poison", "prepare", "wide_products",
+    "never_written", "only_written", "poison", "prepare", "shortened", "wide_products",
 ]  # fmt: skip

@@ -33,8 +33,7 @@ def arguments_for(kernel: JITKernel, values: Mapping[str, Any], device: torch.de
     """The arguments of a call, in order: those that the pairs supply, and generated tensors for the rest."""
     given = _supplied(kernel, values)
     sizes = _all_sizes(kernel, values)
-    if device.type == "cpu":
-        _check_room([param for param in kernel.params if param.is_tensor and param.name not in given], sizes)
+    _check_room([param for param in kernel.params if param.is_tensor and param.name not in given], sizes, device)
     inputs = [param for param in kernel.params if not param.is_output]
     return {
         param.name: given[param.name] if param.name in given else _generated(kernel, param, sizes, device, seed, place)
@@ -58,16 +57,18 @@ def advice_on_integers(kernel: JITKernel, values: Mapping[str, Any]) -> str | No
     return None
 
 
-def _check_room(params: list[KernelParam], sizes: Mapping[str, Any]) -> None:
-    """When a GPU's memory runs out, torch raises. When the host's does, the system ends the notebook's process."""
-    needed, memory = 0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _check_room(params: list[KernelParam], sizes: Mapping[str, Any], device: torch.device) -> None:
+    """When the host's memory runs out, the system ends the notebook's process."""
+    needed, memory, place = 0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "this machine"
+    if device.type != "cpu":
+        memory, place = torch.cuda.get_device_properties(device).total_memory, "the GPU"
     for param in params:
         with contextlib.suppress(KeyError):
             needed += math.prod(param.shape_for(sizes)) * param.torch_dtype.itemsize
     if _COPIES * needed > memory:
         raise TileError(
             f"the tensors would take {needed / 2**30:.1f} GiB, and checking them may take {_COPIES} times that, "
-            f"but this machine has {memory / 2**30:.1f} GiB",
+            f"but {place} has {memory / 2**30:.1f} GiB",
             fix="use smaller sizes",
         )
 

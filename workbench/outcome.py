@@ -48,6 +48,8 @@ class Outcome:
 
     def note_clean(self, simulated: Simulated) -> None:
         self.clean, self.traffic = f"{simulated.blocks} on {simulated.target}", list(simulated.simulation.lines)
+        if simulated.shortened:
+            self.clean += f", or in {simulated.shortened} with shortened loops"
 
     @property
     def passed(self) -> bool | None:

@@ -105,7 +105,7 @@ class Call:
 
     def _simulate(self, prints: bool) -> Simulated:
         try:
-            self._simulated = simulating.simulate(self.kernel, self.before, simulating.THOROUGH, self._progress, prints)
+            self._simulated = simulating.search(self.kernel, self.before, simulating.THOROUGH, self._progress, prints)
         except TileError as finding:
             self.outcome.culprit = getattr(finding, "culprit", None)
             raise
@@ -121,8 +121,8 @@ class Call:
         is_needed_later = self._generated is None and self.settings.options.ref is not None
         self.results = checking.copied(results, results) if is_needed_later else results
         outcome.run = "simulated" if kernel.is_simulated else "device"
-        on_cpu = kernel.target.kind == "cpu"
-        outcome.where = "" if kernel.is_simulated else kernel.target.arch if on_cpu else tilelang.device_info().name
+        place = f"the {kernel.target.arch} CPU" if kernel.target.kind == "cpu" else None
+        outcome.where = "" if kernel.is_simulated else place or tilelang.device_info().name
 
     def _run_in_simulator(self) -> None:
         """Where that runs only a sample of the blocks, the cpu target gives the whole result if it can."""
@@ -169,7 +169,7 @@ class Call:
 
         One of a search's candidates needs no baseline, and no more than a plain verdict.
         """
-        if self.settings.reference is not None and (twin := self._twin()):
+        if twin := self._twin():
             twin._judge(is_candidate)
         else:
             self._judge(is_candidate)
@@ -181,10 +181,13 @@ class Call:
         supplied = [
             each for each in checking.only_written(self.kernel, self.bound) if each.name not in (self._generated or ())
         ]
-        if not supplied or worker.uses_addresses(self.kernel, self.bound):
+        if (peer := self.settings.reference) is None or worker.uses_addresses(self.kernel, self.bound):
+            return None
+        stale = reference.for_call(self.kernel, self.before, peer, self.settings).already_right(self.kernel)
+        if not supplied and not stale:
             return None
         bound = checking.copied(self.before, self.outcome.outputs)
-        checking.prepare(self.kernel, bound, reference.inputs_of(self.kernel, self.settings.reference))
+        checking.prepare(self.kernel, bound, reference.inputs_of(self.kernel, peer), stale)
         twin = Call(self.kernel, self.settings, self.outcome, self._progress, (), self._has_target)
         with contextlib.redirect_stdout(io.StringIO()):
             twin.run([bound[param.name] for param in self.kernel.params if not param.is_output])

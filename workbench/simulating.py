@@ -6,12 +6,13 @@ import contextlib
 import functools
 import io
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from tilelang_core import JITKernel, checking
+from tilelang_core.errors import DataRace, TileError, UninitializedRead
 
 Progress = Callable[[str, int, int], None]
 
@@ -31,6 +32,8 @@ class Simulated:
     target: str
     #: What it left in each tensor that the kernel writes.
     results: dict[str, torch.Tensor]
+    #: The blocks of a further run with the main loops cut short, if there was one.
+    shortened: str | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -86,8 +89,30 @@ def simulate(
     return Simulated(simulation, target, {name: bound[name].detach() for name in written_by(kernel, bound)})
 
 
+def search(
+    kernel: JITKernel, before: Mapping[str, Any], work_limit: int, progress: Progress, prints: bool = False
+) -> Simulated:
+    """`simulate`. If long loops use up the limit, the faults that lie beyond them are sought with those loops short."""
+    run = simulate(kernel, before, work_limit, progress, prints)
+    if not run.simulation.is_cut:
+        return run
+    try:
+        short = checking.shortened(kernel)
+        further = short and simulate(short, before, min(work_limit, GLANCE // 2), progress)
+    except (DataRace, UninitializedRead):
+        raise
+    except TileError:  # Anything else may come of the cut.
+        return run
+    return replace(run, shortened=further.blocks) if further else run
+
+
 def glance(kernel: JITKernel, before: Mapping[str, Any], progress: Progress) -> Simulated:
     """A few blocks of each launch. The full limit would often be spent on many more, so a part of it is tried first."""
     run = simulate(kernel, before, GLANCE // 4, progress)
     is_enough = not run.simulation.is_cut and all(launch.blocks for launch in run.simulation.launches)
-    return run if run.is_whole or is_enough else simulate(kernel, before, GLANCE, progress)
+    return run if run.is_whole or is_enough else search(kernel, before, GLANCE, progress)
+
+
+def peek(kernel: JITKernel, before: Mapping[str, Any], progress: Progress) -> Simulated:
+    """Less than a glance, for a kernel that has run on a GPU."""
+    return search(kernel, before, GLANCE // 4, progress)

@@ -23,7 +23,7 @@ _trusted: collections.OrderedDict[Any, None] = collections.OrderedDict()
 
 def try_out(kernel: JITKernel, bound: Mapping[str, Any], timeout: float, progress: Progress, keep: bool) -> bool:
     """Gives whether the call has been made, which it only is to `keep` the trial's results."""
-    key = _key(kernel.variant(bound), bound)
+    key = key_of(kernel.variant(bound), bound)
     if key in _trusted:
         return False
     try:
@@ -36,7 +36,7 @@ def try_out(kernel: JITKernel, bound: Mapping[str, Any], timeout: float, progres
     return has_run and keep
 
 
-def _key(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
+def key_of(kernel: JITKernel, bound: Mapping[str, Any]) -> tuple[Any, ...]:
     """Equal for calls that run the same code on the same sizes, and whose integers, maybe indices, span one range."""
     read = [bound[param.name] for param in kernel.params if param.read and not param.is_output]
     indices = [each for each in read if getattr(each, "dtype", None) in _INDICES and each.numel()]

@@ -81,7 +81,7 @@ def test_a_cell_reports_its_check_and_a_simulation_has_no_time(live):
     headline = live.report(1).locator(".tw-headline")
     expect(headline).to_contain_text(re.compile("✓ Right.*matmul.*sm_90a.*regs"))
     simulated = "simulated" in headline.inner_text()  # It is not where a Hopper GPU is attached.
-    expect(live.report(1).get_by_text("The simulator found no race")).to_have_count(int(simulated))
+    expect(live.report(1).get_by_text("The simulator found no race")).to_have_count(1)
     assert simulated != ("FLOP/s" in headline.inner_text() or "B/s" in headline.inner_text())
     expect(live.report(2).locator(".tw-headline")).to_contain_text(re.compile(r"✓ Right.*cpu.*\d [µm]s.*B/s"))
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tilelang_core.runtime.checking import partial, tensors
 from tilelang_core.runtime.checking.compare import Part, compare, take
+from tilelang_core.runtime.checking.indices import CheckedIndices
 from tilelang_core.runtime.checking.lineage import Fact, Step
 from tilelang_core.runtime.checking.tolerance import Limits, tolerance_for
 
@@ -189,3 +190,39 @@ def test_a_change_through_another_view_is_refused():
 
     with pytest.raises(partial.Unsupported):
         partial.defer(reference, [torch.ones(2, 2)])
+
+
+def test_a_large_column_has_its_own_scale_and_lends_it_to_no_other():
+    sizes = torch.where(torch.arange(128) == 5, 100, 1)
+    expected = torch.randn(256, 128) * sizes
+    assert check(expected + 3e-6 * sizes * torch.randn(256, 128), expected).passed
+    assert check(expected + 3e-4, expected).wrong >= 256 * 127
+    assert check(expected + 3e-2 * (sizes > 1), expected).wrong == 256
+
+
+def test_a_byte_that_equals_the_poison_by_chance_is_not_called_unwritten():
+    expected = torch.arange(4096).to(torch.int8)
+    result = check(expected + 1, expected)
+    assert (result.wrong, result.unwritten) == (4096, 0)
+
+
+INDEXING = [
+    lambda x, i: x[i],
+    lambda x, i: x.T[:, i],
+    lambda x, i: x.T[None][..., i],
+    lambda x, i: x.index_select(0, i),
+    lambda x, i: torch.gather(x, dim=0, index=i[:, None]),
+    lambda x, i: x.clone().index_add_(0, i, x[:2]),
+    lambda x, i: F.embedding(i, x),
+    lambda x, i: F.cross_entropy(x.T[:2], i),
+]
+
+
+@pytest.mark.parametrize("reference", INDEXING)
+def test_an_index_is_checked_before_the_device_sees_it(reference):
+    x, fits = torch.randn(5, 3), torch.tensor([0, 4])
+    with CheckedIndices():
+        guarded = reference(x, fits)
+        with pytest.raises(IndexError, match="index 5 is out of bounds for an axis of size 5"):
+            reference(x, torch.tensor([0, 5]))
+    assert torch.equal(guarded, reference(x, fits))

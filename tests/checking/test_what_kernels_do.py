@@ -64,6 +64,9 @@ def sloppy(x):
         ("T.exp2(f * 1.442695)", "bfloat16", "float32", torch.exp),
         ("T.nearbyint(f * (1 / 0.03))", "bfloat16", "int32", lambda x: (x.float() / 0.03).round().int()),
         ("T.nearbyint(f * (1 / 7) * 112)", "bfloat16", "int32", lambda x: (x.float() * 16).round().int()),
+        ("f * T.sigmoid(f)", "bfloat16", "float8_e5m2", lambda x: F.silu(x).to(torch.float8_e5m2)),
+        ("f * (1 / 7) * 21", "bfloat16", "float8_e4m3fn", lambda x: (x.float() * 3).to(torch.float8_e4m3fn)),
+        ("T.nearbyint(f * (1 / 7) * 168)", "bfloat16", "int32", lambda x: (x * 24).round().int()),
         ("f * 1e12 + 1e10", "float32", None, lambda x: x.double() * 1e12 + 1e10),
     ],
 )
@@ -80,6 +83,7 @@ def test_right_kernels_pass(value, dtype, output, reference):
         ("f * 0.1001", "bfloat16", "float32", lambda x: x.float() * 0.1),
         ("T.cast(x, 'float16') * 3", "float32", None, lambda x: x * 3),
         ("T.reinterpret(T.reinterpret(f * 0.3, 'int32') & -65536, 'float32')", "bfloat16", None, lambda x: x * 0.3),
+        ("f * T.if_then_else(b == 31, 1.04, 1.0)", "bfloat16", "float8_e4m3fn", lambda x: x.to(torch.float8_e4m3fn)),
         ("f * 20", "bfloat16", "int8", lambda x: (x.float() * 20).round().char()),
         ("T.min(T.nearbyint(f * 20), 50)", "bfloat16", "int8", lambda x: (x.float() * 20).round().clamp(max=51).char()),
     ],
@@ -120,6 +124,32 @@ def test_a_narrow_accumulator(dtype, summed, depth, passes):
         kernel_of(f"A: {dtype}[64, {depth}]; W: {dtype}[{depth}, 64]; C: {dtype}[64, 64]", body), torch.mm
     )
     assert check.passed == passes and (passes or f"line 10 sums in {summed}" in check.remark)
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [("bfloat16", 0.01), ("float32", 1e-5)])
+@pytest.mark.parametrize("count", [1000, 960])
+def test_a_small_step_in_place_cannot_be_left_out(dtype, rate, count):
+    body = f"for j in T.Parallel({count}):\n    P[j] -= {rate} * G[j]\nY[0] = 0"
+    kernel = kernel_of(f"G: {dtype}[1000]; P: {dtype}[1000]; Y: int32[1]", body)
+    before = kernel.bind(*inputs_for(kernel))
+    kernel.run(after := checking.copied(before, ["P"]))
+    reference = checking.Reference(lambda g, p: (p - rate * g, None), before, ["G", "P"])
+    assert reference.check(kernel, {"P": after["P"], "Y": after["Y"]})[0].passed == (count == 1000)
+
+
+def test_a_narrow_sum_of_atomics_is_named():
+    body = "for j in T.Parallel(4096):\n    T.atomic_add(S[j], X[b, j])\nY[0] = 0"
+    kernel = kernel_of("X: float16[256, 4096]; S: float16[4096]; Y: int32[1]", body, "256")
+    before = kernel.bind(inputs_for(kernel)[0], torch.zeros(4096, dtype=torch.float16))
+    kernel.run(after := checking.copied(before, ["S"]))
+    reference = checking.Reference(lambda x: (x.sum(0), None), before, ["X"])
+    (check,) = reference.check(kernel, {"S": after["S"], "Y": after["Y"]})
+    assert not check.passed and "line 5 rounds a sum to float16" in check.remark
+
+
+def test_indices_of_an_update_repeat():
+    values = drawn("int32", 8, "Y[v] += X[0]")
+    assert 1 < len(values.unique()) < 8
 
 
 def drawn(dtype, count, statement):

@@ -86,6 +86,14 @@ def test_no_gradient_passes_through_overwritten_values(part):
             written.sum().backward()
 
 
+def test_a_gradient_that_reaches_overwritten_values_names_the_call():
+    y = torch.ones(4, requires_grad=True) + 1
+    build()(torch.ones(4), y)
+    with pytest.raises(TileError, match="wrote in place") as caught:
+        y.sum().backward()
+    assert caught.value.filename == __file__ and "build()(torch.ones(4), y)" in str(caught.value)
+
+
 def test_a_parameter_can_be_updated():
     weight = torch.nn.Parameter(torch.ones(2, 2))
     build()(torch.ones(4), weight.view(4))

@@ -127,3 +127,37 @@ def test_a_value_that_is_not_specialized_keeps_the_winner_only_if_it_is_right():
         return scaling(size, block, waste)
 
     assert [factory(size).config["block"] for size in (128, 192, 200)] == [64, 64, 1]
+
+
+def test_a_scalar_that_sets_the_length_of_a_loop_is_a_size():
+    @tilelang.autotune(configs=[{"block": 64}], ref_prog=lambda x, n: x[:n].sum()[None], **QUICK)
+    @tilelang.jit(target="cpu")
+    def total(X, n: T.int32, block):
+        X: T.Tensor((256,))
+        Y = T.empty((1,))
+        with T.Kernel(1):
+            steps, running = n // block, T.alloc_var("float32", init=0)
+            for k in T.serial(steps * block):
+                running += X[k]
+            Y[0] = running
+        return Y
+
+    assert total(torch.ones(256), 128).item() == 128
+    with pytest.raises(TileError, match="192.*200"):
+        total(torch.ones(256), 200)
+
+
+def test_an_output_that_is_right_already_does_not_pass_a_configuration():
+    @tilelang.autotune(configs=[{"block": 64}], ref_prog=lambda x: 2 * x, **QUICK)
+    @tilelang.jit(target="cpu")
+    def double(X, Y, block):
+        X: T.Tensor((200,))
+        Y: T.Tensor((200,))
+        with T.Kernel(200 // block) as bx:
+            for i in T.Parallel(block):
+                Y[bx * block + i] = X[bx * block + i]
+                Y[bx * block + i] *= 2
+
+    x = torch.randn(200)
+    with pytest.raises(TileError, match="8 of 200"):
+        double(x, 2 * x)

@@ -208,7 +208,7 @@ def test_a_built_in_reference_for_a_product_that_accumulates(notebook):
 
 
 def test_a_wrong_result_suggests_its_likely_cause(notebook):
-    fix = notebook.run("--ref lambda x, order: x[:50][order]", GATHER, fails=True).error.fix
+    fix = notebook.run("--ref lambda x, order: x[order // 2]", GATHER, fails=True).error.fix
     assert "order holds random integers from 0 to 99; if it needs others, add order=..." in fix
     assert notebook.run("--ref torch.sub N=64", ADD, fails=True).error.fix is None
     assert "to accumulate" in notebook.run("--ref torch.add N=64", ADD.replace("] = A", "] += A"), fails=True).error.fix

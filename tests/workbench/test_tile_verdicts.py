@@ -1,13 +1,17 @@
 """A cell says "matches" only of what it compared in full, and blames whoever is at fault."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from cell_bodies import ADD, MATMUL, RACE
+from cell_bodies import ADD, GATHER, MATMUL, RACE
 
 import tilelang_core
 from tilelang_core.errors import DataRace, UninitializedRead
 from tilelang_core.passes import stage_outputs
 from workbench import WrongResult
+from workbench.outcome import Outcome
+from workbench.verdict import Verdict
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -160,3 +164,61 @@ def test_a_wrong_program_is_not_blamed_on_the_compiler(notebook):
 @pytest.mark.parametrize("sizes", ["M=N=K=4096", "M=N=256 K=65536"])
 def test_a_product_on_tensor_cores_matches_torch(notebook, sizes, dtype):
     assert notebook.run(f"--ref torch.matmul {sizes} dtype={dtype}", MATMUL).kernel["checks"][0]["passed"]
+
+
+@no_gpu
+def test_a_race_beyond_a_long_loop_is_found_and_is_not_blamed_on_the_compiler(notebook, short_simulations):
+    body = (
+        SPLIT_K.replace("(512, 256)", "(64, 65536)").replace("(256, 512)", "(65536, 64)").replace("512, 512", "64, 64")
+    )
+    start, end = body.index("        T.copy(A"), body.index("        for i, j")
+    loop = """\
+        T.clear(c)
+        for k in T.Pipelined(512, num_stages=2):
+            T.copy(A[0, (bz * 512 + k) * 64], a)
+            T.copy(B[(bz * 512 + k) * 64, 0], b)
+            T.gemm(a, b, c)
+"""
+    body = (body[:start] + loop + body[end:]).replace("8, 8, 4", "1, 1, 2")
+    assert "all 2 blocks with shortened loops" in notebook.run("--ref torch.matmul", body).kernel["clean"]
+    racing = body.replace("T.atomic_add(C[by * 64 + i, bx * 64 + j], c[i, j])", "C[i, j] += c[i, j]")
+    ran = notebook.run("--ref torch.matmul", racing, fails=True)
+    assert isinstance(ran.error, DataRace) and ran.kernel["culprit"] is None
+    uncleared = notebook.run("", body.replace("        T.clear(c)\n", ""), fails=True)
+    assert isinstance(uncleared.error, UninitializedRead)
+
+
+@pytest.mark.gpu
+def test_the_simulator_looks_at_a_kernel_that_ran_on_a_gpu(notebook):
+    for _ in range(2):
+        assert "all 8 blocks" in notebook.run("--ref torch.add N=1000", ADD).kernel["clean"]
+    assert isinstance(notebook.run("", RACE, fails=True).error, DataRace)
+
+
+@pytest.mark.gpu
+def test_a_reference_that_indexes_out_of_range_leaves_the_gpu_usable(notebook):
+    line = "--ref lambda x, order: x[:50][order]"
+    assert "IndexError" in notebook.run(line, GATHER, fails=True).error.message
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_right_values_left_in_an_output_that_is_also_read_do_not_pass(notebook):
+    body = DOUBLE.replace("= 2 * X[bx * block + i]", "= X[bx * block + i]\n            Y[bx * block + i] *= 2")
+    assert "is WRONG: 8 of 200" in notebook.run("--ref lambda x: 2 * x", body + "double(x, y)", fails=True).text
+    notebook.run("--ref lambda x: 2 * x", body + "double(x, y, block=50)")
+
+
+def test_the_look_that_follows_a_run_on_a_gpu(notebook, monkeypatch):
+    def look(line, body):
+        notebook.run(f"--target cpu -o kept {line}", body)
+        kernel = notebook.names["kept"].kernel.retarget("sm_90a")
+        bound = notebook.names["kept"].kernel.bind(*notebook.names["kept"].inputs)
+        outcome = Outcome("kernel", "sm_90a", run="device")
+        Verdict(kernel, bound, SimpleNamespace(reference=None), outcome, lambda *_: None, None).reach({}, False, False)
+        return outcome.clean
+
+    with pytest.raises(DataRace):
+        look("", RACE)
+    assert look("N=1000", ADD) == "all 8 blocks on sm_90a"
+    monkeypatch.setattr("workbench.verdict.peek", None)
+    assert look("N=1000", ADD) == "all 8 blocks on sm_90a"

@@ -15,7 +15,7 @@ from ..errors import TileError
 from . import worker, worker_memory
 from .autotune_loop import Attempt, Outcome, SearchLoop
 from .autotune_store import Winner, card_name, recall, remember, search_key
-from .autotune_trials import Problem, ProfileArgs, compile_all, grid_scalars, measure_elsewhere
+from .autotune_trials import Problem, ProfileArgs, compile_all, measure_elsewhere, sizing_scalars
 from .blame import at_caller, caller
 from .kernel import JITKernel
 from .scope import observe
@@ -114,7 +114,7 @@ class Search(SearchLoop):
 
     def sizes(self, kernel: JITKernel) -> list[Any]:
         """The values of what only a call knows."""
-        return [self.problem(kernel).bound[name] for name in (*kernel.sizes, *grid_scalars(kernel))]
+        return [self.problem(kernel).bound[name] for name in (*kernel.sizes, *sizing_scalars(kernel))]
 
     def recalled_result(self, winner: Winner | None) -> AutotuneResult | None:
         """The reference may have changed in ways that its code does not show, so the winner is checked again."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .autotune_search import AutotuneResult, Search, Setup
-from .autotune_trials import grid_scalars
+from .autotune_trials import sizing_scalars
 from .blame import entry_point
 from .kernel import JITKernel
 
@@ -63,6 +63,6 @@ class TunedKernel(JITKernel):
 
 
 def _sizing_arguments(kernel: JITKernel) -> list[int]:
-    """The positions of the tensors with run-time sizes, and of the scalars on which a grid depends."""
-    arguments, scalars = [param for param in kernel.params if not param.is_output], grid_scalars(kernel)
+    """The positions of the tensors with run-time sizes, and of the scalars that act as sizes."""
+    arguments, scalars = [param for param in kernel.params if not param.is_output], sizing_scalars(kernel)
     return [at for at, each in enumerate(arguments) if each.name in scalars or str in map(type, each.shape)]

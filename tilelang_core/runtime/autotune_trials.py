@@ -119,11 +119,15 @@ def _listed(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
 
 
-def grid_scalars(kernel: JITKernel) -> list[str]:
-    """The scalar arguments on which a grid may depend. They are run-time sizes in all but name."""
+def sizing_scalars(kernel: JITKernel) -> list[str]:
+    """The scalar arguments on which a grid or a loop's length may depend. They are run-time sizes in all but name."""
     func = written_program(kernel)
     on_host = [stmt.value for stmt in ir.statements(func.body) if type(stmt) is ir.Bind]
-    names = {name.name for name in ir.variables([*on_host, *(list(each.grid) for each in ir.kernels(func))])}
+    sizing = set(ir.variables([*on_host, *(list(each.grid) for each in ir.kernels(func))]))
+    for stmt in reversed(list(ir.walk(func.body))):
+        if type(stmt) in (ir.For, ir.While) or (type(stmt) is ir.Bind and stmt.var in sizing):
+            sizing |= set(ir.variables(list(ir.own_exprs(stmt))))
+    names = {name.name for name in sizing}
     return [each.name for each in kernel.params if each.kind == "scalar" and "int" in each.dtype and each.name in names]
 
 
@@ -139,6 +143,9 @@ class Problem:
         takes = [param.name for param in inputs_of(kernel, profile.ref_prog, prefers_all=profile.ref_prog is not None)]
         prepare(kernel, self.bound, takes, self.written if given is None and profile.supply_prog is None else ())
         self.reference = profile.ref_prog and Reference(profile.ref_prog, self.bound, takes, profile.limits)
+        if self.reference and profile.checks:
+            for name in self.reference.already_right(kernel):
+                tensors.clear(self.bound[name])
 
     def _inputs(self, kernel: JITKernel) -> list[Any]:
         params = [param for param in kernel.params if not param.is_output]

@@ -13,7 +13,7 @@ from ..errors import TileError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_INTERMEDIARIES = {"tilelang_core", "workbench", "contextlib", "functools", "concurrent", "threading"}
+_INTERMEDIARIES = {"tilelang_core", "workbench", "torch", "contextlib", "functools", "concurrent", "threading"}
 
 
 def caller() -> tuple[str | None, int | None]:

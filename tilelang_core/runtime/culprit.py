@@ -24,6 +24,7 @@ from ..passes.plain_lowering import plainly
 from ..simulator.comparison import copies, written_by
 from .lowering import Lowering, Request
 from .options import pass_configs
+from .shortening import with_short_loops
 
 _MOST_BYTES = 1 << 28  # Of written tensors, which each further simulation copies.
 _SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma")
@@ -115,7 +116,13 @@ class _Case:
         if any(map(_is_asynchronous, ir.find(func.body, ir.Call))):
             return isinstance(getattr(self.change([self.steps[-1]]), "error", None), DataRace)
         plain = (dataclasses.replace(self.steps[0], func=plainly(func, in_runs)) for in_runs in (False, True))
-        return any(self.change([step]) for step in plain)
+        if any(self.change([step]) for step in plain):
+            return True
+        if (short := with_short_loops(func)) is None:
+            return False
+        # A limit on the work may have ended those runs before a second block.
+        change = self.change([dataclasses.replace(self.steps[0], func=plainly(short, False))])
+        return isinstance(getattr(change, "error", None), DataRace)
 
     def judged(self, change: simulator.Change) -> simulator.Change:
         if change.name == self.steps[0].name or not self.may_be_ours(change.error):

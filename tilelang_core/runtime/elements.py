@@ -100,13 +100,3 @@ def from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
     if array.dtype.type.__module__.startswith("ml_dtypes"):
         return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
-
-
-def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill a tensor with NaN or an unlikely integer, so that an element that nothing wrote shows."""
-    if tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        return tensor.fill_(float("nan"))
-    name = str(tensor.dtype)
-    byte = 1 if name == "torch.bool" else 0x80 if "fnuz" in name else 0xFF if "float" in name else 0xA5
-    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(byte)
-    return tensor

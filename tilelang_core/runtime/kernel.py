@@ -19,9 +19,10 @@ from ..errors import TileError
 from ..passes.driver import LayoutChoice, Remark, Step
 from ..passes.machine import Target
 from ..targets.backends import Origin, Resources
-from . import binding, cache, codegen, devices, elements, grids, occupancy, options, planning
+from . import binding, cache, codegen, devices, grids, occupancy, options, planning
 from .binding import Bound
 from .blame import at_caller, entry_point, shortened
+from .checking.tensors import poison
 from .codegen import MISS
 from .executable import Dispatcher, LaunchShape, Rehearsal, rehearse
 from .lowering import Lowering, Request
@@ -356,7 +357,7 @@ class JITKernel:
         """
         bound = self._dispatcher.bind(args, "cpu")
         for position in self._signature.outputs:
-            elements.poison(bound[self._signature.params[position].name])
+            poison(bound[self._signature.params[position].name])
         self.simulate_bound(bound, after=after, **settings)
         return self.result(bound)
 
@@ -388,7 +389,7 @@ class JITKernel:
         kernel = self._as_gpu_kernel()
         bound = self._dispatcher.bind(args, "cpu")
         for position in self._signature.outputs:
-            elements.poison(bound[self._signature.params[position].name])
+            poison(bound[self._signature.params[position].name])
         return culprit.first_change(kernel.variant(bound)._shown, bound, undefined=self._output_names(), **settings)
 
     @functools.cached_property
@@ -406,10 +407,12 @@ class JITKernel:
     def _stand_in(self) -> JITKernel:
         return self._as_gpu_kernel()
 
-    def _as_gpu_kernel(self) -> JITKernel:
+    def _as_gpu_kernel(self, edited: ir.PrimFunc | None = None) -> JITKernel:
+        """What the simulator runs for this kernel, or for an edited program with its options."""
         if self.target.kind != "cpu":
-            return self
-        return compile_func(self.prim_func, target=_SIMULATED, stands_in=True, **self._given)
+            return self if edited is None else compile_func(edited, target=self.target, **self._given)
+        func = self.prim_func if edited is None else edited
+        return compile_func(func, target=_SIMULATED, stands_in=True, **self._given)
 
     def _output_names(self) -> list[str]:
         return [param.name for param in self._signature.params if param.is_output]

@@ -109,6 +109,10 @@ def _integers(domain: Domain, count: int, place: Mapping[str, Any]) -> torch.Ten
         return values
     if domain.is_distinct and count <= high - low:
         return torch.randperm(high - low, **place)[:count] + low
+    if domain.is_repeated and count > 2:
+        values = torch.randint(low, high, (count,), **place)
+        values[1] = values[-1] = values[0]  # In the blocks that a sample takes.
+        return values
     if low >= -256 and high <= 256:
         return torch.randint(low, high, (count,), dtype=torch.int16, **place)
     values = torch.randint(-high if domain.high == 2**64 else low, high, (count,), **place)
@@ -131,7 +135,7 @@ def only_written(kernel: JITKernel, bound: Mapping[str, Any]) -> list[KernelPara
         param
         for param in kernel.params
         if param.written and not (param.read or param.is_output) and param.name in given
-        if not any(name != param.name and tensors.overlap(given[param.name], each) for name, each in given.items())
+        if not tensors.is_shared(param.name, given)
     ]
 
 

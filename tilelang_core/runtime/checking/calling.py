@@ -81,6 +81,19 @@ def _wider(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
 
+def is_byte_float(value: Any) -> bool:
+    return isinstance(value, torch.dtype) and "float8" in str(value) and "e8m0" not in str(value)
+
+
+class WithoutByteFloats(TorchFunctionMode):
+    """Whatever would be rounded to an 8-bit float is kept in float32."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") != "view":
+            args, kwargs = tree_map(lambda each: torch.float32 if is_byte_float(each) else each, (args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+
 class _Sizes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()

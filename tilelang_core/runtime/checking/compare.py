@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import tensors
-from .scales import Scales
+from .scales import Scales, StepScales
 from .tolerance import Tolerance, coarser
 
 _MAP_SIDE = 64
@@ -86,14 +86,22 @@ def take(tensor: torch.Tensor, indices: Iterable[torch.Tensor | None]) -> torch.
 
 
 def compare(
-    name: str, output: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, part: Part | None = None
+    name: str,
+    output: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: Tolerance,
+    part: Part | None = None,
+    start: torch.Tensor | None = None,
 ) -> Check:
-    """With a `part`, `expected` holds only that much of the output."""
+    """With a `part`, `expected` holds only that much of the output. `start` is what it held before a step in place."""
     actual = output if part is None else take(output, part.indices)
     tally = _Tally(tuple(output.shape), part, output.device)
     actual, expected = _as_rows(actual), _as_rows(expected.to(output.device))
     chosen = None if part is None else _as_rows(part.chosen.to(output.device))
     scales = functools.cache(lambda: Scales(expected, tolerance.cancels))
+    if start is not None:
+        old = _as_rows((start if part is None else take(start, part.indices)).to(output.device))
+        scales = functools.cache(lambda: StepScales(expected, tolerance.cancels, old))
     chunk, width, atol = _CHUNK_ON_CPU if output.is_cpu else _CHUNK, actual.shape[1], tolerance.atol
     rows = max(1, chunk // width)
     for top in range(0, len(actual), rows):
@@ -107,12 +115,18 @@ def compare(
                 atol = max(atol, float((slack * wrong).max()))
                 wrong = error > allowed.add_(slack)
             tally.add(actual[window], expected[window], wanted, error, wrong, nans, window)
+    compared = actual.numel() if chosen is None else int(chosen.sum())
+    # One byte in 256 equals the poison by chance.
+    is_chance = output.dtype in (torch.int8, torch.uint8) and tally.unwritten * 32 < tally.wrong
+    if is_chance and tally.wrong > tolerance.excused * compared:
+        tally.unwritten = 0
+        tally.cells[2] = 0
     return Check(
         name,
         tuple(output.shape),
         output.dtype,
         tolerance,
-        actual.numel() if chosen is None else int(chosen.sum()),
+        compared,
         tally.wrong,
         tally.unwritten,
         tally.nans,

@@ -30,6 +30,7 @@ class Domain:
     is_index: bool = False
     is_distinct: bool = False  #: They say where to store, so two that are equal would race.
     is_rising: bool = False  #: They are the borders of segments, from `low` to `high` itself.
+    is_repeated: bool = False  #: They say what to update, so two that are equal must both count.
 
     def __str__(self) -> str:
         if self.is_rising:
@@ -66,7 +67,9 @@ def _domain(param: ir.Var, uses: _Uses, flow: Flow) -> Domain:
         if uses.indices and _is_read_in_pairs(param, flow):
             return Domain(0, min(*ends, greatest), True, is_rising=True)
         low = max(*lows, least if dtypes.bits(dtype) <= 8 else 0)
-        return Domain(low, max(low + 1, min(*highs, greatest + 1)), True, "store" in kinds)
+        return Domain(
+            low, max(low + 1, min(*highs, greatest + 1)), True, "store" in kinds, is_repeated="update" in kinds
+        )
     if kinds & {"count", "divisor"}:
         return Domain(int("divisor" in kinds), 8)
     if kinds == {"test"}:
@@ -103,7 +106,7 @@ class _Follower:
     def statement(self, stmt: ir.Stmt) -> None:
         kind = type(stmt)
         if kind is ir.Store:
-            self.index(stmt.buffer, stmt.indices, is_store=not _updates(stmt))
+            self.index(stmt.buffer, stmt.indices, "update" if _updates(stmt) else "store")
             self.write(stmt.buffer, self.of(stmt.value))
         elif kind is ir.Bind:
             self.held[stmt.var] |= self.of(stmt.value)
@@ -128,7 +131,7 @@ class _Follower:
                 self.uses[param].kinds.add(kind)
         return traces
 
-    def index(self, buffer: ir.Buffer, indices: Any, is_store: bool = False) -> None:
+    def index(self, buffer: ir.Buffer, indices: Any, use: str | None = None) -> None:
         for at, size in zip(indices, ir.shape_of(buffer), strict=False):
             traces, extent = self.of(at), self.flow.last(size)
             for param, scale in traces:
@@ -138,7 +141,8 @@ class _Follower:
                     high = math.ceil((extent - last) / scale) if last < extent else end
                     low = math.ceil(-first / scale)
                     self.uses[param].indices.append((low, high, end) if low < high else (0, end, end))
-            self.note(traces if is_store else set(), "store")
+            if use:
+                self.note(traces, use)
 
     def of(self, node: Any) -> set[_Trace]:
         kind, op = type(node), ir.op_of(node)
@@ -196,7 +200,7 @@ class _Follower:
             self.note(traces, "arithmetic")
         for access in ir.accesses(call):
             if access.writes and access.call is not None:
-                self.index(access.buffer, access.starts, is_store=not is_combined)
+                self.index(access.buffer, access.starts, "update" if is_combined else "store")
                 is_float = dtypes.is_float(ir.dtype_of(access.buffer))
                 self.write(access.buffer, self.note(traces, "arithmetic") if is_float else traces)
         return traces if op is not None and op.kind is ir.Kind.PURE or op is ops.SHUFFLE else set()

@@ -17,6 +17,7 @@ class Step(enum.Enum):
     COMPUTED = "such a rounding, whose result was then computed with"
     MULTIPLIED = "such a rounding, whose result was the operand of a matrix product"
     ACCUMULATED = "the narrow accumulator of a matrix product, or of a long sum on the chip"
+    GATHERED = "a sum of atomic additions in a narrow float"
     PRODUCT = "a matrix product of this dtype, over so many terms"
     AMPLIFIED = "a power of such a product, which turns its absolute error into a relative one"
     SUM = "a sum of so many terms"
@@ -127,6 +128,7 @@ class _Tracer:
             facts = _used(facts, Step.COMPUTED) | {Fact(Step.SUM, terms=self.repeats * (length or 1))}
             rounded = _NOTHING.union(*(self.rounded(ir.dtype_of(each)) for each in (*targets, call)))
             facts |= rounded if op is ops.REDUCE and options.get("clear") else _used(rounded, Step.COMPUTED)
+            facts |= _used(rounded, Step.GATHERED) if "dim" not in options and op is not ops.CALL_EXTERN else _NOTHING
             facts |= {Fact(Step.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
         else:
             facts = facts.union(*(self.cast(kind, ir.dtype_of(each)) for kind in kinds for each in targets))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_map_only
 from ...errors import TileError
 from ..scope import observe
 from . import partial, tensors
-from .calling import HALVES, WithoutHalves, wide_products
+from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products
 from .compare import Check, Part, compare, take
 from .flow import Flow
+from .indices import checked_indices
 from .lineage import Fact, Lineage, Step, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
 
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 Tensors = Mapping[str, torch.Tensor]
 _WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."
 _NUDGES, _NUDGE, _MOST_TIES = 24, 2.0**-20, 0.05
-_GRID_SAMPLE = 4096
+_GRID_SAMPLE, _SHORT_SUM = 4096, 16
+#: Errors within so many times the tolerance may be those of a sum in a narrow dtype.
+_NEAR, _NARROW_SUMS = 8, (Step.ACCUMULATED, Step.GATHERED)
 
 
 class Reference:
@@ -47,11 +50,12 @@ class Reference:
         self.function, self.bound, self.limits, self.name = function, bound, limits or Limits(), name
         self.inputs = {name: bound[name] for name in takes}
         self._answers: dict[bool, tuple[Any, dict[str, Any]]] = {}
+        self._unrounded: tuple[Any, dict[str, Any]] | None = None
 
     def _call(self, inputs: Mapping[str, Any], is_widened: bool) -> tuple[Any, dict[str, Any]]:
         """What it returns; and if that is nothing, its inputs as it left them."""
         given = tensors.copied(inputs, inputs)
-        with observe(None), WithoutHalves() if is_widened else wide_products(given):
+        with observe(None), checked_indices(given), WithoutHalves() if is_widened else wide_products(given):
             returned = self.function(*given.values())
         return returned, given if returned is None else {}
 
@@ -66,12 +70,13 @@ class Reference:
         parts = {
             name: Part.of(mask.flatten().nonzero()[:, 0], tuple(mask.shape)) for name, mask in (final or {}).items()
         }
-        judge = _Judge(kernel, self.bound, results, parts)
+        judge = _Judge(kernel, self.bound, results, parts, self.inputs)
         expected = self._expected(kernel, results, parts, False)
         checks = judge.checks(expected, self.limits)
         has_halves = any(getattr(each, "dtype", None) in HALVES for each in (*self.inputs.values(), *expected.values()))
         if has_halves and not all(check.passed for check in checks):
             checks = self._second_look(kernel, judge, expected, checks)
+        checks = [self._closer_look(kernel, judge, check, expected) for check in checks]
         return [check if check.passed else self._settled(kernel, judge, check, expected) for check in checks]
 
     def complaints(self, kernel: JITKernel, results: Tensors) -> list[str]:
@@ -81,6 +86,24 @@ class Reference:
             return [f"{self.name} gives nothing but NaN, so nothing was compared."]
         wrong = [check for check in checks if not check.passed]
         return [each.complaint(self.name) + (f" Note that {each.remark}." if each.remark else "") for each in wrong]
+
+    def already_right(self, kernel: JITKernel) -> list[str]:
+        """The arguments that the kernel reads and writes, and that hold its result before it runs.
+
+        They may be accumulators, so they cannot be poisoned. The reference does not take them, so they can be zeroed.
+        """
+        given = {name: value for name, value in self.bound.items() if isinstance(value, torch.Tensor)}
+        written = [each for each in kernel.params if (each.written or each.is_output) and each.name in given]
+        suspects = [
+            each.name
+            for each in written
+            if each.read and not each.is_output and each.name not in self.inputs
+            if not tensors.is_uniform(given[each.name]) and not tensors.is_shared(each.name, given)
+        ]
+        with contextlib.suppress(Exception):  # It is raised again by the check itself.
+            checks = self.check(kernel, {each.name: given[each.name] for each in written}) if suspects else []
+            return [check.output for check in checks if check.passed and check.output in suspects]
+        return []
 
     def _second_look(self, kernel: JITKernel, judge: _Judge, expected: Tensors, checks: list[Check]) -> list[Check]:
         """A reference that rounds to 16 bits at every step can be further from the truth than the kernel is."""
@@ -95,10 +118,38 @@ class Reference:
                 again = check
             elif name in closer and closer[name].dtype not in HALVES:
                 again = replace(judge.check(name, closer[name], self.limits), remark=_WIDENED)
+                if not again.passed and again.wrong < check.wrong:
+                    again = self._settled(kernel, judge, again, closer)
             else:  # It cannot be made more exact, so its own errors have to be allowed for.
                 again = judge.check(name, expected[name], replace(self.limits, roughness=1))
             settled.append(again if again.passed else check)
         return settled
+
+    def _closer_look(self, kernel: JITKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+        """A step of an 8-bit float is too much to allow for ties, so the reference is asked for unrounded values."""
+        name, lineage = check.output, judge.lineage(check.output)
+        if not (check.passed and check.max_error and is_byte_float(check.dtype)) or judge.parts:
+            return check
+        is_requantised = any(
+            fact.step in (Step.COMPUTED, Step.MULTIPLIED) and "float8" in fact.dtype for fact in lineage
+        )
+        if is_requantised or self.limits != Limits():
+            return check
+        try:
+            if self._unrounded is None:
+                with WithoutByteFloats():
+                    self._unrounded = self._call(_widened(self.inputs), True)
+            exact = self._named(kernel, *self._unrounded, judge.results)[name]
+        except Exception:
+            return check
+        if exact.dtype not in (torch.float32, torch.float64):
+            return check
+        actual = judge.results[name].float()
+        exact, rounded, most = exact.to(actual.device), expected[name].to(actual.device), torch.finfo(check.dtype).max
+        exact = torch.where((actual == rounded.float()) | actual.isnan(), actual, exact.clamp(-most, most))
+        tolerance = replace(tolerance_for(check.dtype, exact.dtype, lineage, self.limits), bias=None)
+        again = compare(name, judge.results[name], exact, tolerance)
+        return check if again.passed else again
 
     def _settled(self, kernel: JITKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A value that is rounded to a coarse step may lie on a tie, where the last bit before that decides.
@@ -112,6 +163,12 @@ class Reference:
             with contextlib.suppress(Exception):
                 if (again := self._with_ties(kernel, judge, check, expected[name])).passed:
                     return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
+        sums = sorted((fact for fact in lineage if fact.step in _NARROW_SUMS), key=lambda fact: fact.lineno or 0)
+        if sums and not roundings:
+            wide = replace(check.tolerance, rtol=_NEAR * check.tolerance.rtol, share=_NEAR * check.tolerance.share)
+            if compare(name, judge.results[name], expected[name], wide, judge.parts.get(name)).passed:
+                remark = f"the errors are small, and line {sums[0].lineno} rounds a sum to {sums[0].dtype} at each step"
+                return replace(check, remark=f"{remark}: sum in float32, or give a tolerance")
         if not roundings or check.unwritten:
             return check
         how = "sums in" if roundings[0].step is Step.ACCUMULATED else "rounds to"
@@ -192,11 +249,17 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Judge:
-    """Compares the results of one run, each under its own tolerance."""
+    """Compares the results of one run, each under its own tolerance. The expected values come from the `known`."""
 
     def __init__(
-        self, kernel: JITKernel, bound: Mapping[str, Any], results: Tensors, parts: Mapping[str, Part]
+        self,
+        kernel: JITKernel,
+        bound: Mapping[str, Any],
+        results: Tensors,
+        parts: Mapping[str, Part],
+        known: Collection[str],
     ) -> None:
+        self.known = known
         self.kernel, self.bound, self.results, self.parts = kernel, bound, results, parts
 
     @functools.cached_property
@@ -220,7 +283,18 @@ class _Judge:
 
     def check(self, name: str, expected: torch.Tensor, limits: Limits) -> Check:
         tolerance = self.tolerance(name, expected, limits)
-        return compare(name, self.results[name], expected, tolerance, self.parts.get(name))
+        return compare(name, self.results[name], expected, tolerance, self.parts.get(name), self._start(name, limits))
+
+    def _start(self, name: str, limits: Limits) -> torch.Tensor | None:
+        """The old values of a tensor, if the kernel adds to each a short step from other tensors, as SGD does."""
+        param = next(each for each in self.kernel.params if each.name == name)
+        if param.is_output or not param.read or name not in self.known or limits.rtol is not None:
+            return None
+        if not any(each.is_tensor and each.read and not each.is_output for each in self.kernel.params if each != param):
+            return None
+        steps = self.lineage(name)
+        is_short = not any(fact.step in (Step.PRODUCT, Step.WHOLE) or fact.terms > _SHORT_SUM for fact in steps)
+        return _comparable(self.bound[name]) if is_short else None
 
     def checks(self, expected: Tensors, limits: Limits) -> list[Check]:
         return [self.check(name, value, limits) for name, value in expected.items()]
@@ -230,5 +304,5 @@ def check_against(
     kernel: JITKernel, bound: Mapping[str, Any], results: Tensors, others: Tensors, limits: Limits
 ) -> list[Check]:
     """Compare the results of a call with those that another kernel left in the tensors of the same names."""
-    judge = _Judge(kernel, bound, {name: _comparable(value) for name, value in results.items()}, {})
+    judge = _Judge(kernel, bound, {name: _comparable(value) for name, value in results.items()}, {}, bound)
     return judge.checks({name: _comparable(others[name]) for name in results}, replace(limits, roughness=2))

@@ -15,7 +15,9 @@ _SAMPLED_COLUMNS, _SAMPLED_ROWS = 255, 127
 _FEWEST = 16  # The median of fewer values says little.
 _CLUSTER_WIDTH, _CLUSTER_SHARE, _MASK_LEVELS = 0.1, 0.4, 2
 _COLUMN_MARGIN = 8  # A column counts as small when it is this many times below its rows.
+_LARGE_COLUMN = 2  # And as large when it is this many times above them.
 _NOISE, _NOISE_SCALE = 2.0**-12, 2.0**-8
+_STEP_MARGIN, _LEAST_STEP = 4, 2.0**-6
 
 
 def _magnitudes(values: torch.Tensor) -> torch.Tensor:
@@ -50,6 +52,15 @@ class _Medians(NamedTuple):
         return _Medians(whole, median.masked_fill(_count(sizes) < _FEWEST, math.nan), sizes)
 
 
+def _large_columns(sizes: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """How many times its rows' scale each column is. NaN for one that is large only through a mask or an offset."""
+    ratios = _Medians.of(sizes.T).left / rows.T
+    median = ratios.nanmedian(1, keepdim=True).values
+    quartile = ratios.masked_fill(ratios > median, math.nan).nanmedian(1, keepdim=True).values
+    # A mask over nearly half of a column moves its median, but hardly its lower quartile.
+    return torch.minimum(median, 2 * quartile).masked_fill(_count(ratios) < _FEWEST, math.nan)[:, 0]
+
+
 class Scales:
     """For expected values as rows and columns. If rows may have cancelled to noise, the others' scale serves them."""
 
@@ -68,6 +79,9 @@ class Scales:
             ratio = ratios.nanmedian(0, keepdim=True).values
             is_unknown = (_count(ratios, 0) < _FEWEST) | ((ratio < _NOISE) & cancels)
             self._columns = (_COLUMN_MARGIN * ratio).clamp(max=1).masked_fill(is_unknown, 1)
+            if len(large := (ratio[0] > _LARGE_COLUMN).nonzero()[:, 0]):
+                own = _large_columns(_magnitudes(some[:, large]), self._some.unmasked)
+                self._columns[0, large] = own.where(own > _LARGE_COLUMN, 1)
 
     def of(self, rows: slice, columns: slice) -> torch.Tensor:
         whole, scale, _ = _Medians.of(_sampled(self._expected[rows])) if self._by_rows else self._some
@@ -80,3 +94,16 @@ class Scales:
             scale = scale * self._columns[:, columns]
         own = torch.minimum(_magnitudes(self._expected[rows, columns]), whole).nan_to_num_(0.0)
         return torch.maximum(own, scale)
+
+
+class StepScales(Scales):
+    """For a tensor that is updated in place. Beside the values' own scale, a small step could be left out unseen."""
+
+    def __init__(self, expected: torch.Tensor, cancels: bool, start: torch.Tensor) -> None:
+        super().__init__(expected, cancels)
+        wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
+        self._steps = Scales(expected.to(wide) - start.to(wide), cancels)
+
+    def of(self, rows: slice, columns: slice) -> torch.Tensor:
+        scale = super().of(rows, columns)
+        return (_STEP_MARGIN * self._steps.of(rows, columns)).clamp(_LEAST_STEP * scale, scale)

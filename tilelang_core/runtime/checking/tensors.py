@@ -66,3 +66,14 @@ def clear(tensor: torch.Tensor) -> None:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.data_ptr() < b.data_ptr() + len(_bytes(b)) and b.data_ptr() < a.data_ptr() + len(_bytes(a))
+
+
+def is_shared(name: str, bound: Mapping[str, Any]) -> bool:
+    """Whether a tensor of a call overlaps another."""
+    others = (each for other, each in bound.items() if other != name and isinstance(each, torch.Tensor))
+    return any(overlap(bound[name], each) for each in others)
+
+
+def is_uniform(tensor: torch.Tensor) -> bool:
+    bits = as_bits(tensor.detach())
+    return not bits.numel() or bool(bits.min() == bits.max())
