@@ -174,6 +174,16 @@ class _Miss(Exception):
     """The call is not the kind that this launcher was written for."""
 
 
+def _likeness(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Whether as many tensors have these ones' classes, dispatch keys, dtypes, devices, sizes and strides.
+
+    It is the test that guards a graph of `torch.compile`. The keys tell negated, sparse and meta tensors apart.
+    """
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
+
+
 class _CallWriter(Writer):
     """Writes `call`, for calls that have the same dtypes, device, absent tensors and traits as an example."""
 
@@ -181,6 +191,11 @@ class _CallWriter(Writer):
         super().__init__()
         self.signature, self.example, self.traits, self.device = signature, example, traits, device
         self.tensors = [param for param in signature.inputs if isinstance(example[param.name], torch.Tensor)]
+        self.fixed = [
+            param
+            for param in self.tensors
+            if param.is_tensor and not binding.is_dynamic(param) and param.stride_expressions is None
+        ]
         self.scope.update(Miss=_Miss, device=device.torch_device, span=binding.span, scalar=binding.scalar)
         self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes, bump=increment_versions)
 
@@ -190,8 +205,7 @@ class _CallWriter(Writer):
         with self.block("def call(args)"):
             with self.block("try"):
                 self.line(f"[{', '.join(self.local(param.name) for param in signature.inputs)}] = args")
-                for param in signature.inputs:
-                    self.check_argument(param)
+                self.check_arguments()
                 if not any(isinstance(value, torch.Tensor) for value in map(self.example.get, self.input_names())):
                     self.require(f"{self.constant('is_current', self.device.is_current)}()")
                 self.find_sizes()
@@ -228,6 +242,24 @@ class _CallWriter(Writer):
             return self.local(name)
         return f"{self.local(name)}_address" if name in self.input_names() else f"{self.local(name)}.data_ptr()"
 
+    def check_arguments(self) -> None:
+        """Tensors of a fixed shape that are just like the example's need no further look, which saves a microsecond."""
+        for name in (self.local(param.name) for param in self.tensors):
+            self.line(f"{name}_address = {name}.data_ptr()")
+        for param in (param for param in self.signature.inputs if param not in self.fixed):
+            self.check_argument(param)
+        if not self.fixed:
+            return
+        names = [self.local(param.name) for param in self.fixed]
+        test = self.constant("are_like", _likeness([self.example[param.name] for param in self.fixed]))
+        is_usual = " and ".join(
+            f"{name}_address and not {name}.is_nested" for name in names
+        )  # That would abort the test.
+        with self.block(f"if not ({is_usual} and {test}({', '.join(names)}))"):
+            for name, param in zip(names, self.fixed, strict=True):
+                self.check_argument(param)
+                self.require(f"{name}.shape == {param.shape_for({})}")
+
     def check_argument(self, param: KernelParam) -> None:
         name, example = self.local(param.name), self.example[param.name]
         if example is None:
@@ -238,7 +270,6 @@ class _CallWriter(Writer):
                 checks.append(f"{name}.dtype is {self.constant('dtype', example.dtype)}")
             if param.is_tensor and param.stride_expressions is None:
                 checks.append(f"{name}.is_contiguous()")
-            self.line(f"{name}_address = {name}.data_ptr()")
             checks += [f"({rule.test.format(name, f'{name}_address')})" for rule in binding.rules_for(param)]
             self.require(" and ".join(checks))
         elif param.kind == "pointer":
@@ -257,11 +288,8 @@ class _CallWriter(Writer):
 
     def find_sizes(self) -> None:
         slots = []
-        for param in (param for param in self.tensors if param.is_tensor):
+        for param in (param for param in self.tensors if param.is_tensor and param not in self.fixed):
             name, axes = self.local(param.name), range(len(param.size_expressions))
-            if not binding.is_dynamic(param) and param.stride_expressions is None:
-                self.require(f"{name}.shape == {param.shape_for({})}")
-                continue
             self.line(f"[{', '.join(f'{name}_size{axis}' for axis in axes)}] = {name}.shape")
             if param.stride_expressions is not None:
                 self.line(f"[{', '.join(f'{name}_stride{axis}' for axis in axes)}] = {name}.stride()")
