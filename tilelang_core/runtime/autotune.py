@@ -25,7 +25,7 @@ from .autotune_trials import ProfileArgs
 from .blame import at_caller, entry_point
 from .jit import JITImpl
 from .kernel import JITKernel, compile_func
-from .scope import DEFAULT_TARGET, announce
+from .scope import DEFAULT_TARGET, announce, observe
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 _SEARCHES_KEPT = 256
@@ -232,7 +232,7 @@ class TunedFunction:
             return None, []
         key, arguments = self._split(args, kwargs)
         with self._lock:
-            if key not in self._winners:
+            if key not in self._winners or self._is_outdated(key, args, kwargs):
                 first = {
                     name: self._first_values.setdefault(name, given[name])
                     for name in self._unspecialized
@@ -249,6 +249,15 @@ class TunedFunction:
                     if len(kept) > _SEARCHES_KEPT:
                         del kept[next(iter(kept))]
             return self._winners[key][1], arguments
+
+    def _is_outdated(self, key: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Where the key cannot cover all that the function reads, only another trace tells if it has changed."""
+        if key[0].captures is None or key[0].captures.unknown is None:
+            return False
+        result = self._winners[key][1].result
+        with observe(None):
+            now = self._function(result.config).compile(*args, **kwargs, **_keywords(result.config))
+        return now._request.key != result.kernel._request.key
 
     def _search(
         self,
