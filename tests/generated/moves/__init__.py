@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..builder import Builder
 from . import control, indices, products, roles, threads, tiles
 
+_MOST_ATTEMPTS = 200
 #: Moves that can stand anywhere that the whole block comes, and their weights among those of `control.fill_body`.
 _GUESTS = {
     **{threads.own_rows: 1.5, threads.subset: 1.5, threads.counted: 1, threads.stepped: 0.5, tiles.twins: 1},
@@ -71,11 +72,19 @@ def _around(b, move):
 def generate(seed):
     """The kernel of this seed. It is legal, and it stores every result that it computes and does not use."""
     b = Builder(seed)
+    while not _built(b):  # The few choices of threads and blocks in which a theme has no legal move.
+        b, b.random = Builder(seed), b.random
+    return b.program()
+
+
+def _built(b):
     theme = b.random.choices(THEMES, [each.weight for each in THEMES])[0]
     b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
     b.guests = _GUESTS
-    while not any(buffer.name.startswith("Out") for buffer in b.program().tensors):
+    for _ in range(_MOST_ATTEMPTS):
         b.attempt(_around, theme.move)
         for tile in list(b.unread):
             b.attempt(tiles.store, tile.whole())
-    return b.program()
+        if any(buffer.name.startswith("Out") for buffer in b.program().tensors):
+            return True
+    return False
