@@ -65,14 +65,8 @@ def _optional(run: Pass) -> Pass:
 
 
 GPU: list[Pass] = [
+    *MEANING,
     # What the device offers.
-    bind_target,
-    sink_views,
-    name_atomics,
-    rejoin_threads,
-    settle_threads,
-    settle_updates,
-    separate_copies,
     name_operands,
     widen_indices,
     place_fragments,
