@@ -268,3 +268,20 @@ def test_results_staged_in_tiles_of_one_shape_are_kept_apart(where, stores):
     x, y = where.run(kernel, a, b, outputs=2)
     assert_same(x, a.float() @ b.float())
     assert_same(y, a.float() @ (b if stores == "one tile twice" else b.T).float())
+
+
+@on_gpus
+def test_a_pipeline_of_one_iteration_whose_next_tile_would_be_misaligned(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 24), "float16"), B: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=32) as bx:
+            tile, total = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(total)
+            for k in T.Pipelined(bx + 1, num_stages=2):
+                T.copy(A[0, k * 2], tile)
+                T.gemm(tile, tile, total)
+            T.copy(total, B)
+
+    a = integers(16, 24, dtype="float16")
+    b = where.run(kernel, a, pass_configs={"tl.disable_warp_specialized": True})
+    assert_same(b, a[:, :16].float() @ a[:, :16].float())

@@ -132,7 +132,9 @@ class _Loop:
 
     def ahead(self, iteration: ir.Expr, replaced: dict[ir.Stmt, ir.Body], then: ir.Body = None) -> ir.Body:
         """The loads of an iteration, if the loop has that many."""
-        values = {**self.twins, self.loop.loop_var: iteration}
+        # The loads of a loop of one iteration were planned for the index 0, and may suit no other.
+        is_single = self.facts.exact(self.count).high <= 1
+        values = {**self.twins, self.loop.loop_var: ir.const(0, ir.dtype_of(iteration)) if is_single else iteration}
         sliced = self.compilation.clone(self.slicer.project(self.kept, replaced), values)
         return ir.if_then(self.facts.decide(ir.lt(iteration, self.count)), [sliced, then])
 
