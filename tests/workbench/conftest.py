@@ -10,6 +10,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+import tilelang_core as tilelang
 import workbench
 from workbench.report import unpack
 
@@ -96,3 +97,11 @@ def notebook(shell):
     yield Notebook(shell)
     for name in set(shell.user_ns) - known:
         del shell.user_ns[name]
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """The samples that the kernel and its baseline get, in place of measured ones."""
+    samples = [[1e-3] * 5, [2e-3] * 5]
+    monkeypatch.setattr(tilelang, "time_in_turns", lambda jobs, *_, **__: [*map(tilelang.Times, samples[: len(jobs)])])
+    return samples

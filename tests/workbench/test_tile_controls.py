@@ -87,7 +87,7 @@ def test_sizes_do_not_compete_and_tensors_see_one_run(notebook):
     assert notebook.names["mine"].tolist() == [1] * 100
 
 
-def test_an_interrupt_keeps_what_was_measured(notebook):
+def test_an_interrupt_keeps_what_was_measured(notebook, times):
     tilelang_core.clear_cache()
     calls = []
 
@@ -120,7 +120,7 @@ def test_values_from_a_list_and_a_reference_that_follows_them(notebook):
     assert ran.text.startswith("add(scale=3, dtype=torch.float16") and ran.kernel["checks"][0]["passed"]
 
 
-def test_remembered_times_do_not_outlive_the_reference_that_passed_them(notebook):
+def test_remembered_times_do_not_outlive_the_reference_that_passed_them(notebook, times):
     line, body = "--ref mine --tune N=640 block=64,128", ADD + "def mine(a, b):\n    return a + b"
     notebook.run(line, body)
     assert "2 of the times remembered" in notebook.run(line, body).text

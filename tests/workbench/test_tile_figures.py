@@ -5,17 +5,8 @@ import time
 import pytest
 from cell_bodies import ADD
 
-import tilelang_core as tilelang
 from workbench import charts
 from workbench.timing import Timing
-
-
-@pytest.fixture
-def times(monkeypatch):
-    """The samples that the kernel and its baseline get, in place of measured ones."""
-    samples = [[1e-3] * 5, [2e-3] * 5]
-    monkeypatch.setattr(tilelang, "time_in_turns", lambda jobs, *_, **__: [*map(tilelang.Times, samples[: len(jobs)])])
-    return samples
 
 
 def test_a_baseline_that_compiles_is_timed_afterwards(notebook):
