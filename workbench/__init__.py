@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .errors import WrongResult
-    from .render import MIME_TYPE
-    from .result import Result
+    from .report.render import MIME_TYPE
+    from .report.result import Result
 
 __all__ = ["MIME_TYPE", "Result", "WrongResult", "load_ipython_extension"]
 
 # These load on first use, so that `python -m workbench` need not wait for torch and TVM.
-_HOMES = {"MIME_TYPE": "render", "Result": "result", "WrongResult": "errors"}
+_HOMES = {"MIME_TYPE": "report.render", "Result": "report.result", "WrongResult": "errors"}
 
 
 def __getattr__(name: str) -> Any:
@@ -29,6 +29,6 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
     """What `%load_ext workbench` calls."""
-    from .magic import install
+    from .cell.magic import install
 
     install(shell)

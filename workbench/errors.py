@@ -13,7 +13,7 @@ from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 from tilelang_core.language import PrimFunc
 
-from . import options
+from .cell import options
 
 _OURS = ("workbench", "tilelang_core")
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
@@ -50,7 +50,8 @@ def without_our_caller(error: Exception) -> Exception:
     """The runtime blames a bad call on the line that made it. The cell made this one up, so that is no user's."""
     callers = {(frame.f_code.co_filename, lineno) for frame, lineno in traceback.walk_stack(inspect.currentframe())}
     if isinstance(error, TileError) and (
-        (error.filename, error.lineno) in callers or os.path.dirname(error.filename or "") == os.path.dirname(__file__)
+        (error.filename, error.lineno) in callers
+        or (error.filename or "").startswith(os.path.dirname(__file__) + os.sep)
     ):
         error.filename = error.lineno = None
     return error

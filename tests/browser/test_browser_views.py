@@ -12,7 +12,7 @@ from browser_lab import hover_element, show
 from playwright.sync_api import expect
 
 from tilelang_core.layout.algebra import Layout
-from workbench import page as pages
+from workbench.report import page as pages
 
 TEMPLATE = (Path(__file__).parents[2] / "workbench" / "static" / "standalone.html").read_text()
 SOURCE = ["def kernel(A):", "    x = A[0]", "    y = x * 2", "    A[1] = y"]

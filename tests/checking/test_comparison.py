@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tilelang_core.runtime.checking import partial, tensors
+from tilelang_core.runtime.checking import partial
 from tilelang_core.runtime.checking.compare import Part, compare, take
 from tilelang_core.runtime.checking.indices import CheckedIndices
 from tilelang_core.runtime.checking.lineage import Fact, Step
 from tilelang_core.runtime.checking.tolerance import Limits, tolerance_for
+from tilelang_core.runtime.launch import tensors
 
 IN_BFLOAT16 = frozenset({Fact(Step.COMPUTED, "bfloat16", 1)})
 

@@ -12,7 +12,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core import ir
 from tilelang_core.errors import TileError
-from tilelang_core.language.source import KernelSource
+from tilelang_core.language.tracer.source import KernelSource
 
 PLAIN = """\
 import tilelang_core.language as T

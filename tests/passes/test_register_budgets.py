@@ -8,7 +8,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.places import assert_same, integers, on_hopper
 from tilelang_core.errors import TileError
-from tilelang_core.runtime.occupancy import occupancy
+from tilelang_core.hardware.occupancy import occupancy
 
 
 def product(rows, columns, threads, blocks=None, stages=2, producer=None, consumer=None):

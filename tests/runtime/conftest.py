@@ -1,6 +1,6 @@
 import pytest
 
-from tilelang_core.runtime import cache, lowering, options
+from tilelang_core.runtime.jit import cache, lowering, options
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def install(patch):
     """Make the runtime take CPU tensors for those of an H100 that this driver serves. `patch` is like `setattr`."""
     import torch
 
-    from tilelang_core.runtime import cuda, devices
+    from tilelang_core.runtime.launch import cuda, devices
 
     driver = Driver()
 

@@ -12,9 +12,9 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.runtime import binding, expressions
-from tilelang_core.runtime.codegen import MISS
-from tilelang_core.runtime.plan import Traits
+from tilelang_core.runtime.launch import binding, expressions
+from tilelang_core.runtime.launch.codegen import MISS
+from tilelang_core.runtime.launch.plan import Traits
 
 
 def build(func, out_idx=-1):

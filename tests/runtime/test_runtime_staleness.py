@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tilelang_core as tilelang
-from tilelang_core.runtime import jit
+from tilelang_core.runtime.jit import decorator
 
 PRELUDE = """
 import collections, contextlib, dataclasses, enum, functools, itertools, logging, math, operator, os, random, types
@@ -260,7 +260,7 @@ def add(Y, Bias):
 
 
 def test_tracing_again_keeps_the_kernel_and_says_why(load, monkeypatch, caplog):
-    monkeypatch.setattr(sys.modules[jit.__name__], "_PATIENCE_SECONDS", 1e-9)
+    monkeypatch.setattr(sys.modules[decorator.__name__], "_PATIENCE_SECONDS", 1e-9)
     monkeypatch.setenv("TILELANG_DISABLE_CACHE", "1")
     make = load(PRELUDE + LAZY.format(statement="", read="float(open(path).read())"))["make"]
     with caplog.at_level(logging.WARNING, "tilelang_core"):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tilelang_core import Contender, Times, time_in_turns
-from tilelang_core.runtime import timing
+from tilelang_core.runtime.timing import timer
 
 
 class Clock:
@@ -33,8 +33,8 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(timing, "time", Clock())
-    return timing.time
+    monkeypatch.setattr(timer, "time", Clock())
+    return timer.time
 
 
 @pytest.mark.parametrize("first", [(0.1,), (0.6,), (30,), (0.9, 0.9)])
@@ -80,6 +80,6 @@ def test_a_wide_spread_is_noisy(samples, is_noisy):
 
 @pytest.mark.parametrize(("cores_of_others", "preemptions", "is_noisy"), [(1, 2, True), (0, 2, False), (1, 0, False)])
 def test_steady_times_are_noisy_if_others_took_the_core(clock, monkeypatch, cores_of_others, preemptions, is_noisy):
-    monkeypatch.setattr(timing, "_seconds_of_others", lambda: cores_of_others * clock.now)
-    monkeypatch.setattr(timing, "_preemptions", lambda: preemptions * len(clock.calls))
+    monkeypatch.setattr(timer, "_seconds_of_others", lambda: cores_of_others * clock.now)
+    monkeypatch.setattr(timer, "_preemptions", lambda: preemptions * len(clock.calls))
     assert time_in_turns([Contender(clock.taking("f", 8e-3))], "cpu")[0].is_noisy == is_noisy

@@ -5,8 +5,8 @@ import sys
 import torch
 
 from tilelang_core import ir, simulator
+from tilelang_core.families.gpus import GPUS
 from tilelang_core.ir import ops
-from tilelang_core.targets.descriptions import GPUS
 
 
 class X:

@@ -11,7 +11,9 @@ import tilelang_core.language as T
 from tests.places import assert_same, integers
 from tilelang_core import ir
 from tilelang_core.errors import DataRace, Deadlock, SimulationError, UninitializedRead
-from tilelang_core.passes import hazards, roles, stage_outputs
+from tilelang_core.passes.distribute import roles
+from tilelang_core.passes.memory import hazards
+from tilelang_core.passes.schedule import stage_outputs
 
 Tile, Row = T.Tensor((64, 64), "float16"), T.Tensor((64,), "float32")
 

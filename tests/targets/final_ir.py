@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from tilelang_core import ir
+from tilelang_core.families import gpus
 from tilelang_core.ir import dtypes, ops
 from tilelang_core.passes.driver import Compilation, Variant, run_passes
-from tilelang_core.runtime import planning
-from tilelang_core.runtime.executable import Executable
-from tilelang_core.runtime.plan import Program, Traits
-from tilelang_core.targets import descriptions
+from tilelang_core.runtime.jit import planning
+from tilelang_core.runtime.launch.executable import Executable
+from tilelang_core.runtime.launch.plan import Program, Traits
 from tilelang_core.targets.backends import backend_for
 from tilelang_core.targets.cutedsl.jumps import remove_jumps
 
@@ -31,7 +31,7 @@ needs_clang = pytest.mark.skipif(not HAS_CLANG and not os.environ.get("CI"), rea
 
 def target_of(name):
     kind, _, arch = name.rpartition(" ")
-    return descriptions.cutedsl(arch) if kind else descriptions.GPUS[arch]
+    return gpus.cutedsl(arch) if kind else gpus.GPUS[arch]
 
 
 def program(params, body, threads=128, blocks=1, host=(), **options):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from tilelang_core.runtime import binding, codegen, elements
-from tilelang_core.runtime.devices import Device, Module
+from tilelang_core.runtime.launch import binding, codegen, elements
+from tilelang_core.runtime.launch.devices import Device, Module
 from tilelang_core.targets.hip.toolchain import compiler
 
 _OPTIONS = [

@@ -23,10 +23,10 @@ from tests.targets.final_ir import (
 )
 from tilelang_core import ir
 from tilelang_core.errors import TileError
+from tilelang_core.families.gpus import GPUS
 from tilelang_core.ir import dtypes, ops
 from tilelang_core.kernels import CATALOGUE
 from tilelang_core.targets.backends import backend_for
-from tilelang_core.targets.descriptions import GPUS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CUTE = pytest.param("cutedsl sm_90a", marks=needs_cute)

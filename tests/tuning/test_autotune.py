@@ -15,7 +15,8 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.autotuner import AutoTuner, Winner, compile_all, set_autotune_inputs
 from tilelang_core.errors import OutOfBounds, TileError
-from tilelang_core.runtime import autotune_trials, worker
+from tilelang_core.runtime.trials import worker
+from tilelang_core.runtime.tuning import steps
 
 SLOW = 30_000_000
 QUICK = {"warmup": 0, "rep": 1}
@@ -255,7 +256,7 @@ def test_a_search_on_a_stalled_executor_can_be_interrupted(stalls_at):
 
 def test_a_dask_cluster(monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr(autotune_trials.worker, "Trial", None)  # Nothing may run here.
+    monkeypatch.setattr(steps.worker, "Trial", None)  # Nothing may run here.
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster,

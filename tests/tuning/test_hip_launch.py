@@ -14,7 +14,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.runtime import codegen, hip
+from tilelang_core.runtime.launch import codegen, hip
 
 STREAM = 0x7F0012345678
 Word = ctypes.c_longlong

@@ -15,7 +15,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import OutOfBounds, TileError
-from tilelang_core.runtime import worker, worker_memory
+from tilelang_core.runtime.trials import worker, worker_memory
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

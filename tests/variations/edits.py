@@ -11,7 +11,7 @@ import tilelang_core as tilelang
 from tilelang_core import ir
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
-from tilelang_core.passes.pipelines import OPTIONAL
+from tilelang_core.passes.order import OPTIONAL
 
 from .source import Source, are_independent, names_in, operation, rename, written
 

@@ -12,7 +12,7 @@ from traitlets.config import Config
 
 import tilelang_core as tilelang
 import workbench
-from workbench.report import unpack
+from workbench.report.contents import unpack
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

@@ -5,7 +5,7 @@ import torch
 from cell_bodies import ADD, INCREMENT, MATMUL
 
 import tilelang_core
-from tilelang_core.runtime import lowering
+from tilelang_core.runtime.jit import lowering
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import time
 import pytest
 from cell_bodies import ADD
 
-from workbench import charts
-from workbench.timing import Timing
+from workbench.report import charts
+from workbench.run.timing import Timing
 
 
 def test_a_baseline_that_compiles_is_timed_afterwards(notebook):

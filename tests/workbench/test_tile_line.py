@@ -3,8 +3,8 @@
 import pytest
 from IPython.core.error import UsageError
 
-from workbench.magic import TileMagics
-from workbench.options import FLAGS, parse
+from workbench.cell.magic import TileMagics
+from workbench.cell.options import FLAGS, parse
 
 
 def pairs(line):

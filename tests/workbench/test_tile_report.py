@@ -9,11 +9,11 @@ import pytest
 from cell_bodies import ADD, MATMUL
 
 import workbench
-from tilelang_core.runtime.devices import DeviceInfo
-from workbench import assembly, charts, render, report
+from tilelang_core.runtime.launch.devices import DeviceInfo
 from workbench.__main__ import main
-from workbench.outcome import Outcome
-from workbench.timing import Timing
+from workbench.report import assembly, charts, contents, render
+from workbench.run.outcome import Outcome
+from workbench.run.timing import Timing
 
 SAMPLE = json.loads(Path(__file__).with_name("report_version_1.json").read_text())
 
@@ -31,7 +31,7 @@ def sample_cell(notebook):
 def fields(value, path=""):
     """The path and the JSON type of everything that is present."""
     if isinstance(value, dict):
-        inner = report.unpack(value).items()
+        inner = contents.unpack(value).items()
         return {each for key, item in inner if key != "figure" for each in fields(item, f"{path}.{key}")}
     if isinstance(value, list):
         return {each for item in value for each in fields(item, f"{path}[]")}
@@ -92,7 +92,7 @@ def test_an_attention_cell_adds_at_most_300_kb(notebook):
 
 
 def test_the_passes_of_a_huge_kernel_are_cut_to_fit_but_never_its_code(notebook, monkeypatch):
-    monkeypatch.setattr(report, "_BUDGET_BYTES", 1000)
+    monkeypatch.setattr(contents, "_BUDGET_BYTES", 1000)
     ran = notebook.run("M=N=64 K=192 --target sm_90a -o kept", MATMUL)
     kernel, last = notebook.names["kept"].kernel, [each for each in ran.detail["passes"] if "lines" in each][-1]
     left_out = len(kernel.trace[-1].ir.split("\n")) - (len(last["lines"]) - 1)

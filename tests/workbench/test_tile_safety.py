@@ -10,7 +10,7 @@ from ipywidgets.widgets import widget
 
 from tilelang_core import worker
 from tilelang_core.errors import Deadlock, OutOfBounds
-from workbench import magic
+from workbench.cell import magic
 
 # Every spin here ends by itself, so a GPU that others share is never left busy.
 SPIN = """\
@@ -99,7 +99,7 @@ def test_a_cell_keeps_no_tensors(notebook):
 
 def test_edits_leave_nothing_behind(notebook, monkeypatch):
     monkeypatch.setattr(magic, "_LIVE_CELLS", 3)
-    monkeypatch.setattr("workbench.timing._MOST_RUNS", 2)
+    monkeypatch.setattr("workbench.run.timing._MOST_RUNS", 2)
 
     def widgets_after(edits, cell_id):
         for edit in edits:

@@ -16,7 +16,7 @@ def test_an_absent_device_is_simulated_and_has_no_time(notebook):
 
 
 def test_the_cpu_target_completes_a_sample(notebook, monkeypatch):
-    monkeypatch.setattr("workbench.simulating.THOROUGH", 20_000)
+    monkeypatch.setattr("workbench.run.simulating.THOROUGH", 20_000)
     line = f"--ref torch.matmul --target {ABSENT} M=N=1000 K=128 -o kept"
     ran = notebook.run(line, MATMUL)
     assert notebook.names["kept"].passed and ran.kernel["checks"][0]["compared"] == 1000**2

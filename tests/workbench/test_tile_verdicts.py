@@ -8,10 +8,10 @@ from cell_bodies import ADD, GATHER, MATMUL, RACE
 
 import tilelang_core
 from tilelang_core.errors import DataRace, UninitializedRead
-from tilelang_core.passes import stage_outputs
+from tilelang_core.passes.schedule import stage_outputs
 from workbench import WrongResult
-from workbench.outcome import Outcome
-from workbench.verdict import Verdict
+from workbench.run.outcome import Outcome
+from workbench.run.verdict import Verdict
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -66,14 +66,14 @@ def both(A, is_cleared):
 
 @pytest.fixture
 def short_simulations(monkeypatch):
-    monkeypatch.setattr("workbench.simulating.THOROUGH", 10_000)
-    monkeypatch.setattr("workbench.simulating.GLANCE", 10_000)
-    monkeypatch.setattr("workbench.culprit.GLANCE", 10_000)
+    monkeypatch.setattr("workbench.run.simulating.THOROUGH", 10_000)
+    monkeypatch.setattr("workbench.run.simulating.GLANCE", 10_000)
+    monkeypatch.setattr("workbench.run.culprit.GLANCE", 10_000)
 
 
 @pytest.fixture
 def too_large(monkeypatch, short_simulations):
-    monkeypatch.setattr("workbench.effort._MOST_SECONDS", 0)
+    monkeypatch.setattr("workbench.run.effort._MOST_SECONDS", 0)
 
 
 @no_gpu
@@ -220,5 +220,5 @@ def test_the_look_that_follows_a_run_on_a_gpu(notebook, monkeypatch):
     with pytest.raises(DataRace):
         look("", RACE)
     assert look("N=1000", ADD) == "all 8 blocks on sm_90a"
-    monkeypatch.setattr("workbench.verdict.peek", None)
+    monkeypatch.setattr("workbench.run.verdict.peek", None)
     assert look("N=1000", ADD) == "all 8 blocks on sm_90a"

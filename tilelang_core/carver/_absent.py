@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..runtime.blame import at_caller
+from ..runtime.launch.blame import at_caller
 
 
 def absent(name: str) -> Callable[..., NoReturn]:

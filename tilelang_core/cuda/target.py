@@ -6,8 +6,8 @@ from typing import Any
 
 from ..contrib.nvcc import have_tma as target_has_bulk_copy
 from ..contrib.nvcc import is_hopper as target_is_hopper
-from ..runtime import devices
-from ..runtime.targets import resolve
+from ..runtime.jit.targets import resolve
+from ..runtime.launch import devices
 
 __all__ = ["check_cuda_availability", "target_has_bulk_copy", "target_is_cuda", "target_is_hopper"]
 

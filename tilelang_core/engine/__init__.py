@@ -1,6 +1,6 @@
 """The names that scripts import from `tilelang.engine`."""
 
-from ..runtime.jit import lower
+from ..runtime.jit.decorator import lower
 from .callback import register_cuda_postproc_callback, register_hip_postproc_callback
 from .param import KernelParam
 

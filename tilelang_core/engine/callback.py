@@ -1,6 +1,6 @@
 """Callbacks that rewrite a kernel's source before it is built."""
 
-from ..runtime.options import (
+from ..runtime.jit.options import (
     clear_postproc_callbacks,
     register_cuda_postproc,
     register_cuda_postproc_callback,

@@ -1,5 +1,5 @@
 """The class of `JITKernel.params`."""
 
-from ..runtime.plan import KernelParam
+from ..runtime.launch.plan import KernelParam
 
 __all__ = ["KernelParam"]

@@ -8,61 +8,61 @@ import difflib as _difflib
 import typing as _typing
 
 from ..layout import Fragment, Layout
-from . import arithmetic as _arithmetic
-from . import diagnostics as _diagnostics
+from .ops import arithmetic as _arithmetic
+from .tracer import diagnostics as _diagnostics
 from . import dtypes, fp8
-from . import intrinsics as _intrinsics
-from . import keywords as _keywords
-from . import unsupported as _unsupported
-from .allocation import (
+from .ops import intrinsics as _intrinsics
+from .tracer import keywords as _keywords
+from .tracer import unsupported as _unsupported
+from .ops.allocation import (
     alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
     alloc_var, make_tensor, reshape, view,
 )  # fmt: skip
-from .arithmetic import (
+from .ops.arithmetic import (
     And, Not, Or, Select, abs, align_up, assume, ceildiv, clamp, clz, evaluate, floordiv, floormod, if_then_else,
     index_to_coordinates, infinity, max, max_value, min, min_value, popcount, pow, round, sigmoid, truncdiv, truncmod,
 )  # fmt: skip
-from .asynchrony import (
+from .ops.asynchrony import (
     async_copy, cp_async_barrier_noinc, fence_proxy_async, mbarrier_arrive, mbarrier_arrive_expect_tx,
     mbarrier_expect_tx, mbarrier_wait_parity, pdl_sync, pdl_trigger, ptx_commit_group, ptx_cp_async, ptx_wait_group,
     tma_copy, tma_store_arrive, tma_store_wait, wait_wgmma,
 )  # fmt: skip
-from .atomics import (
+from .ops.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
 )  # fmt: skip
-from .bits import Cast, cast, reinterpret
-from .copies import clear, copy, fill, im2col, transpose
+from .ops.bits import Cast, cast, reinterpret
+from .ops.copies import clear, copy, fill, im2col, transpose
 from .dtypes import dtype
-from .external import access_ptr, address_of, call_extern, device_assert, import_source, print
-from .functions import PrimFunc, macro, prim_func
-from .hints import (
+from .ops.external import access_ptr, address_of, call_extern, device_assert, import_source, print
+from .tracer.functions import PrimFunc, macro, prim_func
+from .ops.hints import (
     annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
     annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
     annotate_safe_value, dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
 )  # fmt: skip
-from .launch import (
+from .control.launch import (
     ClusterKernel, Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
     get_cluster_dims, get_cluster_extent, get_cluster_extents, get_cluster_id, get_cluster_ids, get_cluster_size,
     get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, ws,
 )  # fmt: skip
-from .loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
-from .parameters import (
+from .control.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
+from .values.parameters import (
     Buffer, FragmentBuffer, LocalBuffer, Ref, SharedBuffer, StridedTensor, Tensor, const, dynamic, empty, ptr,
 )  # fmt: skip
-from .products import GemmWarpPolicy, dp4a, gemm, gemm_sp, wgmma_gemm
-from .randomness import rng_init, rng_rand, rng_rand_float
-from .reductions import (
+from .ops.gemm import GemmWarpPolicy, dp4a, gemm, gemm_sp, wgmma_gemm
+from .ops.randomness import rng_init, rng_rand, rng_rand_float
+from .ops.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
     reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
 )  # fmt: skip
-from .scheduling import PersistentTileScheduler
-from .script_forms import (
+from .control.scheduling import PersistentTileScheduler
+from .ops.script_forms import (
     Broadcast, IntImm, Ramp, Var, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer,
     reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,
     tvm_warp_shuffle_up,
 )  # fmt: skip
-from .values import Value as PrimExpr
-from .warps import (
+from .values.scalars import Value as PrimExpr
+from .ops.warps import (
     activemask, all_sync, any_sync, ballot, ballot_sync, block_rank_in_cluster, cluster_arrive, cluster_sync,
     cluster_wait, get_lane_idx, get_warp_group_idx, get_warp_idx, loop_break, match_all_sync, match_any_sync,
     named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, shuffle_elect, sync_grid, sync_threads, sync_warp,

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from .. import ir
-from .diagnostics import describe, reject
-from .keywords import check_keywords
+from .tracer.diagnostics import describe, reject
+from .tracer.keywords import check_keywords
 
 _ALIASES = {
     "float": "float32", "half": "float16", "double": "float64", "int": "int32", "uint": "uint32", "short": "int16",
@@ -98,7 +98,7 @@ class dtype(str):
         return "int" in self
 
     def __call__(self, *values: Any, **keywords: Any) -> Any:
-        from .vectors import construct  # Values have dtypes, so they cannot be imported first.
+        from .values.vectors import construct  # Values have dtypes, so they cannot be imported first.
 
         check_keywords(self, keywords, ())
         return construct(self, values)

@@ -12,8 +12,8 @@ from typing import Any
 
 from .. import ir
 from ..errors import TileError
+from ..hardware.target import Target
 from ..layout.algebra import Layout
-from .machine import Target
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,4 @@
 """Compiling on demand, caching, binding arguments and launching. Private: `tilelang_core` exports what is public.
 
-`plan`, `expressions`, `elements`, `binding`, `codegen`, `executable` and the devices never import TVM, so that a
-compiled kernel can run in a process that does not have it.
+`launch` never imports TVM, so that a compiled kernel can run in a process that does not have it.
 """

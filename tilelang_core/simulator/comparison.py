@@ -10,12 +10,12 @@ import torch
 
 from .. import ir
 from ..errors import TileError
+from ..hardware.target import Target
 from ..ir import ops
 from ..passes.driver import Step
-from ..passes.machine import Target
+from .engine.sites import indexed
 from .program import run
 from .results import Simulation
-from .sites import indexed
 
 #: Passes may reorder sums, so results may differ by this many roundings of the coarsest type that is computed in.
 _ROUNDINGS = 16

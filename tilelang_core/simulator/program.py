@@ -12,20 +12,21 @@ import torch
 
 from .. import ir
 from ..errors import TileError
+from ..hardware.target import Target
 from ..ir import dtypes
-from ..passes.machine import Target
+from .engine import declarations, statements  # noqa: F401
+from .engine.compiler import Compiler
+from .engine.lanes import Lanes
+from .engine.launch import Launch
+from .engine.machine import Cluster, Run
+from .engine.survey import KernelSurvey, Survey
+from .memory.buffers import Array
+from .memory.tables import zeros
+from .memory.tensors import Tensors, cells_of
 
 # Importing the modules of the operations registers them.
-from . import atomics, copies, debugging, declarations, matrices, statements, synchronization, tiles, tma, warps  # noqa: F401
-from .compiler import Compiler
-from .lanes import Lanes
-from .launch import Launch
-from .machine import Cluster, Run
-from .memory import Array
+from .models import atomics, copies, cp_async, debugging, ldmatrix, mma, synchronization, tiles, tma, warps, wgmma  # noqa: F401
 from .results import Simulation
-from .survey import KernelSurvey, Survey
-from .tables import zeros
-from .tensors import Tensors, cells_of
 
 #: The statements that one block may run before its loop counts as endless.
 STEP_LIMIT = 1_000_000

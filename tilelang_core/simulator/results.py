@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .traffic import LineTraffic
+from .memory.traffic import LineTraffic
 
 
 @dataclass(frozen=True)

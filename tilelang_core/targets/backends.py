@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    from ..hardware.target import Target
     from ..passes.driver import Compilation, Pass
-    from ..passes.machine import Target
 
 Origin = tuple[str | None, int | None]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from ..runtime.work import count_work
+from ..runtime.timing.work import count_work
 
 __all__ = ["AnalysisResult", "Analyzer"]
 

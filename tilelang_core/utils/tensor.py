@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..language import dtype
-from ..runtime.comparison import torch_assert_close
-from ..runtime.supply import TensorSupplyType, get_tensor_supply
+from ..runtime.checking.assert_close import torch_assert_close
+from ..runtime.checking.supply import TensorSupplyType, get_tensor_supply
 
 __all__ = ["TensorSupplyType", "get_tensor_supply", "is_float8_dtype", "map_torch_type", "torch_assert_close"]
 

@@ -1,4 +1,4 @@
-/** What a report says of a kernel in a few words. `workbench/page.py` says the same in pages that run no script. */
+/** What a report says of a kernel in a few words. `workbench/report/page.py` says the same in pages that run no script. */
 import type { Check, Kernel } from '../report';
 
 /** What the notebook around a report knows of it. */

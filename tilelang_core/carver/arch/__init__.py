@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...runtime.targets import resolve
+from ...runtime.jit.targets import resolve
 from . import driver
 
 __all__ = ["CDNA", "CUDA", "driver"]

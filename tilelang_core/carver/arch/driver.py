@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ...runtime import devices, occupancy
-from ...runtime.targets import resolve
+from ...hardware import occupancy
+from ...runtime.jit.targets import resolve
+from ...runtime.launch import devices
 
 _UNITS = {"bytes": 1, "kb": 2**10, "mb": 2**20}
 

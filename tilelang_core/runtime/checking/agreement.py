@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import tensors
+from ..launch import tensors
 from .reference import check_against
 from .tolerance import Limits
 
 if TYPE_CHECKING:
-    from ..kernel import JITKernel
+    from ..jit.kernel import JITKernel
 
 _RESULTS_KEPT = 8
 

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 if TYPE_CHECKING:
-    from ..kernel import JITKernel
-    from ..plan import KernelParam
+    from ..jit.kernel import JITKernel
+    from ..launch.plan import KernelParam
 
 HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import tensors
+from ..launch import tensors
 from .scales import Scales, StepScales
 from .tolerance import Tolerance, coarser
 

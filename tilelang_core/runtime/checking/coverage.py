@@ -14,9 +14,9 @@ import torch
 from ... import ir
 from ...errors import TileError
 from ...ir import ops
-from .. import worker
-from ..kernel import JITKernel, compile_func
-from . import tensors
+from ..jit.kernel import JITKernel, compile_func
+from ..launch import tensors
+from ..trials import worker
 from .flow import written_program
 
 _SECONDS = 20

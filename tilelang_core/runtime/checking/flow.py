@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ... import ir
 
 if TYPE_CHECKING:
-    from ..kernel import JITKernel
+    from ..jit.kernel import JITKernel
 
 _ASSUMED_REPEATS = 256  # Of a loop whose length the data decides.
 

@@ -13,8 +13,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...errors import TileError
-from ..scope import observe
-from . import partial, tensors
+from ..jit.scope import observe
+from ..launch import tensors
+from . import partial
 from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products
 from .compare import Check, Part, compare, take
 from .flow import Flow
@@ -23,7 +24,7 @@ from .lineage import Fact, Lineage, Step, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
 
 if TYPE_CHECKING:
-    from ..kernel import JITKernel
+    from ..jit.kernel import JITKernel
 
 Tensors = Mapping[str, torch.Tensor]
 _WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."

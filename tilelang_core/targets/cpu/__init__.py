@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...passes.cpu_pack_gemm import pack_gemm_operands
-from ...passes.cpu_reductions import expand_reductions
-from ...passes.cpu_single_thread import NeedsThreads, use_one_thread
+from ...hardware.target import Target
+from ...passes.distribute.expand_copies import expand_copies
 from ...passes.driver import Compilation, Pass
-from ...passes.expand_copies import expand_copies
-from ...passes.guard_accesses import guard_accesses
-from ...passes.machine import Target
-from ...passes.name_atomics import name_atomics, name_operands
-from ...passes.widen_indices import widen_indices
+from ...passes.normalize.name_atomics import name_atomics, name_operands
+from ...passes.normalize.widen_indices import widen_indices
+from ...passes.thread.bounds_checks import guard_accesses
 from ..backends import Binary, Origin, Source
 from . import emitter, host
 from .host import host_target
 from .loader import Module
+from .pack_gemm import pack_gemm_operands
+from .reductions import expand_reductions
+from .single_thread import NeedsThreads, use_one_thread
 
 __all__ = ["BACKEND", "NeedsThreads", "host_target"]
 

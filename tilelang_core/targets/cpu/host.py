@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...passes.machine import Target
+from ...hardware.target import Target
 
 _PIPELINE = "tilelang_core"
 _LOCK = threading.Lock()  # TVM sets LLVM's process-wide options around each use.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...hardware.target import Target
 from ...passes.driver import Compilation, Pass
-from ...passes.machine import Target
 from ..backends import Binary, Origin, Source
 from ..cuda.toolchain import disassemble
 from . import toolchain
@@ -18,7 +18,7 @@ class CuteBackend:
 
     @property
     def passes(self) -> Sequence[Pass]:
-        from ...passes.pipelines import GPU
+        from ...passes.order import GPU
 
         return [*GPU, remove_jumps]
 

@@ -1,0 +1,1 @@
+"""The GPUs that we compile for, and their families of instructions."""

@@ -1,0 +1,1 @@
+"""What the compiler knows about a device: its limits and its instructions."""

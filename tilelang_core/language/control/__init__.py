@@ -1,0 +1,1 @@
+"""Launches, loops and tile schedulers."""

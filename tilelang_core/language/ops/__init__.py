@@ -1,0 +1,1 @@
+"""The operations that a kernel calls as `T.name`."""

@@ -1,0 +1,226 @@
+"""Storage: on-chip buffers, variables, barriers, scratch memory, and other views of the same bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ... import ir
+from .. import dtypes
+from ..tracer import limits
+from ..tracer.builder import Block, Builder, current, in_kernel
+from ..tracer.diagnostics import describe, reject
+from ..values.buffers import Buffer, Variable, shape_text
+from ..values.scalars import Value, constant, convert, index, is_pure, scalar, static_int
+
+_SPACES = {
+    "shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment", "local": "local", "global": "global",
+}  # fmt: skip
+
+
+def sizes_of(shape: Any, what: str = "a shape") -> list[Any]:
+    """A shape as a list of Python integers and symbolic ones. A scalar is a shape of rank 1."""
+    entries = list(shape) if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
+    if len(entries) > limits.RANK:
+        raise reject(f"{what} has {len(entries)} axes; the limit is {limits.RANK}", "merge some of them")
+    sizes: list[Any] = []
+    for entry in entries:
+        known = constant(entry)
+        if known is not None and not 0 <= known < 2**63:
+            raise reject(f"{what} has the entry {known}: {shape_text(entries)}", "sizes cannot be negative")
+        sizes.append(index(entry, f"an entry of {what}") if known is None else known)
+    return sizes
+
+
+def make_buffer(name: str, shape: Sequence[Any], dtype: dtypes.dtype, space: str, strides: Any = None) -> Buffer:
+    """A buffer that is yet to be declared."""
+    builder, lanes = current(), dtype.lanes
+    sizes, steps = list(shape), list(strides or ())
+    if lanes > 1:
+        sizes, steps = [*sizes, lanes], [*(step * lanes for step in steps), *[1] * bool(steps)]
+    held = [[builder.adopt(index(entry).expr) for entry in entries] for entries in (sizes, steps)]
+    return Buffer(ir.buffer(name, held[0], dtype.held, space, held[1]), dtype, shape)
+
+
+def _tile_shape(shape: Any, name: str) -> list[int]:
+    sizes = [static_int(size, f"each size of the on-chip buffer `{name}`", 1) for size in sizes_of(shape)] or [1]
+    if math.prod(sizes) > limits.TILE_ELEMENTS:
+        raise reject(
+            f"`{name}` of shape {shape_text(sizes)} has {math.prod(sizes)} elements; "
+            f"an on-chip buffer may have {limits.TILE_ELEMENTS}",
+            "work on smaller tiles in a loop",
+        )
+    return sizes
+
+
+def _home(builder: Builder, space: str) -> Block:
+    """What belongs to the whole block of threads is declared at the kernel's top level, wherever it is written."""
+    return builder.launch.root if space in ("shared", "fragment", "barrier") else builder.block
+
+
+def scratch(name: str, shape: Any, dtype: Any, space: str, **annotations: Any) -> Buffer:
+    """Allocate on-chip memory."""
+    builder = in_kernel("an on-chip allocation")
+    made = make_buffer(builder.unique(name), _tile_shape(shape, name), dtypes.dtype(dtype), space)
+    builder.append(ir.allocate(builder.declare(made.var, _home(builder, space)), **annotations), _home(builder, space))
+    return made
+
+
+def variable(name: str, dtype: Any, initial: Any = 0, **annotations: Any) -> Variable:
+    buffer = scratch(name, [1], dtype, "var", **annotations)
+    made = Variable(buffer, [scalar(0)])
+    made.store(initial)
+    made.is_named = True
+    return made
+
+
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
+    """Memory of any scope."""
+    if scope not in _SPACES:
+        raise reject(f"the scope {describe(scope)} is unknown", f"use one of {', '.join(_SPACES)}")
+    if scope == "global":
+        return alloc_global(shape, dtype)
+    return scratch(current("an allocation").hint(_SPACES[scope]), shape, dtype, _SPACES[scope])
+
+
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
+    """A tile in shared memory, one for each block."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
+    """A tile spread over the registers of the block's threads."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
+    """An array that each thread has to itself."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
+    """A mutable scalar that each thread has to itself, zero unless an initial value is given."""
+    given = [arg for arg in args if not isinstance(arg, str)] + [init] * (init is not None)
+    if len(given) > 1:
+        raise reject("T.alloc_var got more than one initial value", "write T.alloc_var(dtype, init=value)")
+    kind, initial = dtypes.dtype(dtype), given[0] if given else 0
+    name = in_kernel("T.alloc_var").hint("variable")
+    if kind.lanes > 1:
+        vector = scratch(name, [1], kind, "local")[0]
+        vector.store(initial)
+        vector.is_named = False
+        return vector
+    made = variable(name, kind, initial)
+    made.is_named = False
+    return made
+
+
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
+    """Uninitialised device memory that all blocks and launches of one call share."""
+    builder = current("T.alloc_global")
+    sizes = sizes_of(shape)
+    host = builder.stack[0]
+    inner = {name for block in builder.stack[1:] for name in block.declared}
+    if any(
+        isinstance(size, Value) and not (is_pure(size.expr) and inner.isdisjoint(ir.variables(size.expr)))
+        for size in sizes
+    ):
+        raise reject(f"the shape {shape_text(sizes)} is not known before the launch", "use sizes of the parameters")
+    made = make_buffer(builder.unique(builder.hint("scratch")), sizes, dtypes.dtype(dtype), "global")
+    builder.append(ir.allocate(builder.declare(made.var, host)), host)
+    return made
+
+
+def alloc_barrier(arrive_count: Any) -> Buffer:
+    """One initialised mbarrier, or one for each count in a list."""
+    given = arrive_count if isinstance(arrive_count, list | tuple) else [arrive_count]
+    counts = [static_int(count, "the arrivals of a barrier", 1) for count in given]
+    if not counts or max(counts) >= 2**20:
+        raise reject(f"a barrier cannot count {describe(arrive_count)} arrivals", "give counts from 1 to 1048575")
+    return scratch(in_kernel("T.alloc_barrier").hint("barrier"), [len(counts)], "uint64", "barrier", counts=counts)
+
+
+def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
+    """An mbarrier at which the other blocks of the cluster may arrive."""
+    return alloc_barrier(arrive_count)
+
+
+def _is_row_major(buffer: Buffer) -> bool:
+    facts, sizes = current().facts, buffer.whole().extents
+    return all(
+        constant(sizes[axis]) == 1 or facts.difference(stride, index(math.prod(sizes[axis + 1 :])).expr) == 0
+        for axis, stride in enumerate(buffer.var.ty.strides)
+    )
+
+
+def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
+    """The same bytes in row-major order, with another shape or dtype."""
+    if not isinstance(src, Buffer) or src.space in ("barrier", "var"):
+        raise reject(f"only a whole buffer can be viewed or reshaped, not {describe(src)}", "slice the view instead")
+    if len(src.var.ty.strides) and not _is_row_major(src):
+        raise reject(
+            f"{src} may have gaps between its rows, so it cannot be viewed in another shape", "declare it with T.Tensor"
+        )
+    kind = src.dtype if dtype is None else dtypes.dtype(dtype)
+    old, new = src.dtype.bits * src.dtype.lanes, kind.bits * kind.lanes
+    if shape is None:
+        shape = [*src.shape[:-1], src.shape[-1] * old // new]
+    sizes = sizes_of(shape) if src.space == "global" else _tile_shape(shape, src.name)
+    before, after = math.prod(src.shape) * old, math.prod(sizes) * new
+    if current("T.view").facts.difference(index(before).expr, index(after).expr) != 0:
+        raise reject(
+            f"{src} holds {before} bits of {src.dtype}, but {shape_text(sizes)} of {kind} takes {after}",
+            "choose a shape of the same size",
+        )
+    return _aliased(src, sizes, kind)
+
+
+def _aliased(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any] | None = None) -> Buffer:
+    builder = current("a view")
+    made = make_buffer(builder.unique(builder.hint(f"{src.name}_view")), sizes, kind, src.space, steps)
+    made.base = src.base
+    if builder.open_launch and src.var in builder.launch.grown:
+        raise reject(f"{src} cannot be viewed, since a loop stores past its end", "allocate it as large as that loop")
+    home, src.is_aliased, made.is_aliased = _home(builder, src.space), True, True
+    builder.append(ir.ops.VIEW.stmt(builder.declare(made.var, home), builder.adopt(src.var)), home)
+    return made
+
+
+def reshape(src: Any, shape: Any) -> Buffer:
+    """The same elements in row-major order, with another shape."""
+    return view(src, shape)
+
+
+def _overlay(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any] | None) -> Buffer:
+    """Another tensor that starts where a buffer does, and may cover only part of it."""
+    if src.space != "global":
+        if steps is not None:
+            raise reject(f"a view of the on-chip {src} cannot have strides", "index it, or use T.annotate_layout")
+        sizes = _tile_shape(sizes, src.name)
+    own, whole = (constant(math.prod(n) * t.bits * t.lanes) for n, t in ((sizes, kind), (src.shape, src.dtype)))
+    may_fit = own is None or whole is None or own < whole or steps is not None or len(src.var.ty.strides)
+    if may_fit and src.space in ("global", "shared", "local"):
+        return _aliased(src, sizes, kind, steps)
+    return view(src, sizes, kind)
+
+
+def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
+    """The tensor at an address: a `T.ptr` parameter, an element of a tensor of pointers, or a buffer's `data`."""
+    builder = current("T.make_tensor")
+
+    def fixed(entries: Any) -> list[Any]:
+        return [builder.settle("size", size) if isinstance(size, Value) else size for size in sizes_of(entries)]
+
+    sizes, steps = fixed(shape), None if strides is None else fixed(strides)
+    if steps is not None and len(steps) != len(sizes):
+        raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
+    if isinstance(ptr, Buffer):
+        return _overlay(ptr, sizes, dtypes.dtype(dtype), steps)
+    name, address = builder.hint("tensor"), scalar(ptr)
+    if address.held not in ("int64", "uint64"):
+        raise reject(f"`{address}` is a {address.held}, not an address", "annotate it with T.ptr")
+    made = make_buffer(builder.unique(name), sizes, dtypes.dtype(dtype), "global", steps)
+    start = builder.settle(f"{name}_address", convert(address, "int64"))
+    builder.emit(ir.ops.FROM_ADDRESS.stmt(builder.declare(made.var), start.expr))
+    return made

@@ -1,0 +1,124 @@
+"""Reaching outside the kernel: the user's own C, printing and assertions."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ... import ir
+from .. import dtypes
+from ..control.launch import WARP_GROUP, flat_thread
+from ..control.loops import nested
+from ..tracer.builder import current, in_kernel
+from ..tracer.diagnostics import describe, reject
+from ..values.buffers import Buffer, Element, Region, region_of
+from ..values.scalars import Value, call, constant, index, is_literal, is_symbolic, scalar, truth
+from ..values.vectors import Vector
+from .allocation import scratch
+from .copies import copy
+
+
+class Address(Value):
+    """A pointer for external code. Its region is all that the code may touch."""
+
+    def __init__(self, region: Region, access: str) -> None:
+        super().__init__(ir.ops.ADDRESS_OF(region.place(), dtype="handle", access=access))
+        self.region = region
+
+
+def access_ptr(
+    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
+) -> Address:
+    """The address of a buffer, a slice or an element, `offset` elements further on."""
+    region = region_of(base, "the operand of T.access_ptr")
+    access = {1: "r", 2: "w", 3: "rw"}.get(access_type, access_type)
+    if access not in ("r", "w", "rw"):
+        raise reject(f"the access of T.access_ptr cannot be {describe(access_type)}", 'use "r", "w" or "rw"')
+    if region.buffer.space == "fragment":
+        raise reject(f"`{region.buffer.name}` is spread over threads, so it has no address", "use T.alloc_local")
+    starts, sizes = list(region.starts), list(region.extents)
+    if constant(offset) != 0:
+        shape = region.buffer.whole().extents
+        carry = index(offset, "an offset")
+        for axis in reversed(range(len(starts))):
+            moved = starts[axis] + carry
+            starts[axis], carry = (moved % shape[axis], moved // shape[axis]) if axis else (moved, carry)
+        sizes = [1] * len(starts)
+    given = [*extents] or [extent] * (extent is not None)
+    if given and (isinstance(base, Element) or constant(offset) != 0):
+        sizes = [*sizes, *given][-len(sizes) :]
+    return Address(Region(region.buffer, starts, sizes).fixed(), access)
+
+
+def address_of(base: Any) -> Address:
+    return access_ptr(base, "rw")
+
+
+def import_source(source: str | None = None) -> None:
+    """Put C source before the kernel, for `T.call_extern` to call."""
+    if not isinstance(source, str | None):
+        raise reject(f"T.import_source takes C source, but got {describe(source)}")
+    builder = current("T.import_source")
+    if source and source not in builder.prelude:
+        builder.prelude.append(source)
+
+
+def call_extern(*args: Any, dtype: Any = None) -> Value:
+    """Call a C function: `(dtype, name, *args)` or `(name, *args, dtype=...)`. "handle" means that it has no result."""
+    in_kernel("T.call_extern")
+    if dtype is None and args:
+        dtype, *args = args  # type: ignore[assignment]
+    if not args or not isinstance(args[0], str):
+        raise reject(
+            "T.call_extern needs the result's dtype and the function's name", 'write T.call_extern(dtype, "f", x)'
+        )
+    held = "void" if dtype in ("void", "handle", "") else dtypes.dtype(dtype).held
+    operands = [address_of(arg) if isinstance(arg, Buffer | Region) else scalar(arg) for arg in args[1:]]
+    return call(ir.ops.CALL_EXTERN, *operands, dtype=held, function=str(args[0]))
+
+
+def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
+    """Abort the launch, naming this line, unless the condition holds."""
+    builder, test = in_kernel("T.device_assert"), truth(condition)
+    if constant(test) != 1:
+        builder.emit(ir.ops.DEVICE_ASSERT.stmt(test.expr, message=str(msg)))
+
+
+def _line(*parts: Any) -> None:
+    """Print one line of text and values."""
+    pieces, printed = [""], []
+    for part in parts:
+        if isinstance(part, str):
+            pieces[-1] += part
+        else:
+            printed.append(scalar(part).expr)
+            pieces.append("")
+    current().emit(ir.ops.PRINT.stmt(*printed, pieces=pieces))
+
+
+def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+    """Print a value or a buffer. One thread prints a shared tile or a fragment; every thread prints anything else."""
+    builder = in_kernel("T.print")
+    prefix = f"{msg}: " if msg else ""
+    if isinstance(obj, Buffer | Region):
+        _print_tile(region_of(obj, "the operand of T.print"), prefix, warp_group_id * WARP_GROUP + warp_id * 32)
+    elif isinstance(obj, Vector):
+        _line(prefix, *[part for lane in range(obj.count) for part in (", ", obj.lane(lane))][1:])
+    elif is_symbolic(obj) or is_literal(obj):
+        blocks = [part for block in builder.launch.blocks for part in (", ", block)][1:]
+        _line(prefix or f"{obj}: ", obj, " (block ", *blocks, "; thread ", flat_thread("T.print"), ")")
+    else:
+        _line(str(msg) if obj is None else f"{prefix}{obj}")
+
+
+def _print_tile(region: Region, prefix: str, printer: int) -> None:
+    builder, source = current(), region
+    is_collective = region.buffer.space in ("shared", "fragment")
+    if region.buffer.space == "fragment":
+        source = scratch(f"{region.buffer.name}_printed", region.extents, region.dtype.held, "shared").whole()
+        copy(region, source)
+    active = [thread for thread, runs in enumerate(builder.block.active) if runs]
+    chosen = flat_thread("T.print") == (printer if printer in active or not active else active[0])
+    with builder.when(chosen) if is_collective else contextlib.nullcontext(), nested(*region.extents) as at:
+        indices = [part for start, step in zip(region.starts, at, strict=True) for part in (", ", start + step)][1:]
+        _line(f"{prefix}{region.buffer.name}[", *indices, "] = ", source.at(at, range(len(at))))

@@ -1,0 +1,1 @@
+"""What Python's own statements, expressions and names mean in a kernel."""

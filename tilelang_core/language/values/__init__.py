@@ -1,0 +1,1 @@
+"""What a kernel's names hold: scalars, vectors, buffers and parameters."""

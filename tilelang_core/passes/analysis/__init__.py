@@ -1,0 +1,1 @@
+"""What the passes of several stages ask about a program."""

@@ -1,0 +1,93 @@
+"""Which group of threads holds each fragment, and what it takes to keep one in shared memory instead."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ... import ir
+from ..building import allocations
+
+Group = tuple[int, int]
+
+
+def contains(outer: Group, inner: Group) -> bool:
+    return outer[0] <= inner[0] and sum(inner) <= sum(outer)
+
+
+def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]:
+    """Each statement's own part, with its group of threads and whether they share its work."""
+    for stmt in ir.statements(body):
+        if ir.is_collective(stmt) or not ir.blocks_of(stmt):
+            yield stmt, group, ir.is_collective(stmt)
+            continue
+        inner = ir.ThreadGroup.of(stmt)
+        for expr in ir.own_exprs(stmt):
+            yield expr, group, False
+        yield from leaves(ir.blocks_of(stmt), (inner.first, inner.count) if inner else group)
+
+
+def homes(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
+    """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
+    uses: dict[ir.Buffer, set[_Use]] = defaultdict(set)
+    storage = ir.Storage(body)
+    for stmt, here, collective in leaves(body, group):
+        for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
+            uses[storage.of(access.buffer)].add(_Use(here, collective, access.reads, access.writes))
+    return {buffer: _homes_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
+
+
+class _Use(NamedTuple):
+    group: Group
+    collective: bool
+    reads: bool
+    writes: bool
+
+
+def _homes_for(uses: set[_Use], block: Group) -> list[Group]:
+    writers = {use.group for use in uses if use.collective and use.writes}
+    groups = {use.group for use in uses} - {block}
+    roles = sorted(g for g in groups if not any(g != other and contains(other, g) for other in groups))
+    are_apart = all(sum(a) <= b[0] for a, b in itertools.pairwise(roles))
+    writing = [role for role in roles if any(use.writes and contains(role, use.group) for use in uses)]
+    if are_apart and all(any(contains(role, use.group) for role in writing) for use in uses if use.reads):
+        writers.update(writing)  # Whoever reads it keeps a value of their own there, if only by scalar code.
+    return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
+
+
+def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, divergence: ir.Divergence) -> None:
+    """A fragment loses its annotated layout. The loops that would have followed that must not depend on it."""
+    storage = ir.Storage(body)
+    for stmt in ir.shared_work(body):
+        loop = ir.ParallelLoop.of(stmt)
+        if loop and "layout" not in loop.options and fragment in storage.touched(stmt) and divergence.shows_in(stmt):
+            raise ir.error(
+                f"this loop depends on which thread runs an iteration, but `{fragment.name}` {reason}, "
+                "so its layout is not used",
+                "give the layout to the loop as loop_layout, or remove it if any will do",
+                stmt.span,
+            )
+
+
+def stores_once(body: ir.Body, stores: list[ir.Stmt], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+    """With each of these stores that all the threads of a group would make alike left to its first thread."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if inner := ir.ThreadGroup.of(stmt):
+            return ir.map_blocks(stmt, lambda child: stores_once(child, stores, divergence, (inner.first, inner.count)))
+        if ir.is_collective(stmt) or (ir.blocks_of(stmt) and divergence.splits(stmt)):
+            return stmt
+        if stmt in chosen and group[1] > 1 and not divergence.varies(stmt):
+            return ir.ThreadGroup(group[0], 1, stmt).stmt()
+        return None
+
+    chosen = set(stores)
+    return ir.rewrite(body, visit)
+
+
+def in_shared(body: ir.Stmt, shared: dict[ir.Buffer, ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+    """With shared buffers in the place of fragments. A store that every thread made to its own copy is made by one."""
+    body, buffers = ir.substitute(body, shared), set(shared.values())
+    return stores_once(body, [store for store in ir.find(body, ir.Store) if store.buffer in buffers], divergence, group)

@@ -1,0 +1,23 @@
+"""Which layouts let the lanes of a warp exchange values, by shuffles or by matrix moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ... import ir
+from ...layout.algebra import Digit
+
+
+def shuffled_digits(digits: Iterable[Digit], group: tuple[int, int], warp_size: int) -> tuple[list[Digit], list[Digit]]:
+    """The thread digits that a butterfly of shuffles can fold, and the rest."""
+    whole_warps = group[0] % warp_size == 0 and group[1] % warp_size == 0
+    near = [d for d in digits if whole_warps and d.size == 2 and warp_size % (2 * d.stride) == 0]
+    return near, [digit for digit in digits if digit not in near]
+
+
+def may_move_matrices(loop: ir.ParallelLoop) -> bool:
+    """Whether a loop is one store between fragments and shared memory, so that lanes may access it for each other."""
+    if type(loop.body) is not ir.Store:
+        return False
+    scopes = {access.scope for access in ir.accesses(loop.body)}
+    return {"fragment", "shared"} <= scopes

@@ -1,0 +1,235 @@
+"""Which loads may run ahead of the code that uses them, and the part of the program that must run with them.
+
+A shared tile is a stream if every use of it follows a load that replaces it, in the same block. Nothing flows from
+one load's contents to the next, so each can have a stage of its own.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ...layout.algebra import Layout
+from ..building import allocations, regions
+from ..driver import Compilation
+
+
+@dataclass
+class Site:
+    """One filling of a stream: its loads, then its readers, as positions in a block."""
+
+    buffer: ir.Buffer
+    block: ir.Stmt
+    around: tuple[ir.Stmt, ...]  #: The compound statements that enclose the block, outermost first.
+    facts: ir.Facts
+    loads: list[int]
+    readers: list[int]
+
+    def statements(self, positions: Iterable[int]) -> list[ir.Stmt]:
+        stmts = ir.statements(self.block)
+        return [stmts[position] for position in positions]
+
+    @property
+    def loop(self) -> ir.Stmt | None:
+        """The nearest pipelined loop around it."""
+        return next((stmt for stmt in reversed(self.around) if stages_of(stmt)), None)
+
+
+def stages_of(stmt: ir.Stmt | None) -> int:
+    return ir.attrs(stmt).get("stages", 0) if type(stmt) is ir.For else 0
+
+
+def loaded_tile(stmt: ir.Stmt) -> ir.Buffer | None:
+    """The shared tile that a statement fills from global memory: by a copy, or by a parallel loop that gathers."""
+    if ir.op_of(stmt) is ops.COPY:
+        return _copied_tile(stmt)
+    loop = ir.ParallelLoop.of(stmt)
+    return _gathered_tile(loop) if loop and ir.is_pure(stmt) else None
+
+
+def _copied_tile(copy: ir.Stmt) -> ir.Buffer | None:
+    source, target = ir.args(copy)
+    if (ir.scope_of(source.source), ir.scope_of(target.source)) != ("global", "shared"):
+        return None
+    fixed = all(ir.as_int(each) is not None for each in (*ir.starts(target), *ir.extents(target)))
+    plain = not ir.attrs(copy).keys() & {"combiner", "asynchronous"}
+    return target.source if fixed and plain else None
+
+
+def _gathered_tile(loop: ir.ParallelLoop) -> ir.Buffer | None:
+    stmts = ir.statements(loop.body)
+    if not stmts or type(stmts[-1]) is not ir.Store:
+        return None
+    *binds, store = stmts
+    if ir.scope_of(store.buffer) != "shared" or any(type(each) is not ir.Bind for each in binds):
+        return None
+    replaces = regions.stores_whole(loop, store) and store.buffer not in ir.variables(store.value)
+    from_global = any(access.scope == "global" for access in ir.accesses([*binds, store.value]))
+    return store.buffer if replaces and from_global else None
+
+
+def find_streams(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, list[Site]]:
+    """The shared tiles that are streams, each with the places where it is filled."""
+    sites: dict[ir.Buffer, list[Site]] = defaultdict(list)
+    covered: Counter[ir.Buffer] = Counter()
+
+    def search(block: ir.Stmt, around: tuple[ir.Stmt, ...], here: ir.Facts) -> None:
+        current: dict[ir.Buffer, Site] = {}
+        for position, stmt in enumerate(ir.statements(block)):
+            tile = loaded_tile(stmt)
+            if tile is not None and (tile not in current or current[tile].readers):
+                current[tile] = Site(tile, block, around, here, [], [])
+                sites[tile].append(current[tile])
+            for access in ir.accesses(stmt) if current else ():
+                site = current.get(access.buffer)
+                if site and (access.buffer.same_as(tile) or not access.writes):
+                    covered[access.buffer] += 1
+                    positions = site.loads if access.writes else site.readers
+                    if position not in positions:
+                        positions.append(position)
+            if tile is None and not ir.is_collective(stmt):
+                for child in ir.blocks_of(stmt):
+                    search(child, (*around, stmt), here.inside(stmt))
+            here = here.after(stmt)
+
+    search(body, (), facts)
+    total, storage = Counter(access.buffer for access in ir.accesses(body)), ir.Storage(body)
+
+    def is_stream(buffer: ir.Buffer, found: list[Site]) -> bool:
+        loads = [stmt for site in found for stmt in site.statements(site.loads)]
+        replaced = len(found) == 1 or all(type(stmt) is ir.For or regions.is_whole(ir.args(stmt)[1]) for stmt in loads)
+        jumps = any(
+            not site.readers or ir.has_jump(site.statements(range(site.loads[0], site.readers[-1] + 1)))
+            for site in found
+        )
+        return covered[buffer] == total[buffer] and replaced and not jumps and not storage.is_viewed(buffer)
+
+    return {buffer: found for buffer, found in sites.items() if is_stream(buffer, found)}
+
+
+class Slicer:
+    """Finds the statements of a region that some of its statements depend on, to run them elsewhere or earlier.
+
+    `is_stable` says whether a variable or buffer that the region does not compute has its value there too.
+    """
+
+    def __init__(self, region: ir.Stmt, storage: ir.Storage, is_stable: Callable[[ir.Var], bool]) -> None:
+        self.region, self.storage, self.is_stable = region, storage, is_stable
+        self.parents: dict[ir.Stmt, ir.Stmt | None] = {}
+        self.sources: dict[ir.Var, list[ir.Stmt]] = defaultdict(list)
+        self.jumps: dict[ir.Stmt | None, list[ir.Stmt]] = defaultdict(list)
+        self._index(region, None, None)
+
+    def _index(self, block: ir.Stmt, parent: ir.Stmt | None, loop: ir.Stmt | None) -> None:
+        for stmt in ir.statements(block):
+            self.parents[stmt] = parent
+            if type(stmt) in (ir.Break, ir.Continue):
+                self.jumps[loop].append(stmt)
+            elif ir.op_of(stmt) is ops.THREAD_RETURN:
+                self.jumps[None].append(stmt)
+            children = [] if ir.is_collective(stmt) else ir.blocks_of(stmt)
+            if not children:
+                for name in self._provided_by(stmt):
+                    self.sources[name].append(stmt)
+            for child in children:
+                self._index(child, stmt, stmt if type(stmt) in (ir.For, ir.While) else loop)
+
+    def _provided_by(self, stmt: ir.Stmt) -> list[ir.Var]:
+        """The names that a slice can get only by running this statement too."""
+        defined = [] if ir.is_collective(stmt) else ir.defined_in(stmt)
+        names = [name for name in defined if not ir.is_buffer(name) or ir.scope_of(name) in (*ir.PRIVATE, "global")]
+        return names + [buffer for buffer in self.storage.written(stmt) if ir.scope_of(buffer) in ir.PRIVATE]
+
+    def _can_run_alone(self, stmt: ir.Stmt, own: list[ir.Stmt]) -> bool:
+        """Whether one thread can run a statement's `own` part early without anything else noticing."""
+        if ir.is_collective(stmt) or type(stmt) is ir.AttrStmt:
+            return False
+        for call in ir.find(own, ir.Call):
+            if ir.kind_of(call) in (ir.Kind.THREAD, ir.Kind.SYNC) and ir.op_of(call) is not ops.THREAD_RETURN:
+                return False
+        return all(ir.scope_of(buffer) in ir.PRIVATE for buffer in self.storage.written(own))
+
+    def needed(self, loads: list[ir.Stmt]) -> set[ir.Stmt] | str:
+        """The loads and all they depend on, or why they cannot move."""
+        kept: set[ir.Stmt] = set()
+        pending = [*loads, *self.jumps[None]]
+        while pending:
+            stmt = pending.pop()
+            if stmt is None or stmt in kept:
+                continue
+            kept.add(stmt)
+            is_load, line = stmt in loads, ir.location(stmt.span)[1]
+            own = [stmt] if is_load or not ir.blocks_of(stmt) else ir.own_exprs(stmt)
+            if not is_load and not self._can_run_alone(stmt, own):
+                return f"it depends on line {line}, which cannot run ahead"
+            pending += [self.parents[stmt], *self.jumps.get(stmt, ())]
+            for name in ir.variables(own) - (self.storage.written(stmt) if is_load else set()):
+                if not self.is_stable(name):
+                    return f"it depends on `{name.name}` at line {line}, which is not known ahead"
+                pending += self.sources.get(name, [])
+        return kept
+
+    def project(self, kept: set[ir.Stmt], replaced: Mapping[ir.Stmt, ir.Body]) -> ir.Stmt:
+        """The region with only these statements, and the assumptions about them, on which their lowering may rely."""
+        dropped = {name for name, sources in self.sources.items() if sources[0] not in kept}
+        facts = [stmt for stmt in self.parents if ir.op_of(stmt) is ops.ASSUME and ir.is_arithmetic(ir.args(stmt))]
+        kept = kept | {stmt for stmt in facts if not ir.variables(stmt) & dropped}
+        return ir.rewrite(self.region, lambda stmt: replaced.get(stmt, None if stmt in kept else []))
+
+
+def versioned(buffer: ir.Buffer, layout: Layout, stages: int, compilation: Compilation, **notes: object) -> ir.Stmt:
+    """The allocation of a stream with a stage axis in front. Its pipeline orders its accesses itself."""
+    size, alignment = allocations.footprint(buffer, layout)
+    stage_bytes = allocations.round_up(size, max(alignment, 128))
+    stacked = layout.stacked(stages, stage_bytes * 8 // ir.dtypes.bits(ir.dtype_of(buffer)))
+    with ir.at(buffer.span):
+        ring = ir.buffer(buffer.name, stacked.shape, ir.dtype_of(buffer), "shared")
+        return ir.allocate(ring, layout=str(stacked), stages=stages, managed=True, **notes)
+
+
+def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]]) -> ir.Stmt:
+    """With each access of a stream going to this stage of its versioned buffer."""
+
+    def access(node: ir.Expr) -> ir.Expr:
+        buffer = node.buffer if type(node) is ir.Store else node.source
+        if buffer not in stages:
+            return node
+        ring, stage = stages[buffer]
+        if type(node) is ir.Store:
+            return ir.Store(ring, node.value, [stage, *node.indices], node.span)
+        if type(node) is ir.Load:
+            return ir.load(ring, [stage, *node.indices])
+        return ir.region(ring, [stage, *ir.starts(node)], [1, *ir.extents(node)])
+
+    def axis(call: ir.Call) -> ir.Expr:
+        op, options = ir.op_of(call), ir.attrs(call)
+        if op in (ops.REDUCE, ops.SCAN) and call.args[0].source in stages:
+            return op(*call.args, **{**options, "dim": options["dim"] + 1})
+        return call
+
+    return ir.replace(ir.replace(root, ir.Call, axis), (ir.Load, ir.Store, ir.Region), access)
+
+
+def describe_loop(loop: ir.For, kind: str, roles: list[Any], buffers: list[Any]) -> dict[str, Any]:
+    """An entry of `Compilation.pipelines`."""
+    line, iterations = ir.location(loop.span)[1], ir.as_int(loop.extent)
+    return {"lineno": line, "kind": kind, "iterations": iterations, "roles": roles, "buffers": buffers}
+
+
+def describe(site: Site, stages: int, full: ir.Buffer | None, empty: ir.Buffer | None) -> dict[str, object]:
+    """A stream as `Compilation.pipelines` lists it."""
+    lines = [ir.location(stmt.span)[1] for stmt in site.statements([site.loads[0], *site.readers])]
+    names = [None if barrier is None else str(barrier.name) for barrier in (full, empty)]
+    return {
+        "name": str(site.buffer.name),
+        "stages": stages,
+        "bytes": ir.bytes_of(site.buffer),
+        "lineno": lines[0],
+        "full": names[0],
+        "empty": names[1],
+        "readers": lines[1:],
+    }

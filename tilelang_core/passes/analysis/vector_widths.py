@@ -1,0 +1,52 @@
+"""How many neighbouring elements one instruction can access. Layouts are chosen by it, and `vectorize` uses it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ... import ir
+from ...ir import ops
+from ..driver import Compilation
+
+_SUMMED = ("float32", "float16", "bfloat16")
+
+
+class Widths:
+    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
+        self.storage, self.compilation = storage, compilation
+        declared = ir.calls(compilation.func.body, ops.FROM_ADDRESS)
+        #: Where the tensors of `T.make_tensor` start. Only the running kernel can tell whether that is aligned.
+        self.addresses = {call.args[0]: call.args[1] for call in declared}
+
+    def aligned(self, buffer: ir.Buffer, leading: Sequence[ir.Expr], first: ir.Index, facts: ir.Facts) -> int:
+        """The widest run that may start at these indices, provided that `condition` holds."""
+        strides, owner = [facts.exact(stride) for stride in ir.strides_of(buffer)], self.storage.of(buffer)
+        if strides[-1].value != 1 or not (self.compilation.is_aligned(owner) or owner in self.addresses):
+            return 1
+        rows = [(facts.index(index) * stride).multiple for index, stride in zip(leading, strides, strict=False)]
+        return math.gcd(128 // ir.dtypes.bits(ir.dtype_of(buffer)), first.multiple, *rows)
+
+    def condition(self, buffer: ir.Buffer) -> ir.Expr:
+        """What the kernel must test before a wide access of a buffer."""
+        address = self.addresses.get(self.storage.of(buffer))
+        return ir.expr(True) if address is None else ir.eq(ir.binary(ir.BitwiseAnd, address, 15), 0)
+
+    def may_alias(self, tensor: ir.Buffer) -> bool:
+        """Whether a tensor may share memory with one that is no view of it."""
+        return self.compilation.variant.aliased or self.storage.of(tensor) in self.addresses
+
+    def is_wide_sum(self, atomic: ir.Call) -> bool:
+        """Whether the device can do several of this atomic at once."""
+        options, buffer = ir.attrs(atomic), ir.args(atomic)[0].source
+        if ir.op_of(atomic) is not ops.ATOMIC or not self.compilation.has("vector_atomics"):
+            return False
+        is_relaxed_sum = options["combiner"] == "sum" and options.get("order", "relaxed") == "relaxed"
+        return is_relaxed_sum and ir.scope_of(buffer) == "global" and ir.dtype_of(buffer) in _SUMMED
+
+    def of(self, access: ir.Access, first: ir.Index, facts: ir.Facts) -> int:
+        """The run that suits an access whose last index starts from `first`."""
+        if access.op in ir.ATOMICS and not self.is_wide_sum(access.call):
+            return 1
+        least = 2 if ir.dtypes.bits(ir.dtype_of(access.buffer)) == 4 else 1
+        return max(least, self.aligned(access.buffer, access.starts[:-1], first, facts))

@@ -1,0 +1,1 @@
+"""Pieces of IR that the passes of several stages build."""

@@ -1,0 +1,261 @@
+"""Writes the chosen layouts into the program, and goes through shared memory wherever they do not agree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ...layout import distribute
+from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
+from ...layout.fit import split
+from ...layout.shared import swizzled
+from ..analysis.early_returns import returns_unevenly
+from ..analysis.fragment_homes import Group, contains, homes, in_shared
+from ..analysis.hand_ordering import synchronizes_by_hand
+from ..analysis.lane_exchanges import shuffled_digits
+from ..building import regions
+from ..driver import Compilation
+from . import roles
+from .layout_rules import LoopRule, Use
+
+_MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
+Decision = tuple[LoopRule, Layout, str, ir.Span]
+
+
+def apply(
+    kernel: ir.Kernel,
+    facts: ir.Facts,
+    decisions: list[Decision],
+    fragments: dict[ir.Buffer, Layout],
+    compilation: Compilation,
+) -> ir.Stmt:
+    """`decisions` has an entry for each parallel loop, in program order."""
+    body = roles.enclosed(kernel.body, facts.group) if synchronizes_by_hand(kernel, compilation) else kernel.body
+    return ir.rewrite_knowing(body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
+
+
+def _band_axis(loop: ir.ParallelLoop, use: Use) -> int | None:
+    """The first long axis along which an iteration stays at one index, known before it starts."""
+    if not ir.is_arithmetic(use.indices):
+        return None
+    inner, axes = set(ir.defined_in(loop.body)), enumerate(zip(use.indices, ir.static_shape(use.buffer), strict=True))
+    return next((axis for axis, (index, size) in axes if size > 1 and not ir.variables(index) & inner), None)
+
+
+class _Converter:
+    def __init__(
+        self, kernel: ir.Kernel, decisions: list[Decision], fragments: dict[ir.Buffer, Layout], compilation: Compilation
+    ) -> None:
+        self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
+        self.decisions = iter(decisions)
+        self.some_returned = False
+        self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.folds}
+
+    @functools.cached_property
+    def divergence(self) -> ir.Divergence:
+        return ir.Divergence(self.kernel)
+
+    @functools.cached_property
+    def homes(self) -> dict[ir.Buffer, list[Group]]:
+        return homes(self.kernel.body, (0, self.kernel.threads))
+
+    def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        if ir.ParallelLoop.of(stmt):
+            return self.loop(*next(self.decisions))
+        if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
+            return self.finalize(stmt, facts)
+        if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
+            return stmt
+        is_shared = any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt))
+        if not is_shared and not self.holds_a_home(stmt, facts.group):
+            # A jump would pass by the return of what was written, so the conversions go inside.
+            jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
+            return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
+        if (group := ir.ThreadGroup.of(stmt)) and (group.count < facts.group[1] or not roles.is_for_all(group.body)):
+            return self.subgroup(stmt, facts)
+        return self.compound(stmt, facts)
+
+    def holds_a_home(self, stmt: ir.Stmt, group: Group) -> bool:
+        """Whether a smaller group inside a statement uses a fragment of its own, which only it can convert."""
+        fragments = {access.buffer for access in ir.accesses(stmt) if access.scope == "fragment"}
+        inside = fragments if ir.find(stmt, ir.AttrStmt) else ()
+        return any(not any(contains(home, group) for home in self.homes[buffer]) for buffer in inside)
+
+    def subgroup(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Some of the threads cannot convert a fragment that they all hold, so that is done around their code."""
+        found = [access for access in ir.accesses(stmt) if facts.group in self.homes.get(access.buffer, ())]
+        needed = set(self.misplaced(stmt, uneven=True)) & {access.buffer for access in found}
+        if not needed:
+            return None
+        ordered = sorted(needed, key=lambda buffer: buffer.name)
+        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in ordered}
+        inner = in_shared(stmt, staged, self.divergence, facts.group)
+        inner = ir.descend(inner, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        return self.around(inner, staged, needed, {access.buffer for access in found if access.writes})
+
+    def compound(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """A branch or loop around shared work. Every thread must be able to read what its heading reads."""
+        heading = self.misplaced(ir.own_exprs(stmt), uneven=False)
+        if not heading:
+            return None
+        inner = ir.descend(stmt, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        staged = {buffer: self.staging(buffer, "every thread") for buffer in heading}
+        spills = [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items()]
+        inner = ir.map_exprs(inner, lambda node: ir.substitute(node, staged))
+        if type(inner) is ir.While:
+            leave = ir.if_then(ir.negate(inner.condition), ir.Break(stmt.span))
+            spills, inner = [], ir.while_loop(ir.expr(True), [spills, leave, inner.body])
+        return [[self.declare(shared) for shared in staged.values()], spills, inner]
+
+    def misplaced(self, root: Any, uneven: bool) -> list[ir.Buffer]:
+        """The fragments that scalar code cannot use where they are."""
+        found = []
+        for access in ir.accesses(root):
+            if access.scope == "fragment":
+                spread = any(digit.dim != REPLICA for digit in self.fragments[access.buffer].on(THREAD))
+                if spread or (access.writes and uneven):
+                    found.append(access.buffer)
+        return list(dict.fromkeys(found))
+
+    def scalar(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Code that each thread runs alone, on shared copies of the fragments that it does not hold whole."""
+        written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
+        uneven = bool(written) and (self.divergence.varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
+        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
+        if staged and self.some_returned:
+            raise ir.error(
+                f"this needs elements of the fragment `{next(iter(staged)).name}` from threads that may have returned",
+                "copy it to a T.alloc_shared tile before the return, or put this code under an `if` instead",
+            )
+        if ir.calls(stmt, ops.THREAD_RETURN) and returns_unevenly(stmt, self.divergence):
+            self.some_returned = True
+        if not staged:
+            return stmt
+        inner = in_shared(stmt, staged, self.divergence, facts.group)
+        return self.around(inner, staged, set(staged), set(written))
+
+    def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
+        """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
+        astray = [use for use in rule.uses if not use.folds and not use.fits(layout, self.fragments[use.buffer])]
+        banded = self.worth_banding(rule, astray)
+        whole = dict.fromkeys(use.buffer for use in astray if use is not banded)
+        staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
+        written = {use.buffer for use in rule.uses if use.writes}
+        certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
+        replaced = {use.buffer for use in rule.uses if use.writes and use.mapping.is_identity and certain}
+        needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
+        body = ir.substitute(rule.loop.body, staged)
+        if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
+            single = distribute.spread(rule.shape, rule.threads, replicas=False)
+            return self.loop(rule, single, "each iteration must run once", where)
+        name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
+        self.compilation.record(name, layout, reason, where, list(dict.fromkeys(use.buffer.name for use in astray)))
+        options = {**rule.loop.options, "name": name, "layout": str(layout)}
+        loop = dataclasses.replace(rule.loop, body=body, options=options)
+        inner = loop.stmt() if banded is None else self.in_bands(loop, banded, banded.buffer in needed)
+        return self.around(inner, staged, needed, written)
+
+    @property
+    def most_staged(self) -> int:
+        return self.compilation.target.shared_bytes // 4
+
+    def worth_banding(self, rule: LoopRule, astray: list[Use]) -> Use | None:
+        """The largest conversion, if it would crowd shared memory and each iteration needs one row or column of it."""
+        use = max(astray, key=lambda use: ir.bytes_of(use.buffer), default=None)
+        if use is None or ir.bytes_of(use.buffer) <= self.most_staged:
+            return None
+        rivals = [each for each in (rule.uses if use.writes else astray) if each.buffer.same_as(use.buffer)]
+        return use if len(rivals) == 1 and _band_axis(rule.loop, use) is not None else None
+
+    def in_bands(self, loop: ir.ParallelLoop, use: Use, needed: bool) -> ir.Body:
+        """The loop once for each band of the fragment, with the iterations that touch that band."""
+        fragment, shape, axis = use.buffer, ir.static_shape(use.buffer), _band_axis(loop, use)
+        assert axis is not None
+        rows = shape[axis]
+        height = max(1, rows * self.most_staged // ir.bytes_of(fragment))
+        height = 2 ** (height.bit_length() - 1)
+        shared, band = self.staging(fragment, "this loop", [*shape[:axis], height, *shape[axis + 1 :]]), ir.var("band")
+
+        def within(indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+            return [*indices[:axis], ir.floormod(indices[axis], height), *indices[axis + 1 :]]
+
+        def guarded(indices: Sequence[ir.Expr], body: ir.Body) -> ir.Stmt:
+            return ir.if_then(ir.eq(ir.floordiv(indices[axis], height), band), body)
+
+        def transfer(outward: bool) -> ir.Stmt:
+            at = regions.counters(shape)
+            held, staged = (fragment, at), (shared, within(at))
+            source, target = (held, staged) if outward else (staged, held)
+            body = guarded(at, ir.store(*target, ir.load(*source)))
+            return ir.ParallelLoop(tuple(at), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
+
+        def redirect(node: Any) -> Any:
+            is_store = type(node) is ir.Store
+            buffer, indices = node.buffer if is_store else node.source, list(node.indices)
+            if not buffer.same_as(fragment) or not ir.same(indices, use.indices):
+                return node
+            return ir.store(shared, within(indices), node.value) if is_store else ir.load(shared, within(indices))
+
+        body = guarded(use.indices, ir.replace(ir.seq(loop.body), (ir.Load, ir.Store), redirect))
+        steps = [
+            transfer(outward=True) if needed else None,
+            dataclasses.replace(loop, body=body).stmt(),
+            transfer(outward=False) if use.writes else None,
+        ]
+        return [self.declare(shared), ir.loop(band, -(-rows // height), steps, ir.ForKind.UNROLLED)]
+
+    def around(
+        self, stmt: ir.Body, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
+    ) -> ir.Body:
+        """A statement between the filling of the `needed` shared copies and the return of those `written`."""
+        return [
+            [self.declare(shared) for shared in staged.values()],
+            [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items() if buffer in needed],
+            stmt,
+            [self.transfer(buffer, shared, outward=False) for buffer, shared in staged.items() if buffer in written],
+        ]
+
+    def staging(self, buffer: ir.Buffer, user: str, shape: Sequence[int] | None = None) -> ir.Buffer:
+        choice, dtype = self.compilation.layouts[buffer.name], ir.dtype_of(buffer)
+        shared = self.compilation.scratch(f"{buffer.name}_converted", shape or ir.shape_of(buffer), dtype, "shared")
+        cost = f"{ir.bytes_of(shared)} bytes" + (" at a time, with barriers between" if shape else " and a barrier")
+        self.compilation.remark(
+            f"{user} needs `{buffer.name}` on other threads than line {choice.lineno} put it on, so it is converted "
+            f"through shared memory ({cost})"
+        )
+        return shared
+
+    def declare(self, shared: ir.Buffer) -> ir.Stmt:
+        layout = swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
+        self.compilation.record(shared, layout, "a conversion goes through it")
+        return ir.allocate(shared, layout=str(layout))
+
+    def transfer(self, fragment: ir.Buffer, shared: ir.Buffer, outward: bool) -> ir.Stmt:
+        source, target = (fragment, shared) if outward else (shared, fragment)
+        shape = ir.static_shape(fragment)
+        indices = regions.counters(shape)
+        body = ir.store(target, indices, ir.load(source, indices))
+        return ir.ParallelLoop(tuple(indices), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
+
+    def finalize(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        """Say which threads hold parts of one result: copies of the partial that ran different iterations."""
+        region = ir.args(stmt)[0]
+        layout, loop = self.fragments[region.source], self.folded_by.get(region.source)
+        if loop is None:
+            return []
+        copies = [digit for digit in split(loop.on(THREAD)) if digit.dim != REPLICA]
+        parts = [digit for digit in copies if layout.replica(digit.stride) == digit.stride]
+        near, far = shuffled_digits(parts, facts.group, self.compilation.target.warp_size)
+        options = {**ir.attrs(stmt), "across": [number for digit in parts for number in (digit.size, digit.stride)]}
+        if not far:
+            return ops.FINALIZE_REDUCER.stmt(region, **options)
+        writers, registers = facts.group[1] // 2 ** len(near), layout.extent(REGISTER)
+        fitting = range(1, min(registers, _MOST_SCRATCH // writers) + 1)
+        rows = max((count for count in fitting if registers % count == 0), default=1)
+        name, dtype = f"{region.source.name}_warps", ir.dtype_of(region)
+        scratch = self.compilation.scratch(name, [rows, writers], dtype, "shared")
+        return [ir.allocate(scratch), ops.FINALIZE_REDUCER.stmt(region, ir.whole(scratch), **options)]

@@ -1,0 +1,239 @@
+"""Gives every fragment and parallel loop a layout. It never fails: what does not fit becomes a conversion.
+
+Products and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
+the others, largest loops first; when nothing is left to follow, the largest undecided loop is laid out for wide,
+coalesced accesses. If that leaves conversions, the loops that need them are tried as the first to be laid out.
+"""
+
+from __future__ import annotations
+
+import copy
+import heapq
+import math
+from collections import defaultdict
+
+from ... import ir
+from ...layout import distribute, transfer
+from ...layout.algebra import REGISTER, THREAD, Layout
+from ..analysis.fragment_homes import homes, leaves, refuse_if_layout_shows
+from ..analysis.vector_widths import Widths
+from ..building import allocations
+from ..driver import Compilation, kernel_pass
+from . import layout_conversions as conversions
+from .layout_rules import LoopRule, Use, rule_for
+
+_SMALL = 32  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
+_MOST_COPIED = 128  # The most registers that a thread spends on copies to save a conversion.
+_MOST_TRIALS = 6
+_CONVERSION = 4096  # What its barriers cost, in elements moved.
+
+
+@kernel_pass
+def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
+    storage, rules = ir.Storage(kernel.body), []
+    widths = Widths(storage, compilation)
+    loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
+    serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
+
+    def collect(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
+        if loop := ir.ParallelLoop.of(stmt):
+            rules.append(rule_for(loop, here, serial, widths))
+        return stmt if loop else None
+
+    ir.rewrite_knowing(kernel.body, facts, collect)
+    threads = {buffer: groups[0][1] for buffer, groups in homes(kernel.body, facts.group).items()}
+    solver = _Solver(rules, threads, compilation)
+    for buffer, layout in allocations.layouts(kernel.body, "fragment").items():
+        solver.pin(buffer, layout)
+        if buffer not in solver.fragments and buffer not in solver.partials:
+            reason = f"has a layout for {layout.extent(THREAD)} threads, not {threads[buffer]}"
+            refuse_if_layout_shows(buffer, reason, kernel.body, ir.Divergence(kernel))
+    for part, _, collective in leaves(kernel.body, facts.group):
+        for buffer in () if collective else storage.touched(part) & set(threads):
+            shape = ir.static_shape(buffer)
+            if math.prod(shape) <= _SMALL and buffer not in solver.fragments:
+                where = part.span if isinstance(part, ir.Stmt) else buffer.span
+                solver.settle(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
+    solver = _best(solver)
+    for buffer, (reason, where) in solver.reasons.items():
+        compilation.record(buffer, solver.fragments[buffer], reason, where)
+    body = conversions.apply(
+        kernel, facts, [(rule, *solver.loops[id(rule)]) for rule in rules], solver.fragments, compilation
+    )
+    return allocations.with_layouts(body, solver.fragments)
+
+
+def _best(start: _Solver) -> _Solver:
+    """The cheapest solution that a few trials find. A loop that needed a conversion leads the next trial."""
+    best, leaders, tried = start.solved([]), list[LoopRule](), set[int]()
+    for _ in range(_MOST_TRIALS):
+        hopeful = (rule for rule, use in best.conversions() if use.buffer not in start.fragments)
+        leader = next((rule for rule in hopeful if id(rule) not in tried), None)
+        if leader is None:
+            break
+        tried.add(id(leader))
+        trial = start.solved([leader, *leaders])
+        if trial.cost() < best.cost():
+            best, leaders = trial, [leader, *leaders]
+    return best
+
+
+class _Solver:
+    def __init__(self, rules: list[LoopRule], threads: dict[ir.Buffer, int], compilation: Compilation) -> None:
+        self.rules, self.threads, self.compilation = rules, threads, compilation
+        self.fragments: dict[ir.Buffer, Layout] = {}
+        self.loops: dict[int, tuple[Layout, str, ir.Span]] = {}
+        self.reasons: dict[ir.Buffer, tuple[str, ir.Span | None]] = {}
+        self.partials = {use.buffer for rule in rules for use in rule.uses if use.folds}
+        self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
+        for number, rule in enumerate(rules):
+            for use in rule.uses:
+                self.users[use.buffer].append(number)
+        #: The dimensions along which tiles of each shape are reduced.
+        self.folded: dict[tuple[int, ...], frozenset[int]] = defaultdict(frozenset)
+        for rule in rules:
+            for kept in (ir.variables(use.indices) for use in rule.uses if use.folds):
+                self.folded[rule.shape] |= {dim for dim, index in enumerate(rule.loop.indices) if index not in kept}
+        self.ready: list[tuple[int, int]] = []
+
+    def pin(self, buffer: ir.Buffer, layout: Layout) -> None:
+        threads, used = self.threads[buffer], layout.extent(THREAD)
+        if threads % used or buffer in self.partials:
+            self.compilation.remark(
+                f"the layout of `{buffer.name}` is for {used} threads, not {threads}, so it is not used", buffer.span
+            )
+            return
+        self.settle(buffer, layout.repeated(-1, threads // used, THREAD))
+
+    def settle(
+        self, buffer: ir.Buffer, layout: Layout, reason: str | None = None, where: ir.Span | None = None
+    ) -> None:
+        self.fragments[buffer] = layout
+        if reason:
+            self.reasons[buffer] = reason, where
+        for number in self.users[buffer]:
+            if any(use.determines and use.buffer.same_as(buffer) for use in self.rules[number].uses):
+                heapq.heappush(self.ready, (-self.rules[number].size, number))
+
+    def solved(self, leaders: list[LoopRule]) -> _Solver:
+        """A copy in which everything is decided, these loops first."""
+        solver = copy.copy(self)
+        solver.fragments, solver.reasons = dict(self.fragments), dict(self.reasons)
+        solver.loops, solver.ready = {}, list(self.ready)
+        solver.solve(leaders)
+        return solver
+
+    def conversions(self) -> list[tuple[LoopRule, Use]]:
+        uses = ((rule, use) for rule in self.rules for use in rule.uses if not use.folds)
+        return [(rule, use) for rule, use in uses if not use.fits(self.loops[id(rule)][0], self.fragments[use.buffer])]
+
+    def cost(self) -> float:
+        """Elements converted, iterations run (copies and padding included), and what scattered accesses waste."""
+        total: float = sum(math.prod(ir.static_shape(use.buffer)) + _CONVERSION for _, use in self.conversions())
+        for rule in self.rules:
+            layout = self.loops[id(rule)][0]
+            total += layout.extent(REGISTER) * rule.threads / 4
+            if rule.fastest is not None:
+                total += rule.size * (rule.width / min(_adjacent(layout, rule), rule.width) - 1) / 8
+        return total
+
+    def solve(self, leaders: list[LoopRule]) -> None:
+        for rule in self.rules:
+            asked = Layout.parse(rule.loop.options["layout"]) if "layout" in rule.loop.options else None
+            if asked and rule.threads % asked.extent(THREAD) == 0:
+                asked = asked.repeated(-1, rule.threads // asked.extent(THREAD), THREAD)
+            if (
+                asked
+                and asked.shape == rule.shape
+                and asked.extent(THREAD) == rule.threads
+                and (rule.replicable or not asked.replicas)
+            ):
+                self.decide(rule, asked, "loop_layout asks for it", rule.loop.span)
+        # Among equals, the loop with the widest accesses leads, since the others can follow it at no cost.
+        waiting = sorted(self.rules, key=lambda rule: (self.awaits_partial(rule), -rule.size, -rule.width))
+        for rule in [*leaders, *waiting]:
+            while self.ready:
+                self.choose(self.rules[heapq.heappop(self.ready)[1]])
+            self.choose(rule)
+        for buffer, threads in self.threads.items():
+            if buffer not in self.fragments:
+                self.settle(
+                    buffer, distribute.spread(ir.static_shape(buffer), threads), "no loop has a better one", buffer.span
+                )
+
+    def awaits_partial(self, rule: LoopRule) -> bool:
+        """Only the loop that folds into a partial result may lay it out."""
+        return any(
+            use.buffer in self.partials and not use.folds and use.buffer not in self.fragments for use in rule.uses
+        )
+
+    def choose(self, rule: LoopRule) -> None:
+        if id(rule) in self.loops or self.awaits_partial(rule):
+            return
+        known = sorted(
+            (use for use in rule.uses if use.buffer in self.fragments),
+            key=lambda use: (not use.determines, not use.writes),
+        )
+        best = None
+        for layout, reason in self.candidates(rule, known):
+            cost = sum(
+                math.prod(ir.static_shape(use.buffer)) + _CONVERSION
+                for use in known
+                if not use.fits(layout, self.fragments[use.buffer])
+            )
+            cost += layout.extent(REGISTER) * rule.threads
+            if best is None or cost < best[0]:
+                best = cost, layout, reason
+            if cost <= rule.size:
+                break
+        assert best is not None
+        self.decide(rule, best[1], best[2], rule.loop.span)
+
+    def candidates(self, rule: LoopRule, known: list[Use]) -> list[tuple[Layout, str]]:
+        found: dict[Layout, str] = {}
+        for use in known:
+            layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
+            if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
+                found.setdefault(layout, f"it follows `{use.buffer.name}`")
+        free = distribute.spread(
+            rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.folded[rule.shape]
+        )
+        found.setdefault(free, "neighbouring threads take neighbouring elements")
+        return list(found.items())
+
+    def width(self, rule: LoopRule) -> int:
+        """The run for a loop that leads: one that also suits the loops that will follow it to memory."""
+        others = [self.rules[number] for use in rule.uses for number in self.users[use.buffer]]
+        widths = [other.width for other in others if other.fastest == len(other.shape) - 1 and other.size >= rule.size]
+        if not widths or "coalesced_width" in rule.loop.options:
+            return rule.width
+        return min(widths) if rule.fastest is None else rule.width
+
+    def decide(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> None:
+        self.loops[id(rule)] = layout, reason, where
+        for use in sorted(rule.uses, key=lambda use: (not use.writes, not use.determines)):
+            if use.buffer in self.fragments or self.threads[use.buffer] != rule.threads and not use.folds:
+                continue
+            shape = ir.static_shape(use.buffer)
+            pushed = transfer.push(layout, use.mapping, shape)
+            if use.folds:
+                self.settle(
+                    use.buffer,
+                    pushed or distribute.everywhere(shape, rule.threads),
+                    "each thread folds its own iterations",
+                    where,
+                )
+            elif (
+                pushed
+                and use.fits(layout, pushed)
+                and pushed.extent(REGISTER) <= max(_MOST_COPIED, -(-2 * math.prod(shape) // rule.threads))
+                and use.buffer not in self.partials
+            ):
+                self.settle(use.buffer, pushed, "it follows the loop on this line", where)
+
+
+def _adjacent(layout: Layout, rule: LoopRule) -> int:
+    """How many neighbouring elements of memory a thread takes in a row."""
+    runs = (digit.size for digit in layout.on(REGISTER)[:1] if (digit.dim, digit.step) == (rule.fastest, 1))
+    return next(runs, 1)

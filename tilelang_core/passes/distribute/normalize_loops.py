@@ -1,0 +1,79 @@
+"""Parallel loops in the form that layout inference reads: constant extents, and indices written out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from ... import ir
+from ..building.inlining import inline_indices
+from ..driver import Compilation, kernel_pass
+
+_MOST_PADDING = 4096
+_CHUNK = 8  # Iterations for each thread in one round of a loop whose extent is known only at run time.
+
+
+@kernel_pass
+def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Gives parallel loops constant extents and writes out the indices inside them."""
+
+    def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
+        if loop := ir.ParallelLoop.of(stmt):
+            loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
+            return _with_constant_extents(loop, here)
+        if type(stmt) is ir.For and stmt.kind == ir.ForKind.VECTORIZED:
+            body = ir.rewrite_knowing(inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
+            return ir.map_blocks(stmt, lambda _: body)
+        return None
+
+    return ir.rewrite_knowing(kernel.body, facts, visit)
+
+
+def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:
+    """An extent that varies is padded to its bound, or cut into rounds if it has none."""
+    if any(facts.exact(extent).high <= 0 for extent in loop.extents):
+        return []
+    indices, extents, before, rounds, checks, values = [], [], [], [], [], {}
+    for position, (index, extent) in enumerate(zip(loop.indices, loop.extents, strict=True)):
+        dtype, bound = ir.dtype_of(index), min(facts.exact(extent).high, _tile_bound(loop, index))
+        size = facts.exact(extent).value
+        inner = index if dtype == "int32" else ir.var(index.name)
+        value = ir.cast(inner, dtype)
+        if size is None or size >= 2**30:
+            if not ir.is_arithmetic(extent):
+                before.append(ir.bind(name := ir.var("extent", dtype), extent))
+                extent = name
+            if 0 < bound <= _MOST_PADDING:
+                size = int(bound)
+            else:
+                size = _round_size(loop, position, facts.group[1])
+                outer, inner = ir.var(f"{index.name}_round", dtype), ir.var(index.name)
+                rounds.append((outer, ir.ceildiv(extent, size)))
+                value = ir.add(ir.mul(outer, size), inner)
+            checks.append(ir.lt(value, extent))
+        indices.append(inner)
+        extents.append(size)
+        values[index] = value
+    body = ir.if_then(ir.all_of(checks), ir.substitute(loop.body, values))
+    stmt = dataclasses.replace(loop, indices=tuple(indices), extents=tuple(extents), body=body).stmt()
+    for outer, count in reversed(rounds):
+        stmt = ir.loop(outer, count, stmt)
+    return [before, stmt]
+
+
+def _round_size(loop: ir.ParallelLoop, position: int, threads: int) -> int:
+    """A power of two of iterations along one axis that, with the constant axes, keeps all the threads busy."""
+    each = _CHUNK if position == len(loop.indices) - 1 else 1
+    constant = math.prod(ir.as_int(extent) or 1 for extent in loop.extents)
+    return 1 << (max(1, threads * each // constant) - 1).bit_length()
+
+
+def _tile_bound(loop: ir.ParallelLoop, index: ir.Var) -> float:
+    """An index that addresses an on-chip tile in every store stays within that tile."""
+    bounds = []
+    for access in ir.accesses(loop.body):
+        if access.writes:
+            shape = ir.static_shape(access.buffer) if access.scope in ("fragment", "shared") else ()
+            sizes = [size for start, size in zip(access.starts, shape, strict=False) if start.same_as(index)]
+            bounds.append(min(sizes, default=math.inf))
+    return max(bounds, default=math.inf)

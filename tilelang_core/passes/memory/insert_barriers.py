@@ -1,0 +1,264 @@
+"""Places the barriers that shared (and reused global) memory needs, and then the proxy fences.
+
+Each statement is summarised by the accesses that come before its first barrier and after its last, so that a barrier
+goes as far out and as late as it can.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from ... import ir
+from ...ir import ops
+from ..driver import Compilation, kernel_pass
+from .hazards import Hazards, Touch
+from .proxy_fences import with_proxy_fences
+
+_BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
+
+
+@dataclass
+class _Summary:
+    stmt: ir.Body
+    head: set[Touch] = field(default_factory=set)  #: What earlier accesses can meet.
+    tail: set[Touch] = field(default_factory=set)  #: What later accesses can meet.
+    separates: bool = False  #: It always passes a barrier.
+    added: bool = False  #: A barrier was put inside it.
+
+
+def insert_barriers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
+    """Adds a barrier wherever one thread's access could meet another's, and the fences that TMA and WGMMA need."""
+    func = _place(func, compilation)
+    return ir.with_body(func, func.body, synchronized=True)
+
+
+@kernel_pass
+def _place(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
+    hazards = Hazards(kernel, compilation)
+    body = ir.seq(_Placer(hazards, compilation).block(kernel.body, facts).stmt)
+    return with_proxy_fences(kernel, body, compilation)
+
+
+def _over_time(touches: set[Touch], scope: ir.Stmt) -> set[Touch]:
+    """The accesses over all the runs of `scope`. One that shifts with a variable defined there has no one thread."""
+    changing = set(ir.defined_in(scope))
+    return {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in touches}
+
+
+class _Placer:
+    def __init__(self, hazards: Hazards, compilation: Compilation) -> None:
+        self.hazards, self.compilation = hazards, compilation
+
+    def meets(self, earlier: set[Touch], later: set[Touch]) -> bool:
+        return any(self.hazards.conflict(a, b) for b in later for a in earlier)
+
+    def block(self, body: ir.Body, facts: ir.Facts, loop: ir.Stmt | None = None) -> _Summary:
+        """`loop`, if given, repeats the block."""
+        parts = []
+        for stmt in ir.statements(body):
+            with ir.at(stmt.span):
+                parts.append((stmt, self.summarize(stmt, facts)))
+            facts = facts.after(stmt)
+        barriers: set[int] = set()
+        result = self.scan(parts, barriers, set())
+        if loop is not None:
+            # A jump may end an iteration after any statement.
+            early = {touch for _, part in parts for touch in part.tail} if ir.has_jump(body) else set()
+            self.scan(parts, barriers, _over_time(result.tail | early, loop))
+            result = self.scan(parts, barriers, set())
+            result.tail |= early
+        stmts = []
+        for position, (stmt, part) in enumerate(parts):
+            with ir.at(stmt.span):
+                stmts.append([ops.SYNC_THREADS.stmt() if position in barriers else None, part.stmt])
+        result.stmt, result.added = stmts, bool(barriers) or any(part.added for _, part in parts)
+        return result
+
+    def scan(self, parts: list[tuple[ir.Stmt, _Summary]], barriers: set[int], pending: set[Touch]) -> _Summary:
+        """Go through a block once, after the `pending` accesses, adding to the positions that need `barriers`."""
+        result, pending = _Summary(None), set(pending)
+        for position, (_, part) in enumerate(parts):
+            if position in barriers or self.meets(pending, part.head):
+                barriers.add(position)
+                pending, result.separates = set(), True
+            if not result.separates:
+                result.head |= part.head
+            pending = set(part.tail) if part.separates else pending | part.tail
+            result.separates |= part.separates
+        result.tail = pending
+        return result
+
+    def summarize(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
+        if loop := ir.ParallelLoop.of(stmt):
+            for inner in ir.walk(stmt):
+                if type(inner) is ir.For:
+                    facts = facts.inside(inner)
+                elif type(inner) is ir.Bind:
+                    facts = facts.after(inner)
+            touches = set(self.hazards.touches(loop.body, facts, loop))
+            return _Summary(stmt, touches, touches)
+        if not ir.blocks_of(stmt):
+            return self.simple(stmt, facts)
+        if group := ir.ThreadGroup.of(stmt):
+            return self.group(stmt, group, facts)
+        own = set(self.hazards.touches(ir.own_exprs(stmt), facts))
+        result = self.branch(stmt, own, facts) if type(stmt) is ir.IfThenElse else self.loop(stmt, own, facts)
+        if result.added and self.hazards.divergence.splits(stmt) and not _is_for_all(stmt):
+            return self.divergent(stmt, facts)
+        return result
+
+    def simple(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
+        op = ir.op_of(stmt)
+        if op in _BARRIERS or (op is ops.SYNC_CLUSTER and not ir.attrs(stmt)) or ir.calls(stmt, ops.SYNC_COUNT):
+            own = set(self.hazards.touches(stmt, facts))
+            return _Summary(stmt, own, {touch for touch in own if touch.writes}, separates=True)
+        if op in self.hazards.late:
+            finished = [_anywhere(access) for access in self.hazards.late[op]]
+            return _Summary(stmt, tail=set(self.hazards.describe(finished, facts)))
+        touches = set(self.hazards.touches(stmt, facts))
+        if op is ops.WGMMA_WAIT:
+            return _Summary(stmt, tail=touches)
+        if op is ops.TMA_COPY:  # Its barrier or wait orders what follows.
+            return _Summary(stmt, head=touches)
+        if op is ops.FINALIZE_REDUCER and touches:
+            reads = {dataclasses.replace(touch, writes=False) for touch in touches}
+            return _Summary(stmt, touches, reads, separates=True)
+        return _Summary(stmt, touches, touches)
+
+    def branch(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
+        arms = []
+        for body, holds in ((stmt.then_case, True), (stmt.else_case, False)):
+            arm = self.block(body, facts.given(stmt.condition, holds))
+            if self.meets(own, arm.head):
+                arm = _Summary([ops.SYNC_THREADS.stmt(), arm.stmt], tail=arm.tail, separates=True, added=True)
+            arms.append(arm)
+        a, b = arms
+        result = ir.if_then(stmt.condition, a.stmt, b.stmt)
+        head, tail = own | a.head | b.head, own | a.tail | b.tail
+        return _Summary(result, head, tail, a.separates and b.separates, a.added or b.added)
+
+    def loop(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
+        # The condition is read before the body, and that of a while loop again after it.
+        test = [ir.bind(ir.var("test", ir.dtype_of(node)), node) for node in ir.own_exprs(stmt)] if own else []
+        body = self.block([test, stmt.body, test if type(stmt) is ir.While else None], facts.inside(stmt), stmt)
+        stmts = [each for each in ir.statements(body.stmt) if not any(each.same_as(added) for added in test)]
+        runs = type(stmt) is ir.For and facts.exact(stmt.extent).low >= 1 and not ir.has_jump(stmt.body)
+        head, tail = _over_time(body.head | own, stmt), _over_time(body.tail | own, stmt)
+        return _Summary(ir.map_blocks(stmt, lambda _: stmts), head, tail, runs and body.separates, body.added)
+
+    def group(self, stmt: ir.Stmt, group: ir.ThreadGroup, facts: ir.Facts) -> _Summary:
+        inner = facts.inside(stmt)
+        body = self.block(group.body, inner)
+        if body.added and not _can_synchronize(inner.group, self.compilation):
+            return self.divergent(stmt, facts)
+        return _Summary(dataclasses.replace(group, body=body.stmt).stmt(), *self.everything(group.body, inner))
+
+    def everything(self, body: ir.Stmt, facts: ir.Facts) -> tuple[set[Touch], set[Touch]]:
+        """The head and the tail of some statements, whatever barriers they hold."""
+        head: set[Touch] = set()
+        tail: set[Touch] = set()
+
+        def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
+            if ir.is_collective(stmt) or not ir.blocks_of(stmt):
+                part = self.summarize(stmt, here)
+                head.update(part.head, part.tail)
+                tail.update(part.tail, () if ir.op_of(stmt) is ops.TMA_COPY else part.head)
+                return stmt
+            own = self.hazards.touches(ir.own_exprs(stmt), here)
+            head.update(own)
+            tail.update(own)
+            return None
+
+        ir.rewrite_knowing(body, facts, visit)
+        return _over_time(head, body), _over_time(tail, body)
+
+    def divergent(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
+        """Not every thread comes here, so a barrier cannot go inside unless the condition moves in past it."""
+        spread = _spread_condition(stmt, self.hazards.divergence)
+        if spread is not None:
+            return self.block(spread, facts)
+        if not ir.calls(stmt, ops.SYNC_WARP, ops.NAMED_BARRIER, ops.MBARRIER_WAIT):
+            self.compilation.remark(
+                "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
+                "order it yourself and check with the simulator"
+            )
+        return _Summary(stmt, *self.everything(stmt, facts))
+
+
+def _anywhere(access: ir.Access) -> ir.Access:
+    shape = ir.shape_of(access.buffer)
+    return access._replace(starts=[ir.const(0)] * len(shape), extents=shape)
+
+
+def _can_synchronize(group: tuple[int, int], compilation: Compilation) -> bool:
+    """Whether the hardware has a barrier for just these threads."""
+    (first, count), lanes = group, compilation.target.warp_size
+    one_warp = first // lanes == (first + count - 1) // lanes
+    return one_warp or (compilation.has("named_barriers") and first % lanes == 0 and count % lanes == 0)
+
+
+def _is_for_all(stmt: ir.Stmt) -> bool:
+    """A branch around shared work or a barrier is one that the program has all threads agree on."""
+    return any(ir.is_collective(inner) or ir.op_of(inner) in _BARRIERS for inner in ir.walk(stmt))
+
+
+def _spread_condition(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
+    """The same work with the condition on each simple statement and not around them all; None if there is no gain."""
+    if type(stmt) not in (ir.IfThenElse, ir.AttrStmt) or ir.has_jump(stmt):
+        return None
+    group = ir.ThreadGroup.of(stmt)
+    if group:
+        thread = divergence.thread
+        test, arms = ir.all_of([ir.le(group.first, thread), ir.lt(thread, group.first + group.count)]), [group.body]
+    else:
+        test, arms = stmt.condition, ir.blocks_of(stmt)
+    spreader = _Spreader(divergence, group)
+    taken = spreader.taken
+    spread = ir.seq([spreader.block(arm, holds) for arm, holds in zip(arms, (taken, ir.negate(taken)), strict=False)])
+    if type(spread) is type(stmt) and len(arms) == 1 and ir.same(ir.blocks_of(spread), arms):
+        return None
+    return [ir.bind(taken, test), spread]
+
+
+class _Spreader:
+    """Puts a condition on each statement that does something, so that all threads reach the points between them."""
+
+    def __init__(self, divergence: ir.Divergence, group: ir.ThreadGroup | None) -> None:
+        self.divergence, self.group = divergence, group
+        self.taken = self.new_condition()  #: The outermost one, which stands for `group` if there is one.
+
+    def new_condition(self) -> ir.Var:
+        name = ir.var("taken", "bool")
+        self.divergence.varying.add(name)
+        return name
+
+    def block(self, body: ir.Body, condition: ir.Expr) -> list[ir.Body]:
+        result = []
+        for stmt in ir.statements(body):
+            with ir.at(stmt.span):
+                result.append(self.statement(stmt, condition))
+        return result
+
+    def statement(self, stmt: ir.Stmt, condition: ir.Expr) -> ir.Body:
+        kind = type(stmt)
+        if kind is ir.AllocBuffer or ir.op_of(stmt) is ops.VIEW or (kind is ir.Bind and ir.is_arithmetic(stmt.value)):
+            return stmt
+        if kind is ir.Bind:
+            self.divergence.varying.add(stmt.var)
+            return ir.bind(stmt.var, ir.if_then_else(condition, stmt.value, 0))
+        if kind in (ir.For, ir.IfThenElse) and self.all_can_enter(stmt):
+            return ir.map_blocks(stmt, lambda child: self.block(child, condition))
+        if kind is ir.IfThenElse and not ir.has_jump(stmt):
+            inner = self.new_condition()
+            return [
+                ir.bind(inner, ir.all_of([condition, stmt.condition])),
+                self.block(stmt.then_case, inner),
+                self.block(stmt.else_case, ir.all_of([condition, ir.negate(inner)])),
+            ]
+        if self.group and condition is self.taken:
+            return ir.ThreadGroup(self.group.first, self.group.count, stmt).stmt()
+        return ir.if_then(condition, stmt)
+
+    def all_can_enter(self, stmt: ir.Stmt) -> bool:
+        return not (ir.is_collective(stmt) or self.divergence.splits(stmt) or ir.has_jump(ir.blocks_of(stmt)))

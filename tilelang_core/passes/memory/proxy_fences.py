@@ -1,0 +1,200 @@
+"""The fences between threads' own accesses of memory and those of TMA and WGMMA, which go through another proxy.
+
+A barrier does not order an ordinary access before an asynchronous one unless a proxy fence lies between them too. That
+holds for a read before a TMA write as much as for a write before any read. The other way round, waiting is enough.
+
+For shared memory the thread that made the access fences, after the last such access before it tells others to go on.
+For global memory the thread that starts the copy fences, since the access may have been any block's.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ... import ir
+from ...ir import ops
+from ..analysis.async_accesses import is_asynchronous, is_proxied, late_accesses
+from ..analysis.hand_ordering import synchronizes_by_hand
+from ..building import allocations
+from ..driver import Compilation
+from .hazards import overlap
+
+_BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID, ops.SYNC_COUNT)
+#: After one of these, another thread may go on to an asynchronous access.
+_SIGNALS = (
+    *_BARRIERS, ops.SYNC_WARP, ops.SYNC_CLUSTER, ops.NAMED_BARRIER, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT,
+    ops.CP_ASYNC_ARRIVE, ops.FINALIZE_REDUCER, ops.THREAD_RETURN, ops.ATOMIC_STORE,
+)  # fmt: skip
+
+
+class _Use(NamedTuple):
+    """An access of these bytes of shared memory."""
+
+    span: range
+    writes: bool
+
+
+_Uses = frozenset[_Use]
+
+
+class _Ahead(NamedTuple):
+    """The asynchronous accesses that may follow a point of the program."""
+
+    exposed: _Uses = frozenset()  #: This thread may start or allow them before its next fence.
+    unguarded: _Uses = frozenset()  #: No barrier of the whole block comes first, so any signal may allow them.
+
+    def joined(self, other: _Ahead) -> _Ahead:
+        return _Ahead(self.exposed | other.exposed, self.unguarded | other.unguarded)
+
+    def fenced(self) -> _Ahead:
+        return self._replace(exposed=frozenset())
+
+
+def with_proxy_fences(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
+    """`body` is the kernel's, with its barriers placed."""
+    if not any(map(is_asynchronous, ir.calls(body, ops.TMA_COPY, ops.GEMM))):
+        return body
+    body = _for_tensors(kernel, body, compilation)
+    return ir.seq(_SharedFences(kernel, body, compilation).block(body, _Ahead(), _Ahead(), whole=True)[0])
+
+
+def _for_tensors(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
+    """Marks each copy of a tensor that threads access too as `fenced`."""
+    storage = ir.Storage(body)
+    ordinary = [access for access in ir.accesses(body) if access.scope == "global" and not is_proxied(access)]
+    touched = {storage.of(access.buffer) for access in ordinary}
+    written = {storage.of(access.buffer) for access in ordinary if access.writes}
+    addressed = {call.args[0] for call in ir.calls(body, ops.FROM_ADDRESS) if "consumers" not in kernel.options}
+
+    def needs_fence(copy: Any) -> bool:
+        source, target = (region.source for region in ir.args(copy)[:2])
+        tensor, rivals = (source, written) if ir.scope_of(source) == "global" else (target, touched)
+        return storage.of(tensor) in rivals or bool(rivals and compilation.variant.aliased) or bool(written & addressed)
+
+    def mark(call: ir.Call) -> ir.Expr:
+        is_marked = ir.op_of(call) is ops.TMA_COPY and needs_fence(call)
+        return ops.TMA_COPY(*call.args, **ir.attrs(call), fenced=True) if is_marked else call
+
+    return ir.replace(body, ir.Call, mark) if any(map(needs_fence, ir.calls(body, ops.TMA_COPY))) else body
+
+
+def _fence() -> ir.Stmt:
+    return ops.FENCE.stmt(kind="proxy_shared")
+
+
+def _is_fence(stmt: ir.Stmt) -> bool:
+    return ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt)["kind"] in ("proxy_async", "proxy_shared")
+
+
+def _clash(ordinary: _Uses, asynchronous: _Uses) -> bool:
+    return any((a.writes or b.writes) and overlap(a.span, b.span) for a in ordinary for b in asynchronous)
+
+
+class _SharedFences:
+    """Goes through a kernel backwards. Each method gives the new statements, and what lies ahead before them."""
+
+    def __init__(self, kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> None:
+        self.kernel, self.storage = kernel, ir.Storage(body)
+        self.spans = {
+            buffer: range(
+                notes["offset"], notes["offset"] + allocations.footprint(buffer, allocations.layout_in(notes))[0]
+            )
+            for buffer, notes in allocations.declared(body, "shared").items()
+        }
+        self.copied = self.uses(late_accesses(body)[ops.CP_ASYNC_WAIT])
+        self.waits_for_copies = bool(ir.calls(body, ops.CP_ASYNC_WAIT))
+        self.signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}
+        self.has_flags = bool(ir.calls(body, ops.ATOMIC_LOAD) or ir.find(body, ir.While))
+        has_peers = "cluster" in kernel.options and "consumers" not in kernel.options
+        by_hand = synchronizes_by_hand(kernel, compilation) or has_peers or bool(ir.calls(body, ops.ATOMIC_LOAD))
+        #: Where the program orders its own threads, their place in the text does not say when accesses happen.
+        self.anytime = self.asynchronous(body) if by_hand else frozenset()
+
+    def uses(self, accesses: list[ir.Access]) -> _Uses:
+        owners = ((self.storage.of(access.buffer), access.writes) for access in accesses)
+        return frozenset(_Use(self.spans[buffer], writes) for buffer, writes in owners if buffer in self.spans)
+
+    def asynchronous(self, root: Any) -> _Uses:
+        return self.uses([access for access in ir.accesses(root) if is_proxied(access)])
+
+    def ordinary(self, root: Any) -> _Uses:
+        """A cp.async is an ordinary write, which happens at the wait for it."""
+        if type(root) is ir.For and ir.attrs(root).get("asynchronous") and self.waits_for_copies:
+            return self.uses([access for access in ir.accesses(root) if not access.writes])
+        made = (access for access in ir.accesses(root) if access.op not in (ops.WGMMA_WAIT, ops.CP_ASYNC))
+        waits = ir.calls(root, ops.CP_ASYNC_WAIT, ops.MBARRIER_WAIT) if self.copied else []
+        landed = any(ir.op_of(wait) is ops.CP_ASYNC_WAIT or wait.args[0].source in self.signalled for wait in waits)
+        return self.uses([access for access in made if not is_proxied(access)]) | (self.copied if landed else set())
+
+    def signals(self, root: Any) -> list[ir.Call]:
+        return ir.calls(root, *_SIGNALS, *[ops.ATOMIC] * self.has_flags)
+
+    def block(self, body: ir.Body, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[list[ir.Body], _Ahead]:
+        """`jumped` is what lies ahead of a break or continue. With `whole`, a barrier here is that of all threads."""
+        result = []
+        for stmt in reversed(ir.statements(body)):
+            with ir.at(stmt.span):
+                new, ahead = self.statement(stmt, ahead, jumped, whole)
+            result.append(new)
+        return result[::-1], ahead
+
+    def statement(self, stmt: ir.Stmt, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+        if _is_fence(stmt):
+            return stmt, ahead.fenced()
+        if type(stmt) in (ir.Break, ir.Continue):
+            return stmt, jumped
+        if ir.is_collective(stmt) or not ir.blocks_of(stmt):
+            return self.simple(stmt, ahead, whole)
+        if type(stmt) in (ir.For, ir.While):
+            return self.loop(stmt, ahead, whole)
+        return self.branch(stmt, ahead, jumped, whole)
+
+    def simple(self, stmt: ir.Stmt, ahead: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+        if ahead.exposed and _clash(self.ordinary(stmt), ahead.exposed):
+            return [stmt, _fence()], self.before(stmt, ahead.fenced(), whole)
+        return stmt, self.before(stmt, ahead, whole)
+
+    def before(self, root: Any, ahead: _Ahead, whole: bool) -> _Ahead:
+        """What lies ahead of a statement or expressions that run once."""
+        started = self.asynchronous(root)
+        exposed, unguarded = ahead.exposed | started, ahead.unguarded | started
+        for signal in self.signals(root):
+            freed = ir.attrs(signal).get("frees", ())
+            refilled = {_Use(span, True) for buffer, span in self.spans.items() if buffer.name in freed}
+            exposed |= unguarded | self.anytime | refilled
+            if whole and ir.op_of(signal) in _BARRIERS:
+                unguarded = frozenset()
+        return _Ahead(exposed, unguarded)
+
+    def arm(self, body: ir.Body, test: _Uses, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+        """A block that starts just after a condition has made the accesses `test`."""
+        stmts, ahead = self.block(body, ahead, jumped, whole)
+        return ([_fence(), stmts], ahead.fenced()) if _clash(test, ahead.exposed) else (stmts, ahead)
+
+    def branch(self, stmt: ir.Stmt, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+        if group := ir.ThreadGroup.of(stmt):
+            everyone = group.count == self.kernel.options.get("consumers", self.kernel.threads)
+            body, inside = self.block(group.body, ahead, jumped, whole and everyone)
+            return ir.map_blocks(stmt, lambda _: body), ahead.joined(inside)
+        if stmt.else_case is not None and all(map(self.signals, ir.blocks_of(stmt))):  # Threads may meet across arms.
+            ahead = ahead.joined(_Ahead(unguarded=self.asynchronous(stmt)))
+        test = self.ordinary(stmt.condition)
+        (then, a), (otherwise, b) = (
+            self.arm(arm, test, ahead, jumped, whole) for arm in (stmt.then_case, stmt.else_case)
+        )
+        return ir.if_then(stmt.condition, then, otherwise), self.before(stmt.condition, a.joined(b), whole)
+
+    def loop(self, stmt: ir.Stmt, ahead: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+        """What only the statements after a loop need is fenced once, after it."""
+        if not self.signals(stmt) and not self.asynchronous(stmt):
+            return self.simple(stmt, ahead, whole)
+        own = ir.own_exprs(stmt)
+        test, end, previous = self.ordinary(own), ahead.fenced(), None
+        while end != previous:
+            body, start = self.arm(stmt.body, test, end, end, whole)
+            previous, end = end, end.joined(self.before(own, start, False))
+        stmts = ir.statements(body)
+        fences = [] if ir.has_jump(stmts) else [at for at, each in enumerate(stmts) if _is_fence(each)]
+        unfenced = test.union(*map(self.ordinary, stmts[max(fences, default=0) :]))
+        rewritten = ir.map_blocks(stmt, lambda _: stmts)
+        return ([rewritten, _fence()], end) if _clash(unfenced, ahead.exposed) else (rewritten, end.joined(ahead))

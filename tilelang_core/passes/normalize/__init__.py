@@ -1,0 +1,1 @@
+"""Stage 1: settles what the traced program means on this device."""

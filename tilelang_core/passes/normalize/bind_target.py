@@ -1,0 +1,102 @@
+"""Settles what the traced program left open about the device and the options."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ...layout.algebra import Layout
+from ..building import allocations
+from ..building.roundings import without_roundings
+from ..driver import Compilation, kernel_pass
+
+_APPROXIMATED = {
+    ops.MATH[name]
+    for name in ("exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt")
+}
+#: The lanes of T.warp_reduce_sum and its like, as of a shuffle by default, however wide the device's warp is.
+REDUCED_LANES = 32
+_NEEDS = {
+    **dict.fromkeys((ops.MBARRIER_WAIT, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT), "mbarrier"),
+    **dict.fromkeys((ops.SYNC_CLUSTER, ops.CLUSTER_RANK), "clusters"),
+}
+
+
+@kernel_pass
+def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Fills in the warp size, expands warp reductions, and applies fast math and layout annotations."""
+    target, fast = compilation.target, compilation.configs.get("tl.enable_fast_math")
+    pinned: dict[ir.Buffer, Layout] = {}
+
+    def call(node: ir.Call) -> Any:
+        op = ir.op_of(node)
+        if op is ops.WARP_SIZE:
+            return ir.const(target.warp_size, ir.dtype_of(node))
+        if fast and op in _APPROXIMATED and ir.dtype_of(node) != "float64":
+            return op(*node.args, dtype=ir.dtype_of(node), fast=True)
+        return node
+
+    def divide(node: ir.Div) -> Any:
+        if ir.dtype_of(node) != "float32":
+            return node
+        return ops.MATH["divide"](node.a, node.b, dtype="float32", fast=True)
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        op = ir.op_of(stmt)
+        if op is ops.REMARK:
+            compilation.remark(ir.attrs(stmt)["message"])
+            return []
+        if op is ops.ANNOTATE_LAYOUT:
+            buffer = ir.args(stmt)[0]
+            pinned[buffer] = Layout.parse(ir.attrs(stmt)["layout"])
+            compilation.record(buffer, pinned[buffer], "T.annotate_layout asks for it")
+            return []
+        if op is ops.SET_MAX_REGISTERS and not compilation.has("setmaxnreg"):
+            return []
+        if op in (ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT) and not compilation.has("cp_async"):
+            return []
+        if op in _NEEDS and not compilation.has(_NEEDS[op]):
+            raise ir.error(
+                f"{target} has no {_NEEDS[op]}, which this line needs",
+                'compile for "sm_90a", or use T.Pipelined and T.copy',
+            )
+        if not ir.calls(ir.own_exprs(stmt), ops.WARP_REDUCE):
+            return None
+        if type(stmt) is ir.While:  # The butterflies must run again before each test.
+            leave = ir.if_then(ir.negate(stmt.condition), ir.Break(stmt.span))
+            return ir.while_loop(ir.expr(True), ir.rewrite([leave, stmt.body], visit))
+        return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel)
+
+    body = ir.replace(ir.rewrite(kernel.body, visit), ir.Call, call)
+    body = body if target.kind == "cuda" else without_roundings(body, target)
+    return allocations.with_layouts(ir.replace(body, ir.Div, divide) if fast else body, pinned)
+
+
+def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel) -> ir.Body:
+    """The statement after the butterflies that its warp reductions become. The block's last warp may lack lanes."""
+    before = []
+    lanes = min(REDUCED_LANES, 1 << (kernel.threads - 1).bit_length())
+
+    def named(value: ir.Expr) -> ir.Var:
+        before.append(ir.bind(name := ir.var("lanes", ir.dtype_of(value)), value))
+        return name
+
+    def expand(node: ir.Call) -> Any:
+        if ir.op_of(node) is not ops.WARP_REDUCE:
+            return node
+        total, dtype, combine = named(node.args[0]), ir.dtype_of(node), ir.COMBINERS[ir.attrs(node)["combiner"]]
+        for distance in (lanes >> step for step in range(1, lanes.bit_length())):
+            if kernel.threads % lanes == 0:
+                other = ops.SHUFFLE(total, distance, lanes, -1, dtype=dtype, mode="xor")
+                total = named(ir.binary(combine, total, other))
+                continue
+            # Lanes are missing, so the total is gathered in the first.
+            exists = ir.lt(ir.add(kernel.thread, distance), kernel.threads)
+            lane = ir.add(ir.floormod(kernel.thread, lanes), ir.select(exists, ir.const(distance), ir.const(0)))
+            other = named(ops.SHUFFLE(total, lane, lanes, -1, dtype=dtype, mode="idx"))
+            total = named(ir.select(exists, ir.binary(combine, total, other), total))
+        return named(ops.SHUFFLE(total, 0, lanes, -1, dtype=dtype, mode="idx")) if kernel.threads % lanes else total
+
+    rewritten = ir.map_exprs(stmt, lambda node: ir.replace(node, ir.Call, expand))
+    return [before, rewritten]

@@ -1,0 +1,203 @@
+"""WGMMA runs while its threads go on. Each wait goes just before the first statement that needs the product done.
+
+The release of a pipeline stage waits with the product that reads the stage. In a loop where nothing else needs them,
+the products stay in flight into the next iteration, and their stages are released there.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ..analysis.gemm import Product
+from ..driver import Compilation, kernel_pass
+
+_HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENCE, ops.SYNC_WARP)
+
+
+@dataclass
+class _InFlight:
+    """A product that has started, and the releases that must wait for it."""
+
+    result: ir.Buffer
+    operands: set[ir.Buffer]
+    releases: list[ir.Stmt] = field(default_factory=list)
+
+    @property
+    def buffers(self) -> list[ir.Buffer]:
+        return [self.result, *sorted(self.operands, key=lambda buffer: buffer.name)]
+
+
+def released_by(stmt: ir.Stmt) -> dict[str, Any]:
+    """If the statement hands pipeline stages back, the buffers that it `frees` and the `depth` of their ring."""
+    if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
+        stmt = stmt.then_case
+    elif type(stmt) is not ir.For:
+        return {}
+    return options if "frees" in (options := ir.attrs(stmt)) else {}
+
+
+def _starves(releases: list[ir.Stmt], spare: int) -> bool:
+    """Whether holding these releases back would leave some ring fewer than `spare` stages."""
+    held = Counter((tuple(each["frees"]), each["depth"]) for each in map(released_by, releases))
+    return any(count + spare > stages for (_, stages), count in held.items())
+
+
+def automatic_product(stmt: ir.Stmt) -> Product | None:
+    """A WGMMA product that the program does not wait for itself."""
+    product = Product.of(stmt)
+    return product if product and product.is_wgmma and not product.options.get("asynchronous") else None
+
+
+def is_automatic(stmt: ir.Stmt) -> bool:
+    return automatic_product(stmt) is not None
+
+
+@kernel_pass
+def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
+    """Lets each WGMMA product run until its result or its operands are needed."""
+    if not ir.calls(kernel.body, ops.GEMM) or not compilation.has("wgmma"):
+        return kernel.body
+    return _Scheduler(ir.Storage(kernel.body), compilation).finished(_name_waited(kernel.body), facts)
+
+
+def _name_waited(body: ir.Stmt) -> ir.Stmt:
+    """Tell each of the program's own waits which products it may finish: all but the latest `pending`."""
+    started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("asynchronous")]
+    if not started:
+        return body
+    visible = _visible_throughout(body)
+    used = dict.fromkeys(access.buffer for access in ir.accesses(started) if access.buffer in visible)
+    recent: list[ir.Stmt] = []
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if ir.ThreadGroup.of(stmt) and ir.calls(stmt, ops.GEMM):
+            return ir.map_blocks(stmt, _name_waited)
+        if ir.op_of(stmt) is ops.GEMM:
+            recent.append(stmt)
+        if ir.op_of(stmt) is not ops.WGMMA_WAIT:
+            return None
+        pending = ir.attrs(stmt).get("pending", 0)
+        latest = ir.accesses(recent[-pending:] if pending else [])
+        running = {access.buffer for access in latest if access.scope == "fragment"}
+        done = [buffer for buffer in used if buffer not in running]
+        return ops.WGMMA_WAIT.stmt(*map(ir.whole, done), pending=pending)
+
+    return ir.rewrite(body, visit)
+
+
+def _visible_throughout(body: ir.Stmt) -> set[ir.Var]:
+    """The names from outside a block, and the program's own buffers that it declares at its top level."""
+    declared = [stmt.buffer for stmt in ir.statements(body) if type(stmt) is ir.AllocBuffer]
+    outer = ir.variables(body) - set(ir.defined_in(body))
+    return outer | {buffer for buffer in declared if not buffer.name.endswith("_operand")}
+
+
+class _Scheduler:
+    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
+        self.storage, self.compilation = storage, compilation
+
+    def finished(self, body: ir.Body, facts: ir.Facts) -> ir.Body:
+        """A block that leaves nothing in flight."""
+        flying: list[_InFlight] = []
+        stmts = self.block(body, facts, flying)
+        return [stmts, self.wait(flying, len(flying))]
+
+    def block(self, body: ir.Body, facts: ir.Facts, flying: list[_InFlight]) -> list[ir.Body]:
+        result: list[ir.Body] = []
+        for stmt in ir.statements(body):
+            with ir.at(stmt.span):
+                result.append(self.statement(stmt, facts, flying))
+            facts = facts.after(stmt)
+        return result
+
+    def statement(self, stmt: ir.Stmt, facts: ir.Facts, flying: list[_InFlight]) -> ir.Body:
+        if release := released_by(stmt):
+            readers = [group for group in flying if any(buffer.name in release["frees"] for buffer in group.operands)]
+            if not readers:
+                return stmt
+            readers[-1].releases.append(stmt)
+            return []
+        if product := automatic_product(stmt):
+            wait = self.wait(flying, self.needed(stmt, flying, product.c.buffer))
+            flying.append(_InFlight(product.c.buffer, {product.a.buffer, product.b.buffer}))
+            return [wait, product.stmt(asynchronous=True)]
+        if not any(map(is_automatic, ir.walk(stmt))):
+            return [self.wait(flying, self.needed(stmt, flying)), stmt]
+        wait = self.wait(flying, len(flying))
+        if type(stmt) is ir.For and (carried := self.carried(stmt, facts)) is not None:
+            return [wait, carried]
+        return [wait, ir.descend(stmt, facts, self.finished)]
+
+    def needed(self, stmt: ir.Stmt, flying: list[_InFlight], accumulator: ir.Buffer | None = None) -> int:
+        """How many of the oldest products must finish before a statement."""
+        if not flying:
+            return 0
+        syncs = [ir.op_of(call) for call in ir.find(stmt, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC]
+        if ir.has_jump(stmt) or any(op not in _HARMLESS for op in syncs):
+            return len(flying)
+        touched, written = self.storage.touched(stmt) - {accumulator}, self.storage.written(stmt)
+        blocking = [
+            count for count, group in enumerate(flying, 1) if group.result in touched or group.operands & written
+        ]
+        count = max(blocking, default=0)
+        if ir.calls(stmt, ops.MBARRIER_WAIT):  # The load that it waits for may need a stage that is being held.
+            while _starves([release for group in flying[count:] for release in group.releases], spare=1):
+                count += 1
+        return count
+
+    def wait(self, flying: list[_InFlight], count: int) -> ir.Body:
+        """Finish the oldest `count` products, taking them off `flying`, and release their stages."""
+        if not count:
+            return []
+        done, flying[:] = flying[:count], flying[count:]
+        busy = {buffer for group in flying for buffer in group.buffers if ir.scope_of(buffer) == "fragment"}
+        used = dict.fromkeys(buffer for group in done for buffer in group.buffers if buffer not in busy)
+        return [ops.WGMMA_WAIT.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
+
+    def carried(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
+        """The loop with its products left in flight into the next iteration, or None if something needs them."""
+        flying: list[_InFlight] = []
+        body = self.block(loop.body, facts.inside(loop), flying)
+        releases = [stmt for group in flying for stmt in group.releases]
+        if ir.calls(ir.statements(body), ops.WGMMA_WAIT) or not releases or _starves(releases * 2, spare=0):
+            return None
+        inner = set(ir.defined_in(loop.body))
+        for stmt in ir.statements(loop.body):
+            product = automatic_product(stmt)
+            accumulator = product.c.buffer if product else None
+            if not released_by(stmt) and self.needed(stmt, flying, accumulator):
+                return None
+        if any(buffer in inner for group in flying for buffer in group.buffers):
+            return None
+        used = ir.variables(releases) - set(ir.defined_in(releases))
+        saved, declarations, stores = remember(used & inner, self.compilation)
+
+        def releases_before(iteration: ir.Expr) -> ir.Stmt:
+            return ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(iteration, 1)})
+
+        late, last = releases_before(loop.loop_var), releases_before(loop.extent)
+        step = [body, ops.WGMMA_WAIT.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
+        for group in flying:
+            group.releases = []
+        ran = facts.decide(ir.lt(0, loop.extent))
+        return [
+            declarations,
+            ir.map_blocks(loop, lambda _: step),
+            self.wait(flying, len(flying)),
+            ir.if_then(ran, last),
+        ]
+
+
+def remember(names: set[ir.Var], compilation: Compilation) -> tuple[dict[ir.Var, ir.Expr], ir.Body, ir.Body]:
+    """Variables that carry values into the next iteration: their loads by name, their declarations, and the stores."""
+    cells = {
+        name: compilation.scratch(f"last_{name.name}", [1], ir.dtype_of(name), "var")
+        for name in sorted(names, key=lambda name: name.name)
+    }
+    declarations = [[ir.allocate(cell), ir.store(cell, [0], 0)] for cell in cells.values()]
+    values = {name: ir.load(cell, [0]) for name, cell in cells.items()}
+    return values, declarations, [ir.store(cell, [0], name) for name, cell in cells.items()]

@@ -1,0 +1,1 @@
+"""Stage 6: writes one thread's program, vectorised, bounds-checked and flat."""

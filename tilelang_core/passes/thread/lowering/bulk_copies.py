@@ -1,0 +1,114 @@
+"""Copies by the copy engine, which one thread starts."""
+
+from __future__ import annotations
+
+import math
+
+from .... import ir
+from ....ir import ops
+from ....layout.algebra import OFFSET
+from ...analysis import tma
+from ...building import regions
+from .context import Lowering, unrolled
+
+
+def lower_tma_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    transfer = tma.plan(stmt, lowering.layouts, facts, lowering.compilation)
+    assert isinstance(transfer, tma.Transfer), transfer
+    options, barrier = ir.attrs(stmt), [lowering.value(region, facts) for region in ir.args(stmt)[2:]]
+    expect = ops.MBARRIER_EXPECT.stmt(barrier[0], transfer.bytes) if barrier and not options.get("expected") else None
+    if transfer.box is None:
+        body = _one_run(transfer, barrier, expect, lowering, facts)
+    else:
+        body = [expect, _boxes(transfer, list(transfer.box), barrier, options, lowering, facts)]
+    fence = ops.FENCE.stmt(kind="proxy_global") if options.get("fenced") else None
+    body = [fence, body, None if barrier else ops.BULK_COMMIT.stmt()]
+    return body if facts.group[1] == 1 else ir.ThreadGroup(facts.group[0], 1, body).stmt()
+
+
+def _one_run(
+    transfer: tma.Transfer, barrier: list[ir.Region], expect: ir.Body, lowering: Lowering, facts: ir.Facts
+) -> ir.Body:
+    """A single row, without a tensor map. If it lies outside the tensor, the thread writes the zeros itself."""
+    tensor, (length,) = lowering.value(transfer.tensor, facts), transfer.shape
+    corner = [facts.index(start) for start in lowering.nested(ir.starts(transfer.tile), facts)]
+    tile = lowering.run(transfer.tile.source, corner, length)
+    inside = regions.inside(tensor.source, ir.starts(tensor), facts, ir.extents(tensor))
+    if not barrier:
+        return ir.if_then(inside, ops.BULK_STORE.stmt(tensor, tile))
+    i = ir.var("i")
+    zeros = ir.loop(i, length, ir.store(tile.source, [ir.add(ir.starts(tile)[0], i)], 0), rolled=True)
+    load = [expect, ops.BULK_LOAD.stmt(tile, tensor, barrier[0])]
+    return ir.if_then(inside, load, [zeros, ops.FENCE.stmt(kind="proxy_shared")])
+
+
+def _boxes(
+    transfer: tma.Transfer,
+    box: list[int],
+    barrier: list[ir.Region],
+    options: dict[str, object],
+    lowering: Lowering,
+    facts: ir.Facts,
+) -> ir.Body:
+    """One instruction for each box of the tile. A copy with a barrier is a load."""
+    counts = [size // part for size, part in zip(transfer.shape, box, strict=True)]
+    counters = [facts.counter("box", count) for count in counts]
+    offsets = [index * part for (_, index), part in zip(counters, box, strict=True)]
+    blocks = options.get("cluster_mask") or 0
+    if options.get("multicast"):  # Each block loads its share of the rows for all.
+        size = math.prod(lowering.kernel.options["cluster"])
+        rank = facts.index(ops.CLUSTER_RANK(dtype="int32")) % size
+        box[-2], blocks = box[-2] // size, 2**size - 1
+        offsets[-2] += rank * box[-2]
+
+    def corner(region: ir.Region) -> list[ir.Index]:
+        given = lowering.nested(ir.starts(region), facts)
+        starts = [(facts.exact if ir.dtype_of(start) == "int64" else facts.index)(start) for start in given]
+        for axis, offset in zip(regions.long_axes(region), offsets, strict=True):
+            starts[axis] += offset
+        return starts
+
+    buffer, tile = transfer.tensor.source, transfer.tile.source
+    parts = dict(zip(regions.long_axes(transfer.tensor), box, strict=True))
+    starts, shape = corner(transfer.tensor), ir.shape_of(buffer)
+    axes = [axis for axis in reversed(range(len(shape))) if axis in parts or ir.as_int(shape[axis]) != 1]
+    # Along an axis of size 1, any index but 0 puts the whole box outside the tensor. So does a corner past its end.
+    units = [axis for axis, start in enumerate(starts) if axis not in axes and start.value != 0]
+    wide = [ir.dtype_of(start) == "int64" for start in ir.starts(transfer.tensor)]
+    coordinates = [_coordinate(starts[axis], wide[axis]) for axis in axes]
+    if units:
+        inside = ir.all_of([ir.eq(_coordinate(starts[axis], wide[axis]), 0) for axis in units])
+        beyond = ir.mul(ir.ceildiv(shape[axes[-1]], 16), 16)
+        coordinates[-1] = ir.select(inside, coordinates[-1], ir.cast(beyond, ir.dtype_of(coordinates[-1])))
+    name = _tensor_map(buffer, axes, [parts.get(axis, 1) for axis in axes], transfer.swizzle, lowering)
+    offset = ir.Index.of(lowering.layout(tile).unswizzled().position(OFFSET, corner(transfer.tile)))
+    memory = ir.region(lowering.physical(tile), [offset.expr()], [math.prod(box)])
+    if barrier:
+        body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates)
+    else:
+        body = ops.TMA_STORE.stmt(memory, name, *coordinates, combiner=options.get("combiner"))
+    for (index, _), count in zip(counters, counts, strict=True):
+        body = unrolled(index, count, body)
+    return body
+
+
+def _coordinate(start: ir.Index, is_wide: bool) -> ir.Expr:
+    """The engine takes 32 bits, so a 64-bit index beyond them moves to one that is outside the tensor too."""
+    if not is_wide:
+        return start.expr()
+    near = start.extreme(ir.Min, ir.Index.of(tma.LONGEST_AXIS)).extreme(ir.Max, ir.Index.of(-tma.LONGEST_AXIS))
+    return ir.cast(near.expr("int64"), "int32")
+
+
+def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, lowering: Lowering) -> ir.Var:
+    """The handle of a map over these axes, innermost first. Equal maps are made once."""
+    shape, strides = ir.shape_of(buffer), ir.strides_of(buffer)
+    pitches = [ir.expr(16) if ir.as_int(shape[axis]) == 1 else strides[axis] for axis in axes[1:]]
+    sizes = [shape[axis] for axis in axes]
+    call = ops.TENSOR_MAP(lowering.storage.of(buffer), *sizes, *pitches, dtype="handle", box=box, swizzle=swizzle)
+    for made in lowering.tensor_maps:
+        if ir.same(made.value, call):
+            return made.var
+    name = ir.var(lowering.compilation.fresh(f"{buffer.name}_map"), "handle")
+    lowering.tensor_maps.append(ir.bind(name, call))
+    return name

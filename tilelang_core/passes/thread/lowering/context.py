@@ -1,0 +1,148 @@
+"""What the parts of the lowering share: each buffer's layout and its physical counterpart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .... import ir
+from ....ir import ops
+from ....layout.algebra import OFFSET, REGISTER, Layout
+from ....layout.shared import row_major
+from ...building import allocations, regions
+from ...driver import Compilation, NoBarrier
+from ..flatten_buffers import with_check
+
+_BARRIER_IDS = range(15, 0, -1)
+
+
+class Lowering:
+    def __init__(self, kernel: ir.Kernel, storage: ir.Storage, compilation: Compilation) -> None:
+        self.kernel, self.storage, self.compilation = kernel, storage, compilation
+        self.warp_size = compilation.target.warp_size
+        self.layouts = allocations.layouts(kernel.body, "fragment", "shared")
+        self.tensor_maps: list[ir.Stmt] = []
+        self.preamble: list[ir.Stmt] = []
+        self._physical: dict[ir.Buffer, ir.Buffer] = {}
+        taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
+        self._free_ids = [number for number in _BARRIER_IDS if number not in taken]
+        self._ids: dict[tuple[int, int], int] = {}
+
+    def is_tile(self, buffer: ir.Buffer) -> bool:
+        return ir.scope_of(buffer) in ("fragment", "shared")
+
+    def layout(self, buffer: ir.Buffer) -> Layout:
+        return self.layouts.get(buffer) or row_major(ir.static_shape(buffer))
+
+    def physical(self, buffer: ir.Buffer) -> ir.Buffer:
+        """A fragment as one thread's registers; a shared tile as a run of elements."""
+        if buffer not in self._physical:
+            scope, axis = ("local", REGISTER) if ir.scope_of(buffer) == "fragment" else ("shared", OFFSET)
+            size = self.layout(buffer).extent(axis)
+            with ir.at(buffer.span):
+                self._physical[buffer] = ir.buffer(buffer.name, [size], ir.dtype_of(buffer), scope)
+        return self._physical[buffer]
+
+    def position(self, buffer: ir.Buffer, index: Sequence[ir.Index | int]) -> ir.Index:
+        """The register or the offset of a tile's element."""
+        axis = REGISTER if ir.scope_of(buffer) == "fragment" else OFFSET
+        return ir.Index.of(self.layout(buffer).position(axis, [ir.Index.of(each) for each in index]))
+
+    def run(self, buffer: ir.Buffer, index: Sequence[ir.Index | int], length: int = 1) -> ir.Region:
+        """`length` physical elements from a logical one."""
+        return ir.region(self.physical(buffer), [self.position(buffer, index).expr()], [length])
+
+    def place(self, buffer: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Facts) -> tuple[ir.Buffer, list[ir.Expr]]:
+        """The physical buffer and indices of an element."""
+        if not self.is_tile(buffer):
+            return buffer, [facts.simplify(index) for index in indices]
+        offset = self.position(buffer, [facts.index(ir.cast(index, "int32")) for index in indices]).expr()
+        # The simulator can check the one index of a shared vector by its offset alone, if that has all its bits.
+        needs_indices = len(indices) > 1 or ir.scope_of(buffer) == "fragment" or ir.dtype_of(indices[0]) == "int64"
+        if needs_indices and ir.as_int(regions.inside(buffer, indices, facts)) != 1:
+            offset = with_check(offset, buffer, [facts.simplify(index) for index in indices], facts)
+        return self.physical(buffer), [offset]
+
+    def value(self, node: Any, facts: ir.Facts) -> Any:
+        """An expression on physical buffers, with the indices of lowered loops written out."""
+        kind = type(node)
+        if kind is ir.Load:
+            return ir.load(*self.place(node.source, self.nested(node.indices, facts), facts))
+        if kind is ir.Region:
+            buffer, starts = self.place(node.source, self.nested(ir.starts(node), facts), facts)
+            extents = [1] if self.is_tile(node.source) else [self.value(each, facts) for each in ir.extents(node)]
+            return ir.region(buffer, starts, extents)
+        if kind is ir.Var:
+            if ir.is_buffer(node):
+                return self.physical(node) if self.is_tile(node) else node
+            return facts.simplify(node) if facts.is_defined(node) else node
+        if kind in ir.COMPARISONS and ir.as_int(known := facts.decide(node)) is not None and ir.is_pure(node):
+            return known
+        if ir.op_of(node) is ops.CP_ASYNC and self.is_tile(node.args[0].source):
+            target, *others = (self.value(operand, facts) for operand in node.args)
+            return ops.CP_ASYNC(ir.region(target.source, ir.starts(target), [self._adjacent(node.args[0])]), *others)
+        if ir.op_of(node) is ops.IF_THEN_ELSE:
+            condition, a, b = node.args
+            arms = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
+            return ir.if_then_else(self.value(condition, facts), *arms)
+        return ir.map_operands(node, lambda operand: self.value(operand, facts))
+
+    def _adjacent(self, run: ir.Region) -> int:
+        """The length of a run along a shared tile's last axis, which its layout must keep in one piece."""
+        layout, length = self.layout(run.source), ir.extents(run)[-1].value
+        row = [0] * (len(layout.shape) - 1)
+        if any(layout.position(OFFSET, [*row, step]) != step for step in range(length)):
+            raise ir.error(
+                f"the layout of `{run.source.name}` separates the {length} elements that this copies at once",
+                "remove its annotated layout, or use T.async_copy",
+            )
+        return int(length)
+
+    def nested(self, indices: Any, facts: ir.Facts) -> list[ir.Expr]:
+        """Indices with the loads inside them lowered."""
+        return [self.value(index, facts) if ir.find(index, ir.Load) else index for index in indices]
+
+    def warp_group(self, facts: ir.Facts) -> ir.Index:
+        """The warp group's number within the current group of threads.
+
+        It comes through a shuffle, from which the device compiler can tell that a warp's lanes agree on it. WGMMA's
+        descriptors then stay in uniform registers.
+        """
+        first, count = facts.group
+        if count == 128:
+            return ir.Index.of(0)
+        if not self.preamble:
+            number = ops.SHUFFLE(ir.floordiv(self.kernel.thread, 128), 0, 32, -1, dtype="int32", mode="idx")
+            self.preamble.append(ir.bind(ir.var("warp_group"), number))
+        return facts.declare(self.preamble[0].var, first // 128, (first + count) // 128 - 1) - first // 128
+
+    def barrier(self, facts: ir.Facts) -> ir.Body:
+        """A barrier for the current group of threads."""
+        (first, count), lanes = facts.group, self.warp_size
+        if count == self.kernel.threads:
+            return ops.SYNC_THREADS.stmt()
+        if count == 1:
+            return []
+        if first // lanes == (first + count - 1) // lanes:
+            return ops.SYNC_WARP.stmt(-1 if count == lanes else ir.const((2**count - 1) << first % lanes, "uint64"))
+        if first % lanes or count % lanes or not self.compilation.has("named_barriers"):
+            error = NoBarrier(
+                f"threads {first} to {first + count - 1} need a barrier here, "
+                f"and {self.compilation.target} has none for that group",
+                *ir.location(ir.current_span.get()),
+                f"move this line out of the branch, or give the branch one whole warp of {lanes} threads",
+            )
+            error.group = facts.group
+            raise error
+        if facts.group not in self._ids:
+            if not self._free_ids:
+                raise ir.error(
+                    "this kernel's groups of threads need more than the 15 named barriers", "use fewer groups"
+                )
+            self._ids[facts.group] = self._free_ids.pop(0)
+        return ops.NAMED_BARRIER.stmt(self._ids[facts.group], count, wait=True)
+
+
+def unrolled(index: ir.Var, extent: int, body: ir.Body) -> ir.Stmt:
+    """An unrolled loop. With one iteration there is none, since `Facts.counter` has made its index a constant."""
+    return ir.seq(body) if extent == 1 else ir.loop(index, extent, body, ir.ForKind.UNROLLED)

@@ -1,0 +1,54 @@
+"""A parallel loop as the iterations of one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .... import ir
+from ....ir import ops
+from ....layout.algebra import REGISTER, Layout
+from .context import Lowering, unrolled
+from .matrix_moves import matrix_move
+
+_MOST_UNROLLED = 16  # Rounds of a loop that touches no fragment; a longer one is unrolled in part.
+_ONCE = (ops.ATOMIC, ops.ATOMIC_STORE, ops.PRINT, ops.CALL_EXTERN)
+Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
+
+
+def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
+    """Rounds of vector loops over this thread's iterations, masked where the layout is padded or replicated."""
+    layout = Layout.parse(loop.options["layout"])
+    if (moved := matrix_move(loop, layout, lowering, facts)) is not None:
+        return moved
+    found = ir.accesses(loop.body)
+    registers = layout.on(REGISTER)
+    width = registers[0].size if registers and registers[0].step == 1 else 1
+    width = min(width & -width, 32)
+    rounds = layout.extent(REGISTER) // width
+    outer, round_index = facts.counter("r", rounds)
+    inner, lane_index = facts.counter("e", width)
+    checks = []
+    iteration = layout.index(facts.thread, round_index * width + lane_index)
+    for name, index, size in zip(loop.indices, iteration, layout.shape, strict=True):
+        facts.define(name, index := ir.Index.of(index))
+        if index.high >= size:
+            checks.append(ir.lt(index.expr(), size))
+    body = loop.body
+    if layout.replicas:
+        first = ir.eq(ir.Index.of(layout.replica(facts.thread)).expr(), 0)
+        if any(access.writes and access.scope == "fragment" for access in found):
+            body = ir.rewrite(body, lambda stmt: ir.if_then(first, stmt) if _is_effect(stmt) else None)
+        else:
+            checks.insert(0, first)
+    body = lower(ir.if_then(ir.all_of(checks), body), facts)
+    if width > 1:
+        asynchronous = loop.options.get("asynchronous")
+        body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
+    if rounds > _MOST_UNROLLED and not any(access.scope == "fragment" for access in found):
+        return ir.loop(outer, rounds, body, unroll_factor=4)
+    return unrolled(outer, rounds, body)
+
+
+def _is_effect(stmt: ir.Stmt) -> bool:
+    """Whether a statement must be done by only one of the threads that run its iteration."""
+    return ir.scope_of(stmt.buffer) in ("global", "shared") if type(stmt) is ir.Store else ir.op_of(stmt) in _ONCE

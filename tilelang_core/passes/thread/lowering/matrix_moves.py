@@ -1,0 +1,130 @@
+"""Copies between registers and shared memory by `ldmatrix` and `stmatrix`, wherever the layouts allow.
+
+Both move 8x8 matrices of 16-bit elements: a lane holds one word of each, four lanes make a 16-byte row, and each lane
+gives the address of one row. The transposed forms read the rows down the lanes instead.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .... import ir
+from ....ir import ops
+from ....layout.algebra import REGISTER, Layout
+from ...analysis.lane_exchanges import may_move_matrices
+from .context import Lowering, unrolled
+
+
+def matrix_move(loop: ir.ParallelLoop, layout: Layout, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    """The lowered loop, or None if it is not such a copy."""
+    whole_warps = facts.group[0] % 32 == 0 and facts.group[1] % 32 == 0
+    padded = any(layout.covered(dim) != size for dim, size in enumerate(layout.shape))
+    access = _shared_access(loop.body, layout) if may_move_matrices(loop) and whole_warps and not padded else None
+    if access is None:
+        return None
+    op, element = access
+    bits, indices = ir.dtypes.bits(ir.dtype_of(element)), list(element.indices)
+    if not lowering.compilation.has(op.name) or bits not in (8, 16, 32) or layout.extent(REGISTER) * bits % 32:
+        return None
+    if ir.find(indices, ir.Load) or lowering.kernel.thread in ir.variables(indices):
+        return None
+    return _Mover(loop, layout, op, element, lowering, facts).lower()
+
+
+def _shared_access(store: ir.Store, layout: Layout) -> tuple[ir.Op, ir.Load] | None:
+    """The instruction that could do a store's one access of shared memory, and the element accessed."""
+    loads = [load for load in ir.find(store.value, ir.Load) if ir.scope_of(load.source) == "shared"]
+    if ir.scope_of(store.buffer) == "fragment" and len(loads) == 1 and not ir.find(store.value, ir.Call):
+        return ops.LDMATRIX, loads[0]
+    if ir.scope_of(store.buffer) == "shared" and not loads and not layout.replicas and ir.is_pure(store.value):
+        return ops.STMATRIX, ir.load(store.buffer, store.indices)
+    return None
+
+
+class _Mover:
+    """A thread's iterations, its slots, go in chunks of one, two or four words: one instruction each."""
+
+    def __init__(
+        self, loop: ir.ParallelLoop, layout: Layout, op: ir.Op, element: ir.Load, lowering: Lowering, facts: ir.Facts
+    ) -> None:
+        self.loop, self.layout, self.op, self.lowering, self.facts = loop, layout, op, lowering, facts
+        self.buffer, self.indices = element.source, list(element.indices)
+        self.per_word = 32 // ir.dtypes.bits(ir.dtype_of(element))
+        self.words = layout.extent(REGISTER) // self.per_word
+        self.matrices = math.gcd(self.words, 4)
+        self.chunk = self.matrices * self.per_word
+
+    def lower(self) -> ir.Body:
+        facts, rounds = self.facts, self.words // self.matrices
+        outer, group = facts.counter("r", rounds)
+        row = self.row_address(group * self.chunk)
+        if row is None:
+            return None
+        address, transpose = row
+        memory = ir.region(self.lowering.physical(self.buffer), [address.expr()], [4 * self.per_word])
+        inner, slot = facts.counter("e", self.chunk)
+        self.enter(facts.thread, group * self.chunk + slot)
+
+        def move(registers: ir.Region) -> ir.Stmt:
+            operands = (registers, memory) if self.op is ops.LDMATRIX else (memory, registers)
+            return self.op.stmt(*operands, transpose=transpose)
+
+        if (registers := self.own_registers(inner, slot)) is not None:
+            return unrolled(outer, rounds, move(registers))
+        name, dtype = f"{self.buffer.name}_words", ir.dtype_of(self.buffer)
+        held = self.lowering.compilation.scratch(name, [self.chunk], dtype, "local")
+        steps = [
+            ir.loop(inner, self.chunk, self.through(held, slot), ir.ForKind.VECTORIZED, independent=True),
+            move(ir.whole(held)),
+        ]
+        return unrolled(outer, rounds, [ir.allocate(held), steps if self.op is ops.STMATRIX else steps[::-1]])
+
+    def enter(self, thread: ir.Index, slot: ir.Index) -> None:
+        """From here on, read the loop's indices as those of this slot of this thread."""
+        for name, index in zip(self.loop.indices, self.layout.index(thread, slot), strict=True):
+            self.facts.define(name, ir.Index.of(index))
+
+    def offset(self, lane: ir.Index, slot: ir.Index) -> ir.Index:
+        """Where in shared memory a lane of this warp has the element for a slot."""
+        self.enter(self.facts.thread // 32 * 32 + lane, slot)
+        return self.lowering.position(self.buffer, [self.facts.index(index) for index in self.indices])
+
+    def row_address(self, first_slot: ir.Index) -> tuple[ir.Index, bool] | None:
+        """The row that this lane names for a chunk, and whether it is transposed. None if rows are not contiguous."""
+        facts, per_word, lane = self.facts, self.per_word, self.facts.thread % 32
+        # Name the parts of a lane's number, and see along which of them the elements are neighbours in memory.
+        (row, row_index), (word, word_index) = facts.counter("row", 8), facts.counter("word", 4)
+        (half, half_index), (_, matrix) = facts.counter("half", per_word), facts.counter("matrix", self.words)
+        probe = self.offset(row_index * 4 + word_index, matrix * per_word + half_index)
+
+        def is_run(names: list[ir.Var], run: ir.Index) -> bool:
+            moving, rest = probe.split(names)
+            return (moving - run).value == 0 and rest.multiple % (4 * per_word) == 0
+
+        slot = first_slot + lane // 8 % self.matrices * per_word
+        if is_run([word, half], word_index * per_word + half_index):
+            return self.offset(lane % 8 * 4, slot), False
+        if per_word == 2 and is_run([row], row_index):
+            return self.offset(lane % 8 // 2, slot + lane % 2), True
+        return None
+
+    def own_registers(self, inner: ir.Var, slot: ir.Index) -> ir.Region | None:
+        """The fragment's registers for a chunk, if the loop only copies and they lie in the order of its slots."""
+        store = self.loop.body
+        other = ir.load(store.buffer, store.indices) if self.op is ops.LDMATRIX else store.value
+        if type(store.value) is not ir.Load or ir.scope_of(other.source) != "fragment":
+            return None
+        start = self.lowering.position(other.source, [self.facts.index(index) for index in other.indices]) - slot
+        if inner in start.variables or start.multiple % self.per_word:
+            return None
+        return ir.region(self.lowering.physical(other.source), [start.expr()], [self.chunk])
+
+    def through(self, held: ir.Buffer, slot: ir.Index) -> ir.Stmt:
+        """The loop's store, with a slot of `held` standing in for shared memory."""
+        store, lowering, facts = self.loop.body, self.lowering, self.facts
+        if self.op is ops.STMATRIX:
+            return ir.store(held, [slot.expr()], lowering.value(store.value, facts))
+        word = ir.load(held, [slot.expr()])
+        value = ir.replace(store.value, ir.Load, lambda load: word if load.source.same_as(self.buffer) else load)
+        place = lowering.place(store.buffer, lowering.nested(store.indices, facts), facts)
+        return ir.store(*place, lowering.value(value, facts))

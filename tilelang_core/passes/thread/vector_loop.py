@@ -1,0 +1,301 @@
+"""One loop of `vectorize`, once all that its lanes share has moved out: which accesses become wide, and how."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ..analysis.vector_widths import Widths
+from .lowering.context import unrolled
+from .vector_dependences import Lanes, Overlaps, unchecked
+
+_PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The neighbouring elements that one access touches as the loop goes by."""
+
+    buffer: ir.Buffer
+    leading: list[ir.Expr]
+    first: ir.Index
+    dtype: str  #: Of the last index.
+    place: ir.Index  #: The position within the run, by iteration.
+    length: int
+    width: int  #: The most elements that are aligned to go at once.
+
+    def part(self, offset: ir.Index, width: int) -> ir.Region:
+        starts = [*self.leading, (self.first + offset).expr(self.dtype)]
+        return ir.region(self.buffer, starts, [*[1] * len(self.leading), width])
+
+
+class VectorLoop:
+    """One vector loop, as wide loads, then its scalar body, then wide stores."""
+
+    def __init__(
+        self, lanes: Lanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
+    ) -> None:
+        self.lanes, self.stmts, self.facts, self.widths, self.constant = lanes, stmts, facts, widths, constant
+        self.lane, self.count, self.storage, self.compilation = (
+            lanes.lane,
+            lanes.count,
+            widths.storage,
+            widths.compilation,
+        )
+        self.overlaps = Overlaps(lanes, stmts, facts, widths)
+        self.before: list[ir.Body] = []
+        self.after: list[ir.Body] = []
+        self.changed: list[ir.Access] = []  #: The writes of the statements so far.
+        self.filled: set[Any] = set()  #: The runs of which several loads take every element.
+        self.loaded: dict[Any, _Run] = {}  #: The registers that hold each run.
+
+    def lower(self) -> ir.Body:
+        stmts = self.stmts
+        if len(stmts) == 1 and (direct := self.direct(stmts[0])) is not None:
+            return direct
+        certain = ir.accesses([*filter(_is_plain, stmts)])
+        self.filled = set(self.interleaved([(0, access) for access in certain if not access.writes]))
+        writes = Counter(each.buffer for each in self.overlaps.accesses if each.writes and each.scope not in ir.PRIVATE)
+        for buffer in (buffer for buffer, count in writes.items() if count > 1):
+            stmts = self.sink_repeated(buffer, stmts)
+        body, interleaved = [], self.sink_interleaved(stmts)
+        for position, stmt in enumerate(stmts):
+            with ir.at(stmt.span):
+                stmt = self.with_loads_ahead(stmt, ir.expr(True))
+                self.changed += [access for access in ir.accesses(stmt) if access.writes]
+                if held := interleaved.get(position):
+                    body.append(ir.store(held.buffer, [held.place.expr()], stmt.value))
+                else:
+                    body.append(self.sink(stmt, stmts[position + 1 :]))
+        return [self.before, self.paired(ir.seq(body)), self.after]
+
+    def run(self, buffer: ir.Buffer, indices: Any, gaps: bool = False) -> _Run | None:
+        """The run that an access makes, if it is aligned enough for a wide one. With `gaps` it may skip elements."""
+        facts, lane = self.facts, self.facts.index(self.lane)
+        indices = [*map(unchecked, indices)]
+        if not indices or buffer in self.overlaps.defined or ir.variables(indices) & self.overlaps.unknown:
+            return None
+        *leading, last = indices
+        if not ir.is_pure(indices) or ir.dtype_of(last) not in ("int32", "int64"):
+            return None
+        leading = [facts.simplify(index) for index in leading]
+        moving, first = facts.index(last).split([self.lane])
+        # Several lanes may take each element, as when they unpack it.
+        lengths = {self.count // times: lane // times for times in (1, 2, 4, 8) if self.count % times == 0}
+        lengths |= {self.count * step: lane * step for step in (2, 4) if gaps}
+        length = next((length for length, place in lengths.items() if (moving - place).value == 0), None)
+        if length is None or not moving.terms or self.lane in ir.variables(leading):
+            return None
+        skipped = first.const % max(1, length // self.count)
+        width = math.gcd(length, self.widths.aligned(buffer, leading, first - skipped, facts))
+        run = _Run(buffer, leading, first - skipped, ir.dtype_of(last), moving + skipped, length, width)
+        return run if width > max(1, length // self.count) else None
+
+    def moves(self, target: _Run, source: _Run, op: ir.Op = ops.MOVE, *more: Any, width: int = 0) -> ir.Stmt:
+        width = width or min(target.width, source.width)
+        parts = target.length // width
+        name, part = self.facts.counter("part", parts)
+        wide = unrolled(name, parts, op.stmt(target.part(part * width, width), source.part(part * width, width), *more))
+        is_aligned = ir.all_of(self.widths.condition(run.buffer) for run in (target, source))
+        if ir.as_int(is_aligned):
+            return wide
+        name, step = self.facts.counter("e", target.length)
+        place, value = target.part(step, 1), ir.load(source.buffer, ir.starts(source.part(step, 1)))
+        single = ir.store(target.buffer, ir.starts(place), value)
+        if op is ops.ATOMIC_VECTOR:
+            single = ir.evaluate(ops.ATOMIC(place, value, dtype=ir.dtype_of(value), combiner="sum"))
+        return ir.if_then(is_aligned, wide, unrolled(name, target.length, single))
+
+    def can_move(self, buffer: ir.Buffer, indices: Any, writes: bool, passed: list[ir.Access]) -> bool:
+        """Whether an access can leave the loop, past these of its own lane and all those of the other lanes."""
+        return not (self.overlaps.may_meet(buffer, indices, passed) or self.overlaps.crosses(buffer, indices, writes))
+
+    def registers(self, like: _Run) -> _Run:
+        held = self.compilation.scratch(f"{like.buffer.name}_run", [like.length], ir.dtype_of(like.buffer), "local")
+        self.before.append(ir.allocate(held))
+        return _Run(held, [], ir.Index.of(0), "int32", like.place, like.length, like.width)
+
+    def direct(self, stmt: ir.Stmt) -> ir.Body:
+        """A plain copy needs no registers of its own."""
+        if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
+            return None
+        if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
+            return None
+        if ir.scope_of(stmt.buffer) == "global" and self.overlaps.crosses(stmt.buffer, stmt.indices, True):
+            return None
+        target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
+        if target is None or source is None or not target.length == source.length == self.count:
+            return None
+        scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
+        is_early = self.lanes.asynchronous and scopes == ("global", "shared")
+        if is_early and source.buffer.name not in self.compilation.safe_values:
+            width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
+            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= 32:
+                return self.moves(target, source, ops.CP_ASYNC, True, width=width)
+        if "local" not in scopes:
+            held = self.registers(source)
+            return [self.before, self.moves(held, source), self.moves(target, held)]
+        return self.moves(target, source) if scopes.count("local") == 1 else None
+
+    def with_loads_ahead(self, stmt: ir.Stmt, condition: ir.Expr, certain: bool = True) -> ir.Stmt:
+        if type(stmt) in (ir.For, ir.While, ir.AttrStmt):
+            return stmt
+        stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, condition, certain))
+        return ir.map_blocks(stmt, lambda child: self.with_loads_ahead(child, condition, False))
+
+    def hoist(self, node: Any, condition: ir.Expr, certain: bool) -> Any:
+        """An expression whose runs come from registers. If `certain`, all lanes evaluate it under `condition`."""
+        if ir.op_of(node) is ops.IF_THEN_ELSE:
+            test, a, b = node.args
+            test = self.lanes.shared(test, self.facts)
+            if ir.variables(test) & {self.lane, *self.overlaps.unknown} or not ir.is_pure(test) or not certain:
+                test = self.hoist(test, condition, certain)
+                return ir.if_then_else(test, self.hoist(a, condition, False), self.hoist(b, condition, False))
+            a = self.hoist(a, ir.all_of([condition, test]), certain)
+            b = self.hoist(b, ir.all_of([condition, ir.negate(test)]), certain)
+            return ir.if_then_else(test, a, b)
+        if type(node) in (ir.And, ir.Or):
+            return ir.binary(type(node), self.hoist(node.a, condition, certain), self.hoist(node.b, condition, False))
+        if type(node) is ir.Load and (value := self.loaded_ahead(node, condition, certain)) is not None:
+            return value
+        return ir.map_operands(node, lambda operand: self.hoist(operand, condition, certain))
+
+    def loaded_ahead(self, load: ir.Load, condition: ir.Expr, certain: bool) -> ir.Expr | None:
+        """The register that a wide load before the loop puts this element in, if there can be one."""
+        is_constant = self.storage.of(load.source) in self.constant
+        if ir.scope_of(load.source) in ir.PRIVATE or not (certain or (is_constant and ir.is_arithmetic(load.indices))):
+            return None
+        run = self.run(load.source, load.indices, gaps=True)
+        if run is None or not self.can_move(load.source, load.indices, False, self.changed):
+            return None
+        key = self.key(run)
+        if run.length > self.count and not is_constant and key not in self.filled:
+            return None
+        if (held := self.loaded.get(key)) is None:
+            held = self.registers(run)
+            self.before.append(ir.if_then(condition, self.moves(held, run)))
+            if ir.as_int(condition) == 1:
+                self.loaded[key] = held
+        return ir.load(held.buffer, [run.place.expr()])
+
+    def interleaved(self, accesses: list[tuple[int, ir.Access]]) -> dict[Any, list[tuple[int, _Run]]]:
+        """Numbered accesses in the groups that fill a run between them, like `Y[2 * j]` and `Y[2 * j + 1]`."""
+        groups = defaultdict(list)
+        for number, access in accesses:
+            if access.scope not in ir.PRIVATE and access.op is None:
+                run = self.run(access.buffer, access.starts, gaps=True)
+                if run is not None and run.length > self.count:
+                    groups[self.key(run)].append((number, run))
+        return {
+            key: group
+            for key, group in groups.items()
+            if len({run.place.const for _, run in group}) == group[0][1].length // self.count
+        }
+
+    def sink_interleaved(self, stmts: list[ir.Stmt]) -> dict[int, _Run]:
+        """The registers that stand in for such stores, by their positions."""
+        stores = [
+            (at, access) for at, stmt in enumerate(stmts) if type(stmt) is ir.Store for access in ir.accesses(stmt)
+        ]
+        found: dict[int, _Run] = {}
+        for group in self.interleaved([(at, access) for at, access in stores if access.writes]).values():
+            first, run = group[0]
+            earlier, later = (
+                [access for access in ir.accesses(part) if self.overlaps.may_share(run.buffer, access.buffer)]
+                for part in (stmts[:first], stmts[first + 1 :])
+            )
+            crosses = any(self.overlaps.crosses(run.buffer, stmts[at].indices, True) for at, _ in group)
+            if len(later) == len(group) - 1 and not crosses and not any(access.writes for access in earlier):
+                held = self.registers(run)
+                self.after.append(self.moves(run, held))
+                found |= {at: dataclasses.replace(held, place=each.place) for at, each in group}
+        return found
+
+    def sink_repeated(self, buffer: ir.Buffer, stmts: list[ir.Stmt]) -> list[ir.Stmt]:
+        """The statements with registers for a run that several of them store, as the two arms of a branch do."""
+        first, *others = (each for each in self.overlaps.accesses if self.overlaps.may_share(buffer, each.buffer))
+        stores = [store for store in ir.find(stmts, ir.Store) if store.buffer.same_as(buffer)]
+        own = [each for each in ir.accesses(stores) if each.buffer.same_as(buffer) and each.op is None]
+        # Outside its tensor an element does not keep what is stored, so nothing but these stores may read it.
+        if len(own) <= len(others) or not all(ir.same(each.starts, first.starts) for each in others):
+            return stmts
+        run, (is_stored, is_read) = self.run(buffer, first.starts), _first_use(stmts, buffer)
+        if run is None or run.length != self.count or not is_stored:
+            return stmts
+        if is_read and not _is_plain(next(stmt for stmt in stmts if buffer in ir.variables(stmt))):
+            return stmts
+        held, place = self.registers(run), [run.place.expr()]
+        self.before.append(self.moves(held, run) if is_read else None)
+        self.after.append(self.moves(run, held))
+
+        def load(node: ir.Load) -> ir.Expr:
+            return ir.load(held.buffer, place) if node.source.same_as(buffer) else node
+
+        def store(stmt: ir.Stmt) -> ir.Body:
+            is_own = type(stmt) is ir.Store and stmt.buffer.same_as(buffer)
+            return ir.store(held.buffer, place, ir.replace(stmt.value, ir.Load, load)) if is_own else None
+
+        return ir.statements(ir.rewrite(stmts, store))
+
+    def key(self, run: _Run) -> Any:
+        """Equal for runs of the same elements."""
+        return run.buffer, run.first.key, run.length, *(self.facts.index(index).key for index in run.leading)
+
+    def sink(self, stmt: ir.Stmt, later: list[ir.Stmt]) -> ir.Stmt:
+        """A store or atomic sum of a run, as a store to registers and a wide access after the loop."""
+        if ir.op_of(stmt) is ops.ATOMIC and self.widths.is_wide_sum(stmt.value):
+            element, value = ir.args(stmt)
+            op, buffer, indices = ops.ATOMIC_VECTOR, element.source, ir.starts(element)
+        elif type(stmt) is ir.Store and ir.scope_of(stmt.buffer) not in ir.PRIVATE:
+            op, buffer, indices, value = ops.MOVE, stmt.buffer, stmt.indices, stmt.value
+        else:
+            return stmt
+        run = self.run(buffer, indices)
+        if run is None or run.length != self.count or not self.can_move(buffer, indices, True, ir.accesses(later)):
+            return stmt
+        held = self.registers(run)
+        self.after.append(self.moves(run, held, op))
+        return ir.store(held.buffer, [run.place.expr()], value)
+
+    def paired(self, body: ir.Stmt) -> ir.Stmt:
+        """The scalar loop; two lanes at a time if all it does is narrow float32 values into registers."""
+        run = self.run(body.buffer, body.indices) if _narrows_into_registers(body) else None
+        if run is None or run.length != self.count:
+            return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
+        name, pair = self.facts.counter("pair", self.count // 2)
+        lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
+        halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]
+        return unrolled(name, self.count // 2, ops.CONVERT_PAIR.stmt(run.part(pair * 2, 2), *halves))
+
+
+def _is_plain(stmt: ir.Stmt) -> bool:
+    """Whether a statement makes all of its accesses whenever it is reached."""
+    return not (ir.blocks_of(stmt) or ir.find(stmt, (ir.And, ir.Or)) or ir.calls(stmt, ops.IF_THEN_ELSE))
+
+
+def _first_use(body: ir.Body, buffer: ir.Buffer) -> tuple[bool, bool]:
+    """Whether every path stores into a buffer, and whether any may read it before that."""
+    is_read = False
+    for stmt in ir.statements(body):
+        if type(stmt) is ir.IfThenElse:
+            stored, read = zip(*(_first_use(arm, buffer) for arm in (stmt.then_case, stmt.else_case)), strict=True)
+            is_stored, is_read = all(stored), is_read or any(read)
+        else:
+            is_stored = type(stmt) is ir.Store and stmt.buffer.same_as(buffer)
+            is_read = is_read or any(each.reads and each.buffer.same_as(buffer) for each in ir.accesses(stmt))
+        if is_stored:
+            return True, is_read
+    return False, is_read
+
+
+def _narrows_into_registers(stmt: ir.Stmt) -> bool:
+    if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) != "local" or type(stmt.value) is not ir.Cast:
+        return False
+    cast = stmt.value
+    narrows = ir.dtype_of(cast) in _PAIRED and ir.dtype_of(cast.value) == "float32"
+    return narrows and ir.is_pure(cast) and stmt.buffer not in ir.variables(cast)

@@ -1,0 +1,179 @@
+"""Wide memory accesses for vector loops and innermost serial ones.
+
+Arithmetic stays scalar. Loads of neighbouring elements move ahead of the loop into registers, and stores move behind
+it, each as accesses of up to 16 bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from ..analysis.vector_widths import Widths
+from ..building.inlining import inline_indices
+from ..driver import Compilation, kernel_pass
+from .lowering.context import unrolled
+from .vector_dependences import Lanes, Overlaps, changed_by, kept_apart, unchecked
+from .vector_loop import VectorLoop
+
+_MOST_SPLITS = 3  # Branches that one vector loop is copied for.
+_SHORT = 32  # The longest serial loop that becomes one vector loop.
+_MOST_HELD = 128  # Elements that such a loop may keep in registers.
+_STRIP = 16  # Any other goes through this many iterations at a time.
+
+
+@kernel_pass
+def vectorize(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Merges each thread's accesses of neighbouring elements into wide ones, and its conversions into pairs."""
+    vectorizer = _Vectorizer(kernel, compilation)
+    return ir.rewrite_knowing(kernel.body, facts, vectorizer.visit)
+
+
+class _Vectorizer:
+    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
+        self.storage, self.compilation = ir.Storage(kernel.body), compilation
+        self.widths = Widths(self.storage, compilation)
+        unguarded = compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased
+        #: The tensors of which it is harmless to load elements that the program does not.
+        self.constant = set() if unguarded else set(compilation.func.params) - self.storage.written(kernel.body)
+
+    def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        if type(stmt) is not ir.For:
+            return None
+        if stmt.kind != ir.ForKind.VECTORIZED:
+            return self.serial(stmt, facts)
+        count = ir.as_int(stmt.extent)
+        if count is None or _vector_loops(stmt.body) or ir.has_jump(stmt.body) or _orders_memory(stmt.body):
+            body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
+            return ir.loop(
+                stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
+            )
+        asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
+        lanes = Lanes(stmt.loop_var, count, not ir.attrs(stmt).get("independent"), asynchronous)
+        return self.loop(lanes, stmt.body, facts.inside(stmt))
+
+    def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
+        """An innermost serial loop as vector loops, if that widens any of its accesses."""
+        count, lane = ir.as_int(loop.extent) or 0, loop.loop_var
+        if not 1 < count < 2**31 or ir.attrs(loop).get("rolled") or ir.dtype_of(lane) not in ("int32", "int64"):
+            return None
+        if ir.find(loop.body, (ir.For, ir.While, ir.AttrStmt)) or not ir.is_pure(loop.body) or ir.has_jump(loop.body):
+            return None
+        body = inline_indices(loop.body, {lane})
+        found = [access for access in ir.accesses(body) if access.scope not in ir.PRIVATE]
+        tensors = {access.buffer for access in found if access.scope == "global"}
+        may_overlap = len(tensors) > 1 and any(map(self.widths.may_alias, tensors))
+        if may_overlap and any(access.writes and access.buffer in tensors for access in found):
+            return None
+        runs = sum(_steps(access.starts[-1], lane) for access in found if access.starts)
+        if not runs:
+            return None
+        if count <= _SHORT and count * runs <= _MOST_HELD:
+            result = ir.seq(self.loop(Lanes(lane, count, True, False), body, facts.inside(loop)))
+        elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).get("unroll_factor"):
+            return None
+        else:
+            (outer, strip), (inner, step) = facts.counter("strip", count // length), facts.counter(lane.name, length)
+            body = ir.substitute(body, {lane: (strip * length + step).expr(ir.dtype_of(lane))})
+            body = self.loop(Lanes(inner, length, True, False), body, facts)
+            result = ir.loop(outer, count // length, body, ir.ForKind.UNROLLED if count <= 2 * _SHORT else loop.kind)
+        return result if ir.calls(result, ops.MOVE, ops.CONVERT_PAIR) else None
+
+    def loop(self, lanes: Lanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
+        """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
+        stmts = ir.statements(body)
+        written, inner = changed_by(stmts, lanes, self.widths), {lanes.lane, *ir.defined_in(stmts)}
+
+        def is_fixed(node: Any) -> bool:
+            return inner.isdisjoint(ir.variables(node)) and ir.is_pure(node) and not ir.variables(node) & written
+
+        names, rest = [], []
+        for stmt in stmts:
+            if (inputs := _declared_from(stmt)) and is_fixed(inputs):
+                names.append(stmt)
+                inner.difference_update(ir.defined_in(stmt))
+                facts = facts.after(stmt)
+            else:
+                rest.append(stmt)
+        if not rest:
+            return names
+        copies = int(len(rest) > 1)
+        for position, stmt in enumerate(rest):
+            if type(stmt) is not ir.IfThenElse or (copies and (splits >= _MOST_SPLITS or not _has_memory(stmt))):
+                continue
+            with ir.at(stmt.span):
+                condition = lanes.shared(stmt.condition, facts)
+                test = condition if is_fixed(condition) else lanes.in_all(condition, facts)
+                if test is None or not is_fixed(test) or not (test is condition or _has_memory(stmt)):
+                    continue
+                before, after = rest[:position], rest[position + 1 :]
+                then = self.loop(lanes, [before, stmt.then_case, after], facts.given(test), splits + copies)
+                if test is condition:
+                    otherwise = self.loop(lanes, [before, stmt.else_case, after], facts, splits + copies)
+                else:
+                    otherwise = unrolled(lanes.lane, lanes.count, rest)
+                return [names, ir.if_then(test, then, self.compilation.clone(otherwise))]
+        with ir.at(rest[0].span):
+            loops = (at for at, stmt in enumerate(rest) if type(stmt) is ir.For and is_fixed(stmt.extent))
+            at = next((at for at in loops if not copies or _has_runs(rest[at], lanes.lane)), None)
+            staged = None if at is None else self.around(lanes, rest, at, facts, splits)
+            return [names, staged or VectorLoop(lanes, rest, facts, self.widths, self.constant).lower()]
+
+    def around(self, lanes: Lanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
+        """All lanes do what precedes an inner loop, then each of its iterations, then the rest; None if they cannot."""
+        found = kept_apart(lanes, [stmts[:at], [stmts[at]], stmts[at + 1 :]], self.compilation)
+        if found is None or ir.has_jump(stmts[at].body):
+            return None
+        arrays, (before, (loop,), after) = found
+        inside = facts.inside(loop)
+        overlaps = Overlaps(lanes, [*before, loop, *after], inside, self.widths)
+        own = {stmt.buffer for stmt in ir.find([*before, loop, *after], ir.AllocBuffer)}
+        writes = (each for each in overlaps.accesses if each.writes and each.buffer not in own)
+        if any(overlaps.crosses(access.buffer, access.starts, True) for access in writes):
+            return None
+        return [
+            arrays,
+            self.loop(lanes, before, facts, splits),
+            ir.map_blocks(loop, lambda block: self.loop(lanes, block, inside, splits)),
+            self.loop(lanes, after, facts, splits),
+        ]
+
+
+def _vector_loops(body: ir.Stmt) -> list[ir.For]:
+    return [loop for loop in ir.find(body, ir.For) if loop.kind == ir.ForKind.VECTORIZED]
+
+
+def _has_memory(body: ir.Stmt) -> bool:
+    return any(access.scope in ("global", "shared") for access in ir.accesses(body))
+
+
+def _has_runs(body: ir.Stmt, lane: ir.Var) -> bool:
+    return any(each.scope not in ir.PRIVATE and lane in ir.variables(each.starts[-1:]) for each in ir.accesses(body))
+
+
+def _orders_memory(body: ir.Stmt) -> bool:
+    """Whether there is a barrier, fence or ordered atomic, which no access may pass."""
+    return any(
+        ir.kind_of(call) is ir.Kind.SYNC or ir.attrs(call).get("order", "relaxed") != "relaxed"
+        for call in ir.find(body, ir.Call)
+    )
+
+
+def _declared_from(stmt: ir.Stmt) -> list[ir.Expr]:
+    """What a statement uses, if all it does is name a value or some memory."""
+    if ir.op_of(stmt) in (ops.VIEW, ops.FROM_ADDRESS):
+        buffer, start = ir.args(stmt)
+        return [start, *ir.shape_of(buffer), *buffer.ty.strides]
+    return [stmt.value] if type(stmt) is ir.Bind else []
+
+
+def _steps(index: ir.Expr, lane: ir.Var) -> bool:
+    """Whether an index has the lane, or twice it, as one of its terms."""
+    index = unchecked(index)
+    if type(index) is ir.Add:
+        return _steps(index.a, lane) or _steps(index.b, lane)
+    if type(index) is ir.Sub or (type(index) is ir.Mul and ir.as_int(index.b) == 2):
+        return _steps(index.a, lane)
+    return _steps(index.value, lane) if type(index) is ir.Cast else bool(index.same_as(lane))

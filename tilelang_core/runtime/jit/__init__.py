@@ -1,0 +1,1 @@
+"""Compiles kernels on demand, and caches them."""

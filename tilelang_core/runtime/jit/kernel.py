@@ -1,0 +1,517 @@
+"""`JITKernel`: a compiled kernel, and everything that can be asked of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import json
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ... import ir
+from ...errors import TileError
+from ...hardware import occupancy
+from ...hardware.target import Target
+from ...passes.driver import LayoutChoice, Remark, Step
+from ...targets.backends import Origin, Resources
+from ..checking.supply import TensorSupplyType
+from ..launch import binding, codegen, devices, grids
+from ..launch.binding import Bound
+from ..launch.blame import at_caller, entry_point, shortened
+from ..launch.codegen import MISS
+from ..launch.executable import Dispatcher, LaunchShape, Rehearsal, rehearse
+from ..launch.plan import KernelParam, Program, Traits
+from ..launch.tensors import poison
+from ..launch.writes import note_writes
+from . import cache, options, planning
+from .lowering import Lowering, Request
+from .scope import OBSERVER, announce, observe
+from .targets import resolve
+
+if TYPE_CHECKING:
+    from ..tuning.profiler import Profiler
+
+#: A kernel for the CPU is simulated as it would run on this GPU.
+_SIMULATED = "sm_90a"
+
+
+class JITKernel:
+    """A kernel for one target. Call it with its arguments in order, leaving out the outputs that it allocates.
+
+    A call whose tensors are unusual (misaligned, overlapping or very large) compiles a variant for them. The source,
+    trace and layouts are those of the usual variant; `variant` gives another's.
+    """
+
+    #: Set for the winner of a search by `autotune`, in milliseconds.
+    latency: float | None = None
+    ref_latency: float | None = None
+    #: The compile-time values, for a kernel from a `jit` function.
+    config: dict[str, Any] | None = None
+    #: What the latest simulation found.
+    last_simulation: Any = None
+
+    def __init__(self, func: Any = None, *args: Any, **settings: Any) -> None:
+        """The same as `compile`."""
+        vars(self).update(vars(compile(func, *args, **settings)))
+
+    @classmethod
+    def from_tilelang_function(cls, tilelang_func: Any, **settings: Any) -> JITKernel:
+        return cls(tilelang_func, **settings)
+
+    def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> JITKernel:
+        self.prim_func, self._request, self._given = prim_func, request, given
+        self._signature = planning.signature_of(request.func, outputs, request.places)
+        self._shown = Lowering(request, Traits())
+        if self._shown.plan is not None and not request.stands_in:
+            grids.check_plan(self._signature, self._shown.plan, request.target.arch)
+        self._variants = {Traits(): self._shown}
+        self._lock = threading.Lock()
+        self._dispatcher = Dispatcher(self._signature, request.target.kind, request.target.arch, self._program)
+        return self
+
+    def __repr__(self) -> str:
+        return f"<JITKernel {self.name}({', '.join(param.name for param in self._signature.inputs)}) for {self.target}>"
+
+    # What it is
+
+    @property
+    def name(self) -> str:
+        return self._signature.name
+
+    @property
+    def target(self) -> Target:
+        return self._request.target
+
+    @property
+    def key(self) -> str:
+        """Equal for kernels that have the same code and are called in the same way."""
+        rewritten = self._variants[Traits()].text if self._request.callback else None
+        return cache.digest(self._request.key, self._signature.outputs, rewritten)
+
+    @property
+    def params(self) -> list[KernelParam]:
+        """All the parameters, outputs included."""
+        return list(self._signature.params)
+
+    @property
+    def out_idx(self) -> list[int]:
+        return list(self._signature.outputs)
+
+    @property
+    def sizes(self) -> list[str]:
+        """The names of the run-time sizes."""
+        return list(self._signature.sizes)
+
+    @property
+    def pass_configs(self) -> dict[str, Any]:
+        return dict(self._request.configs)
+
+    @property
+    def runnable(self) -> bool:
+        """Whether this machine can run it."""
+        kind, arch = self.target.kind, self.target.arch
+        return kind == "cpu" or (devices.is_present(kind) and devices.runs_source(devices.gpu_arch(), arch))
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether calls go through the simulator, as on the CPU they do for a kernel that depends on its threads."""
+        return self._shown.plan is None
+
+    def retarget(self, target: Any) -> JITKernel:
+        """The same program, with the same options, for another target."""
+        kernel = copy.copy(compile_func(self.prim_func, target=target, **self._given))
+        kernel.config = self.config
+        return kernel
+
+    # How it was compiled
+
+    @property
+    def trace(self) -> list[Step]:
+        """The passes in order, each with the program that it left."""
+        return self._shown.compilation.trace
+
+    @property
+    def layouts(self) -> dict[str, LayoutChoice]:
+        return self._shown.compilation.layouts
+
+    @property
+    def pipelines(self) -> list[dict[str, Any]]:
+        return self._shown.compilation.pipelines
+
+    @property
+    def remarks(self) -> list[Remark]:
+        """What was chosen or declined, and why; also in the variants that calls have needed so far."""
+        lowerings = list(self._variants.values()) if self._shown.traits == Traits() else [self._shown]
+        return list(dict.fromkeys(remark for lowering in lowerings for remark in lowering.compilation.remarks))
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        return self._shown.text if kernel_only else f"{self._shown.text}\n{self.get_host_source()}"
+
+    @property
+    def kernel_source(self) -> str:
+        return self._shown.text
+
+    @property
+    def source_origins(self) -> list[Origin]:
+        """For each line of the source, the file and line that it came from."""
+        return self._shown.origins or self.trace[0].listing.origins
+
+    def get_host_source(self) -> str:
+        """The Python that launches the kernel, once its arguments are checked."""
+        plan, device = self._shown.plan, Rehearsal(self.target.arch, 1)
+        return codegen.host_source(self._signature, plan, device, device) if plan else ""
+
+    host_source = property(get_host_source)
+
+    @property
+    @entry_point
+    def binary(self) -> bytes:
+        """The cubin, hsaco or host code, built on first use."""
+        return self._shown.binary().data
+
+    @property
+    @entry_point
+    def ptx(self) -> str | None:
+        return self._shown.binary().ptx
+
+    @property
+    def sass(self) -> str | None:
+        """The machine code as text, or None if no disassembler is installed."""
+        data = self.binary
+        try:
+            return self._shown.backend.disassemble(data)
+        except TileError:
+            return None
+
+    @property
+    @entry_point
+    def resources(self) -> dict[str, Resources]:
+        """The registers and spills of each device function, by its name."""
+        return self._shown.binary().resources
+
+    def occupancy(self) -> dict[str, occupancy.Occupancy]:
+        """How many blocks of each device function fit on a multiprocessor. It needs no GPU."""
+        launches = self._shown.plan.launches if self._shown.plan and self.target.kind != "cpu" else []
+        used = {launch.symbol: self.resources.get(launch.symbol, Resources()).registers for launch in launches}
+        return {
+            launch.symbol: occupancy.occupancy(self.target, launch.threads, used[launch.symbol], launch.shared_bytes)
+            for launch in launches
+        }
+
+    @entry_point
+    def show_source(self, which: str = "kernel") -> None:
+        if which not in ("kernel", "host", "both"):
+            raise at_caller(f"there is no source called {which!r}", fix='ask for "kernel", "host" or "both"')
+        print(self.get_host_source() if which == "host" else self.get_kernel_source(which == "kernel"))
+
+    print_source_code = show_source
+
+    @entry_point
+    def _ptx(self) -> str:
+        if self.ptx is None:
+            raise at_caller(f"a kernel for {self.target} has no PTX", fix='compile it with target="cuda"')
+        return self.ptx
+
+    def show_ptx(self) -> None:
+        print(self._ptx())
+
+    @entry_point
+    def show_sass(self) -> None:
+        print(self._shown.backend.disassemble(self.binary))
+
+    def export_sources(self, kernel_path: str | None = None, host_path: str | None = None) -> None:
+        for path, text in ((kernel_path, self.kernel_source), (host_path, self.get_host_source())):
+            if path is not None:
+                _export(path, text)
+
+    def export_ptx(self, path: str) -> None:
+        _export(path, self._ptx())
+
+    @entry_point
+    def export_sass(self, path: str) -> None:
+        _export(path, self._shown.backend.disassemble(self.binary))
+
+    # Running
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            if (observer := OBSERVER.get()) is not None:
+                with observe(None):
+                    return observer.call(self, args)
+            result = self._dispatcher.attempt(args)
+            if result is not MISS:
+                return result
+            return self._call_simulated(args) if self.is_simulated else self._dispatcher.call(args)
+        except TileError as error:
+            shortened(error)
+            raise
+
+    @property
+    def torch_function(self) -> JITKernel:
+        """The kernel itself, which upstream keeps apart from its function and its `adapter`."""
+        return self
+
+    adapter = artifact = torch_function
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """One call on generated inputs."""
+        return self.get_profiler().run_once(func)
+
+    @entry_point
+    def bind(self, *args: Any) -> Bound:
+        """Check a call and allocate its outputs. Gives the value of every parameter and run-time size, by name."""
+        return self._dispatcher.bind(args)
+
+    @entry_point
+    def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
+        """A function that launches a bound call at the least cost. Its tensors may be swapped for like ones first."""
+        if self.is_simulated:
+            binding.check_again(self._signature, bound)
+            step = self._settled or self._stand_in.variant(bound).trace[-1]
+            return lambda: self._simulate(step, bound)
+        return self._dispatcher.runner(bound)
+
+    @entry_point
+    def run(self, bound: Mapping[str, Any]) -> None:
+        self.runner(bound)()
+
+    def result(self, bound: Mapping[str, Any]) -> Any:
+        """What the call returns."""
+        return binding.result(self._signature, bound)
+
+    @entry_point
+    def variant(self, bound: Mapping[str, Any]) -> JITKernel:
+        """This kernel, but showing the source, trace and remarks of the variant that a bound call uses."""
+        kernel = copy.copy(self)
+        kernel._shown = self._lowering(self._dispatcher.traits(bound))
+        return kernel
+
+    @entry_point
+    def launches(self, bound: Mapping[str, Any]) -> list[LaunchShape]:
+        """The launches that a bound call makes. It needs no GPU."""
+        plan = self._lowering(self._dispatcher.traits(bound)).plan
+        return rehearse(self._signature, plan, self.target.arch, bound, self._multiprocessors()) if plan else []
+
+    def _multiprocessors(self) -> int:
+        count = devices.device_for(self.target.kind).multiprocessors if self.runnable else None
+        return count or occupancy.usual_multiprocessors(self.target)
+
+    def _check_launches(self, bound: Mapping[str, Any]) -> None:
+        """Refuse what a launch on the device would."""
+        plan, count = self._lowering(self._dispatcher.traits(bound)).plan, self._multiprocessors()
+        together = {each.symbol: each for each in plan.launches if each.cooperative} if plan else {}
+        for shape in self.launches(bound):
+            if (launch := together.get(shape.name)) and self.target.kind != "cpu":
+                most = count * occupancy.occupancy(self.target, launch.threads, 0, launch.shared_bytes).blocks
+                if math.prod(shape.grid) > most:
+                    raise self._signature.error(
+                        launch.place,
+                        f"T.sync_grid needs all {math.prod(shape.grid)} blocks resident at once, "
+                        f"but {count} multiprocessors of {self.target.arch} hold at most {most}",
+                        fix="launch fewer blocks, and let each loop over its share of the work",
+                    )
+
+    @entry_point
+    def program(self, bound: Mapping[str, Any] | None = None) -> Program:
+        """The variant for a bound call, by default the usual one, as plain data for an `Executable`."""
+        traits = self._shown.traits if bound is None else self._dispatcher.traits(bound)
+        return self._program(traits, self._dispatcher.device({}) if self.runnable else None)
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        from ..tuning.profiler import Profiler
+
+        return Profiler(self, tensor_supply_type)
+
+    def _lowering(self, traits: Traits) -> Lowering:
+        with self._lock:
+            if traits not in self._variants:
+                self._variants[traits] = Lowering(self._request, traits)
+            return self._variants[traits]
+
+    def _program(self, traits: Traits, device: devices.Device | None) -> Program:
+        kind, arch = self.target.kind, self.target.arch
+        if device is not None and kind != "cpu" and not devices.runs_binary(device.arch, arch):
+            if not devices.runs_source(device.arch, arch):
+                raise at_caller(
+                    f"{self.name} was compiled for {arch}, which this GPU ({device.arch}) cannot run",
+                    fix='compile with target="auto", or use kernel.simulate(...)',
+                )
+            arch = device.arch.rstrip("a")
+        lowering = self._lowering(traits)
+        if lowering.plan is None:
+            raise at_caller(f"{self.name} runs in the simulator on the CPU, so it has no compiled program")
+        return Program(kind, arch, self._signature, traits, lowering.plan, lowering.binary(arch).data)
+
+    # Simulating
+
+    @entry_point
+    def simulate(self, *args: Any, after: str | None = None, **settings: Any) -> Any:
+        """Run the lowered GPU program on CPU tensors, checking it for races, hangs and bad accesses.
+
+        It returns what a call does, with NaN or an unlikely integer wherever nothing was written. `after` names a pass
+        of the trace to stop at. `blocks`, `step_limit` and `progress` go to the simulator.
+        """
+        bound = self._dispatcher.bind(args, "cpu")
+        for position in self._signature.outputs:
+            poison(bound[self._signature.params[position].name])
+        self.simulate_bound(bound, after=after, **settings)
+        return self.result(bound)
+
+    @entry_point
+    def simulate_bound(self, bound: Mapping[str, Any], after: str | None = None, **settings: Any) -> Any:
+        """Simulate a bound call, and return the `Simulation`."""
+        from . import culprit
+
+        binding.check_again(self._signature, bound)
+        kernel = self
+        if self.target.kind == "cpu" and after not in [step.name for step in self.trace]:
+            kernel = self._as_gpu_kernel()
+        trace = kernel.variant(bound).trace
+        steps = [step for step in trace if after in (None, step.name)]
+        if not steps:
+            raise at_caller(f"there is no pass {after!r}", fix=f"name one of {', '.join(step.name for step in trace)}")
+        self._check_launches(bound)
+        settings = {"undefined": self._output_names(), **settings}
+        is_lowered = after is None
+        with culprit.named(kernel.variant(bound)._shown, bound, **settings) if is_lowered else contextlib.nullcontext():
+            self.last_simulation = kernel._simulate(steps[-1], bound, **settings)
+        return self.last_simulation
+
+    @entry_point
+    def first_change(self, *args: Any, **settings: Any) -> Any:
+        """The first pass after which the simulated result differs from the written program's, or None."""
+        from . import culprit
+
+        kernel = self._as_gpu_kernel()
+        bound = self._dispatcher.bind(args, "cpu")
+        for position in self._signature.outputs:
+            poison(bound[self._signature.params[position].name])
+        return culprit.first_change(kernel.variant(bound)._shown, bound, undefined=self._output_names(), **settings)
+
+    @functools.cached_property
+    def _settled(self) -> Step | None:
+        """The program that the simulator runs in place of the CPU; None if it must be the GPU's own."""
+        from ...passes import driver
+        from ...passes import order as pipelines
+        from ...targets.cpu.single_thread import shows_its_layouts
+
+        compilation, func = driver.Compilation(resolve(_SIMULATED)), self.trace[0].func
+        if any(map(shows_its_layouts, ir.kernels(func))):
+            return None
+        return driver.run_passes(func, pipelines.MEANING, compilation).trace[-1]
+
+    @functools.cached_property
+    def _stand_in(self) -> JITKernel:
+        return self._as_gpu_kernel()
+
+    def _as_gpu_kernel(self, edited: ir.PrimFunc | None = None) -> JITKernel:
+        """What the simulator runs for this kernel, or for an edited program with its options."""
+        if self.target.kind != "cpu":
+            return self if edited is None else compile_func(edited, target=self.target, **self._given)
+        func = self.prim_func if edited is None else edited
+        return compile_func(func, target=_SIMULATED, stands_in=True, **self._given)
+
+    def _output_names(self) -> list[str]:
+        return [param.name for param in self._signature.params if param.is_output]
+
+    def _simulate(self, step: Step, bound: Mapping[str, Any], **settings: Any) -> Any:
+        from ... import simulator
+
+        binding.device_of(bound, "cpu", "the simulator")
+        target = resolve(_SIMULATED) if self.target.kind == "cpu" else self.target
+        arguments = {
+            name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in bound.items()
+        }
+        note_writes(binding.modified(self._signature, bound), self.name)
+        return simulator.run(step.func, target, arguments, **{"undefined": self._output_names(), **settings})
+
+    def _call_simulated(self, args: Sequence[Any]) -> Any:
+        bound = self._dispatcher.bind(args, "cpu")
+        self.run(bound)
+        return self.result(bound)
+
+
+def _export(path: str, text: str) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, encoding="utf-8")
+
+
+def _outputs(func: ir.PrimFunc, out_idx: int | Sequence[int] | None) -> list[int]:
+    """The positions of the parameters that a call allocates."""
+    declared, count = [int(position) for position in ir.attrs(func).get("outputs", ())], len(func.params)
+    given = list(out_idx) if isinstance(out_idx, Sequence) else [] if out_idx is None else [out_idx]
+    if declared and given:
+        raise at_caller("out_idx cannot be combined with outputs that T.empty declares", fix="remove out_idx")
+    for position in given:
+        if not isinstance(position, int) or not -count <= position < count:
+            names = ", ".join(param.name for param in func.params)
+            raise at_caller(f"out_idx has {position!r}, but the kernel has {count} parameters ({names})")
+        if not ir.is_buffer(func.params[position]):
+            raise at_caller(f"out_idx picks {func.params[position].name}, which is not a tensor")
+    positions = [position % count for position in given]
+    if len(set(positions)) < len(positions):
+        raise at_caller(f"out_idx {given} picks one parameter twice")
+    return declared or positions
+
+
+def _traced(prim_func: Any) -> ir.PrimFunc:
+    func = prim_func if isinstance(prim_func, ir.PrimFunc) else getattr(prim_func, "func", None)
+    if not isinstance(func, ir.PrimFunc):
+        raise at_caller(
+            f"a function decorated with @T.prim_func is needed here, but {prim_func!r:.60} came",
+            fix="call a factory to get its prim_func; for a @tilelang.jit function, use its .compile(...)",
+        )
+    return func
+
+
+def compile_func(
+    prim_func: Any,
+    out_idx: int | Sequence[int] | None = None,
+    target: Any = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    own: cache.Recent[JITKernel] | None = None,
+    stands_in: bool = False,
+) -> JITKernel:
+    """A kernel from the caller's `own` or from the memory cache, or a new one."""
+    func, resolved = _traced(prim_func), resolve(target)
+    attributes, outputs = ir.attrs(func), _outputs(func, out_idx)
+    annotated = attributes.get("pass_configs")
+    configs = options.pass_configs(json.loads(annotated) if isinstance(annotated, str) else annotated, pass_configs)
+    flags = options.compile_flags(configs, resolved.kind, attributes.get("compile_flags"), compile_flags)
+    request = Request.of(func, resolved, configs, flags, stands_in)
+    # A kernel in memory holds its lines. A callback may depend on anything, so it is asked every time.
+    key = (request.key, *outputs, *request.places)
+    if own is not None and (kept := own.get((key, options.callbacks))):
+        return kept
+    is_shared = cache.is_cache_enabled() and request.callback is None
+    kernel: JITKernel | None = cache.KERNELS.get(key) if is_shared else None
+    if kernel is None:
+        given = {"out_idx": out_idx, "pass_configs": copy.copy(pass_configs), "compile_flags": compile_flags}
+        kernel = JITKernel.__new__(JITKernel)._build(prim_func, request, outputs, given)
+        kernel = cache.KERNELS.setdefault(key, kernel) if is_shared and kernel._shown.is_closed else kernel
+    return kernel if own is None else own.setdefault((key, options.callbacks), kernel)
+
+
+@entry_point
+def compile(
+    func: Any = None,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: Any = None,
+    target_host: Any = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+) -> JITKernel:
+    """Compile a `T.prim_func`. It needs no GPU.
+
+    There is one way to launch, so `execution_backend`, `target_host` and `verbose` are accepted and change nothing.
+    """
+    return announce(compile_func(func, out_idx, target, pass_configs, compile_flags))

@@ -1,0 +1,200 @@
+"""One variant of a kernel on its way to a binary. Each stage is done once, when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import importlib
+import re
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from ... import ir
+from ..._waiting import interruptibly
+from ...errors import TileError
+from ...hardware.target import Target
+from ...passes.driver import Compilation, NoBarrier, Remark, Variant, run_passes
+from ...targets.backends import Binary, Origin, Resources, backend_for
+from ..launch.plan import Plan, Traits
+from . import cache, code_size, options, planning
+from .targets import resolve
+
+_INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--?include|--pre-include)")
+_OWN_HEADER = re.compile(r"#\s*include\s*(?!\s|<\w)")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Everything that decides a kernel's code."""
+
+    func: ir.PrimFunc
+    target: Target
+    configs: dict[str, Any]
+    flags: tuple[str, ...]
+    callback: options.Callback | None
+    #: Covers the program, its names and its lines relative to each other, the target, the options and the compiler.
+    key: str
+    #: The distinct lines of the program, the function's own first, and then the unknown one.
+    places: list[Origin]
+    #: It is only simulated, in place of a kernel for the CPU, so the limits of a GPU and of its compiler do not apply.
+    stands_in: bool
+
+    @staticmethod
+    def of(
+        func: ir.PrimFunc, target: Target, configs: dict[str, Any], flags: tuple[str, ...], stands_in: bool = False
+    ) -> Request:
+        listing, uses = ir.listing(func), ir.find([*func.params, func.body], ir.Var)
+        # The text leaves out the dtypes of variables, and cannot tell apart two of one name.
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(uses))}
+        variables = [ir.dtype_of(name) for name in numbers], [numbers[name] for name in uses]
+        origins = listing.origins + [ir.location(name.span) for name in numbers]
+        places = [*dict.fromkeys(origin for origin in origins if origin[1] is not None), (None, None)]
+        # A failed assertion prints its line, so there the source itself depends on where the kernel is.
+        lines = origins if ir.calls(func.body, ir.ops.DEVICE_ASSERT) else _relative(origins)
+        versions = cache.compiler_digest(), sys.modules["tvm"].__version__
+        settings = _describe(target), configs, flags, stands_in
+        key = cache.digest(listing.text, variables, ir.attrs(func), lines, settings, versions)
+        return Request(func, target, configs, flags, dict(options.callbacks).get(target.kind), key, places, stands_in)
+
+    @property
+    def has_gpu_limits(self) -> bool:
+        return self.target.kind != "cpu" and not self.stands_in
+
+
+def _describe(target: Target) -> list[Any]:
+    instructions = [(each.a_dtype, each.b_dtype, each.c_dtype, each.shape) for each in target.instructions]
+    return [target.kind, target.arch, target.warp_size, target.shared_bytes, sorted(target.features), instructions]
+
+
+def _relative(origins: list[Origin]) -> list[Any]:
+    """Each line as the number of its file and its distance from the first line seen in that file."""
+    firsts: dict[str | None, tuple[int, int]] = {}
+    relative = []
+    for filename, lineno in origins:
+        number, first = firsts.setdefault(filename, (len(firsts), lineno or 0))
+        relative.append((number, (lineno or 0) - first))
+    return relative
+
+
+class Lowering:
+    """Making one runs the passes and writes the source, unless the disk cache has their result."""
+
+    def __init__(self, request: Request, traits: Traits) -> None:
+        self.request, self.traits = request, traits
+        self.backend = backend_for(request.target)
+        self._lock = threading.RLock()
+        self._compilation: Compilation | None = None
+        self._declined = False
+        self._binaries: dict[str, Binary] = {}
+        key = cache.digest("source", request.key, traits.to_json())
+        #: None if the CPU back end declined the kernel, which then runs in the simulator.
+        self.plan: Plan | None
+        if entry := cache.read(key):
+            self.plan, self.text = entry[0] and Plan.from_json(entry[0]), entry[1].decode()
+        else:
+            self.plan, self.text = self._emit()
+            cache.write(key, self.plan and dataclasses.asdict(self.plan), self.text.encode())
+        self.origins = [request.places[place] for place in self.plan.lines] if self.plan else []
+        if request.callback is not None:
+            self._post_process(request.callback)
+
+    @property
+    def compilation(self) -> Compilation:
+        """What the passes left. After a cache hit they run now, on today's lines."""
+        with self._lock:
+            if self._compilation is None:
+                self._compilation = self._run_passes()
+            return self._compilation
+
+    def _run_passes(self, narrowed: frozenset[tuple[int, int]] = frozenset()) -> Compilation:
+        request = self.request
+        compilation = Compilation(request.target, request.configs, Variant(*self.traits), narrowed)
+        if self.traits != Traits():
+            compilation.remark(f"A variant was compiled for a call in which {self.traits}.", request.func.span)
+        for key in sorted(request.configs.keys() - options.HONOURED):
+            similar = difflib.get_close_matches(key, options.HONOURED, 1, 0.9)
+            hint = f" Did you mean {similar[0]}?" if similar else ""
+            compilation.remark(f"The option {key} has no effect in this compiler.{hint}", request.func.span)
+        declining: Any = ()
+        if request.target.kind == "cpu":
+            declining = importlib.import_module("...targets.cpu", __package__).NeedsThreads
+            code_size.check_for_cpu(request.func)
+        func = request.func
+        if request.has_gpu_limits:
+            code_size.check_traced(func, request.target)
+            func = code_size.roll_long_loops(func, compilation)
+        try:
+            run_passes(func, self.backend.passes, compilation)
+        except declining as reason:
+            compilation.remarks.append(Remark(reason.filename, reason.lineno, reason.message))
+            self._declined = True
+        except NoBarrier as error:
+            if error.group in narrowed:
+                raise
+            return self._run_passes(narrowed | {error.group})
+        return compilation
+
+    def _emit(self) -> tuple[Plan | None, str]:
+        compilation = self.compilation
+        if self._declined:
+            return None, ir.listing(self.request.func).text
+        try:
+            with ir.at(compilation.func.span):
+                if self.request.has_gpu_limits:
+                    code_size.check_lowered(compilation.func)
+                source = self.backend.emit(compilation)
+                return planning.plan_of(compilation.func, source, self.request.places), source.text
+        except TileError as error:
+            error.trace = compilation.trace
+            raise
+
+    def _post_process(self, callback: options.Callback) -> None:
+        text = callback(self.text, self.request.target)
+        if not isinstance(text, str):
+            raise TileError(f"the post-processing callback returned {text!r:.40}", fix="return the new source")
+        lines = text.splitlines()
+        origins: list[Origin] = [(None, None)] * len(lines)
+        for old, new, count in difflib.SequenceMatcher(None, self.text.splitlines(), lines).get_matching_blocks():
+            origins[new : new + count] = self.origins[old : old + count]
+        self.text, self.origins = text, origins
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the text is all of the source. The user's own headers can change without our seeing it."""
+        return not _OWN_HEADER.search(self.text) and not any(map(_INCLUDING.search, self.request.flags))
+
+    def binary(self, arch: str | None = None) -> Binary:
+        """The source as machine code, for the target's architecture or for a later one."""
+        arch = arch or self.request.target.arch
+        with self._lock:
+            if arch not in self._binaries:
+                self._binaries[arch] = self._build(arch) if self.plan else Binary(b"")
+            return self._binaries[arch]
+
+    def _build(self, arch: str) -> Binary:
+        """The key is the final text, so it covers whatever a callback did, and survives edits that change no code."""
+        target, flags = dataclasses.replace(self.request.target, arch=arch), self.request.flags
+        key = cache.digest(
+            "binary", self.text, target.kind, arch, flags, self.backend.version(), cache.compiler_digest()
+        )
+        if self.is_closed and (entry := cache.read(key)):
+            resources = {name: Resources(**used) for name, used in entry[0]["resources"].items()}
+            return Binary(entry[1], **{**entry[0], "resources": resources})
+        binary = interruptibly(self.backend.build, self.text, target, flags, self.origins)
+        if self.is_closed:
+            header = dataclasses.asdict(binary)
+            cache.write(key, header, header.pop("data"))
+        return binary
+
+
+def warm_up(target: Any = None) -> None:
+    """Pay the device compiler's start-up cost now, so that the first kernel does not. Never fails."""
+    with contextlib.suppress(TileError):
+        resolved = resolve(target)
+        backend = backend_for(resolved)
+        cache.compiler_digest(), backend.passes, backend.version()
+        if resolved.kind == "cuda":
+            backend.build('extern "C" __global__ void warm_up() {}', resolved)

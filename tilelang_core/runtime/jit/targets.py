@@ -1,0 +1,70 @@
+"""From the ways in which users name a target to its description."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...families import gpus
+from ...hardware.target import Target
+from ..launch import devices
+from ..launch.blame import at_caller
+from .scope import DEFAULT_TARGET
+
+_USUAL = {"cuda": "sm_90a", "hip": "gfx942"}
+_KINDS = {"cuda": "cuda", "hip": "hip", "rocm": "hip", "cutedsl": "cutedsl", "cpu": "cpu", "llvm": "cpu", "c": "cpu"}
+_ARCH = re.compile(r"\b(sm_\d+[af]?|gfx[0-9a-f]+)\b")
+
+
+def resolve(target: Any = None) -> Target:
+    """The description of a target. It needs no GPU."""
+    if target in (None, "auto"):
+        target = DEFAULT_TARGET.get() or os.environ.get("TILELANG_TARGET", "").strip() or "auto"
+    if isinstance(target, Target):
+        return target
+    kind, arch = (devices.gpu_kind() or "cpu", None) if target == "auto" else _parse(target)
+    if kind == "cpu":
+        host: Target = importlib.import_module("...targets.cpu", __package__).host_target()
+        return host
+    family = "hip" if kind == "hip" else "cuda"
+    if arch is None:
+        arch = _nearest(devices.gpu_arch()) if devices.is_present(family) else _USUAL[family]
+    if arch not in gpus.GPUS and arch.startswith("sm_"):
+        arch = arch.rstrip("af") if arch.rstrip("af") in gpus.GPUS else arch
+    if arch not in gpus.GPUS or gpus.GPUS[arch].kind != family:
+        known = ", ".join(name for name, gpu in gpus.GPUS.items() if gpu.kind == family)
+        raise at_caller(f"{arch} is not a {family} architecture that we compile for", f'use "cpu" or one of {known}')
+    return gpus.cutedsl(arch) if kind == "cutedsl" else gpus.GPUS[arch]
+
+
+def _nearest(arch: str) -> str:
+    """A GPU that we do not describe runs the code of the newest one before it."""
+    earlier = [name for name in gpus.GPUS if devices.runs_source(arch, name)]
+    return arch if arch in gpus.GPUS or not earlier else earlier[-1]
+
+
+def _parse(target: Any) -> tuple[str, str | None]:
+    """The kind and the architecture of a name, a dict, or one of TVM's targets, whose text is such a dict."""
+    if not isinstance(target, Mapping) and str(target).lstrip().startswith("{"):
+        try:
+            target = json.loads(str(target).replace("'", '"'))
+        except ValueError:
+            target = str(target)
+    if isinstance(target, Mapping):
+        word = "cutedsl" if "cutedsl" in target.get("keys", ()) else str(target.get("kind"))
+        arch = target.get("arch") or target.get("mcpu")
+    else:
+        word, found = (str(target).split() or [""])[0], _ARCH.search(str(target))
+        arch = found and found.group()
+        if word.partition(":")[0] == arch:
+            word = "hip" if word.startswith("gfx") else "cuda"
+    if word not in _KINDS:
+        raise at_caller(
+            f"{target!r} is not a target that we know",
+            fix='use "auto", "cpu", "cuda", "hip", "cutedsl", or an architecture such as "sm_90a" or "gfx942"',
+        )
+    return _KINDS[word], arch and str(arch).partition(":")[0]

@@ -1,0 +1,1 @@
+"""Times a kernel, and counts the work that it does."""

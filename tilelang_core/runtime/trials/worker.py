@@ -1,0 +1,293 @@
+"""Trial runs: a kernel runs on copies of its tensors in another process, where a fault or a hang costs nothing.
+
+One worker serves the whole program. It starts on first use, is replaced in the background after a fault, and ends
+with this process.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from ... import ir
+from ...errors import TileError
+from ..launch import devices, tensors
+from ..launch.blame import entry_point
+from ..launch.plan import Program
+from . import worker_memory
+from .worker_main import READY, STARTED, Answer, Job
+from .worker_memory import Arrangement, Block, CannotShare
+
+if TYPE_CHECKING:
+    from ..jit.kernel import JITKernel
+
+__all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
+
+_STARTUP_SECONDS = 300
+_DYING_SECONDS = 10
+_MOST_CROWDED = 20  # Processes for each core.
+_START = f"from {__package__}.worker_main import main; main()"
+_SIMULATE = "kernel.simulate(...) on small CPU tensors finds the line"
+
+
+class Fault(TileError):
+    """The kernel crashed its worker, as by an illegal address or a failed assertion."""
+
+
+class Hang(TileError):
+    """The kernel did not finish within its time limit."""
+
+
+class WorkerUnavailable(TileError):
+    """The worker could not start or load the kernel. This says nothing about the kernel."""
+
+
+class _Process:
+    def __init__(self, kind: str) -> None:
+        self.kind, self.is_ready = kind, False
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(True)
+        theirs.setblocking(True)
+        self.connection = Connection(os.dup(self.channel.fileno()))
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        paths = dict.fromkeys([*filter(None, sys.path), str(Path(__file__).parents[3])])
+        with theirs:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, kind, *map(str, (theirs.fileno(), os.getpid(), _current_gpu()))],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,  # What a kernel prints is shown by its real run.
+                stderr=self.log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # An interrupt of the notebook goes to its whole process group.
+            )
+
+    def receive(self, seconds: float, is_computing: bool = False) -> Any:
+        """The next message. Raises `TimeoutError`, or `EOFError` if the process has ended.
+
+        If it `is_computing`, the time that it waits for a core does not count, so a busy machine makes no hang.
+        """
+        deadline = time.monotonic() + (_STARTUP_SECONDS + _MOST_CROWDED * seconds if is_computing else seconds)
+        began = self._busy() if is_computing else {}
+        while not self.connection.poll(0.1):  # In short waits, so that any kind of interrupt is noticed.
+            busy = self._busy() if is_computing else {}
+            if time.monotonic() > deadline or any(now - began.get(id, 0) > seconds for id, now in busy.items()):
+                raise TimeoutError
+        return self.connection.recv()
+
+    def _busy(self) -> dict[int, float]:
+        """The processor time of each of its threads."""
+        with contextlib.suppress(psutil.Error):
+            return {each.id: each.user_time + each.system_time for each in psutil.Process(self.popen.pid).threads()}
+        return {}
+
+    def send(self, job: Job, block: Block) -> None:
+        self.connection.send(job)
+        if block.descriptor is not None:
+            socket.send_fds(self.channel, [b"."], [block.descriptor])
+
+    def end(self) -> str:
+        """Kill it if it lives. Says how it ended."""
+        self.popen.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(_DYING_SECONDS)
+        code = self.popen.returncode or 0
+        self.log.seek(0)
+        last_words = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        for resource in (self.connection, self.channel, self.log):
+            resource.close()
+        return (signal.strsignal(-code) or f"signal {-code}").lower() if code < 0 else last_words or f"status {code}"
+
+
+class _Worker:
+    """The process of the moment. Jobs take turns."""
+
+    def __init__(self) -> None:
+        self.process: _Process | None = None
+        self.lock = threading.RLock()
+        self.can_share_gpu_memory = True
+
+    def start(self, kind: str) -> _Process:
+        if self.process is not None and self.process.is_ready and self.process.popen.poll() is not None:
+            self.stop()
+        self.process = self.process or _Process(kind)
+        return self.process
+
+    def stop(self) -> str:
+        process, self.process = self.process, None
+        return process.end() if process else ""
+
+    def replace(self, kind: str) -> str:
+        ending = self.stop()
+        self.start(kind)
+        return ending
+
+    def ready(self, kind: str) -> _Process:
+        try:
+            process = self.start(kind)
+            process.is_ready = process.is_ready or process.receive(_STARTUP_SECONDS) == READY
+        except (EOFError, OSError) as error:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process and self.process.popen.wait(1)  # noqa: B018
+            raise WorkerUnavailable(f"the worker process did not start: {self.stop() or error}") from None
+        return process
+
+    def run(self, program: Program, job: Job, block: Block, timeout: float) -> float | None:
+        name, launches = program.signature.name, program.plan.launches
+        where = program.signature.places[launches[0].place if len(launches) == 1 else 0]
+        with self.lock:
+            process, message = self.ready(program.kind), None
+            try:
+                process.send(job, block)
+                message = process.receive(_STARTUP_SECONDS)
+                answer: Answer = process.receive(timeout, program.kind == "cpu") if message == STARTED else message
+            except (EOFError, OSError) as error:
+                ending = self.replace(program.kind)
+                if message != STARTED:
+                    raise WorkerUnavailable(f"the worker process could not load {name}: {ending}") from None
+                if isinstance(error, TimeoutError):
+                    fix = f"if it is only slow, allow it more time; if it hangs, {_SIMULATE}"
+                    raise Hang(
+                        f"{name} did not finish in {timeout:g} s, so its trial run was ended", *where, fix
+                    ) from None
+                raise Fault(f"{name} crashed in its trial run: {ending}", *where, _SIMULATE) from None
+            except BaseException:  # An interrupt. The kernel may never end.
+                self.replace(program.kind)
+                raise
+            if answer.error is None:
+                return answer.latency
+            if not answer.is_fatal:
+                if message == STARTED or isinstance(answer.error, CannotShare) or answer.error.lineno:
+                    raise answer.error
+                raise WorkerUnavailable(f"the worker process could not load {name}: {answer.error.message}")
+            self.replace(program.kind)
+            where = (answer.error.filename, answer.error.lineno) if answer.error.lineno else where
+            raise Fault(f"{name} crashed in its trial run: {answer.error.message}", *where, _SIMULATE)
+
+
+_worker = _Worker()
+os.register_at_fork(after_in_child=_worker.__init__)  # type: ignore[misc]
+
+
+def _current_gpu() -> int:
+    return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+
+def warm() -> None:
+    """Start the worker, without waiting for it. It takes a few seconds to be ready."""
+    if _worker.lock.acquire(blocking=False):
+        try:
+            with contextlib.suppress(OSError):  # A trial reports it.
+                _worker.start(devices.gpu_kind() or "cpu")
+        finally:
+            _worker.lock.release()
+
+
+@atexit.register
+def stop() -> None:
+    """End the worker and free its memory. The next trial starts another."""
+    _worker.stop()
+
+
+class Trial:
+    """Copies of a bound call's tensors on which the worker runs programs. Use it in a `with` statement.
+
+    Both ways of running raise `Fault`, `Hang`, `WorkerUnavailable`, or the `TileError` that a real call would.
+    """
+
+    def __init__(self, bound: Mapping[str, Any]) -> None:
+        self._bound, self._arrangement = bound, Arrangement.of(bound)
+        self._device = worker_memory.device_of(bound)
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Trial:
+        try:
+            self._copy()
+        except BaseException:
+            self._resources.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        del self._block
+        self._resources.close()
+
+    def _copy(self, on_device: bool = True) -> None:
+        """Device memory is shared where the driver can. Otherwise the copies go through the host."""
+        size, block = self._arrangement.size, None
+        if on_device and self._device.type == "cuda" and not torch.version.hip and _worker.can_share_gpu_memory:
+            with contextlib.suppress(CannotShare):
+                block = self._resources.enter_context(worker_memory.device_block(size, self._device))
+        self._block = block or self._resources.enter_context(worker_memory.host_block(size))
+        self._arrangement.fill(self._block.data, self._bound)
+
+    def _submit(self, program: Program, timeout: float, timing: dict[str, Any] | None, wants_results: bool) -> Any:
+        gpu = _current_gpu()
+        if self._device.type == "cuda":
+            gpu = self._device.index
+            torch.cuda.synchronize(gpu)
+        details = self._block.handle, gpu, torch.get_num_threads(), timing, wants_results
+        try:
+            return _worker.run(program, Job(program.to_bytes(), self._arrangement, *details), self._block, timeout)
+        except CannotShare:
+            _worker.can_share_gpu_memory = False
+            self._resources.close()
+            self._copy(on_device=False)
+            return self._submit(program, timeout, timing, wants_results)
+
+    def run(self, program: Program, timeout: float, results: bool = True) -> dict[str, Any] | None:
+        """Run once. With `results`, give the bound call as that left it, in tensors of its own."""
+        self._submit(program, timeout, None, results)
+        return self._arrangement.bound(self._block.data.to(self._device, copy=True)) if results else None
+
+    def time(self, program: Program, timeout: float, **settings: Any) -> float:
+        """The milliseconds of one run, by `do_bench` with these settings."""
+        return float(self._submit(program, timeout, settings, False))
+
+
+def uses_addresses(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+    """Whether a call reaches memory through bare addresses, so that it cannot be made on copies."""
+    func = getattr(kernel.prim_func, "func", kernel.prim_func)
+    copied = {param.name for param in kernel.params if isinstance(bound[param.name], torch.Tensor)}
+    pointers = [param.name for param in kernel.params if param.kind == "pointer"]
+    if any(name not in copied and bound[name] for name in pointers):
+        return True
+    addresses = [ir.args(call)[1] for call in ir.calls(func.body, ir.ops.FROM_ADDRESS)]
+    return not all(type(address) is ir.Var and address.name in pointers for address in addresses)
+
+
+def can_try(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+    """Whether a call is the same in another process."""
+    return not (kernel.is_simulated or uses_addresses(kernel, bound))
+
+
+@entry_point
+def trial(kernel: JITKernel, bound: Mapping[str, Any], timeout: float = 10, keep_results: bool = False) -> bool:
+    """Run a call from `kernel.bind` on copies in the worker. It changes nothing here, unless to `keep_results`.
+
+    Gives True if the kernel finished, and False, having run nothing, unless `can_try`. Raises as `Trial` does.
+    """
+    if not can_try(kernel, bound):
+        return False
+    program = kernel.program(bound)
+    with Trial(bound) as copies:
+        after = copies.run(program, timeout, keep_results)
+    for param in kernel.params:
+        if after and param.written and isinstance(bound[param.name], torch.Tensor):
+            tensors.assign(bound[param.name], after[param.name])
+    return True

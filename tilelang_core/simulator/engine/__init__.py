@@ -1,0 +1,1 @@
+"""Compiles a program to closures, and runs its threads in turns."""

@@ -1,0 +1,353 @@
+"""Runs the blocks of one launch: all or a sample, and one cluster at a time unless they wait for each other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from ... import ir
+from ...errors import Deadlock, TileError
+from ..memory import tables
+from ..memory.buffers import Storage
+from ..memory.races import History
+from ..results import LaunchRecord
+from . import strands
+from .lanes import Lanes
+from .machine import Cluster, Run
+from .sites import Site
+from .strands import Code, Patience, Strand, Wait
+from .survey import KernelSurvey
+
+#: With `blocks="auto"`, every block runs if that takes about this many steps or fewer.
+_AUTO_STEPS = 150_000
+#: When sampling, a launch whose results a later one needs still runs whole if it takes about this many or fewer.
+_NEEDED_STEPS = 500_000
+#: Such a launch may take this much of the work that is left.
+_NEEDED_SHARE = 0.75
+#: What starting a block costs, in steps.
+_STEPS_PER_BLOCK = 20
+#: How many clusters may be started for the sake of those that poll memory.
+_MOST_RESIDENT = 1024
+#: How often loops may poll unchanged memory, with nothing else to run, before that counts as a deadlock.
+_FUTILE_POLLS = 2000
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Launch:
+    def __init__(
+        self,
+        run: Run,
+        kernel: ir.Kernel,
+        survey: KernelSurvey,
+        grid: list[int],
+        site: Site,
+        code: Code,
+        proxied: Collection[Storage] = (),
+    ) -> None:
+        """`proxied` are the storages that both threads and the copy engine access."""
+        self.proxied = proxied if survey.is_proxied else ()
+        self.run, self.survey, self.site, self.code = run, survey, site, code
+        self.options, self.threads = kernel.options, kernel.threads
+        self.grid = tuple(max(size, 0) for size in [*grid, 1, 1][:3])
+        self.cluster_shape = tuple(int(size) for size in kernel.options.get("cluster", (1, 1, 1)))
+        if any(size % each for size, each in zip(self.grid, self.cluster_shape, strict=True)):
+            raise site.error(TileError, f"the grid {self.grid} is not a multiple of the cluster {self.cluster_shape}")
+        self._clusters = tuple(size // each for size, each in zip(self.grid, self.cluster_shape, strict=True))
+        self._total = math.prod(self._clusters)
+        self._planned = self._total
+        self._finished: list[int] = []
+        self._resident: list[Cluster] = []
+        self._steps = self._work = 0
+        self._allowance = math.inf  #: This launch's share of the run's work limit.
+        #: With a work limit, the cells written since a block last started with no other running.
+        self._unfinished: list[tuple[Storage, Any]] = []
+        self._at_grid_barrier: list[Strand] = []
+        #: Whether some blocks may be left out, so that what atomics add up is not final.
+        self.partial = False
+
+    def blocks_of(self, number: int) -> list[tuple[int, int, int]]:
+        """The blocks of a cluster, in order of rank."""
+        (columns, rows, _), (width, height, depth) = self._clusters, self.cluster_shape
+        x, y, z = number % columns * width, number // columns % rows * height, number // (columns * rows) * depth
+        return [(x + i, y + j, z + k) for k in range(depth) for j in range(height) for i in range(width)]
+
+    def name_block(self, coordinates: tuple[int, ...]) -> str:
+        rank = max((axis + 1 for axis, size in enumerate(self.grid) if size > 1), default=1)
+        return f"block {coordinates[0] if rank == 1 else coordinates[:rank]}"
+
+    def mark_written(self, storage: Storage, cells: Any) -> None:
+        storage.written[cells] = True
+        if self.run.work_limit is not None:
+            self._unfinished.append((storage, cells))
+
+    def report(self, loop: Site | None = None) -> None:
+        """Called now and then from a `loop`, and as each cluster ends."""
+        if self.run.progress is not None and self.code:
+            size = math.prod(self.cluster_shape)
+            self.run.progress(len(self._finished) * size, self._planned * size)
+        if self.survey.cooperative and len(self._finished) < self._total and self._too_costly():
+            raise _Abandoned
+        if loop and self.run.work_limit is not None and self._spent() > self._allowance:
+            self.run.is_cut, self.run.stopped_at = True, self.run.stopped_at or loop
+            raise _Abandoned
+
+    def _spent(self) -> int:
+        return self._work + sum(cluster.work for cluster in self._resident)
+
+    def start(
+        self,
+        variables: list[tuple[int, Any]],
+        values: dict[int, Any],
+        read: set[Any],
+        written: set[Any],
+        needed: bool,
+        later: int,
+    ) -> None:
+        """`variables` are the slots and types of the block and thread indices. `read` and `written` are storages, and
+        what is written is `needed` if one of the `later` launches uses it."""
+        if self.run.work_limit is not None:
+            share = _NEEDED_SHARE if needed else 1 / (1 + later)
+            self._allowance = (self.run.work_limit - self.run.work) * share
+        self._variables, self._values, self._written = variables, values, written
+        earlier = {storage: storage.written for storage in written if storage.written is not None}
+        if self.run.blocks not in (None, "all") or self._may_stop:
+            for storage in earlier:
+                storage.written = tables.zeros(storage.cells, bool)
+        self._forget_accesses()
+        if not read & self.run.incomplete:
+            try:
+                self._schedule(self._chosen(needed))
+            except _Abandoned:
+                self._abandon()
+        self.run.work += self._spent()
+        for storage in (*self.run.tensors, *written):
+            storage.history = None
+        self._settle(earlier)
+        blocks = (block for number in self._finished for block in self.blocks_of(number))
+        name = str(self.options.get("name", "kernel"))
+        self.run.launches.append(LaunchRecord(name, self.grid, tuple(sorted(blocks, key=lambda block: block[::-1]))))
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.run.deadline is not None or self.run.work_limit is not None
+
+    def _abandon(self) -> None:
+        """What the blocks that are still running have written is not final."""
+        if self.survey.cooperative:
+            self._finished = []
+        for storage, cells in self._unfinished:
+            storage.written[cells] = False
+
+    def _settle(self, earlier: dict[Storage, Any]) -> None:
+        """Which elements hold their final value. A block that did not run might have written over those of an earlier
+        launch, or added to those that atomics update."""
+        complete = len(self._finished) == self._total
+        for storage, written in earlier.items():
+            if complete and written is not storage.written and storage in self.run.stored:
+                storage.written |= written
+            elif not complete and not self._finished:
+                storage.written = tables.zeros(storage.cells, bool)
+        if not complete:
+            self.run.incomplete |= self._written
+            for storage, cells in self.run.accumulating:
+                storage.written[cells] = False
+        self.run.stored |= self._written
+        self.run.accumulating.clear()
+
+    def new_history(self, storage: Storage) -> History:
+        return History(storage.cells, "global", self._total > 1, self.survey.acquires)
+
+    def _forget_accesses(self) -> None:
+        """Everything so far happens before everything that follows. Memory that nobody writes cannot race."""
+        if self.run.check_races:
+            for storage in {*self._written, *(each for each in self.run.tensors if each.history is not None)}:
+                earlier, storage.history = storage.history, self.new_history(storage)
+                clusters = [(each.logs.pop(earlier, {}), each.clocks) for each in self._resident] if earlier else []
+                if clusters and storage in self.proxied:
+                    storage.history.carry_unfenced(earlier, clusters)
+
+    # Which blocks run
+
+    def _chosen(self, needed: bool) -> Iterator[int]:
+        wanted = self.run.blocks
+        if wanted in (None, "all") or self.survey.cooperative or not self._total:
+            first: Any = range(self._total)
+        elif wanted == "auto" and self.run.work_limit is not None:
+            first = list(dict.fromkeys([0, *self._neighbours(), *self._sample(3)]))
+        elif needed or not isinstance(wanted, list):
+            first = self._sample(wanted if isinstance(wanted, int) else 3)
+        else:
+            first = list(dict.fromkeys(map(self._cluster_of, wanted)))
+        self._planned = len(first)
+        self.partial = self._planned < self._total or self._may_stop
+        budget = _NEEDED_STEPS if needed else _AUTO_STEPS if wanted == "auto" else 0
+        for number in itertools.chain(first, self._rest_if_within(budget, first)):
+            if self._finished and self._is_late() and not self.survey.cooperative:
+                return
+            if self._spent() * (1 + 1 / max(len(self._finished), 1)) > self._allowance and not self._resident:
+                self.run.is_cut = True
+                raise _Abandoned
+            yield number
+
+    def _rest_if_within(self, budget: int, sample: Any) -> Iterator[int]:
+        is_allowed = self._work * self._total <= self._allowance * len(sample)
+        if len(sample) < self._total and 0 < self._steps * self._total <= budget * len(sample) and is_allowed:
+            self._planned, self.partial = self._total, self._may_stop
+            yield from (number for number in range(self._total) if number not in sample)
+
+    def _is_late(self) -> bool:
+        return self.run.deadline is not None and time.perf_counter() > self.run.deadline
+
+    def _too_costly(self) -> bool:
+        """Blocks that wait for each other cannot be sampled, so such a launch can only be given up."""
+        steps = self._steps + sum(cluster.cost for cluster in self._resident)
+        return self._is_late() or (self.run.blocks == "auto" and steps > _NEEDED_STEPS)
+
+    def _neighbours(self) -> list[int]:
+        """The likeliest to race with the first. A persistent kernel's tiles have one axis, whose halves may pair up."""
+        columns, rows, layers = self._clusters
+        along = [step for step, size in ((columns * rows, layers), (columns, rows), (1, columns)) if size > 1]
+        return along + [self._total // 2] * bool(self.options.get("persistent"))
+
+    def _sample(self, count: int) -> list[int]:
+        """The first, the last, the edges (last along one axis, midway along the others), then an even spread."""
+        sizes, count = self._clusters, min(max(-(-count // math.prod(self.cluster_shape)), min(count, 2)), self._total)
+        middles = [size // 2 - (size == 2) for size in sizes]
+        edges = [[*middles[:axis], size - 1, *middles[axis + 1 :]] for axis, size in enumerate(sizes) if size > 1]
+        numbers = [0, self._total - 1, *(x + sizes[0] * (y + sizes[1] * z) for x, y, z in edges)]
+        spread = np.linspace(0, self._total - 1, count).astype(int).tolist()
+        return list(dict.fromkeys([*numbers, *spread]))[:count]
+
+    def _cluster_of(self, block: Any) -> int:
+        if isinstance(block, int | np.integer):
+            row, x = divmod(int(block), self.grid[0])
+            coordinates = [x, row % self.grid[1], row // self.grid[1]]
+        else:
+            coordinates = [*block, 0, 0][: max(len(block), 3)]
+        if len(coordinates) != 3 or not all(0 <= at < size for at, size in zip(coordinates, self.grid, strict=True)):
+            raise self.site.error(TileError, f"block {block} is not in the grid {self.grid}")
+        x, y, z = (at // size for at, size in zip(coordinates, self.cluster_shape, strict=True))
+        return x + self._clusters[0] * (y + self._clusters[1] * z)
+
+    # In which order
+
+    def _schedule(self, pending: Iterator[int]) -> None:
+        """A cluster runs until it ends. One that waits for others stays resident while more are started."""
+        futile, changes = 0, self.run.changes
+        queue = deque(self._resident)
+        while True:
+            while queue:
+                self._advance(queue.popleft())
+            queue.extend(cluster for cluster in self._resident if self._wake(cluster, only_if_changed=True))
+            if queue:
+                continue
+            crowded = len(self._resident) >= _MOST_RESIDENT and not self._at_grid_barrier
+            if not crowded and (number := next(pending, None)) is not None:
+                queue.append(self._begin(number))
+            elif not self._resident:
+                return
+            elif (cluster := next(filter(self._lift_hold, self._resident), None)) is not None:
+                queue.append(cluster)
+            elif self._pass_grid_barrier():
+                queue.extend(self._resident)
+            else:
+                futile, changes = futile + len(self._resident) if changes == self.run.changes else 0, self.run.changes
+                queue.extend(each for each in self._resident if futile < _FUTILE_POLLS and self._wake(each))
+                if not queue:
+                    raise self._deadlock(self._resident)
+
+    def _begin(self, number: int) -> Cluster:
+        cluster = Cluster(self, number)
+        threads = np.arange(self.threads)
+        for block in cluster.blocks:
+            values = dict(self._values)
+            for (slot, numpy_type), value in zip(self._variables, (*block.coordinates, threads), strict=True):
+                values[slot] = numpy_type.type(value)
+            Strand(Lanes(block, threads, values), 0, cluster.strands)
+        self._resident.append(cluster)
+        return cluster
+
+    def _advance(self, cluster: Cluster) -> None:
+        """Run a cluster until it has ended or waits for another."""
+        while True:
+            strands.run_ready(self.code, cluster.strands)
+            if not cluster.strands:
+                return self._retire(cluster)
+            polling = any(each.wait is not None and each.wait.polled is not None for each in cluster.strands)
+            if self._wake(cluster, only_if_changed=True) or self._lift_hold(cluster, only_groups=polling):
+                continue
+            if polling or any(each in self._at_grid_barrier for each in cluster.strands):
+                return None
+            raise self._deadlock([cluster])
+
+    def _retire(self, cluster: Cluster) -> None:
+        if cluster not in self._resident:
+            return
+        self._resident.remove(cluster)
+        self._finished.append(cluster.number)
+        self._steps += cluster.cost + len(self.code) + _STEPS_PER_BLOCK
+        self._work += cluster.work + len(self.code) + _STEPS_PER_BLOCK
+        self.run.steps += cluster.steps + len(self.code)
+        for history in cluster.logs if len(self._finished) < self._total else ():
+            history.retire(cluster.clocks)
+        if not self._resident:
+            self._unfinished.clear()
+        cluster.release_memory()
+        self.report()
+
+    def _wake(self, cluster: Cluster, only_if_changed: bool = False) -> bool:
+        """Let the loops that poll look again."""
+        woken = False
+        for strand in cluster.strands:
+            polled = strand.wait.polled if strand.wait is not None else None
+            if polled is not None and not (only_if_changed and polled == self.run.changes):
+                strand.wait, woken = None, True
+        return woken
+
+    def _lift_hold(self, cluster: Cluster, only_groups: bool = False) -> bool:
+        strand = strands.least_patient(cluster.strands, self.run.warp_size)
+        if strand is None or (only_groups and strand.hold is not None and strand.hold.patience > Patience.GROUP):
+            return False
+        strand.hold = None
+        return True
+
+    def wait_for_grid(self, strand: Strand, site: Site) -> None:
+        self._at_grid_barrier.append(strand)
+        strand.block(Wait(site, lambda: "at T.sync_grid(), which the rest of the grid never reaches"))
+
+    def _pass_grid_barrier(self) -> bool:
+        if self._finished or len(self._at_grid_barrier) < sum(len(cluster.strands) for cluster in self._resident):
+            return False
+        for strand in self._at_grid_barrier:
+            strand.wait = None
+        self._at_grid_barrier = []
+        for cluster in self._resident:
+            cluster.clocks.tick()
+            cluster.synchronize(np.arange(cluster.clocks.threads))
+        self._forget_accesses()
+        for cluster in self._resident:
+            cluster.clocks.passed_grid = cluster.clocks.now
+        return True
+
+    def _deadlock(self, clusters: list[Cluster]) -> Deadlock:
+        waits = [(each.wait, each.lanes) for cluster in clusters for each in cluster.strands if each.wait is not None]
+        waits.sort(key=lambda pair: (pair[0].polled is None, pair[0].rank()))
+        site = waits[0][0].site
+        lines = [
+            f"{lanes.block.name_threads(lanes.threads)} wait{'s' * (lanes.count == 1)} at {wait.site.seen_from(site)} "
+            + wait.describe()
+            for wait, lanes in waits[:8]
+        ]
+        message = "\n  ".join(["deadlock:", *lines, *[f"and {len(waits) - 8} more"] * (len(waits) > 8)])
+        fix = "check that every wait has its arrivals and bytes, and that each parity follows the phase"
+        others = [wait.site for wait, _ in waits if wait.site.lineno != site.lineno]
+        return site.error(Deadlock, message.replace("\n  ", " ") if len(waits) == 1 else message, fix, others)

@@ -1,0 +1,137 @@
+"""What the simulator must know about a program before it runs it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ... import ir
+from ...ir import dtypes, ops
+
+_ARENA_ALIGNMENT = 1024
+_ENGINE = {ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE}
+ACQUIRING = ("consume", "acquire", "acq_rel", "seq_cst")
+
+
+def accessed(root: Any, effect: str) -> Iterator[ir.Buffer]:
+    """The buffers that are read ("r") or written ("w"), except through tensor maps."""
+    if effect == "w":
+        yield from (store.buffer for store in ir.find(root, ir.Store))
+    else:
+        yield from (load.source for load in ir.find(root, ir.Load))
+    for call in ir.find(root, ir.Call):
+        op = ir.op_of(call)
+        for position, operand in enumerate(call.args):
+            if op and type(operand) is ir.Region and effect in op.effect(position):
+                yield operand.source
+
+
+class Survey:
+    """Facts about the whole program."""
+
+    def __init__(self, func: ir.PrimFunc) -> None:
+        self.attributes = ir.attrs(func)
+        self.calls: dict[Any, list[ir.Call]] = defaultdict(list)
+        for call in ir.find(func.body, ir.Call):
+            self.calls[ir.op_of(call)].append(call)
+        self._bases = {call.args[0]: call.args[1] for call in self.calls[ops.VIEW]}
+        self._maps = {
+            bind.var: _buffer_of(bind.value.args[0])
+            for bind in (ir.find(func.body, ir.Bind) if self.calls[ops.TENSOR_MAP] else ())
+            if ir.op_of(bind.value) is ops.TENSOR_MAP
+        }
+        self._narrowest: dict[ir.Buffer, int] = {}
+        for view in self._bases:
+            self._narrowest[self.root(view)] = min(self.cell_bits(self.root(view)), _width(view))
+        loops = (stmt for stmt in ir.find(func.body, (ir.For, ir.While)) if ir.find(stmt, ir.AttrStmt))
+        #: Whether a kernel is launched in a loop.
+        self.repeats = any(ir.Kernel.of(inner) for loop in loops for inner in ir.find(loop, ir.AttrStmt))
+        #: The buffers declared at an address, which could be in any tensor.
+        self.pointed = [call.args[0] for call in self.calls[ops.FROM_ADDRESS]]
+
+    def root(self, buffer: ir.Buffer) -> ir.Buffer:
+        """The buffer whose storage a view shares."""
+        while buffer in self._bases:
+            buffer = self._bases[buffer]
+        return buffer
+
+    def cell_bits(self, buffer: ir.Buffer) -> int:
+        return self._narrowest.get(buffer) or _width(buffer)
+
+    def touched(self, body: ir.Stmt, effect: str) -> set[ir.Buffer]:
+        """The roots of the global buffers that some statements read or write."""
+        copies = ir.calls(body, ops.TMA_STORE if effect == "w" else ops.TMA_LOAD) if self._maps else []
+        buffers = {*accessed(body, effect), *(self._maps[call.args[1]] for call in copies)}
+        if effect == "r":  # A copy that combines reads its destination too.
+            for call in ir.calls(body, ops.COPY, ops.FILL, ops.TMA_COPY, ops.TMA_STORE):
+                if "combiner" in ir.attrs(call):
+                    target = call.args[0 if ir.op_of(call) is ops.FILL else 1]
+                    buffers.add(target.source if type(target) is ir.Region else self._maps[target])
+        return {self.root(buffer) for buffer in buffers if ir.scope_of(buffer) == "global"}
+
+    def by_proxy(self, body: ir.Stmt) -> tuple[set[ir.Buffer], set[ir.Buffer]]:
+        """The roots of the global buffers that the copy engine accesses, and of those that threads do."""
+        found = [access for access in ir.accesses(body) if access.scope == "global"]
+        copied = {self._maps[call.args[1]] for call in ir.calls(body, ops.TMA_LOAD, ops.TMA_STORE)}
+        copied.update(access.buffer for access in found if access.op in _ENGINE)
+        return set(map(self.root, copied)), {self.root(access.buffer) for access in found if access.op not in _ENGINE}
+
+
+class KernelSurvey:
+    """Facts about one kernel, among them where its shared buffers lie."""
+
+    def __init__(self, kernel: ir.Kernel, program: Survey) -> None:
+        calls = ir.find(kernel.body, ir.Call)
+        self.used = {op for call in calls if (op := ir.op_of(call))}
+        parallel = any(loop.kind == ir.ForKind.PARALLEL for loop in ir.find(kernel.body, ir.For))
+        #: Whether work remains that is not yet divided among the threads.
+        self.has_tiles = parallel or any(op.kind is ir.Kind.TILE for op in self.used)
+        self.writes = program.touched(kernel.body, "w")
+        self.reads = program.touched(kernel.body, "r")
+        #: The global buffers that the copy engine accesses, and those that threads do.
+        self.copied, self.ordinary = program.by_proxy(kernel.body) if self.used & _ENGINE else (set(), set())
+        self.is_proxied = not self.has_tiles and bool(self.used & {*_ENGINE, ops.WGMMA})
+        orders = [ir.attrs(call) for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD, ops.FENCE)]
+        #: Whether a thread can learn what another has released.
+        self.acquires = any(each.get("order") in ACQUIRING or each.get("kind") == "device" for each in orders)
+        #: Whether a block may wait for another, so that none can be left out.
+        self.cooperative = ops.SYNC_GRID in self.used or any(map(polls, ir.find(kernel.body, ir.While)))
+        operands = [operand for call in calls if ir.op_of(call) is ops.WGMMA for operand in call.args]
+        self.wgmma_registers = {program.root(each.source) for each in operands if type(each) is ir.Region}
+        descriptors = [call.args[0] for call in calls if ir.op_of(call) is ops.MATRIX_DESCRIPTOR]
+        self.matrices = list(dict.fromkeys(program.root(_buffer_of(start)) for start in descriptors))
+        self.offsets: dict[ir.Buffer, int] = {}
+        self.arena_bytes = 0
+        self._place(kernel)
+        shared = [buffer for buffer in self.offsets if ir.scope_of(buffer) == "shared"]
+        self.cell_bits = min(map(program.cell_bits, shared), default=64)
+
+    def _place(self, kernel: ir.Kernel) -> None:
+        """A buffer that has no offset yet gets bytes of its own; matrices first, since descriptors have 18 bits."""
+        allocations = [each for each in ir.find(kernel.body, ir.AllocBuffer) if _in_arena(each.buffer)]
+        offsets = {each.buffer: ir.attrs(each).get("offset") for each in allocations}
+        for buffer in sorted(offsets, key=lambda each: (offsets[each] is None, each not in self.matrices)):
+            fresh = -(-self.arena_bytes // _ARENA_ALIGNMENT) * _ARENA_ALIGNMENT
+            self.offsets[buffer] = fresh if offsets[buffer] is None else int(offsets[buffer])  # type: ignore[arg-type]
+            self.arena_bytes = max(self.arena_bytes, self.offsets[buffer] + ir.bytes_of(buffer))
+
+
+def polls(loop: ir.While) -> bool:
+    """Whether a loop may be waiting for another thread's atomic: it loads atomically, or tests an atomic's result."""
+    if ir.calls(loop, ops.ATOMIC_LOAD):
+        return True
+    unused = sum(ir.op_of(stmt) is ops.ATOMIC for stmt in ir.find(loop, ir.Evaluate))
+    return len(ir.calls(loop, ops.ATOMIC)) > unused
+
+
+def _buffer_of(node: Any) -> ir.Buffer:
+    return node if ir.is_buffer(node) else node.source
+
+
+def _in_arena(buffer: ir.Buffer) -> bool:
+    return ir.scope_of(buffer) in ("shared", "barrier")
+
+
+def _width(buffer: ir.Buffer) -> int:
+    return dtypes.bits(ir.dtype_of(buffer))

@@ -1,0 +1,1 @@
+"""Simulated memory, and the detection of data races and bank conflicts in it."""

@@ -1,0 +1,1 @@
+"""What each family of instructions does, from the vendors' manuals and not from the compiler."""

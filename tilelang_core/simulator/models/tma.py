@@ -1,0 +1,259 @@
+"""The tensor memory accelerator, after the PTX ISA and the driver's rules for tensor maps.
+
+A copy moves its data when it is issued. Its accesses are recorded as lasting until a wait observes them, so a program
+that could tell the difference has a race, which is reported.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ... import ir
+from ...errors import OutOfBounds, SimulationError
+from ...ir import ops
+from ..engine import arithmetic, declarations
+from ..engine.compiler import Compiler, handles
+from ..engine.lanes import Action, Expression, Lanes, single
+from ..engine.machine import Block
+from ..engine.sites import Site
+from ..memory.buffers import Array
+from ..memory.places import Operand, Place, chosen
+from ..memory.records import Actor
+from . import atomics
+from .barriers import MBarrier
+from .synchronization import BarrierOperand, peer
+
+_GRANULE = 16
+_BOX_ALIGNMENT = 128
+
+
+def swizzled(addresses: Any, span: int) -> Any:
+    """The swizzle of `span` bytes: bits 7 and up of a shared address flip its 16-byte chunk within the span."""
+    return addresses ^ (addresses >> 7 & span // _GRANULE - 1) << 4 if span else addresses
+
+
+class TensorMap:
+    """A tiled tensor map. Sizes, strides in elements and the box are innermost first."""
+
+    ndim = 0
+
+    def __init__(self, array: Array, sizes: list[int], strides: list[int], box: list[int], swizzle: int) -> None:
+        self.array, self.sizes, self.strides, self.box, self.swizzle = array, sizes, [1, *strides], box, swizzle
+        self.bytes = math.prod(box) * array.bits // 8
+
+    def faults(self) -> Iterator[str]:
+        """What cuTensorMapEncodeTiled would refuse."""
+        bits, inner = self.array.bits, self.box[0] * self.array.bits // 8
+        if not 1 <= len(self.box) == len(self.sizes) <= 5:
+            yield f"it has {len(self.sizes)} axes and its box {len(self.box)}"
+        if self.array.address % _GRANULE:
+            yield "its address is not a multiple of 16 bytes"
+        if any(stride * bits % (8 * _GRANULE) or not 0 <= stride * bits < 2**43 for stride in self.strides[1:]):
+            yield f"its strides of {self.strides[1:]} elements are not multiples of 16 bytes"
+        if not all(1 <= size <= 256 for size in self.box) or inner % _GRANULE:
+            yield f"its box {self.box} must be at most 256 along each axis, in rows of a multiple of 16 bytes"
+        if self.swizzle not in (0, 32, 64, 128) or (self.swizzle and inner != self.swizzle):
+            yield f"its rows of {inner} bytes do not match its swizzle of {self.swizzle} bytes"
+
+    def elements(self, corner: list[int]) -> tuple[Any, Any]:
+        """The offset of each element of a box, and whether it is inside the tensor."""
+        index, inside = np.zeros(1, np.intp), np.ones(1, bool)
+        for start, extent, size, stride in zip(corner, self.box, self.sizes, self.strides, strict=True):
+            along = start + np.arange(extent)[:, None]
+            index, inside = (along * stride + index).reshape(-1), ((along >= 0) & (along < size) & inside).reshape(-1)
+        return index, inside
+
+
+@handles(ops.TENSOR_MAP)
+def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
+    buffer, *numbers = call.args
+    slot, numbers, options = (
+        compiler.slot(getattr(buffer, "source", buffer)),
+        declarations.sizes(compiler, numbers),
+        ir.attrs(call),
+    )
+    box, swizzle, site = [int(size) for size in options["box"]], int(options.get("swizzle", 0)), compiler.site("map")
+
+    def encode(lanes: Lanes) -> Any:
+        array, values = lanes.values[slot], numbers(lanes)
+        if array.storage is None:
+            return array
+        rank = (len(values) + 1) // 2
+        tensor_map = TensorMap(array, values[:rank], values[rank:], box, swizzle)
+        for fault in tensor_map.faults() if array.size else ():
+            raise site.error(SimulationError, f"the driver would refuse the tensor map of {array.name}: {fault}")
+        return tensor_map
+
+    return encode
+
+
+def one_by_one(lanes: Lanes) -> Iterator[Lanes]:
+    return iter([lanes]) if lanes.count == 1 else (lanes.pick(np.array([lane])) for lane in range(lanes.count))
+
+
+def receivers(lanes: Lanes, mask: int, site: Site) -> list[Block]:
+    """The blocks of a multicast mask; with none, the lanes' own."""
+    return [peer(lanes, rank, site) for rank in range(mask.bit_length()) if mask >> rank & 1] or [lanes.block]
+
+
+def loader(lanes: Lanes, barrier: MBarrier) -> Actor:
+    agent = int(lanes.agents[0])
+    return Actor(agent, barrier.channel(agent), lasting=True, proxy=True)
+
+
+def land(lanes: Lanes, operand: Operand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int) -> None:
+    """A load arrives in the shared memory of the barrier's block."""
+    block, actor = barrier.block, loader(lanes, barrier)
+    barrier.check_ready(lanes, operand.site, remote=True)
+    array = operand.array(lanes) if block is lanes.block else operand.array(lanes).moved_to(block.arena)
+    array.write(lanes, operand.site, index, values, taint, actor)
+    block.outstanding[actor.agents] = block.cluster.clocks.now, operand.site, "wait on the load's barrier"
+    barrier.land(size)
+
+
+def storers(lanes: Lanes) -> tuple[Actor, Actor]:
+    """Who answers for a bulk store's read of shared memory, and who for its write, which ends later."""
+    agent, clocks = int(lanes.agents[0]), lanes.block.cluster.clocks
+    reader = Actor(agent, clocks.channel(("bulk read", agent)), lasting=True, proxy=True)
+    return reader, Actor(agent, clocks.channel(("bulk write", agent)), lasting=True, proxy=True)
+
+
+def leave_reading(lanes: Lanes, reader: Actor, site: Site) -> None:
+    fix = "commit the store and wait until it has read its source, with T.tma_store_wait()"
+    lanes.block.outstanding[reader.agents] = lanes.block.cluster.clocks.now, site, fix
+
+
+class _Box:
+    """The operands that tensor loads and stores have in common."""
+
+    def __init__(self, compiler: Compiler, tile: ir.Region, handle: Any, corner: list[Any], action: str) -> None:
+        self.tile = compiler.place(tile, action, run=False).uncounted().aligned(_BOX_ALIGNMENT)
+        self._map, self._corner = compiler.expression(handle), declarations.sizes(compiler, corner)
+        self._sites, self._location, self._stores = compiler.run.sites, compiler.location, action == "TMA store"
+
+    def locate(self, lanes: Lanes) -> tuple[TensorMap, Site, Any, Any, Any]:
+        """The map, the site of the global access, the shared and the global index, and which of those are inside."""
+        tensor_map, corner, site = self._map(lanes), self._corner(lanes), self.tile.site
+        if not isinstance(tensor_map, TensorMap):
+            raise site.error(SimulationError, f"the {site.action} is of a tensor that is {tensor_map.reason}")
+        array, start, _ = self.tile.locate(lanes)
+        bits, start = tensor_map.array.bits, single(start)
+        if corner[0] * bits % (8 * _GRANULE) or (self._stores and min(corner) < 0):
+            rule = "a multiple of 16 bytes into a row" + ", and not before the tensor" * self._stores
+            raise site.error(
+                SimulationError, f"the {site.action} starts at {corner[::-1]}, but a box must start {rule}"
+            )
+        if start * array.bits + 8 * tensor_map.bytes > array.size * array.bits:
+            message = (
+                f"the {site.action} of {tensor_map.bytes} bytes from element {start} passes the end of {array.name}"
+            )
+            raise site.error(OutOfBounds, message)
+        offsets = array.offset * 8 + start * bits + np.arange(math.prod(tensor_map.box)) * bits
+        offsets = swizzled(offsets >> 3, tensor_map.swizzle) << 3 | offsets & 7
+        index, inside = tensor_map.elements(corner)
+        if inside.any() and index[inside].max() >= tensor_map.array.size:
+            raise site.error(OutOfBounds, f"the tensor map reaches past the end of {tensor_map.array.name}")
+        lanes.block.cluster.charge(index.size)
+        other = self._sites.get(*self._location, site.action, tensor_map.array.name)
+        return tensor_map, other, (offsets - array.offset * 8) // bits, index, inside
+
+
+@handles(ops.TMA_LOAD)
+def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
+    tile, handle, barrier, blocks, *corner = call.args
+    box, mask = _Box(compiler, tile, handle, corner, "TMA load"), compiler.integer(blocks, "chooses blocks")
+    operand = BarrierOperand(compiler, barrier, "TMA load")
+
+    def load(everyone: Lanes) -> None:
+        for lanes in one_by_one(everyone):
+            tensor_map, site, shared, index, inside = box.locate(lanes)
+            position = single(operand.position(lanes))
+            barriers = [operand.get(lanes, position, block) for block in receivers(lanes, mask(lanes), site)]
+            values, taints = np.zeros(len(index), tensor_map.array.numpy_type), None
+            if inside.any():
+                values[inside], taint = tensor_map.array.read(lanes, site, index[inside], loader(lanes, barriers[0]))
+                if taint is not None:
+                    taints = np.zeros(len(index), np.int64)
+                    taints[inside] = taint
+            for each in barriers:
+                land(lanes, box.tile, shared, values.view(box.tile.safe.dtype), taints, each, tensor_map.bytes)
+
+    return load
+
+
+@handles(ops.TMA_STORE)
+def _tma_store(compiler: Compiler, call: ir.Call) -> Action:
+    tile, handle, *corner = call.args
+    box, combiner = _Box(compiler, tile, handle, corner, "TMA store"), ir.attrs(call).get("combiner")
+
+    def store(everyone: Lanes) -> None:
+        for lanes in one_by_one(everyone):
+            tensor_map, site, shared, index, inside = box.locate(lanes)
+            reader, writer = storers(lanes)
+            if inside.any():
+                values, taint = box.tile.array(lanes).read(lanes, box.tile.site, shared[inside], reader)
+                leave_reading(lanes, reader, box.tile.site)
+                values = values.view(tensor_map.array.numpy_type)
+                deliver(lanes, site, tensor_map.array, index[inside], values, taint, combiner, writer)
+
+    return store
+
+
+def deliver(
+    lanes: Lanes, site: Site, array: Array, index: Any, values: Any, taint: Any, combiner: str | None, writer: Actor
+) -> None:
+    """A bulk store or reduction arrives in global memory."""
+    if combiner:
+        atomics.update(lanes, site, array, index, values, taint, arithmetic.combiner(combiner), actor=writer)
+    else:
+        array.write(lanes, site, index, values, taint, writer)
+
+
+def _runs(compiler: Compiler, call: ir.Call, action: str) -> list[Place]:
+    return [compiler.place(region, action).uncounted().aligned(_GRANULE) for region in call.args[:2]]
+
+
+def _run_bytes(place: Place, values: Any) -> int:
+    size = values.size * place.bits // 8
+    if size % _GRANULE:
+        raise place.site.error(
+            SimulationError, f"the {place.site.action} of {size} bytes is not a multiple of 16 bytes"
+        )
+    return size
+
+
+@handles(ops.BULK_LOAD)
+def _bulk_load(compiler: Compiler, call: ir.Call) -> Action:
+    (target, source), operand = _runs(compiler, call, "bulk load"), BarrierOperand(compiler, call.args[2], "bulk load")
+
+    def load(everyone: Lanes) -> None:
+        for lanes in one_by_one(everyone):
+            barrier = operand.get(lanes, single(operand.position(lanes)))
+            values, taint = source.read(lanes, loader(lanes, barrier))
+            land(lanes, target, target.locate(lanes)[1], values, taint, barrier, _run_bytes(source, values))
+
+    return load
+
+
+@handles(ops.BULK_STORE)
+def _bulk_store(compiler: Compiler, call: ir.Call) -> Action:
+    (target, source), combiner = _runs(compiler, call, "bulk store"), ir.attrs(call).get("combiner")
+
+    def store(everyone: Lanes) -> None:
+        for lanes in one_by_one(everyone):
+            reader, writer = storers(lanes)
+            values, taint = source.read(lanes, reader)
+            leave_reading(lanes, reader, source.site)
+            _run_bytes(source, values)
+            array, index, inside = target.locate(lanes)
+            inside = np.ones(index.shape, bool) if inside is None else inside
+            if inside.any():
+                deliver(
+                    lanes, target.site, array, index[inside], values[inside], chosen(taint, inside), combiner, writer
+                )
+
+    return store

@@ -1,0 +1,156 @@
+"""WGMMA and its matrix descriptors, after the PTX ISA."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ... import ir
+from ...errors import DataRace, OutOfBounds, SimulationError
+from ...ir import dtypes, ops
+from ..engine.compiler import Compiler, handles
+from ..engine.lanes import Action, Expression, Lanes, single, uniform
+from ..memory.buffers import Array
+from ..memory.places import Place
+from ..memory.records import Actor
+from . import registers
+from .mma import gather, multiply, nvidia_a, nvidia_c, operand_registers, product_taint
+from .registers import WARP_GROUP
+from .tma import swizzled
+from .warps import require_whole
+
+_SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
+
+
+_SWIZZLE_SPANS = {code: span for span, code in _SWIZZLE_CODES.items()}
+
+
+@handles(ops.MATRIX_DESCRIPTOR)
+def _matrix_descriptor(compiler: Compiler, call: ir.Call) -> Expression:
+    options, place = (
+        ir.attrs(call),
+        compiler.place(call.args[0], "matrix descriptor", run=False).uncounted().aligned(16),
+    )
+    leading, stride = (int(options.get(name, 0)) for name in ("leading", "stride"))
+    if (leading | stride) & ~0x3FFF0:
+        raise place.site.error(SimulationError, f"a descriptor cannot hold the offsets {leading} and {stride}")
+    fields = np.uint64(leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_CODES[int(options.get("swizzle", 0))] << 62)
+
+    def descriptor(lanes: Lanes) -> Any:
+        array, index, _ = place.locate(lanes)
+        return ((array.offset + index * place.bits // 8 & 0x3FFFF) >> 4).astype(np.uint64) | fields
+
+    return descriptor
+
+
+@functools.lru_cache(maxsize=256)
+def _canonical_layout(rows: int, depth: int, width: int, mn_major: bool, span: int, leading: int, stride: int) -> Any:
+    """The byte offset, before the swizzle, of each element of an operand of `rows` by `depth` (K)."""
+    row, k = np.indices((rows, depth))
+    line = span or 16
+    if not mn_major:
+        return row // 8 * stride + row % 8 * line + (k * width if span else k * width // 16 * leading + k * width % 16)
+    across, along = (leading, stride) if span else (stride, leading)
+    return row * width // line * across + row * width % line + k // 8 * along + k % 8 * line
+
+
+class _SharedMatrix:
+    """An operand of a WGMMA that a descriptor gives."""
+
+    def __init__(self, compiler: Compiler, node: Any, rows: int, depth: int, dtype: str, mn_major: bool) -> None:
+        assert compiler.kernel is not None
+        self.descriptor = compiler.defined(node, "is used as a matrix descriptor")
+        self._form = rows, depth, dtypes.bits(dtype) // 8, mn_major
+        self._numpy_type, self._site = dtypes.to_numpy(dtype), compiler.site("WGMMA")
+        buffers = compiler.kernel.matrices
+        self._candidates = [(compiler.slot(buffer), compiler.site("WGMMA read", buffer.name)) for buffer in buffers]
+        if mn_major and dtypes.bits(dtype) != 16:
+            raise self._site.error(SimulationError, f"a WGMMA operand of {dtype} must be K-major")
+
+    def read(self, lanes: Lanes, descriptor: int, actor: Actor) -> tuple[Any, Any]:
+        start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+        span, width = _SWIZZLE_SPANS[descriptor >> 62], self._form[2]
+        addresses = swizzled(start + _canonical_layout(*self._form, span, leading, stride), span)
+        array, site = self._buffer_at(lanes, start)
+        if addresses.max() + width > len(array.storage.data) or addresses.min() < array.offset:
+            raise site.error(OutOfBounds, f"the WGMMA's descriptor reaches outside {array.name} and shared memory")
+        if array.numpy_type != self._numpy_type:
+            array = array.view(array.name, self._numpy_type.name, [array.size * array.bits // (8 * width)])
+        return array.read(lanes, site, (addresses - array.offset) // width, actor)
+
+    def _buffer_at(self, lanes: Lanes, address: int) -> tuple[Array, Any]:
+        """Buffers may share their bytes, and then the one that was written last is meant."""
+        arrays = [(lanes.block.buffers.get(slot), site) for slot, site in self._candidates]
+        found = [
+            (each, site) for each, site in arrays if each and 0 <= address - each.offset < each.size * each.bits / 8
+        ]
+        if not found:
+            raise self._site.error(OutOfBounds, f"the WGMMA's descriptor points at byte {address}, which is no matrix")
+        arena = lanes.block.arena
+        return max(found, key=lambda pair: arena.state[8 * address // arena.cell_bits] == pair[0].tag)
+
+
+class _WarpGroupProduct:
+    def __init__(self, compiler: Compiler, call: ir.Call) -> None:
+        options, (a, b, c, accumulate) = ir.attrs(call), call.args
+        m, n, k = (int(size) for size in options["shape"])
+        a_dtype, b_dtype = options["a_dtype"], options["b_dtype"]
+        self._site = compiler.site("WGMMA")
+        if m != 64 or n % 8 or not 8 <= n <= 256 or k * dtypes.bits(a_dtype) != 256:
+            raise self._site.error(SimulationError, f"there is no WGMMA of shape {(m, n, k)} for {a_dtype}")
+        self._a_table, self._c_table = nvidia_a(m, k, dtypes.bits(a_dtype)), nvidia_c(m, n)
+        self._a: Place | _SharedMatrix = (
+            operand_registers(compiler, a, self._a_table, "WGMMA")
+            if type(a) is ir.Region
+            else _SharedMatrix(compiler, a, m, k, a_dtype, bool(options.get("a_mn_major")))
+        )
+        self._b = _SharedMatrix(compiler, b, n, k, b_dtype, bool(options.get("b_mn_major")))
+        self._c = operand_registers(compiler, c, self._c_table, "WGMMA")
+        self._accumulate = compiler.defined(accumulate, "decides whether a product accumulates")
+
+    def __call__(self, lanes: Lanes) -> None:
+        require_whole(lanes, WARP_GROUP, self._site)
+        for first in range(0, lanes.count, WARP_GROUP):
+            self._run(lanes if lanes.count == WARP_GROUP else lanes.pick(np.arange(first, first + WARP_GROUP)))
+
+    def _run(self, lanes: Lanes) -> None:
+        block, clocks = lanes.block, lanes.block.cluster.clocks
+        if block.run.check_races and not block.wgmma_fences[lanes.rows].all():
+            message = f"the first WGMMA of {block.name_threads(lanes.threads)} has no wgmma fence before it"
+            raise self._site.error(DataRace, message, "fence before the product")
+        channel = int(registers.channels(lanes)[0])
+        actor = Actor(clocks.consensus(lanes.agents), channel, lasting=True, proxy=True)
+        if isinstance(self._a, Place):
+            array, index = self._take(lanes, self._a, accumulator=False)
+            a, a_taint = gather(self._a_table, *array.read(lanes, self._a.site, index, actor))
+        else:
+            a, a_taint = self._a.read(lanes, self._agreed(lanes, self._a.descriptor), actor)
+        b, b_taint = self._b.read(lanes, self._agreed(lanes, self._b.descriptor), actor)
+        array, index = self._take(lanes, self._c, accumulator=True)
+        c = c_taint = None
+        if self._agreed(lanes, self._accumulate):
+            c, c_taint = gather(self._c_table, *array.read(lanes, self._c.site, index, actor))
+        taint = product_taint(a_taint, None if b_taint is None else b_taint.T, c_taint, (1, *self._c_table.shape))
+        values = self._c_table.scatter(multiply(a, b.T, c, self._c.dtype, tf32=True))
+        block.cluster.charge(values.size + a.size + b.size)
+        array.write(lanes, self._c.site, index, values, None if taint is None else self._c_table.scatter(taint), actor)
+
+    def _agreed(self, lanes: Lanes, operand: Expression) -> int:
+        value = uniform(operand(lanes))
+        if value.ndim:
+            message = f"{lanes.block.name_threads(lanes.threads)} give a WGMMA different descriptors or flags"
+            raise self._site.error(SimulationError, message)
+        return single(value)
+
+    def _take(self, lanes: Lanes, place: Place, accumulator: bool) -> tuple[Array, Any]:
+        array, index, _ = place.locate(lanes)
+        if array.storage.registers is not None:
+            array.storage.registers.issue(lanes, place.site, array, array.own(lanes, index), accumulator)
+        return array, index
+
+
+@handles(ops.WGMMA)
+def _wgmma(compiler: Compiler, call: ir.Call) -> Action:
+    return _WarpGroupProduct(compiler, call)

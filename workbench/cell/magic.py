@@ -1,0 +1,142 @@
+"""The `%%tile` magic, and what loading it sets up."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
+
+import tilelang_core as tilelang
+from tilelang_core import worker
+from tilelang_core.errors import TileError
+
+from ..errors import presented
+from . import body
+from .execution import Cell
+from .history import History
+from .options import FLAGS
+from .output import Editor
+
+#: Controls stay alive for this many cells. An older cell's report stays, and running it again brings them back.
+_LIVE_CELLS = 64
+
+
+@magics_class
+class TileMagics(Magics):
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._history = History()
+        self._live: OrderedDict[Hashable, Cell] = OrderedDict()
+        self._editor = Editor()
+        shell.events.register("pre_run_cell", self._note_cell)
+
+    def _note_cell(self, info: Any) -> None:
+        self._editor = Editor(getattr(info, "cell_id", None), info.raw_cell)
+
+    @no_var_expand
+    @cell_magic
+    def tile(self, line: str, text: str) -> Any:
+        """Compile a TileLang kernel, run it, check it and time it, and show how it was compiled.
+
+            %%tile --ref torch.matmul M=1024 N=1024 K=1024 block_N=128,256
+            @tilelang.jit
+            def matmul(A, B, block_M=128, block_N=128): ...
+
+        The body is ordinary Python in the notebook's namespace, with `T`, `tilelang` and `torch` ready. Kernels that
+        it compiles or calls are reported, with its own tensors. If it calls none, its last kernel is compiled with
+        the pairs and run on generated inputs. A wrong result or an error fails the cell.
+
+        Pairs. A value is any Python expression, and runs until the next pair or flag. A backslash continues the line.
+
+            M=4096            A parameter, a T.const or T.dynamic size, or a scalar argument.
+            stages=2,3,4      Several values make a control, and a chart of those that you try.
+            M=N=K=512,1024    Names that move together.
+            block=*sizes      The members of a list or a range, as several values.
+            offsets=my_tensor A tensor, in place of the random one. Use it for indices and masks.
+            mean=X.mean()     A value can use the pairs before it.
+            N=16_384          Or 2**14. Since 16,384 and 2^14 can be read in two ways, they are refused.
+
+        Checking.
+
+            --ref FUNCTION    Takes the inputs in order and returns the outputs in order, those written in place
+                              included. Outputs start as NaN, and every element is compared. A lambda here can use the
+                              pairs: lambda x: x * scale.
+            --rtol X          The relative tolerance. By default both follow from the dtypes, and are shown.
+            --atol X          The absolute tolerance. By default, a share of the median magnitude of each row.
+            --seed N          For the generated inputs. The default is 0.
+            --simulate        First look for races, hangs, bad accesses and bank conflicts in the simulator. With no
+                              GPU it looks at a few blocks by default.
+
+        Timing. It repeats the kernel on copies of whatever it writes, so your tensors see one run.
+
+            --vs FUNCTION     The baseline for speed, if it is not the reference.
+            --flops X         The work of one call, in place of the counted work. It can use the pairs: 2*M*N*K.
+            --tune            Try every combination of the pairs, and give the fastest as a line to paste. Values that
+                              change the tensors' shapes make a sweep. An interrupt keeps what was measured.
+
+        Targets.
+
+            --target NAME     auto (the GPU, else cpu), cpu, cuda, hip, cutedsl, or an architecture such as sm_80,
+                              sm_90a or gfx942. One whose device is absent is simulated. A problem too large for
+                              the CPU is then only "Partly checked"; --target cpu compares all of it.
+            --code NAMES      More code for the report: ptx, sass, or other targets, with commas between them.
+
+        Safety. A new kernel first runs in a worker process, so a fault or a hang does not cost the notebook.
+
+            --timeout SECONDS The time limit of that trial run. The default is 10.
+            --no-trial        Skip it.
+
+        Keeping the result.
+
+            -o NAME           A variable with .kernel, .inputs, .outputs, .passed, .seconds, .baseline_seconds,
+                              .bank_conflicts, .report, .detail and .figure(title).
+        """
+        assert self.shell is not None
+        cell = Cell(self.shell, line, text, self._history, self._editor)
+        try:
+            return cell.execute()
+        except UsageError:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            presented(error)
+            raise
+        finally:
+            cell.release()
+            self._keep_alive(cell)
+
+    def _keep_alive(self, cell: Cell) -> None:
+        """Without ids, two cells with kernels of one name cannot be told from two runs of one cell, so both live on."""
+        key = self._editor.cell_id or id(cell)
+        if earlier := self._live.pop(key, None):
+            earlier.controls.close()
+        self._live[key] = cell
+        while len(self._live) > _LIVE_CELLS:
+            self._live.popitem(last=False)[1].controls.close()
+
+
+def install(shell: InteractiveShell) -> None:
+    shell.register_magics(TileMagics(shell))
+    shell.set_hook("complete_command", lambda *_: list(FLAGS), re_key=r"%%tile\b.*\s-\S*$")
+    body.prepare(shell.user_ns)
+    try:
+        tilelang.alias()
+    except TileError as error:
+        warnings.warn(f"`import tilelang` will not give this compiler: {error.message}", stacklevel=1)
+    worker.warm()
+    threading.Thread(target=_warm_up, name="tile-warm-up", daemon=True).start()
+
+
+def _warm_up() -> None:
+    """Pay the start-up costs while the user is still reading, so that the first cell answers as soon as later ones."""
+    with contextlib.suppress(Exception):  # Whatever fails here fails again in the cell, where it can be reported.
+        tilelang.warm_up()
+        if not torch.cuda.is_available():
+            tilelang.warm_up("cuda")

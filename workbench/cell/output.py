@@ -1,0 +1,61 @@
+"""A report's place among a cell's outputs, with the metadata that lets the extension keep it true."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.display import DisplayHandle, display
+
+from ..report import render
+from .controls import Controls
+
+
+@dataclass(frozen=True)
+class Editor:
+    """The notebook cell that is running, if the front end names its cells."""
+
+    cell_id: str | None = None
+    text: str = ""
+
+    @property
+    def series(self) -> str:
+        """The same for all runs of this text in this cell, of which only the latest has a verdict that counts."""
+        return hashlib.sha256(repr((self.cell_id or uuid.uuid4(), self.text)).encode()).hexdigest()[:16]
+
+    @property
+    def blank_lines(self) -> int:
+        """Those above `%%tile`, which IPython drops and the editor numbers."""
+        rest = self.text.lstrip()
+        return self.text.removesuffix(rest).count("\n") if rest.startswith("%%tile") else 0
+
+
+class Output:
+    def __init__(self, editor: Editor, controls: Controls) -> None:
+        self._controls = controls
+        self._handle: DisplayHandle | None = None
+        self._report: dict[str, Any] = {}
+        self._text = ""
+        self._metadata: dict[str, Any] = {"source": editor.text if editor.cell_id else None}
+        self._revision = 0
+
+    @property
+    def is_shown(self) -> bool:
+        return self._handle is not None
+
+    def show(self, report: dict[str, Any], text: str, **metadata: Any) -> None:
+        """Displays a report, or puts it in place of the last. `metadata` is as in `report.ts`, and is kept."""
+        self._revision += 1
+        self._report, self._text = report, text
+        self._metadata = {**self._metadata, **metadata, "controls": self._controls.describe(self._revision)}
+        self.send()
+
+    def send(self) -> None:
+        """A page that was reloaded may hold an older report, and asks for this one."""
+        bundle, metadata = render.bundle(self._report, self._text), {render.MIME_TYPE: self._metadata}
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, metadata=metadata, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True, metadata=metadata)

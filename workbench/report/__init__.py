@@ -1,0 +1,1 @@
+"""Builds a cell's report, and renders it."""

@@ -1,0 +1,122 @@
+"""The charts of a report, as plotly figures in plain data. Themes, sizes and colours are the views' business."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..run.outcome import Outcome
+from ..run.timing import Timing
+from . import roofline
+
+Chart = dict[str, Any]
+_WIDEST_LINEAR = 10  # Beyond this ratio, one slow run would flatten all the others.
+
+
+def unit_for(seconds: float) -> tuple[float, str]:
+    return (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+
+
+def _scaled(values: Sequence[float | None], scale: float) -> list[float | None]:
+    return [None if value is None else float(f"{value * scale:.4g}") for value in values]
+
+
+def _chart(title: str, caption: str, traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any]) -> Chart:
+    return {"title": title, "caption": caption, "figure": {"data": traces, "layout": {"xaxis": x, "yaxis": y}}}
+
+
+def _axis(title: str, kind: str = "linear", **more: Any) -> dict[str, Any]:
+    return {"title": {"text": html.escape(title)}, "type": kind, **more}
+
+
+def _line(name: str, x: Sequence[Any], y: Sequence[Any], mode: str = "lines+markers") -> dict[str, Any]:
+    return {"type": "scatter", "mode": mode, "name": html.escape(name), "x": list(x), "y": list(y)}
+
+
+def of_run(outcome: Outcome) -> list[Chart]:
+    if (timing := outcome.timing) is None:
+        return []
+    roof = roofline.roof(timing, outcome.target)
+    charts = [_distribution(outcome.name, timing)]
+    return [*charts, _roofline(outcome.name, timing, roof)] if roof and timing.flops and timing.bytes else charts
+
+
+def _distribution(name: str, timing: Timing) -> Chart:
+    scale, unit = unit_for(timing.seconds)
+    series = [(name, timing.samples), *([(timing.baseline, timing.baseline_samples)] if timing.baseline else [])]
+    traces = [
+        {"type": "box", "name": html.escape(label), "y": _scaled(samples, scale), "boxpoints": "all"}
+        for label, samples in series
+    ]
+    times = [each for _, samples in series for each in samples]
+    y = _axis(f"time ({unit})", "log" if max(times) > _WIDEST_LINEAR * min(times) else "linear")
+    return _chart("Distribution", "Each point is one run. Lower is faster.", traces, {"type": "category"}, y)
+
+
+def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:
+    assert timing.flops and timing.bytes
+    intensity, ridge = timing.flops / timing.bytes, roof.flops / roof.bytes
+    corners = [min(intensity, ridge) / 10, ridge, max(intensity, ridge) * 10]
+    limit = [min(roof.flops, corner * roof.bytes) for corner in corners]
+    traces = [_line(roof.device, _scaled(corners, 1), _scaled(limit, 1e-12), "lines")]
+    for label, seconds in ((name, timing.seconds), (timing.baseline, timing.baseline_seconds)):
+        if label and seconds:
+            traces.append(_line(label, _scaled([intensity], 1), _scaled([timing.flops / seconds], 1e-12), "markers"))
+    share = timing.flops / timing.seconds / min(roof.flops, intensity * roof.bytes)
+    caption = (
+        f"At its highest clocks this card peaks at {roof.flops / 1e12:.0f} TFLOP/s and {roof.bytes / 1e9:.0f} GB/s. "
+        f"The kernel reaches {share:.0%} of the roof above it."
+    )
+    return _chart("Roofline", caption, traces, _axis("FLOP per byte", "log"), _axis("TFLOP/s", "log"))
+
+
+def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> Chart:
+    """The rate at each value of one pair that has been measured, with the other pairs as they are now.
+
+    Where the work is not known, it is the time.
+    """
+    timings, values = list(points.values()), [html.escape(value) for value in points]
+    by_flops = all(each.flops for each in timings) and any(
+        roofline.bound(each, target) == "compute" for each in timings
+    )
+
+    amounts = [(each.flops or 0) / 1e12 if by_flops else (each.bytes or 0) / 1e9 for each in timings]
+    scale, unit = unit_for(min(each.seconds for each in timings))
+
+    def heights(times: Sequence[float | None]) -> list[float | None]:
+        if not all(amounts):
+            return _scaled(times, scale)
+        return _scaled([seconds and amount / seconds for amount, seconds in zip(amounts, times, strict=True)], 1)
+
+    traces = [_line(name, values, heights([each.seconds for each in timings]))]
+    if baseline := next((each.baseline for each in timings if each.baseline), None):
+        traces.append(_line(baseline, values, heights([each.baseline_seconds for each in timings])))
+    y = _axis(("TFLOP/s" if by_flops else "GB/s") if all(amounts) else f"time ({unit})", rangemode="tozero")
+    caption = "Higher is faster." if all(amounts) else "Lower is faster."
+    if noisy := [value for value, each in points.items() if each.is_noisy or each.is_baseline_noisy]:
+        caption += f" The times at {', '.join(noisy)} are too noisy to compare."
+    return _chart(f"Sweep over {label}", caption, traces, _axis(label, "category"), y)
+
+
+def tuning(times: Mapping[str, float]) -> Chart:
+    ranked = sorted(times, key=times.__getitem__)
+    scale, unit = unit_for(times[ranked[0]])
+    lengths = _scaled([times[key] for key in ranked], scale)
+    bars = {"type": "bar", "orientation": "h", "x": lengths, "y": list(map(html.escape, ranked))}
+    caption = "Every combination that gave the right result, the fastest first."
+    return _chart("Tuning", caption, [bars], _axis(f"time ({unit})"), {"type": "category", "autorange": "reversed"})
+
+
+def versions(history: Sequence[Mapping[str, Any]]) -> list[Chart]:
+    """Those that ran the same problem on the same target as the latest one that was timed."""
+    timed = [version for version in history if version["seconds"]]
+    timed = [version for version in timed if version["problem"] == timed[-1]["problem"]]
+    if len(timed) < 2:
+        return []
+    scale, unit = unit_for(timed[-1]["seconds"])
+    times = _scaled([version["seconds"] for version in timed], scale)
+    trace = _line("time", [version["label"] for version in timed], times)
+    y = _axis(f"time ({unit})", rangemode="tozero")
+    caption = "This cell after each edit, at the latest sizes and target. Lower is faster."
+    return [_chart("Versions", caption, [trace], {"type": "category"}, y)]

@@ -1,0 +1,105 @@
+"""A report as HTML: a static summary, which the views cover wherever scripts run.
+
+The summary keeps to the tags that nbconvert's sanitizer allows, and takes its colours from nbconvert's own styles.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections.abc import Iterator
+from html import escape
+from importlib import resources
+from typing import Any
+
+from .contents import unpack
+
+#: JSON may spell these out, and then needs no other quoting in an attribute.
+_IN_ATTRIBUTE = {ord(character): f"\\u{ord(character):04x}" for character in "<&'"}
+_NOTE_LABELS = {"finding": "fault", "bank": "banks"}
+
+
+@functools.cache
+def _template() -> str:
+    return (resources.files("workbench") / "static" / "standalone.html").read_text(encoding="utf-8")
+
+
+def page(report: dict[str, Any], text: str) -> str:
+    """The markers are filled in one pass, since the user's text may hold one."""
+    data = json.dumps(report, separators=(",", ":"), allow_nan=False).translate(_IN_ATTRIBUTE)
+    values = {"__REPORT__": data, "__STATIC__": _summary(report["kernels"], text)}
+    return re.sub("|".join(values), lambda marker: values[marker.group()], _template())
+
+
+def _summary(kernels: list[dict[str, Any]], text: str) -> str:
+    blocks = ["\n".join(map(_headline, kernels)), escape(text)]
+    for kernel in kernels:
+        if lines := list(_details(kernel)):
+            blocks.append("\n".join([_headline(kernel), *lines] if len(kernels) > 1 else lines))
+    return '<div class="jp-RenderedText"><pre style="white-space:pre-wrap">' + "\n\n".join(blocks) + "</pre></div>"
+
+
+def _verdict(kernel: dict[str, Any]) -> tuple[str, str]:
+    """The words and their colour, as in `extension/src/model/verdict.ts`."""
+    checks = kernel["checks"]
+    if kernel.get("culprit") is not None:
+        return "✕ The compiler is at fault", "red"
+    if kernel.get("error"):
+        return f"✕ {kernel['error']['kind']}", "red"
+    if not all(check["passed"] for check in checks):
+        return "✕ Wrong", "red"
+    if kernel.get("partly") or any(check["compared"] < math.prod(check["shape"]) for check in checks):
+        return "Partly checked", "yellow"
+    if any(check.get("nans") for check in checks):
+        return "✓ Right, with NaNs", "yellow"
+    if checks:
+        return "✓ Right", "green"
+    return "Compiled" if kernel["run"] == "none" else "Not checked", "default"
+
+
+def _headline(kernel: dict[str, Any]) -> str:
+    words, colour = _verdict(kernel)
+    name, target = escape(kernel["name"]), escape(kernel["target"])
+    return f'<b class="ansi-{colour}-intense-fg">{escape(words)}</b>  <b>{name}</b>  {target}'
+
+
+def _details(kernel: dict[str, Any]) -> Iterator[str]:
+    """What the plain text leaves out."""
+    detail = unpack(kernel["detail"])
+    source = [
+        f"{'line' if each.get('cell') else each['name'] + ', line'} {number}: {line.strip()}"
+        for each in detail["sources"]
+        for number, line in enumerate(each["text"].split("\n"), each["first"])
+    ]
+
+    def entry(label: str, message: str, *lines: int) -> str:
+        return f"<b>{escape(label)}:</b> " + escape("\n    ".join([message, *(source[at - 1] for at in lines if at)]))
+
+    if error := kernel.get("error"):
+        yield entry(error["kind"], error["message"], *(error.get("lines") or ()))
+        if error.get("fix"):
+            yield entry("Fix", error["fix"])
+    for check in kernel["checks"]:
+        if not check["passed"] and (worst := check.get("worst")):
+            yield entry("Worst", f"{check['output']}{worst['index']} is {worst['actual']}, not {worst['expected']}")
+    for launch in kernel["resources"]:
+        yield entry("Launch", ", ".join(_figures(launch)))
+    for note in detail["notes"]:
+        if not error or note["message"] != error["message"]:
+            yield entry(_NOTE_LABELS.get(note["kind"], note["kind"]).capitalize(), note["message"], note["line"])
+
+
+def _figures(launch: dict[str, Any]) -> Iterator[str]:
+    if launch.get("grid"):
+        yield "grid " + " × ".join(launch["grid"])
+    units = {
+        "threads": "threads",
+        "registers": "registers",
+        "spillBytes": "bytes spilled",
+        "sharedBytes": "bytes shared",
+    }
+    yield from (f"{launch[key]:,} {unit}" for key, unit in units.items() if launch.get(key))
+    if launch.get("occupancy") is not None:
+        yield f"{launch['occupancy']:.0%} occupancy"

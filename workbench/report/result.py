@@ -1,0 +1,52 @@
+"""What `-o name` keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilelang_core import JITKernel
+
+from . import render
+from .contents import unpack
+
+
+@dataclass
+class Result:
+    """The last kernel of a cell, and what came of its run. It follows the cell's controls."""
+
+    #: None if it did not compile.
+    kernel: JITKernel | None
+    #: The arguments of the run, in order, so that `kernel(*inputs)` repeats it.
+    inputs: list[Any] = field(repr=False)
+    #: Each tensor that the kernel wrote, in the order of its parameters. A sample of blocks leaves the rest poisoned.
+    outputs: list[torch.Tensor] = field(repr=False)
+    #: Whether the outputs matched the reference. None if nothing was compared.
+    passed: bool | None
+    #: The median time of a run. None if it was simulated.
+    seconds: float | None
+    baseline_seconds: float | None
+    #: For each line with bank conflicts, the most ways. Empty unless the simulator ran.
+    bank_conflicts: dict[int, int]
+    #: The whole cell's report, as it is saved in the notebook.
+    report: dict[str, Any] = field(repr=False)
+    _text: str = field(repr=False)
+
+    @property
+    def detail(self) -> dict[str, Any]:
+        """The packed part of this kernel's report: passes, code, layouts, notes and charts."""
+        return dict(unpack(self.report["kernels"][-1]["detail"]))
+
+    def figure(self, title: str) -> Any:
+        """One of the report's charts as a plotly figure: "Distribution", "Roofline", "Tuning" and so on."""
+        import plotly.graph_objects
+
+        charts = {chart["title"]: chart["figure"] for chart in self.detail["charts"]}
+        if title not in charts:
+            raise KeyError(f"there is no chart {title!r}; this report has {', '.join(charts) or 'none'}")
+        return plotly.graph_objects.Figure(charts[title]).update_layout(title=title)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return render.bundle(self.report, self._text)

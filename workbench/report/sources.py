@@ -1,0 +1,54 @@
+"""The source text that a report carries, and the one numbering of its lines that all views share."""
+
+from __future__ import annotations
+
+import linecache
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from ..cell.body import Body
+
+Origin = tuple[str | None, int | None]
+_CONTEXT = 2  # Lines shown around an excerpt.
+_GAP = 25  # Lines that are further apart get an excerpt each.
+
+
+class Sources:
+    """The cell, and excerpts of whatever else the given lines lie in."""
+
+    def __init__(self, body: Body, origins: Iterable[Origin]) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._numbers: dict[Origin, int] = {}
+        by_file: dict[str, set[int]] = defaultdict(set)
+        for filename, lineno in set(origins):
+            if filename and lineno:
+                by_file[filename].add(lineno)
+        if by_file.pop(body.filename, None) or not by_file:
+            own = body.text.lstrip("\n")
+            self._add(body.filename, "This cell", 2 + len(body.text) - len(own), own.split("\n"), cell=True)
+        for filename in sorted(by_file):
+            lines = linecache.getlines(filename)
+            is_cell = filename.startswith("<") or "ipykernel" in filename
+            for first, last in _excerpts(sorted(by_file[filename])):
+                text = [line.rstrip("\r\n") for line in lines[first - 1 : last]]
+                self._add(filename, "Another cell" if is_cell else PurePath(filename).name, first, text)
+
+    def _add(self, filename: str, name: str, first: int, lines: list[str], **more: Any) -> None:
+        if lines:
+            start = sum(entry["text"].count("\n") + 1 for entry in self.entries) + 1
+            self._numbers.update({(filename, first + offset): start + offset for offset in range(len(lines))})
+            self.entries.append({"name": name, "first": first, "text": "\n".join(lines), **more})
+
+    def line(self, filename: str | None, lineno: int | None) -> int:
+        return self._numbers.get((filename, lineno), 0)
+
+    def lines(self, origins: Iterable[Origin]) -> list[int]:
+        return [self._numbers.get((filename, lineno), 0) for filename, lineno in origins]
+
+
+def _excerpts(lines: list[int]) -> list[tuple[int, int]]:
+    starts = [line for before, line in zip([-_GAP, *lines], lines, strict=False) if line - before > _GAP]
+    ends = [line for line, after in zip(lines, [*lines[1:], lines[-1] + _GAP + 1], strict=True) if after - line > _GAP]
+    return [(max(1, first - _CONTEXT), last + _CONTEXT) for first, last in zip(starts, ends, strict=True)]

@@ -1,0 +1,1 @@
+"""Runs a cell's kernel, and checks, times and tunes it."""
