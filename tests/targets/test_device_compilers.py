@@ -24,6 +24,7 @@ from tests.targets.final_ir import (
 from tilelang_core import ir
 from tilelang_core.errors import TileError
 from tilelang_core.families.gpus import GPUS
+from tilelang_core.hardware.gemm import GemmFamily
 from tilelang_core.ir import dtypes, ops
 from tilelang_core.kernels import CATALOGUE
 from tilelang_core.targets.backends import backend_for
@@ -42,10 +43,11 @@ def machine_code(binary, name):
 @pytest.mark.parametrize("name", [*NVIDIA, *AMD, CUTE])
 def test_every_matrix_instruction(name):
     target = target_of(name)
-    source, binary = build(several(product(each, target.warp_size) for each in target.instructions), name)
+    instructions = target.families_of(GemmFamily)[-1].instructions
+    source, binary = build(several(product(each, target.warp_size) for each in instructions), name)
     assert binary.resources[source.entries[0].name].stack_bytes == 0
     code, pattern = (binary.ptx, r"mma\.sync\S+") if binary.ptx else (machine_code(binary, name), r"v_mfma\w+")
-    assert len(set(re.findall(pattern, code))) == len(target.instructions)
+    assert len(set(re.findall(pattern, code))) == len(instructions)
 
 
 @pytest.mark.parametrize("name", ["sm_80", GFX942, CUTE])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ..ir import Op
-from ..layout.algebra import Layout
+from .family import Family
+
+_Kind = TypeVar("_Kind", bound=Family)
 
 SCHEDULERS = 4  #: Of a multiprocessor.
 REGISTERS_PER_LANE = 512  #: Of one scheduler, on both vendors' GPUs. They are handed out in eights.
@@ -28,24 +29,6 @@ _CAPACITIES = {
 
 
 @dataclass(frozen=True)
-class MatrixInstruction:
-    """A product that one warp computes from registers. Its layouts are over (m, k), (n, k) and (m, n)."""
-
-    op: Op
-    a_dtype: str
-    b_dtype: str
-    c_dtype: str
-    a: Layout
-    b: Layout
-    c: Layout
-    swapped: bool = False  #: It computes the transpose of b @ a, so its operands change places.
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
-
-
-@dataclass(frozen=True)
 class Target:
     """A device and the language in which we write for it."""
 
@@ -53,10 +36,17 @@ class Target:
     arch: str  #: "sm_90a", "gfx942", or the name of the host's processor
     warp_size: int = 32
     shared_bytes: int = 0  #: The most shared memory that one block can have.
-    #: Optional hardware: "cp_async", "ldmatrix", "stmatrix", "mbarrier", "named_barriers", "tma", "wgmma",
-    #: "clusters", "setmaxnreg", "vector_atomics" (float32 too, up to 16 bytes).
+    #: Optional hardware: "mbarrier", "named_barriers", "clusters", "setmaxnreg", "vector_atomics" (float32 too, up to
+    #: 16 bytes). The feature of each family is added to those given.
     features: frozenset[str] = frozenset()
-    instructions: tuple[MatrixInstruction, ...] = ()  #: In order of preference.
+    families: tuple[Family, ...] = ()  #: Where two can do the same work, the earlier is preferred.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "features", self.features | {family.feature for family in self.families})
+
+    def families_of(self, kind: type[_Kind]) -> list[_Kind]:
+        """The families that answer the questions of one class, such as `GemmFamily`."""
+        return [family for family in self.families if isinstance(family, kind)]
 
     @property
     def capacity(self) -> Capacity:

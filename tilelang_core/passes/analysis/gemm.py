@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import ir
-from ...hardware.target import MatrixInstruction, Target
+from ...hardware.gemm import GemmFamily, MatrixInstruction
+from ...hardware.target import Target
 from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
 
 
@@ -73,7 +74,8 @@ class Product:
 
 
 def find_instruction(target: Target, a: str, b: str, c: str) -> MatrixInstruction | None:
-    return next((each for each in target.instructions if (each.a_dtype, each.b_dtype, each.c_dtype) == (a, b, c)), None)
+    known = [each for family in target.families_of(GemmFamily) for each in family.instructions]
+    return next((each for each in known if (each.a_dtype, each.b_dtype, each.c_dtype) == (a, b, c)), None)
 
 
 def tiled(

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 
 from ... import ir
-from ...hardware.target import MatrixInstruction
+from ...hardware.gemm import MatrixInstruction
 from ...ir import ops
 from ...layout.algebra import THREAD, Layout
 from ...layout.shared import swizzle_bytes, swizzled

@@ -10,7 +10,6 @@ from ..analysis.gemm import Product
 from ..building import allocations
 from ..building.combiners import combine
 from ..driver import Compilation
-from .lowering.bulk_copies import lower_tma_copy
 from .lowering.context import Lowering
 from .lowering.gemm import lower_product
 from .lowering.loops import lower_loop
@@ -74,8 +73,9 @@ class _Lowerer:
             return self.block(group.body, facts)
         if product := Product.of(stmt):
             return lower_product(product, lowering, facts)
-        if op is ops.TMA_COPY:
-            return lower_tma_copy(stmt, lowering, facts)
+        for family in lowering.compilation.target.families:
+            if op in family.lowers and (body := family.lower(stmt, lowering, facts)) is not None:
+                return body
         if op is ops.FINALIZE_REDUCER:
             return lower_finalize(stmt, lowering, facts)
         if op is ops.SCAN:

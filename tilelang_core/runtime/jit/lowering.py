@@ -65,8 +65,8 @@ class Request:
 
 
 def _describe(target: Target) -> list[Any]:
-    instructions = [(each.a_dtype, each.b_dtype, each.c_dtype, each.shape) for each in target.instructions]
-    return [target.kind, target.arch, target.warp_size, target.shared_bytes, sorted(target.features), instructions]
+    """The architecture and the features settle the families, whose code is part of the compiler's digest."""
+    return [target.kind, target.arch, target.warp_size, target.shared_bytes, sorted(target.features)]
 
 
 def _relative(origins: list[Origin]) -> list[Any]:

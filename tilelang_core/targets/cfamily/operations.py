@@ -35,8 +35,11 @@ class Operations(Expressions):
             return self.choice(condition, a, b, use)
         if op.name in ops.MATH:
             return self._math(op.name, node)
-        method = getattr(self, f"op_{op.name}", None)
-        code: Code = method(node) if method else self.other_operation(op, node)
+        name = f"op_{op.name}"
+        if family := next((each for each in self.target.families if op in each.spells), None):
+            code: Code = getattr(family, name)(node, self)
+        else:
+            code = getattr(self, name)(node) if hasattr(self, name) else self.other_operation(op, node)
         return code
 
     def other_operation(self, op: ir.Op, node: ir.Call) -> Code:

@@ -15,7 +15,6 @@ from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
 from ..ranges import Use
 from ..writer import length, size
 from . import ptx
-from .instructions import Instructions
 
 _HERE = Path(__file__).parent
 _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
@@ -25,7 +24,7 @@ _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sy
 #: Operations that are a call of the helper of the same name, with `pending` as its template argument.
 _DIRECT = (
     ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT,
-    ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.WGMMA_COMMIT, ops.PREFETCH_TENSOR_MAP,
+    ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.PREFETCH_TENSOR_MAP,
 )  # fmt: skip
 _FEATURES = {
     **dict.fromkeys((ops.WGMMA, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.MATRIX_DESCRIPTOR), "wgmma"),
@@ -36,7 +35,9 @@ _FEATURES = {
 }
 
 
-class CudaEmitter(Instructions, Emitter):
+class CudaEmitter(Emitter):
+    #: The first thread of the warp. ptxas keeps what is computed from it in uniform registers.
+    warp_start: ir.Var
     preamble = "#define TL_DEVICE __device__ __forceinline__"
     reserved = frozenset({"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"})
     thread_index = "threadIdx.x"
@@ -52,6 +53,7 @@ class CudaEmitter(Instructions, Emitter):
 
     def helper_files(self) -> list[Path]:
         files = [_HERE / f"sm{number}.cuh" for number in (80, 89, 90) if number <= self.generation]
+        files += [family.header for family in self.target.families if family.header]
         return files + [_HERE / "prelude.cuh"] * self.uses_foreign_code
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
@@ -227,11 +229,11 @@ class CudaEmitter(Instructions, Emitter):
             text = f"{name}.v{words}.{element} [%0], {ptx.vector(1, words)};"
         else:
             text = " ".join(f"{name}.{element} [%0 + {4 * word}], %{word + 1};" for word in range(words))
-        body = ptx.asm(text, inputs=[_address(scope), *self.registers("values", dtype, words)])
+        body = ptx.asm(text, inputs=[_address(scope), *ptx.registers("values", dtype, words)])
         parameters = f"{TYPES[dtype]}* address, const {TYPES[dtype]}* values"
         helper = self.define(f"atomic_sum_{dtype}x{length(target)}_{scope}", "void", parameters, body)
         return call(helper, *self.arguments(node))
 
 
 def _address(scope: str) -> str:
-    return '"r"(shared_address(address))' if scope == "shared" else '"l"(address)'
+    return ptx.shared("address") if scope == "shared" else '"l"(address)'

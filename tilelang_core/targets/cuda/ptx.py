@@ -66,6 +66,19 @@ def vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
+def registers(name: str, dtype: str, count: int, mode: str = "") -> list[str]:
+    """The asm operands for an array. Narrow elements are packed into words."""
+    if dtype in ("float32", "float64"):
+        return [f'"{mode}{"f" if dtype == "float32" else "d"}"({name}[{number}])' for number in range(count)]
+    array = name if dtype in ("int32", "uint32") else f"(({'' if mode else 'const '}uint32_t*){name})"
+    return [f'"{mode}r"({array}[{number}])' for number in range(count)]
+
+
+def shared(name: str) -> str:
+    """The asm operand for a pointer into shared memory."""
+    return f'"r"(shared_address({name}))'
+
+
 def asm(text: str, outputs: Sequence[str] = (), inputs: Sequence[str] = (), memory: bool = True) -> str:
     """A volatile inline assembly statement, on one line if that is short."""
     clobbers = ' : "memory"' if memory else ""

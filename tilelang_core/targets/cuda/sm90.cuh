@@ -1,4 +1,4 @@
-// Helpers for Hopper and later: clusters, transaction barriers, bulk copies and warp-group products.
+// Helpers for Hopper and later: clusters, transaction barriers and bulk copies.
 
 struct TensorMap { alignas(64) uint64_t opaque[16]; };
 
@@ -81,33 +81,4 @@ template <int COUNT> TL_DEVICE void raise_registers() {
 
 template <int COUNT> TL_DEVICE void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
-}
-
-// The matrix that starts `offset` 16-byte units into a tile. The template's arguments are in bytes.
-template <int SWIZZLE, int LEADING, int STRIDE> TL_DEVICE uint64_t descriptor(const void* tile, int offset) {
-  const uint32_t mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : SWIZZLE == 32 ? 3 : 0;
-  const uint32_t low = ((shared_address(tile) & 0x3ffff) >> 4) + (LEADING >> 4 << 16) + offset;
-  uint64_t result;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(result) : "r"(low), "r"(STRIDE >> 4 | mode << 30));
-  return result;
-}
-
-TL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-TL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING> TL_DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving accesses of these registers across this point.
-template <int COUNT> TL_DEVICE void pin_floats(float* registers) {
-  #pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(registers[i]) :: "memory");
-}
-
-// Keeps the compiler from moving accesses of these registers across this point.
-template <int COUNT> TL_DEVICE void pin_words(void* registers) {
-  #pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(((uint32_t*)registers)[i]) :: "memory");
 }

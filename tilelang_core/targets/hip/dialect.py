@@ -11,7 +11,6 @@ from ...ir import dtypes, ops
 from ...passes.driver import Compilation
 from ..cfamily.emitter import Emitter
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
-from ..writer import length, size
 
 #: Functions that the compiler expands by itself, with full accuracy. The rest come from ROCm's math library.
 _BUILTIN = ("fabs", "fmin", "fmax", "fma", "copysign", "sqrt", "floor", "ceil", "trunc", "rint", "round")
@@ -21,7 +20,6 @@ _ATOMICS = {
     "sum": "fetch_add", "max": "fetch_max", "min": "fetch_min", "bitand": "fetch_and", "bitor": "fetch_or",
     "bitxor": "fetch_xor", "exchange": "exchange",
 }  # fmt: skip
-_FLOAT8 = {"float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8", "float8_e5m2": "bf8", "float8_e5m2fnuz": "bf8"}
 _SIMDS = 4  # In a compute unit.
 
 
@@ -140,39 +138,6 @@ class HipEmitter(Emitter):
             return f"{call('__hip_atomic_store', pointer, 'value', *_ordering(order))};"
         return f"return {call('__hip_atomic_load', pointer, *_ordering(order))};"
 
-    # Matrix cores
-
-    def op_mfma(self, node: ir.Call) -> Code:
-        a, b, c = node.args
-        name = _mfma_name(node)
-        sums = f"Vector<{TYPES[ir.dtype_of(c)]}, {length(c)}>"
-        factors = [f"*(const {_factor_type(region)}*){letter}" for letter, region in (("a", a), ("b", b))]
-        product = call(f"__builtin_amdgcn_{name}", *factors, "sums", 0, 0, 0)
-        body = f"auto& sums = *({sums}*)c;", f"sums = {product};"
-        return call(self.define(name, "void", "const void* a, const void* b, void* c", *body), *self.arguments(node))
-
 
 def _ordering(order: str, scope: str = "global") -> tuple[str, str]:
     return f"__ATOMIC_{order.upper()}", f"__HIP_MEMORY_SCOPE_{'WORKGROUP' if scope == 'shared' else 'AGENT'}"
-
-
-def _mfma_name(node: ir.Call) -> str:
-    a, b, c = map(ir.dtype_of, node.args)
-    shape, count = "x".join(map(str, ir.attrs(node)["shape"])), length(node.args[0])
-    if a in _FLOAT8:
-        factors = f"_{_FLOAT8[a]}_{_FLOAT8[b]}"
-    elif count == 4:
-        factors = {"float16": "f16", "bfloat16": "bf16_1k", "int8": "i8"}[a]
-    else:
-        factors = {"float16": "_f16", "bfloat16": "_bf16", "int8": "_i8", "float32": "f32", "float64": "f64"}[a]
-    return f"mfma_{c[0]}{dtypes.bits(c)}_{shape}{factors}"
-
-
-def _factor_type(region: ir.Region) -> str:
-    """The type in which the builtin takes a lane's elements."""
-    dtype, count = ir.dtype_of(region), length(region)
-    if dtypes.bits(dtype) == 8:
-        return {4: "int", 8: "long", 16: "Vector<int, 4>"}[size(region)]
-    if dtypes.bits(dtype) == 16:
-        return f"Vector<{'_Float16' if dtype == 'float16' else 'short' if count == 4 else '__bf16'}, {count}>"
-    return TYPES[dtype]

@@ -1,0 +1,73 @@
+"""mma.sync: NVIDIA's tensor cores, one warp at a time."""
+
+from __future__ import annotations
+
+import itertools
+
+from .. import ir
+from ..hardware.gemm import GemmFamily, MatrixInstruction
+from ..ir import dtypes, ops
+from ..layout.algebra import Layout
+from ..targets.cfamily.emitter import Emitter
+from ..targets.cfamily.syntax import TYPES, Code, call
+from ..targets.cuda import ptx
+from ..targets.writer import size
+
+
+class Mma(GemmFamily):
+    name, feature = "mma.sync", "mma"
+    spells = (ops.MMA,)
+
+    def op_mma(self, node: ir.Call, emitter: Emitter) -> Code:
+        a, b, c = node.args
+        left, right, result = factor("a", a), factor("b", b), accumulator(c)
+        sums = ptx.vector(0, len(result))
+        factors = f"{ptx.vector(len(result), len(left))}, {ptx.vector(len(result) + len(left), len(right))}"
+        body = ptx.asm(f"{ptx.mma_name(node)} {sums}, {factors}, {sums};", result, left + right, memory=False)
+        a_dtype, b_dtype, c_dtype = map(ir.dtype_of, node.args)
+        name = helper_name("mma", node, a_dtype, b_dtype, c_dtype)
+        parameters = f"const {TYPES[a_dtype]}* a, const {TYPES[b_dtype]}* b, {TYPES[c_dtype]}* c"
+        return call(emitter.define(name, "void", parameters, body), *emitter.arguments(node))
+
+
+def factor(name: str, region: ir.Region) -> list[str]:
+    """TF32 operands are passed as bits."""
+    return ptx.registers(name, *(("float64", 1) if ir.dtype_of(region) == "float64" else ("", size(region) // 4)))
+
+
+def accumulator(region: ir.Region) -> list[str]:
+    dtype = ir.dtype_of(region)
+    return ptx.registers("c", dtype, size(region) // (8 if dtype == "float64" else 4), "+")
+
+
+def helper_name(stem: str, node: ir.Call, a: str, b: str, c: str) -> str:
+    factors = dict.fromkeys(map(ptx.operand_type, (a, b)))
+    return "_".join([stem, ptx.shape_name(node), *factors, ptx.TYPES[c]])
+
+
+def _parsed_mma(types: tuple[str, str, str], a: str, b: str, c: str) -> MatrixInstruction:
+    return MatrixInstruction(ops.MMA, *types, Layout.parse(a), Layout.parse(b), Layout.parse(c))
+
+
+def _mma(a: str, b: str, c: str) -> MatrixInstruction:
+    """mma.sync m16n8, 32 bytes deep. A register holds `run` neighbours along k."""
+    run = 32 // dtypes.bits(a)
+    depth = 8 * run
+    layouts = (
+        f"16x{depth}: 2r{run} 8t4, 2r{2 * run} 4t1 {run}r1",
+        f"8x{depth}: 8t4, 2r{run} 4t1 {run}r1",
+        "16x8: 2r2 8t4, 4t1 2r1",
+    )
+    return _parsed_mma((a, b, c), *layouts)
+
+
+_MMA = (
+    _mma("float16", "float16", "float32"),
+    _mma("float16", "float16", "float16"),
+    _mma("bfloat16", "bfloat16", "float32"),
+    _mma("float32", "float32", "float32"),
+    *(_mma(a, b, "int32") for a, b in itertools.product(("int8", "uint8"), repeat=2)),
+    _parsed_mma(("float64", "float64", "float64"), "8x4: 8t4, 4t1", "8x4: 8t4, 4t1", "8x8: 8t4, 4t1 2r1"),
+)
+_MMA_FP8 = tuple(_mma(a, b, "float32") for a, b in itertools.product(("float8_e4m3fn", "float8_e5m2"), repeat=2))
+AMPERE, ADA = Mma(_MMA), Mma(_MMA + _MMA_FP8)
