@@ -13,11 +13,12 @@ from .driver import Compilation, Pass
 from .memory.insert_barriers import insert_barriers
 from .memory.shared_allocation import plan_shared
 from .normalize.bind_target import bind_target
+from .normalize.divergent_work import settle_threads
 from .normalize.name_atomics import name_atomics, name_operands
-from .normalize.place_fragments import place_fragments, separate_copies
+from .normalize.place_fragments import place_fragments
+from .normalize.privatization import separate_copies
 from .normalize.reconvergence import rejoin_threads
-from .normalize.settle_threads import settle_threads
-from .normalize.settle_updates import settle_updates
+from .normalize.reduction_recognition import settle_updates
 from .normalize.sink_views import sink_views
 from .normalize.widen_indices import widen_indices
 from .schedule.fold_clears import fold_clears

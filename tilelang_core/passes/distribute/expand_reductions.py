@@ -1,6 +1,6 @@
 """Reductions as loops over partial results.
 
-Each place that folds values gets a fragment of its own, in which every thread folds what its iterations see. The
+Each place that steps values gets a fragment of its own, in which every thread steps what its iterations see. The
 layout of that loop then says which threads hold parts of one result, and `finalize_reducer` combines just those.
 """
 
@@ -118,22 +118,24 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
             return [stmt, restart(region.source)]
         if op is not ops.FINALIZE_REDUCER:
             return None
-        reducer, folds = ir.args(stmt)[0].source, []
+        reducer, steps = ir.args(stmt)[0].source, []
         for partial, options in partials[reducer]:
             indices = regions.counters(ir.shape_of(reducer))
             old = ir.cast(ir.load(reducer, indices), ir.dtype_of(partial))
             total = combine(options, old, ir.load(partial, indices))
-            folds.append(ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options)))
-            folds.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
-        return [folds, restart(reducer)]
+            steps.append(ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options)))
+            steps.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
+        return [steps, restart(reducer)]
 
     body = kernel.body
     for reducer, options in {call.args[0].source: ir.attrs(call) for call in ir.calls(body, ops.REDUCE_UPDATE)}.items():
-        body = _settled(body, reducer, ops.FINALIZE_REDUCER.stmt(ir.whole(reducer), **_rule(options)), False)[0]
+        body = _finalized_before_use(
+            body, reducer, ops.FINALIZE_REDUCER.stmt(ir.whole(reducer), **_rule(options)), False
+        )[0]
     return ir.rewrite(ir.rewrite(body, updates), bracket)
 
 
-def _settled(body: ir.Body, reducer: ir.Buffer, finalize: ir.Stmt, pending: bool) -> tuple[ir.Stmt, bool]:
+def _finalized_before_use(body: ir.Body, reducer: ir.Buffer, finalize: ir.Stmt, pending: bool) -> tuple[ir.Stmt, bool]:
     """With the reducer finalized before any other use that may meet `pending` updates; and whether some remain."""
     result: list[ir.Body] = []
     for stmt in ir.statements(body):
@@ -141,9 +143,9 @@ def _settled(body: ir.Body, reducer: ir.Buffer, finalize: ir.Stmt, pending: bool
         own = {ir.op_of(call) for call in calls if call.args[0].source.same_as(reducer)}
         is_restart = ir.op_of(stmt) in own and regions.is_whole(ir.args(stmt)[0])
         if ir.blocks_of(stmt) and not ir.is_collective(stmt) and own - {ops.FILL}:
-            arms = [_settled(arm, reducer, finalize, pending) for arm in ir.blocks_of(stmt)]
+            arms = [_finalized_before_use(arm, reducer, finalize, pending) for arm in ir.blocks_of(stmt)]
             if type(stmt) in (ir.For, ir.While) and not pending and arms[0][1]:
-                arms = [_settled(stmt.body, reducer, finalize, True)]
+                arms = [_finalized_before_use(stmt.body, reducer, finalize, True)]
             always = len(arms) == 2 or type(stmt) is ir.AttrStmt
             pending = any(left for _, left in arms) or (pending and not always)
             stmt = _with_blocks(stmt, [arm for arm, _ in arms])

@@ -14,13 +14,13 @@ from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from ...layout.fit import split
 from ...layout.shared import swizzled
 from ..analysis.early_returns import returns_unevenly
-from ..analysis.fragment_homes import Group, contains, homes, in_shared
-from ..analysis.hand_ordering import synchronizes_by_hand
+from ..analysis.fragment_owners import Group, contains, in_shared, owners
 from ..analysis.lane_exchanges import shuffled_digits
+from ..analysis.ordering import synchronizes_by_hand
 from ..building import regions
 from ..driver import Compilation
 from . import roles
-from .layout_rules import LoopRule, Use
+from .layout_rules import FragmentUse, LoopRule
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 Decision = tuple[LoopRule, Layout, str, ir.Span]
@@ -38,7 +38,7 @@ def apply(
     return ir.rewrite_knowing(body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
 
 
-def _band_axis(loop: ir.ParallelLoop, use: Use) -> int | None:
+def _band_axis(loop: ir.ParallelLoop, use: FragmentUse) -> int | None:
     """The first long axis along which an iteration stays at one index, known before it starts."""
     if not ir.is_arithmetic(use.indices):
         return None
@@ -53,15 +53,15 @@ class _Converter:
         self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
         self.decisions = iter(decisions)
         self.some_returned = False
-        self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.folds}
+        self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.reduces}
 
     @functools.cached_property
     def divergence(self) -> ir.Divergence:
         return ir.Divergence(self.kernel)
 
     @functools.cached_property
-    def homes(self) -> dict[ir.Buffer, list[Group]]:
-        return homes(self.kernel.body, (0, self.kernel.threads))
+    def owners(self) -> dict[ir.Buffer, list[Group]]:
+        return owners(self.kernel.body, (0, self.kernel.threads))
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
@@ -71,7 +71,7 @@ class _Converter:
         if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
             return stmt
         is_shared = any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt))
-        if not is_shared and not self.holds_a_home(stmt, facts.group):
+        if not is_shared and not self.holds_an_owner(stmt, facts.group):
             # A jump would pass by the return of what was written, so the conversions go inside.
             jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
             return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
@@ -79,15 +79,15 @@ class _Converter:
             return self.subgroup(stmt, facts)
         return self.compound(stmt, facts)
 
-    def holds_a_home(self, stmt: ir.Stmt, group: Group) -> bool:
+    def holds_an_owner(self, stmt: ir.Stmt, group: Group) -> bool:
         """Whether a smaller group inside a statement uses a fragment of its own, which only it can convert."""
         fragments = {access.buffer for access in ir.accesses(stmt) if access.scope == "fragment"}
         inside = fragments if ir.find(stmt, ir.AttrStmt) else ()
-        return any(not any(contains(home, group) for home in self.homes[buffer]) for buffer in inside)
+        return any(not any(contains(owner, group) for owner in self.owners[buffer]) for buffer in inside)
 
     def subgroup(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Some of the threads cannot convert a fragment that they all hold, so that is done around their code."""
-        found = [access for access in ir.accesses(stmt) if facts.group in self.homes.get(access.buffer, ())]
+        found = [access for access in ir.accesses(stmt) if facts.group in self.owners.get(access.buffer, ())]
         needed = set(self.misplaced(stmt, uneven=True)) & {access.buffer for access in found}
         if not needed:
             return None
@@ -140,7 +140,7 @@ class _Converter:
 
     def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
         """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
-        astray = [use for use in rule.uses if not use.folds and not use.fits(layout, self.fragments[use.buffer])]
+        astray = [use for use in rule.uses if not use.reduces and not use.fits(layout, self.fragments[use.buffer])]
         banded = self.worth_banding(rule, astray)
         whole = dict.fromkeys(use.buffer for use in astray if use is not banded)
         staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
@@ -163,7 +163,7 @@ class _Converter:
     def most_staged(self) -> int:
         return self.compilation.target.shared_bytes // 4
 
-    def worth_banding(self, rule: LoopRule, astray: list[Use]) -> Use | None:
+    def worth_banding(self, rule: LoopRule, astray: list[FragmentUse]) -> FragmentUse | None:
         """The largest conversion, if it would crowd shared memory and each iteration needs one row or column of it."""
         use = max(astray, key=lambda use: ir.bytes_of(use.buffer), default=None)
         if use is None or ir.bytes_of(use.buffer) <= self.most_staged:
@@ -171,7 +171,7 @@ class _Converter:
         rivals = [each for each in (rule.uses if use.writes else astray) if each.buffer.same_as(use.buffer)]
         return use if len(rivals) == 1 and _band_axis(rule.loop, use) is not None else None
 
-    def in_bands(self, loop: ir.ParallelLoop, use: Use, needed: bool) -> ir.Body:
+    def in_bands(self, loop: ir.ParallelLoop, use: FragmentUse, needed: bool) -> ir.Body:
         """The loop once for each band of the fragment, with the iterations that touch that band."""
         fragment, shape, axis = use.buffer, ir.static_shape(use.buffer), _band_axis(loop, use)
         assert axis is not None

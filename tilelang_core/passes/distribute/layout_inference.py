@@ -1,6 +1,6 @@
 """Gives every fragment and parallel loop a layout. It never fails: what does not fit becomes a conversion.
 
-Products and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
+GEMMs and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
 the others, largest loops first; when nothing is left to follow, the largest undecided loop is laid out for wide,
 coalesced accesses. If that leaves conversions, the loops that need them are tried as the first to be laid out.
 """
@@ -15,12 +15,12 @@ from collections import defaultdict
 from ... import ir
 from ...layout import distribute, transfer
 from ...layout.algebra import REGISTER, THREAD, Layout
-from ..analysis.fragment_homes import homes, leaves, refuse_if_layout_shows
+from ..analysis.fragment_owners import leaves, owners, refuse_if_layout_shows
 from ..analysis.vector_widths import Widths
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 from . import layout_conversions as conversions
-from .layout_rules import LoopRule, Use, rule_for
+from .layout_rules import FragmentUse, LoopRule, rule_for
 
 _SMALL = 32  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
 _MOST_COPIED = 128  # The most registers that a thread spends on copies to save a conversion.
@@ -42,7 +42,7 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
         return stmt if loop else None
 
     ir.rewrite_knowing(kernel.body, facts, collect)
-    threads = {buffer: groups[0][1] for buffer, groups in homes(kernel.body, facts.group).items()}
+    threads = {buffer: groups[0][1] for buffer, groups in owners(kernel.body, facts.group).items()}
     solver = _Solver(rules, threads, compilation)
     for buffer, layout in allocations.layouts(kernel.body, "fragment").items():
         solver.pin(buffer, layout)
@@ -54,7 +54,7 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
             shape = ir.static_shape(buffer)
             if math.prod(shape) <= _SMALL and buffer not in solver.fragments:
                 where = part.span if isinstance(part, ir.Stmt) else buffer.span
-                solver.settle(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
+                solver.assign(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
     solver = _best(solver)
     for buffer, (reason, where) in solver.reasons.items():
         compilation.record(buffer, solver.fragments[buffer], reason, where)
@@ -85,16 +85,16 @@ class _Solver:
         self.fragments: dict[ir.Buffer, Layout] = {}
         self.loops: dict[int, tuple[Layout, str, ir.Span]] = {}
         self.reasons: dict[ir.Buffer, tuple[str, ir.Span | None]] = {}
-        self.partials = {use.buffer for rule in rules for use in rule.uses if use.folds}
+        self.partials = {use.buffer for rule in rules for use in rule.uses if use.reduces}
         self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
         for number, rule in enumerate(rules):
             for use in rule.uses:
                 self.users[use.buffer].append(number)
         #: The dimensions along which tiles of each shape are reduced.
-        self.folded: dict[tuple[int, ...], frozenset[int]] = defaultdict(frozenset)
+        self.reduced: dict[tuple[int, ...], frozenset[int]] = defaultdict(frozenset)
         for rule in rules:
-            for kept in (ir.variables(use.indices) for use in rule.uses if use.folds):
-                self.folded[rule.shape] |= {dim for dim, index in enumerate(rule.loop.indices) if index not in kept}
+            for kept in (ir.variables(use.indices) for use in rule.uses if use.reduces):
+                self.reduced[rule.shape] |= {dim for dim, index in enumerate(rule.loop.indices) if index not in kept}
         self.ready: list[tuple[int, int]] = []
 
     def pin(self, buffer: ir.Buffer, layout: Layout) -> None:
@@ -104,9 +104,9 @@ class _Solver:
                 f"the layout of `{buffer.name}` is for {used} threads, not {threads}, so it is not used", buffer.span
             )
             return
-        self.settle(buffer, layout.repeated(-1, threads // used, THREAD))
+        self.assign(buffer, layout.repeated(-1, threads // used, THREAD))
 
-    def settle(
+    def assign(
         self, buffer: ir.Buffer, layout: Layout, reason: str | None = None, where: ir.Span | None = None
     ) -> None:
         self.fragments[buffer] = layout
@@ -124,8 +124,8 @@ class _Solver:
         solver.solve(leaders)
         return solver
 
-    def conversions(self) -> list[tuple[LoopRule, Use]]:
-        uses = ((rule, use) for rule in self.rules for use in rule.uses if not use.folds)
+    def conversions(self) -> list[tuple[LoopRule, FragmentUse]]:
+        uses = ((rule, use) for rule in self.rules for use in rule.uses if not use.reduces)
         return [(rule, use) for rule, use in uses if not use.fits(self.loops[id(rule)][0], self.fragments[use.buffer])]
 
     def cost(self) -> float:
@@ -158,14 +158,14 @@ class _Solver:
             self.choose(rule)
         for buffer, threads in self.threads.items():
             if buffer not in self.fragments:
-                self.settle(
+                self.assign(
                     buffer, distribute.spread(ir.static_shape(buffer), threads), "no loop has a better one", buffer.span
                 )
 
     def awaits_partial(self, rule: LoopRule) -> bool:
-        """Only the loop that folds into a partial result may lay it out."""
+        """Only the loop that accumulates into a partial result may lay it out."""
         return any(
-            use.buffer in self.partials and not use.folds and use.buffer not in self.fragments for use in rule.uses
+            use.buffer in self.partials and not use.reduces and use.buffer not in self.fragments for use in rule.uses
         )
 
     def choose(self, rule: LoopRule) -> None:
@@ -190,14 +190,14 @@ class _Solver:
         assert best is not None
         self.decide(rule, best[1], best[2], rule.loop.span)
 
-    def candidates(self, rule: LoopRule, known: list[Use]) -> list[tuple[Layout, str]]:
+    def candidates(self, rule: LoopRule, known: list[FragmentUse]) -> list[tuple[Layout, str]]:
         found: dict[Layout, str] = {}
         for use in known:
             layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
             if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
         free = distribute.spread(
-            rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.folded[rule.shape]
+            rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.reduced[rule.shape]
         )
         found.setdefault(free, "neighbouring threads take neighbouring elements")
         return list(found.items())
@@ -213,12 +213,12 @@ class _Solver:
     def decide(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> None:
         self.loops[id(rule)] = layout, reason, where
         for use in sorted(rule.uses, key=lambda use: (not use.writes, not use.determines)):
-            if use.buffer in self.fragments or self.threads[use.buffer] != rule.threads and not use.folds:
+            if use.buffer in self.fragments or self.threads[use.buffer] != rule.threads and not use.reduces:
                 continue
             shape = ir.static_shape(use.buffer)
             pushed = transfer.push(layout, use.mapping, shape)
-            if use.folds:
-                self.settle(
+            if use.reduces:
+                self.assign(
                     use.buffer,
                     pushed or distribute.everywhere(shape, rule.threads),
                     "each thread folds its own iterations",
@@ -230,7 +230,7 @@ class _Solver:
                 and pushed.extent(REGISTER) <= max(_MOST_COPIED, -(-2 * math.prod(shape) // rule.threads))
                 and use.buffer not in self.partials
             ):
-                self.settle(use.buffer, pushed, "it follows the loop on this line", where)
+                self.assign(use.buffer, pushed, "it follows the loop on this line", where)
 
 
 def _adjacent(layout: Layout, rule: LoopRule) -> int:

@@ -18,7 +18,7 @@ _STRIDES = (1, 2, 4)  # At which neighbouring iterations can still share a wide 
 
 
 @dataclass
-class Use:
+class FragmentUse:
     """One way in which a loop indexes a fragment."""
 
     buffer: ir.Buffer
@@ -27,7 +27,7 @@ class Use:
     determines: bool  #: Different iterations touch different elements, so the fragment's layout fixes the loop's.
     reads: bool = False
     writes: bool = False
-    folds: bool = False  #: A `reduce_update`.
+    reduces: bool = False  #: A `reduce_update`.
     _checked: dict[tuple[Layout, Layout], bool] = field(default_factory=dict)
 
     def fits(self, loop: Layout, fragment: Layout) -> bool:
@@ -43,7 +43,7 @@ class LoopRule:
     loop: ir.ParallelLoop
     shape: tuple[int, ...]
     threads: int
-    uses: list[Use]
+    uses: list[FragmentUse]
     width: int  #: The run of neighbours that makes its widest memory access 16 bytes.
     fastest: int | None  #: The dimension along which its memory accesses are contiguous.
     replicable: bool  #: Several threads may run one iteration, if only one of them writes memory.
@@ -57,7 +57,7 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     """`serial` has the constant extents of the kernel's other loops."""
     shape, storage = tuple(extent.value for extent in loop.extents), widths.storage
     found = ir.accesses(loop.body)
-    uses: list[Use] = []
+    uses: list[FragmentUse] = []
     for access in (access for access in found if access.scope == "fragment"):
         use = next(
             (use for use in uses if use.buffer.same_as(access.buffer) and ir.same(use.indices, access.starts)), None
@@ -65,7 +65,7 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
         if use is None:
             uses.append(use := _use(access, loop.indices, shape, serial))
         if access.op is ops.REDUCE_UPDATE:
-            use.folds = True
+            use.reduces = True
         else:
             use.reads, use.writes = use.reads or access.reads, use.writes or access.writes
     memory = [access for access in found if access.scope in ("global", "shared")]
@@ -76,7 +76,9 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     )
     effects = ir.calls(loop.body, ops.ATOMIC, ops.CALL_EXTERN)
     valued = len(effects) > sum(ir.op_of(stmt) in (ops.ATOMIC, ops.CALL_EXTERN) for stmt in ir.walk(loop.body))
-    replicable = not (reads_back or valued or _carries(loop, found)) or not any(use.writes or use.folds for use in uses)
+    replicable = not (reads_back or valued or _carries(loop, found)) or not any(
+        use.writes or use.reduces for use in uses
+    )
     return LoopRule(
         loop, shape, facts.group[1], uses, loop.options.get("coalesced_width") or width, fastest, replicable
     )
@@ -89,7 +91,9 @@ def _carries(loop: ir.ParallelLoop, found: list[ir.Access]) -> bool:
     return any(access.reads and buffer in changed for buffer, access in first.items())
 
 
-def _use(access: ir.Access, indices: Sequence[ir.Var], shape: tuple[int, ...], serial: dict[ir.Var, int]) -> Use:
+def _use(
+    access: ir.Access, indices: Sequence[ir.Var], shape: tuple[int, ...], serial: dict[ir.Var, int]
+) -> FragmentUse:
     used = dict.fromkeys(ir.find(access.starts, ir.Var))
     others = [name for name in used if name in serial]
 
@@ -104,7 +108,7 @@ def _use(access: ir.Access, indices: Sequence[ir.Var], shape: tuple[int, ...], s
     determines = math.prod(shape) <= math.prod(stored) and all(
         index in used or size == 1 for index, size in zip(indices, shape, strict=True)
     )
-    return Use(
+    return FragmentUse(
         access.buffer,
         access.starts,
         transfer.IndexMap(evaluate, tuple(serial[name] for name in others), identity),

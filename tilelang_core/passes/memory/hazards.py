@@ -11,16 +11,15 @@ from typing import Any
 from ... import ir
 from ...ir import ops
 from ...layout.algebra import Layout
-from ..analysis.async_accesses import late_accesses
-from ..analysis.hand_ordering import synchronizes_by_hand
 from ..analysis.lane_exchanges import may_move_matrices
+from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation
-from .ownership import Ownership, Reach
+from .ownership import AccessRelation, Ownership
 
 
 @dataclass(frozen=True)
-class Touch:
+class SharedAccess:
     """An access, reduced to what decides its hazards."""
 
     buffer: ir.Buffer  #: As the program names it, perhaps a view.
@@ -32,7 +31,7 @@ class Touch:
     pattern: Any = None
     #: The variables of `pattern` that shift elements from one thread to another when they change.
     shifts: frozenset[ir.Var] = frozenset()
-    reach: Reach | None = None  #: The exact elements of each thread.
+    reach: AccessRelation | None = None  #: The exact elements of each thread.
 
 
 def overlap(a: range, b: range) -> bool:
@@ -67,10 +66,12 @@ class Hazards:
         self.aliased = set(uses) if automatic and compilation.variant.aliased else set()  #: Any two may overlap.
         self.tensors |= self.aliased
 
-    def touches(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[Touch]:
+    def touches(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[SharedAccess]:
         return self.describe(ir.accesses(root), facts, loop)
 
-    def describe(self, found: list[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[Touch]:
+    def describe(
+        self, found: list[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None
+    ) -> list[SharedAccess]:
         touches = []
         for access in found:
             owner = self.storage.of(access.buffer)
@@ -80,7 +81,7 @@ class Hazards:
             lengths = [facts.exact(extent).high for extent in access.extents or ()] or [1] * len(starts)
             box = tuple((start.low, start.high + length - 1) for start, length in zip(starts, lengths, strict=True))
             writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
-            touch = Touch(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
+            touch = SharedAccess(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
             if access.extents is None and not (loop and self.may_change_hands(touch, loop)):
                 reach = self.ownership.reach(access.starts, facts, loop)
                 touch = self.with_pattern(dataclasses.replace(touch, reach=reach), starts, facts, loop)
@@ -92,8 +93,8 @@ class Hazards:
         return Ownership(self.kernel)
 
     def with_pattern(
-        self, touch: Touch, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
-    ) -> Touch:
+        self, touch: SharedAccess, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
+    ) -> SharedAccess:
         """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
         names = loop.indices if loop else (self.kernel.thread,)
         moving = [name for name in names if facts.index(name).terms]
@@ -117,7 +118,7 @@ class Hazards:
         pattern = (loop.options["layout"] if loop else None, *key)
         return dataclasses.replace(touch, pattern=pattern, shifts=frozenset(shifts))
 
-    def may_change_hands(self, touch: Touch, loop: ir.ParallelLoop) -> bool:
+    def may_change_hands(self, touch: SharedAccess, loop: ir.ParallelLoop) -> bool:
         """Whether a thread other than the first to run an iteration may make its access."""
         if Layout.parse(loop.options["layout"]).replicas:
             return True
@@ -134,7 +135,7 @@ class Hazards:
     def divergence(self) -> ir.Divergence:
         return ir.Divergence(self.kernel)
 
-    def conflict(self, earlier: Touch, later: Touch) -> bool:
+    def conflict(self, earlier: SharedAccess, later: SharedAccess) -> bool:
         """Whether two accesses may reach the same bytes from different threads, and one of them writes."""
         if not (earlier.writes or later.writes) or (earlier.group == later.group and earlier.group[1] == 1):
             return False
@@ -154,7 +155,7 @@ class Hazards:
             return False
         return not (earlier.reach and later.reach and self.ownership.are_private(earlier.reach, later.reach))
 
-    def are_roles(self, a: Touch, b: Touch) -> bool:
+    def are_roles(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""
         apart = sum(a.group) <= b.group[0] or sum(b.group) <= a.group[0]
         specialized = max(sum(a.group), sum(b.group)) > self.kernel.options.get("consumers", self.kernel.threads)

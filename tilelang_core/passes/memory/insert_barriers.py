@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ... import ir
 from ...ir import ops
 from ..driver import Compilation, kernel_pass
-from .hazards import Hazards, Touch
+from .hazards import Hazards, SharedAccess
 from .proxy_fences import with_proxy_fences
 
 _BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
@@ -21,8 +21,8 @@ _BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
 @dataclass
 class _Summary:
     stmt: ir.Body
-    head: set[Touch] = field(default_factory=set)  #: What earlier accesses can meet.
-    tail: set[Touch] = field(default_factory=set)  #: What later accesses can meet.
+    head: set[SharedAccess] = field(default_factory=set)  #: What earlier accesses can meet.
+    tail: set[SharedAccess] = field(default_factory=set)  #: What later accesses can meet.
     separates: bool = False  #: It always passes a barrier.
     added: bool = False  #: A barrier was put inside it.
 
@@ -40,7 +40,7 @@ def _place(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.B
     return with_proxy_fences(kernel, body, compilation)
 
 
-def _over_time(touches: set[Touch], scope: ir.Stmt) -> set[Touch]:
+def _over_time(touches: set[SharedAccess], scope: ir.Stmt) -> set[SharedAccess]:
     """The accesses over all the runs of `scope`. One that shifts with a variable defined there has no one thread."""
     changing = set(ir.defined_in(scope))
     return {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in touches}
@@ -50,7 +50,7 @@ class _Placer:
     def __init__(self, hazards: Hazards, compilation: Compilation) -> None:
         self.hazards, self.compilation = hazards, compilation
 
-    def meets(self, earlier: set[Touch], later: set[Touch]) -> bool:
+    def meets(self, earlier: set[SharedAccess], later: set[SharedAccess]) -> bool:
         return any(self.hazards.conflict(a, b) for b in later for a in earlier)
 
     def block(self, body: ir.Body, facts: ir.Facts, loop: ir.Stmt | None = None) -> _Summary:
@@ -75,7 +75,7 @@ class _Placer:
         result.stmt, result.added = stmts, bool(barriers) or any(part.added for _, part in parts)
         return result
 
-    def scan(self, parts: list[tuple[ir.Stmt, _Summary]], barriers: set[int], pending: set[Touch]) -> _Summary:
+    def scan(self, parts: list[tuple[ir.Stmt, _Summary]], barriers: set[int], pending: set[SharedAccess]) -> _Summary:
         """Go through a block once, after the `pending` accesses, adding to the positions that need `barriers`."""
         result, pending = _Summary(None), set(pending)
         for position, (_, part) in enumerate(parts):
@@ -126,7 +126,7 @@ class _Placer:
             return _Summary(stmt, touches, reads, separates=True)
         return _Summary(stmt, touches, touches)
 
-    def branch(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
+    def branch(self, stmt: ir.Stmt, own: set[SharedAccess], facts: ir.Facts) -> _Summary:
         arms = []
         for body, holds in ((stmt.then_case, True), (stmt.else_case, False)):
             arm = self.block(body, facts.given(stmt.condition, holds))
@@ -138,7 +138,7 @@ class _Placer:
         head, tail = own | a.head | b.head, own | a.tail | b.tail
         return _Summary(result, head, tail, a.separates and b.separates, a.added or b.added)
 
-    def loop(self, stmt: ir.Stmt, own: set[Touch], facts: ir.Facts) -> _Summary:
+    def loop(self, stmt: ir.Stmt, own: set[SharedAccess], facts: ir.Facts) -> _Summary:
         # The condition is read before the body, and that of a while loop again after it.
         test = [ir.bind(ir.var("test", ir.dtype_of(node)), node) for node in ir.own_exprs(stmt)] if own else []
         body = self.block([test, stmt.body, test if type(stmt) is ir.While else None], facts.inside(stmt), stmt)
@@ -154,10 +154,10 @@ class _Placer:
             return self.divergent(stmt, facts)
         return _Summary(dataclasses.replace(group, body=body.stmt).stmt(), *self.everything(group.body, inner))
 
-    def everything(self, body: ir.Stmt, facts: ir.Facts) -> tuple[set[Touch], set[Touch]]:
+    def everything(self, body: ir.Stmt, facts: ir.Facts) -> tuple[set[SharedAccess], set[SharedAccess]]:
         """The head and the tail of some statements, whatever barriers they hold."""
-        head: set[Touch] = set()
-        tail: set[Touch] = set()
+        head: set[SharedAccess] = set()
+        tail: set[SharedAccess] = set()
 
         def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
             if ir.is_collective(stmt) or not ir.blocks_of(stmt):
@@ -175,9 +175,9 @@ class _Placer:
 
     def divergent(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
         """Not every thread comes here, so a barrier cannot go inside unless the condition moves in past it."""
-        spread = _spread_condition(stmt, self.hazards.divergence)
-        if spread is not None:
-            return self.block(spread, facts)
+        predicated = _predicated(stmt, self.hazards.divergence)
+        if predicated is not None:
+            return self.block(predicated, facts)
         if not ir.calls(stmt, ops.SYNC_WARP, ops.NAMED_BARRIER, ops.MBARRIER_WAIT):
             self.compilation.remark(
                 "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
@@ -203,7 +203,7 @@ def _is_for_all(stmt: ir.Stmt) -> bool:
     return any(ir.is_collective(inner) or ir.op_of(inner) in _BARRIERS for inner in ir.walk(stmt))
 
 
-def _spread_condition(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
+def _predicated(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
     """The same work with the condition on each simple statement and not around them all; None if there is no gain."""
     if type(stmt) not in (ir.IfThenElse, ir.AttrStmt) or ir.has_jump(stmt):
         return None
@@ -213,15 +213,17 @@ def _spread_condition(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
         test, arms = ir.all_of([ir.le(group.first, thread), ir.lt(thread, group.first + group.count)]), [group.body]
     else:
         test, arms = stmt.condition, ir.blocks_of(stmt)
-    spreader = _Spreader(divergence, group)
-    taken = spreader.taken
-    spread = ir.seq([spreader.block(arm, holds) for arm, holds in zip(arms, (taken, ir.negate(taken)), strict=False)])
-    if type(spread) is type(stmt) and len(arms) == 1 and ir.same(ir.blocks_of(spread), arms):
+    predicator = _Predicator(divergence, group)
+    taken = predicator.taken
+    predicated = ir.seq(
+        [predicator.block(arm, holds) for arm, holds in zip(arms, (taken, ir.negate(taken)), strict=False)]
+    )
+    if type(predicated) is type(stmt) and len(arms) == 1 and ir.same(ir.blocks_of(predicated), arms):
         return None
-    return [ir.bind(taken, test), spread]
+    return [ir.bind(taken, test), predicated]
 
 
-class _Spreader:
+class _Predicator:
     """Puts a condition on each statement that does something, so that all threads reach the points between them."""
 
     def __init__(self, divergence: ir.Divergence, group: ir.ThreadGroup | None) -> None:

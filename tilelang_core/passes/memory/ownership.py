@@ -23,7 +23,7 @@ _MOST_NAMES = 32  # In an index whose bindings are written out.
 
 
 @dataclass(frozen=True)
-class Reach:
+class AccessRelation:
     """One access. Equal ones reach the same elements from the same threads."""
 
     group: tuple[int, int]
@@ -63,7 +63,7 @@ class Ownership:
         self.values: dict[ir.Var, ir.Expr] = {}
         self.loops: dict[ir.Var, int] = {}  #: The loops' variables, numbered from the outside in.
         self._budget = _MOST_COMPARED
-        self._answers: dict[tuple[Reach, Reach], bool] = {}
+        self._answers: dict[tuple[AccessRelation, AccessRelation], bool] = {}
         for stmt in ir.walk(kernel.body):
             if type(stmt) is ir.For:
                 self.loops.setdefault(stmt.loop_var, len(self.loops))
@@ -72,7 +72,7 @@ class Ownership:
                 if len(ir.find(value, ir.Var)) <= _MOST_NAMES:
                     self.values[stmt.var] = value
 
-    def reach(self, starts: list[ir.Expr], facts: ir.Facts, loop: ir.ParallelLoop | None) -> Reach | None:
+    def reach(self, starts: list[ir.Expr], facts: ir.Facts, loop: ir.ParallelLoop | None) -> AccessRelation | None:
         """None if the tables would be too large."""
         layout, indices = (Layout.parse(loop.options["layout"]), loop.indices) if loop else (None, ())
         whole = [facts.exact(ir.substitute(start, self.values)) for start in starts]
@@ -91,9 +91,9 @@ class Ownership:
             rests.append(rest.multiple)
             parts.append(part)
         key = (*map(hash, indices), *extents.values(), *(part.key for part in parts))
-        return Reach(facts.group, layout, key, tuple(rests), parts, self.thread, indices, extents)
+        return AccessRelation(facts.group, layout, key, tuple(rests), parts, self.thread, indices, extents)
 
-    def are_private(self, a: Reach, b: Reach) -> bool:
+    def are_private(self, a: AccessRelation, b: AccessRelation) -> bool:
         """Whether any element that both accesses reach is reached by one thread alone."""
         if (a, b) not in self._answers:
             if self._budget < 0 or a.table is None or b.table is None:
@@ -103,7 +103,7 @@ class Ownership:
         return self._answers[a, b]
 
 
-def _agree(a: Reach, b: Reach) -> bool:
+def _agree(a: AccessRelation, b: AccessRelation) -> bool:
     assert a.table is not None and b.table is not None
     threads, *axes = map(np.concatenate, zip(a.table, b.table, strict=True))
     elements = np.zeros(len(threads), np.int64)

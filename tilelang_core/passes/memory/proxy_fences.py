@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import ops
-from ..analysis.async_accesses import is_asynchronous, is_proxied, late_accesses
-from ..analysis.hand_ordering import synchronizes_by_hand
+from ..analysis.ordering import is_asynchronous, is_proxied, late_accesses, synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation
 from .hazards import overlap
@@ -27,21 +26,21 @@ _SIGNALS = (
 )  # fmt: skip
 
 
-class _Use(NamedTuple):
+class _Bytes(NamedTuple):
     """An access of these bytes of shared memory."""
 
     span: range
     writes: bool
 
 
-_Uses = frozenset[_Use]
+_ByteSet = frozenset[_Bytes]
 
 
 class _Ahead(NamedTuple):
     """The asynchronous accesses that may follow a point of the program."""
 
-    exposed: _Uses = frozenset()  #: This thread may start or allow them before its next fence.
-    unguarded: _Uses = frozenset()  #: No barrier of the whole block comes first, so any signal may allow them.
+    exposed: _ByteSet = frozenset()  #: This thread may start or allow them before its next fence.
+    unguarded: _ByteSet = frozenset()  #: No barrier of the whole block comes first, so any signal may allow them.
 
     def joined(self, other: _Ahead) -> _Ahead:
         return _Ahead(self.exposed | other.exposed, self.unguarded | other.unguarded)
@@ -86,7 +85,7 @@ def _is_fence(stmt: ir.Stmt) -> bool:
     return ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt)["kind"] in ("proxy_async", "proxy_shared")
 
 
-def _clash(ordinary: _Uses, asynchronous: _Uses) -> bool:
+def _clash(ordinary: _ByteSet, asynchronous: _ByteSet) -> bool:
     return any((a.writes or b.writes) and overlap(a.span, b.span) for a in ordinary for b in asynchronous)
 
 
@@ -110,14 +109,14 @@ class _SharedFences:
         #: Where the program orders its own threads, their place in the text does not say when accesses happen.
         self.anytime = self.asynchronous(body) if by_hand else frozenset()
 
-    def uses(self, accesses: list[ir.Access]) -> _Uses:
+    def uses(self, accesses: list[ir.Access]) -> _ByteSet:
         owners = ((self.storage.of(access.buffer), access.writes) for access in accesses)
-        return frozenset(_Use(self.spans[buffer], writes) for buffer, writes in owners if buffer in self.spans)
+        return frozenset(_Bytes(self.spans[buffer], writes) for buffer, writes in owners if buffer in self.spans)
 
-    def asynchronous(self, root: Any) -> _Uses:
+    def asynchronous(self, root: Any) -> _ByteSet:
         return self.uses([access for access in ir.accesses(root) if is_proxied(access)])
 
-    def ordinary(self, root: Any) -> _Uses:
+    def ordinary(self, root: Any) -> _ByteSet:
         """A cp.async is an ordinary write, which happens at the wait for it."""
         if type(root) is ir.For and ir.attrs(root).get("asynchronous") and self.waits_for_copies:
             return self.uses([access for access in ir.accesses(root) if not access.writes])
@@ -160,13 +159,13 @@ class _SharedFences:
         exposed, unguarded = ahead.exposed | started, ahead.unguarded | started
         for signal in self.signals(root):
             freed = ir.attrs(signal).get("frees", ())
-            refilled = {_Use(span, True) for buffer, span in self.spans.items() if buffer.name in freed}
+            refilled = {_Bytes(span, True) for buffer, span in self.spans.items() if buffer.name in freed}
             exposed |= unguarded | self.anytime | refilled
             if whole and ir.op_of(signal) in _BARRIERS:
                 unguarded = frozenset()
         return _Ahead(exposed, unguarded)
 
-    def arm(self, body: ir.Body, test: _Uses, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
+    def arm(self, body: ir.Body, test: _ByteSet, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
         """A block that starts just after a condition has made the accesses `test`."""
         stmts, ahead = self.block(body, ahead, jumped, whole)
         return ([_fence(), stmts], ahead.fenced()) if _clash(test, ahead.exposed) else (stmts, ahead)

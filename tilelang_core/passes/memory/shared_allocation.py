@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from ... import ir
 from ...ir import ops
 from ..analysis import budgets
-from ..analysis.async_accesses import late_accesses
-from ..analysis.hand_ordering import synchronizes_by_hand
+from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 
@@ -18,7 +17,7 @@ _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory o
 
 
 @dataclass
-class _Tenant:
+class _LiveRange:
     """A buffer's claim on shared memory: its bytes, from the `first` statement that uses it to the `last`."""
 
     buffer: ir.Buffer
@@ -35,32 +34,32 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     """Gives each shared buffer its offset, reusing the memory of those that are finished."""
     body = allocations.without_unused(kernel.body)
     by_hand = synchronizes_by_hand(kernel, compilation) or compilation.configs.get("tl.disable_thread_storage_sync")
-    tenants = _tenants(body, bool(by_hand), compilation)
+    ranges = _live_ranges(body, bool(by_hand), compilation)
     blocks = kernel.options["min_blocks"] if budgets.hint_line(kernel, "min_blocks") else 1
     limit = compilation.target.shared_bytes_among(blocks)
-    total = _place(tenants, _WORTH_SHARING)
-    if total > limit and (total := _place(tenants, 0)) > compilation.target.shared_bytes:
-        raise _too_much(tenants, total, compilation)
+    total = _place(ranges, _WORTH_SHARING)
+    if total > limit and (total := _place(ranges, 0)) > compilation.target.shared_bytes:
+        raise _too_much(ranges, total, compilation)
     if total > limit:
         reason = f"a block needs {total} bytes of shared memory, and {compilation.target} has {limit} for each"
         raise budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
-    body = allocations.annotate(body, {tenant.buffer: {"offset": tenant.offset} for tenant in tenants})
+    body = allocations.annotate(body, {live.buffer: {"offset": live.offset} for live in ranges})
     return dataclasses.replace(kernel, body=body, options={**kernel.options, "shared_bytes": total})
 
 
-def _tenants(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list[_Tenant]:
+def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list[_LiveRange]:
     moved = {access.buffer for access in ir.accesses(ir.calls(body, ops.TMA_COPY)) if access.scope == "shared"}
-    declared, tenants = allocations.declared(body, "shared", "barrier"), {}
+    declared, ranges = allocations.declared(body, "shared", "barrier"), {}
     for buffer, notes in declared.items():
         size, alignment = allocations.footprint(buffer, allocations.layout_in(notes))
-        tenants[buffer] = _Tenant(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.get("stages", 1))
-    _Lives(tenants, body).visit(body)
-    for buffer, tenant in tenants.items():
+        ranges[buffer] = _LiveRange(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.get("stages", 1))
+    _Liveness(ranges, body).visit(body)
+    for buffer, live in ranges.items():
         if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):
-            tenant.first, tenant.last = -math.inf, math.inf
+            live.first, live.last = -math.inf, math.inf
         elif declared[buffer].get("produced"):  # The producer runs ahead of everything that the text puts before it.
-            tenant.first = -math.inf
-    return list(tenants.values())
+            live.first = -math.inf
+    return list(ranges.values())
 
 
 def _is_concurrent(buffer: ir.Buffer, body: ir.Stmt, compilation: Compilation) -> bool:
@@ -72,17 +71,17 @@ def _is_concurrent(buffer: ir.Buffer, body: ir.Stmt, compilation: Compilation) -
     return bool(groups) or any(buffer in storage.touched(call) for call in ir.calls(body, ops.TMA_COPY))
 
 
-class _Lives:
+class _Liveness:
     """Numbers the statements, and finds the first and last at which each buffer holds something."""
 
-    def __init__(self, tenants: dict[ir.Buffer, _Tenant], body: ir.Stmt) -> None:
-        self.tenants, self.storage, self.clock = tenants, ir.Storage(body), 0
+    def __init__(self, ranges: dict[ir.Buffer, _LiveRange], body: ir.Stmt) -> None:
+        self.ranges, self.storage, self.clock = ranges, ir.Storage(body), 0
         self.late = late_accesses(body)
 
     def touch(self, buffers: set[ir.Buffer], first: int, last: int) -> None:
-        for buffer in buffers & self.tenants.keys():
-            tenant = self.tenants[buffer]
-            tenant.first, tenant.last = min(tenant.first, first), max(tenant.last, last)
+        for buffer in buffers & self.ranges.keys():
+            live = self.ranges[buffer]
+            live.first, live.last = min(live.first, first), max(live.last, last)
 
     def visit(self, stmt: ir.Stmt) -> None:
         self.clock += 1
@@ -115,27 +114,27 @@ def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     return {store.buffer} - ir.variables(store.value) if regions.stores_whole(loop, store) else set()
 
 
-def _place(tenants: list[_Tenant], smallest_shared: int) -> int:
-    """Give each tenant the first offset that is free for its whole life, and return the bytes used."""
-    placed: list[_Tenant] = []
-    for tenant in sorted(tenants, key=lambda tenant: (-tenant.alignment, -tenant.size)):
-        tenant.offset = 0
+def _place(ranges: list[_LiveRange], smallest_shared: int) -> int:
+    """Give each live the first offset that is free for its whole life, and return the bytes used."""
+    placed: list[_LiveRange] = []
+    for live in sorted(ranges, key=lambda live: (-live.alignment, -live.size)):
+        live.offset = 0
         for other in sorted(placed, key=lambda other: other.offset):
-            apart = tenant.last < other.first or other.last < tenant.first
-            if apart and min(tenant.size, other.size) >= smallest_shared:
+            apart = live.last < other.first or other.last < live.first
+            if apart and min(live.size, other.size) >= smallest_shared:
                 continue
-            if tenant.offset + tenant.size > other.offset:
-                tenant.offset = max(tenant.offset, allocations.round_up(other.offset + other.size, tenant.alignment))
-        placed.append(tenant)
-    return max((tenant.offset + tenant.size for tenant in placed), default=0)
+            if live.offset + live.size > other.offset:
+                live.offset = max(live.offset, allocations.round_up(other.offset + other.size, live.alignment))
+        placed.append(live)
+    return max((live.offset + live.size for live in placed), default=0)
 
 
-def _too_much(tenants: list[_Tenant], total: int, compilation: Compilation) -> Exception:
-    tenants.sort(key=lambda tenant: -tenant.size)
+def _too_much(ranges: list[_LiveRange], total: int, compilation: Compilation) -> Exception:
+    ranges.sort(key=lambda live: -live.size)
     target = compilation.target
     lines = [f"this kernel needs {total} bytes of shared memory, and {target} allows {target.shared_bytes}:"]
-    for tenant in tenants[:12]:
-        stages = f" ({tenant.stages} stages of {tenant.size // tenant.stages})" if tenant.stages > 1 else ""
-        line = ir.location(tenant.buffer.span)[1]
-        lines.append(f"    {tenant.buffer.name}: {tenant.size} bytes{stages}, line {line}")
-    return ir.error("\n".join(lines), "use smaller tiles or fewer stages", tenants[0].buffer.span)
+    for live in ranges[:12]:
+        stages = f" ({live.stages} stages of {live.size // live.stages})" if live.stages > 1 else ""
+        line = ir.location(live.buffer.span)[1]
+        lines.append(f"    {live.buffer.name}: {live.size} bytes{stages}, line {line}")
+    return ir.error("\n".join(lines), "use smaller tiles or fewer stages", ranges[0].buffer.span)

@@ -17,7 +17,7 @@ from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ...layout.shared import swizzled
 from ..analysis import budgets, epilogues, tma
-from ..analysis.hand_ordering import synchronizes_by_hand
+from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ... import ir
 from ...ir import ops
 from ..analysis import tma
-from ..analysis.async_accesses import with_stores_awaited
+from ..analysis.ordering import with_stores_awaited
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 

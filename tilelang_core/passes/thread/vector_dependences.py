@@ -13,7 +13,7 @@ from ..driver import Compilation
 
 
 @dataclass(frozen=True)
-class Lanes:
+class VectorLanes:
     lane: ir.Var
     count: int
     ordered: bool  #: A lane may depend on an earlier one, as those of a parallel loop never do.
@@ -56,7 +56,7 @@ class Lanes:
 class Overlaps:
     """Compares the accesses of one loop's body."""
 
-    def __init__(self, lanes: Lanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths) -> None:
+    def __init__(self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths) -> None:
         self.lanes, self.facts, self.widths, self.storage = lanes, facts, widths, widths.storage
         self.accesses, self.defined = ir.accesses(stmts), set(ir.defined_in(stmts))
         self.unknown = self.defined | changed_by(stmts, lanes, widths)  #: What the body itself defines or changes.
@@ -104,7 +104,7 @@ class Overlaps:
         return not any(low <= -shift <= high and (gap.const + shift) % period == 0 for shift in shifts)
 
 
-def changed_by(stmts: list[ir.Stmt], lanes: Lanes, widths: Widths) -> set[ir.Buffer]:
+def changed_by(stmts: list[ir.Stmt], lanes: VectorLanes, widths: Widths) -> set[ir.Buffer]:
     """The buffers that a loop's body writes, their views, and if its lanes are ordered the tensors that may overlap."""
     written = widths.storage.written(stmts)
     changed = written | {view for view, base in widths.storage.bases.items() if base in written}
@@ -114,7 +114,7 @@ def changed_by(stmts: list[ir.Stmt], lanes: Lanes, widths: Widths) -> set[ir.Buf
 
 
 def kept_apart(
-    lanes: Lanes, stages: list[list[ir.Stmt]], compilation: Compilation
+    lanes: VectorLanes, stages: list[list[ir.Stmt]], compilation: Compilation
 ) -> tuple[list[ir.Stmt], list[list[ir.Stmt]]] | None:
     """The stages of a body with an array for each scalar that one leaves to the next, and the arrays' allocations."""
     arrays: dict[ir.Var, ir.Buffer] = {}

@@ -12,7 +12,7 @@ from ... import ir
 from ...ir import ops
 from ..analysis.vector_widths import Widths
 from .lowering.context import unrolled
-from .vector_dependences import Lanes, Overlaps, unchecked
+from .vector_dependences import Overlaps, VectorLanes, unchecked
 
 _PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
@@ -38,7 +38,7 @@ class VectorLoop:
     """One vector loop, as wide loads, then its scalar body, then wide stores."""
 
     def __init__(
-        self, lanes: Lanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
+        self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
     ) -> None:
         self.lanes, self.stmts, self.facts, self.widths, self.constant = lanes, stmts, facts, widths, constant
         self.lane, self.count, self.storage, self.compilation = (

@@ -15,7 +15,7 @@ from ..analysis.vector_widths import Widths
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
 from .lowering.context import unrolled
-from .vector_dependences import Lanes, Overlaps, changed_by, kept_apart, unchecked
+from .vector_dependences import Overlaps, VectorLanes, changed_by, kept_apart, unchecked
 from .vector_loop import VectorLoop
 
 _MOST_SPLITS = 3  # Branches that one vector loop is copied for.
@@ -51,7 +51,7 @@ class _Vectorizer:
                 stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
         asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
-        lanes = Lanes(stmt.loop_var, count, not ir.attrs(stmt).get("independent"), asynchronous)
+        lanes = VectorLanes(stmt.loop_var, count, not ir.attrs(stmt).get("independent"), asynchronous)
         return self.loop(lanes, stmt.body, facts.inside(stmt))
 
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
@@ -71,17 +71,17 @@ class _Vectorizer:
         if not runs:
             return None
         if count <= _SHORT and count * runs <= _MOST_HELD:
-            result = ir.seq(self.loop(Lanes(lane, count, True, False), body, facts.inside(loop)))
+            result = ir.seq(self.loop(VectorLanes(lane, count, True, False), body, facts.inside(loop)))
         elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).get("unroll_factor"):
             return None
         else:
             (outer, strip), (inner, step) = facts.counter("strip", count // length), facts.counter(lane.name, length)
             body = ir.substitute(body, {lane: (strip * length + step).expr(ir.dtype_of(lane))})
-            body = self.loop(Lanes(inner, length, True, False), body, facts)
+            body = self.loop(VectorLanes(inner, length, True, False), body, facts)
             result = ir.loop(outer, count // length, body, ir.ForKind.UNROLLED if count <= 2 * _SHORT else loop.kind)
         return result if ir.calls(result, ops.MOVE, ops.CONVERT_PAIR) else None
 
-    def loop(self, lanes: Lanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
+    def loop(self, lanes: VectorLanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
         """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
         stmts = ir.statements(body)
         written, inner = changed_by(stmts, lanes, self.widths), {lanes.lane, *ir.defined_in(stmts)}
@@ -121,7 +121,7 @@ class _Vectorizer:
             staged = None if at is None else self.around(lanes, rest, at, facts, splits)
             return [names, staged or VectorLoop(lanes, rest, facts, self.widths, self.constant).lower()]
 
-    def around(self, lanes: Lanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
+    def around(self, lanes: VectorLanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
         """All lanes do what precedes an inner loop, then each of its iterations, then the rest; None if they cannot."""
         found = kept_apart(lanes, [stmts[:at], [stmts[at]], stmts[at + 1 :]], self.compilation)
         if found is None or ir.has_jump(stmts[at].body):

@@ -41,7 +41,7 @@ def settle_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         kernel = own_fragments.with_atomic_updates(own_fragments.localized(kernel, compilation), compilation)
         body = kernel.body
         if _may_disagree(kernel):
-            body = _Settler(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
+            body = _Legalizer(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
     body = updated_once(dataclasses.replace(kernel, body=body), compilation.target.warp_size)
     return _on_one_warp(body, facts, compilation) if compilation.narrowed else body
 
@@ -120,7 +120,7 @@ def _is_whole_atomic(work: ir.Stmt) -> bool:
     return ir.op_of(work) is ops.FILL and "combiner" in ir.attrs(work) and not regions.long_axes(ir.args(work)[0])
 
 
-class _Settler:
+class _Legalizer:
     """`active` has the numbers of the threads that may be here; `uneven` says that run-time values pick among them."""
 
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:

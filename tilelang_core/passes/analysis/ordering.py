@@ -1,4 +1,4 @@
-"""Accesses of memory that go on after the statement that starts them."""
+"""Where the order of the text is not the order in time: asynchronous accesses, and synchronization by hand."""
 
 from __future__ import annotations
 
@@ -6,7 +6,15 @@ from collections import Counter
 
 from ... import ir
 from ...ir import ops
+from ..building import allocations
 from ..driver import Compilation
+
+
+def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation) -> bool:
+    """Whether the program orders its own groups of threads, so that the text's order says little about time."""
+    barriers = allocations.declared(kernel.body, "barrier")
+    own = any(buffer.name not in compilation.own_buffers for buffer in barriers)
+    return own or bool(ir.calls(kernel.body, ops.NAMED_BARRIER))
 
 
 def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:

@@ -29,24 +29,24 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
         yield from leaves(ir.blocks_of(stmt), (inner.first, inner.count) if inner else group)
 
 
-def homes(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
+def owners(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
-    uses: dict[ir.Buffer, set[_Use]] = defaultdict(set)
+    uses: dict[ir.Buffer, set[_GroupUse]] = defaultdict(set)
     storage = ir.Storage(body)
     for stmt, here, collective in leaves(body, group):
         for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
-            uses[storage.of(access.buffer)].add(_Use(here, collective, access.reads, access.writes))
-    return {buffer: _homes_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
+            uses[storage.of(access.buffer)].add(_GroupUse(here, collective, access.reads, access.writes))
+    return {buffer: _owners_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
 
 
-class _Use(NamedTuple):
+class _GroupUse(NamedTuple):
     group: Group
     collective: bool
     reads: bool
     writes: bool
 
 
-def _homes_for(uses: set[_Use], block: Group) -> list[Group]:
+def _owners_for(uses: set[_GroupUse], block: Group) -> list[Group]:
     writers = {use.group for use in uses if use.collective and use.writes}
     groups = {use.group for use in uses} - {block}
     roles = sorted(g for g in groups if not any(g != other and contains(other, g) for other in groups))
