@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from tilelang_core.runtime.launch import binding, codegen, elements
+from tilelang_core import scalars
+from tilelang_core.runtime.launch import binding, codegen
 from tilelang_core.runtime.launch.devices import Device, Module
 from tilelang_core.targets.hip.toolchain import compiler
 
@@ -52,9 +53,7 @@ class HostDevice(Device, Module):
     def launcher(self, launch):
         def run(x, y, z, *values):
             kinds = zip(values, launch.arguments, strict=True)
-            raw = [
-                elements.to_bits(value, dtype) if isinstance(value, float) else value for value, (*_, dtype) in kinds
-            ]
+            raw = [scalars.to_bits(value, dtype) if isinstance(value, float) else value for value, (*_, dtype) in kinds]
             self.start(launch.symbol, (x, y, z, launch.threads), raw)
 
         return run

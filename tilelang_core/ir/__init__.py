@@ -4,7 +4,8 @@ Only this package (and the CPU target's call into LLVM) imports TVM.
 """
 
 # ruff: noqa: F401, F403
-from . import dtypes, ops
+from .. import scalars as dtypes
+from . import ops
 from .affine import Index
 from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
 from .build import *

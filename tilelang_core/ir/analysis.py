@@ -14,7 +14,8 @@ from typing import Any
 
 import tvm_ffi
 
-from . import build, dtypes, ops, traverse
+from .. import scalars as dtypes
+from . import build, ops, traverse
 from . import nodes as n
 from .affine import Atom, Index
 from .registry import Kind, kind_of, op_of

@@ -12,8 +12,8 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from .. import scalars as dtypes
 from ..errors import TileError
-from . import dtypes
 from . import nodes as n
 from .memo import by_node
 from .nodes import Buffer, Expr, Span, Stmt, Var, as_int, dtype_of

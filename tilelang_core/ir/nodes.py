@@ -74,7 +74,7 @@ from tvm.tirx import (
 )
 from tvm.tirx import BufferStore as Store
 
-from . import dtypes
+from .. import scalars as dtypes
 from .memo import by_node
 
 Buffer: TypeAlias = Var

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes
+from .. import scalars as dtypes
 from . import nodes as n
 
 

@@ -8,7 +8,6 @@ fail its bounds check, and through unsigned integers everywhere else.
 from __future__ import annotations
 
 import enum
-import functools
 import operator
 from typing import NamedTuple
 
@@ -40,19 +39,12 @@ class Range(NamedTuple):
     given: bool = False
 
     def fits(self, dtype: str) -> bool:
-        low, high = _limits(dtype)
+        low, high = dtypes.limits(dtype)
         return low <= self.low and self.high <= high
 
 
-_limits = functools.cache(dtypes.limits)
-
-
 def anything(dtype: str) -> Range:
-    return Range(*_limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True, given=True)
-
-
-def is_integral(dtype: str) -> bool:
-    return dtype == "bool" or dtypes.is_integer(dtype)
+    return Range(*dtypes.limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True, given=True)
 
 
 class Ranges:
@@ -62,7 +54,7 @@ class Ranges:
         self._variables: dict[ir.Var, Range] = {}
         self._memo: dict[ir.Expr, Range] = {}
         for size in signature.sizes:
-            self.set(size, Range(0, _limits(ir.dtype_of(size))[1], loose=True))
+            self.set(size, Range(0, dtypes.limits(ir.dtype_of(size))[1], loose=True))
         for stmt in signature.host:
             if type(stmt) is ir.Bind:
                 self.set(stmt.var, self.of_value(stmt.value))
@@ -87,7 +79,7 @@ class Ranges:
         return Range(0, max(bounds.high - 1, 0), bounds.loose)
 
     def of_value(self, node: ir.Expr) -> Range | None:
-        return self.of(node) if is_integral(ir.dtype_of(node)) else None
+        return self.of(node) if dtypes.is_integral(ir.dtype_of(node)) else None
 
     def of(self, node: ir.Expr) -> Range:
         """Bounds that hold even if the expression wraps."""

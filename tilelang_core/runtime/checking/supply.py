@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..launch import devices, elements, tensors
+from ... import scalars
+from ..launch import devices, tensors
 from ..launch.blame import at_caller
 from ..launch.plan import KernelParam
 from .flow import Flow
@@ -58,7 +59,7 @@ def generate(
         raise at_caller(f"the pointer {param.name} has no shape to generate", fix="pass input_tensors")
     if param.kind == "scalar":
         drawn = _draw(param, kind, None, 1, torch.Generator().manual_seed(seed)).item()
-        return sizes.get(param.name, elements.convert(drawn, param.dtype))
+        return sizes.get(param.name, scalars.convert_number(drawn, param.dtype))
     try:
         shape, strides = param.shape_for(sizes), param.strides_for(sizes)
     except KeyError as missing:
@@ -85,13 +86,13 @@ def _draw(
     dtype, place = param.dtype, {"generator": generator, "device": generator.device}
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         value = int(kind is TensorSupplyType.One)
-        value = 0x11 * elements.to_bits(value, dtype) if param.packing > 1 else value
+        value = 0x11 * scalars.to_bits(value, dtype) if param.packing > 1 else value
         return torch.full((count,), value, dtype=torch.uint8, device=generator.device)
     if param.packing > 1:
         return torch.randint(256, (count,), dtype=torch.uint8, **place)
     if domain is not None:
         return _integers(domain, count, place)
-    if kind is TensorSupplyType.Integer or not elements.is_float(dtype):
+    if kind is TensorSupplyType.Integer or not scalars.is_float(dtype):
         low, high = (0, 2) if dtype == "bool" else (0, 3) if dtype.startswith("u") else (-2, 3)
         return torch.randint(low, high, (count,), dtype=torch.int8, **place)
     wide = torch.float64 if dtype == "float64" else torch.float32

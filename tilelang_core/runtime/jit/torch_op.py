@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ... import scalars
 from ...errors import TileError
-from ..launch import binding, devices, elements, expressions
+from ..launch import binding, devices, expressions
 from ..launch.blame import at_caller, caller, entry_point
 from ..launch.plan import KernelParam
 from .kernel import JITKernel
@@ -49,7 +50,7 @@ def custom_op(
 
 def _declaration(param: KernelParam, position: int) -> str:
     if param.kind == "scalar":
-        kind = "bool" if param.dtype == "bool" else "float" if elements.is_float(param.dtype) else "SymInt"
+        kind = "bool" if param.dtype == "bool" else "float" if scalars.is_float(param.dtype) else "SymInt"
     else:
         kind = "Tensor" + f"(a{position}!)" * param.written + "?" * (not param.is_used)
     return f"{kind} {_argument_name(param, position)}"
@@ -147,7 +148,7 @@ class _Backward:
             )
         self.function, self.forward = function, forward
         self.params = {param.name: param for param in (*forward.inputs, *forward.outputs)}
-        floats = [param.name for param in forward.inputs if param.is_tensor and elements.is_float(param.dtype)]
+        floats = [param.name for param in forward.inputs if param.is_tensor and scalars.is_float(param.dtype)]
         self.wanted = floats if wanted is None else list(wanted)
         if not self.wanted or not set(self.wanted) <= set(floats):
             raise at_caller(f"differentiable is {self.wanted}, but the floating-point inputs are {floats}")

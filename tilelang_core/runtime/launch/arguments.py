@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Callable
 
-from . import elements
+from ... import scalars
 from .plan import Launch
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
@@ -35,7 +35,7 @@ def _layout(launch: Launch) -> tuple[str, list[int]]:
     for _, kind, dtype in launch.arguments:
         layout += f"{-struct.calcsize(layout) % (_MAP_ALIGNMENT if kind == 'tensor_map' else 8)}x"
         offsets.append(struct.calcsize(layout))
-        layout += {"buffer": "Q", "tensor_map": f"{_MAP_BYTES}s"}.get(kind) or elements.struct_format(dtype)
+        layout += {"buffer": "Q", "tensor_map": f"{_MAP_BYTES}s"}.get(kind) or scalars.struct_format(dtype)
     return layout, offsets
 
 

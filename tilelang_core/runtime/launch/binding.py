@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import elements, expressions
+from ... import scalars
+from . import expressions
 from .blame import at_caller
 from .expressions import Expression, evaluate
 from .plan import WIDE, KernelParam, Signature, Traits
@@ -142,18 +143,18 @@ def scalar(param: KernelParam, value: Any) -> Any:
     """A scalar argument as the Python number that the kernel will see."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
-    is_float = elements.is_float(param.dtype)
+    is_float = scalars.is_float(param.dtype)
     if not isinstance(value, numbers.Real if is_float else numbers.Integral):
         wanted = "a number" if is_float else "a bool" if param.dtype == "bool" else "an integer"
         raise at_caller(f"argument {param.name} must be {wanted} ({param.dtype}), but it is {_what(value)}")
     if not is_float:
-        low, high = elements.integer_range(param.dtype)
+        low, high = scalars.limits(param.dtype)
         if not low <= int(value) <= high:  # type: ignore[call-overload]
             raise at_caller(
                 f"argument {param.name} is {value}, outside the range of {param.dtype} ({low} to {high})",
                 fix=f"declare {param.name} with a wider dtype",
             )
-    return elements.convert(value, param.dtype)
+    return scalars.convert_number(value, param.dtype)
 
 
 def _from_array(param: KernelParam, array: np.ndarray[Any, Any]) -> torch.Tensor:
@@ -162,7 +163,9 @@ def _from_array(param: KernelParam, array: np.ndarray[Any, Any]) -> torch.Tensor
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of every read-only array.
-            return elements.from_numpy(array)
+            if array.dtype.type.__module__.startswith("ml_dtypes"):  # torch does not know these types by themselves.
+                return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
+            return torch.from_numpy(array)
     except (TypeError, ValueError, AttributeError):
         raise at_caller(
             f"argument {param.name} is an array of dtype {array.dtype} and strides {array.strides}, "
@@ -201,7 +204,7 @@ def _argument(param: KernelParam, value: Any) -> Any:
     if value is None and not param.is_used:
         return None
     tensor = _tensor(param, value)
-    if tensor.dtype not in elements.accepted_dtypes(param.dtype, param.written):
+    if tensor.dtype not in param.accepted_dtypes:
         packed = " (two to a byte)" if param.packing > 1 else ""
         raise at_caller(
             f"argument {param.name} must have dtype {param.dtype}{packed}, but it has {_short(tensor.dtype)}",
@@ -314,7 +317,7 @@ def _check_sizes(signature: Signature, bound: Bound) -> None:
                 + (f": {' and '.join(sorted(carriers))} came as None" if carriers else ""),
                 fix=f"pass a tensor that has {name} as a size or stride, or make {name} a scalar parameter",
             )
-        if elements.bits(dtype) < 32 and bound.get(name, 0) > elements.integer_range(dtype)[1]:
+        if scalars.bits(dtype) < 32 and bound.get(name, 0) > scalars.limits(dtype)[1]:
             raise at_caller(f"the size {name} is {bound[name]}, too much for its dtype {dtype}", "declare it as int32")
     for condition, text, place in signature.facts:
         names = expressions.names_in(condition)

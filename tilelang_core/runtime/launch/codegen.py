@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from . import binding, elements, expressions, grids
+from ... import scalars
+from . import binding, expressions, grids
 from .binding import Slot
 from .devices import Device, Module
 from .expressions import Expression
@@ -101,7 +102,7 @@ class _HostWriter(Writer):
 
     def write_scratch(self, place: int, name: str, count: Expression, dtype: str) -> None:
         memory, allocate = self.local(f"{name} memory"), self.constant("scratch", self.device.scratch)
-        self.line(f"{memory} = {allocate}((max({self.value(count)}, 0) * {elements.bits(dtype)} + 7) // 8)")
+        self.line(f"{memory} = {allocate}((max({self.value(count)}, 0) * {scalars.bits(dtype)} + 7) // 8)")
         self.line(f"{self.local(name)} = {memory}.data_ptr()")
 
     def write_tensor_map(
@@ -148,7 +149,7 @@ class _HostWriter(Writer):
                 fits.append(f"0 < grid_{axis} <= {limit}" + f" and not grid_{axis} % {together}" * (together > 1))
         arguments = [
             f"to_bits({self.local(name)}, {dtype!r})"
-            if kind == "scalar" and elements.is_narrow_float(dtype)
+            if kind == "scalar" and scalars.is_narrow_float(dtype)
             else self.local(name)
             for name, kind, dtype in self.plan.launches[position].arguments
         ]
@@ -275,10 +276,10 @@ class _CallWriter(Writer):
         elif param.kind == "pointer":
             self.require(f"type({name}) is int and 0 <= {name} < {2**63}")
         else:
-            if elements.is_float(param.dtype):
+            if scalars.is_float(param.dtype):
                 usual = f"type({name}) is float and -3e38 < {name} < 3e38"
             else:
-                low, high = elements.integer_range(param.dtype)
+                low, high = scalars.limits(param.dtype)
                 usual = f"type({name}) is {type(example).__name__} and {low} <= {name} <= {high}"
             self.line(f"if not ({usual}): {name} = scalar({self.constant('param', param)}, {name})")
 
@@ -306,8 +307,8 @@ class _CallWriter(Writer):
         for size, dtype in self.signature.sizes.items():
             if size not in known:
                 self.line(f"{self.local(size)} = 0")
-            elif elements.bits(dtype) < 32:
-                self.require(f"{self.local(size)} <= {elements.integer_range(dtype)[1]}")
+            elif scalars.bits(dtype) < 32:
+                self.require(f"{self.local(size)} <= {scalars.limits(dtype)[1]}")
         for condition, _, _ in self.signature.facts:
             if expressions.names_in(condition) <= known:
                 self.require(self.value(condition))

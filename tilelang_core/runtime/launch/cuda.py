@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
+from ... import scalars
 from ...errors import TileError
-from . import console, elements
+from . import console
 from .arguments import ArgumentBlock, packer
 from .devices import Device, Launcher, Module, gpu_arch
 from .plan import Launch, Program
@@ -106,7 +107,7 @@ class CudaDevice(Device):
             cu.cuModuleUnload(handle)
 
     def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
-        rank, width = len(box), elements.bits(dtype)
+        rank, width = len(box), scalars.bits(dtype)
         data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES.get(dtype, f'UINT{width}')}")
         options = (
             [cu.cuuint32_t(size) for size in box],

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ... import scalars
 from ..._waiting import interruptibly
 from ...errors import TileError
-from . import elements
 from .plan import Launch, Program
 
 #: Starts one kernel on torch's current stream. It takes the three sizes of the grid and then the launch's arguments:
@@ -87,11 +87,11 @@ class _CpuModule(Module):
             for position, (_, kind, dtype) in enumerate(launch.arguments)
             if kind == "scalar" and dtype in ("float32", "float64")
         }
-        masks = [2 ** (elements.bits(dtype) if kind == "scalar" else 64) - 1 for _, kind, dtype in launch.arguments]
+        masks = [2 ** (scalars.bits(dtype) if kind == "scalar" else 64) - 1 for _, kind, dtype in launch.arguments]
 
         def run(x: int, y: int, z: int, *values: int) -> None:
             raw = [
-                elements.to_bits(value, wide_floats[position]) if position in wide_floats else value & masks[position]
+                scalars.to_bits(value, wide_floats[position]) if position in wide_floats else value & masks[position]
                 for position, value in enumerate(values)
             ]
             self._module.launch(launch.symbol, (x, y, z), raw, self._origins)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from . import elements
+from ... import scalars
 
 Expression = Any
 
@@ -47,15 +47,15 @@ def _truncdiv(a: int, b: int) -> int:
 
 def _float_function(name: str, dtype: str, *operands: float) -> float:
     with np.errstate(all="ignore"):
-        return elements.convert(_FLOAT_FUNCTIONS[name](*map(np.float64, operands)), dtype)
+        return scalars.convert_number(_FLOAT_FUNCTIONS[name](*map(np.float64, operands)), dtype)
 
 
 #: The names that translated expressions use.
 HELPERS = {
     "math": math,
-    "convert": elements.convert,
-    "to_bits": elements.to_bits,
-    "reinterpret": elements.reinterpret,
+    "convert": scalars.convert_number,
+    "to_bits": scalars.to_bits,
+    "reinterpret": scalars.reinterpret,
     "truncdiv": _truncdiv,
     "truncmod": lambda a, b: a - _truncdiv(a, b) * b,
     "float_function": _float_function,
@@ -90,7 +90,7 @@ def python(node: Expression, spell: Callable[[str], str], exact: bool = False) -
         return f"({int(node)})" if node < 0 else str(int(node))
     operator, dtype, *operands = node
     if operator == "var":
-        return f"convert({spell(operands[0])}, {dtype!r})" if elements.is_float(dtype) else spell(operands[0])
+        return f"convert({spell(operands[0])}, {dtype!r})" if scalars.is_float(dtype) else spell(operands[0])
     if operator == "reinterpret":
         return f"reinterpret({python(operands[0], spell)}, {operands[0][1]!r}, {dtype!r})"
     parts = [python(operand, spell, exact) for operand in operands]
@@ -98,17 +98,17 @@ def python(node: Expression, spell: Callable[[str], str], exact: bool = False) -
         return f"({parts[1]} if {parts[0]} else {parts[2]})"
     if operator == "Cast":
         return f"int({parts[0]})" if exact and "int" in dtype else f"convert({parts[0]}, {dtype!r})"
-    if elements.is_float(dtype):
+    if scalars.is_float(dtype):
         return f"float_function({operator!r}, {dtype!r}, {', '.join(parts)})"
     if operator in ("popcount", "clz"):
         raw = f"to_bits({parts[0]}, {dtype!r})"
-        return f"{raw}.bit_count()" if operator == "popcount" else f"({elements.bits(dtype)} - {raw}.bit_length())"
+        return f"{raw}.bit_count()" if operator == "popcount" else f"({scalars.bits(dtype)} - {raw}.bit_length())"
     if dtype == "bool" and operator == "BitwiseNot":
         operator = "Not"
     form = f"({{}} {_INFIX[operator]} {{}})" if operator in _INFIX else _INTEGER_FORMS[operator]
     if exact or operator not in _MAY_WRAP:
         return form.format(*parts)
-    low, high = elements.integer_range(dtype)
+    low, high = scalars.limits(dtype)
     return f"((({form.format(*parts)} + {-low}) & {high - low}) - {-low})"
 
 

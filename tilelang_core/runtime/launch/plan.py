@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import scalars
 from ...errors import TileError
-from . import elements, expressions
+from . import expressions
 from .expressions import Expression
 
 FORMAT = 1
@@ -55,12 +56,20 @@ class KernelParam:
 
     @functools.cached_property
     def torch_dtype(self) -> torch.dtype:
-        return elements.torch_dtype(self.dtype)
+        return getattr(torch, scalars.torch_name(self.dtype))
+
+    @property
+    def accepted_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The tensors that can stand for its elements. Bytes serve for packed types and for masks."""
+        own = self.torch_dtype
+        if scalars.bits(self.dtype) == 4 or self.dtype == "bool":
+            return own, torch.int8, torch.uint8
+        return (own, torch.bool) if self.dtype in ("int8", "uint8") and not self.written else (own,)
 
     @functools.cached_property
     def packing(self) -> int:
         """How many elements one element of the torch tensor holds."""
-        return 2 if self.is_tensor and elements.bits(self.dtype) == 4 else 1
+        return 2 if self.is_tensor and scalars.bits(self.dtype) == 4 else 1
 
     def shape_for(self, sizes: Mapping[str, Any]) -> tuple[int, ...]:
         """The shape of a torch tensor for this parameter, given the run-time sizes."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ... import ir
 from ...ir import dtypes, ops
-from ..ranges import Use, is_integral
+from ..ranges import Use
 from ..writer import Symbol, element, size
 from .expressions import Expressions
 from .syntax import ATOM, TYPES, Code, bits_type, call, infix, integer, prefix, storage_type, string
@@ -60,7 +60,7 @@ class Operations(Expressions):
     def _math(self, name: str, node: ir.Call) -> Code:
         operands = ir.args(node)
         dtype = ir.dtype_of(operands[0])
-        if is_integral(dtype):
+        if dtypes.is_integral(dtype):
             return self._integer_math(name, operands, dtype)
         values = [self.widened(operand) for operand in operands]
         wide = "float64" if dtype == "float64" else "float32"

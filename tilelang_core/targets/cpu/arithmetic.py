@@ -27,10 +27,6 @@ _INTRINSICS = {
 _OPERATORS = {"divide": ir.Div, "fmod": ir.Mod, "max_nan": ir.Max, "min_nan": ir.Min}
 
 
-def _is_signed(dtype: str) -> bool:
-    return dtype.startswith("int")
-
-
 def cast(out: Function, value: Value, dtype: str) -> Value:
     if value.dtype == dtype:
         return value
@@ -47,9 +43,9 @@ def cast(out: Function, value: Value, dtype: str) -> Value:
             return cast(out, _truncate(out, value, dtype == "uint64"), dtype)
         instruction = "fptrunc" if narrower else "fpext"
     elif dtypes.is_float(dtype):
-        instruction = "sitofp" if _is_signed(value.dtype) else "uitofp"
+        instruction = "sitofp" if dtypes.is_signed(value.dtype) else "uitofp"
     else:
-        instruction = "trunc" if narrower else "sext" if _is_signed(value.dtype) else "zext"
+        instruction = "trunc" if narrower else "sext" if dtypes.is_signed(value.dtype) else "zext"
     return out.value(f"{instruction} {value.typed} to {llvm_type(dtype)}", dtype)
 
 
@@ -95,7 +91,7 @@ def _rounded_up(out: Function, rest: Value, divisor: Value) -> str:
 
 
 def _integer_binary(out: Function, kind: type, a: Value, b: Value) -> Value:
-    sign = "s" if _is_signed(a.dtype) else "u"
+    sign = "s" if dtypes.is_signed(a.dtype) else "u"
     if kind in _PREDICATES:
         predicate = ("" if kind in (ir.EQ, ir.NE) else sign) + _PREDICATES[kind]
         return out.value(f"icmp {predicate} {a.typed}, {b.text}", "bool")
@@ -120,7 +116,7 @@ def _shift(out: Function, instruction: str, a: Value, count: Value) -> Value:
 
 
 def _divide(out: Function, kind: type, a: Value, b: Value) -> Value:
-    signed, zero = _is_signed(a.dtype), constant(0, a.dtype)
+    signed, zero = dtypes.is_signed(a.dtype), constant(0, a.dtype)
     if b.text.isdigit() and int(b.text) > 0:
         return _divide_safely(out, kind, a, b)
     by_zero = out.let(f"icmp eq {b.typed}, 0")
@@ -135,7 +131,7 @@ def _divide(out: Function, kind: type, a: Value, b: Value) -> Value:
 
 def _divide_safely(out: Function, kind: type, a: Value, b: Value) -> Value:
     """By a divisor that is neither 0 nor -1."""
-    sign, quotient = "s" if _is_signed(a.dtype) else "u", kind in (ir.Div, ir.FloorDiv)
+    sign, quotient = "s" if dtypes.is_signed(a.dtype) else "u", kind in (ir.Div, ir.FloorDiv)
     truncates = kind in (ir.Div, ir.Mod) or sign == "u"
     if not truncates and b.text.isdigit() and int(b.text).bit_count() == 1:
         step = int(b.text)
@@ -239,7 +235,7 @@ def _integer_function(out: Function, name: str, operands: Sequence[Value]) -> Va
         return binary(out, _OPERATORS[name], *operands)
     if name in ("isnan", "isinf", "isfinite"):
         return constant(name == "isfinite", "bool")
-    if name in ("floor", "ceil", "trunc", "rint", "round") or (name == "abs" and not _is_signed(dtype)):
+    if name in ("floor", "ceil", "trunc", "rint", "round") or (name == "abs" and not dtypes.is_signed(dtype)):
         return x
     if name == "neg":
         return binary(out, ir.Sub, constant(0, dtype), x)

@@ -10,7 +10,6 @@ from ...ir import dtypes, ops
 from ..cfamily.operations import ACQUIRING, RELEASING, assertion_message, integer_formula, printf_calls
 from ..cfamily.syntax import Code, call
 from ..cuda import ptx
-from ..ranges import is_integral
 from ..writer import Symbol, element, length, size
 from .expressions import TYPES, UNARY, Expressions, bits_type, infix, method, number
 
@@ -75,7 +74,7 @@ class Operations(Expressions):
 
     def _math(self, name: str, node: ir.Call) -> Code:
         dtype = ir.dtype_of(node.args[0])
-        if is_integral(dtype):
+        if dtypes.is_integral(dtype):
             return self._integer_math(name, ir.args(node), dtype)
         values = [self.widened(operand) for operand in node.args]
         fast = dtype != "float64" and ir.attrs(node).get("fast")

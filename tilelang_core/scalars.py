@@ -1,7 +1,11 @@
-"""Scalar types. A dtype in the IR is its name, such as "bfloat16"; there are no vector types."""
+"""The dtypes, for the compiler (as `ir.dtypes`) and for the launch, which runs without TVM.
+
+A dtype is its name, such as "bfloat16". There are no vector types.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -19,6 +23,7 @@ _BITS = {
     "float4_e2m1fn": 4,
 }
 NAMES = tuple(_BITS)
+_IN_TORCH = {"int4": "int8", "uint4": "uint8", "float4_e2m1fn": "float4_e2m1fn_x2", "float8_e4m3": "float8_e4m3fn"}
 
 
 def bits(dtype: str) -> int:
@@ -43,6 +48,14 @@ def is_integer(dtype: str) -> bool:
     return "int" in dtype
 
 
+def is_integral(dtype: str) -> bool:
+    return dtype == "bool" or is_integer(dtype)
+
+
+def is_signed(dtype: str) -> bool:
+    return dtype.startswith("int")
+
+
 def is_unsigned(dtype: str) -> bool:
     return dtype.startswith("uint")
 
@@ -51,6 +64,18 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype, dtype))
 
 
+def torch_name(dtype: str) -> str:
+    """The dtype of a tensor that holds these elements. Four-bit elements lie two to a byte along the last axis."""
+    return _IN_TORCH.get(dtype, dtype)
+
+
+def struct_format(dtype: str) -> str:
+    """How `struct` packs a scalar argument. A float narrower than 32 bits is given as its bits."""
+    whole = {4: "b", 8: "b", 16: "h", 32: "i", 64: "q"}[bits(dtype)]
+    return {"bool": "?", "float32": "f", "float64": "d"}.get(dtype, whole if is_signed(dtype) else whole.upper())
+
+
+@functools.cache
 def limits(dtype: str) -> tuple[Any, Any]:
     """The least and the greatest finite value."""
     if dtype == "bool":
@@ -97,6 +122,33 @@ def _power_of_two(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     bits = np.abs(array).view(np.uint32)
     code = np.where(bits <= 2**22, 0, np.minimum((bits + 2**22) >> 23, 255))
     return code.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+
+
+def _rounded(value: float, dtype: str) -> np.ndarray[Any, Any]:
+    with np.errstate(all="ignore"):
+        array = np.asarray(value, working(dtype))
+    return convert(array, dtype) if bits(dtype) < 32 else array
+
+
+def convert_number(value: Any, dtype: str) -> Any:
+    """`convert`, from a Python number to a Python number."""
+    if is_float(dtype):
+        return float(_rounded(value, dtype))
+    return bool(value) if dtype == "bool" else wrap(int(value), dtype)
+
+
+def to_bits(value: Any, dtype: str) -> int:
+    if not is_float(dtype):
+        return int(value) % 2 ** bits(dtype)
+    array = _rounded(value, dtype)
+    return int(array.view(f"u{array.itemsize}"))
+
+
+def reinterpret(value: Any, source: str, dtype: str) -> Any:
+    raw = to_bits(value, source)
+    if not is_float(dtype):
+        return convert_number(raw, dtype)
+    return float(np.asarray(raw, f"u{to_numpy(dtype).itemsize}").view(to_numpy(dtype)))
 
 
 def identity(combiner: str, dtype: str) -> int | float:
