@@ -5,10 +5,10 @@ from __future__ import annotations
 from .. import ir
 from ..hardware.family import Family
 from ..ir import ops
-from ..targets.cfamily.emitter import Emitter
+from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import Code, call
 from ..targets.cuda import ptx
-from ..targets.ranges import Use
+from ..targets.ranges import Purpose
 from ..targets.writer import size
 
 
@@ -16,7 +16,7 @@ class CpAsync(Family):
     name, feature = "cp.async", "cp_async"
     spells = (ops.CP_ASYNC,)
 
-    def op_cp_async(self, node: ir.Call, emitter: Emitter) -> Code:
+    def op_cp_async(self, node: ir.Call, emitter: CEmitter) -> Code:
         target, source, valid = node.args
         count, always = size(target), ir.as_int(valid) == 1
         name = f"cp.async.{'cg' if count == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {count}"
@@ -28,7 +28,7 @@ class CpAsync(Family):
             )
         body = ptx.asm(f"{name}, %2;", (), [*inputs, f'"r"(valid ? {count} : 0)'])
         helper = emitter.define(f"cp_async{count}_or_zero", "void", f"{parameters}, bool valid", body)
-        return call(helper, *pointers, emitter.expr(valid, Use.GUARD))
+        return call(helper, *pointers, emitter.expr(valid, Purpose.GUARD))
 
 
 CP_ASYNC = CpAsync()

@@ -8,7 +8,7 @@ from .. import ir
 from ..hardware.gemm import GemmFamily, MatrixInstruction
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
-from ..targets.cfamily.emitter import Emitter
+from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.writer import length, size
 
@@ -19,7 +19,7 @@ class Mfma(GemmFamily):
     name, feature = "MFMA", "mfma"
     spells = (ops.MFMA,)
 
-    def op_mfma(self, node: ir.Call, emitter: Emitter) -> Code:
+    def op_mfma(self, node: ir.Call, emitter: CEmitter) -> Code:
         a, b, c = node.args
         name = _mfma_name(node)
         sums = f"Vector<{TYPES[ir.dtype_of(c)]}, {length(c)}>"

@@ -8,7 +8,7 @@ from .. import ir
 from ..hardware.gemm import GemmFamily, MatrixInstruction
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
-from ..targets.cfamily.emitter import Emitter
+from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.cuda import ptx
 from ..targets.writer import size
@@ -18,7 +18,7 @@ class Mma(GemmFamily):
     name, feature = "mma.sync", "mma"
     spells = (ops.MMA,)
 
-    def op_mma(self, node: ir.Call, emitter: Emitter) -> Code:
+    def op_mma(self, node: ir.Call, emitter: CEmitter) -> Code:
         a, b, c = node.args
         left, right, result = factor("a", a), factor("b", b), accumulator(c)
         sums = ptx.vector(0, len(result))

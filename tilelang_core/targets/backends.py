@@ -27,7 +27,7 @@ class Argument(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """The device function of one kernel, and what its launch needs. The function itself fixes its cluster size."""
 
     name: str
@@ -42,7 +42,7 @@ class Entry:
 class Source:
     text: str
     origins: list[Origin]  #: For each line of the text, the file and line that it came from.
-    entries: list[Entry]  #: For each kernel, in program order.
+    entries: list[EntryPoint]  #: For each kernel, in program order.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def identifier(name: str) -> str:
     return text if text[:1].isalpha() else f"v{text}"
 
 
-class Names:
+class Identifiers:
     """The names in scope. None hides another, and each is free again once its block ends."""
 
     def __init__(self, reserved: Iterable[str]) -> None:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from .. import ir
 from ..ir import dtypes, ops
-from .signature import Signature
+from .signature import KernelInterface
 
 RING = (ir.Add, ir.Sub, ir.Mul)
 _LARGEST_STRIDE = 1 << 20  # A larger constant factor is taken for a hash's, which is meant to overflow.
 
 
-class Use(enum.IntEnum):
+class Purpose(enum.IntEnum):
     """What a value is for. The greater, the more that it is trusted not to overflow."""
 
     DATA = 0
@@ -28,7 +28,7 @@ class Use(enum.IntEnum):
     INDEX = 3  #: Any other index, or a loop bound.
 
 
-class Range(NamedTuple):
+class ValueRange(NamedTuple):
     low: int
     high: int
     #: The bounds come from a type rather than from the program, so an overflow is possible but not expected.
@@ -43,29 +43,29 @@ class Range(NamedTuple):
         return low <= self.low and self.high <= high
 
 
-def anything(dtype: str) -> Range:
-    return Range(*dtypes.limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True, given=True)
+def anything(dtype: str) -> ValueRange:
+    return ValueRange(*dtypes.limits(dtype), loose=dtypes.bits(dtype) >= 32, irregular=True, given=True)
 
 
 class Ranges:
     """The bounds of the variables in scope, and of expressions over them."""
 
-    def __init__(self, signature: Signature) -> None:
-        self._variables: dict[ir.Var, Range] = {}
-        self._memo: dict[ir.Expr, Range] = {}
+    def __init__(self, signature: KernelInterface) -> None:
+        self._variables: dict[ir.Var, ValueRange] = {}
+        self._memo: dict[ir.Expr, ValueRange] = {}
         for size in signature.sizes:
-            self.set(size, Range(0, dtypes.limits(ir.dtype_of(size))[1], loose=True))
+            self.set(size, ValueRange(0, dtypes.limits(ir.dtype_of(size))[1], loose=True))
         for stmt in signature.host:
             if type(stmt) is ir.Bind:
                 self.set(stmt.var, self.of_value(stmt.value))
             elif type(stmt) is ir.For:
                 self.set(stmt.loop_var, self.below(stmt.extent))
         kernel = signature.kernel
-        self.set(kernel.thread, Range(0, kernel.threads - 1))
+        self.set(kernel.thread, ValueRange(0, kernel.threads - 1))
         for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
             self.set(block, self.below(ir.expr(extent)))
 
-    def set(self, name: ir.Var, bounds: Range | None) -> Range | None:
+    def set(self, name: ir.Var, bounds: ValueRange | None) -> ValueRange | None:
         """Give a variable new bounds, or none, and return those that it had."""
         self._memo.clear()
         old = self._variables.pop(name, None)
@@ -73,41 +73,41 @@ class Ranges:
             self._variables[name] = bounds
         return old
 
-    def below(self, extent: ir.Expr) -> Range:
+    def below(self, extent: ir.Expr) -> ValueRange:
         """The range of a counter."""
         bounds = self.of(extent)
-        return Range(0, max(bounds.high - 1, 0), bounds.loose)
+        return ValueRange(0, max(bounds.high - 1, 0), bounds.loose)
 
-    def of_value(self, node: ir.Expr) -> Range | None:
+    def of_value(self, node: ir.Expr) -> ValueRange | None:
         return self.of(node) if dtypes.is_integral(ir.dtype_of(node)) else None
 
-    def of(self, node: ir.Expr) -> Range:
+    def of(self, node: ir.Expr) -> ValueRange:
         """Bounds that hold even if the expression wraps."""
         bounds, dtype = self._unwrapped(node), ir.dtype_of(node)
         if bounds.fits(dtype):
             return bounds
         return anything(dtype)._replace(irregular=bounds.irregular or not bounds.loose, given=bounds.given)
 
-    def is_plain(self, node: ir.Expr, use: Use) -> bool:
+    def is_plain(self, node: ir.Expr, use: Purpose) -> bool:
         """Whether a sum, difference or product may be left to signed arithmetic."""
         bounds = self._unwrapped(node)
         if bounds.fits(ir.dtype_of(node)):
             return True
-        if use is Use.OFFSET and self.may_come_round(node):
+        if use is Purpose.OFFSET and self.may_come_round(node):
             return False
-        return bounds.loose and (use >= Use.OFFSET or (use is Use.GUARD and not bounds.irregular))
+        return bounds.loose and (use >= Purpose.OFFSET or (use is Purpose.GUARD and not bounds.irregular))
 
     def may_come_round(self, node: ir.Expr) -> bool:
         """Whether given values could overflow all the way to a valid index. A modest term added to one cannot."""
         a, b = (bounds.given and bounds.loose for bounds in (self.of(node.a), self.of(node.b)))
         return ir.dtype_of(node) == "int32" and ((a or b) if type(node) is ir.Mul else (a and b))
 
-    def _unwrapped(self, node: ir.Expr) -> Range:
+    def _unwrapped(self, node: ir.Expr) -> ValueRange:
         kind = type(node)
         if kind is ir.IntImm:
             value = int(node.value)
             value = value if value >= 0 else dtypes.wrap(value, ir.dtype_of(node))
-            return Range(value, value)
+            return ValueRange(value, value)
         if kind is ir.Var:
             return self._variables.get(node) or anything(ir.dtype_of(node))
         bounds = self._memo.get(node)
@@ -115,7 +115,7 @@ class Ranges:
             bounds = self._memo[node] = self._compute(node) or anything(ir.dtype_of(node))
         return bounds
 
-    def _compute(self, node: ir.Expr) -> Range | None:
+    def _compute(self, node: ir.Expr) -> ValueRange | None:
         kind = type(node)
         if kind in ir.BINARY and ir.dtype_of(node) != "bool":
             a, b = self.of(node.a), self.of(node.b)
@@ -126,16 +126,18 @@ class Ranges:
             nonlinear = kind is ir.Mul and min(factors, default=_LARGEST_STRIDE) >= _LARGEST_STRIDE
             masked = kind in (ir.FloorMod, ir.BitwiseAnd) and not b.loose
             loose = (a.loose or b.loose) and not masked
-            return Range(*ends, loose, a.irregular or b.irregular or nonlinear, (a.given or b.given) and not masked)
+            return ValueRange(
+                *ends, loose, a.irregular or b.irregular or nonlinear, (a.given or b.given) and not masked
+            )
         if kind is ir.Cast:
             return self.of_value(node.value)
         if kind is ir.Select or ir.op_of(node) is ops.IF_THEN_ELSE:
             a, b = map(self.of, (node.true_value, node.false_value) if kind is ir.Select else ir.args(node)[1:])
-            return Range(min(a.low, b.low), max(a.high, b.high), *map(operator.or_, a[2:], b[2:]))
+            return ValueRange(min(a.low, b.low), max(a.high, b.high), *map(operator.or_, a[2:], b[2:]))
         return self.of(node.args[0]) if ir.op_of(node) is ops.CHECKED else None
 
 
-def _combine(kind: type, a: Range, b: Range) -> tuple[int, int] | None:
+def _combine(kind: type, a: ValueRange, b: ValueRange) -> tuple[int, int] | None:
     """The least and greatest result of an operator on unbounded integers, if they are easily known."""
     if kind is ir.Add:
         return a.low + b.low, a.high + b.high

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import ir
 from ..ir import ops
-from .backends import Argument, Entry
+from .backends import Argument, EntryPoint
 
 _DECLARATIONS = (ops.VIEW, ops.FROM_ADDRESS)
 _ORDERING = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR, ops.CALL_EXTERN)
@@ -17,7 +17,7 @@ def host_statements(body: ir.Stmt) -> list[ir.Stmt]:
     return [body, *(stmt for child in ir.blocks_of(body) for stmt in host_statements(child))]
 
 
-class Signature:
+class KernelInterface:
     """The arguments of one kernel's device function."""
 
     def __init__(self, func: ir.PrimFunc, kernel: ir.Kernel) -> None:
@@ -64,8 +64,8 @@ class Signature:
         communicates = any(op is not None and (op.kind is ir.Kind.SYNC or op in _ORDERING) for op in self.ops)
         return not (communicates and buffer in self.written)
 
-    def entry(self, name: str) -> Entry:
-        return Entry(
+    def entry(self, name: str) -> EntryPoint:
+        return EntryPoint(
             name,
             tuple(Argument(str(each.name), kind_of(each), ir.dtype_of(each)) for each in self.arguments),
             self.kernel.threads,
@@ -76,8 +76,8 @@ class Signature:
 
 
 def arguments_of(func: ir.PrimFunc, kernel: ir.Kernel) -> list[ir.Var]:
-    """The variables behind `Entry.arguments`, in the same order."""
-    return Signature(func, kernel).arguments
+    """The variables behind `EntryPoint.arguments`, in the same order."""
+    return KernelInterface(func, kernel).arguments
 
 
 def kind_of(argument: ir.Var) -> str:

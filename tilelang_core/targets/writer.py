@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from .. import ir
 from ..ir import dtypes
 from ..passes.driver import Compilation
-from .backends import Entry, Origin, Source
-from .names import Names
-from .ranges import Range, Ranges, Use
-from .signature import Signature
+from .backends import EntryPoint, Origin, Source
+from .names import Identifiers
+from .ranges import Purpose, Ranges, ValueRange
+from .signature import KernelInterface
 
 Line = tuple[str, Origin]
 NOWHERE: Origin = (None, None)
@@ -23,16 +23,16 @@ class Symbol:
     """A variable or buffer in scope."""
 
     name: str
-    use: Use | None = None  #: The least trusted of its uses so far.
+    use: Purpose | None = None  #: The least trusted of its uses so far.
 
     @property
-    def trust(self) -> Use:
-        return Use.DATA if self.use is None else self.use
+    def trust(self) -> Purpose:
+        return Purpose.DATA if self.use is None else self.use
 
 
-class Writer:
+class SourceWriter:
     indent = "  "
-    names: Names
+    names: Identifiers
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
@@ -46,13 +46,13 @@ class Writer:
     def start_kernel(self, kernel: ir.Kernel) -> str:
         """Forget the previous kernel's variables, and name this one's function."""
         func = self.compilation.func
-        self.kernel, self.signature = kernel, Signature(func, kernel)
+        self.kernel, self.signature = kernel, KernelInterface(func, kernel)
         self.ranges = Ranges(self.signature)
         self.symbols: dict[ir.Var, Symbol] = {}
         name = kernel.options.get("name") or ir.attrs(func).get("name", "main")
         return self.names.take(f"{name.removesuffix('_kernel')}_kernel")
 
-    def finish(self, header: list[Line], entries: list[Entry]) -> Source:
+    def finish(self, header: list[Line], entries: list[EntryPoint]) -> Source:
         lines = [*header, *self.lines]
         return Source("".join(f"{text}\n" for text, _ in lines), [origin for _, origin in lines], entries)
 
@@ -60,7 +60,7 @@ class Writer:
         origin = ir.location(ir.current_span.get())
         self.lines += [((self.indent * self.depth + part).rstrip(), origin) for part in text.split("\n")]
 
-    def name(self, variable: ir.Var, use: Use = Use.DATA) -> str:
+    def name(self, variable: ir.Var, use: Purpose = Purpose.DATA) -> str:
         symbol = self.symbols.get(variable)
         if symbol is None:
             raise ir.error(f"`{variable.name}` is used outside the block that defines it.")
@@ -78,7 +78,7 @@ class Writer:
             self.symbols[variable] = outer
 
     @contextmanager
-    def bounded(self, variable: ir.Var, bounds: Range | None) -> Iterator[None]:
+    def bounded(self, variable: ir.Var, bounds: ValueRange | None) -> Iterator[None]:
         outer = self.ranges.set(variable, bounds)
         yield
         self.ranges.set(variable, outer)

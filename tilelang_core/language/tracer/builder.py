@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import ir
 from ..syntax.containers import Containers
-from ..values.indexing import Facts
+from ..values.indexing import TracedIntegers
 from ..values.scalars import Value, is_pure
 from . import limits, moments
 from .diagnostics import reject
@@ -112,7 +112,7 @@ class Builder:
         self.open_launch: Launch | None = None
         self.launches = 0
         self.attributes: dict[str, Any] = {}
-        self.facts = Facts()
+        self.facts = TracedIntegers()
         self.containers = Containers()
         self.bound: dict[ir.Var, ir.Expr] = {}
         self.outputs: list[Any] = []

@@ -23,7 +23,7 @@ def position(value: Any, what: str) -> Value:
     return convert(held, "int64") if held.held == "uint32" and constant(held) is None else index(held, what)
 
 
-class Facts:
+class TracedIntegers:
     """The definitions and ranges of the integers of one trace."""
 
     def __init__(self) -> None:

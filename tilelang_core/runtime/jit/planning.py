@@ -12,7 +12,7 @@ from ... import ir
 from ...errors import TileError
 from ...ir import ops
 from ...passes.driver import multiples
-from ...targets.backends import Entry, Origin, Source
+from ...targets.backends import EntryPoint, Origin, Source
 from ..launch import expressions
 from ..launch.expressions import Expression
 from ..launch.plan import MULTIPROCESSORS, KernelParam, Launch, Plan, Signature
@@ -168,7 +168,7 @@ def _place(places: list[Origin], span: ir.Span | None) -> int:
 class _HostPlanner:
     """Walks the statements outside the kernels."""
 
-    def __init__(self, func: ir.PrimFunc, entries: Sequence[Entry], places: list[Origin]) -> None:
+    def __init__(self, func: ir.PrimFunc, entries: Sequence[EntryPoint], places: list[Origin]) -> None:
         self.func, self.entries, self.places = func, entries, places
         self.names = {name: str(name.name) for name in (*func.params, *ir.symbols(func))}
         self.taken = Counter(self.names.values())
@@ -228,7 +228,7 @@ class _HostPlanner:
             return None
         raise ir.error("this statement cannot run outside a kernel", fix="move it inside `with T.Kernel(...)`")
 
-    def launch(self, kernel: ir.Kernel, entry: Entry) -> Launch:
+    def launch(self, kernel: ir.Kernel, entry: EntryPoint) -> Launch:
         asserts = [
             (ir.attrs(stmt).get("message", ""), _place(self.places, stmt.span))
             for stmt in ir.find(kernel.body, ir.Evaluate)
@@ -248,7 +248,7 @@ class _HostPlanner:
             place=_place(self.places, kernel.span),
         )
 
-    def argument_names(self, kernel: ir.Kernel, entry: Entry) -> list[str]:
+    def argument_names(self, kernel: ir.Kernel, entry: EntryPoint) -> list[str]:
         if all(self.taken[argument.name] == 1 for argument in entry.arguments):
             return [argument.name for argument in entry.arguments]
         from ...targets.signature import arguments_of

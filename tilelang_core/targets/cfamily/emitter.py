@@ -11,13 +11,13 @@ from ... import ir
 from ...ir import dtypes, ops
 from ...passes.driver import Compilation
 from .. import library
-from ..backends import Entry, Source
-from ..names import Names
-from ..ranges import Range, Use
+from ..backends import EntryPoint, Source
+from ..names import Identifiers
+from ..ranges import Purpose, ValueRange
 from ..signature import kind_of
 from ..writer import NOWHERE, Line, Symbol
 from .headers import read_helpers
-from .operations import Operations
+from .operations import COperations
 from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, storage_type
 
 _LINE_WIDTH = 120
@@ -25,7 +25,7 @@ _MATH_NAMES = {f"{name}{suffix}" for name in (*ops.MATH, "fabs", "fmin", "fmax")
 _COMPOUND = {ir.Add: "+=", ir.Sub: "-=", ir.Mul: "*=", ir.Div: "/="}
 
 
-class Emitter(Operations):
+class CEmitter(COperations):
     """Writes one program. A dialect supplies the attributes and methods left open here, and its own operations."""
 
     #: The lines that every source starts with. They define TL_DEVICE.
@@ -68,7 +68,7 @@ class Emitter(Operations):
     def source(self) -> Source:
         macros = re.findall(r"#\s*define\s+(\w+)", "\n".join(self.preludes))
         reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *self.externs)
-        self.names = Names(reserved)
+        self.names = Identifiers(reserved)
         entries = [self._kernel(kernel) for kernel in self.kernels]
         return self.finish(self._header(), entries)
 
@@ -90,7 +90,7 @@ class Emitter(Operations):
             lines += [(text, ir.location(owner.span)) for text in ("", *prelude.strip("\n").splitlines())]
         return lines
 
-    def _kernel(self, kernel: ir.Kernel) -> Entry:
+    def _kernel(self, kernel: ir.Kernel) -> EntryPoint:
         name = self.start_kernel(kernel)
         with ir.at(kernel.span), ExitStack() as scope:
             parameters = [self._parameter(each, scope) for each in self.signature.arguments]
@@ -161,7 +161,7 @@ class Emitter(Operations):
         elif kind is ir.IfThenElse:
             self._if(stmt)
         elif kind is ir.While:
-            with self.braces(f"while ({self.expr(stmt.condition, Use.GUARD)})"):
+            with self.braces(f"while ({self.expr(stmt.condition, Purpose.GUARD)})"):
                 self.block(stmt.body)
         elif kind in (ir.Break, ir.Continue):
             self.line(f"{kind.__name__.lower()};")
@@ -228,7 +228,9 @@ class Emitter(Operations):
                 self.block(stmt.body)
 
     def _if(self, stmt: ir.Stmt, chained: bool = False) -> None:
-        with self.braces(f"{'else ' if chained else ''}if ({self.expr(stmt.condition, Use.GUARD)})", joined=chained):
+        with self.braces(
+            f"{'else ' if chained else ''}if ({self.expr(stmt.condition, Purpose.GUARD)})", joined=chained
+        ):
             self.block(stmt.then_case)
         otherwise = stmt.else_case
         if type(otherwise) is ir.IfThenElse:
@@ -254,7 +256,7 @@ class Emitter(Operations):
                 tests = [f"{self.name(thread)} == {first}" if remaining else "false"]
             heading = " ".join(["else"] * bool(position) + [f"if ({' && '.join(tests)})"] * bool(tests))
             remaining.difference_update(range(first, end))
-            members = self.bounded(thread, Range(first, end - 1))
+            members = self.bounded(thread, ValueRange(first, end - 1))
             with ir.at(group.span), self.braces(heading, joined=bool(position)), members:
                 self.block(group.body)
 

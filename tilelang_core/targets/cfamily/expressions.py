@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from ... import ir
 from ...ir import dtypes
-from ..ranges import RING, Use
-from ..writer import Writer
+from ..ranges import RING, Purpose
+from ..writer import SourceWriter
 from .syntax import (
     NARROW_FLOATS,
     TYPES,
@@ -30,8 +30,8 @@ _FLOOR_HELPERS = {ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
 _LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
 
 
-class Expressions(Writer):
-    def operation(self, node: ir.Call, use: Use) -> Code:
+class CExpressions(SourceWriter):
+    def operation(self, node: ir.Call, use: Purpose) -> Code:
         raise NotImplementedError
 
     def math_function(self, name: str, dtype: str) -> str:
@@ -42,7 +42,7 @@ class Expressions(Writer):
         """A helper that does this operator on narrow floats directly, and rounds as float32 and a cast would."""
         return None
 
-    def expr(self, node: ir.Expr, use: Use = Use.DATA) -> Code:
+    def expr(self, node: ir.Expr, use: Purpose = Purpose.DATA) -> Code:
         kind = type(node)
         if kind is ir.Var:
             return Code(self.name(node, use))
@@ -64,18 +64,18 @@ class Expressions(Writer):
         if kind is ir.BitwiseNot:
             return self.narrowed(prefix("~", self.expr(node.a)), dtype)
         if kind in ir.COMPARISONS or kind in (ir.And, ir.Or):
-            a, b = self._operands(node, min(use, Use.GUARD))
+            a, b = self._operands(node, min(use, Purpose.GUARD))
             return infix(a, _SYMBOLS[kind], b)
         if dtypes.is_float(dtype):
             return self._float_operator(node, dtype)
         return self.narrowed(self._integer_operator(node, dtype, use), dtype)
 
-    def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr, use: Use) -> Code:
-        return conditional(self.expr(condition, Use.GUARD), self.expr(a, use), self.expr(b, use))
+    def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr, use: Purpose) -> Code:
+        return conditional(self.expr(condition, Purpose.GUARD), self.expr(a, use), self.expr(b, use))
 
     # Types
 
-    def widened(self, node: ir.Expr, use: Use = Use.DATA) -> Code:
+    def widened(self, node: ir.Expr, use: Purpose = Purpose.DATA) -> Code:
         """A value in a type that C can compute with."""
         dtype = ir.dtype_of(node)
         if type(node) is ir.FloatImm:
@@ -88,10 +88,10 @@ class Expressions(Writer):
             return call(f"tl::wrap_{dtype}", value)
         return call(TYPES[dtype], value) if dtypes.bits(dtype) < 32 else value
 
-    def cast(self, node: ir.Expr, dtype: str, use: Use = Use.DATA) -> Code:
+    def cast(self, node: ir.Expr, dtype: str, use: Purpose = Purpose.DATA) -> Code:
         source = ir.dtype_of(node)
         widens = dtypes.is_integer(dtype) and dtypes.bits(dtype) >= dtypes.bits(source)
-        value = self.widened(node, use if widens else Use.DATA)
+        value = self.widened(node, use if widens else Purpose.DATA)
         computed = "float32" if source in NARROW_FLOATS else source
         if dtype == computed:
             return value
@@ -122,7 +122,7 @@ class Expressions(Writer):
 
     # Operators
 
-    def _operand(self, node: ir.Expr, other: ir.Expr, use: Use) -> Code:
+    def _operand(self, node: ir.Expr, other: ir.Expr, use: Purpose) -> Code:
         """A small constant needs no type of its own, since C converts it to that of the other operand."""
         if type(node) is ir.IntImm and type(other) is not ir.IntImm and ir.dtype_of(node) != "bool":
             value = self.ranges.of(node).low
@@ -130,7 +130,7 @@ class Expressions(Writer):
                 return integer(value)
         return self.widened(node, use)
 
-    def _operands(self, node: ir.Expr, use: Use = Use.DATA) -> tuple[Code, Code]:
+    def _operands(self, node: ir.Expr, use: Purpose = Purpose.DATA) -> tuple[Code, Code]:
         a, b = node.a, node.b
         return self._operand(a, b, use), self._operand(b, a, use)
 
@@ -148,7 +148,7 @@ class Expressions(Writer):
             value = infix(a, _SYMBOLS[kind], b)
         return self.narrowed(value, dtype)
 
-    def _integer_operator(self, node: ir.Expr, dtype: str, use: Use) -> Code:
+    def _integer_operator(self, node: ir.Expr, dtype: str, use: Purpose) -> Code:
         kind = type(node)
         if dtype == "bool" and kind in _LOGIC:
             return infix(self.expr(node.a), _LOGIC[kind], self.expr(node.b))
@@ -156,7 +156,7 @@ class Expressions(Writer):
             value, unsigned = self._ring(node, dtype, use)
             return call(TYPES[dtype], value) if unsigned else value
         if kind in (ir.Min, ir.Max):
-            use = min(use, Use.GUARD)
+            use = min(use, Purpose.GUARD)
             return call(f"tl::{ir.BINARY[kind]}", self.expr(node.a, use), self.expr(node.b, use))
         if kind in _FLOOR_HELPERS:
             return self._floor_division(node, dtype)
@@ -167,7 +167,7 @@ class Expressions(Writer):
             a = call("uint32_t", a)
         return infix(a, _SYMBOLS[kind], b)
 
-    def _ring(self, node: ir.Expr, dtype: str, use: Use) -> tuple[Code, bool]:
+    def _ring(self, node: ir.Expr, dtype: str, use: Purpose) -> tuple[Code, bool]:
         """Signed sums and products, and whether they had to be made unsigned so that they wrap."""
         left, right = node.a, node.b
         (a, a_unsigned), (b, b_unsigned) = (
@@ -182,7 +182,7 @@ class Expressions(Writer):
             else:
                 a = call(bits_type(dtype), a)
         value = infix(a, _SYMBOLS[type(node)], b)
-        if unsigned and use is Use.OFFSET and self.ranges.may_come_round(node):  # What is added to it stays plain.
+        if unsigned and use is Purpose.OFFSET and self.ranges.may_come_round(node):  # What is added to it stays plain.
             return call(TYPES[dtype], value), False
         return value, unsigned
 
@@ -207,11 +207,11 @@ class Expressions(Writer):
 
     # Memory
 
-    def index(self, node: ir.Expr, use: Use = Use.INDEX) -> Code:
+    def index(self, node: ir.Expr, use: Purpose = Purpose.INDEX) -> Code:
         return integer(node.value) if type(node) is ir.IntImm and node.value < 2**31 else self.expr(node, use)
 
     def offset(self, buffer: ir.Buffer, node: ir.Expr) -> Code:
-        return self.index(node, Use.OFFSET if ir.scope_of(buffer) == "global" else Use.INDEX)
+        return self.index(node, Purpose.OFFSET if ir.scope_of(buffer) == "global" else Purpose.INDEX)
 
     def load(self, buffer: ir.Buffer, index: ir.Expr) -> Code:
         name, dtype = self.name(buffer), ir.dtype_of(buffer)

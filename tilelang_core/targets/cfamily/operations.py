@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from ... import ir
 from ...ir import dtypes, ops
-from ..ranges import Use
+from ..ranges import Purpose
 from ..writer import Symbol, element, size
-from .expressions import Expressions
+from .expressions import CExpressions
 from .syntax import ATOM, TYPES, Code, bits_type, call, infix, integer, prefix, storage_type, string
 
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint", "round")
@@ -21,11 +21,11 @@ ACQUIRING = ("consume", "acquire", "acq_rel", "seq_cst")
 RELEASING = ("release", "acq_rel", "seq_cst")
 
 
-class Operations(Expressions):
+class COperations(CExpressions):
     #: Functions of float32 that have an approximate helper `fast_<name>`.
     fast_functions: frozenset[str]
 
-    def operation(self, node: ir.Call, use: Use) -> Code:
+    def operation(self, node: ir.Call, use: Purpose) -> Code:
         op = ir.op_of(node)
         assert op is not None
         if op is ops.CHECKED:
@@ -53,7 +53,7 @@ class Operations(Expressions):
 
     def arguments(self, node: ir.Call) -> list[Code]:
         """The operands of a call, with regions as pointers."""
-        return [self.address(each) if type(each) is ir.Region else self.expr(each, Use.INDEX) for each in node.args]
+        return [self.address(each) if type(each) is ir.Region else self.expr(each, Purpose.INDEX) for each in node.args]
 
     # Functions
 

@@ -13,7 +13,7 @@ from ...passes.thread.bounds_checks import guard_accesses
 from ..backends import Binary, Origin, Source
 from . import emitter, host
 from .host import host_target
-from .loader import Module
+from .loader import HostModule
 from .pack_gemm import pack_gemm_operands
 from .reductions import expand_reductions
 from .single_thread import NeedsThreads, use_one_thread
@@ -47,8 +47,8 @@ class CpuBackend:
     def disassemble(self, data: bytes) -> str:
         return host.assembly(data)
 
-    def load(self, data: bytes) -> Module:
-        return Module(data)
+    def load(self, data: bytes) -> HostModule:
+        return HostModule(data)
 
 
 BACKEND = CpuBackend()

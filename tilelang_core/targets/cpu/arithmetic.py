@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ... import ir
 from ...ir import dtypes
-from .builder import Function, Value, constant, llvm_type
+from .builder import SSA, Function, constant, llvm_type
 from .narrow import round_to, widen
 
 _FLOAT = {ir.Add: "fadd", ir.Sub: "fsub", ir.Mul: "fmul", ir.Div: "fdiv", ir.Mod: "frem"}
@@ -27,7 +27,7 @@ _INTRINSICS = {
 _OPERATORS = {"divide": ir.Div, "fmod": ir.Mod, "max_nan": ir.Max, "min_nan": ir.Min}
 
 
-def cast(out: Function, value: Value, dtype: str) -> Value:
+def cast(out: Function, value: SSA, dtype: str) -> SSA:
     if value.dtype == dtype:
         return value
     value = widen(out, value)
@@ -36,7 +36,7 @@ def cast(out: Function, value: Value, dtype: str) -> Value:
     if dtype == "bool":
         return binary(out, ir.NE, value, constant(0, value.dtype))
     if value.type == llvm_type(dtype):
-        return Value(value.text, dtype)
+        return SSA(value.text, dtype)
     narrower = value.dtype != "bool" and dtypes.bits(dtype) < dtypes.bits(value.dtype)
     if dtypes.is_float(value.dtype):
         if not dtypes.is_float(dtype):
@@ -49,7 +49,7 @@ def cast(out: Function, value: Value, dtype: str) -> Value:
     return out.value(f"{instruction} {value.typed} to {llvm_type(dtype)}", dtype)
 
 
-def _truncate(out: Function, value: Value, unsigned: bool) -> Value:
+def _truncate(out: Function, value: SSA, unsigned: bool) -> SSA:
     """A float as a 64-bit integer. One that does not fit gives the least int64."""
     limit = constant(2.0**63, value.dtype)
     fits = binary(out, ir.LT, function(out, "abs", [value]), limit)
@@ -60,14 +60,14 @@ def _truncate(out: Function, value: Value, unsigned: bool) -> Value:
     return out.select(binary(out, ir.GE, value, limit).text, large, result)
 
 
-def binary(out: Function, kind: type, a: Value, b: Value) -> Value:
+def binary(out: Function, kind: type, a: SSA, b: SSA) -> SSA:
     if not dtypes.is_float(a.dtype):
         return _integer_binary(out, kind, a, b)
     result = _float_binary(out, kind, widen(out, a), widen(out, b))
     return result if kind in _PREDICATES else round_to(out, result, a.dtype)
 
 
-def _float_binary(out: Function, kind: type, a: Value, b: Value) -> Value:
+def _float_binary(out: Function, kind: type, a: SSA, b: SSA) -> SSA:
     if kind in _PREDICATES:
         return out.value(f"fcmp {'u' if kind is ir.NE else 'o'}{_PREDICATES[kind]} {a.typed}, {b.text}", "bool")
     if kind in _FLOAT:
@@ -83,14 +83,14 @@ def _float_binary(out: Function, kind: type, a: Value, b: Value) -> Value:
     raise ir.error(f"`{ir.BINARY[kind]}` needs integers, but its operands are floats.", "Cast or reinterpret them.")
 
 
-def _rounded_up(out: Function, rest: Value, divisor: Value) -> str:
+def _rounded_up(out: Function, rest: SSA, divisor: SSA) -> str:
     """Whether the truncating division that left this remainder gave more than the floor."""
     zero = constant(0, rest.dtype)
     differ = binary(out, ir.NE, binary(out, ir.LT, rest, zero), binary(out, ir.LT, divisor, zero))
     return binary(out, ir.And, differ, binary(out, ir.NE, rest, zero)).text
 
 
-def _integer_binary(out: Function, kind: type, a: Value, b: Value) -> Value:
+def _integer_binary(out: Function, kind: type, a: SSA, b: SSA) -> SSA:
     sign = "s" if dtypes.is_signed(a.dtype) else "u"
     if kind in _PREDICATES:
         predicate = ("" if kind in (ir.EQ, ir.NE) else sign) + _PREDICATES[kind]
@@ -106,7 +106,7 @@ def _integer_binary(out: Function, kind: type, a: Value, b: Value) -> Value:
     return _divide(out, kind, a, b)
 
 
-def _shift(out: Function, instruction: str, a: Value, count: Value) -> Value:
+def _shift(out: Function, instruction: str, a: SSA, count: SSA) -> SSA:
     width = dtypes.bits(a.dtype)
     shifted = out.value(f"{instruction} {a.typed}, {count.text}", a.dtype)
     if count.text.isdigit() and int(count.text) < width:
@@ -115,21 +115,19 @@ def _shift(out: Function, instruction: str, a: Value, count: Value) -> Value:
     return out.select(out.let(f"icmp ult {count.typed}, {width}"), shifted, emptied)
 
 
-def _divide(out: Function, kind: type, a: Value, b: Value) -> Value:
+def _divide(out: Function, kind: type, a: SSA, b: SSA) -> SSA:
     signed, zero = dtypes.is_signed(a.dtype), constant(0, a.dtype)
     if b.text.isdigit() and int(b.text) > 0:
         return _divide_safely(out, kind, a, b)
     by_zero = out.let(f"icmp eq {b.typed}, 0")
     by_minus_one = out.let(f"icmp eq {b.typed}, -1") if signed else "false"
-    result = _divide_safely(
-        out, kind, a, out.select(out.let(f"or i1 {by_zero}, {by_minus_one}"), Value("1", a.dtype), b)
-    )
+    result = _divide_safely(out, kind, a, out.select(out.let(f"or i1 {by_zero}, {by_minus_one}"), SSA("1", a.dtype), b))
     if kind in (ir.Mod, ir.FloorMod):
         return result
     return out.select(by_zero, zero, out.select(by_minus_one, binary(out, ir.Sub, zero, a), result))
 
 
-def _divide_safely(out: Function, kind: type, a: Value, b: Value) -> Value:
+def _divide_safely(out: Function, kind: type, a: SSA, b: SSA) -> SSA:
     """By a divisor that is neither 0 nor -1."""
     sign, quotient = "s" if dtypes.is_signed(a.dtype) else "u", kind in (ir.Div, ir.FloorDiv)
     truncates = kind in (ir.Div, ir.Mod) or sign == "u"
@@ -146,15 +144,15 @@ def _divide_safely(out: Function, kind: type, a: Value, b: Value) -> Value:
     return out.select(_rounded_up(out, rest, b), floored, result)
 
 
-def reinterpret(out: Function, value: Value, dtype: str) -> Value:
+def reinterpret(out: Function, value: SSA, dtype: str) -> SSA:
     if dtype == "bool":
-        return cast(out, Value(value.text, "bool" if value.dtype == "bool" else "uint8"), dtype)
+        return cast(out, SSA(value.text, "bool" if value.dtype == "bool" else "uint8"), dtype)
     if value.dtype == "bool":
         value = cast(out, value, "uint8")
     return out.value(f"bitcast {value.typed} to {llvm_type(dtype)}", dtype)
 
 
-def function(out: Function, name: str, operands: Sequence[Value]) -> Value:
+def function(out: Function, name: str, operands: Sequence[SSA]) -> SSA:
     """One of `ops.MATH`."""
     dtype = operands[0].dtype
     if not dtypes.is_float(dtype):
@@ -163,16 +161,16 @@ def function(out: Function, name: str, operands: Sequence[Value]) -> Value:
     return result if result.dtype == "bool" else round_to(out, result, dtype)
 
 
-def unfused(out: Function, name: str, operands: Sequence[Value]) -> Value:
+def unfused(out: Function, name: str, operands: Sequence[SSA]) -> SSA:
     """A function of floats that LLVM may not merge with the operations around it."""
 
-    def fence(value: Value) -> Value:
+    def fence(value: SSA) -> SSA:
         return out.call(f"llvm.arithmetic.fence.f{dtypes.bits(value.dtype)}", value.dtype, value)
 
     return fence(function(out, name, [*map(fence, operands)]))
 
 
-def _float_function(out: Function, name: str, operands: Sequence[Value]) -> Value:
+def _float_function(out: Function, name: str, operands: Sequence[SSA]) -> SSA:
     x, dtype = operands[0], operands[0].dtype
     if name in _INTRINSICS:
         return out.call(f"llvm.{_INTRINSICS[name]}.f{dtypes.bits(dtype)}", dtype, *operands)
@@ -198,13 +196,13 @@ def _float_function(out: Function, name: str, operands: Sequence[Value]) -> Valu
     return out.call(symbol, dtype, *operands)
 
 
-def _exponential(out: Function, x: Value, base_two: bool) -> Value:
+def _exponential(out: Function, x: SSA, base_two: bool) -> SSA:
     """2**n times a series in what is left. Unlike a call to the C library, this vectorises."""
 
-    def number(value: float) -> Value:
+    def number(value: float) -> SSA:
         return constant(value, "float32")
 
-    def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    def multiply_add(a: SSA, b: SSA, c: SSA) -> SSA:
         return out.call("llvm.fmuladd.f32", "float32", a, b, c)
 
     limit = 152 if base_two else 105  # Past it, the result is zero or infinite. A NaN passes both tests.
@@ -229,7 +227,7 @@ def _exponential(out: Function, x: Value, base_two: bool) -> Value:
     return result
 
 
-def _integer_function(out: Function, name: str, operands: Sequence[Value]) -> Value:
+def _integer_function(out: Function, name: str, operands: Sequence[SSA]) -> SSA:
     x, dtype = operands[0], operands[0].dtype
     if name in _OPERATORS:
         return binary(out, _OPERATORS[name], *operands)

@@ -18,7 +18,7 @@ THIS_LINE = "<line>"
 _ALWAYS_UNROLLED = 4
 
 
-class Value(NamedTuple):
+class SSA(NamedTuple):
     """An operand, and its dtype in our IR. A float narrower than 32 bits is held as its bits."""
 
     text: str
@@ -37,22 +37,22 @@ def llvm_type(dtype: str) -> str:
     return {"bool": "i1", "float32": "float", "float64": "double"}.get(dtype) or f"i{dtypes.bits(dtype)}"
 
 
-def constant(value: int | float, dtype: str) -> Value:
+def constant(value: int | float, dtype: str) -> SSA:
     if dtype == "bool":
-        return Value("true" if value else "false", dtype)
+        return SSA("true" if value else "false", dtype)
     if not dtypes.is_float(dtype):
-        return Value(str(dtypes.wrap(int(value), dtype.removeprefix("u"))), dtype)
+        return SSA(str(dtypes.wrap(int(value), dtype.removeprefix("u"))), dtype)
     rounded = dtypes.convert(float(value), dtype)
     if dtypes.bits(dtype) < 32:
-        return Value(str(int.from_bytes(rounded.tobytes(), "little")), dtype)
-    return Value("0x" + struct.pack(">d", float(rounded)).hex().upper(), dtype)
+        return SSA(str(int.from_bytes(rounded.tobytes(), "little")), dtype)
+    return SSA("0x" + struct.pack(">d", float(rounded)).hex().upper(), dtype)
 
 
 def identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-class Module:
+class LlvmModule:
     """The functions of a program, and what they refer to."""
 
     def __init__(self) -> None:
@@ -80,8 +80,8 @@ class Module:
         return "\n".join(numbered), [origin for _, origin in lines]
 
 
-class Loop(NamedTuple):
-    counter: Value
+class Labels(NamedTuple):
+    counter: SSA
     next: str  #: The block where `continue` goes.
     done: str
 
@@ -89,7 +89,7 @@ class Loop(NamedTuple):
 class Function:
     """The body of one function as it is written."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: LlvmModule) -> None:
         self.module = module
         self.block = "entry"
         self._prologue: list[tuple[str, Origin]] = []
@@ -107,13 +107,13 @@ class Function:
         self.do(f"{name} = {instruction}")
         return name
 
-    def value(self, instruction: str, dtype: str) -> Value:
-        return Value(self.let(instruction), dtype)
+    def value(self, instruction: str, dtype: str) -> SSA:
+        return SSA(self.let(instruction), dtype)
 
-    def select(self, condition: str, a: Value, b: Value) -> Value:
+    def select(self, condition: str, a: SSA, b: SSA) -> SSA:
         return self.value(f"select i1 {condition}, {a.typed}, {b.typed}", a.dtype)
 
-    def call(self, name: str, dtype: str, *operands: Value) -> Value:
+    def call(self, name: str, dtype: str, *operands: SSA) -> SSA:
         return self.value(f"call {llvm_type(dtype)} @{name}({', '.join(each.typed for each in operands)})", dtype)
 
     def start(self, block: str) -> None:
@@ -137,7 +137,7 @@ class Function:
         self.start(stay)
 
     @contextmanager
-    def loop(self, stem: str, extent: Value, carried: tuple[str, ...] = (), vectorise: bool = True) -> Iterator[Loop]:
+    def loop(self, stem: str, extent: SSA, carried: tuple[str, ...] = (), vectorise: bool = True) -> Iterator[Labels]:
         """Count from 0 to `extent`. `carried` are further phi nodes, where {before} and {next} name the two blocks."""
         head, body, next_, done = (self.name(f"{stem}_{part}") for part in ("test", "body", "next", "done"))
         index, following, before = f"%{self.name(stem)}", f"%{self.name(stem)}", self.block
@@ -149,7 +149,7 @@ class Function:
             self.do(phi.format(before=before, next=next_))
         self.branch(self.let(f"icmp {'ult' if unsigned else 'slt'} {extent.type} {index}, {extent.text}"), body, done)
         self.start(body)
-        yield Loop(Value(index, extent.dtype), next_, done)
+        yield Labels(SSA(index, extent.dtype), next_, done)
         self.jump(next_)
         self.start(next_)
         self.do(f"{following} = add {'nuw' if unsigned else 'nuw nsw'} {extent.type} {index}, 1")

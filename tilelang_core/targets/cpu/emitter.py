@@ -13,11 +13,11 @@ from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
-from ..backends import Argument, Entry, Source
+from ..backends import Argument, EntryPoint, Source
 from ..signature import arguments_of
 from . import arithmetic, gemm, memory
-from .builder import THIS_LINE, Function, Loop, Module, Value, constant, identifier, llvm_type
-from .frame import Slot
+from .builder import SSA, THIS_LINE, Function, Labels, LlvmModule, constant, identifier, llvm_type
+from .frame import FrameSlot
 from .vectors import may_vectorise
 
 _ALIGNMENT = 64
@@ -27,7 +27,7 @@ _SHORT_LOOP = 256
 
 
 def emit(func: ir.PrimFunc) -> Source:
-    module, entries = Module(), []
+    module, entries = LlvmModule(), []
     for position, kernel in enumerate(ir.kernels(func)):
         name = f"kernel{position or ''}_{identifier(kernel.options.get('name') or ir.attrs(func).get('name', 'main'))}"
         arguments = arguments_of(func, kernel)
@@ -36,7 +36,7 @@ def emit(func: ir.PrimFunc) -> Source:
             block.write(name)
             _write_runner(module, name, arguments, list(block.heap.values()))
         described = (Argument(v.name, "buffer" if ir.is_buffer(v) else "scalar", ir.dtype_of(v)) for v in arguments)
-        entries.append(Entry(name, tuple(described)))
+        entries.append(EntryPoint(name, tuple(described)))
     return Source(*module.finish(), entries)
 
 
@@ -45,29 +45,29 @@ def _slot(out: Function, slot: int) -> str:
 
 
 def _stopped(out: Function) -> str:
-    return out.let(f"icmp ne i64 {out.let(f'load volatile i64, ptr {_slot(out, Slot.STOP)}')}, 0")
+    return out.let(f"icmp ne i64 {out.let(f'load volatile i64, ptr {_slot(out, FrameSlot.STOP)}')}, 0")
 
 
 def _fail_if(out: Function, condition: str, index: str = "0", **fault: Any) -> None:
     """Stop the launch, and describe the fault in its frame unless another thread's came first."""
     with out.leave_if(condition):
-        out.do(f"store volatile i64 1, ptr {_slot(out, Slot.STOP)}")
-        claim = out.let(f"cmpxchg ptr {_slot(out, Slot.FAULT_LINE)}, i64 0, i64 {THIS_LINE} monotonic monotonic")
+        out.do(f"store volatile i64 1, ptr {_slot(out, FrameSlot.STOP)}")
+        claim = out.let(f"cmpxchg ptr {_slot(out, FrameSlot.FAULT_LINE)}, i64 0, i64 {THIS_LINE} monotonic monotonic")
         with out.leave_if(out.let(f"extractvalue {{i64, i1}} {claim}, 1")):
-            out.do(f"store ptr {out.module.string(json.dumps(fault))}, ptr {_slot(out, Slot.FAULT_TEXT)}")
-            out.do(f"store i64 {index}, ptr {_slot(out, Slot.FAULT_INDEX)}")
+            out.do(f"store ptr {out.module.string(json.dumps(fault))}, ptr {_slot(out, FrameSlot.FAULT_TEXT)}")
+            out.do(f"store i64 {index}, ptr {_slot(out, FrameSlot.FAULT_INDEX)}")
 
 
-def _write_runner(module: Module, name: str, arguments: Sequence[ir.Var], heap: Sequence[int]) -> None:
+def _write_runner(module: LlvmModule, name: str, arguments: Sequence[ir.Var], heap: Sequence[int]) -> None:
     out = Function(module)
     out.do("%frame = inttoptr i64 %frame.address to ptr")
 
-    def word(slot: int) -> Value:
+    def word(slot: int) -> SSA:
         return out.value(f"load i64, ptr {_slot(out, slot)}", "int64")
 
     operands = ["ptr %frame"]
     for position, argument in enumerate(arguments):
-        raw, dtype = word(Slot.ARGUMENTS + position), ir.dtype_of(argument)
+        raw, dtype = word(FrameSlot.ARGUMENTS + position), ir.dtype_of(argument)
         if ir.is_buffer(argument):
             operands.append(f"ptr {out.let(f'inttoptr {raw.typed} to ptr', argument.name)}")
         else:
@@ -83,12 +83,12 @@ def _write_runner(module: Module, name: str, arguments: Sequence[ir.Var], heap: 
     for position in range(len(sizes)):
         operands.append(f"ptr {out.let(f'getelementptr i8, ptr {first}, i64 {sum(sizes[:position])}')}")
 
-    grid, per_turn = [word(Slot.GRID + axis).text for axis in range(3)], word(Slot.BLOCKS_PER_TURN)
+    grid, per_turn = [word(FrameSlot.GRID + axis).text for axis in range(3)], word(FrameSlot.BLOCKS_PER_TURN)
     blocks = out.let(f"mul i64 {out.let(f'mul i64 {grid[0]}, {grid[1]}')}, {grid[2]}", "blocks")
     turn = out.name("turn")
     out.jump(turn)
     out.start(turn)
-    start = out.let(f"atomicrmw add ptr {_slot(out, Slot.NEXT_BLOCK)}, {per_turn.typed} monotonic", "first")
+    start = out.let(f"atomicrmw add ptr {_slot(out, FrameSlot.NEXT_BLOCK)}, {per_turn.typed} monotonic", "first")
     with out.loop("block", per_turn) as loop:
         number = out.let(f"add i64 {start}, {loop.counter.text}")
         with out.leave_if(out.let(f"or i1 {out.let(f'icmp sge i64 {number}, {blocks}')}, {_stopped(out)}")):
@@ -104,14 +104,14 @@ def _write_runner(module: Module, name: str, arguments: Sequence[ir.Var], heap: 
 class _Block:
     """Writes the function that runs one block."""
 
-    def __init__(self, module: Module, func: ir.PrimFunc, kernel: ir.Kernel, arguments: Sequence[ir.Var]) -> None:
+    def __init__(self, module: LlvmModule, func: ir.PrimFunc, kernel: ir.Kernel, arguments: Sequence[ir.Var]) -> None:
         self.out, self.kernel, self.arguments = Function(module), kernel, arguments
-        self.values: dict[ir.Var, Value] = {}
+        self.values: dict[ir.Var, SSA] = {}
         self.pointers: dict[ir.Var, str] = {}
         self.heap: dict[str, int] = {}  #: The bytes of each buffer that is too large for the stack, by its pointer.
         self.stack_bytes = 0
         self.limits: dict[ir.Var, int] = {}  #: The loop indices that stay below a constant.
-        self.loops: list[Loop] = []
+        self.loops: list[Labels] = []
         declarations = ir.calls(func.body, ops.VIEW, ops.FROM_ADDRESS)
         self.declarations = {ir.args(call)[0]: call for call in declarations}
 
@@ -123,10 +123,10 @@ class _Block:
                 self.pointers[argument] = operand
                 parameters.append(f"ptr {operand}")
             else:
-                self.values[argument] = Value(operand, ir.dtype_of(argument))
+                self.values[argument] = SSA(operand, ir.dtype_of(argument))
                 parameters.append(self.values[argument].typed)
         for index, size in zip(self.kernel.blocks, self.kernel.grid, strict=True):
-            number = Value(f"%{out.name(index.name)}", "int64")
+            number = SSA(f"%{out.name(index.name)}", "int64")
             indices.append(number.typed)
             if known := ir.as_int(size):  # From this LLVM learns that index arithmetic cannot wrap.
                 out.do(f"call void @llvm.assume(i1 {out.let(f'icmp ult {number.typed}, {known}')})")
@@ -208,11 +208,11 @@ class _Block:
         self.leave_if_stopped()
         out.branch(self.truth(stmt.condition), body, done)
         out.start(body)
-        self.loop_body(Loop(constant(0, "int32"), test, done), stmt.body)
+        self.loop_body(Labels(constant(0, "int32"), test, done), stmt.body)
         out.do(f"br label %{test}, !llvm.loop {out.module.loop_hints(vectorise=False)}")
         out.start(done)
 
-    def loop_body(self, loop: Loop, body: ir.Stmt) -> None:
+    def loop_body(self, loop: Labels, body: ir.Stmt) -> None:
         self.loops.append(loop)
         self.block(body)
         self.loops.pop()
@@ -259,7 +259,7 @@ class _Block:
         """A buffer that is not known here was declared outside the kernel."""
         return self.pointers.get(buffer) or self.declared_pointer(self.declarations[buffer])
 
-    def element(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> memory.Element:
+    def element(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> memory.Location:
         """An element, after checking the indices into an on-chip buffer. Global ones are guarded already."""
         out, is_global = self.out, ir.scope_of(buffer) == "global"
         shape, strides = ir.shape_of(buffer), list(buffer.ty.strides)
@@ -281,7 +281,7 @@ class _Block:
         known = ir.as_int(index)
         return 0 <= known < size if known is not None else self.limits.get(index, math.inf) <= size
 
-    def atomic(self, call: ir.Call) -> Value:
+    def atomic(self, call: ir.Call) -> SSA:
         target, *operands = ir.args(call)
         out, combiner = self.out, ir.attrs(call).get("combiner", "exchange")
         values = [arithmetic.cast(out, self.value(operand), ir.dtype_of(target)) for operand in operands]
@@ -301,7 +301,7 @@ class _Block:
     def truth(self, node: ir.Expr) -> str:
         return arithmetic.cast(self.out, self.value(node), "bool").text
 
-    def value(self, node: ir.Expr) -> Value:
+    def value(self, node: ir.Expr) -> SSA:
         kind, out = type(node), self.out
         if kind is ir.Var:
             return self.values[node]
@@ -322,14 +322,14 @@ class _Block:
             return self.choice(node.condition, node.true_value, node.false_value)
         return self.call(node)
 
-    def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr) -> Value:
+    def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr) -> SSA:
         if not _touches_memory([a, b]):
             return self.out.select(self.truth(condition), self.value(a), self.value(b))
         arms = self.branches(condition, lambda: self.value(a), lambda: self.value(b))
         incoming, dtype = ", ".join(f"[{value.text}, %{block}]" for value, block in arms), ir.dtype_of(a)
         return self.out.value(f"phi {llvm_type(dtype)} {incoming}", dtype)
 
-    def call(self, node: ir.Call) -> Value:
+    def call(self, node: ir.Call) -> SSA:
         op = ir.op_of(node)
         assert op is not None
         if op is ops.IF_THEN_ELSE:

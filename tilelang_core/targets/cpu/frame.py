@@ -3,7 +3,7 @@
 import enum
 
 
-class Slot(enum.IntEnum):
+class FrameSlot(enum.IntEnum):
     NEXT_BLOCK = 0  #: The first block that no thread has taken. It has a cache line to itself.
     STOP = 16  #: Set after a fault or an interrupt.
     BLOCKS_PER_TURN = 17

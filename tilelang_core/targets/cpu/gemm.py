@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir import dtypes
-from .builder import Function, Value, llvm_type
+from .builder import SSA, Function, llvm_type
 from .host import vector_registers
 
 
@@ -37,7 +37,7 @@ def multiply(
 def _pieces(out: Function, name: str, total: int, size: int) -> Iterator[tuple[str, int]]:
     """The start and size of each piece: a loop over the whole ones, then the remainder."""
     if total >= size:
-        with out.loop(name, Value(str(total // size), "int64")) as loop:
+        with out.loop(name, SSA(str(total // size), "int64")) as loop:
             yield out.let(f"mul nsw {loop.counter.typed}, {size}"), size
     if total % size:
         yield str(total - total % size), total % size
@@ -64,7 +64,7 @@ def _multiply_in_registers(
         old = out.let(f"load {vector}, ptr {target}, align 1")
         first = out.let(f"select i1 {accumulate}, {vector} {old}, {vector} zeroinitializer")
         phis.append(f"{held} = phi {vector} [{first}, %{{before}}], [{new}, %{{next}}]")
-    with out.loop("gemm_k", Value(str(k), "int64"), tuple(phis)) as loop:
+    with out.loop("gemm_k", SSA(str(k), "int64"), tuple(phis)) as loop:
         right = out.let(f"load {vector}, ptr {_address(out, b, dtype, loop.counter.text, 0)}, align 1")
         column = a._replace(pointer=_address(out, a, dtype, 0, loop.counter.text))
         for row, (held, new) in enumerate(zip(sums, updated, strict=True)):

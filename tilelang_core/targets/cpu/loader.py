@@ -17,7 +17,7 @@ from ..._waiting import result_of
 from ...errors import OutOfBounds, TileError
 from ..backends import Origin
 from . import host
-from .frame import Slot
+from .frame import FrameSlot
 
 _TURNS_PER_THREAD = 16
 _caller = threading.local()
@@ -34,7 +34,7 @@ def _pool(size: int) -> concurrent.futures.Executor:
     return _caller.pool
 
 
-class Module:
+class HostModule:
     def __init__(self, data: bytes) -> None:
         self._code, self._functions = host.link(data)
 
@@ -47,10 +47,10 @@ class Module:
             raise TileError(f"A grid of {' x '.join(map(str, grid))} blocks is too large.", fix="Launch fewer blocks.")
         most = torch.get_num_threads()
         pool, threads = _pool(most), min(blocks, most)
-        frame: Any = (ctypes.c_int64 * (Slot.ARGUMENTS + len(values)))()
-        frame[Slot.BLOCKS_PER_TURN] = max(1, blocks // (threads * _TURNS_PER_THREAD))
-        frame[Slot.GRID : Slot.GRID + 3] = [*grid, 1, 1][:3]
-        frame[Slot.ARGUMENTS :] = values
+        frame: Any = (ctypes.c_int64 * (FrameSlot.ARGUMENTS + len(values)))()
+        frame[FrameSlot.BLOCKS_PER_TURN] = max(1, blocks // (threads * _TURNS_PER_THREAD))
+        frame[FrameSlot.GRID : FrameSlot.GRID + 3] = [*grid, 1, 1][:3]
+        frame[FrameSlot.ARGUMENTS :] = values
         function = self._functions[name]
         running: list[concurrent.futures.Future[None]] = []
         try:
@@ -60,12 +60,12 @@ class Module:
             for task in running:
                 result_of(task)
         except BaseException:
-            frame[Slot.STOP] = 1
+            frame[FrameSlot.STOP] = 1
             concurrent.futures.wait(running)
             raise
-        if line := frame[Slot.FAULT_LINE]:
-            fault = json.loads(ctypes.string_at(frame[Slot.FAULT_TEXT]))
-            raise _error(fault, frame[Slot.FAULT_INDEX], origins[line] if line < len(origins) else (None, None))
+        if line := frame[FrameSlot.FAULT_LINE]:
+            fault = json.loads(ctypes.string_at(frame[FrameSlot.FAULT_TEXT]))
+            raise _error(fault, frame[FrameSlot.FAULT_INDEX], origins[line] if line < len(origins) else (None, None))
 
 
 def _error(fault: dict[str, object], index: int, origin: Origin) -> TileError:

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from ...ir import dtypes
-from .builder import Function, Value, constant
+from .builder import SSA, Function, constant
 
 
-def widen(out: Function, value: Value) -> Value:
+def widen(out: Function, value: SSA) -> SSA:
     """A narrow float as float32. Any other value is returned as it is."""
     if not dtypes.is_narrow_float(value.dtype):
         return value
@@ -26,7 +26,7 @@ def widen(out: Function, value: Value) -> Value:
     return out.value(f"load float, ptr {out.let(f'getelementptr float, ptr {table}, i32 {code}')}", "float32")
 
 
-def round_to(out: Function, value: Value, dtype: str) -> Value:
+def round_to(out: Function, value: SSA, dtype: str) -> SSA:
     """A float32 value as the narrow float `dtype`. For any other dtype the value is returned as it is."""
     if not dtypes.is_narrow_float(dtype):
         return value
@@ -58,7 +58,7 @@ def _power_of_two(out: Function, bits: str) -> str:
     return out.let(f"select i1 {out.let(f'icmp ule i32 {size}, {2**22}')}, i32 0, i32 {code}")
 
 
-def _small_float(out: Function, value: Value, bits: str, dtype: str) -> str:
+def _small_float(out: Function, value: SSA, bits: str, dtype: str) -> str:
     info, width = ml_dtypes.finfo(dtypes.to_numpy(dtype)), dtypes.bits(dtype)
     mantissa, least_exponent = int(info.nmant), int(info.minexp)
     size = out.let(f"and i32 {bits}, {2**31 - 1}")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ... import ir
 from ...ir import dtypes, ops
-from ..cfamily.emitter import Emitter
+from ..cfamily.emitter import CEmitter
 from ..cfamily.headers import read_helpers
 from ..cfamily.operations import ACQUIRING
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
-from ..ranges import Use
+from ..ranges import Purpose
 from ..writer import length, size
 from . import ptx
 
@@ -21,7 +21,7 @@ _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
-#: Operations that are a call of the helper of the same name, with `pending` as its template argument.
+#: COperations that are a call of the helper of the same name, with `pending` as its template argument.
 _DIRECT = (
     ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT,
     ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.PREFETCH_TENSOR_MAP,
@@ -35,7 +35,7 @@ _FEATURES = {
 }
 
 
-class CudaEmitter(Emitter):
+class CudaEmitter(CEmitter):
     #: The first thread of the warp. ptxas keeps what is computed from it in uniform registers.
     warp_start: ir.Var
     preamble = "#define TL_DEVICE __device__ __forceinline__"
@@ -96,7 +96,7 @@ class CudaEmitter(Emitter):
         parameters, result = f"{ctype} a, {ctype} b", f"return bitcast<{ctype}>(bits);"
         return self.define(f"{name}_{ptx.TYPES[dtype]}", ctype, parameters, "uint16_t bits;", body, result)
 
-    def operation(self, node: ir.Call, use: Use) -> Code:
+    def operation(self, node: ir.Call, use: Purpose) -> Code:
         op = ir.op_of(node)
         if op in _FEATURES and _FEATURES[op] not in self.target.features:
             raise ir.error(f"`{op.name}` is not available on {self.target}.", "Compile for sm_90a.")

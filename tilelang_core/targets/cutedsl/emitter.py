@@ -13,13 +13,13 @@ from pathlib import Path
 from ... import ir
 from ...ir import dtypes, ops
 from .. import library
-from ..backends import Entry, Source
-from ..names import Names
-from ..ranges import Range
+from ..backends import EntryPoint, Source
+from ..names import Identifiers
+from ..ranges import ValueRange
 from ..signature import kind_of
 from ..writer import NOWHERE, Line, Symbol
 from .expressions import TYPES, storage_type
-from .operations import Operations
+from .operations import CuteOperations
 
 _MODULES = ("cutlass", "cute", "ir", "llvm", "nullptr")
 _BUILTINS = ("float", "range", "type", "min", "max", "any", "all", "bool", "len", "locals", "isinstance", "getattr")
@@ -36,13 +36,13 @@ def _support() -> Mapping[str, str]:
     }
 
 
-class CuteEmitter(Operations):
+class CuteEmitter(CuteOperations):
     indent = "    "
 
     def source(self) -> Source:
         self.helpers.update(_support())
         reserved = (*keyword.kwlist, *_MODULES, *_BUILTINS, *self.helpers, *TYPES.values(), "launch", "EXAMPLE")
-        self.names = Names(reserved)
+        self.names = Identifiers(reserved)
         launches = [self._kernel(kernel, number) for number, kernel in enumerate(self.kernels)]
         self._launcher(launches)
         return self.finish(self._header(), [entry for _, _, entry in launches])
@@ -57,7 +57,7 @@ class CuteEmitter(Operations):
         imports += [f"from {module} import {name}" for name, module in modules.items() if name in mentioned]
         return [(text, NOWHERE) for text in "\n\n\n".join(["\n".join(imports), *helpers.values()]).split("\n")]
 
-    def _kernel(self, kernel: ir.Kernel, number: int) -> tuple[str, list[ir.Var], Entry]:
+    def _kernel(self, kernel: ir.Kernel, number: int) -> tuple[str, list[ir.Var], EntryPoint]:
         name = self.start_kernel(kernel)
         with ir.at(kernel.span), ExitStack() as scope:
             if math.prod(kernel.options.get("cluster") or ()) > 1:
@@ -86,7 +86,7 @@ class CuteEmitter(Operations):
         for variable, value in zip((*self.kernel.blocks, self.kernel.thread), places, strict=True):
             declare(variable, value if ir.dtype_of(variable) == "int32" else f"{TYPES[ir.dtype_of(variable)]}({value})")
 
-    def _launcher(self, launches: list[tuple[str, list[ir.Var], Entry]]) -> None:
+    def _launcher(self, launches: list[tuple[str, list[ir.Var], EntryPoint]]) -> None:
         """One function that launches every kernel, which is what the DSL compiles."""
         names = {each: "" for _, arguments, _ in launches for each in arguments}
         names = {each: self.names.take(each.name) for each in names}
@@ -200,7 +200,7 @@ class CuteEmitter(Operations):
         thread, last = self.kernel.thread, group.first + group.count - 1
         tests = [ir.le(group.first, thread)] * (group.first > 0) + [ir.le(thread, last)]
         condition = ir.eq(thread, last) if group.count == 1 else ir.all_of(tests)
-        with self.suite(f"if {self.expr(condition)}"), self.bounded(thread, Range(group.first, last)):
+        with self.suite(f"if {self.expr(condition)}"), self.bounded(thread, ValueRange(group.first, last)):
             self.block(group.body)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ... import ir
 from ...ir import dtypes
 from ..cfamily.syntax import Code, call
-from ..writer import Writer, has_effect
+from ..writer import SourceWriter, has_effect
 
 CODED = (*dtypes.FLOAT8, "float4_e2m1fn")  #: Floats whose value is their code, in a byte.
 TYPES = {
@@ -59,7 +59,7 @@ def bits_type(dtype: str) -> str:
     return f"Uint{max(dtypes.bits(dtype), 8)}"
 
 
-class Expressions(Writer):
+class CuteExpressions(SourceWriter):
     def operation(self, node: ir.Call) -> Code:
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from ..cfamily.operations import ACQUIRING, RELEASING, assertion_message, intege
 from ..cfamily.syntax import Code, call
 from ..cuda import ptx
 from ..writer import Symbol, element, length, size
-from .expressions import TYPES, UNARY, Expressions, bits_type, infix, method, number
+from .expressions import TYPES, UNARY, CuteExpressions, bits_type, infix, method, number
 
 _HELPERS = {name: name for name in ("exp10", "hypot", "max_nan", "min_nan")}
 _HELPERS |= {"rint": "cute.math.roundeven", "fmod": "cute.math.rem"}
@@ -34,7 +34,7 @@ def inline(text: str, result: str = "", *operands: Code | str) -> Code:
     return call("ptx", json.dumps(text), *([f"[{result}]", *operands] if result or operands else []))
 
 
-class Operations(Expressions):
+class CuteOperations(CuteExpressions):
     def operation(self, node: ir.Call) -> Code:
         op = ir.op_of(node)
         assert op is not None

@@ -9,7 +9,7 @@ from pathlib import Path
 from ... import ir
 from ...ir import dtypes, ops
 from ...passes.driver import Compilation
-from ..cfamily.emitter import Emitter
+from ..cfamily.emitter import CEmitter
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
 
 #: Functions that the compiler expands by itself, with full accuracy. The rest come from ROCm's math library.
@@ -40,7 +40,7 @@ def _math_helpers() -> dict[str, str]:
     return helpers
 
 
-class HipEmitter(Emitter):
+class HipEmitter(CEmitter):
     preamble = "\n".join(
         [
             *(f"#define __{name}__ __attribute__(({name}))" for name in ("global", "device", "shared")),
