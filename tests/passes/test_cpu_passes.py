@@ -1,0 +1,53 @@
+"""What each pass that only the cpu target has does. Those that it shares with GPUs are tested with their stage."""
+
+import tilelang_core.language as T
+from tests.passes.listings import Matrix, Vector, assert_rewrites, gemm
+
+
+def test_use_one_thread_drops_the_barriers():
+    @T.prim_func
+    def relay(A: Vector, B: Vector):
+        with T.Kernel(1):
+            tile = T.alloc_shared((128,), "float32")
+            T.copy(A, tile)
+            T.sync_threads()
+            T.copy(tile, B)
+
+    diff = """
+          copy(A, tile)
+        - sync_threads()
+          copy(tile, B)
+    """
+    assert_rewrites("cpu", "use_one_thread", relay, diff)
+
+
+def test_expand_reductions_keeps_a_partial_result_for_each_lane_of_a_vector():
+    @T.prim_func
+    def row_sums(A: Matrix, B: T.Tensor((64,), "float32")):
+        with T.Kernel(1):
+            tile, sums = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
+            T.copy(A, tile)
+            T.reduce_sum(tile, sums, dim=1)
+            T.copy(sums, B)
+
+    diff = """
+        - reduce(tile, sums, ...)
+        + for i0 in range(64):
+        +     for k in range(4):
+        +         for lane in range(16):
+        +             partial[lane] = partial[lane] + tile[i0, k * 16 + lane]
+        +     for lane in range(15):
+        +         partial[0] = partial[0] + partial[lane + 1]
+        +     sums[i0] = partial[0]
+    """
+    assert_rewrites("cpu", "expand_reductions", row_sums, diff)
+
+
+def test_pack_gemm_operands_converts_halves_once_before_the_gemm():
+    diff = """
+        +     a_packed[i, j] = float32(a[i, j])
+        +     b_packed[i, j] = float32(b[i, j])
+        - gemm(a, b, acc, ...)
+        + gemm(a_packed, b_packed, acc, ...)
+    """
+    assert_rewrites("cpu", "pack_gemm_operands", gemm(), diff)
