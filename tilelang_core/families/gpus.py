@@ -1,8 +1,9 @@
-"""The GPUs that we compile for: their limits, optional hardware and instruction families."""
+"""The table of cards: one row for each GPU that we compile for. `Target` says what each column means."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from ..hardware.target import Target
 from . import mfma, mma
@@ -13,29 +14,33 @@ from .wgmma import WGMMA
 
 _KIB = 1024
 _BARRIERS = frozenset({"mbarrier", "named_barriers"})
-_CLUSTERS = _BARRIERS | {"clusters", "vector_atomics"}
+_SM80 = _BARRIERS | {"directed_rounding"}
+_SM90 = _SM80 | {"clusters", "vector_atomics"}
 _AMPERE = (mma.AMPERE, CP_ASYNC, LDMATRIX)
 _ADA = (mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
+_nvidia = functools.partial(Target, "cuda")
+_amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
 
-GPUS = {
-    target.arch: target
-    for target in (
-        Target("cuda", "sm_80", 32, 163 * _KIB, _BARRIERS, _AMPERE),
-        Target("cuda", "sm_86", 32, 99 * _KIB, _BARRIERS, _AMPERE),
-        Target("cuda", "sm_87", 32, 163 * _KIB, _BARRIERS, _AMPERE),
-        Target("cuda", "sm_89", 32, 99 * _KIB, _BARRIERS, _ADA),
-        Target("cuda", "sm_90", 32, 227 * _KIB, _CLUSTERS, _HOPPER),
-        Target("cuda", "sm_90a", 32, 227 * _KIB, _CLUSTERS | {"setmaxnreg"}, (WGMMA, *_HOPPER)),
-        Target("cuda", "sm_100", 32, 227 * _KIB, _CLUSTERS, _HOPPER),
-        Target("cuda", "sm_103", 32, 227 * _KIB, _CLUSTERS, _HOPPER),
-        Target("cuda", "sm_120", 32, 99 * _KIB, _BARRIERS, (*_ADA, STMATRIX)),
-        Target("cuda", "sm_121", 32, 99 * _KIB, _BARRIERS, (*_ADA, STMATRIX)),
-        Target("hip", "gfx90a", 64, 64 * _KIB, frozenset(), (mfma.CDNA2,)),
-        Target("hip", "gfx942", 64, 64 * _KIB, frozenset(), (mfma.CDNA3,)),
-        Target("hip", "gfx950", 64, 160 * _KIB, frozenset(), (mfma.CDNA4,)),
-    )
-}
+# fmt: off
+_CARDS = (
+    #       name    shared memory  warps blocks    SMs  GEMM float  features and families
+    _nvidia("sm_80",   163 * _KIB,   64,    32,      108, 2048,  128, _SM80, _AMPERE),
+    _nvidia("sm_86",    99 * _KIB,   48,    16,       84, 1024,  256, _SM80, _AMPERE),
+    _nvidia("sm_87",   163 * _KIB,   48,    16,       16, 2048,  256, _SM80, _AMPERE),
+    _nvidia("sm_89",    99 * _KIB,   48,    24,      128, 1024,  256, _SM80, _ADA),
+    _nvidia("sm_90",   227 * _KIB,   64,    32,      132, 4096,  256, _SM90, _HOPPER),
+    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | {"setmaxnreg"}, (WGMMA, *_HOPPER)),
+    _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _HOPPER, tuned_for=132),
+    _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _HOPPER, tuned_for=132),
+    _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM80, (*_ADA, STMATRIX)),
+    _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM80, (*_ADA, STMATRIX)),
+    _amd(   "gfx90a",   64 * _KIB,   32,    32,      104, 1024,  128, families=(mfma.CDNA2,)),
+    _amd(   "gfx942",   64 * _KIB,   32,    32,      304, 2048,  256, families=(mfma.CDNA3,)),
+    _amd(   "gfx950",  160 * _KIB,   32,    32,      256, 4096,  256, families=(mfma.CDNA4,)),
+)
+# fmt: on
+GPUS = {card.arch: card for card in _CARDS}
 
 
 def cutedsl(arch: str) -> Target:

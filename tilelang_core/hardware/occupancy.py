@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .target import REGISTERS_PER_LANE, SCHEDULERS, Target
+from .target import Target
 
 
 class Occupancy(NamedTuple):
@@ -14,18 +14,14 @@ class Occupancy(NamedTuple):
     limited_by: str  #: "threads", "blocks", "registers" or "shared memory"
 
 
-def usual_multiprocessors(target: Target) -> int:
-    return target.capacity.multiprocessors
-
-
 def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
-    most_warps, most_blocks, _ = target.capacity
-    warps = -(-threads // target.warp_size)
-    reserved = target.reserved_bytes
-    fitting = {"threads": most_warps // warps, "blocks": most_blocks}
+    warps, reserved = -(-threads // target.warp_size), target.reserved_bytes
+    fitting = {"threads": target.resident_warps // warps, "blocks": target.resident_blocks}
     if registers:
-        fitting["registers"] = REGISTERS_PER_LANE // (-(-registers // 8) * 8) * SCHEDULERS // warps
+        taken = registers + -registers % target.register_unit
+        fitting["registers"] = target.registers_per_lane // taken * target.schedulers // warps
     if shared_bytes:
-        fitting["shared memory"] = (target.shared_bytes + reserved) // (-(-shared_bytes // 128) * 128 + reserved)
+        taken = shared_bytes + -shared_bytes % target.shared_unit + reserved
+        fitting["shared memory"] = (target.shared_bytes + reserved) // taken
     limit = min(fitting, key=fitting.__getitem__)
-    return Occupancy(fitting[limit], fitting[limit] * warps, most_warps, limit)
+    return Occupancy(fitting[limit], fitting[limit] * warps, target.resident_warps, limit)

@@ -1,31 +1,13 @@
-"""What the passes know about a device. The descriptions themselves are in `families`."""
+"""What the passes know about a device. Each card is a row of `families/gpus.py`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from .family import Family
 
 _Kind = TypeVar("_Kind", bound=Family)
-
-SCHEDULERS = 4  #: Of a multiprocessor.
-REGISTERS_PER_LANE = 512  #: Of one scheduler, on both vendors' GPUs. They are handed out in eights.
-
-
-class Capacity(NamedTuple):
-    """The warps and blocks that a multiprocessor can hold, and the multiprocessors of the best-known card."""
-
-    warps: int
-    blocks: int
-    multiprocessors: int
-
-
-_CAPACITIES = {
-    "sm_80": (64, 32, 108), "sm_86": (48, 16, 84), "sm_87": (48, 16, 16), "sm_89": (48, 24, 128),
-    "sm_90": (64, 32, 132), "sm_100": (64, 32, 148), "sm_103": (64, 32, 148), "sm_120": (48, 24, 170),
-    "sm_121": (48, 24, 48), "gfx90a": (32, 32, 104), "gfx942": (32, 32, 304), "gfx950": (32, 32, 256),
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -34,12 +16,28 @@ class Target:
 
     kind: str  #: "cpu", "cuda", "hip" or "cutedsl"
     arch: str  #: "sm_90a", "gfx942", or the name of the host's processor
-    warp_size: int = 32
     shared_bytes: int = 0  #: The most shared memory that one block can have.
+    resident_warps: int = 48  #: The most that one multiprocessor can hold.
+    resident_blocks: int = 16
+    multiprocessors: int = 1  #: Of the best-known card. A launch asks the card itself.
+    #: Operations in a clock of one multiprocessor: in dense 16-bit GEMMs, and in float32 arithmetic.
+    gemm_rate: int = 0
+    float_rate: int = 0
     #: Optional hardware: "mbarrier", "named_barriers", "clusters", "setmaxnreg", "vector_atomics" (float32 too, up to
-    #: 16 bytes). The feature of each family is added to those given.
+    #: 16 bytes), "directed_rounding". The feature of each family is added to those given.
     features: frozenset[str] = frozenset()
     families: tuple[Family, ...] = ()  #: Where two can do the same work, the earlier is preferred.
+    tuned_for: int | None = None  #: The multiprocessors that guide the schedules, if they were tuned on another card.
+    warp_size: int = 32
+    reserved_bytes: int = 1024  #: The shared memory that the device takes for each block.
+    shared_unit: int = 128  #: Shared memory is handed out in so many bytes.
+    private_bytes: int = 512 * 1024  #: The most that one thread's arrays can take.
+    cache_line_bytes: int = 128
+    most_threads: int = 1024  #: Of a block.
+    schedulers: int = 4  #: Of a multiprocessor. Its warps are dealt among them.
+    registers_per_lane: int = 512  #: Of one scheduler.
+    register_unit: int = 8  #: A thread's registers are handed out in so many.
+    most_registers: int = 256  #: Of a thread.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", self.features | {family.feature for family in self.families})
@@ -49,17 +47,18 @@ class Target:
         return [family for family in self.families if isinstance(family, kind)]
 
     @property
-    def capacity(self) -> Capacity:
-        return Capacity(*_CAPACITIES.get(self.arch) or _CAPACITIES.get(self.arch.rstrip("a"), (48, 16, 1)))
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
 
     @property
-    def reserved_bytes(self) -> int:
-        """The shared memory that the device takes for each block."""
-        return 0 if self.kind == "hip" else 1024
+    def register_file(self) -> int:
+        """The registers of a multiprocessor."""
+        return self.schedulers * self.registers_per_lane * self.warp_size
 
     def shared_bytes_among(self, blocks: int) -> int:
         """The most shared memory that each of so many resident blocks can have."""
-        return (self.shared_bytes + self.reserved_bytes) // blocks // 128 * 128 - self.reserved_bytes
+        units = (self.shared_bytes + self.reserved_bytes) // blocks // self.shared_unit
+        return units * self.shared_unit - self.reserved_bytes
 
     def __str__(self) -> str:
         return {"cpu": "cpu", "cutedsl": f"cutedsl {self.arch}"}.get(self.kind, self.arch)

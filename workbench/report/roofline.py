@@ -9,12 +9,6 @@ import tilelang_core as tilelang
 
 from ..run.timing import Timing
 
-#: Operations in a clock of one multiprocessor: dense 16-bit matrix products, and float32 arithmetic.
-_RATES = {
-    "sm_80": (2048, 128), "sm_86": (1024, 256), "sm_87": (2048, 256), "sm_89": (1024, 256), "sm_90": (4096, 256),
-    "sm_100": (8192, 256), "sm_103": (8192, 256), "sm_120": (1024, 256), "sm_121": (1024, 256),
-    "gfx90a": (1024, 128), "gfx942": (2048, 256), "gfx950": (4096, 256),
-}  # fmt: skip
 _USUAL_RIDGE = 16  # Operations for each byte above which a kernel counts as bound by arithmetic, with no roof known.
 
 
@@ -29,11 +23,14 @@ def roof(timing: Timing, target: str) -> Roof | None:
     if target == "cpu":
         return None
     device = tilelang.device_info()
-    rates = _RATES.get(device.arch) or _RATES.get(device.arch.rstrip("a"))
-    if not (rates and device.clock_hz and device.memory_bytes_per_second):
+    try:  # The kernel may have been compiled for an earlier card than this one.
+        card = tilelang.backend.target.determine_target(device.arch, return_object=True)
+    except tilelang.TileError:
+        return None
+    if not (card.gemm_rate and device.clock_hz and device.memory_bytes_per_second):
         return None
     bits = max((int(re.findall(r"\d+", dtype)[0]) for dtype in timing.operands), default=None)
-    per_clock = rates[1] if bits in (None, 64) else rates[0] * 16 / max(bits, 8)
+    per_clock = card.float_rate if bits in (None, 64) else card.gemm_rate * 16 / max(bits, 8)
     return Roof(device.name, per_clock * device.multiprocessors * device.clock_hz, device.memory_bytes_per_second)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ...hardware import occupancy
 from ...runtime.jit.targets import resolve
 from ...runtime.launch import devices
 
@@ -22,10 +21,10 @@ def facts(device_id: int | None = None, target: Any = None) -> devices.DeviceInf
         target.arch,
         target.kind,
         target.arch,
-        occupancy.usual_multiprocessors(target),
+        target.multiprocessors,
         shared_bytes_per_block=target.shared_bytes,
-        shared_bytes_per_multiprocessor=target.shared_bytes + 1024 * (target.kind != "hip"),
-        registers_per_multiprocessor=2048 * target.warp_size,
+        shared_bytes_per_multiprocessor=target.shared_bytes + target.reserved_bytes,
+        registers_per_multiprocessor=target.register_file,
     )
 
 

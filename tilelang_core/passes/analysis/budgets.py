@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ir
-from ...hardware.target import REGISTERS_PER_LANE, SCHEDULERS, Target
+from ...hardware.target import Target
 from ...ir import ops
 from ..driver import Compilation
 from .gemm import Product
@@ -26,7 +26,7 @@ _MOST_CONDITIONS = 6
 def launch_registers(threads: int, blocks: int | None) -> int:
     """The most registers that each thread of an NVIDIA GPU can start with, if so many blocks are resident."""
     warps = -(-threads // 32) * (blocks or 1)
-    return min(REGISTERS_PER_LANE // -(-warps // SCHEDULERS) // 8 * 8, 256)
+    return min(Target.registers_per_lane // -(-warps // Target.schedulers) // 8 * 8, 256)
 
 
 def wgmma_registers(kernel: ir.Kernel) -> int:
@@ -61,7 +61,7 @@ def unmet_residency(kernel: ir.Kernel, reason: str, fix: str) -> Exception:
 
 def most_blocks(threads: int, target: Target) -> int:
     """How many blocks of this size a multiprocessor has the threads for."""
-    return min(target.capacity.warps // -(-threads // target.warp_size), target.capacity.blocks)
+    return min(target.resident_warps // -(-threads // target.warp_size), target.resident_blocks)
 
 
 def settle_budgets(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:

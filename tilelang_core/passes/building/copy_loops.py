@@ -61,7 +61,7 @@ def may_overlap(a: ir.Region, b: ir.Region, facts: ir.Facts, compilation: Compil
         return False
     if not a.source.same_as(b.source):
         storage = ir.Storage(compilation.func.body)
-        may_alias = compilation.variant.aliased or compilation.target.kind == "cpu"  # It has no variant for that.
+        may_alias = compilation.variant.aliased or not compilation.target.is_gpu  # Only GPUs have that variant.
         is_aliased = may_alias and ir.scope_of(a.source) == "global"
         return is_aliased or bool(storage.of(a.source).same_as(storage.of(b.source)))
     axes = regions.long_axes(a)

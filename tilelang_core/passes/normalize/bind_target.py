@@ -69,7 +69,7 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         return _shuffled(ir.map_blocks(stmt, lambda child: ir.rewrite(child, visit)), kernel)
 
     body = ir.replace(ir.rewrite(kernel.body, visit), ir.Call, call)
-    body = body if target.kind == "cuda" else without_roundings(body, target)
+    body = body if "directed_rounding" in target.features else without_roundings(body, target)
     return allocations.with_layouts(ir.replace(body, ir.Div, divide) if fast else body, pinned)
 
 

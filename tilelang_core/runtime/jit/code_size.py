@@ -18,7 +18,6 @@ _HEAVIEST_ON_CPU = 3 * _HEAVIEST_KERNEL
 _HEAVIEST_UNROLL = _HEAVIEST_KERNEL // 4
 #: An operation weighs 1. The compilers spend far longer on ordering accesses to global memory, most of all wide ones.
 _GLOBAL_WEIGHT, _MOVE_WEIGHT = 8, 24
-_PRIVATE_BYTES = {"cuda": 512 * 1024, "hip": 127 * 1024}  #: Of all of one thread's arrays.
 
 
 def _elements(buffer: ir.Buffer) -> int:
@@ -27,7 +26,6 @@ def _elements(buffer: ir.Buffer) -> int:
 
 def check_traced(func: ir.PrimFunc, target: Target) -> None:
     """What is plain before any pass, so that the refusal need not wait for them."""
-    most_bytes = _PRIVATE_BYTES["hip" if target.kind == "hip" else "cuda"]
     for kernel in ir.kernels(func):
         total = 0
         for stmt in ir.find(kernel.body, ir.AllocBuffer):
@@ -41,10 +39,10 @@ def check_traced(func: ir.PrimFunc, target: Target) -> None:
                         f"a fragment may have {FRAGMENT_ELEMENTS} for each thread",
                         fix="loop over smaller tiles, or use more threads",
                     )
-                if total > most_bytes:
+                if total > target.private_bytes:
                     raise ir.error(
                         f"with `{buffer.name}`, each thread has {total} bytes of local arrays; "
-                        f"{target.arch} allows {most_bytes}",
+                        f"{target.arch} allows {target.private_bytes}",
                         fix="use a smaller array, or T.alloc_global",
                     )
 

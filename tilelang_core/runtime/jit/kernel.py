@@ -197,7 +197,7 @@ class JITKernel:
 
     def occupancy(self) -> dict[str, occupancy.Occupancy]:
         """How many blocks of each device function fit on a multiprocessor. It needs no GPU."""
-        launches = self._shown.plan.launches if self._shown.plan and self.target.kind != "cpu" else []
+        launches = self._shown.plan.launches if self._shown.plan and self.target.is_gpu else []
         used = {launch.symbol: self.resources.get(launch.symbol, Resources()).registers for launch in launches}
         return {
             launch.symbol: occupancy.occupancy(self.target, launch.threads, used[launch.symbol], launch.shared_bytes)
@@ -300,14 +300,14 @@ class JITKernel:
 
     def _multiprocessors(self) -> int:
         count = devices.device_for(self.target.kind).multiprocessors if self.runnable else None
-        return count or occupancy.usual_multiprocessors(self.target)
+        return count or self.target.multiprocessors
 
     def _check_launches(self, bound: Mapping[str, Any]) -> None:
         """Refuse what a launch on the device would."""
         plan, count = self._lowering(self._dispatcher.traits(bound)).plan, self._multiprocessors()
         together = {each.symbol: each for each in plan.launches if each.cooperative} if plan else {}
         for shape in self.launches(bound):
-            if (launch := together.get(shape.name)) and self.target.kind != "cpu":
+            if (launch := together.get(shape.name)) and self.target.is_gpu:
                 most = count * occupancy.occupancy(self.target, launch.threads, 0, launch.shared_bytes).blocks
                 if math.prod(shape.grid) > most:
                     raise self._signature.error(
@@ -370,7 +370,7 @@ class JITKernel:
 
         binding.check_again(self._signature, bound)
         kernel = self
-        if self.target.kind == "cpu" and after not in [step.name for step in self.trace]:
+        if not self.target.is_gpu and after not in [step.name for step in self.trace]:
             kernel = self._as_gpu_kernel()
         trace = kernel.variant(bound).trace
         steps = [step for step in trace if after in (None, step.name)]
@@ -412,7 +412,7 @@ class JITKernel:
 
     def _as_gpu_kernel(self, edited: ir.PrimFunc | None = None) -> JITKernel:
         """What the simulator runs for this kernel, or for an edited program with its options."""
-        if self.target.kind != "cpu":
+        if self.target.is_gpu:
             return self if edited is None else compile_func(edited, target=self.target, **self._given)
         func = self.prim_func if edited is None else edited
         return compile_func(func, target=_SIMULATED, stands_in=True, **self._given)
@@ -424,7 +424,7 @@ class JITKernel:
         from ... import simulator
 
         binding.device_of(bound, "cpu", "the simulator")
-        target = resolve(_SIMULATED) if self.target.kind == "cpu" else self.target
+        target = self.target if self.target.is_gpu else resolve(_SIMULATED)
         arguments = {
             name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in bound.items()
         }

@@ -61,7 +61,7 @@ class Request:
 
     @property
     def has_gpu_limits(self) -> bool:
-        return self.target.kind != "cpu" and not self.stands_in
+        return self.target.is_gpu and not self.stands_in
 
 
 def _describe(target: Target) -> list[Any]:
@@ -119,7 +119,7 @@ class Lowering:
             hint = f" Did you mean {similar[0]}?" if similar else ""
             compilation.remark(f"The option {key} has no effect in this compiler.{hint}", request.func.span)
         declining: Any = ()
-        if request.target.kind == "cpu":
+        if not request.target.is_gpu:
             declining = importlib.import_module("...targets.cpu", __package__).NeedsThreads
             code_size.check_for_cpu(request.func)
         func = request.func
