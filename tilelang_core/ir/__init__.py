@@ -8,6 +8,7 @@ from .. import scalars as dtypes
 from . import ops
 from .affine import Index
 from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
+from .attributes import Attributes, layout_class
 from .build import *
 from .effects import (
     ATOMICS,
@@ -25,8 +26,9 @@ from .effects import (
 from .nodes import *
 from .numeric import apply_binary, tabulate
 from .ops import if_then_else
+from .options import AllocationOptions, FunctionOptions, KernelOptions, LoopOptions
 from .printer import Listing, listing, show
-from .registry import Kind, Op, args, kind_of, op_of
+from .registry import Effect, Kind, Op, any_attr, args, attrs, does, effects_of, kind_of, may, op_of
 from .structure import MULTIPROCESSORS, Kernel, ParallelLoop, ThreadGroup
 from .traverse import *
 from .verify import verify

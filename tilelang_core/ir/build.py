@@ -18,6 +18,7 @@ from . import nodes as n
 from .memo import by_node
 from .nodes import Buffer, Expr, Span, Stmt, Var, as_int, dtype_of
 from .numeric import apply_binary
+from .options import AllocationOptions, FunctionOptions, LoopOptions
 
 Value = Any  #: An expression, or a Python number that takes the dtype its place asks for.
 
@@ -243,19 +244,9 @@ def bind(name: Var, value: Expr) -> Stmt:
     return n.Bind(name, value, current_span.get())
 
 
-def options(given: dict[str, Any]) -> dict[str, Any]:
-    """The options worth storing: one that is None or False is left out."""
-    return {key: value for key, value in given.items() if value is not None and value is not False}
-
-
-def allocate(target: Buffer, **annotations: Any) -> Stmt:
-    """Declare a buffer, uninitialised.
-
-    Annotations: `layout` (a `Layout` as text), `offset` (its bytes into the block's shared memory), `counts` (the
-    arrivals of each mbarrier, until the IR initialises them itself), `safe_value` and `generator` (the state of a
-    thread's random numbers).
-    """
-    return n.AllocBuffer(target, options(annotations), current_span.get())
+def allocate(target: Buffer, **options: Any) -> Stmt:
+    """Declare a buffer, uninitialised, with `AllocationOptions`."""
+    return n.AllocBuffer(target, AllocationOptions(**options).stored(), current_span.get())
 
 
 def if_then(condition: Value, then: Body, otherwise: Body = None) -> Stmt:
@@ -265,36 +256,28 @@ def if_then(condition: Value, then: Body, otherwise: Body = None) -> Stmt:
     return n.IfThenElse(condition, seq(then), seq(otherwise) if statements(otherwise) else None, current_span.get())
 
 
-def loop(index: Var, extent: Value, body: Body, kind: n.ForKind = n.ForKind.SERIAL, **annotations: Any) -> Stmt:
-    """`for index in range(extent)`.
-
-    Annotations: `stages` (a pipelined loop), `unroll_factor`, `rolled` (never unroll), and those of `ParallelLoop`.
-    """
+def loop(index: Var, extent: Value, body: Body, kind: n.ForKind = n.ForKind.SERIAL, **options: Any) -> Stmt:
+    """`for index in range(extent)`, with `LoopOptions`."""
     dtype = dtype_of(index)
     first, count = const(0, dtype), cast(extent, dtype)
-    return n.For(index, first, count, kind, seq(body), None, options(annotations), None, current_span.get())
+    return n.For(index, first, count, kind, seq(body), None, LoopOptions(**options).stored(), None, current_span.get())
 
 
 def while_loop(condition: Expr, body: Body) -> Stmt:
     return n.While(condition, seq(body), current_span.get())
 
 
-def function(params: Sequence[Var], body: Body, **attributes: Any) -> n.PrimFunc:
-    """A program: host statements (`Bind`, `assume`, global allocations and views) and its kernels, in order.
+def function(params: Sequence[Var], body: Body, **options: Any) -> n.PrimFunc:
+    """A program with `FunctionOptions`: host statements (`Bind`, `assume`, global allocations, views) and kernels.
 
     Parameters are global buffers and scalars. The variables in their shapes and strides are its run-time sizes.
-    Attributes: `name`; `pointers`, the int64 parameters that hold addresses; `outputs`, the positions of parameters
-    that the call allocates and returns; `pass_configs` and `compile_flags` from annotations; `safe_values`, by
-    buffer name; `guarded`, once global accesses have explicit bounds checks (until then a load outside the buffer
-    gives its safe value or zero, and a store is skipped); and `synchronized`, once barriers are placed (until then
-    the threads of a group run each statement together).
     """
-    held = tvm.ir.DictAttrs(options(attributes))
+    held = tvm.ir.DictAttrs(FunctionOptions(**options).stored())
     return n.PrimFunc(list(params), seq(body), None, held, current_span.get())
 
 
-def with_body(func: n.PrimFunc, body: Body, **attributes: Any) -> n.PrimFunc:
-    if not attributes and _is_node(body) and body.same_as(func.body):
+def with_body(func: n.PrimFunc, body: Body, **options: Any) -> n.PrimFunc:
+    if not options and _is_node(body) and body.same_as(func.body):
         return func
     with at(func.span):
-        return function(func.params, body, **{**n.attrs(func), **attributes})
+        return function(func.params, body, **{**FunctionOptions.from_stored(func.attrs).given, **options})

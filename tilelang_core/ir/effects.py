@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from . import build, ops, traverse
 from . import nodes as n
 from .memo import by_node
-from .registry import Kind, Op, args, kind_of, op_of
+from .registry import Effect, Kind, Op, args, kind_of, may, op_of
 from .structure import Kernel, ParallelLoop, ThreadGroup
 
 ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
 PRIVATE = ("local", "var")
-_PER_THREAD = (*ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.ACTIVE_MASK, ops.WARP_REDUCE, ops.CALL_EXTERN)
 
 
 class Access(NamedTuple):
@@ -108,7 +107,7 @@ def has_jump(body: build.Body) -> bool:
         return type(stmt) not in (n.For, n.While) and any(map(escapes, traverse.blocks_of(stmt)))
 
     stmts = build.statements(body)
-    return any(map(escapes, stmts)) or bool(traverse.calls(stmts, ops.THREAD_RETURN))
+    return any(map(escapes, stmts)) or bool(traverse.calls_that_may(stmts, Effect.EXITS))
 
 
 def defined_in(root: Any) -> list[n.Var]:
@@ -169,7 +168,7 @@ class Divergence:
     def varies(self, root: Any) -> bool:
         """Whether anything that these nodes use may differ between threads."""
         return any(
-            op_of(node) in _PER_THREAD or self._storage.of(node) in self.varying
+            may(node, Effect.VARIES) or self._storage.of(node) in self.varying
             for node in traverse.find(root, (n.Var, n.Call))
         )
 

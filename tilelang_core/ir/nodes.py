@@ -161,12 +161,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, tvm_ffi.Map):
         return {str(key): plain(item) for key, item in value.items()}
     return str(value) if isinstance(value, str) else value
-
-
-@by_node
-def attrs(node: Any) -> dict[str, Any]:
-    """The constant options of a call (or of the statement that evaluates it), function, loop or allocation."""
-    if type(node) is Evaluate:
-        node = node.value
-    held = node.annotations if type(node) in (For, AllocBuffer) else node.attrs
-    return {str(key): plain(value) for key, value in held.items()} if held is not None else {}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import build
 from . import nodes as n
-from .registry import op_of
+from .registry import attrs, op_of
 from .structure import Kernel, ParallelLoop, ThreadGroup
 
 _LEVELS = ("or", "and", "not", "== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / // %", "~")
@@ -51,7 +51,7 @@ def show(node: Any, level: int = 0) -> str:
         return _call("select", [node.condition, node.true_value, node.false_value], {})
     if op := op_of(node):
         result = {"dtype": n.dtype_of(node)} if op.name == "reinterpret" else {}
-        return _call(op.name, node.args, {**n.attrs(node), **result})
+        return _call(op.name, node.args, attrs(node).stored() | result)
     return node if isinstance(node, str) else repr(node)
 
 
@@ -88,7 +88,7 @@ def _simple(stmt: n.Stmt) -> str:
     if kind is n.Bind:
         return f"{stmt.var.name} = {show(stmt.value)}"
     if kind is n.AllocBuffer:
-        return f"{stmt.buffer.name} = {_call(n.scope_of(stmt.buffer), [_type(stmt.buffer)], n.attrs(stmt))}"
+        return f"{stmt.buffer.name} = {_call(n.scope_of(stmt.buffer), [_type(stmt.buffer)], attrs(stmt).stored())}"
     if kind is not n.Evaluate:
         return kind.__name__.lower()
     if (op := op_of(stmt)) and op.name in ("view", "from_address"):
@@ -100,15 +100,16 @@ def _simple(stmt: n.Stmt) -> str:
 def _headed_blocks(stmt: n.Stmt) -> list[tuple[str, n.Stmt]]:
     """The heading and body of each block of a compound statement."""
     if kernel := Kernel.of(stmt):
-        call = _call("kernel", kernel.grid, {"threads": kernel.threads, **kernel.options})
+        call = _call("kernel", kernel.grid, {"threads": kernel.threads, **kernel.options.stored()})
         return [(f"with {call} as {', '.join(map(show, (*kernel.blocks, kernel.thread)))}:", kernel.body)]
     if group := ThreadGroup.of(stmt):
         return [(f"with threads({group.first} :+ {group.count}):", group.body)]
     if loop := ParallelLoop.of(stmt):
         indices = ", ".join(map(show, loop.indices))
-        return [(f"for {indices} in {_call('parallel', loop.extents, loop.options)}:", loop.body)]
+        return [(f"for {indices} in {_call('parallel', loop.extents, loop.options.stored())}:", loop.body)]
     if type(stmt) is n.For:
-        return [(f"for {stmt.loop_var.name} in {_call(_LOOPS[stmt.kind], [stmt.extent], n.attrs(stmt))}:", stmt.body)]
+        call = _call(_LOOPS[stmt.kind], [stmt.extent], attrs(stmt).stored())
+        return [(f"for {stmt.loop_var.name} in {call}:", stmt.body)]
     if type(stmt) is n.While:
         return [(f"while {show(stmt.condition)}:", stmt.body)]
     if type(stmt) is n.IfThenElse:
@@ -135,7 +136,7 @@ def listing(root: n.PrimFunc | n.Stmt) -> Listing:
 
     if isinstance(root, n.PrimFunc):
         params = ", ".join(f"{param.name}: {_type(param)}" for param in root.params)
-        lines.append((f"def {n.attrs(root).get('name', 'main')}({params}):", root.span))
+        lines.append((f"def {attrs(root).name}({params}):", root.span))
         block(root.body, "    ")
     else:
         block(root, "")

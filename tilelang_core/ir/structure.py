@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import build
 from . import nodes as n
 from .memo import by_node
 from .nodes import Expr, Span, Stmt, Var
+from .options import KernelOptions, LoopOptions
+from .registry import attrs
 
 #: A run-time size of this name is the number of multiprocessors of the device. The launch supplies it.
 MULTIPROCESSORS = "_multiprocessors"
@@ -16,21 +18,22 @@ MULTIPROCESSORS = "_multiprocessors"
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch. Blocks are one-dimensional: the tracer derives further thread axes from `thread`.
-
-    Options: `name`; `cluster` (three sizes); `prelude` (C source); `min_blocks` per multiprocessor; `panel` and
-    `panel_order` ("row" or "column") from `T.use_swizzle`; `producer_registers`, `consumer_registers` and
-    `keep_registers` from annotations; `product_registers`, the fewest that `T.set_max_nreg` leaves a warp group at a
-    product; `shared_bytes`, once shared memory is planned.
-    """
+    """One launch. Blocks are one-dimensional: the tracer derives further thread axes from `thread`."""
 
     blocks: tuple[Var, ...]  #: The three block indices, x first.
     grid: tuple[Expr, ...]
     thread: Var
     threads: int
     body: Any
-    options: dict[str, Any] = field(default_factory=dict)
+    options: KernelOptions = field(default_factory=KernelOptions)
     span: Span | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.options) is dict:
+            object.__setattr__(self, "options", KernelOptions(**self.options))
+
+    def with_options(self, **changes: Any) -> Kernel:
+        return replace(self, options=self.options.replace(**changes))
 
     @staticmethod
     @by_node
@@ -38,10 +41,10 @@ class Kernel:
         if type(stmt) is not n.AttrStmt or stmt.attr_key != "tl.kernel":
             return None
         blocks, grid, thread, options = n.plain(stmt.node)
-        return Kernel(blocks, grid, thread, stmt.value.value, stmt.body, options, stmt.span)
+        return Kernel(blocks, grid, thread, stmt.value.value, stmt.body, KernelOptions.from_stored(options), stmt.span)
 
     def stmt(self) -> Stmt:
-        node = [list(self.blocks), [build.expr(size) for size in self.grid], self.thread, build.options(self.options)]
+        node = [list(self.blocks), [build.expr(size) for size in self.grid], self.thread, self.options.stored()]
         with build.at(self.span):
             threads, body = build.const(self.threads), build.seq(self.body)
             return n.AttrStmt(node, "tl.kernel", threads, body, build.current_span.get())
@@ -70,16 +73,20 @@ class ThreadGroup:
 
 @dataclass(frozen=True)
 class ParallelLoop:
-    """Independent iterations shared among the enclosing threads: a perfect nest of parallel `For` nodes.
-
-    Options: `name`, `layout` (a `Layout` as text), `coalesced_width`, and `asynchronous` as for `copy`.
-    """
+    """Independent iterations shared among the enclosing threads: a perfect nest of parallel `For` nodes."""
 
     indices: tuple[Var, ...]
     extents: tuple[Any, ...]
     body: Any
-    options: dict[str, Any] = field(default_factory=dict)
+    options: LoopOptions = field(default_factory=LoopOptions)
     span: Span | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.options) is dict:
+            object.__setattr__(self, "options", LoopOptions(**self.options))
+
+    def with_options(self, **changes: Any) -> ParallelLoop:
+        return replace(self, options=self.options.replace(**changes))
 
     @staticmethod
     def of(stmt: Stmt) -> ParallelLoop | None:
@@ -90,12 +97,12 @@ class ParallelLoop:
         if not nest:
             return None
         indices, extents = tuple(each.loop_var for each in nest), tuple(each.extent for each in nest)
-        return ParallelLoop(indices, extents, body, n.attrs(stmt), stmt.span)
+        return ParallelLoop(indices, extents, body, attrs(stmt), stmt.span)
 
     def stmt(self) -> Stmt:
         body = self.body
         with build.at(self.span):
             for depth in reversed(range(len(self.indices))):
-                options = self.options if depth == 0 else {}
+                options = self.options.given if depth == 0 else {}
                 body = build.loop(self.indices[depth], self.extents[depth], body, n.ForKind.PARALLEL, **options)
         return body

@@ -12,7 +12,7 @@ from . import build
 from . import nodes as n
 from .memo import by_node
 from .nodes import Expr, Stmt, Var
-from .registry import Op, op_of
+from .registry import Effect, Op, effects_of, op_of
 from .structure import Kernel
 
 # What `tvm_ffi.structural_walk` calls. That works out its arguments anew each time, which takes longer than the walk.
@@ -42,6 +42,16 @@ def calls(root: Any, *wanted: Op) -> list[n.Call]:
 @by_node
 def _operations(root: Any) -> tuple[tuple[n.Call, Op | None], ...]:
     return tuple((call, op_of(call)) for call in find(root, n.Call))
+
+
+def calls_that_may(root: Any, effects: Effect) -> list[n.Call]:
+    """The calls that may have one of these effects, which includes those that declare nothing."""
+    return [call for call, bits in _effects(root) if bits & effects._value_]
+
+
+@by_node
+def _effects(root: Any) -> tuple[tuple[n.Call, int], ...]:
+    return tuple((call, bits) for call, _ in _operations(root) if (bits := effects_of(call)._value_))
 
 
 def variables(root: Any) -> set[Var]:

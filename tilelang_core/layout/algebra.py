@@ -26,6 +26,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..ir import layout_class
+
 THREAD, REGISTER, OFFSET = "thread", "register", "offset"
 REPLICA = -1  #: The dimension of a thread digit that no index uses.
 
@@ -53,6 +55,7 @@ class Swizzle(NamedTuple):
         return offset // (unit * ways) * (unit * ways) + permuted * unit + offset % unit
 
 
+@layout_class
 @dataclass(frozen=True)
 class Layout:
     """Where each element of a tile lives. Build one with `Layout.of`, which makes equal layouts compare equal."""

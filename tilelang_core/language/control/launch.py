@@ -109,7 +109,7 @@ class Kernel:
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]
         if self._prelude and self._prelude not in builder.prelude:
             builder.prelude.insert(0, self._prelude)
-        options = ir.options({**launch.options, "prelude": "\n".join(builder.prelude) or None})
+        options = ir.KernelOptions(**launch.options, prelude="\n".join(builder.prelude) or None)
         builder.prelude = []
         indices = tuple(launch.root.indices)
         builder.append(ir.Kernel(indices, self._sizes, launch.thread, launch.threads, body, options).stmt())

@@ -137,8 +137,8 @@ class Parallel(Loop):
         if ir.has_jump(body):  # The iterations have no order, so a jump can end only its own.
             body = [ir.loop(ir.var("once"), 1, body)]
         if body and all(constant(extent) != 0 for extent in extents):
-            options = {"coalesced_width": self.width, "layout": layout}
-            loop = ir.ParallelLoop(tuple(block.indices), counts, body, ir.options(options))
+            options = ir.LoopOptions(coalesced_width=self.width, layout=layout)
+            loop = ir.ParallelLoop(tuple(block.indices), counts, body, options)
             if declined and (flat := _over_one_index(builder, loop, self.layout)):
                 loop, declined = flat, None
             elif declined:
@@ -165,7 +165,7 @@ def _over_one_index(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.
         return None
     count, number = math.prod(layout.shape), ir.var("number")
     text, _ = layout_text(layout.reshape(count), [count], builder.launch.threads)
-    options = {**loop.options, "layout": text}
+    options = loop.options.replace(layout=text)
     return ir.ParallelLoop((number,), (ir.const(count),), [_split(number, loop), loop.body], options) if text else None
 
 
@@ -190,7 +190,7 @@ def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:
     inner = ir.ParallelLoop.of(last)
     is_pinned = "layout" in loop.options and dropped_layouts.shows_threads(builder, loop.body)
     if inner and not is_pinned and _can_merge(loop, before, inner):
-        options = {key: value for key, value in inner.options.items() if key != "layout"} | loop.options
+        options = inner.options.replace(**{"layout": None, **loop.options.given})
         merged = ir.ParallelLoop(
             loop.indices + inner.indices, loop.extents + inner.extents, [before, inner.body], options
         )

@@ -32,7 +32,7 @@ class PrimFunc:
 
     @property
     def name(self) -> str:
-        return str(ir.attrs(self.func)["name"])
+        return str(ir.attrs(self.func).name)
 
     @property
     def __name__(self) -> str:
@@ -40,7 +40,8 @@ class PrimFunc:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {"global_symbol": self.name, **ir.attrs(self.func)}
+        held = ir.attrs(self.func).stored()
+        return {"global_symbol": self.name, **held.pop("notes", {}), **held}
 
     @property
     def params(self) -> list[Any]:
@@ -52,7 +53,11 @@ class PrimFunc:
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         """A copy with one more attribute; "global_symbol" renames it."""
-        return PrimFunc(ir.with_body(self.func, self.func.body, **{"name" if key == "global_symbol" else key: value}))
+        key = "name" if key == "global_symbol" else key
+        if key == "notes" or key not in ir.FunctionOptions.__annotations__:
+            notes = {**ir.attrs(self.func).notes, key: value}
+            key, value = "notes", {name: note for name, note in notes.items() if note is not None and note is not False}
+        return PrimFunc(ir.with_body(self.func, self.func.body, **{key: value}))
 
     def script(self, **_: Any) -> str:
         """The program as text."""

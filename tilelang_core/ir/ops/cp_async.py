@@ -1,0 +1,33 @@
+"""`cp.async`: a thread's asynchronous copies from global to shared memory."""
+
+from ..registry import Effect, Kind, define
+
+CP_ASYNC = define(
+    "cp_async",
+    Kind.THREAD,
+    "dst:w src:r valid",
+    "Starts a copy of 4, 8 or 16 bytes; of zeros unless valid.",
+    Effect.STARTS_COPY,
+)
+CP_ASYNC_COMMIT = define(
+    "cp_async_commit",
+    Kind.SYNC,
+    "",
+    "Closes this thread's group of `cp_async` copies.",
+    Effect.COMMITS_COPIES,
+    needs="cp_async",
+    optional=True,
+)
+CP_ASYNC_WAIT = define(
+    "cp_async_wait",
+    Kind.SYNC,
+    "",
+    "Waits until at most `pending` of this thread's groups remain.",
+    Effect.AWAITS_COPIES,
+    needs="cp_async",
+    optional=True,
+    pending=(int, 0),
+)
+CP_ASYNC_ARRIVE = define(
+    "cp_async_arrive", Kind.SYNC, "barrier", "One arrival (noinc), when this thread's copies land.", Effect.SIGNALS
+)

@@ -1,0 +1,37 @@
+"""A warp's matrix instructions: `mma.sync`, MFMA, `ldmatrix` and `stmatrix`."""
+
+from ..registry import Effect, Kind, define
+
+MMA = define(
+    "mma",
+    Kind.THREAD,
+    "a:r b:r c:rw",
+    "mma.sync.row.col of this `shape` (m, n, k). float32 operands are TF32.",
+    Effect.NONE,
+    shape=tuple[int, ...],
+)
+MFMA = define(
+    "mfma",
+    Kind.THREAD,
+    "a:r b:r c:rw",
+    "AMD's single-block v_mfma of this `shape` (m, n, k).",
+    Effect.NONE,
+    shape=tuple[int, ...],
+)
+LDMATRIX = define(
+    "ldmatrix",
+    Kind.THREAD,
+    "dst:w row:r",
+    "ldmatrix of as many 8x8 matrices as `dst` has words; `transpose`.",
+    Effect.NONE,
+    transpose=bool,
+)
+STMATRIX = define(
+    "stmatrix",
+    Kind.THREAD,
+    "row:w src:r",
+    "stmatrix of as many 8x8 matrices as `src` has words; `transpose`.",
+    Effect.NONE,
+    needs="stmatrix",
+    transpose=bool,
+)
