@@ -62,4 +62,5 @@ class AllocationOptions(Attributes):
     stages: int = 0  #: Its first axis is this many stages of a software pipeline.
     managed: bool = False  #: The schedule that made it orders its accesses, so barrier insertion leaves it alone.
     produced: bool = False  #: Producer warps fill it, ahead of whatever the text puts before them.
+    operand_copy: bool = False  #: Instruction selection made it, to hold an operand of the one GEMM that follows.
     generator: bool = False  #: It is the state of a thread's random numbers.

@@ -8,7 +8,7 @@ from .threads import ORDER, Combiner
 
 
 def _gemm_effects(gemm: Any) -> Effect:
-    proxy = Effect.ASYNC_PROXY if gemm.instruction == "wgmma" else Effect.NONE
+    proxy = Effect.ASYNC_PROXY if gemm.background or gemm.instruction == "wgmma" else Effect.NONE
     return proxy | Effect.STARTS_GEMM if gemm.asynchronous else proxy
 
 
@@ -44,7 +44,8 @@ GEMM = define(
     "a:r b:r c:rw accumulate",
     """c = a @ b, plus c if `accumulate`, over the last two axes, after `transpose_a` and `transpose_b`. With
     `asynchronous` it may finish as late as a `wgmma_wait`. Hints: `policy` (0 square, 1 rows, 2 columns), `k_pack`.
-    Instruction selection adds the `instruction`, the `warps` along m and n, and its `types` for a and b.""",
+    Instruction selection adds the `instruction`, the `warps` along m and n, and its `types` for a and b. That
+    is in the `background` if an engine runs it, and reads shared memory, while the threads go on.""",
     _gemm_effects,
     transpose_a=bool,
     transpose_b=bool,
@@ -52,6 +53,7 @@ GEMM = define(
     policy=(Literal[0, 1, 2], 0),
     k_pack=(int, 1),
     instruction=str | None,
+    background=bool,
     warps=tuple[int, ...] | None,
     types=tuple[str, ...] | None,
 )

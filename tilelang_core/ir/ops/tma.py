@@ -3,9 +3,9 @@
 from ..registry import Effect, Kind, define
 from .threads import Combiner
 
-_BULK_COPY = Effect.STARTS_BULK_COPY | Effect.ASYNC_PROXY
+_STARTS = Effect.STARTS_BULK_COPY | Effect.ASYNC_PROXY
 
-TMA_COPY = define(
+BULK_COPY = TMA_COPY = define(
     "tma_copy",
     Kind.TILE,
     "src:r dst:w barrier?",
@@ -14,7 +14,7 @@ TMA_COPY = define(
     `combiner`, commits a bulk group. With `multicast`, every block of the cluster does the same load and they share
     the work. With `cluster_mask`, the load lands in each of those blocks. If `fenced`, a proxy fence for
     global memory comes first. It is `automatic` if a schedule made it, and orders it.""",
-    _BULK_COPY,
+    _STARTS,
     combiner=Combiner | None,
     expected=bool,
     multicast=bool,
@@ -40,7 +40,7 @@ TMA_LOAD = define(
     Kind.THREAD,
     "dst:w map barrier blocks *coordinates",
     "Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.",
-    _BULK_COPY,
+    _STARTS,
     needs="tma",
 )
 TMA_STORE = define(
@@ -48,7 +48,7 @@ TMA_STORE = define(
     Kind.THREAD,
     "src:r map *coordinates",
     'Stores one box, or adds it if `combiner` is "sum".',
-    _BULK_COPY,
+    _STARTS,
     needs="tma",
     combiner=Combiner | None,
 )
@@ -57,7 +57,7 @@ BULK_LOAD = define(
     Kind.THREAD,
     "dst:w src:r barrier",
     "cp.async.bulk of one run, global to shared.",
-    _BULK_COPY,
+    _STARTS,
     needs="tma",
 )
 BULK_STORE = define(
@@ -65,7 +65,7 @@ BULK_STORE = define(
     Kind.THREAD,
     "dst:w src:r",
     "cp.async.bulk of one run, shared to global.",
-    _BULK_COPY,
+    _STARTS,
     needs="tma",
     combiner=Combiner | None,
 )

@@ -41,8 +41,6 @@ def sizes(compiler: Compiler, nodes: Any) -> Callable[[Lanes], list[int]]:
 def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action | None:
     buffer, options = stmt.buffer, ir.attrs(stmt)
     slot, scope = compiler.slot(buffer), ir.scope_of(buffer)
-    if "safe_value" in options:
-        compiler.safe_values[buffer.name] = options["safe_value"]
     if scope == "global":
         return _scratch(compiler, buffer)
     if scope == "barrier":
