@@ -1,10 +1,10 @@
-"""Which group of threads holds each fragment, and what it takes to keep one in shared memory instead."""
+"""A fragment's owners, the groups of threads that hold it; and what it takes to keep one in shared memory."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ... import ir
@@ -15,6 +15,10 @@ Group = tuple[int, int]
 
 def contains(outer: Group, inner: Group) -> bool:
     return outer[0] <= inner[0] and sum(inner) <= sum(outer)
+
+
+def is_within(group: Group, groups: Iterable[Group]) -> bool:
+    return any(contains(outer, group) for outer in groups)
 
 
 def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]:
@@ -49,10 +53,10 @@ class _GroupUse(NamedTuple):
 def _owners_for(uses: set[_GroupUse], block: Group) -> list[Group]:
     writers = {use.group for use in uses if use.collective and use.writes}
     groups = {use.group for use in uses} - {block}
-    roles = sorted(g for g in groups if not any(g != other and contains(other, g) for other in groups))
+    roles = sorted(g for g in groups if not is_within(g, groups - {g}))
     are_apart = all(sum(a) <= b[0] for a, b in itertools.pairwise(roles))
     writing = [role for role in roles if any(use.writes and contains(role, use.group) for use in uses)]
-    if are_apart and all(any(contains(role, use.group) for role in writing) for use in uses if use.reads):
+    if are_apart and all(is_within(use.group, writing) for use in uses if use.reads):
         writers.update(writing)  # Whoever reads it keeps a value of their own there, if only by scalar code.
     return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
 
@@ -71,23 +75,17 @@ def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, dive
             )
 
 
-def stores_once(body: ir.Body, stores: list[ir.Stmt], divergence: ir.Divergence, group: Group) -> ir.Stmt:
-    """With each of these stores that all the threads of a group would make alike left to its first thread."""
-
-    def visit(stmt: ir.Stmt) -> ir.Body:
-        if inner := ir.ThreadGroup.of(stmt):
-            return ir.map_blocks(stmt, lambda child: stores_once(child, stores, divergence, (inner.first, inner.count)))
-        if ir.is_collective(stmt) or (ir.blocks_of(stmt) and divergence.splits(stmt)):
-            return stmt
-        if stmt in chosen and group[1] > 1 and not divergence.varies(stmt):
-            return ir.ThreadGroup(group[0], 1, stmt).stmt()
-        return None
-
-    chosen = set(stores)
-    return ir.rewrite(body, visit)
-
-
 def in_shared(body: ir.Stmt, shared: dict[ir.Buffer, ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
     """With shared buffers in the place of fragments. A store that every thread made to its own copy is made by one."""
-    body, buffers = ir.substitute(body, shared), set(shared.values())
-    return stores_once(body, [store for store in ir.find(body, ir.Store) if store.buffer in buffers], divergence, group)
+    buffers = set(shared.values())
+
+    def visit(stmt: ir.Stmt, first: int, count: int) -> ir.Body:
+        if inner := ir.ThreadGroup.of(stmt):
+            first, count = inner.first, inner.count
+        elif ir.is_collective(stmt) or (ir.blocks_of(stmt) and divergence.splits(stmt)):
+            return stmt
+        elif type(stmt) is ir.Store and stmt.buffer in buffers and count > 1 and not divergence.varies(stmt):
+            return ir.ThreadGroup(first, 1, stmt).stmt()
+        return ir.map_blocks(stmt, lambda child: visit(child, first, count))
+
+    return ir.rewrite(ir.substitute(body, shared), lambda stmt: visit(stmt, *group))

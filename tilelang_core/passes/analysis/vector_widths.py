@@ -1,4 +1,4 @@
-"""How many neighbouring elements one instruction can access. Layouts are chosen by it, and `vectorize` uses it."""
+"""Alignment analysis: how many neighbouring elements one instruction can access, for layouts and `vectorize`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from ...ir import ops
 from ..driver import Compilation
 
 _SUMMED = ("float32", "float16", "bfloat16")
+
+
+def widest_run(buffer: ir.Buffer) -> int:
+    """The elements in 16 bytes, the most that a `move` takes."""
+    return 128 // ir.dtypes.bits(ir.dtype_of(buffer))
 
 
 class Widths:
@@ -25,7 +30,7 @@ class Widths:
         if strides[-1].value != 1 or not (self.compilation.is_aligned(owner) or owner in self.addresses):
             return 1
         rows = [(facts.index(index) * stride).multiple for index, stride in zip(leading, strides, strict=False)]
-        return math.gcd(128 // ir.dtypes.bits(ir.dtype_of(buffer)), first.multiple, *rows)
+        return math.gcd(widest_run(buffer), first.multiple, *rows)
 
     def condition(self, buffer: ir.Buffer) -> ir.Expr:
         """What the kernel must test before a wide access of a buffer."""

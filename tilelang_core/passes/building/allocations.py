@@ -1,9 +1,10 @@
-"""Reading and changing what allocations say about their buffers."""
+"""Buffers' sizes and scopes, and what their allocations say about them."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ... import ir
@@ -42,6 +43,15 @@ def with_layouts(body: ir.Body, chosen: Mapping[ir.Buffer, Layout]) -> ir.Stmt:
     return annotate(body, {buffer: {"layout": str(layout)} for buffer, layout in chosen.items()})
 
 
+def rescoped(body: ir.Stmt, buffers: Collection[ir.Buffer], scope: str) -> tuple[ir.Stmt, dict[ir.Buffer, ir.Buffer]]:
+    """The body without these buffers' layouts, and the buffers in `scope` to substitute for them and their views."""
+    twins = {}
+    for buffer in [*buffers, *(view for view, base in ir.Storage(body).bases.items() if base in buffers)]:
+        with ir.at(buffer.span):
+            twins[buffer] = ir.buffer(buffer.name, ir.shape_of(buffer), ir.dtype_of(buffer), scope)
+    return annotate(body, {buffer: {"layout": None} for buffer in buffers}), twins
+
+
 def footprint(buffer: ir.Buffer, layout: Layout | None) -> tuple[int, int]:
     """The bytes that a shared buffer takes, and their alignment. A swizzle repeats every eight rows."""
     if layout is None:
@@ -54,6 +64,24 @@ def footprint(buffer: ir.Buffer, layout: Layout | None) -> tuple[int, int]:
     return size, 128 if size >= 128 else 16
 
 
+def spans(body: ir.Body) -> dict[ir.Buffer, range]:
+    """The bytes of the block's shared memory that each buffer has, once that is planned."""
+    return {
+        buffer: range(notes["offset"], notes["offset"] + footprint(buffer, layout_in(notes))[0])
+        for buffer, notes in declared(body, "shared").items()
+    }
+
+
+def needs_64_bits(buffer: ir.Buffer, wide: bool) -> bool:
+    """Whether an offset into a global buffer may reach 2**31. `wide` says so for run-time sizes."""
+    sizes, strides = ([ir.as_int(each) for each in axes] for axes in (ir.shape_of(buffer), buffer.ty.strides))
+    known = [size for size in sizes if size is not None]
+    if None in sizes or None in strides:
+        return wide
+    span = 1 + sum((size - 1) * (stride or 0) for size, stride in zip(known, strides, strict=False))
+    return max(span, math.prod(known)) >= 2**31 - 2**16
+
+
 def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
@@ -61,5 +89,6 @@ def round_up(value: int, unit: int) -> int:
 def without_unused(body: ir.Body) -> ir.Stmt:
     """Without the allocations that nothing refers to."""
     body = ir.seq(body)
-    counts = Counter(ir.find(body, ir.Var))
-    return ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.AllocBuffer and counts[stmt.buffer] == 1 else None)
+    uses = Counter(map(hash, ir.find(body, ir.Var)))  # Comparing the nodes themselves is much slower.
+    unused = {stmt for stmt in ir.find(body, ir.AllocBuffer) if uses[hash(stmt.buffer)] == 1}
+    return ir.rewrite(body, lambda stmt: [] if stmt in unused else None) if unused else body

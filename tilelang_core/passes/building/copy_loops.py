@@ -10,8 +10,6 @@ from ..driver import Compilation
 from . import regions
 
 _MOST_STAGED = 2**14
-
-
 _PIECE, _OWN_PIECE = 2048, 8  # The elements of a longer copy that a group, or one thread, moves at a time.
 
 
@@ -40,7 +38,8 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
                 return _through_scratch(source, target, shape, options, private, facts, compilation)
             if _is_shift(source, target) and not options.get("combiner"):
                 return _in_pieces(source, target, private, compilation)
-            _refuse_known_overlap(source, target, facts)
+            if source.source.same_as(target.source):
+                _refuse_known_overlap(source, target, facts)
     elif not ir.is_arithmetic(value):  # The loop may overwrite what the value loads.
         value = ir.var("value", ir.dtype_of(source))
         before.append(ir.bind(value, source))
@@ -118,9 +117,7 @@ def _in_pieces(source: ir.Region, target: ir.Region, private: bool, compilation:
 
 def _refuse_known_overlap(source: ir.Region, target: ir.Region, facts: ir.Facts) -> None:
     starts = zip(ir.starts(source), ir.starts(target), strict=True)
-    shifts = (
-        [(facts.exact(b) - facts.exact(a)).value for a, b in starts] if source.source.same_as(target.source) else []
-    )
+    shifts = [(facts.exact(b) - facts.exact(a)).value for a, b in starts]
     if any(shifts) and None not in shifts and regions.static_extents(target):
         raise ir.error(
             f"this copy within `{source.source.name}` overwrites its own source, and has over {_MOST_STAGED} elements",

@@ -1,4 +1,4 @@
-"""Puts the values of named indices where they are used."""
+"""Forward substitution: puts the values of named indices where they are used."""
 
 from __future__ import annotations
 
@@ -16,5 +16,7 @@ def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
             used = ir.find(value, ir.Var)
             if ir.is_arithmetic(value) and len(used) <= 16 and moving.intersection(used):
                 values[stmt.var] = value
+    if not values:
+        return body
     unbound = ir.rewrite(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None)
     return ir.substitute(unbound, values)

@@ -1,4 +1,7 @@
-"""Copies and fills as parallel loops, which layout inference and vectorisation then treat like the user's own."""
+"""Lowering of copies and fills to parallel loops, which layout inference and vectorization treat like the user's own.
+
+T.copy(A[r : r + 64, :], S)   ->   for i, j in T.Parallel(64, n): S[i, j] = A[r + i, j]
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ def expand_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     """Turns each remaining copy and fill into a parallel loop."""
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
-        return as_loop(stmt, here, compilation) if ir.op_of(stmt) in (ops.COPY, ops.FILL) else None
+        if not ir.calls(stmt, ops.COPY, ops.FILL):
+            return stmt
+        return None if ir.blocks_of(stmt) else as_loop(stmt, here, compilation)
 
     return ir.rewrite_knowing(kernel.body, facts, visit)

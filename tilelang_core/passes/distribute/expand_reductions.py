@@ -1,6 +1,9 @@
-"""Reductions as loops over partial results.
+"""Lowering of reductions to parallel loops over partial results.
 
-Each place that steps values gets a fragment of its own, in which every thread steps what its iterations see. The
+    T.reduce_sum(x, total, dim=1)   ->   for i, j in T.Parallel(m, n): reduce_update(partial[i], x[i, j])
+                                         finalize_reducer(partial); total = partial
+
+Each place that reduces gets a fragment of its own, in which every thread accumulates what its iterations see. The
 layout of that loop then says which threads hold parts of one result, and `finalize_reducer` combines just those.
 """
 
@@ -77,7 +80,7 @@ def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
 
 
 def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
-    """Give each update of a user's reducer its partial, which is folded in when the reducer is finalized."""
+    """Give each update of a user's reducer its partial, which is added in when the reducer is finalized."""
     if not ir.calls(kernel.body, ops.REDUCE_UPDATE, ops.FINALIZE_REDUCER):
         return kernel.body
     partials: dict[ir.Buffer, list[tuple[ir.Buffer, dict[str, Any]]]] = defaultdict(list)

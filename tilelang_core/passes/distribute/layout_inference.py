@@ -1,4 +1,6 @@
-"""Gives every fragment and parallel loop a layout. It never fails: what does not fit becomes a conversion.
+"""Layout inference, for every fragment and parallel loop. It never fails: what does not fit becomes a conversion.
+
+    for i in T.Parallel(512): f[i] = A[i]   ->   the same, where thread t runs and holds i = 4 * t to 4 * t + 3
 
 GEMMs and annotations pin some fragments. A loop takes its layout from a fragment that it touches and hands it on to
 the others, largest loops first; when nothing is left to follow, the largest undecided loop is laid out for wide,
@@ -130,7 +132,7 @@ class _Solver:
 
     def cost(self) -> float:
         """Elements converted, iterations run (copies and padding included), and what scattered accesses waste."""
-        total: float = sum(math.prod(ir.static_shape(use.buffer)) + _CONVERSION for _, use in self.conversions())
+        total: float = sum(_conversion_cost(use) for _, use in self.conversions())
         for rule in self.rules:
             layout = self.loops[id(rule)][0]
             total += layout.extent(REGISTER) * rule.threads / 4
@@ -140,15 +142,10 @@ class _Solver:
 
     def solve(self, leaders: list[LoopRule]) -> None:
         for rule in self.rules:
-            asked = Layout.parse(rule.loop.options["layout"]) if "layout" in rule.loop.options else None
+            asked = allocations.layout_in(rule.loop.options)
             if asked and rule.threads % asked.extent(THREAD) == 0:
                 asked = asked.repeated(-1, rule.threads // asked.extent(THREAD), THREAD)
-            if (
-                asked
-                and asked.shape == rule.shape
-                and asked.extent(THREAD) == rule.threads
-                and (rule.replicable or not asked.replicas)
-            ):
+            if asked and asked.shape == rule.shape and rule.allows(asked):
                 self.decide(rule, asked, "loop_layout asks for it", rule.loop.span)
         # Among equals, the loop with the widest accesses leads, since the others can follow it at no cost.
         waiting = sorted(self.rules, key=lambda rule: (self.awaits_partial(rule), -rule.size, -rule.width))
@@ -177,11 +174,7 @@ class _Solver:
         )
         best = None
         for layout, reason in self.candidates(rule, known):
-            cost = sum(
-                math.prod(ir.static_shape(use.buffer)) + _CONVERSION
-                for use in known
-                if not use.fits(layout, self.fragments[use.buffer])
-            )
+            cost = sum(_conversion_cost(use) for use in known if not use.fits(layout, self.fragments[use.buffer]))
             cost += layout.extent(REGISTER) * rule.threads
             if best is None or cost < best[0]:
                 best = cost, layout, reason
@@ -194,7 +187,7 @@ class _Solver:
         found: dict[Layout, str] = {}
         for use in known:
             layout = transfer.pull(self.fragments[use.buffer], use.mapping, rule.shape, rule.width, fill=not use.writes)
-            if layout and layout.extent(THREAD) == rule.threads and (rule.replicable or not layout.replicas):
+            if layout and rule.allows(layout):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
         free = distribute.spread(
             rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.reduced[rule.shape]
@@ -218,12 +211,8 @@ class _Solver:
             shape = ir.static_shape(use.buffer)
             pushed = transfer.push(layout, use.mapping, shape)
             if use.reduces:
-                self.assign(
-                    use.buffer,
-                    pushed or distribute.everywhere(shape, rule.threads),
-                    "each thread folds its own iterations",
-                    where,
-                )
+                partial = pushed or distribute.everywhere(shape, rule.threads)
+                self.assign(use.buffer, partial, "each thread folds its own iterations", where)
             elif (
                 pushed
                 and use.fits(layout, pushed)
@@ -231,6 +220,10 @@ class _Solver:
                 and use.buffer not in self.partials
             ):
                 self.assign(use.buffer, pushed, "it follows the loop on this line", where)
+
+
+def _conversion_cost(use: FragmentUse) -> int:
+    return math.prod(ir.static_shape(use.buffer)) + _CONVERSION
 
 
 def _adjacent(layout: Layout, rule: LoopRule) -> int:

@@ -1,4 +1,4 @@
-"""What each parallel loop asks of layouts. The solver that weighs these is in `infer_layouts`."""
+"""Layout constraints: what each parallel loop asks. The solver that weighs them is in `layout_inference`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 from ... import ir
 from ...ir import ops
 from ...layout import transfer
-from ...layout.algebra import Layout
-from ..analysis.vector_widths import Widths
+from ...layout.algebra import THREAD, Layout
+from ..analysis.vector_widths import Widths, widest_run
 
 _STRIDES = (1, 2, 4)  # At which neighbouring iterations can still share a wide access.
 
@@ -51,6 +51,9 @@ class LoopRule:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def allows(self, layout: Layout) -> bool:
+        return layout.extent(THREAD) == self.threads and (self.replicable or not layout.replicas)
 
 
 def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], widths: Widths) -> LoopRule:
@@ -150,7 +153,7 @@ def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, wid
             first, stride = walk
             if stride > uses[access.buffer, access.writes] and (access.writes or not is_global):
                 continue  # Its gaps stay open.
-            width = 128 // ir.dtypes.bits(ir.dtype_of(access.buffer))
+            width = widest_run(access.buffer)
             if is_global and is_whole:
                 width = widths.of(access, first - first.const % stride, facts)
             weight = -math.prod(sizes[each] for each in indices), not is_global

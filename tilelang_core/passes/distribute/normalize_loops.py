@@ -1,4 +1,8 @@
-"""Parallel loops in the form that layout inference reads: constant extents, and indices written out."""
+"""Loop normalization, for layout inference: constant extents, by padding or strip mining, and indices written out.
+
+for i in T.Parallel(T.min(n, 64)):   ->   for i in T.Parallel(64):
+    k = i + 1; B[k] = 0                       if i < T.min(n, 64): B[i + 1] = 0
+"""
 
 from __future__ import annotations
 

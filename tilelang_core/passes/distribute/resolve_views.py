@@ -1,4 +1,7 @@
-"""A fragment has no addresses, so a view of one is only another way to index it."""
+"""Alias elimination. A fragment has no addresses, so a view of one is only another way to index it.
+
+g = T.reshape(f, (512,)); g[i] = 0   ->   f[i // 64, i % 64] = 0
+"""
 
 from __future__ import annotations
 

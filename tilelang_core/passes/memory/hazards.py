@@ -1,4 +1,4 @@
-"""When two accesses of memory by a block's threads need a barrier between them."""
+"""Hazard analysis: when two accesses of memory by a block's threads need a barrier between them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SharedAccess:
     pattern: Any = None
     #: The variables of `pattern` that shift elements from one thread to another when they change.
     shifts: frozenset[ir.Var] = frozenset()
-    reach: AccessRelation | None = None  #: The exact elements of each thread.
+    relation: AccessRelation | None = None  #: The exact elements of each thread.
 
 
 def overlap(a: range, b: range) -> bool:
@@ -51,49 +51,47 @@ class Hazards:
         self.late = late_accesses(kernel.body)
         self.moves_matrices = compilation.has("ldmatrix")
         self.by_hand = synchronizes_by_hand(kernel, compilation)
-        self.spans: dict[ir.Buffer, range] = {}
-        self.managed: set[ir.Buffer] = set()
         automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
-        for buffer, notes in allocations.declared(kernel.body, "shared").items():
-            if automatic or buffer.name in compilation.own_buffers:
-                size, _ = allocations.footprint(buffer, allocations.layout_in(notes))
-                self.spans[buffer] = range(notes["offset"], notes["offset"] + size)
-            if notes.get("managed"):
-                self.managed.add(buffer)
+        spans = allocations.spans(kernel.body).items()
+        self.spans = {buffer: span for buffer, span in spans if automatic or buffer.name in compilation.own_buffers}
+        self.managed = {
+            each for each, notes in allocations.declared(kernel.body, "shared").items() if notes.get("managed")
+        }
         found = [access for access in ir.accesses(kernel.body) if access.scope == "global" and not _is_output(access)]
         uses = Counter(self.storage.of(access.buffer) for access in found)
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
         self.aliased = set(uses) if automatic and compilation.variant.aliased else set()  #: Any two may overlap.
         self.tensors |= self.aliased
 
-    def touches(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[SharedAccess]:
+    def is_tracked(self, access: ir.Access) -> bool:
+        owner = self.storage.of(access.buffer)
+        return owner in self.spans or owner in self.tensors
+
+    def accesses(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[SharedAccess]:
         return self.describe(ir.accesses(root), facts, loop)
 
     def describe(
         self, found: list[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None
     ) -> list[SharedAccess]:
-        touches = []
-        for access in found:
-            owner = self.storage.of(access.buffer)
-            if owner not in self.spans and owner not in self.tensors:
-                continue
+        described = []
+        for access in filter(self.is_tracked, found):
             starts = [facts.exact(start) for start in access.starts]
             lengths = [facts.exact(extent).high for extent in access.extents or ()] or [1] * len(starts)
             box = tuple((start.low, start.high + length - 1) for start, length in zip(starts, lengths, strict=True))
             writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
-            touch = SharedAccess(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
-            if access.extents is None and not (loop and self.may_change_hands(touch, loop)):
-                reach = self.ownership.reach(access.starts, facts, loop)
-                touch = self.with_pattern(dataclasses.replace(touch, reach=reach), starts, facts, loop)
-            touches.append(touch)
-        return touches
+            shared = SharedAccess(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
+            if access.extents is None and not (loop and self.may_change_hands(shared, loop)):
+                relation = self.ownership.relation(access.starts, facts, loop)
+                shared = self.with_pattern(dataclasses.replace(shared, relation=relation), starts, facts, loop)
+            described.append(shared)
+        return described
 
     @functools.cached_property
     def ownership(self) -> Ownership:
         return Ownership(self.kernel)
 
     def with_pattern(
-        self, touch: SharedAccess, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
+        self, shared: SharedAccess, starts: list[ir.Index], facts: ir.Facts, loop: ir.ParallelLoop | None
     ) -> SharedAccess:
         """An element has one thread if each of the thread's or loop's indices is an axis's only moving part."""
         names = loop.indices if loop else (self.kernel.thread,)
@@ -109,20 +107,20 @@ class Hazards:
             (atom, factor), *others = part.terms.items()
             is_one_index = not others and atom.kind is None and type(atom.operands) is ir.Var
             if not is_one_index or not self.is_uniform(rest, loop):
-                return touch
+                return shared
             seen.add(atom.operands)
             shifts |= rest.variables
             key.append((names.index(atom.operands), factor, rest.key))
         if len(seen) < len(moving):
-            return touch
+            return shared
         pattern = (loop.options["layout"] if loop else None, *key)
-        return dataclasses.replace(touch, pattern=pattern, shifts=frozenset(shifts))
+        return dataclasses.replace(shared, pattern=pattern, shifts=frozenset(shifts))
 
-    def may_change_hands(self, touch: SharedAccess, loop: ir.ParallelLoop) -> bool:
+    def may_change_hands(self, access: SharedAccess, loop: ir.ParallelLoop) -> bool:
         """Whether a thread other than the first to run an iteration may make its access."""
         if Layout.parse(loop.options["layout"]).replicas:
             return True
-        return self.moves_matrices and ir.scope_of(touch.buffer) == "shared" and may_move_matrices(loop)
+        return self.moves_matrices and ir.scope_of(access.buffer) == "shared" and may_move_matrices(loop)
 
     def is_uniform(self, index: ir.Index, loop: ir.ParallelLoop | None) -> bool:
         """Whether an index is the same for every thread and iteration."""
@@ -153,7 +151,9 @@ class Hazards:
             return False
         if earlier.pattern is not None and (earlier.pattern, earlier.group) == (later.pattern, later.group):
             return False
-        return not (earlier.reach and later.reach and self.ownership.are_private(earlier.reach, later.reach))
+        return not (
+            earlier.relation and later.relation and self.ownership.are_private(earlier.relation, later.relation)
+        )
 
     def are_roles(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""

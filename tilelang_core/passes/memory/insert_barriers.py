@@ -1,4 +1,6 @@
-"""Places the barriers that shared (and reused global) memory needs, and then the proxy fences.
+"""Barrier insertion, for shared and reused global memory; and then the proxy fences.
+
+    S[tx] = x; y = S[tx ^ 1]   ->   S[tx] = x; T.sync_threads(); y = S[tx ^ 1]
 
 Each statement is summarised by the accesses that come before its first barrier and after its last, so that a barrier
 goes as far out and as late as it can.
@@ -28,7 +30,7 @@ class _Summary:
 
 
 def insert_barriers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
-    """Adds a barrier wherever one thread's access could meet another's, and the fences that TMA and WGMMA need."""
+    """Adds a barrier wherever one thread's access could meet another's, and the fences that asynchronous work needs."""
     func = _place(func, compilation)
     return ir.with_body(func, func.body, synchronized=True)
 
@@ -40,10 +42,10 @@ def _place(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.B
     return with_proxy_fences(kernel, body, compilation)
 
 
-def _over_time(touches: set[SharedAccess], scope: ir.Stmt) -> set[SharedAccess]:
+def _over_time(accesses: set[SharedAccess], scope: ir.Stmt) -> set[SharedAccess]:
     """The accesses over all the runs of `scope`. One that shifts with a variable defined there has no one thread."""
     changing = set(ir.defined_in(scope))
-    return {dataclasses.replace(touch, pattern=None) if touch.shifts & changing else touch for touch in touches}
+    return {dataclasses.replace(access, pattern=None) if access.shifts & changing else access for access in accesses}
 
 
 class _Placer:
@@ -64,7 +66,7 @@ class _Placer:
         result = self.scan(parts, barriers, set())
         if loop is not None:
             # A jump may end an iteration after any statement.
-            early = {touch for _, part in parts for touch in part.tail} if ir.has_jump(body) else set()
+            early = {access for _, part in parts for access in part.tail} if ir.has_jump(body) else set()
             self.scan(parts, barriers, _over_time(result.tail | early, loop))
             result = self.scan(parts, barriers, set())
             result.tail |= early
@@ -91,18 +93,20 @@ class _Placer:
 
     def summarize(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
         if loop := ir.ParallelLoop.of(stmt):
+            if not any(map(self.hazards.is_tracked, ir.accesses(loop.body))):
+                return _Summary(stmt)
             for inner in ir.walk(stmt):
                 if type(inner) is ir.For:
                     facts = facts.inside(inner)
                 elif type(inner) is ir.Bind:
                     facts = facts.after(inner)
-            touches = set(self.hazards.touches(loop.body, facts, loop))
-            return _Summary(stmt, touches, touches)
+            accesses = set(self.hazards.accesses(loop.body, facts, loop))
+            return _Summary(stmt, accesses, accesses)
         if not ir.blocks_of(stmt):
             return self.simple(stmt, facts)
         if group := ir.ThreadGroup.of(stmt):
             return self.group(stmt, group, facts)
-        own = set(self.hazards.touches(ir.own_exprs(stmt), facts))
+        own = set(self.hazards.accesses(ir.own_exprs(stmt), facts))
         result = self.branch(stmt, own, facts) if type(stmt) is ir.IfThenElse else self.loop(stmt, own, facts)
         if result.added and self.hazards.divergence.splits(stmt) and not _is_for_all(stmt):
             return self.divergent(stmt, facts)
@@ -111,20 +115,20 @@ class _Placer:
     def simple(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
         op = ir.op_of(stmt)
         if op in _BARRIERS or (op is ops.SYNC_CLUSTER and not ir.attrs(stmt)) or ir.calls(stmt, ops.SYNC_COUNT):
-            own = set(self.hazards.touches(stmt, facts))
-            return _Summary(stmt, own, {touch for touch in own if touch.writes}, separates=True)
+            own = set(self.hazards.accesses(stmt, facts))
+            return _Summary(stmt, own, {access for access in own if access.writes}, separates=True)
         if op in self.hazards.late:
             finished = [_anywhere(access) for access in self.hazards.late[op]]
             return _Summary(stmt, tail=set(self.hazards.describe(finished, facts)))
-        touches = set(self.hazards.touches(stmt, facts))
+        accesses = set(self.hazards.accesses(stmt, facts))
         if op is ops.WGMMA_WAIT:
-            return _Summary(stmt, tail=touches)
+            return _Summary(stmt, tail=accesses)
         if op is ops.TMA_COPY:  # Its barrier or wait orders what follows.
-            return _Summary(stmt, head=touches)
-        if op is ops.FINALIZE_REDUCER and touches:
-            reads = {dataclasses.replace(touch, writes=False) for touch in touches}
-            return _Summary(stmt, touches, reads, separates=True)
-        return _Summary(stmt, touches, touches)
+            return _Summary(stmt, head=accesses)
+        if op is ops.FINALIZE_REDUCER and accesses:
+            reads = {dataclasses.replace(access, writes=False) for access in accesses}
+            return _Summary(stmt, accesses, reads, separates=True)
+        return _Summary(stmt, accesses, accesses)
 
     def branch(self, stmt: ir.Stmt, own: set[SharedAccess], facts: ir.Facts) -> _Summary:
         arms = []
@@ -165,7 +169,7 @@ class _Placer:
                 head.update(part.head, part.tail)
                 tail.update(part.tail, () if ir.op_of(stmt) is ops.TMA_COPY else part.head)
                 return stmt
-            own = self.hazards.touches(ir.own_exprs(stmt), here)
+            own = self.hazards.accesses(ir.own_exprs(stmt), here)
             head.update(own)
             tail.update(own)
             return None

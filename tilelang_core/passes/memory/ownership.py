@@ -1,4 +1,4 @@
-"""Which thread reaches which element, for telling that two accesses need no barrier between them.
+"""Access relations: which thread reaches which element, for telling that two accesses need no barrier.
 
 Each index splits into a part that is tabulated over the threads and the short loops, and a rest of which only a
 divisor is known. With `tile[k * 512 + tx * 4 + e]` the position modulo 512 names the thread, whatever `k` is.
@@ -72,7 +72,7 @@ class Ownership:
                 if len(ir.find(value, ir.Var)) <= _MOST_NAMES:
                     self.values[stmt.var] = value
 
-    def reach(self, starts: list[ir.Expr], facts: ir.Facts, loop: ir.ParallelLoop | None) -> AccessRelation | None:
+    def relation(self, starts: list[ir.Expr], facts: ir.Facts, loop: ir.ParallelLoop | None) -> AccessRelation | None:
         """None if the tables would be too large."""
         layout, indices = (Layout.parse(loop.options["layout"]), loop.indices) if loop else (None, ())
         whole = [facts.exact(ir.substitute(start, self.values)) for start in starts]

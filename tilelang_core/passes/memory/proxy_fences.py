@@ -1,4 +1,4 @@
-"""The fences between threads' own accesses of memory and those of TMA and WGMMA, which go through another proxy.
+"""Proxy fences, between threads' own accesses of memory and those of bulk copies and asynchronous GEMMs.
 
 A barrier does not order an ordinary access before an asynchronous one unless a proxy fence lies between them too. That
 holds for a read before a TMA write as much as for a write before any read. The other way round, waiting is enough.
@@ -93,13 +93,7 @@ class _SharedFences:
     """Goes through a kernel backwards. Each method gives the new statements, and what lies ahead before them."""
 
     def __init__(self, kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> None:
-        self.kernel, self.storage = kernel, ir.Storage(body)
-        self.spans = {
-            buffer: range(
-                notes["offset"], notes["offset"] + allocations.footprint(buffer, allocations.layout_in(notes))[0]
-            )
-            for buffer, notes in allocations.declared(body, "shared").items()
-        }
+        self.kernel, self.storage, self.spans = kernel, ir.Storage(body), allocations.spans(body)
         self.copied = self.uses(late_accesses(body)[ops.CP_ASYNC_WAIT])
         self.waits_for_copies = bool(ir.calls(body, ops.CP_ASYNC_WAIT))
         self.signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}

@@ -1,4 +1,7 @@
-"""Places shared buffers in the block's memory. Those whose lives do not overlap share it."""
+"""Shared memory allocation, by liveness analysis: buffers whose live ranges do not overlap get the same bytes.
+
+write(A); read(A); write(B); read(B)   ->   the same, with both A and B at offset 0
+"""
 
 from __future__ import annotations
 
@@ -115,7 +118,7 @@ def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
 
 
 def _place(ranges: list[_LiveRange], smallest_shared: int) -> int:
-    """Give each live the first offset that is free for its whole life, and return the bytes used."""
+    """Give each buffer the first offset that is free for its whole life, and return the bytes used."""
     placed: list[_LiveRange] = []
     for live in sorted(ranges, key=lambda live: (-live.alignment, -live.size)):
         live.offset = 0

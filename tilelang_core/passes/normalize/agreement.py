@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from ... import ir
 from ...ir import ops
+from ..analysis.fragment_owners import Group
 from ..driver import Compilation
-
-Group = tuple[int, int]
 
 
 def any_thread(condition: ir.Expr, group: Group, compilation: Compilation) -> tuple[ir.Body, ir.Expr]:

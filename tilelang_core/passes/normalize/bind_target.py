@@ -1,4 +1,7 @@
-"""Settles what the traced program left open about the device and the options."""
+"""Target specialization: decides what the traced program left open about the device and the options.
+
+T.warp_reduce_sum(x)   ->   x + shuffle(x, xor 16), and so on down to 1
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ _APPROXIMATED = {
     ops.MATH[name]
     for name in ("exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt")
 }
-#: The lanes of T.warp_reduce_sum and its like, as of a shuffle by default, however wide the device's warp is.
-REDUCED_LANES = 32
+#: A warp as the language has it, in T.warp_reduce_sum and by default in a shuffle, however wide the device's is.
+LANGUAGE_WARP = 32
 _NEEDS = {
     **dict.fromkeys((ops.MBARRIER_WAIT, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT), "mbarrier"),
     **dict.fromkeys((ops.SYNC_CLUSTER, ops.CLUSTER_RANK), "clusters"),
@@ -76,7 +79,7 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
 def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel) -> ir.Body:
     """The statement after the butterflies that its warp reductions become. The block's last warp may lack lanes."""
     before = []
-    lanes = min(REDUCED_LANES, 1 << (kernel.threads - 1).bit_length())
+    lanes = min(LANGUAGE_WARP, 1 << (kernel.threads - 1).bit_length())
 
     def named(value: ir.Expr) -> ir.Var:
         before.append(ir.bind(name := ir.var("lanes", ir.dtype_of(value)), value))

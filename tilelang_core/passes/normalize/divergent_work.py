@@ -1,4 +1,7 @@
-"""Where a program mixes code for one thread with operations that threads share.
+"""Legalization of divergent code, where a program mixes code for one thread with operations that threads share.
+
+    if tx < 32: T.copy(A, S)      ->   threads 0 to 31: T.copy(A, S)
+    T.copy(A[tx, :], S[tx, :])    ->   for i in range(n): S[tx, i] = A[tx, i]
 
 Shared work is dealt out among all the threads of a group, so all of them must reach it, with the same operands. Where
 `uniformity` cannot prove that, the first of these that applies makes it so:
@@ -25,6 +28,7 @@ from ..building.copy_loops import as_loop
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
 from . import agreement, own_fragments, partial_results
+from .name_atomics import with_named_operands
 from .single_updates import updated_once
 
 _FOR_ALL = (ops.SYNC_THREADS, ops.VIEW, ops.FROM_ADDRESS)
@@ -324,7 +328,7 @@ class _Legalizer:
             alone = as_loop(stmt, facts, self.compilation, private=True)
             if uneven or scattered or own_value or any(spread.own for spread in varying):
                 return alone
-            named, values = self.named(stmt, active)
+            values, named = with_named_operands(stmt, lambda node: self.varying([node], stmt, active))
             steps, equal = agreement.all_equal([bind.var for bind in values], facts.group, self.compilation)
             return [values, steps, ir.if_then(equal, named, as_loop(named, facts, self.compilation, private=True))]
         if _is_whole_atomic(stmt):
@@ -344,7 +348,7 @@ class _Legalizer:
         problem = f"{facts.group[1]} threads share this work, but its operands differ between them"
         if any(spread.sure for spread in varying):
             raise ir.error(problem, _SAME_OPERANDS)
-        named, values = self.named(stmt, active)
+        values, named = with_named_operands(stmt, lambda node: self.varying([node], stmt, active))
         return [values, self.check([bind.var for bind in values], facts, problem), named]
 
     def by_leaders(self, copy: ir.Stmt, varying: list[Spread], active: Any) -> ir.Body:
@@ -352,22 +356,6 @@ class _Legalizer:
         classes = np.stack([spread.classes[active] for spread in varying] or [0 * active])
         leaders = active[np.sort(np.unique(classes, axis=1, return_index=True)[1])]
         return [ir.ThreadGroup(int(leader), 1, copy).stmt() for leader in leaders]
-
-    def named(self, work: ir.Stmt, active: Any) -> tuple[ir.Stmt, list[ir.Stmt]]:
-        """Shared work with a name for each scalar operand that may differ, and the statements that bind them."""
-        binds: list[ir.Stmt] = []
-
-        def name(node: Any) -> Any:
-            if type(node) is ir.Region:
-                return ir.map_operands(node, name)
-            if not self.varying([node], work, active):
-                return node
-            binds.append(ir.bind(ir.var("operand", ir.dtype_of(node)), node))
-            return binds[-1].var
-
-        if loop := ir.ParallelLoop.of(work):
-            return dataclasses.replace(loop, extents=tuple(map(name, loop.extents))).stmt(), binds
-        return ir.evaluate(ir.map_operands(work.value, name)), binds
 
 
 def _needs_all(body: ir.Body) -> bool:

@@ -1,7 +1,13 @@
-"""Later passes copy and fold indices and conditions, which is safe only if those have no effects."""
+"""Let-binding: what must be evaluated once gets a name, since later passes copy and simplify indices and conditions.
+
+B[T.atomic_add(n[0], 1, return_prev=True)] = x   ->   old = atomic(n[0], 1); B[old] = x
+T.fill(A[0:8], A[3])                             ->   operand = A[3]; T.fill(A[0:8], operand)
+"""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from ... import ir
@@ -29,23 +35,33 @@ def name_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     storage = ir.Storage(kernel.body)
 
     def visit(stmt: ir.Stmt) -> ir.Body:
-        op = ir.op_of(stmt)
-        if op is None or op.kind is not ir.Kind.TILE:
+        if ir.kind_of(stmt) is not ir.Kind.TILE:
             return None
-        written, binds = storage.written(stmt), []
 
-        def named(node: Any) -> Any:
-            if type(node) is ir.Region:
-                return ir.map_operands(node, named)
-            if not any(ir.scope_of(buffer) == "fragment" or buffer in written for buffer in storage.read(node)):
-                return node
-            binds.append(ir.bind(name := ir.var("operand", ir.dtype_of(node)), node))
-            return name
+        def is_at_risk(node: ir.Expr) -> bool:
+            return any(ir.scope_of(each) == "fragment" or each in storage.written(stmt) for each in storage.read(node))
 
-        call = ir.map_operands(stmt.value, named)
-        return [binds, ir.evaluate(call)] if binds else stmt
+        binds, named = with_named_operands(stmt, is_at_risk)
+        return [binds, named] if binds else stmt
 
     return ir.rewrite(kernel.body, visit)
+
+
+def with_named_operands(work: ir.Stmt, is_chosen: Callable[[ir.Expr], Any]) -> tuple[list[ir.Stmt], ir.Stmt]:
+    """Bindings for the chosen scalar operands of a tile operation or extents of a parallel loop; and that with them."""
+    binds: list[ir.Stmt] = []
+
+    def name(node: Any) -> Any:
+        if type(node) is ir.Region:
+            return ir.map_operands(node, name)
+        if not is_chosen(node):
+            return node
+        binds.append(ir.bind(ir.var("operand", ir.dtype_of(node)), node))
+        return binds[-1].var
+
+    if loop := ir.ParallelLoop.of(work):
+        return binds, dataclasses.replace(loop, extents=tuple(map(name, loop.extents))).stmt()
+    return binds, ir.evaluate(ir.map_operands(work.value, name))
 
 
 class _Namer:

@@ -13,17 +13,20 @@ from ... import ir
 from ...ir import ops
 from ..analysis.uniformity import Uniformity
 from ..building import allocations
+from ..building.combiners import as_update
 from ..driver import Compilation
 
 _FEW = 16
 _ALONE = (ops.COPY, ops.FILL, ops.REDUCE, ops.SCAN)  # What one thread can do whole.
-_COMBINERS = {kind: name for name, kind in ir.COMBINERS.items()}
 
 
 def localized(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
     """With the fragments in which each thread keeps values of its own as local arrays."""
     while private := _per_thread_fragments(kernel):
-        kernel = dataclasses.replace(kernel, body=_as_local(kernel.body, private, compilation))
+        for buffer, at in private.items():
+            compilation.remark(f"threads store different values in `{buffer.name}`, so each has its own copy of it", at)
+            compilation.layouts.pop(buffer.name, None)
+        kernel = dataclasses.replace(kernel, body=ir.substitute(*allocations.rescoped(kernel.body, private, "local")))
     return kernel
 
 
@@ -66,17 +69,6 @@ def _is_own_copy(copy: ir.Stmt, divergence: ir.Divergence) -> bool:
     source, target = ir.args(copy) if ir.op_of(copy) is ops.COPY else ir.args(copy)[::-1]
     is_small = ir.scope_of(target.source) == "fragment" and math.prod(ir.static_shape(target.source)) <= _FEW
     return is_small and divergence.varies(source) and not divergence.varies(target)
-
-
-def _as_local(body: ir.Stmt, private: dict[ir.Buffer, ir.Span], compilation: Compilation) -> ir.Stmt:
-    renamed = {}
-    for buffer, where in private.items():
-        compilation.remark(f"threads store different values in `{buffer.name}`, so each has its own copy of it", where)
-        compilation.layouts.pop(buffer.name, None)
-    for buffer in [*private, *(view for view, base in ir.Storage(body).bases.items() if base in private)]:
-        with ir.at(buffer.span):
-            renamed[buffer] = ir.buffer(buffer.name, ir.shape_of(buffer), ir.dtype_of(buffer), "local")
-    return ir.substitute(allocations.annotate(body, {buffer: {"layout": None} for buffer in private}), renamed)
 
 
 def with_atomic_updates(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
@@ -145,17 +137,6 @@ def _updates(kernel: ir.Kernel) -> set[ir.Stmt]:
     if allocations.declared(kernel.body, "fragment"):
         ir.rewrite(kernel.body, visit)
     return found
-
-
-def as_update(store: ir.Stmt) -> tuple[str, ir.Expr] | None:
-    """The combiner and the operand, if a store folds one new value into its own element."""
-    old, value = ir.load(store.buffer, list(store.indices)), store.value
-    if type(value) is ir.Sub:
-        value = ir.add(value.a, ir.sub(0, value.b))
-    for kept, added in ((value.a, value.b), (value.b, value.a)) if type(value) in _COMBINERS else ():
-        if ir.same(kept, old) and store.buffer not in ir.variables(added):
-            return _COMBINERS[type(value)], added
-    return None
 
 
 def _as_atomic(store: ir.Stmt) -> ir.Stmt:

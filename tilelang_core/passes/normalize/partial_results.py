@@ -122,7 +122,7 @@ class _Share:
                 self.stores.append(stmt)
 
     def only_advances(self, loop: ir.Stmt) -> bool:
-        """Whether a loop steps the buffer on by itself, as a random generator's, and folds no iteration into it."""
+        """Whether a loop steps the buffer on by itself, as a random generator's, and adds no iteration to it."""
         steps = [store for store in ir.find(loop, ir.Store) if store.buffer.same_as(self.buffer)]
         indices = {each.loop_var for each in ir.find(loop, ir.For) if each.kind == ir.ForKind.PARALLEL}
         of_iteration = self.derived(indices)

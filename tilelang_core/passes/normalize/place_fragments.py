@@ -1,43 +1,46 @@
-"""Where each fragment lives: in which group of threads, or in shared memory if registers cannot hold it."""
+"""Fragment placement: each stays in the registers of the threads that compute it, or is demoted to shared memory.
+
+if tx < 32: T.copy(A, f)   ->   if tx < 32: T.copy(A, f)
+T.copy(f, B)                    if tx < 32: T.copy(f, B)
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import ir
 from ...ir import ops
-from ..analysis.fragment_owners import Group, contains, in_shared, leaves, owners, refuse_if_layout_shows
+from ..analysis.fragment_owners import Group, contains, in_shared, is_within, leaves, owners, refuse_if_layout_shows
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 from .privatization import confined_to_owners, one_for_each_owner
+
+_Reasons = dict[ir.Buffer, tuple[str, ir.Span]]  #: Why each fragment leaves the registers, and at which line.
 
 
 @kernel_pass
 def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Confines work on a fragment to the threads that hold it, and moves to shared memory those that none can."""
-    body = ir.seq(kernel.body)
+    body, block = ir.seq(kernel.body), facts.group
     if not allocations.declared(body, "fragment"):
         return body
-    if ir.find(body, ir.AttrStmt) and (pooled := _pooled(body, facts.group)):
-        body = _demote(body, pooled, ir.Divergence(kernel), facts.group, compilation)
-    for _ in range(8 if ir.find(body, ir.AttrStmt) else 0):
-        narrowed = confined_to_owners(body, owners(body, facts.group), facts.group, ir.Divergence(kernel))
-        if narrowed is body:
-            break
-        body = narrowed
-    moved = _unplaceable(body, facts.group)
-    if moved and (apart := one_for_each_owner(body, set(moved), facts.group, compilation)) is not body:
-        body, moved = apart, _unplaceable(apart, facts.group)
-    return _demote(body, moved, ir.Divergence(kernel), facts.group, compilation) if moved else body
+    if ir.find(body, ir.AttrStmt):
+        body, divergence = _demote(body, _pooled(body, block), kernel, compilation), ir.Divergence(kernel)
+        for _ in range(8):
+            if body is (body := confined_to_owners(body, owners(body, block), block, divergence)):
+                break
+    moved = _unplaceable(body, block)
+    # Confining can give a fragment several owners where `separate_copies` saw one.
+    if moved and (apart := one_for_each_owner(body, moved, block, compilation)) is not body:
+        body, moved = apart, _unplaceable(apart, block)
+    return _demote(body, moved, kernel, compilation)
 
 
-def _pooled(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
+def _pooled(body: ir.Stmt, block: Group) -> _Reasons:
     """The fragments that several groups fill in together, for work of all their threads to read."""
     held, storage = owners(body, block), ir.Storage(body)
-    products = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
+    accumulators = {storage.of(call.args[2].source) for call in ir.calls(body, ops.GEMM)}
     found = {}
     for stmt, group, collective in leaves(body, block):
-        for buffer in storage.read(stmt) & (held.keys() - products) if collective else ():
+        for buffer in storage.read(stmt) & (held.keys() - accumulators) if collective else ():
             if sum(contains(group, owner) for owner in held[buffer]) < 2:
                 continue
             if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
@@ -48,8 +51,8 @@ def _pooled(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
     return found
 
 
-def _unplaceable(body: ir.Stmt, block: Group) -> dict[ir.Buffer, tuple[str, Any]]:
-    """The fragments that cannot stay in registers, each with the reason and its line."""
+def _unplaceable(body: ir.Stmt, block: Group) -> _Reasons:
+    """The fragments that cannot stay in registers."""
     held, storage = owners(body, block), ir.Storage(body)
     found = {}
     for view, base in storage.bases.items():
@@ -72,26 +75,18 @@ def _can_use(held: list[Group], group: Group, collective: bool) -> bool:
     """Whether a group can use a fragment in registers. Shared work needs a whole owner; owners need one layout."""
     if len({count for _, count in held}) > 1:
         return False
-    return group in held if collective else any(contains(owner, group) for owner in held)
+    return group in held if collective else is_within(group, held)
 
 
-def _demote(
-    body: ir.Stmt,
-    moved: dict[ir.Buffer, tuple[str, Any]],
-    divergence: ir.Divergence,
-    group: Group,
-    compilation: Compilation,
-) -> ir.Stmt:
+def _demote(body: ir.Stmt, moved: _Reasons, kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
     """With these fragments, and their views, as shared buffers."""
-    storage, renamed = ir.Storage(body), {}
+    if not moved:
+        return body
+    divergence = ir.Divergence(kernel)
     for buffer, (reason, where) in moved.items():
         if buffer in allocations.layouts(body, "fragment"):
             refuse_if_layout_shows(buffer, reason, body, divergence)
         compilation.remark(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)
         compilation.layouts.pop(buffer.name, None)
         compilation.own_buffers.add(buffer.name)
-    for buffer in [*moved, *(view for view, base in storage.bases.items() if base in moved)]:
-        with ir.at(buffer.span):
-            renamed[buffer] = ir.buffer(buffer.name, ir.shape_of(buffer), ir.dtype_of(buffer), "shared")
-    body = allocations.annotate(body, {buffer: {"layout": None} for buffer in moved})
-    return in_shared(body, renamed, divergence, group)
+    return in_shared(*allocations.rescoped(body, moved, "shared"), divergence, (0, kernel.threads))

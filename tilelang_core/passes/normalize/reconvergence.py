@@ -1,6 +1,7 @@
-"""Barriers and conversions need all the threads, so none can follow a jump that only some of them take.
+"""Reconvergence. Barriers and conversions need all the threads, so none can follow a jump that only some of them take.
 
-With the jump made a branch, they have a place before it.
+if tx >= 32: T.thread_return()   ->   if tx >= 32: goes_on = False
+T.copy(A, S)                          if not tx >= 32: T.copy(A, S)
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
-"""Iterations of a parallel loop that update one element of a fragment would race.
+"""Reduction recognition. Iterations of a parallel loop that update one element of a fragment would race.
 
-A sum, a maximum or their like becomes a reduction, in which each thread folds its own iterations. Any other update
+    for i, j in T.Parallel(m, n):   ->   for i, j in T.Parallel(m, n): reduce_update(updates[i], x[i, j])
+        total[i] += x[i, j]              finalize_reducer(updates); total += updates
+
+A sum, a maximum or their like becomes a reduction, in which each thread sums its own iterations. Any other update
 has its iterations run one after another, and so has one of memory where they are sure to meet.
 """
 
@@ -18,9 +21,9 @@ from ... import ir
 from ...ir import ops
 from ...layout import distribute, transfer
 from ..building import regions
+from ..building.combiners import as_update
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
-from .own_fragments import as_update
 
 _LONGEST = 4096  # The iterations that are tried of a loop that may be longer.
 _MOST_TABULATED = 2**20
@@ -203,8 +206,8 @@ def _as_reduction(
         return ops.REDUCE_UPDATE.stmt(ir.region(total, list(stmt.indices)), update[1], combiner=combiner)
 
     start = [ir.allocate(total), ops.FILL.stmt(ir.whole(total), ir.const(ir.dtypes.identity(combiner, dtype), dtype))]
-    fold = ir.store(fragment, at, ir.binary(ir.COMBINERS[combiner], ir.load(fragment, at), ir.load(total, at)))
-    end = [ops.FINALIZE_REDUCER.stmt(ir.whole(total), combiner=combiner), regions.tile_loop(at, shape, fold, False)]
+    merge = ir.store(fragment, at, ir.binary(ir.COMBINERS[combiner], ir.load(fragment, at), ir.load(total, at)))
+    end = [ops.FINALIZE_REDUCER.stmt(ir.whole(total), combiner=combiner), regions.tile_loop(at, shape, merge, False)]
     return start, dataclasses.replace(loop, body=ir.rewrite(loop.body, redirect)), end
 
 

@@ -1,4 +1,7 @@
-"""Later passes look at one kernel at a time, and must see there which buffers share memory."""
+"""Code sinking of views. Later passes look at one kernel at a time, and must see there which buffers share memory.
+
+V = T.view(A, shape); with T.Kernel(n): use(V)   ->   with T.Kernel(n): V = T.view(A, shape); use(V)
+"""
 
 from __future__ import annotations
 

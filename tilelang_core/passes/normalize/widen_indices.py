@@ -1,4 +1,7 @@
-"""64-bit index arithmetic, for the kernels that need it and no others."""
+"""Index widening: 64-bit index arithmetic, for the kernels that need it and no others.
+
+A[bx * 128 + i]   ->   A[int64(bx) * 128 + int64(i)]
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import dataclasses
 from typing import Any
 
 from ... import ir
-from ..analysis.index_widths import needs_64_bits
+from ..building.allocations import needs_64_bits
 from ..driver import Compilation
 
 _ARITHMETIC = (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod, ir.Min, ir.Max, ir.LShift, ir.RShift)
@@ -15,7 +18,7 @@ _ARITHMETIC = (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod,
 def widen_indices(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     """Computes indices in 64 bits if a tensor has 2**31 elements or more."""
     buffers = [name for name in ir.variables([*func.params, func.body]) if ir.is_buffer(name)]
-    if not compilation.variant.wide and not any(needs_64_bits(buffer, compilation) for buffer in buffers):
+    if not compilation.variant.wide and not any(needs_64_bits(buffer, False) for buffer in buffers):
         return func
     compilation.remark("a tensor or size reaches 2**31 elements, so indices are computed in 64 bits")
     widener = _Widener(set(compilation.sizes))
@@ -121,7 +124,7 @@ class _Widener:
 
 
 def _hashes(node: Any) -> bool:
-    """Whether a product has so large an odd factor, or a shift so large a count, that it is meant to wrap."""
+    """Whether a multiplication has so large an odd factor, or a shift so large a count, that it is meant to wrap."""
     factors = [ir.as_int(node.a) or 0, ir.as_int(node.b) or 0] if type(node) is ir.Mul else []
     if any(abs(factor) >= 2**24 and factor % 2 for factor in factors):
         return True

@@ -1,4 +1,7 @@
-"""Bounds checks for global memory: a load outside a tensor gives its safe value, and a store is skipped."""
+"""Bounds checks for global memory: a load outside a tensor gives its safe value, and a store is skipped.
+
+B[i] = A[j]   ->   if i < m: B[i] = A[j] if j < n else 0
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,8 @@ class _Guards:
         self.safe_values = safe_values
 
     def statement(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        if not any(access.scope == "global" for access in ir.accesses(stmt)):
+            return stmt
         own = stmt if type(stmt) is ir.Store else ir.own_exprs(stmt)
         if not any(access.scope == "global" for access in ir.accesses(own)):
             return None

@@ -1,4 +1,7 @@
-"""Removes what the lowering left unused, so that the generated source is short."""
+"""Dead code elimination: removes what the lowering left unused, so that the generated source is short.
+
+a = tx * 4; b = a + 1; B[tx] = 0   ->   B[tx] = 0
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ from ..driver import Compilation, kernel_pass
 @kernel_pass
 def tidy(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Drops unused names and buffers, empty branches and assumptions."""
-    uses = Counter(ir.find(kernel.body, ir.Var))
+    uses = Counter(map(hash, ir.find(kernel.body, ir.Var)))
 
     def is_useless(stmt: ir.Stmt) -> bool:
         if ir.op_of(stmt) is ir.ops.ASSUME:
             return True
         inner = ir.blocks_of(stmt)
         is_empty = bool(inner) and not ir.statements(inner) and type(stmt) is not ir.While
-        is_unused = type(stmt) is ir.Bind and uses[stmt.var] == 1
+        is_unused = type(stmt) is ir.Bind and uses[hash(stmt.var)] == 1
         return (is_empty or is_unused) and ir.is_pure(ir.own_exprs(stmt))
 
     def block(body: ir.Stmt) -> list[ir.Stmt]:
@@ -28,7 +31,7 @@ def tidy(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stm
         for stmt in reversed(ir.statements(body)):
             stmt = ir.map_blocks(stmt, block)
             if is_useless(stmt):
-                uses.subtract(ir.find(ir.own_exprs(stmt), ir.Var))
+                uses.subtract(map(hash, ir.find(ir.own_exprs(stmt), ir.Var)))
             else:
                 kept.append(stmt)
         return kept[::-1]

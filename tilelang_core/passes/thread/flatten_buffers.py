@@ -1,4 +1,7 @@
-"""One index for every buffer."""
+"""Buffer flattening: every access gets one linear, simplified index.
+
+A[bx * 8 + i, j]   ->   A[bx * 512 + i * 64 + j]
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,14 @@ from typing import Any
 
 from ... import ir
 from ...ir import ops
-from ..analysis.index_widths import needs_64_bits
 from ..building import regions
+from ..building.allocations import needs_64_bits
 from ..driver import Compilation
 
 
 def flatten_buffers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
-    """Applies strides, so that each access has one simplified offset, and settles conditions that never vary."""
-    flattener = _Flattener(compilation)
-    facts = compilation.facts()
+    """Applies strides, so that each access has one simplified offset, and decides conditions that never vary."""
+    flattener, facts = _Flattener(compilation.variant.wide), compilation.facts()
     params = [flattener.flat(param, facts) if ir.is_buffer(param) else param for param in func.params]
     return ir.function(params, ir.rewrite_knowing(func.body, facts, flattener.statement), **ir.attrs(func))
 
@@ -28,8 +30,8 @@ def with_check(offset: ir.Expr, buffer: ir.Buffer, indices: list[ir.Expr], facts
 
 
 class _Flattener:
-    def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
+    def __init__(self, wide: bool) -> None:
+        self.wide = wide
         self.buffers: dict[ir.Buffer, tuple[ir.Buffer, list[ir.Index], str]] = {}
 
     def flat(self, buffer: ir.Buffer, facts: ir.Facts) -> ir.Buffer:
@@ -39,7 +41,7 @@ class _Flattener:
         """The flat buffer, the strides of the original, and the dtype of offsets."""
         if (known := self.buffers.get(buffer)) is None:
             scope = ir.scope_of(buffer)
-            dtype = "int64" if scope == "global" and needs_64_bits(buffer, self.compilation) else "int32"
+            dtype = "int64" if scope == "global" and needs_64_bits(buffer, self.wide) else "int32"
             shape = [facts.exact(size) for size in ir.shape_of(buffer)]
             strides = [facts.exact(stride) for stride in buffer.ty.strides]
             if strides:

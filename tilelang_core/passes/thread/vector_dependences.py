@@ -1,4 +1,4 @@
-"""The iterations of a vector loop, and which of their accesses may reach the same element."""
+"""Dependence analysis for a vector loop: which accesses of its iterations may reach the same element."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class VectorLanes:
         return next(((sign > 0, rest) for sign in (1, -1) if (moving - facts.index(self.lane) * sign).value == 0), None)
 
     def _at(self, node: Any, value: int) -> Any:
-        """An expression in one lane, folded."""
+        """An expression in one lane, with constants folded."""
         if type(node) is ir.Var:
             return ir.const(value, ir.dtype_of(node)) if node.same_as(self.lane) else node
         return ir.map_operands(node, lambda operand: self._at(operand, value))

@@ -41,12 +41,8 @@ class VectorLoop:
         self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
     ) -> None:
         self.lanes, self.stmts, self.facts, self.widths, self.constant = lanes, stmts, facts, widths, constant
-        self.lane, self.count, self.storage, self.compilation = (
-            lanes.lane,
-            lanes.count,
-            widths.storage,
-            widths.compilation,
-        )
+        self.lane, self.count = lanes.lane, lanes.count
+        self.storage, self.compilation = widths.storage, widths.compilation
         self.overlaps = Overlaps(lanes, stmts, facts, widths)
         self.before: list[ir.Body] = []
         self.after: list[ir.Body] = []

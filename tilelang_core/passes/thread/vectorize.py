@@ -1,4 +1,7 @@
-"""Wide memory accesses for vector loops and innermost serial ones.
+"""Vectorization of memory accesses, in vector loops and innermost serial ones.
+
+    for e in T.vectorized(4):     ->   move(a[0:4], A[i : i + 4]); for e in T.unroll(4): b[e] = a[e] * 2
+        B[i + e] = A[i + e] * 2        move(B[i : i + 4], b[0:4])
 
 Arithmetic stays scalar. Loads of neighbouring elements move ahead of the loop into registers, and stores move behind
 it, each as accesses of up to 16 bytes.
@@ -41,18 +44,24 @@ class _Vectorizer:
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if type(stmt) is not ir.For:
-            return None
+            return None if ir.blocks_of(stmt) and ir.find(stmt, ir.For) else stmt
         if stmt.kind != ir.ForKind.VECTORIZED:
-            return self.serial(stmt, facts)
-        count = ir.as_int(stmt.extent)
-        if count is None or _vector_loops(stmt.body) or ir.has_jump(stmt.body) or _orders_memory(stmt.body):
+            return self.serial(stmt, facts) or (None if ir.find(stmt.body, ir.For) else stmt)
+        count, is_written = ir.as_int(stmt.extent), not ir.attrs(stmt).get("independent")
+        if (obstacle := _obstacle(stmt)) or count is None:
             body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
-            return ir.loop(
+            result = ir.loop(
                 stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
-        asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
-        lanes = VectorLanes(stmt.loop_var, count, not ir.attrs(stmt).get("independent"), asynchronous)
-        return self.loop(lanes, stmt.body, facts.inside(stmt))
+        else:
+            asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
+            result = self.loop(
+                VectorLanes(stmt.loop_var, count, is_written, asynchronous), stmt.body, facts.inside(stmt)
+            )
+        if is_written and count != 1 and _has_runs(stmt.body, stmt.loop_var) and not _is_widened(result):
+            reason = obstacle or "its accesses are not known to be adjacent, aligned and independent of each other"
+            self.compilation.remark(f"this loop is not vectorized: {reason}")
+        return result
 
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
         """An innermost serial loop as vector loops, if that widens any of its accesses."""
@@ -79,7 +88,7 @@ class _Vectorizer:
             body = ir.substitute(body, {lane: (strip * length + step).expr(ir.dtype_of(lane))})
             body = self.loop(VectorLanes(inner, length, True, False), body, facts)
             result = ir.loop(outer, count // length, body, ir.ForKind.UNROLLED if count <= 2 * _SHORT else loop.kind)
-        return result if ir.calls(result, ops.MOVE, ops.CONVERT_PAIR) else None
+        return result if _is_widened(result) else None
 
     def loop(self, lanes: VectorLanes, body: ir.Body, facts: ir.Facts, splits: int = 0) -> ir.Body:
         """Move the names, branches and loops that all lanes share out of the vector loop, then widen the rest."""
@@ -141,8 +150,22 @@ class _Vectorizer:
         ]
 
 
-def _vector_loops(body: ir.Stmt) -> list[ir.For]:
-    return [loop for loop in ir.find(body, ir.For) if loop.kind == ir.ForKind.VECTORIZED]
+def _obstacle(loop: ir.For) -> str | None:
+    """Why no access can leave a vector loop."""
+    if ir.as_int(loop.extent) is None:
+        return "its length is known only at run time"
+    if any(inner.kind == ir.ForKind.VECTORIZED for inner in ir.find(loop.body, ir.For)):
+        return "it holds another vector loop"
+    if ir.has_jump(loop.body):
+        return "an iteration may end early"
+    for call in ir.find(loop.body, ir.Call):
+        if ir.kind_of(call) is ir.Kind.SYNC or ir.attrs(call).get("order", "relaxed") != "relaxed":
+            return "no access may pass the barrier, fence or ordered atomic in it"
+    return None
+
+
+def _is_widened(body: ir.Body) -> bool:
+    return bool(ir.calls(ir.statements(body), ops.MOVE, ops.CONVERT_PAIR, ops.ATOMIC_VECTOR))
 
 
 def _has_memory(body: ir.Stmt) -> bool:
@@ -151,14 +174,6 @@ def _has_memory(body: ir.Stmt) -> bool:
 
 def _has_runs(body: ir.Stmt, lane: ir.Var) -> bool:
     return any(each.scope not in ir.PRIVATE and lane in ir.variables(each.starts[-1:]) for each in ir.accesses(body))
-
-
-def _orders_memory(body: ir.Stmt) -> bool:
-    """Whether there is a barrier, fence or ordered atomic, which no access may pass."""
-    return any(
-        ir.kind_of(call) is ir.Kind.SYNC or ir.attrs(call).get("order", "relaxed") != "relaxed"
-        for call in ir.find(body, ir.Call)
-    )
 
 
 def _declared_from(stmt: ir.Stmt) -> list[ir.Expr]:

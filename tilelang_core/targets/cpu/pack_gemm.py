@@ -1,4 +1,7 @@
-"""Leaves each product with on-chip operands of one dtype, in which the rows of B are contiguous."""
+"""Packing of GEMM operands: each GEMM is left with on-chip operands of one dtype, and contiguous rows of B.
+
+T.gemm(A, B, C, transpose_B=True)   ->   B_packed[i, j] = B[j, i]; T.gemm(A, B_packed, C)
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from ...passes.driver import Compilation, kernel_pass
 
 @kernel_pass
 def pack_gemm_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
-    """Copies the operands of each product into the dtype and order that the processor multiplies fastest."""
+    """Copies the operands of each GEMM into the dtype and order that the processor multiplies fastest."""
     return ir.rewrite(kernel.body, lambda stmt: _pack(stmt, compilation) if ir.op_of(stmt) is ops.GEMM else None)
 
 
@@ -47,5 +50,5 @@ def _pack(stmt: ir.Stmt, compilation: Compilation) -> Any:
     left = packed(a, False, a.source.same_as(c.source))
     right = packed(b, bool(options.get("transpose_b")), b.source.same_as(c.source))
     sums = packed(c, False, False)
-    product = ops.GEMM.stmt(left, right, sums, accumulate, transpose_a=options.get("transpose_a"))
-    return [before, product, None if sums is c else ops.COPY.stmt(sums, c)]
+    gemm = ops.GEMM.stmt(left, right, sums, accumulate, transpose_a=options.get("transpose_a"))
+    return [before, gemm, None if sums is c else ops.COPY.stmt(sums, c)]

@@ -1,4 +1,7 @@
-"""Reductions and scans as serial loops, arranged so that the innermost loop is elementwise and so vectorises."""
+"""Lowering of reductions and scans to serial loops, of which the innermost is elementwise and so vectorizes.
+
+T.reduce_sum(x, total, dim=0)   ->   for k in range(m): for j in range(n): partial[j] += x[k, j]
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
-from ...passes.building.regions import long_axes
+from ...passes.building.regions import element, long_axes
 from ...passes.driver import Compilation, kernel_pass
 
 _LANES = 16  #: The partial results of a long row.
@@ -32,10 +35,6 @@ def _combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.binary(ir.COMBINERS[combiner], a, ir.cast(b, dtype))
 
 
-def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
-    return ir.const(dtypes.identity(options["combiner"], dtype), dtype)
-
-
 def _for(name: str, extent: Any, body: Callable[[ir.Expr], Any]) -> Any:
     if ir.as_int(extent) == 1:
         return body(ir.const(0))
@@ -51,13 +50,8 @@ def _for_axes(region: ir.Region, axes: Sequence[int], body: Callable[[dict[int, 
     return _for(f"i{axes[0]}", extent, lambda i: _for_axes(region, axes[1:], lambda rest: body({axes[0]: i, **rest})))
 
 
-def _indices(region: ir.Region, position: dict[int, Any]) -> list[ir.Expr]:
-    return [ir.add(start, position.get(axis, 0)) for axis, start in enumerate(ir.starts(region))]
-
-
-def _paired(region: ir.Region, axes: Sequence[int], position: dict[int, Any]) -> list[ir.Expr]:
-    """The element of `region` at this position along the `axes` of another."""
-    return _indices(region, {own: position[other] for own, other in zip(long_axes(region), axes, strict=True)})
+def _load(region: ir.Region, position: dict[int, Any], dtype: str) -> ir.Expr:
+    return ir.cast(ir.load(region.source, element(region, [*position.values()], [*position])), dtype)
 
 
 def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: Compilation) -> Any:
@@ -68,15 +62,15 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
     lanes = columns or (_LANES if (ir.as_int(length) or 0) >= 2 * _LANES else 1)
     partial = ir.buffer(compilation.fresh("partial"), [lanes], dtype, "local")
 
-    def fold(lane: Any, value: ir.Expr) -> ir.Stmt:
+    def accumulate(lane: Any, value: ir.Expr) -> ir.Stmt:
         return ir.store(partial, [lane], _combine(options, ir.load(partial, [lane]), value))
 
     def take(lane: Any, position: dict[int, Any]) -> ir.Stmt:
-        value = ir.cast(ir.load(src.source, _indices(src, position)), dtype)
-        return fold(lane, ops.MATH["abs"](value, dtype=dtype) if options.get("absolute") else value)
+        value = _load(src, position, dtype)
+        return accumulate(lane, ops.MATH["abs"](value, dtype=dtype) if options.get("absolute") else value)
 
     def finish(lane: Any, position: dict[int, Any]) -> ir.Stmt:
-        indices, result = _paired(dst, kept, position), ir.load(partial, [lane])
+        indices, result = element(dst, [position[axis] for axis in kept]), ir.load(partial, [lane])
         if not options.get("clear"):
             result = _combine(options, result, ir.load(dst.source, indices))
         return ir.store(dst.source, indices, result)
@@ -93,11 +87,11 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
         if lanes > 1 and (left_over := length.value % lanes):
             body.append(run(length.value - left_over, left_over))
         if lanes > 1:
-            body.append(_for("lane", lanes - 1, lambda j: fold(0, ir.load(partial, [ir.add(j, 1)]))))
+            body.append(_for("lane", lanes - 1, lambda j: accumulate(0, ir.load(partial, [ir.add(j, 1)]))))
         return [body, finish(0, outer)]
 
     def clear() -> Any:
-        return _for("lane", lanes, lambda j: ir.store(partial, [j], _identity(options, dtype)))
+        return _for("lane", lanes, lambda j: ir.store(partial, [j], dtypes.identity(options["combiner"], dtype)))
 
     return [
         ir.allocate(partial),
@@ -112,16 +106,16 @@ def _scan(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: 
 
     def step(outer: dict[int, Any], k: ir.Expr) -> Any:
         position = {**outer, dim: ir.sub(ir.sub(length, 1), k) if options.get("reverse") else k}
-        value = ir.cast(ir.load(src.source, _indices(src, position)), dtype)
+        value = _load(src, position, dtype)
         return [
             ir.store(running, [0], ir.select(ir.eq(k, 0), value, _combine(options, ir.load(running, [0]), value))),
-            ir.store(dst.source, _paired(dst, axes, position), ir.load(running, [0])),
+            ir.store(dst.source, element(dst, [position[axis] for axis in axes]), ir.load(running, [0])),
         ]
 
     others = [axis for axis in axes if axis != dim]
     return [ir.allocate(running), _for_axes(src, others, lambda outer: _for("k", length, lambda k: step(outer, k)))]
 
 
-def _update(element: ir.Region, value: ir.Expr, options: dict[str, Any], compilation: Compilation) -> Any:
-    indices = ir.starts(element)
-    return ir.store(element.source, indices, _combine(options, ir.load(element.source, indices), value))
+def _update(place: ir.Region, value: ir.Expr, options: dict[str, Any], compilation: Compilation) -> Any:
+    indices = ir.starts(place)
+    return ir.store(place.source, indices, _combine(options, ir.load(place.source, indices), value))

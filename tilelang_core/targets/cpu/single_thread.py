@@ -1,4 +1,7 @@
-"""On the CPU one thread does a whole block's work. That is the same program unless it can tell its threads apart."""
+"""Serialization: one thread does a whole block's work. That is the same program unless it can tell its threads apart.
+
+T.copy(A, S); T.sync_threads(); T.copy(S, B)   ->   T.copy(A, S); T.copy(S, B)
+"""
 
 from __future__ import annotations
 
