@@ -1,24 +1,35 @@
 """A compiler and runtime for the TileLang language.
 
-Names load on first use, so that running a compiled kernel never imports the compiler or TVM.
+Names load on first use, so that running a compiled kernel never imports the compiler or TVM. Modules such as
+`tilelang_core.profiler` have no file: `compat/paths.py` lists them.
 """
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import sys
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from .compat.finder import PathTableFinder as _Finder
+from .compat.paths import PATHS as _PATHS
+
+if TYPE_CHECKING:  # Type checkers and editors cannot read the table.
+    from .compat import env, math, testing, transform  # noqa: F401
+    from .runtime import doctor  # noqa: F401
+    from .runtime.checking import interface as checking  # noqa: F401
+    from .runtime.trials import worker  # noqa: F401
+    from .runtime.tuning import autotune as autotuner  # noqa: F401
 
 __version__ = "0.1.0"
 
 #: The public names, by the module that defines them.
 _PUBLIC = {
-    "._alias": ("alias",),
+    ".compat.env": ("set_log_level",),
+    ".compat.finder": ("alias",),
+    ".compat.math": ("cdiv", "next_power_of_2"),
     ".errors": ("TileError",),
-    ".env": ("set_log_level",),
     ".layout": ("Fragment", "Layout"),
-    ".math": ("cdiv", "next_power_of_2"),
     ".runtime.tuning.autotune": ("AutoTuner", "autotune"),
     ".runtime.jit.cache": ("clear_cache", "disable_cache", "enable_cache", "is_cache_enabled"),
     ".runtime.launch.devices": ("device_info",),
@@ -52,7 +63,7 @@ def __getattr__(name: str) -> Any:
         value = importlib.import_module(".language", __name__).dtype
     elif name == "tvm":
         value = importlib.import_module("tvm")
-    elif name.isidentifier() and not name.startswith("_") and _is_submodule(name):
+    elif name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f".{name}", __name__):
         value = importlib.import_module(f".{name}", __name__)
     else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -60,12 +71,8 @@ def __getattr__(name: str) -> Any:
     return value
 
 
-def _is_submodule(name: str) -> bool:
-    return importlib.import_module("importlib.util").find_spec(f".{name}", __name__) is not None
-
-
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *(path for path in _PATHS if "." not in path)})
 
 
 class _Package(types.ModuleType):
@@ -76,3 +83,4 @@ class _Package(types.ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+sys.meta_path.insert(0, _Finder())

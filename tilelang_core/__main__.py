@@ -8,7 +8,6 @@ usage: python -m tilelang_core SCRIPT [ARGUMENT ...]
 
 from __future__ import annotations
 
-import importlib
 import linecache
 import os
 import runpy
@@ -16,7 +15,7 @@ import sys
 import traceback
 import types
 
-from ._alias import alias
+from .compat.finder import alias
 
 
 def _run_code(code: str) -> None:
@@ -43,7 +42,9 @@ def _run(first: str, rest: list[str]) -> None:
 def main(arguments: list[str]) -> int:
     first, *rest = arguments or [""]
     if first == "doctor" and not os.path.isfile(first):
-        return int(importlib.import_module(".doctor", __package__).main())
+        from .runtime import doctor
+
+        return doctor.main()
     if first in ("-h", "--help"):
         print(__doc__)
         return 0

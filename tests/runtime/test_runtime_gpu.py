@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import runtime_kernels as kernels
 import torch
+from tilelang_core.profiler import do_bench
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.profiler import do_bench
 
 pytestmark = pytest.mark.gpu
 nvidia = pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import runtime_kernels as kernels
 import torch
+from tilelang_core.profiler import do_bench
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.profiler import do_bench
 from tilelang_core.runtime.jit.targets import resolve
 from tilelang_core.runtime.launch import devices
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import pickle
 import struct
 import subprocess
 import sys
@@ -214,11 +215,12 @@ def test_a_program_launches_in_a_process_without_tvm(driver):
     assert b"cannot take these arguments, since k keeps rows" in done.stdout
 
 
-def test_a_stored_program_of_format_1_still_runs(driver):
+@pytest.mark.parametrize("ending, load", [("zlib", tilelang.Program.from_bytes), ("pickle.zlib", pickle.loads)])
+def test_a_stored_program_of_format_1_still_runs(driver, ending, load):
     """The sample is `kernels.matmul()` for sm_90a, with its result as an output."""
-    data = zlib.decompress(Path(__file__).with_name("program_format_1.zlib").read_bytes())
+    data = zlib.decompress(Path(__file__).with_name(f"program_format_1.{ending}").read_bytes())
     a, b = halves(200, 320), halves(320, 128)
-    assert tilelang.Executable(tilelang.Program.from_bytes(data))(a, b).shape == (200, 128)
+    assert tilelang.Executable(load(data))(a, b).shape == (200, 128)
     assert {a.data_ptr(), b.data_ptr()} <= {each["address"] for each in driver.maps}
     assert len(driver.launches) == 1 and 320 in driver.launches[0].integers
 

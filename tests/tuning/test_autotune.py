@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from tilelang_core.autotuner import AutoTuner, Winner, compile_all, set_autotune_inputs
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tilelang_core.autotuner import AutoTuner, Winner, compile_all, set_autotune_inputs
 from tilelang_core.errors import OutOfBounds, TileError
 from tilelang_core.runtime.trials import worker
 from tilelang_core.runtime.tuning import steps

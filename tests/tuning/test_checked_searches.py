@@ -5,10 +5,10 @@ import weakref
 
 import pytest
 import torch
+from tilelang_core.autotuner import set_autotune_inputs
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tilelang_core.autotuner import set_autotune_inputs
 from tilelang_core.errors import TileError
 
 QUICK = {"warmup": 0, "rep": 1}

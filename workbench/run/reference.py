@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from tilelang_core import JITKernel, checking
-from tilelang_core.checking import Check
 from tilelang_core.errors import TileError
 
 from ..cell.settings import Peer, Settings
@@ -60,7 +59,7 @@ def for_call(kernel: JITKernel, before: Mapping[str, Any], peer: Peer, settings:
     return checking.Reference(function, before, takes, limits_of(settings), peer.name)
 
 
-def reported(check: Check) -> dict[str, Any]:
+def reported(check: checking.Check) -> dict[str, Any]:
     """A `Check` of the report."""
     return {
         "output": check.output,
@@ -82,7 +81,9 @@ def reported(check: Check) -> dict[str, Any]:
     }
 
 
-def wrong_result(check: Check, kernel: JITKernel, reference: checking.Reference, where: str = "") -> WrongResult:
+def wrong_result(
+    check: checking.Check, kernel: JITKernel, reference: checking.Reference, where: str = ""
+) -> WrongResult:
     """The error, with the likely cause if the values show one."""
     param, fix = next(each for each in kernel.params if each.name == check.output), check.remark
     if check.unwritten:
@@ -94,7 +95,7 @@ def wrong_result(check: Check, kernel: JITKernel, reference: checking.Reference,
     return WrongResult(where + check.complaint(reference.name), fix=fix)
 
 
-def nothing_compared(checks: Sequence[Check], name: str) -> TileError | None:
+def nothing_compared(checks: Sequence[checking.Check], name: str) -> TileError | None:
     """A check that could not have failed must not pass."""
     if any(check.compared > check.nans for check in checks):
         return None

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from IPython.core.error import UsageError
 
-from tilelang_core import JITKernel
-from tilelang_core.autotuner import Attempt, SearchLoop
+from tilelang_core import JITKernel, autotuner
 
 from ..errors import WrongResult
 from ..report import charts
@@ -19,7 +18,7 @@ from .bench import Bench, Picks
 _FAILURES_LISTED = 8
 
 
-class Search(SearchLoop):
+class Search(autotuner.SearchLoop):
     """Only combinations with tensors of the same shapes compete. The others make a sweep over sizes."""
 
     def __init__(self, bench: Bench, target: str | None, progress: Callable[[str, int, int], None]) -> None:
@@ -57,16 +56,16 @@ class Search(SearchLoop):
         at_run_time = [(name, repr(getattr(values[name], "shape", values[name]))) for name in names if name in values]
         return repr(([(param.dtype, param.shape) for param in kernel.params], at_run_time))
 
-    def attempt(self, config: Picks, kernel: JITKernel, is_timed: bool) -> Attempt:
+    def attempt(self, config: Picks, kernel: JITKernel, is_timed: bool) -> autotuner.Attempt:
         self.progress(f"Trying {self.bench.written(config, True)}", self.done, len(self.configs))
         outcome, call = self.bench.run(config, self.target, kernel, on_copies=True, is_timed=is_timed)
         if outcome.error is not None or call is None:
-            return Attempt(outcome.error and outcome.error.with_traceback(None))
+            return autotuner.Attempt(outcome.error and outcome.error.with_traceback(None))
         unchecked = (call.before, call.results) if outcome.reference is None and call.is_whole else None
         if (timing := outcome.timing) is None:
-            return Attempt(unchecked=unchecked)
+            return autotuner.Attempt(unchecked=unchecked)
         self._noisy.update([config] * timing.is_noisy)
-        return Attempt(None, timing.seconds * 1000, not timing.is_noisy, unchecked)
+        return autotuner.Attempt(None, timing.seconds * 1000, not timing.is_noisy, unchecked)
 
     @property
     def done(self) -> int:

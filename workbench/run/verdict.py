@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from tilelang_core import JITKernel, checking, worker
-from tilelang_core.checking import Check
 from tilelang_core.errors import SimulationError, TileError
 
 from ..cell.settings import Settings
@@ -97,7 +96,9 @@ class Verdict:
         else:
             self.outcome.note_clean(self._simulated)
 
-    def _check(self, results: Tensors, final: Tensors | None, where: str = "", cause: str | None = None) -> list[Check]:
+    def _check(
+        self, results: Tensors, final: Tensors | None, where: str = "", cause: str | None = None
+    ) -> list[checking.Check]:
         if self._reference is None:
             return []
         checks = self._reference.check(self.kernel, results, final)
@@ -150,7 +151,7 @@ class Verdict:
             "Smaller sizes or --target cpu compare all of it."
         )
 
-    def _conclude(self, checks: Sequence[Check]) -> None:
+    def _conclude(self, checks: Sequence[checking.Check]) -> None:
         if self._reference is None:
             return
         if error := reference.nothing_compared(checks, self._reference.name):

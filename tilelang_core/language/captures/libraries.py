@@ -113,9 +113,9 @@ def state_of(value: Any) -> Callable[[], Any] | None:
         return _nothing
     if package not in _PURE or name in _IMPURE.get(package, ()) or module.startswith("numpy.random"):
         return None
-    if isinstance(value, ModuleType) and (package in _IMPURE or module == f"{_OURS}.env"):
+    if isinstance(value, ModuleType) and (package in _IMPURE or module == f"{_OURS}.compat.env"):
         return _nothing if module.startswith("tvm.tirx") else None
-    is_plain = (is_language(value) and not module.endswith(".fp8")) or module == f"{_OURS}.math"
+    is_plain = (is_language(value) and not module.endswith(".fp8")) or module == f"{_OURS}.compat.math"
     # The rest of our own code can ask for the GPU. They can ask for the target too, which is in every key.
     return _gpu if package == _OURS and not is_plain and not isinstance(value, enum.EnumMeta) else _nothing
 
@@ -129,7 +129,7 @@ def is_constant(value: Any) -> bool:
     module = home(value)
     if module == _LAYOUTS:
         return False
-    packages = ("tvm", "typing", f"{_OURS}.ir", f"{_OURS}.passes", f"{_OURS}.tileop", "_abc")
+    packages = ("tvm", "typing", f"{_OURS}.ir", f"{_OURS}.passes", "_abc")
     is_number = isinstance(value, np.generic | np.dtype) and not isinstance(value, np.void)
     return is_number or is_language(value) or module.startswith(packages) or type(value) in _CONSTANTS
 

@@ -11,7 +11,7 @@ from typing import Any
 from ... import ir
 from ...errors import TileError
 
-_OURS = ("tilelang_core.language", "tilelang_core.ir", "tilelang_core.layout", "tilelang_core.utils", "tvm", "tvm_ffi")
+_OURS = (*(f"tilelang_core.{part}" for part in ("language", "ir", "layout", "compat.formats")), "tvm", "tvm_ffi")
 _SLIPS = (NameError, TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 LOST_NAME = (
     "with `from __future__ import annotations`, a name of an outer function that has already returned is lost "

@@ -1,1 +1,1 @@
-"""The check of a result, for the workbench, `autotune` and `assert_allclose`. `tilelang_core.checking` exports it."""
+"""The check of a result, for the workbench, `autotune` and `assert_allclose`. `interface.py` is its public part."""

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..._waiting import result_of
 from ...errors import TileError
 from ...language.tracer.functions import PrimFunc
 from ...language.tracer.source import KernelSource
+from ...targets.waiting import result_of
 from ..launch.blame import at_caller, entry_point, shortened
 from ..launch.codegen import MISS
 from . import cache, options

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import ir
-from ..._waiting import interruptibly
 from ...errors import TileError
 from ...hardware.target import Target
 from ...passes.driver import Compilation, NoBarrier, Remark, Variant, run_passes
 from ...targets.backends import Binary, Origin, Resources, backend_for
+from ...targets.waiting import interruptibly
 from ..launch.plan import Plan, Traits
 from . import cache, code_size, options, planning
 from .targets import resolve

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from ... import scalars
-from ..._waiting import interruptibly
 from ...errors import TileError
+from ...targets.waiting import interruptibly
 from .plan import Launch, Program
 
 #: Starts one kernel on torch's current stream. It takes the three sizes of the grid and then the launch's arguments:

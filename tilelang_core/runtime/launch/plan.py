@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,7 +98,7 @@ class Signature:
     facts: list[tuple[Expression, str, int]]  #: Assumptions about the arguments: condition, its text, place.
     places: list[tuple[str | None, int | None]]
     #: The parameters that count as written because their address is taken, though the kernel only reads through it.
-    unchanged: list[str] = dataclasses.field(default_factory=list)
+    unchanged: Sequence[str] = ()
 
     @functools.cached_property
     def inputs(self) -> list[KernelParam]:

@@ -22,10 +22,14 @@ from ..jit.decorator import JITImpl
 from ..jit.kernel import JITKernel, compile_func
 from ..jit.scope import DEFAULT_TARGET, announce, observe
 from ..launch.blame import at_caller, entry_point
-from .loop import Outcome
+from .loop import Attempt, Outcome, SearchLoop
 from .search import AutotuneResult, Config, Search, Setup
 from .sizes import Winners
-from .steps import ProfileArgs
+from .steps import ProfileArgs, compile_all
+from .store import Winner
+
+__all__ = ["AutoTuner", "AutotuneResult", "Outcome", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
+__all__ += ["Attempt", "SearchLoop", "Winner", "compile_all"]  # For tools that run a search of their own.
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 _SEARCHES_KEPT = 256

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..._waiting import as_completed, result_of
 from ...errors import TileError
+from ...targets.waiting import as_completed, result_of
 from ..jit.kernel import JITKernel
 from ..jit.scope import observe
 from ..launch.blame import at_caller, caller

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ... import ir
-from ..._waiting import result_of
 from ...errors import TileError
 from ...language import dtype
+from ...targets.waiting import result_of
 from ..checking.calling import inputs_of
 from ..checking.flow import written_program
 from ..checking.reference import Reference, returned_names

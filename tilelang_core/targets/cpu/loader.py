@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ..._waiting import result_of
 from ...errors import OutOfBounds, TileError
 from ..backends import Origin
+from ..waiting import result_of
 from . import host
 from .frame import FrameSlot
 

@@ -8,8 +8,6 @@ from typing import Any
 
 from ..runtime.timing.work import count_work
 
-__all__ = ["AnalysisResult", "Analyzer"]
-
 
 @dataclass(frozen=True)
 class AnalysisResult:

@@ -1,13 +1,18 @@
-"""Facts about the GPU. With none attached they are those of the target's best-known card, so kernels still compile."""
+"""`tilelang.carver`: facts about the GPU. There are no tile recommendations: use `autotune`.
+
+With no GPU attached the facts are those of the target's best-known card, so kernels still compile.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
-from ...runtime.jit.targets import resolve
-from ...runtime.launch import devices
+from ..runtime.jit.targets import resolve
+from ..runtime.launch import devices
+from ..runtime.launch.blame import at_caller
 
 _UNITS = {"bytes": 1, "kb": 2**10, "mb": 2**20}
 
@@ -53,3 +58,37 @@ def get_registers_per_block(device_id: int | None = None) -> int:
 def get_cuda_device_properties(device_id: int | None = None) -> Any:
     """torch's record of the GPU, or None if there is none."""
     return torch.cuda.get_device_properties(device_id) if devices.gpu_kind() else None
+
+
+class _Arch:
+    def __init__(self, target: Any) -> None:
+        self.target = resolve(target)
+        found = facts(target=self.target)
+        self.name = found.name
+        self.warp_size = self.target.warp_size
+        self.compute_max_core = found.multiprocessors
+        self.smem_cap = found.shared_bytes_per_block
+        self.l2_cache_size_bytes = found.l2_bytes
+
+
+class CUDA(_Arch):
+    def __init__(self, target: Any = "cuda") -> None:
+        super().__init__(target)
+        self.sm_version = int(self.target.arch.removeprefix("sm_").rstrip("a"))
+
+
+class CDNA(_Arch):
+    def __init__(self, target: Any = "hip") -> None:
+        super().__init__(target)
+
+
+def _absent(name: str) -> Callable[..., NoReturn]:
+    """A name that can be imported, so that a script's other paths run, and that refuses when it is used."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise at_caller(f"{name} is not supported: we recommend no tiles", "list the configurations for autotune")
+
+    return refuse
+
+
+MatmulTemplate, NoRasterization = _absent("carver's MatmulTemplate"), _absent("carver's NoRasterization")

@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import __version__
-from .errors import TileError
+from .. import __version__
+from ..errors import TileError
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 #: The only pair that is known to work: other releases of the ffi crash this TVM.
@@ -72,7 +72,7 @@ def _upstream() -> Finding:
 def _gpu() -> Finding:
     import torch
 
-    from .runtime.launch import devices
+    from .launch import devices
 
     if devices.gpu_kind():
         cards = (devices.device_info(index) for index in range(torch.cuda.device_count()))
@@ -86,7 +86,7 @@ def _gpu() -> Finding:
 
 
 def _driver() -> Finding:
-    from .runtime.launch import devices
+    from .launch import devices
 
     if devices.gpu_kind() != "cuda":
         return Finding(ABSENT, "not needed without an NVIDIA GPU")
@@ -101,8 +101,8 @@ def _driver() -> Finding:
 
 def _compiler(target: str, gpu_kind: str | None = None) -> Finding:
     """Build a kernel. Failing to is a fault only if this machine has the device."""
-    from .runtime.launch import devices
-    from .targets.backends import backend_for
+    from ..targets.backends import backend_for
+    from .launch import devices
 
     try:
         kernel = _doubling(target)
@@ -120,7 +120,7 @@ def _rocm() -> Finding:
     finding = _compiler("hip", "hip")
     if not torch.version.hip:
         return finding._replace(text=f"{finding.text}; running on an AMD GPU needs a torch that is built for ROCm")
-    from .runtime.launch.hip import library_path
+    from .launch.hip import library_path
 
     return finding._replace(text=f"{finding.text}; launches go through {library_path()}")
 
@@ -132,7 +132,7 @@ def _cutedsl() -> Finding:
 
 
 def _cache() -> Finding:
-    from .runtime.jit import cache
+    from .jit import cache
 
     if not cache.is_cache_enabled():
         return Finding(ABSENT, "turned off by TILELANG_DISABLE_CACHE")
@@ -146,8 +146,8 @@ def _cache() -> Finding:
 
 
 def _doubling(target: str) -> Any:
-    from . import language as T
-    from .runtime.jit.kernel import compile
+    from .. import language as T
+    from .jit.kernel import compile
 
     @T.prim_func
     def double(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")) -> None:  # type: ignore[valid-type]
@@ -161,8 +161,8 @@ def _doubling(target: str) -> Any:
 def _runs(kind: str | None) -> Finding:
     import torch
 
-    from .runtime.launch import devices
-    from .runtime.trials import worker
+    from .launch import devices
+    from .trials import worker
 
     if kind is None:
         return Finding(ABSENT, "there is no GPU to run on")
@@ -177,7 +177,7 @@ def _runs(kind: str | None) -> Finding:
 
 
 def _runs_on_gpu() -> Finding:
-    from .runtime.launch import devices
+    from .launch import devices
 
     return _runs(devices.gpu_kind())
 

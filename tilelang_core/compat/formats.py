@@ -1,10 +1,15 @@
-"""The metadata of `T.gemm_sp`: four bits for each group of elements along K, row-major, the first group lowest."""
+"""The questions that scripts ask about dtypes, and about the metadata of `T.gemm_sp`.
+
+That has four bits for each group of elements along K, row-major, the first group lowest.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ...language import dtypes
+import torch
+
+from ..language import dtypes
 
 _TYPES = ("float32", "tfloat32", "int32", "float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "float8_e4m3")
 #: For each dtype, how many elements of a group are kept, and the size of the group.
@@ -17,5 +22,13 @@ def get_e_factor(a_dtype: Any, meta_dtype: Any) -> int:
 
 
 def get_e_replicate_factor(a_dtype: Any) -> int:
-    """How many threads hold each word of metadata in the hardware's sparse product."""
+    """How many threads hold each word of metadata in the hardware's sparse GEMM."""
     return 1 if dtypes.dtype(a_dtype).bits <= 8 else 2
+
+
+def map_torch_type(name: Any) -> torch.dtype:
+    return dtypes.dtype(name).as_torch()
+
+
+def is_float8_dtype(name: Any) -> bool:
+    return "float8" in str(name)

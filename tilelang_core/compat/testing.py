@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .runtime.checking.assert_close import torch_assert_close
-from .runtime.launch import devices
+from ..runtime.checking.assert_close import torch_assert_close
+from ..runtime.launch import devices
 
 __all__ = [
     "main", "process_func", "regression", "requires_cdna", "requires_cuda", "requires_cuda_or_cdna",

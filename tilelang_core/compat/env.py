@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from .runtime.jit.cache import cache_dir, disable_cache, enable_cache, is_cache_enabled
+from ..runtime.jit.cache import cache_dir, disable_cache, enable_cache, is_cache_enabled
 
 __all__ = ["disable_cache", "enable_cache", "env", "is_cache_enabled", "set_log_level"]
 
@@ -26,4 +26,4 @@ def __getattr__(name: str) -> Any:
 
 def set_log_level(level: int | str) -> None:
     """Set the level of the logger `tilelang_core`."""
-    logging.getLogger(__package__).setLevel(level.upper() if isinstance(level, str) else level)
+    logging.getLogger("tilelang_core").setLevel(level.upper() if isinstance(level, str) else level)

@@ -3,8 +3,8 @@
 import importlib
 from typing import Any, TypeVar
 
-from .errors import TileError
-from .runtime.jit.options import PassConfigKey
+from ..errors import TileError
+from ..runtime.jit.options import PassConfigKey
 
 __all__ = ["PassConfigKey", "simplify_prim_func"]
 

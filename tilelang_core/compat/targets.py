@@ -1,12 +1,17 @@
-"""The compute capability of a target. Nothing here runs nvcc."""
+"""The questions that scripts ask about a target. Nothing here runs nvcc."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..runtime.jit.targets import resolve
+from ..runtime.launch import devices
 
-__all__ = ["get_target_compute_version", "have_tma", "is_hopper", "parse_compute_version"]
+
+def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
+    """The target's description, or a name for it. Either can be given to `compile`."""
+    found = resolve(target)
+    return found if return_object else "cpu" if found.kind == "cpu" else f"{found.kind} -arch={found.arch}"
 
 
 def get_target_compute_version(target: Any = None) -> str:
@@ -27,3 +32,15 @@ def have_tma(target: Any = None) -> bool:
 
 def is_hopper(target: Any = None) -> bool:
     return resolve(target).arch.startswith("sm_90")
+
+
+def target_is_cuda(target: Any = None) -> bool:
+    return resolve(target).arch.startswith("sm_")
+
+
+def target_is_gfx950(target: Any = None) -> bool:
+    return resolve(target).arch == "gfx950"
+
+
+def check_cuda_availability() -> bool:
+    return devices.is_present("cuda")

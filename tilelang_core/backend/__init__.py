@@ -1,5 +1,0 @@
-"""Questions about targets, under the module path that scripts know."""
-
-from . import target
-
-__all__ = ["target"]

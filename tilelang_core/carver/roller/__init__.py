@@ -1,1 +1,0 @@
-"""The search behind recommended tiles, which we do not have."""

@@ -1,0 +1,79 @@
+"""The modules that can be imported but have no file. `finder.py` serves them, under both names of the package."""
+
+#: By path: the module that it is another name for, or the names that it gathers from each of several modules.
+PATHS: dict[str, str | dict[str, str]] = {
+    "autotuner": "runtime.tuning.autotune",
+    "autotuner.capture": "autotuner",
+    "autotuner.param": "autotuner",
+    "autotuner.tuner": "autotuner",
+    "backend": {"backend": "target"},
+    "backend.target": {"compat.targets": "determine_target"},
+    "cache": {"runtime.jit.cache": "clear_cache", "runtime.jit.kernel": "compile as cached"},
+    "carver": {"carver": "arch"},
+    "carver.arch": {"compat.carver": "CDNA, CUDA", "carver.arch": "driver"},
+    "carver.arch.driver": "compat.carver",
+    "carver.roller": {},
+    "carver.roller.rasterization": {"compat.carver": "NoRasterization"},
+    "carver.template": {"compat.carver": "MatmulTemplate"},
+    "contrib": {},
+    "contrib.nvcc": {"compat.targets": "get_target_compute_version, have_tma, is_hopper, parse_compute_version"},
+    "cuda": {},
+    "cuda.intrinsics": {"layout": "make_swizzled_layout as make_mma_swizzle_layout"},
+    "cuda.intrinsics.sparse_layout": {"compat.formats": "GROUP_CONFIG, get_e_factor, get_e_replicate_factor"},
+    "cuda.language": "language",
+    "cuda.target": {
+        "compat.targets": "check_cuda_availability, have_tma as target_has_bulk_copy, target_is_cuda, "
+        "is_hopper as target_is_hopper"
+    },
+    "dtypes": "language.dtypes",
+    "engine": {
+        "engine.callback": "register_cuda_postproc_callback, register_hip_postproc_callback",
+        "engine.param": "KernelParam",
+        "runtime.jit.decorator": "lower",
+    },
+    "engine.callback": {
+        "runtime.jit.options": "clear_postproc_callbacks, register_cuda_postproc, register_cuda_postproc_callback, "
+        "register_hip_postproc, register_hip_postproc_callback"
+    },
+    "engine.lower": "engine",
+    "engine.param": {"runtime.launch.plan": "KernelParam"},
+    "env": "compat.env",
+    "jit": {"runtime.jit.decorator": "JITImpl, jit, par_compile", "runtime.jit.kernel": "JITKernel, compile"},
+    "jit.kernel": "jit",
+    "language.eager": "language",
+    "language.utils": "language",
+    "layout.fragment": "layout",
+    "layout.layout": "layout",
+    "layout.swizzle": "layout",
+    "math": "compat.math",
+    "profiler": {
+        "runtime.timing.timer": "do_bench",
+        "runtime.tuning.profiler": "Profiler",
+        "utils.tensor": "TensorSupplyType, get_tensor_supply, torch_assert_close",
+    },
+    "profiler.bench": "profiler",
+    "rocm": {},
+    "rocm.target": {"compat.targets": "target_is_gfx950"},
+    "testing": "compat.testing",
+    "tileop": {},
+    "tileop.base": {"language": "GemmWarpPolicy"},
+    "tools": {"compat.analyzer": "AnalysisResult, Analyzer"},
+    "transform": "compat.transform",
+    "transform.pass_config": "transform",
+    "utils": {
+        "utils.target": "determine_target",
+        "utils.tensor": "TensorSupplyType, map_torch_type, torch_assert_close",
+    },
+    "utils.target": {"backend.target": "determine_target", "cuda.target": "target_is_cuda, target_is_hopper"},
+    "utils.tensor": {
+        "compat.formats": "is_float8_dtype, map_torch_type",
+        "runtime.checking.assert_close": "torch_assert_close",
+        "runtime.checking.supply": "TensorSupplyType, get_tensor_supply",
+    },
+    # The public parts of our own runtime.
+    "checking": "runtime.checking.interface",
+    "doctor": "runtime.doctor",
+    "worker": "runtime.trials.worker",
+    # Where a pickle of a compiled program of format 1 may look for its classes.
+    "runtime.plan": {"runtime.launch.plan": "KernelParam, Launch, Plan, Program, Signature, Traits"},
+}

@@ -1,1 +1,0 @@
-"""Queries about toolchains, under the module paths that scripts know."""

@@ -1,1 +1,0 @@
-"""What kernels import for NVIDIA GPUs alone."""

@@ -1,5 +1,0 @@
-"""The class of `JITKernel.params`."""
-
-from ..runtime.launch.plan import KernelParam
-
-__all__ = ["KernelParam"]

@@ -1,1 +1,0 @@
-"""Helpers for AMD GPUs, under the module paths that scripts know."""

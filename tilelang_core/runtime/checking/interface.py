@@ -1,0 +1,15 @@
+"""`tilelang_core.checking`: the check and the input generator, for tools that run kernels themselves."""
+
+from ..launch.tensors import assign, copied, poison
+from .calling import bytes_made, inputs_of, wide_products
+from .compare import Check
+from .coverage import never_written
+from .reference import Reference
+from .shortening import shortened
+from .supply import domain_of, generate, only_written, prepare
+from .tolerance import Limits
+
+__all__ = [
+    "Check", "Limits", "Reference", "assign", "bytes_made", "copied", "domain_of", "generate", "inputs_of",
+    "never_written", "only_written", "poison", "prepare", "shortened", "wide_products",
+]  # fmt: skip

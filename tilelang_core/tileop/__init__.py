@@ -1,1 +1,0 @@
-"""Where kernels also find `GemmWarpPolicy`."""
