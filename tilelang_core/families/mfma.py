@@ -5,27 +5,29 @@ from __future__ import annotations
 import itertools
 
 from .. import ir
-from ..hardware.gemm import GemmFamily, MatrixInstruction
+from ..hardware.gemm import MatrixInstruction
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
 from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.writer import length, size
+from .warp_gemm import WarpGemm
 
 _FLOAT8 = {"float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8", "float8_e5m2": "bf8", "float8_e5m2fnuz": "bf8"}
 
 
-class Mfma(GemmFamily):
+class Mfma(WarpGemm):
     name, feature = "MFMA", "mfma"
     spells = (ops.MFMA,)
+    swapped = True  # A lane then gets neighbours along n, which suit both wide stores and the next GEMM.
 
     def op_mfma(self, node: ir.Call, emitter: CEmitter) -> Code:
         a, b, c = node.args
         name = _mfma_name(node)
         sums = f"Vector<{TYPES[ir.dtype_of(c)]}, {length(c)}>"
         factors = [f"*(const {_factor_type(region)}*){letter}" for letter, region in (("a", a), ("b", b))]
-        product = call(f"__builtin_amdgcn_{name}", *factors, "sums", 0, 0, 0)
-        body = f"auto& sums = *({sums}*)c;", f"sums = {product};"
+        result = call(f"__builtin_amdgcn_{name}", *factors, "sums", 0, 0, 0)
+        body = f"auto& sums = *({sums}*)c;", f"sums = {result};"
         return call(
             emitter.define(name, "void", "const void* a, const void* b, void* c", *body), *emitter.arguments(node)
         )
@@ -54,12 +56,9 @@ def _factor_type(region: ir.Region) -> str:
 
 
 def _mfma(a: str, b: str, c: str, run: int) -> MatrixInstruction:
-    """v_mfma 16x16. A lane holds `run` neighbours along k.
-
-    With its operands swapped a lane gets neighbours along n, which suit both wide stores and the next product.
-    """
+    """v_mfma 16x16. A lane holds `run` neighbours along k."""
     operand = Layout.parse(f"16x{4 * run}: 16t1, 4t16 {run}r1")
-    return MatrixInstruction(ops.MFMA, a, b, c, operand, operand, Layout.parse("16x16: 16t1, 4t16 4r1"), swapped=True)
+    return MatrixInstruction((a, b, c), operand, operand, Layout.parse("16x16: 16t1, 4t16 4r1"))
 
 
 _COMMON = (

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 
 from .. import ir
-from ..hardware.gemm import GemmFamily, MatrixInstruction
+from ..hardware.gemm import MatrixInstruction
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
 from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.cuda import ptx
 from ..targets.writer import size
+from .warp_gemm import WarpGemm
 
 
-class Mma(GemmFamily):
+class Mma(WarpGemm):
     name, feature = "mma.sync", "mma"
     spells = (ops.MMA,)
 
@@ -46,7 +47,7 @@ def helper_name(stem: str, node: ir.Call, a: str, b: str, c: str) -> str:
 
 
 def _parsed_mma(types: tuple[str, str, str], a: str, b: str, c: str) -> MatrixInstruction:
-    return MatrixInstruction(ops.MMA, *types, Layout.parse(a), Layout.parse(b), Layout.parse(c))
+    return MatrixInstruction(types, Layout.parse(a), Layout.parse(b), Layout.parse(c))
 
 
 def _mma(a: str, b: str, c: str) -> MatrixInstruction:
@@ -71,3 +72,4 @@ _MMA = (
 )
 _MMA_FP8 = tuple(_mma(a, b, "float32") for a, b in itertools.product(("float8_e4m3fn", "float8_e5m2"), repeat=2))
 AMPERE, ADA = Mma(_MMA), Mma(_MMA + _MMA_FP8)
+BLACKWELL = Mma(ADA.instructions, passed_over="tcgen05")

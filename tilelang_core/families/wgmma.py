@@ -1,24 +1,75 @@
-"""WGMMA: Hopper's tensor cores, a warp group at a time."""
+"""WGMMA: Hopper's tensor cores. A warp group starts a GEMM, which reads shared memory through descriptors."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import ir
-from ..hardware.gemm import GemmFamily
+from ..hardware.gemm import GemmFamily, MatrixInstruction, Warps
 from ..ir import dtypes, ops
+from ..layout.algebra import OFFSET, Layout
+from ..layout.shared import swizzle_bytes, swizzled
+from ..passes.analysis import budgets
+from ..passes.analysis.gemm import Gemm, GemmOperand
+from ..passes.select.gemm_pins import GemmPins
+from ..passes.thread.lowering.context import Lowering, unrolled
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.cuda import ptx
 from ..targets.cuda.dialect import CudaEmitter
 from ..targets.writer import size
-from .mma import accumulator, factor, helper_name
+from .mma import ADA, accumulator, factor, helper_name
+
+_THREADS, _ROWS, _MOST_COLUMNS = 128, 64, 256  # Of one instruction.
 
 
 class Wgmma(GemmFamily):
     name, feature = "WGMMA", "wgmma"
+    lowers = (ops.GEMM, ops.WGMMA_WAIT)
     spells = (ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT)
     header = Path(__file__).with_suffix(".cuh")
+    warps, reads_shared = 4, True
+    asynchronous, commit, wait = True, ops.WGMMA_COMMIT, ops.WGMMA_WAIT
+    least_registers = 64  # With these, an instruction can take the 64 columns of one swizzled row.
+
+    def accumulator_registers(self, columns: int, dtype: str) -> int:
+        return min(columns, _MOST_COLUMNS) * dtypes.bits(dtype) // 64
+
+    def arrange(self, gemm: Gemm, instruction: MatrixInstruction, pins: GemmPins, facts: ir.Facts) -> Warps | str:
+        first, threads = facts.group
+        if pins.compilation.configs.get("tl.disable_wgmma"):
+            return "it is turned off"
+        if first % _THREADS or threads % _THREADS:
+            return f"it needs whole groups of {_THREADS} threads, and this has threads {first} to {first + threads - 1}"
+        if (budget := budgets.wgmma_registers(pins.kernel)) < self.least_registers:
+            return f"it needs {self.least_registers} registers a thread, and the budget is {budget}"
+        if (needed := budgets.registers_to_hold(gemm, threads)) > (most := budgets.most_registers(pins.kernel)):
+            return f"its accumulator spills: it needs {needed} registers a thread, of {min(most, 255)}"
+        warps = pins.split(gemm, instruction, self.warps, threads)
+        if not warps or warps[0] * warps[1] * 32 != threads:
+            return f"each of the {threads // _THREADS} warp groups needs a multiple of {_ROWS} rows and 8 columns"
+        columns = gemm.size[1] // warps[1]
+        if dtypes.is_integer(instruction.dtypes[0]) and columns > 24 and columns % 16:
+            return "integer GEMMs need a multiple of 16 columns"
+        return _descriptor_refusal(gemm.b, instruction.dtypes[1], columns, pins, facts) or warps
+
+    def place(
+        self, gemm: Gemm, instruction: MatrixInstruction, layouts: Sequence[Layout], pins: GemmPins, facts: ir.Facts
+    ) -> Gemm:
+        b, (a_dtype, _, c_dtype) = pins.in_shared(gemm.b), instruction.dtypes
+        if _descriptor_refusal(gemm.a, a_dtype, _ROWS, pins, facts):
+            a = pins.in_registers(gemm.a, layouts[0], a_dtype, transposable=False)
+        else:
+            a = pins.in_shared(gemm.a)
+        return dataclasses.replace(gemm, a=a, b=b, c=pins.accumulator(gemm, layouts[2], c_dtype))
+
+    def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+        if gemm := Gemm.of(stmt):
+            return _group(gemm, lowering, facts) if gemm.family(lowering.compilation.target) is self else None
+        held = [region.source for region in ir.args(stmt) if ir.scope_of(region.source) == "fragment"]
+        return self.wait.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt))
 
     def op_wgmma(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         a, _, c, _ = node.args
@@ -47,24 +98,121 @@ class Wgmma(GemmFamily):
         sizes = ", ".join(str(int(options.get(key, 0))) for key in ("swizzle", "leading", "stride"))
         return call(f"tl::descriptor<{sizes}>", emitter.name(buffer), emitter.index(offset))
 
-    def _pins(self, node: ir.Call, emitter: CudaEmitter) -> list[str]:
-        pins = []
-        for region in node.args:
-            if ir.scope_of(region.source) == "local":
-                kind = "floats" if ir.dtype_of(region) == "float32" else "words"
-                pins.append(f"tl::pin_{kind}<{size(region) // 4}>({emitter.address(region)})")
-        return pins
-
     def op_wgmma_fence(self, node: ir.Call, emitter: CudaEmitter) -> Code:
-        return Code(";\n".join([*self._pins(node, emitter), "tl::wgmma_fence()"]))
+        return Code(";\n".join([*_held(node, emitter), "tl::wgmma_fence()"]))
 
     def op_wgmma_wait(self, node: ir.Call, emitter: CudaEmitter) -> Code:
-        return Code(
-            ";\n".join([f"tl::wgmma_wait<{int(ir.attrs(node).get('pending', 0))}>()", *self._pins(node, emitter)])
-        )
+        wait = f"tl::wgmma_wait<{int(ir.attrs(node).get('pending', 0))}>()"
+        return Code(";\n".join([wait, *_held(node, emitter)]))
 
     def op_wgmma_commit(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         return call("tl::wgmma_commit")
+
+
+def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmPins, facts: ir.Facts) -> str | None:
+    """Why a descriptor cannot cover this operand, `rows` at a time; None if it can."""
+    buffer, bits = operand.buffer, dtypes.bits(dtype)
+    if ir.scope_of(buffer) != "shared" or ir.dtype_of(buffer) != dtype:
+        return f"`{buffer.name}` is not a shared tile of {dtype}"
+    layout, shape = pins.shared_layout(buffer), ir.static_shape(buffer)
+    width = 16 * layout.swizzle.ways if layout.swizzle else 0
+    is_swizzled = 0 < width <= swizzle_bytes(shape, bits) and layout == swizzled(shape, bits, width)
+    if pins.is_plain(buffer) or not is_swizzled:
+        return f"`{buffer.name}` does not have a swizzled layout"
+    if not operand.depth_last and bits != 16:
+        return f"{dtype} operands must have K as their last axis, and `{buffer.name}` does not"
+    panel = width * 8 // bits
+    across = 256 // bits if operand.depth_last else min(rows, panel)
+    first, second = (facts.index(start).multiple for start in ir.starts(operand.region)[-2:])
+    if first % 8 or second % across or panel % across or (not operand.depth_last and rows % across):
+        return f"the slice of `{buffer.name}` does not line up with its swizzle"
+    return None
+
+
+def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    """The whole GEMM as one group of instructions, committed but not waited for."""
+    (m, n, k), (down, across), (a_dtype, b_dtype) = gemm.size, gemm.warps, gemm.options["types"]
+    depth, strip = 256 // dtypes.bits(a_dtype), n // across
+    spare = budgets.wgmma_registers(lowering.kernel) - budgets.WORKING_REGISTERS
+    most = min(_MOST_COLUMNS, spare * 64 // dtypes.bits(ir.dtype_of(gemm.c.buffer)))
+    width = _width(gemm.b, strip, most, b_dtype, lowering)
+    rows, columns, steps = m // (16 * down), strip // width, k // depth
+    (i, row), (j, column) = facts.counter("i", rows), facts.counter("j", columns)
+    s, step = facts.counter("step", steps)
+    row, column, group = row * (16 * down), column * width, _warp_group(lowering, facts)
+    before: list[ir.Stmt] = []
+
+    def descriptor(operand: GemmOperand, own: ir.Index, offset: ir.Index) -> ir.Expr:
+        """A descriptor is made once, for this warp group's corner; its address field then counts in 16 bytes."""
+        buffer, bits = operand.buffer, dtypes.bits(ir.dtype_of(operand.buffer))
+        swizzle = _panel(operand, lowering) * bits // 8
+        plain = lowering.layout(buffer).unswizzled()
+        corner = ir.Index.of(plain.position(OFFSET, operand.index(own, 0, facts)))
+        here = ir.Index.of(plain.position(OFFSET, operand.index(own + offset, step * depth, facts)))
+        leading = 16 if operand.depth_last else ir.static_shape(buffer)[-2] * swizzle
+        start = ir.region(lowering.physical(buffer), [corner.expr()])
+        name = ir.var(f"{buffer.name}_descriptor", "uint64")
+        made = ops.MATRIX_DESCRIPTOR(start, dtype="uint64", swizzle=swizzle, leading=leading, stride=8 * swizzle)
+        before.append(ir.bind(name, made))
+        return ir.add(name, ir.cast(((here - corner) // (128 // bits)).expr(), "uint64"))
+
+    pinned = [ir.whole(lowering.physical(gemm.c.buffer))]
+    in_registers = ir.scope_of(gemm.a.buffer) == "fragment"
+    if in_registers:
+        a = lowering.run(gemm.a.buffer, [row, step * depth], depth // 2)
+        pinned.append(ir.whole(lowering.physical(gemm.a.buffer)))
+    else:
+        a = descriptor(gemm.a, group % (down // 4) * _ROWS, row)
+    b = descriptor(gemm.b, group // (down // 4) * strip, column)
+    accumulate = ir.binary(ir.Or, lowering.value(gemm.accumulate, facts), ir.lt(0, step.expr()))
+    c = lowering.run(gemm.c.buffer, [row, column], width // 2)
+    majors = {"a_mn_major": not in_registers and not gemm.a.depth_last, "b_mn_major": not gemm.b.depth_last}
+    call = ops.WGMMA.stmt(a, b, c, accumulate, shape=(_ROWS, width, depth), a_dtype=a_dtype, b_dtype=b_dtype, **majors)
+    return [
+        before,
+        ops.WGMMA_FENCE.stmt(*pinned),
+        unrolled(s, steps, unrolled(i, rows, unrolled(j, columns, call))),
+        ops.WGMMA_COMMIT.stmt(),
+    ]
+
+
+def _width(b: GemmOperand, strip: int, most: int, dtype: str, lowering: Lowering) -> int:
+    """The most columns of a warp group's strip that one instruction can take."""
+    step = 16 if dtypes.is_integer(dtype) else 8
+    unit = step if b.depth_last else _panel(b, lowering)
+    return max(size for size in range(1, most + 1) if strip % size == 0 and (size % unit == 0 or size == strip))
+
+
+def _panel(operand: GemmOperand, lowering: Lowering) -> int:
+    """The elements in one swizzled row."""
+    swizzle = lowering.layout(operand.buffer).swizzle
+    assert swizzle is not None
+    return swizzle.unit * swizzle.ways
+
+
+def _warp_group(lowering: Lowering, facts: ir.Facts) -> ir.Index:
+    """The warp group's number within the current group of threads.
+
+    It comes through a shuffle, from which the device compiler can tell that a warp's lanes agree on it. The
+    descriptors then stay in uniform registers.
+    """
+    first, count = (threads // _THREADS for threads in facts.group)
+    if count == 1:
+        return ir.Index.of(0)
+    if "warp group" not in lowering.preamble:
+        number = ops.SHUFFLE(ir.floordiv(lowering.kernel.thread, _THREADS), 0, 32, -1, dtype="int32", mode="idx")
+        lowering.preamble["warp group"] = ir.bind(ir.var("warp_group"), number)
+    return facts.declare(lowering.preamble["warp group"].var, first, first + count - 1) - first
+
+
+def _held(node: ir.Call, emitter: CudaEmitter) -> list[str]:
+    """Keeps the device compiler from moving accesses of the call's registers across it."""
+    pins = []
+    for region in node.args:
+        if ir.scope_of(region.source) == "local":
+            kind = "floats" if ir.dtype_of(region) == "float32" else "words"
+            pins.append(f"tl::pin_{kind}<{size(region) // 4}>({emitter.address(region)})")
+    return pins
 
 
 def _divided(index: ir.Expr, divisor: int) -> ir.Expr:
@@ -86,4 +234,5 @@ def _divided(index: ir.Expr, divisor: int) -> ir.Expr:
     return functools.reduce(ir.add, exact)
 
 
-WGMMA = Wgmma()
+#: A warp's share has the register layouts of mma.sync.
+WGMMA = Wgmma(tuple(each for each in ADA.instructions if "float64" not in each.dtypes))

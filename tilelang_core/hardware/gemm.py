@@ -3,30 +3,90 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from ..ir import Op
-from ..layout.algebra import Layout
+from .. import ir
+from ..layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from .family import Family
+
+Warps = tuple[int, int]  #: How many warps divide a GEMM along m, and along n.
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """A product that one warp computes from registers. Its layouts are over (m, k), (n, k) and (m, n)."""
+    """One warp's share of an instruction: its register layouts over (m, k), (n, k) and (m, n).
 
-    op: Op
-    a_dtype: str
-    b_dtype: str
-    c_dtype: str
+    The warps that issue one together lie side by side along m. If its n is a choice, this is the least.
+    """
+
+    dtypes: tuple[str, str, str]  #: Of a, b and c.
     a: Layout
     b: Layout
     c: Layout
-    swapped: bool = False  #: It computes the transpose of b @ a, so its operands change places.
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.c.shape[0], self.c.shape[1], self.a.shape[1]
 
+    def tiled(self, size: tuple[int, int, int], warps: Warps, threads: int) -> tuple[Layout, Layout, Layout]:
+        """The layouts of a (m, k), b (n, k) and c (m, n) when `warps` along m and n repeat the instruction.
+
+        Warps interleave along m and take whole strips along n. Any more warps among the `threads` hold replicas.
+        """
+        (m, n, k), (unit_m, unit_n, unit_k), (down, across) = size, self.shape, warps
+        rows, columns, steps = m // (unit_m * down), n // (unit_n * across), k // unit_k
+        a = (
+            self.a.repeated(1, steps, REGISTER)
+            .repeated(0, down, THREAD)
+            .repeated(0, rows, REGISTER)
+            .repeated(REPLICA, across, THREAD)
+        )
+        b = (
+            self.b.repeated(1, steps, REGISTER)
+            .repeated(REPLICA, down, THREAD)
+            .repeated(0, columns, REGISTER)
+            .repeated(0, across, THREAD)
+        )
+        c = (
+            self.c.repeated(1, columns, REGISTER)
+            .repeated(0, down, THREAD)
+            .repeated(0, rows, REGISTER)
+            .repeated(1, across, THREAD)
+        )
+        spare = threads // c.extent(THREAD)
+        a, b, c = (layout.repeated(REPLICA, spare, THREAD) for layout in (a, b, c))
+        return a, b, c
+
 
 @dataclass(frozen=True)
 class GemmFamily(Family):
-    instructions: tuple[MatrixInstruction, ...] = ()  #: In order of preference.
+    """Matrix instructions. Instruction selection calls `arrange` and then `place` with a `Gemm` and its `GemmPins`."""
+
+    instructions: tuple[MatrixInstruction, ...]
+    #: A faster family that the card has and this compiler does not use, for a remark.
+    passed_over: str | None = None
+
+    lowers = (ir.ops.GEMM,)
+    warps: ClassVar[int] = 1  #: How many warps issue one instruction together.
+    #: It reads operands from shared memory itself. For any other, they are loaded into registers a step at a time.
+    reads_shared: ClassVar[bool] = False
+    #: It runs while its threads go on. Then `commit` closes a group of GEMMs, and `wait` finishes the oldest groups.
+    asynchronous: ClassVar[bool] = False
+    commit: ClassVar[ir.Op]
+    wait: ClassVar[ir.Op]
+    least_registers: ClassVar[int] = 0  #: What each thread must be launched with.
+
+    def instruction(self, dtypes: tuple[str, ...]) -> MatrixInstruction | None:
+        return next((each for each in self.instructions if each.dtypes == dtypes), None)
+
+    def accumulator_registers(self, columns: int, dtype: str) -> int:
+        """The registers of a thread that one instruction takes at once, in a warp with so many columns to compute."""
+        return 0
+
+    def arrange(self, gemm: Any, instruction: MatrixInstruction, pins: Any, facts: ir.Facts) -> Warps | str:
+        """How the warps divide this GEMM, or why the family does not apply, in words for the user."""
+        raise NotImplementedError
+
+    def place(self, gemm: Any, instruction: MatrixInstruction, layouts: Any, pins: Any, facts: ir.Facts) -> Any:
+        """The GEMM with its operands pinned where the instruction needs them. `layouts` are what `tiled` gives."""
+        raise NotImplementedError

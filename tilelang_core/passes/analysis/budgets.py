@@ -14,7 +14,7 @@ from ... import ir
 from ...hardware.target import Target
 from ...ir import ops
 from ..driver import Compilation
-from .gemm import Product
+from .gemm import Gemm
 
 WORKING_REGISTERS = 32  #: What a thread needs beside its tiles. ptxas refuses a WGMMA that leaves it fewer.
 LEAST_FOR_WGMMA = 64  #: With these, an instruction can take the 64 columns of one swizzled row.
@@ -41,7 +41,7 @@ def most_registers(kernel: ir.Kernel) -> int:
     return max([launch_registers(kernel.threads, kernel.options.get("min_blocks")), *asked])
 
 
-def registers_to_hold(product: Product, threads: int) -> int:
+def registers_to_hold(product: Gemm, threads: int) -> int:
     """With fewer than these a product's accumulator spills, and ptxas may never finish a WGMMA whose does."""
     m, n, _ = product.size
     return m * n * ir.dtypes.bits(ir.dtype_of(product.c.buffer)) // (32 * threads) + _LEAST_WORKING

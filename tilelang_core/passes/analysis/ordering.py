@@ -30,7 +30,7 @@ def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:
 
 def is_asynchronous(call: ir.Call | None) -> bool:
     op = ir.op_of(call)
-    return op is ops.TMA_COPY or (op is ops.GEMM and ir.attrs(call).get("instruction") == "wgmma")
+    return op is ops.TMA_COPY or (op is ops.GEMM and bool(ir.attrs(call).get("background")))
 
 
 def is_proxied(access: ir.Access) -> bool:

@@ -6,15 +6,15 @@ import dataclasses
 
 from ... import ir
 from ...ir import ops
-from ..analysis.gemm import Product
+from ..analysis.gemm import Gemm, asynchronous_family
 from ..building import regions
 from ..driver import Compilation, kernel_pass
 
 
 @kernel_pass
 def fold_clears(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Folds the clearing of an accumulator into the first WGMMA product that adds to it."""
-    if not compilation.has("wgmma") or not ir.calls(kernel.body, ops.GEMM):
+    """Folds the clearing of an accumulator into the first WGMMA GEMM that adds to it."""
+    if not asynchronous_family(compilation.target) or not ir.calls(kernel.body, ops.GEMM):
         return kernel.body
     return _Folder(ir.Storage(kernel.body)).block(kernel.body, facts)
 
@@ -27,7 +27,7 @@ class _Folder:
         pending, result = ir.statements(body), []
         while pending:
             stmt = pending.pop(0)
-            # A skipped mask leaves its clear in the else arm, and the product must then add to what the other stored.
+            # A skipped mask leaves its clear in the else arm, and the GEMM must then add to what the other stored.
             masked = type(stmt) is ir.IfThenElse and stmt.else_case is not None and ir.is_arithmetic(stmt.condition)
             buffer = _cleared(stmt.else_case if masked else stmt)
             accumulate = stmt.condition if masked else ir.expr(False)
@@ -44,7 +44,7 @@ class _Folder:
     def first_use(
         self, stmts: list[ir.Stmt], buffer: ir.Buffer, accumulate: ir.Expr, facts: ir.Facts
     ) -> list[ir.Stmt] | None:
-        """The statements with their first use of `buffer` adding only if `accumulate`; None if that is no product."""
+        """The statements with their first use of `buffer` adding only if `accumulate`; None if that is no GEMM."""
         for at, stmt in enumerate(stmts):
             if buffer in self.storage.touched(stmt) or ir.has_jump(stmt):
                 user = self.folded(stmt, buffer, accumulate, facts)
@@ -52,11 +52,11 @@ class _Folder:
         return None
 
     def folded(self, stmt: ir.Stmt, buffer: ir.Buffer, accumulate: ir.Expr, facts: ir.Facts) -> ir.Stmt | None:
-        """The same for one statement: the product itself, or a loop that is sure to reach it."""
-        if product := Product.of(stmt):
-            fits = product.is_wgmma and product.c.buffer.same_as(buffer) and ir.as_int(product.accumulate) == 1
+        """The same for one statement: the GEMM itself, or a loop that is sure to reach it."""
+        if gemm := Gemm.of(stmt):
+            fits = gemm.in_background and gemm.c.buffer.same_as(buffer) and ir.as_int(gemm.accumulate) == 1
             with ir.at(stmt.span):
-                return dataclasses.replace(product, accumulate=accumulate).stmt() if fits else None
+                return dataclasses.replace(gemm, accumulate=accumulate).stmt() if fits else None
         if type(stmt) is not ir.For or ir.is_collective(stmt):
             return None
         if facts.exact(stmt.extent).low < 1 or ir.has_jump(stmt.body):

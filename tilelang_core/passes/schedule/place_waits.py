@@ -1,7 +1,7 @@
-"""WGMMA runs while its threads go on. Each wait goes just before the first statement that needs the product done.
+"""WGMMA runs while its threads go on. Each wait goes just before the first statement that needs the GEMM done.
 
-The release of a pipeline stage waits with the product that reads the stage. In a loop where nothing else needs them,
-the products stay in flight into the next iteration, and their stages are released there.
+The release of a pipeline stage waits with the GEMM that reads the stage. In a loop where nothing else needs them,
+the GEMMs stay in flight into the next iteration, and their stages are released there.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import ops
-from ..analysis.gemm import Product
+from ..analysis.gemm import Gemm, asynchronous_family
 from ..driver import Compilation, kernel_pass
 
 _HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENCE, ops.SYNC_WARP)
@@ -20,7 +20,7 @@ _HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENC
 
 @dataclass
 class _InFlight:
-    """A product that has started, and the releases that must wait for it."""
+    """A GEMM that has started, and the releases that must wait for it."""
 
     result: ir.Buffer
     operands: set[ir.Buffer]
@@ -46,26 +46,28 @@ def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     return any(count + spare > stages for (_, stages), count in held.items())
 
 
-def automatic_product(stmt: ir.Stmt) -> Product | None:
-    """A WGMMA product that the program does not wait for itself."""
-    product = Product.of(stmt)
-    return product if product and product.is_wgmma and not product.options.get("asynchronous") else None
+def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
+    """A WGMMA GEMM that the program does not wait for itself."""
+    gemm = Gemm.of(stmt)
+    return gemm if gemm and gemm.in_background and not gemm.options.get("asynchronous") else None
 
 
 def is_automatic(stmt: ir.Stmt) -> bool:
-    return automatic_product(stmt) is not None
+    return automatic_gemm(stmt) is not None
 
 
 @kernel_pass
 def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Lets each WGMMA product run until its result or its operands are needed."""
-    if not ir.calls(kernel.body, ops.GEMM) or not compilation.has("wgmma"):
+    """Lets each WGMMA GEMM run until its result or its operands are needed."""
+    family = asynchronous_family(compilation.target)
+    if family is None or not ir.calls(kernel.body, ops.GEMM):
         return kernel.body
-    return _Scheduler(ir.Storage(kernel.body), compilation).finished(_name_waited(kernel.body), facts)
+    scheduler = _Scheduler(ir.Storage(kernel.body), family.wait, compilation)
+    return scheduler.finished(_name_waited(kernel.body, family.wait), facts)
 
 
-def _name_waited(body: ir.Stmt) -> ir.Stmt:
-    """Tell each of the program's own waits which products it may finish: all but the latest `pending`."""
+def _name_waited(body: ir.Stmt, wait: ir.Op) -> ir.Stmt:
+    """Tell each of the program's own waits which GEMMs it may finish: all but the latest `pending`."""
     started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("asynchronous")]
     if not started:
         return body
@@ -75,30 +77,30 @@ def _name_waited(body: ir.Stmt) -> ir.Stmt:
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         if ir.ThreadGroup.of(stmt) and ir.calls(stmt, ops.GEMM):
-            return ir.map_blocks(stmt, _name_waited)
+            return ir.map_blocks(stmt, lambda block: _name_waited(block, wait))
         if ir.op_of(stmt) is ops.GEMM:
             recent.append(stmt)
-        if ir.op_of(stmt) is not ops.WGMMA_WAIT:
+        if ir.op_of(stmt) is not wait:
             return None
         pending = ir.attrs(stmt).get("pending", 0)
         latest = ir.accesses(recent[-pending:] if pending else [])
         running = {access.buffer for access in latest if access.scope == "fragment"}
         done = [buffer for buffer in used if buffer not in running]
-        return ops.WGMMA_WAIT.stmt(*map(ir.whole, done), pending=pending)
+        return wait.stmt(*map(ir.whole, done), pending=pending)
 
     return ir.rewrite(body, visit)
 
 
 def _visible_throughout(body: ir.Stmt) -> set[ir.Var]:
-    """The names from outside a block, and the program's own buffers that it declares at its top level."""
-    declared = [stmt.buffer for stmt in ir.statements(body) if type(stmt) is ir.AllocBuffer]
+    """The names from outside a block, and what it declares at its top level, except a copy made for one GEMM."""
+    declared = [stmt for stmt in ir.statements(body) if type(stmt) is ir.AllocBuffer]
     outer = ir.variables(body) - set(ir.defined_in(body))
-    return outer | {buffer for buffer in declared if not buffer.name.endswith("_operand")}
+    return outer | {stmt.buffer for stmt in declared if not ir.attrs(stmt).get("operand_copy")}
 
 
 class _Scheduler:
-    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
-        self.storage, self.compilation = storage, compilation
+    def __init__(self, storage: ir.Storage, wait_op: ir.Op, compilation: Compilation) -> None:
+        self.storage, self.wait_op, self.compilation = storage, wait_op, compilation
 
     def finished(self, body: ir.Body, facts: ir.Facts) -> ir.Body:
         """A block that leaves nothing in flight."""
@@ -121,10 +123,10 @@ class _Scheduler:
                 return stmt
             readers[-1].releases.append(stmt)
             return []
-        if product := automatic_product(stmt):
-            wait = self.wait(flying, self.needed(stmt, flying, product.c.buffer))
-            flying.append(_InFlight(product.c.buffer, {product.a.buffer, product.b.buffer}))
-            return [wait, product.stmt(asynchronous=True)]
+        if gemm := automatic_gemm(stmt):
+            wait = self.wait(flying, self.needed(stmt, flying, gemm.c.buffer))
+            flying.append(_InFlight(gemm.c.buffer, {gemm.a.buffer, gemm.b.buffer}))
+            return [wait, gemm.stmt(asynchronous=True)]
         if not any(map(is_automatic, ir.walk(stmt))):
             return [self.wait(flying, self.needed(stmt, flying)), stmt]
         wait = self.wait(flying, len(flying))
@@ -133,7 +135,7 @@ class _Scheduler:
         return [wait, ir.descend(stmt, facts, self.finished)]
 
     def needed(self, stmt: ir.Stmt, flying: list[_InFlight], accumulator: ir.Buffer | None = None) -> int:
-        """How many of the oldest products must finish before a statement."""
+        """How many of the oldest GEMMs must finish before a statement."""
         if not flying:
             return 0
         syncs = [ir.op_of(call) for call in ir.find(stmt, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC]
@@ -150,25 +152,25 @@ class _Scheduler:
         return count
 
     def wait(self, flying: list[_InFlight], count: int) -> ir.Body:
-        """Finish the oldest `count` products, taking them off `flying`, and release their stages."""
+        """Finish the oldest `count` GEMMs, taking them off `flying`, and release their stages."""
         if not count:
             return []
         done, flying[:] = flying[:count], flying[count:]
         busy = {buffer for group in flying for buffer in group.buffers if ir.scope_of(buffer) == "fragment"}
         used = dict.fromkeys(buffer for group in done for buffer in group.buffers if buffer not in busy)
-        return [ops.WGMMA_WAIT.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
+        return [self.wait_op.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
 
     def carried(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
-        """The loop with its products left in flight into the next iteration, or None if something needs them."""
+        """The loop with its GEMMs left in flight into the next iteration, or None if something needs them."""
         flying: list[_InFlight] = []
         body = self.block(loop.body, facts.inside(loop), flying)
         releases = [stmt for group in flying for stmt in group.releases]
-        if ir.calls(ir.statements(body), ops.WGMMA_WAIT) or not releases or _starves(releases * 2, spare=0):
+        if ir.calls(ir.statements(body), self.wait_op) or not releases or _starves(releases * 2, spare=0):
             return None
         inner = set(ir.defined_in(loop.body))
         for stmt in ir.statements(loop.body):
-            product = automatic_product(stmt)
-            accumulator = product.c.buffer if product else None
+            gemm = automatic_gemm(stmt)
+            accumulator = gemm.c.buffer if gemm else None
             if not released_by(stmt) and self.needed(stmt, flying, accumulator):
                 return None
         if any(buffer in inner for group in flying for buffer in group.buffers):
@@ -180,7 +182,7 @@ class _Scheduler:
             return ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(iteration, 1)})
 
         late, last = releases_before(loop.loop_var), releases_before(loop.extent)
-        step = [body, ops.WGMMA_WAIT.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
+        step = [body, self.wait_op.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
         for group in flying:
             group.releases = []
         ran = facts.decide(ir.lt(0, loop.extent))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ... import ir
 from ...ir import ops
 from ..analysis import budgets, loads, tma
-from ..analysis.gemm import Product
+from ..analysis.gemm import Gemm
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 
@@ -114,8 +114,8 @@ def is_budgeted_for_two(kernel: ir.Kernel, chosen: Plan, compilation: Compilatio
     return kernel.threads == 128 and 128 < registers_needed(kernel, 128) <= MOST_REGISTERS and two_fit
 
 
-def _wgmmas(kernel: ir.Kernel) -> list[Product]:
-    return [each for each in map(Product.of, ir.calls(kernel.body, ops.GEMM)) if each and each.is_wgmma]
+def _wgmmas(kernel: ir.Kernel) -> list[Gemm]:
+    return [each for each in map(Gemm.of, ir.calls(kernel.body, ops.GEMM)) if each and each.in_background]
 
 
 def _registers_of_one_wgmma(kernel: ir.Kernel) -> int:

@@ -1,4 +1,4 @@
-"""Layouts for the shared tiles that no product or annotation has pinned."""
+"""Layouts for the shared tiles that no GEMM or annotation has pinned."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     storage, chosen = ir.Storage(kernel.body), allocations.layouts(kernel.body, "shared")
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
     by_columns = _walked_by_columns(kernel.body)
-    # Products and TMA know only the hardware's own swizzles.
+    # GEMMs and TMA know only the hardware's own swizzles.
     is_free = not ir.calls(kernel.body, ops.GEMM, ops.TMA_COPY) and not any(
         map(stages_of, ir.find(kernel.body, ir.For))
     )
@@ -41,11 +41,11 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
 def _walked_by_columns(body: ir.Stmt) -> dict[ir.Buffer, ir.Span]:
     """The shared tiles that a loop transposes or that may meet an accumulator, each with the first such line."""
-    has_products = bool(ir.calls(body, ops.GEMM))
+    has_gemms = bool(ir.calls(body, ops.GEMM))
     lines: dict[ir.Buffer, ir.Span] = {}
     for stmt in filter(ir.is_collective, ir.walk(body)):
         found, loop = ir.accesses(stmt), ir.ParallelLoop.of(stmt)
-        meets_accumulator = has_products and any(access.scope == "fragment" for access in found)
+        meets_accumulator = has_gemms and any(access.scope == "fragment" for access in found)
         fastest = loop.indices[-1] if loop and len(loop.indices) > 1 else None
         for access in found:
             is_matrix = access.scope == "shared" and len(access.starts) > 1

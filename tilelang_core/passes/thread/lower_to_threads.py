@@ -6,12 +6,10 @@ import dataclasses
 
 from ... import ir
 from ...ir import ops
-from ..analysis.gemm import Product
 from ..building import allocations
 from ..building.combiners import combine
 from ..driver import Compilation
 from .lowering.context import Lowering
-from .lowering.gemm import lower_product
 from .lowering.loops import lower_loop
 from .lowering.reductions import lower_finalize, lower_scan
 
@@ -28,7 +26,10 @@ def lower_to_threads(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc
         body = _Lowerer(lowering).block(_initialize_barriers(kernel), facts.in_kernel(kernel))
         maps = [ops.PREFETCH_TENSOR_MAP.stmt(made.var) for made in lowering.tensor_maps]
         prefetch = ir.ThreadGroup(kernel.threads - 1, 1, maps).stmt() if maps else None
-        return [lowering.tensor_maps, dataclasses.replace(kernel, body=[lowering.preamble, prefetch, body]).stmt()]
+        return [
+            lowering.tensor_maps,
+            dataclasses.replace(kernel, body=[*lowering.preamble.values(), prefetch, body]).stmt(),
+        ]
 
     return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
 
@@ -71,8 +72,6 @@ class _Lowerer:
             return lower_loop(loop, lowering, facts, self.block)
         if (group := ir.ThreadGroup.of(stmt)) and (group.first, group.count) == facts.group:
             return self.block(group.body, facts)
-        if product := Product.of(stmt):
-            return lower_product(product, lowering, facts)
         for family in lowering.compilation.target.families:
             if op in family.lowers and (body := family.lower(stmt, lowering, facts)) is not None:
                 return body
@@ -82,9 +81,6 @@ class _Lowerer:
             return lower_scan(stmt, lowering, facts, self.block)
         if op is ops.SYNC_THREADS:
             return lowering.barrier(facts)
-        if op is ops.WGMMA_WAIT:
-            held = [region.source for region in ir.args(stmt) if ir.scope_of(region.source) == "fragment"]
-            return op.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt))
         if op is ops.REDUCE_UPDATE:
             element, value = ir.args(stmt)
             total = combine(ir.attrs(stmt), ir.load(element.source, ir.starts(element)), value)

@@ -22,7 +22,7 @@ class Lowering:
         self.warp_size = compilation.target.warp_size
         self.layouts = allocations.layouts(kernel.body, "fragment", "shared")
         self.tensor_maps: list[ir.Stmt] = []
-        self.preamble: list[ir.Stmt] = []
+        self.preamble: dict[str, ir.Stmt] = {}  #: What families compute once, at the start, by its purpose.
         self._physical: dict[ir.Buffer, ir.Buffer] = {}
         taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
         self._free_ids = [number for number in _BARRIER_IDS if number not in taken]
@@ -101,20 +101,6 @@ class Lowering:
     def nested(self, indices: Any, facts: ir.Facts) -> list[ir.Expr]:
         """Indices with the loads inside them lowered."""
         return [self.value(index, facts) if ir.find(index, ir.Load) else index for index in indices]
-
-    def warp_group(self, facts: ir.Facts) -> ir.Index:
-        """The warp group's number within the current group of threads.
-
-        It comes through a shuffle, from which the device compiler can tell that a warp's lanes agree on it. WGMMA's
-        descriptors then stay in uniform registers.
-        """
-        first, count = facts.group
-        if count == 128:
-            return ir.Index.of(0)
-        if not self.preamble:
-            number = ops.SHUFFLE(ir.floordiv(self.kernel.thread, 128), 0, 32, -1, dtype="int32", mode="idx")
-            self.preamble.append(ir.bind(ir.var("warp_group"), number))
-        return facts.declare(self.preamble[0].var, first // 128, (first + count) // 128 - 1) - first // 128
 
     def barrier(self, facts: ir.Facts) -> ir.Body:
         """A barrier for the current group of threads."""

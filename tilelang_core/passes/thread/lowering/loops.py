@@ -8,7 +8,6 @@ from .... import ir
 from ....ir import ops
 from ....layout.algebra import REGISTER, Layout
 from .context import Lowering, unrolled
-from .matrix_moves import matrix_move
 
 _MOST_UNROLLED = 16  # Rounds of a loop that touches no fragment; a longer one is unrolled in part.
 _ONCE = (ops.ATOMIC, ops.ATOMIC_STORE, ops.PRINT, ops.CALL_EXTERN)
@@ -18,8 +17,9 @@ Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
 def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
     """Rounds of vector loops over this thread's iterations, masked where the layout is padded or replicated."""
     layout = Layout.parse(loop.options["layout"])
-    if (moved := matrix_move(loop, layout, lowering, facts)) is not None:
-        return moved
+    for family in lowering.compilation.target.families:
+        if (whole := family.lower_loop(loop, layout, lowering, facts)) is not None:
+            return whole
     found = ir.accesses(loop.body)
     registers = layout.on(REGISTER)
     width = registers[0].size if registers and registers[0].step == 1 else 1
