@@ -127,12 +127,10 @@ def several(parts, **options):
     return program([param for params, _ in parts for param in params], [body for _, body in parts], **options)
 
 
-def product(instruction, warp_size):
+def product(op, instruction, warp_size):
     """One matrix instruction, on operands from global memory."""
     m, n, k = instruction.shape
-    kinds = zip(
-        "abc", (instruction.a_dtype, instruction.b_dtype, instruction.c_dtype), (m * k, n * k, m * n), strict=True
-    )
+    kinds = zip("abc", instruction.dtypes, (m * k, n * k, m * n), strict=True)
     params, registers, body = [], [], []
     for name, dtype, total in kinds:
         count = total // warp_size
@@ -140,7 +138,7 @@ def product(instruction, warp_size):
         params.append(source)
         registers.append(ir.whole(local))
         body += [ir.allocate(local), ops.MOVE.stmt(ir.whole(local), run(source, ir.mul(TX, count), count))]
-    body.append(instruction.op.stmt(*registers, shape=instruction.shape))
+    body.append(op.stmt(*registers, shape=instruction.shape))
     return params, [*body, ops.MOVE.stmt(run(source, ir.mul(TX, count), count), registers[2])]
 
 

@@ -43,8 +43,9 @@ def machine_code(binary, name):
 @pytest.mark.parametrize("name", [*NVIDIA, *AMD, CUTE])
 def test_every_matrix_instruction(name):
     target = target_of(name)
-    instructions = target.families_of(GemmFamily)[-1].instructions
-    source, binary = build(several(product(each, target.warp_size) for each in instructions), name)
+    family = target.families_of(GemmFamily)[-1]
+    (op,), instructions = family.spells, family.instructions
+    source, binary = build(several(product(op, each, target.warp_size) for each in instructions), name)
     assert binary.resources[source.entries[0].name].stack_bytes == 0
     code, pattern = (binary.ptx, r"mma\.sync\S+") if binary.ptx else (machine_code(binary, name), r"v_mfma\w+")
     assert len(set(re.findall(pattern, code))) == len(instructions)

@@ -19,6 +19,7 @@ _SM90 = _SM80 | {"clusters", "vector_atomics"}
 _AMPERE = (mma.AMPERE, CP_ASYNC, LDMATRIX)
 _ADA = (mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
+_BLACKWELL = (mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
 _nvidia = functools.partial(Target, "cuda")
 _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
 
@@ -31,8 +32,8 @@ _CARDS = (
     _nvidia("sm_89",    99 * _KIB,   48,    24,      128, 1024,  256, _SM80, _ADA),
     _nvidia("sm_90",   227 * _KIB,   64,    32,      132, 4096,  256, _SM90, _HOPPER),
     _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | {"setmaxnreg"}, (WGMMA, *_HOPPER)),
-    _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _HOPPER, tuned_for=132),
-    _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _HOPPER, tuned_for=132),
+    _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
+    _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
     _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM80, (*_ADA, STMATRIX)),
     _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM80, (*_ADA, STMATRIX)),
     _amd(   "gfx90a",   64 * _KIB,   32,    32,      104, 1024,  128, families=(mfma.CDNA2,)),
@@ -46,5 +47,5 @@ GPUS = {card.arch: card for card in _CARDS}
 def cutedsl(arch: str) -> Target:
     """An NVIDIA GPU as the CuTe DSL back end drives it: with the instructions that every generation has."""
     device = GPUS[arch]
-    families = tuple(family for family in device.families if family in (*_AMPERE, *_ADA))
+    families = tuple(family for family in device.families if isinstance(family, tuple(map(type, _AMPERE))))
     return dataclasses.replace(device, kind="cutedsl", features=_BARRIERS, families=families)

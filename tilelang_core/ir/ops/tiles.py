@@ -8,7 +8,7 @@ from .threads import ORDER, Combiner
 
 
 def _gemm_effects(gemm: Any) -> Effect:
-    proxy = Effect.ASYNC_PROXY if gemm.background or gemm.instruction == "wgmma" else Effect.NONE
+    proxy = Effect.ASYNC_PROXY if gemm.background else Effect.NONE
     return proxy | Effect.STARTS_GEMM if gemm.asynchronous else proxy
 
 
