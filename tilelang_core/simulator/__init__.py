@@ -1,7 +1,7 @@
 """Runs a program on the CPU as a GPU would, and names the line that hangs, races or misreads.
 
-`run` compiles the IR to closures (`compiler`, `statements`) that work on many threads at once (`lanes`), schedules
-them (`strands`, `launch`) and checks each access (`memory`). The instructions themselves are in `models`.
+`run` compiles the IR to closures that work on many threads at once and schedules them (`engine`), and checks each
+access for races (`memory`). The instructions themselves are in `models`, one file for each family.
 """
 
 from .comparison import Change, first_change

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -12,14 +12,20 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..ir import ops
-from ..passes.driver import Step
-from .engine.sites import indexed
 from .program import run
 from .results import Simulation
+from .sites import indexed
 
 #: Passes may reorder sums, so results may differ by this many roundings of the coarsest type that is computed in.
 _ROUNDINGS = 16
 _TF32_EPSILON = 2.0**-10
+
+
+class Snapshot(Protocol):
+    """A step of a trace: the name of a pass, and the program that it left."""
+
+    name: str
+    func: ir.PrimFunc
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,12 @@ class Change:
 
 
 def first_change(
-    steps: Sequence[Step], target: Target, arguments: Mapping[str, Any], *, rtol: float | None = None, **options: Any
+    steps: Sequence[Snapshot],
+    target: Target,
+    arguments: Mapping[str, Any],
+    *,
+    rtol: float | None = None,
+    **options: Any,
 ) -> Change | None:
     """The first step of a trace whose program fails, or gives another result than the first; None if all agree.
 
@@ -78,8 +89,8 @@ def _coarsest(func: ir.PrimFunc) -> float:
     """The epsilon of the coarsest float of 16 bits or more that the program keeps on the chip."""
     kept = {ir.dtype_of(each.buffer) for each in ir.find(func.body, ir.AllocBuffer)}
     epsilons = [torch.finfo(getattr(torch, name)).eps for name in kept & {"float16", "bfloat16", "float32"}]
-    products = any(ir.dtype_of(call.args[0]) == "float32" for call in ir.calls(func.body, ops.GEMM))
-    return max([*epsilons, _TF32_EPSILON * products])
+    gemms = any(ir.dtype_of(call.args[0]) == "float32" for call in ir.calls(func.body, ops.GEMM))
+    return max([*epsilons, _TF32_EPSILON * gemms])
 
 
 def _difference(

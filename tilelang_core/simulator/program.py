@@ -14,18 +14,15 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..ir import dtypes
-from .engine import declarations, statements  # noqa: F401
+from . import models  # noqa: F401  Importing them registers them.
+from .engine import declarations, statements
+from .engine.arrays import Array
 from .engine.compiler import Compiler
 from .engine.lanes import Lanes
-from .engine.launch import Launch
-from .engine.machine import Cluster, Run
+from .engine.machine import Cluster, LaunchState, Run
 from .engine.survey import KernelSurvey, Survey
-from .memory.buffers import Array
 from .memory.tables import zeros
 from .memory.tensors import Tensors, cells_of
-
-# Importing the modules of the operations registers them.
-from .models import atomics, copies, cp_async, debugging, ldmatrix, mma, synchronization, tiles, tma, warps, wgmma  # noqa: F401
 from .results import Simulation
 
 #: The statements that one block may run before its loop counts as endless.
@@ -96,7 +93,7 @@ def _checked_choice(blocks: Any) -> Any:
 def _host(compiler: Compiler) -> Lanes:
     """The host runs its statements as the only thread of an empty kernel."""
     kernel = ir.Kernel((), (), ir.var("host"), 1, ir.seq())
-    launch = Launch(compiler.run, kernel, KernelSurvey(kernel, compiler.program), [1], compiler.site("program"), [])
+    launch = LaunchState(compiler.run, kernel, KernelSurvey(kernel, compiler.program), [1])
     return Lanes(Cluster(launch, 0).blocks[0], np.zeros(1, np.intp), {})
 
 

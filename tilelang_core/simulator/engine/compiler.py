@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ... import ir
-from ...errors import OutOfBounds, TileError
+from ...errors import TileError
 from ...ir import dtypes, ops
-from ...passes.building.roundings import to_nearest
-from ..memory.buffers import require_defined
-from ..memory.places import Place
+from ..sites import SourceSite
 from . import arithmetic
-from .lanes import Expression, Lanes, single, uniform
-from .sites import Site, indexed
+from .lanes import Expression, Lanes, require_defined, single
+from .machine import Run
 from .survey import KernelSurvey, Survey
-
-if TYPE_CHECKING:
-    from .machine import Run
 
 #: Compiles a call: to a function of lanes, or, if the operation can make threads wait, to a list of steps.
 Handler = Callable[["Compiler", ir.Call], Any]
 H = TypeVar("H", bound=Handler)
-HANDLERS: dict[ir.Op, Handler] = {}
+HANDLERS: dict[Any, Handler] = {}
 _DEFINED = np.int64(0)
+_IEEE_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "rcp": "reciprocal"}
 
 
-def handles(*operations: ir.Op) -> Callable[[H], H]:
+def handles(*operations: Any, when: Callable[[ir.Call], Any] | None = None) -> Callable[[H], H]:
+    """Registers the model of operations or kinds of node. With `when`, it takes those calls from the present model."""
+
+    def instead(handler: Handler, usual: Handler) -> Handler:
+        return lambda compiler, call: (handler if when and when(call) else usual)(compiler, call)
+
     def register(handler: H) -> H:
-        HANDLERS.update(dict.fromkeys(operations, handler))
+        HANDLERS.update({op: instead(handler, HANDLERS[op]) if when else handler for op in operations})
         return handler
 
     return register
@@ -47,10 +48,10 @@ class Compiler:
         #: The first thread and the size of the enclosing group.
         self.group = (0, 1)
         self.kernels: list[KernelSurvey] = []
-        #: For each barrier buffer, how to find its barriers in a block.
+        #: For each barrier buffer, how to make a block's barriers.
         self.barriers: dict[ir.Buffer, Callable[[Any], list[Any]]] = {}
         self.in_parallel_loop = False
-        #: Whether stores to shared memory are copies that finish at a `cp_async_wait`.
+        #: Whether stores to shared memory are the threads' own asynchronous copies.
         self.asynchronous = False
         self.location: tuple[str | None, int | None] = (None, None)
         self.safe_values: dict[str, Any] = dict(program.attributes.get("safe_values", {}))
@@ -64,7 +65,7 @@ class Compiler:
         """Where lanes keep a variable or a buffer; with none, a new place."""
         return self._slots.setdefault(object() if variable is None else variable, len(self._slots))
 
-    def site(self, action: str, buffer: str = "") -> Site:
+    def site(self, action: str, buffer: str = "") -> SourceSite:
         return self.run.sites.get(*self.location, action, buffer)
 
     def may_taint(self) -> None:
@@ -80,15 +81,13 @@ class Compiler:
             return lambda lanes: value
         if kind in ir.BINARY:
             return self._binary(node)
-        if kind is ir.Load:
-            return self._load(node)
         if kind is ir.Cast:
             return _apply(arithmetic.caster(ir.dtype_of(node.value), ir.dtype_of(node)), self.expression(node.value))
         if kind in (ir.Not, ir.BitwiseNot):
             return _apply(operator.invert, self.expression(node.a))
         if kind is ir.Select:
             return self._select(node)
-        op = ir.op_of(node)
+        op = kind if kind in HANDLERS else ir.op_of(node)
         if op not in HANDLERS:
             raise TileError(f"the simulator cannot run {ir.show(node)}", *self.location)
         return HANDLERS[op](self, node)
@@ -132,12 +131,6 @@ class Compiler:
 
         return bind_with_taint
 
-    def place(self, region: Any, action: str, run: bool = True) -> Place:
-        """A region as each thread's run of elements, or else as its first element."""
-        if type(region) is ir.Load:
-            return Place(self, region.source, list(region.indices), action)
-        return Place(self, region.source, ir.starts(region), action, ir.extents(region) if run else None)
-
     def _variable(self, node: ir.Var) -> Expression:
         slot, taint_slot = self.slot(node), self._taint_slots.get(node)
         if taint_slot is None:
@@ -165,20 +158,6 @@ class Compiler:
                 return choose(a, b, lambda lanes: settled, bool)
             return choose(a, lambda lanes: settled, b, bool)
         return lambda lanes: function(a(lanes), b(lanes))
-
-    def _load(self, node: ir.Load) -> Expression:
-        place = self.place(node, "read")
-        self.may_taint()
-        # Counters and phases live in variables, and all that is computed from a scalar is far cheaper.
-        often_uniform = place.scope == "var" and not dtypes.is_float(place.dtype)
-
-        def load(lanes: Lanes) -> Any:
-            values, taint = place.read(lanes)
-            if taint is not None:
-                lanes.add_taint(taint)
-            return uniform(values) if often_uniform else values
-
-        return load
 
     def _select(self, node: ir.Select) -> Expression:
         condition, *arms = (self.expression(part) for part in (node.condition, node.true_value, node.false_value))
@@ -235,12 +214,16 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.IEEE)
 def _ieee(compiler: Compiler, call: ir.Call) -> Expression:
-    return compiler.expression(to_nearest(call, "the simulator", ir.span(*compiler.location)))
+    name, rounding = ir.attrs(call)["operation"], ir.attrs(call)["rounding"]
+    if rounding != "rn":
+        fix = 'use "rn", or run on an NVIDIA GPU'
+        raise TileError(f"the simulator has no rounding {rounding!r}", *compiler.location, fix)
+    return _math(compiler, call, _IEEE_NAMES.get(name, name))
 
 
 @handles(*ops.MATH.values())
-def _math(compiler: Compiler, call: ir.Call) -> Expression:
-    name = call.op.name.removeprefix("tl.")
+def _math(compiler: Compiler, call: ir.Call, name: str = "") -> Expression:
+    name = name or call.op.name.removeprefix("tl.")
     function = arithmetic.function(name, ir.dtype_of(call.args[0]), ir.dtype_of(call))
     operands = [compiler.expression(operand) for operand in call.args]
     return lambda lanes: function(*[operand(lanes) for operand in operands])
@@ -266,12 +249,7 @@ def _checked(compiler: Compiler, call: ir.Call) -> Expression:
 
     def checked(lanes: Lanes) -> Any:
         values = [index(lanes) for index in indices]
-        for value, size in zip(values, shape, strict=True):
-            if np.count_nonzero(outside := (value < 0) | (value >= size)):
-                lane = int(outside.argmax())
-                what = indexed(name, [lanes.spread(each)[lane] for each in values])
-                message = f"{what} is outside the shape {shape}, in {lanes.block.name_lane(lanes, lane)}"
-                raise site.error(OutOfBounds, message, "keep the index inside the buffer, or guard the access")
+        lanes.require_inside(site, values, shape, "keep the index inside the buffer, or guard the access")
         result = offset(lanes)
         lanes.block.checked[name] = result, values, shape
         return result

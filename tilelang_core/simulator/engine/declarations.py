@@ -11,13 +11,18 @@ import numpy as np
 from ... import ir
 from ...errors import OutOfBounds, TileError
 from ...ir import dtypes, ops
-from ..memory.buffers import Array, PrivateArray, Storage
-from ..models.barriers import MBarrier
-from ..models.registers import Registers
+from ..memory.storage import CellStorage
+from .arrays import Array, PrivateArray
 from .compiler import Compiler, handles
 from .lanes import Action, Lanes
-from .machine import Block
-from .sites import indexed
+
+Allocator = Callable[[Compiler, ir.AllocBuffer], Action | None]
+_ALLOCATORS: dict[str, Allocator] = {}
+
+
+def allocates(scope: str) -> Callable[[Allocator], Allocator]:
+    """For a model whose hardware has a memory of its own."""
+    return lambda allocator: _ALLOCATORS.setdefault(scope, allocator)
 
 
 class Absent:
@@ -39,13 +44,12 @@ def sizes(compiler: Compiler, nodes: Any) -> Callable[[Lanes], list[int]]:
 
 
 def allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> Action | None:
-    buffer, options = stmt.buffer, ir.attrs(stmt)
+    buffer = stmt.buffer
     slot, scope = compiler.slot(buffer), ir.scope_of(buffer)
     if scope == "global":
         return _scratch(compiler, buffer)
-    if scope == "barrier":
-        compiler.barriers[buffer] = _barriers(compiler, buffer, options)
-        return None
+    if scope in _ALLOCATORS:
+        return _ALLOCATORS[scope](compiler, stmt)
     make = _on_chip(compiler, buffer)
 
     def declare(lanes: Lanes) -> None:
@@ -64,36 +68,20 @@ def _on_chip(compiler: Compiler, buffer: ir.Buffer) -> Callable[[Lanes], Array]:
     cell_bits, survey, tag = compiler.program.cell_bits(buffer), compiler.kernel, -1 - compiler.slot(buffer)
     if scope == "fragment":
         size = ir.bytes_of(buffer)
-        return lambda lanes: Array(name, dtype, shape, Storage.undefined(scope, size, cell_bits))
+        return lambda lanes: Array(name, dtype, shape, CellStorage.undefined(scope, size, cell_bits))
     if scope == "shared":
         assert survey is not None
         offset = survey.offsets[buffer]
         return lambda lanes: Array(name, dtype, shape, lanes.block.arena, offset, tag=tag)
-    watched = survey is not None and buffer in survey.wgmma_registers and compiler.run.check_races
+    watcher = survey.watchers.get(buffer) if survey is not None and compiler.run.check_races else None
 
     def private(lanes: Lanes) -> Array:
         array = PrivateArray.allocate(name, dtype, shape, lanes.block.threads, cell_bits)
-        if watched:
-            array.storage.registers = Registers(array.storage.cells)
+        if watcher:
+            array.storage.watcher = watcher(array.storage.cells)
         return array
 
     return private
-
-
-def _barriers(compiler: Compiler, buffer: ir.Buffer, options: dict[str, Any]) -> Callable[[Block], list[MBarrier]]:
-    """A block's barriers are made on first use, which may be by another block of its cluster."""
-    names = [indexed(buffer.name, index) for index in np.ndindex(*ir.static_shape(buffer))]
-    slot, site, counts = compiler.slot(buffer), compiler.site("initialisation", buffer.name), options.get("counts")
-
-    def barriers(block: Block) -> list[MBarrier]:
-        if slot not in block.buffers:
-            block.buffers[slot] = [MBarrier(name, block) for name in names]
-            if counts is not None:
-                for barrier, count in zip(block.buffers[slot], np.broadcast_to(counts, len(names)), strict=True):
-                    barrier.initialize(int(count), site)
-        return block.buffers[slot]
-
-    return barriers
 
 
 def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:
@@ -102,7 +90,7 @@ def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:
 
     def declare(lanes: Lanes) -> None:
         size = -(-math.prod(shape(lanes)) * dtypes.bits(dtype) // 8)
-        lanes.values[slot] = Array(name, dtype, shape(lanes), Storage.undefined("global", size, cell_bits))
+        lanes.values[slot] = Array(name, dtype, shape(lanes), CellStorage.undefined("global", size, cell_bits))
 
     return declare
 
@@ -160,6 +148,6 @@ def _assume(compiler: Compiler, call: ir.Call) -> Action | None:
     return check
 
 
-@handles(ops.ANNOTATE_LAYOUT, ops.REMARK, ops.PREFETCH_TENSOR_MAP, ops.DEPENDENT_LAUNCH, ops.FINALIZE_REDUCER)
+@handles(ops.ANNOTATE_LAYOUT, ops.REMARK, ops.DEPENDENT_LAUNCH, ops.FINALIZE_REDUCER)
 def _no_effect(compiler: Compiler, call: ir.Call) -> None:
     return None

@@ -8,12 +8,14 @@ came from memory which nothing wrote is *tainted*. Expressions return only the v
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .machine import Block
+from ...errors import Deadlock, OutOfBounds, UninitializedRead
+from ..memory.records import Actor
+from ..sites import SourceSite, indexed
+from .machine import WORK_PER_REPORT, ThreadBlock
 
 
 class Values(dict[int, Any]):
@@ -36,7 +38,7 @@ class Lanes:
     __slots__ = ("agents", "block", "count", "iterations", "rows", "taint", "threads", "values")
 
     def __init__(
-        self, block: Block, threads: Any, values: dict[int, Any], agents: Any = None, iterations: bool = False
+        self, block: ThreadBlock, threads: Any, values: dict[int, Any], agents: Any = None, iterations: bool = False
     ) -> None:
         self.block = block
         self.threads = threads
@@ -49,6 +51,40 @@ class Lanes:
         first = int(threads[0])
         #: `threads` as the cheapest index that selects them.
         self.rows = slice(first, first + count) if not iterations and threads[-1] - first < count else threads
+
+    @property
+    def names(self) -> str:
+        return self.block.name_threads(self.threads)
+
+    def name(self, lane: int) -> str:
+        """The thread of a lane, unless the work is not yet divided among threads."""
+        undivided = self.iterations and self.block.cluster.launch.survey.has_tiles
+        return self.block.name if undivided else self.block.name_thread(self.threads[lane])
+
+    def copier(self) -> Actor | None:
+        """Who answers for these threads' own asynchronous copies."""
+        clocks = self.block.cluster.clocks
+        return Actor(self.agents, self.agents + clocks.threads, lasting=True) if clocks.copies else None
+
+    def require_inside(self, site: SourceSite, indices: list[Any], shape: tuple[int, ...], fix: str) -> None:
+        for index, size in zip(indices, shape, strict=True):
+            if np.count_nonzero(outside := (index < 0) | (index >= size)):
+                lane = int(outside.argmax())
+                what = indexed(site.buffer, [self.spread(each)[lane] for each in indices])
+                raise site.error(OutOfBounds, f"{what} is outside the shape {shape}, in {self.name(lane)}", fix)
+
+    def count_steps(self, steps: int, site: SourceSite) -> None:
+        """An iteration of a loop has ended."""
+        cluster, limit = self.block.cluster, self.block.run.step_limit
+        cluster.steps += steps
+        if cluster.steps > limit * len(cluster.blocks):
+            message = f"this loop is still running in {self.names} at the step limit of {limit:,} statements a block"
+            error = site.error(Deadlock, message, "if the loop does end, pass a larger step_limit")
+            error.is_certain = False
+            raise error
+        if (work := cluster.work) > cluster.next_report:
+            cluster.next_report = work + WORK_PER_REPORT
+            cluster.launch.report(site)
 
     def pick(self, positions: Any, iterations: bool = False) -> Lanes:
         """The lanes at these positions, which may repeat only as `iterations`."""
@@ -101,9 +137,7 @@ class Lanes:
         some = self.where(mask)
         value = expression(some)
         if some.taint is not None:
-            taint = np.zeros(self.count, np.int64)
-            taint[mask] = some.taint
-            self.add_taint(taint)
+            self.add_taint(widened(some.taint, mask, self.count))
         return value
 
 
@@ -144,3 +178,28 @@ def single(value: Any) -> int:
 def worst(a: Any, b: Any) -> Any:
     """The union of two taints, either of which may be None."""
     return b if a is None else a if b is None else np.maximum(a, b)
+
+
+def widened(taint: Any, mask: Any, shape: Any) -> Any:
+    """The taint of the elements of a mask as that of them all, the others being defined."""
+    if taint is None:
+        return None
+    whole = np.zeros(shape, np.int64)
+    whole[mask] = taint
+    return whole
+
+
+def require_defined(lanes: Lanes, site: SourceSite, taint: Any, use: str) -> None:
+    """Raise if a value is tainted. `use` says what happens to it, as in "decides a branch"."""
+    if taint is None or not np.count_nonzero(taint):
+        return
+    at = int(np.argmax(taint.reshape(-1) > 0))
+    origin, what = lanes.block.run.sites.origin(int(taint.reshape(-1)[at]))
+    lane = at * lanes.count // taint.size
+    message = f"{what} is read before anything has written it"
+    fix = f"set {origin.buffer} first, for instance with T.clear, T.fill or T.copy"
+    if origin.action == "shuffle":
+        message = f"a shuffle reads {what}, which does not take part in it"
+        fix = "let every lane that is read run the shuffle, and name it in the mask"
+    message += f"; the value {use} at {site.seen_from(origin)}, in {lanes.name(lane)}"
+    raise origin.error(UninitializedRead, message, fix, [site])

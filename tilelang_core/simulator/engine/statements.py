@@ -1,4 +1,4 @@
-"""Turns statements into closures over lanes or, where threads can wait or leave, into steps for strands."""
+"""Turns statements into closures over lanes or, where threads can wait or leave, into steps for paths."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import numpy as np
 from ... import ir
 from ...errors import Deadlock, TileError
 from ...ir import dtypes, ops
-from . import declarations, strands
+from ..sites import SourceSite
+from . import declarations, paths
 from .compiler import HANDLERS, Compiler, handles
 from .endless import endless_test
 from .lanes import Action, Lanes, single, uniform
-from .launch import Launch
-from .sites import Site
-from .strands import Code, Patience, Strand, Wait
+from .operands import LaneOperand
+from .paths import Code, ExecutionPath, Patience, Wait
+from .scheduler import LaunchScheduler
 from .survey import KernelSurvey, accessed, polls
 
 #: An action never stops short, so its lanes stay together. Code is a list of steps.
@@ -26,11 +27,11 @@ _ITERATIONS_AT_ONCE = 1 << 16
 _WARP_OPERATIONS = (ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.ACTIVE_MASK, ops.WARP_REDUCE)
 
 
-def _break(strand: Strand) -> None:
+def _break(path: ExecutionPath) -> None:
     raise AssertionError("the enclosing loop replaces this step with a jump")
 
 
-def _continue(strand: Strand) -> None:
+def _continue(path: ExecutionPath) -> None:
     raise AssertionError("the enclosing loop replaces this step with a jump")
 
 
@@ -41,26 +42,26 @@ def _nothing(lanes: Lanes) -> None:
 def as_code(compiled: Compiled) -> Code:
     if isinstance(compiled, list):
         return compiled
-    return [] if compiled is _nothing else [lambda strand: compiled(strand.lanes)]
+    return [] if compiled is _nothing else [lambda path: compiled(path.lanes)]
 
 
-def as_action(compiled: Compiled, site: Site) -> Action:
+def as_action(compiled: Compiled, site: SourceSite) -> Action:
     """Run steps to their end on the spot, as the host and the iterations of a parallel loop do."""
     if not isinstance(compiled, list):
         return compiled
-    code: Code = [*compiled, Strand.finish]
+    code: Code = [*compiled, ExecutionPath.finish]
 
     def run(lanes: Lanes) -> None:
-        peers: list[Strand] = []
-        Strand(lanes.with_all_values(), 0, peers)
-        strands.run_ready(code, peers)
+        peers: list[ExecutionPath] = []
+        ExecutionPath(lanes.with_all_values(), 0, peers)
+        paths.run_ready(code, peers)
         while peers:
             polling = [each for each in peers if each.wait is not None and each.wait.polled is not None]
             if not polling:
                 raise site.error(TileError, "the simulator cannot wait for a barrier inside a parallel loop")
-            for strand in polling:
-                strand.wait = None
-            strands.run_ready(code, peers)
+            for path in polling:
+                path.wait = None
+            paths.run_ready(code, peers)
 
     return run
 
@@ -119,12 +120,12 @@ def _statement(compiler: Compiler, stmt: Any) -> Compiled:
 
 def _store(compiler: Compiler, stmt: ir.Store) -> Action:
     value = compiler.expression(stmt.value)
-    place = compiler.place(ir.load(stmt.buffer, list(stmt.indices)), "write")
+    place = LaneOperand(compiler, ir.load(stmt.buffer, list(stmt.indices)), "write")
     asynchronous = compiler.asynchronous and place.scope == "shared"
 
     def store(lanes: Lanes) -> None:
         values = value(lanes)
-        place.write(lanes, values, lanes.take_taint(), lanes.block.copier(lanes) if asynchronous else None)
+        place.write(lanes, values, lanes.take_taint(), lanes.copier() if asynchronous else None)
 
     return store
 
@@ -180,9 +181,9 @@ def _group(compiler: Compiler, group: ir.ThreadGroup) -> Compiled:
 def _either(condition: Callable[[Lanes], Any], then: Compiled, otherwise: Compiled, patience: Patience) -> Compiled:
     if isinstance(then, list) or isinstance(otherwise, list):
         first, second = as_code(then), as_code(otherwise)
-        first = [*first, strands.jump(len(second))] if second else first
-        code = [strands.skip_unless(condition, len(first)), *first, *second]
-        return [*code, strands.join(len(code), patience)]
+        first = [*first, paths.jump(len(second))] if second else first
+        code = [paths.skip_unless(condition, len(first)), *first, *second]
+        return [*code, paths.join(len(code), patience)]
 
     def run(lanes: Lanes) -> None:
         mask = condition(lanes)
@@ -209,21 +210,21 @@ def _for(compiler: Compiler, stmt: ir.For) -> Compiled:
         def start(lanes: Lanes) -> None:
             lanes.values[slot], lanes.values[limit] = scalar(0), uniform(extent(lanes))
 
-        def advance(strand: Strand) -> None:
-            lanes = strand.lanes
+        def advance(path: ExecutionPath) -> None:
+            lanes = path.lanes
             lanes.values[slot] = lanes.values[slot] + one
-            lanes.block.cluster.count_steps(steps, site, lanes)
+            lanes.count_steps(steps, site)
 
         return [*as_code(start), *_repeat([], lambda lanes: lanes.values[slot] < lanes.values[limit], body, advance)]
 
     def run(lanes: Lanes) -> None:
-        counts, count_steps = uniform(extent(lanes)), lanes.block.cluster.count_steps
+        counts = uniform(extent(lanes))
         for index in range(int(counts.max() if counts.ndim else counts)):
             if counts.ndim and counts.min() <= index:
                 lanes, counts = lanes.where(counts > index), counts[counts > index]
             lanes.values[slot] = scalar(index)
             body(lanes)
-            count_steps(steps, site, lanes)
+            lanes.count_steps(steps, site)
 
     return run
 
@@ -234,31 +235,30 @@ def _while(compiler: Compiler, stmt: ir.While) -> Code:
     body, steps = as_code(block(compiler, stmt.body)), _weight(stmt.body)
     polling, seen, is_endless = polls(stmt), compiler.slot(), endless_test(compiler, stmt)
 
-    def look(strand: Strand) -> None:
-        strand.lanes.values[seen] = np.int64(strand.lanes.block.run.changes)
+    def look(path: ExecutionPath) -> None:
+        path.lanes.values[seen] = np.int64(path.lanes.block.run.changes)
 
-    def advance(strand: Strand) -> None:
-        lanes = strand.lanes
-        lanes.block.cluster.count_steps(steps, site, lanes)
+    def advance(path: ExecutionPath) -> None:
+        lanes = path.lanes
+        lanes.count_steps(steps, site)
         if is_endless and is_endless(lanes):
-            who = lanes.block.name_threads(lanes.threads)
-            message = f"this loop never ends in {who}: nothing in it changes what decides whether it goes on"
+            message = f"this loop never ends in {lanes.names}: nothing in it changes what decides whether it goes on"
             raise site.error(Deadlock, message, "update the loop's condition inside it, or leave it with break")
         if polling and single(lanes.values[seen]) == lanes.block.run.changes:
-            strand.block(Wait(site, lambda: "in a loop, for memory that nothing changes", lanes.block.run.changes))
+            path.block(Wait(site, lambda: "in a loop, for memory that nothing changes", lanes.block.run.changes))
 
     return _repeat([look, *before] if polling else before, condition, body, advance)
 
 
-def _repeat(before: Code, condition: Callable[[Lanes], Any], body: Code, advance: strands.Step) -> Code:
+def _repeat(before: Code, condition: Callable[[Lanes], Any], body: Code, advance: paths.Step) -> Code:
     """A loop. Lanes that `continue` meet the others at the end of the body, and those that `break` after the loop."""
-    ending = [strands.join(len(body), Patience.BRANCH)] if _continue in body else []
-    ending += [advance, strands.jump(-len(before) - len(body) - len(ending) - 3)]
+    ending = [paths.join(len(body), Patience.BRANCH)] if _continue in body else []
+    ending += [advance, paths.jump(-len(before) - len(body) - len(ending) - 3)]
     targets: dict[Any, int] = {_continue: len(body), _break: len(body) + len(ending)}
-    body = [strands.jump(targets[step] - at - 1) if step in targets else step for at, step in enumerate(body)]
-    code = [*before, strands.skip_unless(condition, len(body) + len(ending)), *body, *ending]
-    # A strand that has jumped back is about to run the first step, and must still count as inside.
-    return [*code, strands.join(len(code) + 1, Patience.BRANCH)]
+    body = [paths.jump(targets[step] - at - 1) if step in targets else step for at, step in enumerate(body)]
+    code = [*before, paths.skip_unless(condition, len(body) + len(ending)), *body, *ending]
+    # A path that has jumped back is about to run the first step, and must still count as inside.
+    return [*code, paths.join(len(code) + 1, Patience.BRANCH)]
 
 
 def _weight(body: ir.Stmt) -> int:
@@ -276,13 +276,13 @@ def together(compiler: Compiler, action: Action) -> Compiled:
         return action
     first, count = compiler.group
 
-    def step(strand: Strand) -> None:
-        lanes = strand.lanes
+    def step(path: ExecutionPath) -> None:
+        lanes = path.lanes
         lanes.block.cluster.synchronize(lanes.agents)
         action(lanes)
         lanes.block.cluster.synchronize(lanes.agents)
 
-    return [strands.join(None, Patience.TILE, range(first, first + count)), step]
+    return [paths.join(None, Patience.TILE, range(first, first + count)), step]
 
 
 def _parallel(compiler: Compiler, loop: ir.ParallelLoop) -> Compiled:
@@ -302,7 +302,7 @@ def _parallel(compiler: Compiler, loop: ir.ParallelLoop) -> Compiled:
             for (slot, numpy_type), index in zip(indices, np.unravel_index(numbers, shape), strict=True):
                 batch.values[slot] = index.astype(numpy_type)
             body(batch)
-            lanes.block.cluster.count_steps(steps * -(-batch.count // 1024), site, lanes)
+            lanes.count_steps(steps * -(-batch.count // 1024), site)
 
     return together(compiler, run)
 
@@ -337,15 +337,15 @@ def _kernel(compiler: Compiler, kernel: ir.Kernel) -> Action:
         # What a later launch reads must be complete, and a kernel in a host loop is its own successor.
         later = compiler.kernels[position - compiler.program.repeats :]
         needed = any(survey.writes & other.reads for other in later)
-        started = Launch(compiler.run, kernel, survey, grid(lanes), site, code, copied & ordinary & written)
+        started = LaunchScheduler(compiler.run, kernel, survey, grid(lanes), site, code, copied & ordinary & written)
         started.start(variables, values, read, written, needed, len(later))
 
     return launch
 
 
-def _end(strand: Strand) -> None:
-    strand.finish()
-    strand.lanes.block.retire(strand.lanes)
+def _end(path: ExecutionPath) -> None:
+    path.finish()
+    path.lanes.block.retire(path.lanes.threads)
 
 
 @handles(ops.THREAD_RETURN)

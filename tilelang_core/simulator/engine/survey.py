@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
 
 _ARENA_ALIGNMENT = 1024
-_ENGINE = {ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE}
 ACQUIRING = ("consume", "acquire", "acq_rel", "seq_cst")
+#: Adds what a model knows of one call to the survey of its kernel.
+Surveyor = Callable[["KernelSurvey", ir.Call], None]
+_SURVEYORS: dict[Any, Surveyor] = {}
+
+
+def surveys(*operations: ir.Op) -> Callable[[Surveyor], Surveyor]:
+    def register(surveyor: Surveyor) -> Surveyor:
+        _SURVEYORS.update(dict.fromkeys(operations, surveyor))
+        return surveyor
+
+    return register
 
 
 def accessed(root: Any, effect: str) -> Iterator[ir.Buffer]:
-    """The buffers that are read ("r") or written ("w"), except through tensor maps."""
+    """The buffers that are read ("r") or written ("w") as elements or regions."""
     if effect == "w":
         yield from (store.buffer for store in ir.find(root, ir.Store))
     else:
@@ -36,11 +46,7 @@ class Survey:
         for call in ir.find(func.body, ir.Call):
             self.calls[ir.op_of(call)].append(call)
         self._bases = {call.args[0]: call.args[1] for call in self.calls[ops.VIEW]}
-        self._maps = {
-            bind.var: _buffer_of(bind.value.args[0])
-            for bind in (ir.find(func.body, ir.Bind) if self.calls[ops.TENSOR_MAP] else ())
-            if ir.op_of(bind.value) is ops.TENSOR_MAP
-        }
+        self.definitions = {bind.var: bind.value for bind in ir.find(func.body, ir.Bind)}
         self._narrowest: dict[ir.Buffer, int] = {}
         for view in self._bases:
             self._narrowest[self.root(view)] = min(self.cell_bits(self.root(view)), _width(view))
@@ -59,23 +65,9 @@ class Survey:
     def cell_bits(self, buffer: ir.Buffer) -> int:
         return self._narrowest.get(buffer) or _width(buffer)
 
-    def touched(self, body: ir.Stmt, effect: str) -> set[ir.Buffer]:
-        """The roots of the global buffers that some statements read or write."""
-        copies = ir.calls(body, ops.TMA_STORE if effect == "w" else ops.TMA_LOAD) if self._maps else []
-        buffers = {*accessed(body, effect), *(self._maps[call.args[1]] for call in copies)}
-        if effect == "r":  # A copy that combines reads its destination too.
-            for call in ir.calls(body, ops.COPY, ops.FILL, ops.TMA_COPY, ops.TMA_STORE):
-                if "combiner" in ir.attrs(call):
-                    target = call.args[0 if ir.op_of(call) is ops.FILL else 1]
-                    buffers.add(target.source if type(target) is ir.Region else self._maps[target])
+    def globals(self, buffers: Iterable[ir.Buffer]) -> set[ir.Buffer]:
+        """The roots of those buffers that are global."""
         return {self.root(buffer) for buffer in buffers if ir.scope_of(buffer) == "global"}
-
-    def by_proxy(self, body: ir.Stmt) -> tuple[set[ir.Buffer], set[ir.Buffer]]:
-        """The roots of the global buffers that the copy engine accesses, and of those that threads do."""
-        found = [access for access in ir.accesses(body) if access.scope == "global"]
-        copied = {self._maps[call.args[1]] for call in ir.calls(body, ops.TMA_LOAD, ops.TMA_STORE)}
-        copied.update(access.buffer for access in found if access.op in _ENGINE)
-        return set(map(self.root, copied)), {self.root(access.buffer) for access in found if access.op not in _ENGINE}
 
 
 class KernelSurvey:
@@ -83,24 +75,30 @@ class KernelSurvey:
 
     def __init__(self, kernel: ir.Kernel, program: Survey) -> None:
         calls = ir.find(kernel.body, ir.Call)
-        self.used = {op for call in calls if (op := ir.op_of(call))}
+        self.program, used = program, {op for call in calls if (op := ir.op_of(call))}
         parallel = any(loop.kind == ir.ForKind.PARALLEL for loop in ir.find(kernel.body, ir.For))
         #: Whether work remains that is not yet divided among the threads.
-        self.has_tiles = parallel or any(op.kind is ir.Kind.TILE for op in self.used)
-        self.writes = program.touched(kernel.body, "w")
-        self.reads = program.touched(kernel.body, "r")
-        #: The global buffers that the copy engine accesses, and those that threads do.
-        self.copied, self.ordinary = program.by_proxy(kernel.body) if self.used & _ENGINE else (set(), set())
-        self.is_proxied = not self.has_tiles and bool(self.used & {*_ENGINE, ops.WGMMA})
+        self.has_tiles = parallel or any(op.kind is ir.Kind.TILE for op in used)
+        self.writes, self.reads = (program.globals(accessed(kernel.body, effect)) for effect in "wr")
         orders = [ir.attrs(call) for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD, ops.FENCE)]
         #: Whether a thread can learn what another has released.
         self.acquires = any(each.get("order") in ACQUIRING or each.get("kind") == "device" for each in orders)
         #: Whether a block may wait for another, so that none can be left out.
-        self.cooperative = ops.SYNC_GRID in self.used or any(map(polls, ir.find(kernel.body, ir.While)))
-        operands = [operand for call in calls if ir.op_of(call) is ops.WGMMA for operand in call.args]
-        self.wgmma_registers = {program.root(each.source) for each in operands if type(each) is ir.Region}
-        descriptors = [call.args[0] for call in calls if ir.op_of(call) is ops.MATRIX_DESCRIPTOR]
-        self.matrices = list(dict.fromkeys(program.root(_buffer_of(start)) for start in descriptors))
+        self.cooperative = ops.SYNC_GRID in used or any(map(polls, ir.find(kernel.body, ir.While)))
+        self.threads_copy = False  #: Whether threads have asynchronous copies of their own.
+        #: The operations that reach memory through the asynchronous proxy, and the global buffers that they access.
+        self.proxied: set[ir.Op | None] = set()
+        self.copied: set[ir.Buffer] = set()
+        #: For each local buffer that an asynchronous instruction takes, how to make the watcher of its cells.
+        self.watchers: dict[ir.Buffer, Callable[[int], Any]] = {}
+        self.matrices: list[ir.Buffer] = []  #: The shared buffers that descriptors name.
+        for call in calls:
+            if surveyor := _SURVEYORS.get(ir.op_of(call)):
+                surveyor(self, call)
+        self.is_proxied = bool(self.proxied) and not self.has_tiles
+        accesses = ir.accesses(kernel.body) if self.copied else ()
+        #: If the copy engine is used, the global buffers that threads access.
+        self.ordinary = program.globals(each.buffer for each in accesses if each.op not in self.proxied)
         self.offsets: dict[ir.Buffer, int] = {}
         self.arena_bytes = 0
         self._place(kernel)
@@ -125,7 +123,7 @@ def polls(loop: ir.While) -> bool:
     return len(ir.calls(loop, ops.ATOMIC)) > unused
 
 
-def _buffer_of(node: Any) -> ir.Buffer:
+def buffer_of(node: Any) -> ir.Buffer:
     return node if ir.is_buffer(node) else node.source
 
 

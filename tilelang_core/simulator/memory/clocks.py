@@ -63,9 +63,6 @@ class Clocks:
     def has_channel(self, key: Hashable) -> bool:
         return key in self._channels
 
-    def channel_key(self, column: int) -> Any:
-        return list(self._channels)[column - self._width]
-
     def release(self, agents: Any) -> Any:
         """All that these threads have done and know."""
         vector = self.known[_rows(agents)].max(axis=0)

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import tables
 from .clocks import Clocks, Message
-from .records import Access, Log, Logs, matches
+from .records import AccessLog, CellAccess, Logs, matches
 from .visitors import Visitors
 
 #: For each kind of access, the logged kinds that it must follow.
@@ -23,7 +23,7 @@ _RIVALS = {"read": ("atomic",), "atomic": ("read",), "atomic load": (), "write":
 _UNFENCED = {kind: f"unfenced {kind}" for kind in _RIVALS["write"]}
 
 
-class History:
+class AccessHistory:
     """The accesses to one memory. Its methods raise `Conflict`."""
 
     def __init__(self, cells: int, scope: str, is_contended: bool = False, can_order: bool = False) -> None:
@@ -39,7 +39,7 @@ class History:
         self._published: Any = None
         self._messages: list[Message] = [{}]
 
-    def read(self, access: Access, kind: str = "read") -> None:
+    def read(self, access: CellAccess, kind: str = "read") -> None:
         """A plain "read", an "atomic" update or an "atomic load". Only plain and atomic accesses conflict."""
         records, clusters, unordered = self._last_writes(access)
         if unordered is not None:
@@ -54,7 +54,7 @@ class History:
                 self._visitors[kind] = Visitors(self._marks, self._can_order)
             self._visitors[kind].add(access)
 
-    def write(self, access: Access, unchanged: Callable[[], Any], bits: Callable[[], Any]) -> None:
+    def write(self, access: CellAccess, unchanged: Callable[[], Any], bits: Callable[[], Any]) -> None:
         """A plain write. Unordered writes of equal bits are *twins*, which do not conflict.
 
         For each cell, `unchanged` gives whether it holds the new bits already, and `bits` the new bits.
@@ -84,7 +84,7 @@ class History:
             log = logs.pop(key)
             if not fences or key[0] not in _UNFENCED:
                 continue
-            kept = logs.setdefault((_UNFENCED[key[0]], True, *key[2:]), Log())
+            kept = logs.setdefault((_UNFENCED[key[0]], True, *key[2:]), AccessLog())
             kept.add(*log.entries())
             cells, records = kept.entries()
             late = clocks.known[0, (records & 0xFFFF) + fences] < records >> 32
@@ -92,7 +92,7 @@ class History:
             last = self._winners(cells) == np.arange(len(cells))
             kept.replace(cells[last], records[last])
 
-    def carry_unfenced(self, earlier: History, clusters: list[tuple[Logs, Clocks]]) -> None:
+    def carry_unfenced(self, earlier: AccessHistory, clusters: list[tuple[Logs, Clocks]]) -> None:
         """Of what came before a barrier of the grid, keep the ordinary accesses that no proxy fence has followed."""
         if not any(clocks.has_fenced_since_grid().any() for _, clocks in clusters):
             self._carried = earlier._carried
@@ -142,7 +142,7 @@ class History:
         numbers = self._published[cells]
         return [(numbers == number, self._messages[number]) for number in np.unique(numbers).tolist() if number]
 
-    def _last_writes(self, access: Access) -> tuple[Any, Any, Any]:
+    def _last_writes(self, access: CellAccess) -> tuple[Any, Any, Any]:
         """The records of the last writes, their clusters, and which are unordered (None if none is)."""
         records = self._writes[access.cells]
         if not np.count_nonzero(records):
@@ -151,7 +151,7 @@ class History:
         unordered = access.unordered(access.rows, records, clusters)
         return records, clusters, unordered if np.count_nonzero(unordered) else None
 
-    def _record(self, access: Access, chosen: Any) -> None:
+    def _record(self, access: CellAccess, chosen: Any) -> None:
         cells = access.cells[chosen]
         self._writes[cells] = access.records[chosen]
         if self._writers is not None:
@@ -164,7 +164,7 @@ class History:
         self._marks[cells] = 0
         return winners
 
-    def _check_simultaneous(self, access: Access, bits: Callable[[], Any]) -> None:
+    def _check_simultaneous(self, access: CellAccess, bits: Callable[[], Any]) -> None:
         """Lanes of this instruction that write one cell."""
         winners = self._winners(access.cells)
         repeated = access.records[winners] != access.records
@@ -173,7 +173,7 @@ class History:
             access.refuse(repeated & (new[winners] != new), access.records[winners], None)
             access.log("twin", repeated)
 
-    def _follow(self, access: Access, kinds: tuple[str, ...], chosen: Any, supersede: bool) -> None:
+    def _follow(self, access: CellAccess, kinds: tuple[str, ...], chosen: Any, supersede: bool) -> None:
         """Check the access, or its `chosen` positions, against the earlier ones of these kinds."""
         if access.fences:
             kinds += tuple(_UNFENCED[kind] for kind in kinds if kind in _UNFENCED)
@@ -192,7 +192,7 @@ class History:
             if supersede:
                 visitors.forget(cells)
 
-    def _check_fenced(self, access: Access, kind: str, writes: Any, writers: Any) -> None:
+    def _check_fenced(self, access: CellAccess, kind: str, writes: Any, writers: Any) -> None:
         """An asynchronous access against the last writes, and against what came before a barrier of the grid."""
         access.refuse(access.unfenced(access.rows, writes, writers), writes, writers, unfenced=True)
         for rival in ("write", *map(_UNFENCED.__getitem__, _RIVALS[kind])) if self._carried else ():
@@ -201,7 +201,7 @@ class History:
                 late = (records != 0) & ~access.clocks.has_fenced_since_grid()[access.rows]
                 access.refuse(late, records, clusters, unfenced=True)
 
-    def _excuse_twins(self, access: Access, unordered: Any) -> None:
+    def _excuse_twins(self, access: CellAccess, unordered: Any) -> None:
         """A read needs to follow only one of the writes that stored the same bits."""
         for log in access.overlapping(("twin",)):
             logged, records = log.entries()

@@ -35,7 +35,7 @@ class Conflict(Exception):
     unfenced: bool = False  #: They are ordered, and only the proxy fence is missing.
 
 
-class Log:
+class AccessLog:
     """Accesses of one kind to one buffer, as cells and records."""
 
     def __init__(self) -> None:
@@ -67,10 +67,10 @@ class Log:
 
 
 #: The logs of one cluster for one memory, by kind, whether lasting, and the buffer's first and last cell.
-Logs = dict[tuple[str, bool, int, int], Log]
+Logs = dict[tuple[str, bool, int, int], AccessLog]
 
 
-class Access:
+class CellAccess:
     """One instruction's accesses, cell by cell. A record packs a time, a site and an agent into an integer."""
 
     __slots__ = ("actor", "cells", "clocks", "fences", "logs", "records", "rows", "span")
@@ -89,10 +89,10 @@ class Access:
     def log(self, kind: str, chosen: Any = slice(None)) -> None:
         key = (kind, self.actor.lasting, *self.span)
         if key not in self.logs:
-            self.logs[key] = Log()
+            self.logs[key] = AccessLog()
         self.logs[key].add(self.cells[chosen], self.records[chosen])
 
-    def overlapping(self, kinds: tuple[str, ...]) -> list[Log]:
+    def overlapping(self, kinds: tuple[str, ...]) -> list[AccessLog]:
         first, last = self.span
         return [log for (kind, _, low, high), log in self.logs.items() if kind in kinds and low < last and first < high]
 
@@ -138,7 +138,7 @@ class Access:
             raise Conflict(position, int(records[at] & 0xFFFF), int(records[at] >> 16 & 0xFFFF), cluster, unfenced)
 
 
-def matches(marks: Any, cells: Any, logs: list[Log]) -> Iterator[tuple[Log, Any, Any]]:
+def matches(marks: Any, cells: Any, logs: list[AccessLog]) -> Iterator[tuple[AccessLog, Any, Any]]:
     """Each log that has some of these cells, which of its entries do, and for those a position among the cells.
 
     `marks` is a table of zeros for every cell of the memory.

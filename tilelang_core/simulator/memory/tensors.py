@@ -8,29 +8,29 @@ from typing import Any
 import torch
 
 from . import tables
-from .buffers import Storage
+from .storage import CellStorage
 
 
 class Tensors:
     """One storage for each allocation, so that arguments which overlap are seen to."""
 
     def __init__(self) -> None:
-        self._storages: dict[int, Storage] = {}
+        self._storages: dict[int, CellStorage] = {}
         #: The widest cells that a storage found by address may have.
         self.pointed_cell_bits = 64
 
-    def add(self, tensor: torch.Tensor, cell_bits: int) -> Storage:
+    def add(self, tensor: torch.Tensor, cell_bits: int) -> CellStorage:
         """The storage of a tensor. Its first mention must give the narrowest cell that any buffer needs."""
         held = tensor.untyped_storage()
         address = held.data_ptr()
         if address not in self._storages:
             data = torch.empty(0, dtype=torch.uint8).set_(held).numpy()
-            storage = Storage("global", data, min(cell_bits, self.pointed_cell_bits), defined=True, address=address)
+            storage = CellStorage("global", data, min(cell_bits, self.pointed_cell_bits), defined=True, address=address)
             storage.written = tables.zeros(storage.cells, bool)
             self._storages[address] = storage
         return self._storages[address]
 
-    def containing(self, address: int) -> Storage | None:
+    def containing(self, address: int) -> CellStorage | None:
         """The storage at an address. A table of pointers names tensors that are no arguments, so those are sought among
         the living tensors: a wrong address must be an error, never a crash."""
         for storage in self._storages.values():
@@ -52,7 +52,7 @@ def _holds(tensor: torch.Tensor, address: int) -> bool:
     return bool(held.data_ptr() <= address < held.data_ptr() + held.nbytes())
 
 
-def cells_of(tensor: torch.Tensor, storage: Storage, table: Any) -> torch.Tensor:
+def cells_of(tensor: torch.Tensor, storage: CellStorage, table: Any) -> torch.Tensor:
     """A table of the storage's cells in the shape of the tensor, with a last axis for the cells of an element."""
     ratio = 8 * tensor.element_size() // storage.cell_bits
     strides = [*(stride * ratio for stride in tensor.stride()), 1]

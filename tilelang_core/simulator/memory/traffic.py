@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.sites import Site
+from ..sites import SourceSite
 
 _BANKS = 32
 _WORD = 4
@@ -41,10 +41,10 @@ class LineTraffic:
 class Traffic:
     def __init__(self, warp_size: int) -> None:
         self._warp_size = warp_size
-        self._totals: dict[tuple[Site, str], list[int]] = {}
+        self._totals: dict[tuple[SourceSite, str], list[int]] = {}
         self._patterns: dict[tuple[Any, ...], tuple[int, int, int, int]] = {}
 
-    def count(self, site: Site, scope: str, threads: Any, addresses: Any, width: int) -> None:
+    def count(self, site: SourceSite, scope: str, threads: Any, addresses: Any, width: int) -> None:
         """One instruction, in which each thread accesses `width` bytes."""
         # Moving every address by whole rows of banks changes nothing, so the few patterns of a kernel recur.
         addresses = addresses - (int(addresses[0]) & -_BANKS * _WORD)

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import tables
 from .clocks import Clocks
-from .records import Access, Conflict, Log, matches
+from .records import AccessLog, CellAccess, Conflict, matches
 
 
 class Visitors:
@@ -23,15 +23,15 @@ class Visitors:
         self._marks = marks
         #: For each cell, a record and its cluster; once or twice.
         self._samples: list[tuple[Any, Any]] = []
-        self._running: dict[int, Log] = {}
+        self._running: dict[int, AccessLog] = {}
         self._latest = tables.zeros(len(marks), np.int32) if can_order else None
         #: The visit before, a record that stands for all of the visit's, and its cluster.
         self._visits: list[tuple[int, int, int]] = [(0, 0, 0)]
 
-    def add(self, access: Access) -> None:
+    def add(self, access: CellAccess) -> None:
         cells, records, number = access.cells, access.records, access.clocks.number
         if self._latest is not None:
-            self._running.setdefault(number, Log()).add(cells, records)
+            self._running.setdefault(number, AccessLog()).add(cells, records)
         for slot in range(2):
             if slot == len(self._samples):
                 size = len(self._marks)
@@ -44,7 +44,7 @@ class Visitors:
                 return
             cells, records = cells[taken], records[taken]
 
-    def check(self, access: Access, positions: Any) -> None:
+    def check(self, access: CellAccess, positions: Any) -> None:
         """Raise unless the access at these positions follows every other cluster's."""
         cells, number = access.cells[positions], access.clocks.number
         visited = np.zeros(len(cells), bool)
@@ -61,7 +61,7 @@ class Visitors:
             access.require_after(positions[met], log.entries()[1][hit], np.full(len(met), others[log]))
         self._check_ended(access, positions, self._latest[cells])
 
-    def _check_ended(self, access: Access, positions: Any, latest: Any) -> None:
+    def _check_ended(self, access: CellAccess, positions: Any, latest: Any) -> None:
         for visit in np.unique(latest[latest != 0]).tolist():
             chosen, past = positions[latest == visit], []
             chosen = chosen[np.unique(access.rows[chosen], return_index=True)[1]]

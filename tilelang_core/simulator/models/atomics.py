@@ -1,4 +1,4 @@
-"""Atomics, and the order that their releases and acquires create."""
+"""Atomics and fences, and the order that their releases and acquires create."""
 
 from __future__ import annotations
 
@@ -9,23 +9,24 @@ import numpy as np
 from ... import ir
 from ...ir import ops
 from ..engine import arithmetic
+from ..engine.arrays import Array
 from ..engine.compiler import Compiler, handles
-from ..engine.lanes import Action, Expression, Lanes, worst
-from ..engine.machine import Block
-from ..engine.sites import Site
+from ..engine.lanes import Action, Expression, Lanes, require_defined, worst
+from ..engine.machine import ThreadBlock
+from ..engine.operands import BufferOperand, LaneOperand, chosen, narrow
 from ..engine.survey import ACQUIRING
-from ..memory.buffers import Array, require_defined
 from ..memory.clocks import combine_messages
-from ..memory.places import Operand, chosen, narrow
-from ..memory.races import History
+from ..memory.races import AccessHistory
 from ..memory.records import Actor
+from ..sites import SourceSite
 
 _RELEASING = ("release", "acq_rel", "seq_cst")
+_PROXY_FENCES = {"proxy_async": ("shared", "global"), "proxy_shared": ("shared",), "proxy_global": ("global",)}
 
 
 def update(
     lanes: Lanes,
-    site: Site,
+    site: SourceSite,
     array: Array,
     index: Any,
     values: Any,
@@ -61,7 +62,7 @@ def update(
 
 
 def update_inside(
-    lanes: Lanes, operand: Operand, index: Any, inside: Any, values: Any, taint: Any, fold: Any, order: str | None
+    lanes: Lanes, operand: BufferOperand, index: Any, inside: Any, values: Any, taint: Any, fold: Any, order: str | None
 ) -> tuple[Any, Any]:
     """`update` of the elements of a mask, or of all if there is none."""
     array = operand.array(lanes)
@@ -88,7 +89,9 @@ def _release(lanes: Lanes, array: Array, cells: Any, order: str | None, continue
         _publish(block, history, np.unique(lanes.agents), cells, order, continues)
 
 
-def _publish(block: Block, history: History, agents: Any, cells: Any, order: str | None, continues: bool) -> None:
+def _publish(
+    block: ThreadBlock, history: AccessHistory, agents: Any, cells: Any, order: str | None, continues: bool
+) -> None:
     message = None
     if order in _RELEASING:
         message = block.cluster.clocks.send(agents)
@@ -110,7 +113,7 @@ def _acquire(lanes: Lanes, array: Array, cells: Any, order: str | None) -> None:
 
 @handles(ops.ATOMIC)
 def _atomic(compiler: Compiler, call: ir.Call) -> Expression:
-    options, place = ir.attrs(call), compiler.place(call.args[0], "atomic", run=False)
+    options, place = ir.attrs(call), LaneOperand(compiler, call.args[0], "atomic", run=False)
     value, order = compiler.expression(ir.cast(call.args[1], place.dtype)), options.get("order")
     fold = None if options["combiner"] == "exchange" else arithmetic.combiner(options["combiner"])
     compiler.may_taint()
@@ -128,7 +131,10 @@ def _atomic(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.ATOMIC_VECTOR)
 def _atomic_vector(compiler: Compiler, call: ir.Call) -> Action:
-    target, source = compiler.place(call.args[0], "atomic").aligned(), compiler.place(call.args[1], "read")
+    target, source = (
+        LaneOperand(compiler, call.args[0], "atomic").aligned(),
+        LaneOperand(compiler, call.args[1], "read"),
+    )
 
     def add(lanes: Lanes) -> None:
         _, index, inside = target.locate(lanes)
@@ -139,7 +145,7 @@ def _atomic_vector(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.ATOMIC_LOAD)
 def _atomic_load(compiler: Compiler, call: ir.Call) -> Expression:
-    place, order = compiler.place(call.args[0], "atomic load", run=False), ir.attrs(call).get("order")
+    place, order = LaneOperand(compiler, call.args[0], "atomic load", run=False), ir.attrs(call).get("order")
     compiler.may_taint()
 
     def load_inside(lanes: Lanes) -> Any:
@@ -166,7 +172,7 @@ def _atomic_load(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.ATOMIC_STORE)
 def _atomic_store(compiler: Compiler, call: ir.Call) -> Action:
-    place, order = compiler.place(call.args[0], "atomic store", run=False), ir.attrs(call).get("order")
+    place, order = LaneOperand(compiler, call.args[0], "atomic store", run=False), ir.attrs(call).get("order")
     value = compiler.expression(ir.cast(call.args[1], place.dtype))
 
     def store(lanes: Lanes) -> None:
@@ -184,7 +190,7 @@ def _atomic_store(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.REDUCE_UPDATE)
 def _reduce_update(compiler: Compiler, call: ir.Call) -> Action:
-    options, place = ir.attrs(call), compiler.place(call.args[0], "reduction", run=False)
+    options, place = ir.attrs(call), LaneOperand(compiler, call.args[0], "reduction", run=False)
     value = compiler.expression(ir.cast(call.args[1], place.dtype))
     fold, once = arithmetic.combiner(options["combiner"], options.get("nan", False)), not compiler.in_parallel_loop
 
@@ -195,3 +201,31 @@ def _reduce_update(compiler: Compiler, call: ir.Call) -> Action:
         update(lanes, place.site, array, lanes.spread(index), values, taint, fold)
 
     return reduce
+
+
+@handles(ops.FENCE)
+def _fence(compiler: Compiler, call: ir.Call) -> Action:
+    kind = ir.attrs(call)["kind"]
+
+    def fence(lanes: Lanes) -> None:
+        block, clocks = lanes.block, lanes.block.cluster.clocks
+        block.init_fences[lanes.threads] = clocks.now
+        if kind in _PROXY_FENCES and block.run.check_races:
+            clocks.fence_proxy(lanes.agents, _PROXY_FENCES[kind])
+        elif kind == "device" and block.run.check_races:
+            _fence_device(lanes)
+
+    return fence
+
+
+def _fence_device(lanes: Lanes) -> None:
+    """Acquires what the threads' relaxed atomics have seen, and lets their later ones release what came before."""
+    block, clocks, agents = lanes.block, lanes.block.cluster.clocks, np.unique(lanes.agents)
+    seen, block.unacquired = block.unacquired, []
+    for readers, message in seen:
+        fenced = np.isin(readers, agents)
+        if fenced.any():
+            clocks.receive(readers[fenced], message)
+        if not fenced.all():
+            block.unacquired.append((readers[~fenced], message))
+    block.fenced.update(dict.fromkeys(agents.tolist(), clocks.send(agents)))

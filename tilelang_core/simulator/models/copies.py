@@ -10,10 +10,10 @@ from ...ir import ops
 from ..engine import arithmetic
 from ..engine.compiler import Compiler, handles
 from ..engine.lanes import Action, Lanes
-from ..memory.places import Place
+from ..engine.operands import LaneOperand
 
 
-def sized(place: Place, allowed: tuple[int, ...]) -> Place:
+def sized(place: LaneOperand, allowed: tuple[int, ...]) -> LaneOperand:
     if place.length * place.bits not in [8 * size for size in allowed]:
         message = f"the {place.site.action} of {place.length} elements of {place.name} is not one of {allowed} bytes"
         raise place.site.error(SimulationError, message)
@@ -23,17 +23,15 @@ def sized(place: Place, allowed: tuple[int, ...]) -> Place:
 @handles(ops.MOVE)
 def _move(compiler: Compiler, call: ir.Call) -> Action:
     target, source = (
-        sized(compiler.place(*each), (1, 2, 4, 8, 16)) for each in zip(call.args, ("write", "read"), strict=True)
+        sized(LaneOperand(compiler, *each), (1, 2, 4, 8, 16)) for each in zip(call.args, ("write", "read"), strict=True)
     )
     return lambda lanes: target.write(lanes, *source.read(lanes))
 
 
 @handles(ops.CONVERT_PAIR)
 def _convert_pair(compiler: Compiler, call: ir.Call) -> Action:
-    target, halves = (
-        compiler.place(call.args[0], "write").aligned(),
-        [compiler.expression(each) for each in call.args[1:]],
-    )
+    target = LaneOperand(compiler, call.args[0], "write").aligned()
+    halves = [compiler.expression(each) for each in call.args[1:]]
     convert = arithmetic.caster("float32", target.dtype)
 
     def store(lanes: Lanes) -> None:

@@ -41,7 +41,7 @@ def _device_assert(compiler: Compiler, call: ir.Call) -> Action:
     def check(lanes: Lanes) -> None:
         holds = condition(lanes)
         if np.count_nonzero(holds) < holds.size:
-            who = lanes.block.name_lane(lanes, int(holds.argmin()))
+            who = lanes.name(int(holds.argmin()))
             raise site.error(TileError, f"device assertion failed in {who}: {message}")
 
     return check

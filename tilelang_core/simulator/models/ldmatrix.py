@@ -11,13 +11,11 @@ from ... import ir
 from ...ir import ops
 from ..engine.compiler import Compiler, handles
 from ..engine.lanes import Action, Lanes
-from ..memory.places import Place
+from ..engine.operands import LaneOperand
 from .copies import sized
 from .warps import require_whole
 
 _WARP = 32
-
-
 _ROW_BYTES = 16
 
 
@@ -35,7 +33,7 @@ def _matrix_bytes(matrices: int, transpose: bool) -> Any:
     return ((8 * matrix + row) * _ROW_BYTES + 2 * column + byte).reshape(-1)
 
 
-def _rearrange(values: Any, taint: Any, order: Any, target: Place) -> tuple[Any, Any]:
+def _rearrange(values: Any, taint: Any, order: Any, target: LaneOperand) -> tuple[Any, Any]:
     """Permute the bytes of each warp, into runs of the target's elements."""
     width = target.safe.dtype.itemsize
     moved = np.ascontiguousarray(values).view(np.uint8).reshape(-1, len(order)).take(order, axis=1)
@@ -49,9 +47,11 @@ def _rearrange(values: Any, taint: Any, order: Any, target: Place) -> tuple[Any,
 def _move_matrices(compiler: Compiler, call: ir.Call) -> Action:
     loads = ir.op_of(call) is ops.LDMATRIX
     own, row = call.args if loads else reversed(call.args)
-    registers = sized(compiler.place(own, "write" if loads else "read"), (4, 8, 16)).aligned(4)
-    extents = [ir.const(8 * _ROW_BYTES // ir.dtypes.bits(ir.dtype_of(row)))]
-    rows = Place(compiler, row.source, ir.starts(row), "ldmatrix" if loads else "stmatrix", extents).aligned()
+    registers = sized(LaneOperand(compiler, own, "write" if loads else "read"), (4, 8, 16)).aligned(4)
+    extents = [*ir.extents(row)[:-1], ir.const(8 * _ROW_BYTES // ir.dtypes.bits(ir.dtype_of(row)))]
+    rows = LaneOperand(
+        compiler, ir.region(row.source, ir.starts(row), extents), "ldmatrix" if loads else "stmatrix"
+    ).aligned()
     matrices = registers.bytes // 4
     order = _matrix_bytes(matrices, bool(ir.attrs(call).get("transpose")))
     inverse = np.argsort(order)

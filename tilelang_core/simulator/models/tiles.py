@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +11,15 @@ from ... import ir
 from ...ir import dtypes, ops
 from ..engine import arithmetic, declarations
 from ..engine.compiler import Compiler, handles
-from ..engine.lanes import Action, Lanes, single, uniform, worst
-from ..engine.statements import Compiled, as_code, together
-from ..memory.places import Operand, chosen
+from ..engine.lanes import Action, Lanes, uniform, worst
+from ..engine.operands import BufferOperand
+from ..engine.statements import Compiled, together
+from ..engine.survey import KernelSurvey, surveys
 from ..memory.records import Actor
-from . import atomics, mma, registers, tma
-from .synchronization import BarrierOperand, commit
+from . import atomics, matrices
 
 
-class Tile(Operand):
+class Tile(BufferOperand):
     """A region. Its values have the lanes as their first axis: one lane for a group's work, or each thread's own."""
 
     def __init__(self, compiler: Compiler, region: ir.Region, action: str, clips: bool = False) -> None:
@@ -58,7 +57,7 @@ class Tile(Operand):
 
     def write(self, lanes: Lanes, values: Any, taint: Any, actor: Actor | None = None) -> None:
         index, inside = self.locate(lanes)
-        values, taint = _paired(values, index), _paired(taint, index)
+        values, taint = paired(values, index), paired(taint, index)
         if inside is not None:
             self.write_inside(lanes, index, inside, values, taint, actor)
         elif index.size:
@@ -67,19 +66,17 @@ class Tile(Operand):
     def update(self, lanes: Lanes, values: Any, taint: Any, fold: Any, order: str | None) -> None:
         index, inside = self.locate(lanes)
         if index.size:
-            atomics.update_inside(
-                lanes, self, index, inside, _paired(values, index), _paired(taint, index), fold, order
-            )
+            atomics.update_inside(lanes, self, index, inside, paired(values, index), paired(taint, index), fold, order)
 
 
-def _paired(values: Any, index: Any) -> Any:
+def paired(values: Any, index: Any) -> Any:
     """Values in the shape of a region: those of a region whose axes pair with its own, or one for each lane."""
     if values is None or not values.ndim:
         return values
     return values.reshape(index.shape if values.size == index.size else (-1, *[1] * (index.ndim - 1)))
 
 
-def _shared_out(compiler: Compiler, tiles: list[Tile], action: Action) -> Compiled:
+def shared_out(compiler: Compiler, tiles: list[Tile], action: Action) -> Compiled:
     """A group does the work once, unless an operand is local: then each thread does all of it."""
     if not compiler.in_parallel_loop and not any(tile.private for tile in tiles):
         return together(compiler, lambda lanes: action(_leader(lanes)))
@@ -104,8 +101,14 @@ def _writer(options: dict[str, Any], target: Tile) -> Callable[[Lanes, Any, Any]
         fold = arithmetic.combiner(options["combiner"])
         return lambda lanes, values, taint: target.update(lanes, values, taint, fold, options.get("order"))
     if options.get("asynchronous") and target.scope == "shared":
-        return lambda lanes, values, taint: target.write(lanes, values, taint, lanes.block.copier(lanes))
+        return lambda lanes, values, taint: target.write(lanes, values, taint, lanes.copier())
     return target.write
+
+
+@surveys(ops.COPY, ops.FILL, ops.TMA_COPY)
+def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
+    if "combiner" in ir.attrs(call):  # A copy that combines reads its destination too.
+        kernel.reads |= kernel.program.globals([call.args[0 if ir.op_of(call) is ops.FILL else 1].source])
 
 
 @handles(ops.COPY)
@@ -119,7 +122,7 @@ def _copy(compiler: Compiler, call: ir.Call) -> Compiled:
         values, taint = source.read(lanes)
         write(lanes, cast(values), taint)
 
-    return _shared_out(compiler, [source, target], copy)
+    return shared_out(compiler, [source, target], copy)
 
 
 @handles(ops.FILL)
@@ -127,34 +130,30 @@ def _fill(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
     target = Tile(compiler, call.args[0], "atomic" if "combiner" in options else "write")
     value, write = compiler.expression(ir.cast(call.args[1], target.dtype)), _writer(options, target)
-    return _shared_out(compiler, [target], lambda lanes: write(lanes, value(lanes), lanes.take_taint()))
+    return shared_out(compiler, [target], lambda lanes: write(lanes, value(lanes), lanes.take_taint()))
 
 
 @handles(ops.GEMM)
-def _gemm(compiler: Compiler, call: ir.Call) -> Compiled:
+def tile_gemm(compiler: Compiler, call: ir.Call, reader: Callable[[Lanes], Actor] | None = None) -> Compiled:
+    """An asynchronous one has a `reader`, who answers for the reads of its operands until a wait."""
     options = ir.attrs(call)
     a, b, c = (Tile(compiler, region, "product") for region in call.args[:3])
     accumulate = compiler.integer(call.args[3], "decides whether a product accumulates")
-    tf32, waited = compiler.run.target.kind in ("cuda", "cutedsl"), bool(compiler.program.calls[ops.WGMMA_WAIT])
+    tf32 = compiler.run.target.kind in ("cuda", "cutedsl")
 
     def matrix(lanes: Lanes, tile: Tile, transpose: Any = False, actor: Actor | None = None) -> list[Any]:
         parts = [None if each is None else each.reshape(-1, *each.shape[-2:]) for each in tile.read(lanes, actor)]
         return [each.swapaxes(1, 2) if transpose and each is not None else each for each in parts]
 
     def gemm(lanes: Lanes) -> None:
-        actor = None
-        if options.get("asynchronous") and waited:
-            actor = Actor(lanes.agents, registers.channels(lanes), lasting=True)
+        actor = reader(lanes) if reader else None
         left, left_taint = matrix(lanes, a, options.get("transpose_a"), actor)
         right, right_taint = matrix(lanes, b, options.get("transpose_b"), actor)
         old, old_taint = matrix(lanes, c) if accumulate(lanes) else (None, None)
-        values = mma.multiply(left, right, old, c.dtype, tf32)
-        c.write(lanes, values, mma.product_taint(left_taint, right_taint, old_taint, values.shape))
+        values = matrices.multiply(left, right, old, c.dtype, tf32)
+        c.write(lanes, values, matrices.gemm_taint(left_taint, right_taint, old_taint, values.shape))
 
-    compiled = _shared_out(compiler, [a, b, c], gemm)
-    if options.get("asynchronous"):  # Each such product is a commit group.
-        return [*as_code(compiled), *as_code(lambda lanes: commit(lanes, "wgmma"))]
-    return compiled
+    return shared_out(compiler, [a, b, c], gemm)
 
 
 @handles(ops.REDUCE)
@@ -177,7 +176,7 @@ def _reduce(compiler: Compiler, call: ir.Call) -> Compiled:
             taint = worst(old_taint, None if taint is None else taint.reshape(old.shape))
         target.write(lanes, narrow(values), taint)
 
-    return _shared_out(compiler, [source, target], reduce)
+    return shared_out(compiler, [source, target], reduce)
 
 
 @handles(ops.SCAN)
@@ -186,10 +185,8 @@ def _scan(compiler: Compiler, call: ir.Call) -> Compiled:
     source, target = Tile(compiler, call.args[0], "read"), Tile(compiler, call.args[1], "write")
     axis, working = int(options.get("dim", 0)) % len(source.starts) + 1, arithmetic.working_type(target.dtype)
     widen, narrow = arithmetic.caster(source.dtype, working), arithmetic.caster(working, target.dtype)
-    fold, flipped = (
-        arithmetic.combiner(options["combiner"], options.get("nan", False)),
-        (axis,) * bool(options.get("reverse")),
-    )
+    fold = arithmetic.combiner(options["combiner"], options.get("nan", False))
+    flipped = (axis,) * bool(options.get("reverse"))
 
     def running(values: Any, ufunc: Any) -> Any:
         return np.flip(ufunc.accumulate(np.flip(values, flipped), axis, dtype=values.dtype), flipped)
@@ -198,45 +195,4 @@ def _scan(compiler: Compiler, call: ir.Call) -> Compiled:
         values, taint = source.read(lanes)
         target.write(lanes, narrow(running(widen(values), fold)), None if taint is None else running(taint, np.maximum))
 
-    return _shared_out(compiler, [source, target], scan)
-
-
-@handles(ops.TMA_COPY)
-def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
-    options, loads = ir.attrs(call), ir.scope_of(call.args[0].source) == "global"
-    source, target = (Tile(compiler, each, "TMA load" if loads else "TMA store", clips=True) for each in call.args[:2])
-    operand = BarrierOperand(compiler, call.args[2], "TMA load") if loads else None
-    cast = arithmetic.caster(source.dtype, target.dtype)
-    # A wait for the store may not have been placed yet.
-    waited = bool(compiler.program.calls[ops.BULK_WAIT])
-
-    def load(lanes: Lanes) -> None:
-        assert operand is not None
-        position = single(operand.position(lanes))
-        blocks = tma.receivers(lanes, int(options.get("cluster_mask", 0)), source.site)
-        barriers = [operand.get(lanes, position, block) for block in blocks]
-        values, taint = source.read(lanes, tma.loader(lanes, barriers[0]))
-        index, inside = target.locate(lanes)
-        size = math.prod(index.shape) * target.bits // 8
-        inside = np.ones(index.shape, bool) if inside is None else inside
-        values, taint = chosen(_paired(cast(values), index), inside), chosen(_paired(taint, index), inside)
-        for barrier in barriers:
-            barrier.check_ready(lanes, operand.site)
-            if not options.get("expected"):
-                barrier.expect(size, operand.site)
-            tma.land(lanes, target, index[inside], values, taint, barrier, size)
-
-    def store(lanes: Lanes) -> None:
-        reader, writer = tma.storers(lanes)
-        values, taint = source.read(lanes, reader if waited else None)
-        index, inside = target.locate(lanes)
-        inside = np.ones(index.shape, bool) if inside is None else inside
-        if inside.any():
-            values, taint = chosen(_paired(cast(values), index), inside), chosen(_paired(taint, index), inside)
-            array, writer = target.array(lanes), writer if waited else Actor(reader.rows, reader.rows)
-            tma.deliver(lanes, target.site, array, index[inside], values, taint, options.get("combiner"), writer)
-        commit(lanes, "bulk")
-
-    if compiler.in_parallel_loop:
-        return lambda lanes: [(load if loads else store)(lane) for lane in tma.one_by_one(lanes)]
-    return _shared_out(compiler, [source, target], load if loads else store)
+    return shared_out(compiler, [source, target], scan)

@@ -16,16 +16,18 @@ from ... import ir
 from ...errors import OutOfBounds, SimulationError
 from ...ir import ops
 from ..engine import arithmetic, declarations
+from ..engine.arrays import Array
 from ..engine.compiler import Compiler, handles
-from ..engine.lanes import Action, Expression, Lanes, single
-from ..engine.machine import Block
-from ..engine.sites import Site
-from ..memory.buffers import Array
-from ..memory.places import Operand, Place, chosen
+from ..engine.lanes import Action, Expression, Lanes, single, widened
+from ..engine.machine import ThreadBlock
+from ..engine.operands import BufferOperand, LaneOperand, chosen
+from ..engine.statements import Compiled
+from ..engine.survey import KernelSurvey, buffer_of, surveys
 from ..memory.records import Actor
+from ..sites import SourceSite
 from . import atomics
-from .barriers import MBarrier
-from .synchronization import BarrierOperand, peer
+from .mbarriers import BarrierOperand, MBarrier, peer
+from .tiles import Tile, paired, shared_out
 
 _GRANULE = 16
 _BOX_ALIGNMENT = 128
@@ -34,6 +36,21 @@ _BOX_ALIGNMENT = 128
 def swizzled(addresses: Any, span: int) -> Any:
     """The swizzle of `span` bytes: bits 7 and up of a shared address flip its 16-byte chunk within the span."""
     return addresses ^ (addresses >> 7 & span // _GRANULE - 1) << 4 if span else addresses
+
+
+@surveys(ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE)
+def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
+    op, program = ir.op_of(call), kernel.program
+    kernel.proxied.add(op)
+    if op in (ops.BULK_LOAD, ops.BULK_STORE):
+        kernel.copied |= program.globals(region.source for region in call.args[:2])
+        return
+    mapped = program.globals([buffer_of(program.definitions[call.args[1]].args[0])])
+    kernel.copied |= mapped
+    if op is ops.TMA_STORE:
+        kernel.writes |= mapped
+    if op is ops.TMA_LOAD or "combiner" in ir.attrs(call):
+        kernel.reads |= mapped
 
 
 class TensorMap:
@@ -70,12 +87,8 @@ class TensorMap:
 
 @handles(ops.TENSOR_MAP)
 def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
-    buffer, *numbers = call.args
-    slot, numbers, options = (
-        compiler.slot(getattr(buffer, "source", buffer)),
-        declarations.sizes(compiler, numbers),
-        ir.attrs(call),
-    )
+    slot, options = compiler.slot(buffer_of(call.args[0])), ir.attrs(call)
+    numbers = declarations.sizes(compiler, call.args[1:])
     box, swizzle, site = [int(size) for size in options["box"]], int(options.get("swizzle", 0)), compiler.site("map")
 
     def encode(lanes: Lanes) -> Any:
@@ -91,11 +104,16 @@ def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
     return encode
 
 
+@handles(ops.PREFETCH_TENSOR_MAP)
+def _prefetch(compiler: Compiler, call: ir.Call) -> None:
+    """It changes only the speed."""
+
+
 def one_by_one(lanes: Lanes) -> Iterator[Lanes]:
     return iter([lanes]) if lanes.count == 1 else (lanes.pick(np.array([lane])) for lane in range(lanes.count))
 
 
-def receivers(lanes: Lanes, mask: int, site: Site) -> list[Block]:
+def receivers(lanes: Lanes, mask: int, site: SourceSite) -> list[ThreadBlock]:
     """The blocks of a multicast mask; with none, the lanes' own."""
     return [peer(lanes, rank, site) for rank in range(mask.bit_length()) if mask >> rank & 1] or [lanes.block]
 
@@ -105,7 +123,9 @@ def loader(lanes: Lanes, barrier: MBarrier) -> Actor:
     return Actor(agent, barrier.channel(agent), lasting=True, proxy=True)
 
 
-def land(lanes: Lanes, operand: Operand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int) -> None:
+def land(
+    lanes: Lanes, operand: BufferOperand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int
+) -> None:
     """A load arrives in the shared memory of the barrier's block."""
     block, actor = barrier.block, loader(lanes, barrier)
     barrier.check_ready(lanes, operand.site, remote=True)
@@ -117,12 +137,12 @@ def land(lanes: Lanes, operand: Operand, index: Any, values: Any, taint: Any, ba
 
 def storers(lanes: Lanes) -> tuple[Actor, Actor]:
     """Who answers for a bulk store's read of shared memory, and who for its write, which ends later."""
-    agent, clocks = int(lanes.agents[0]), lanes.block.cluster.clocks
-    reader = Actor(agent, clocks.channel(("bulk read", agent)), lasting=True, proxy=True)
-    return reader, Actor(agent, clocks.channel(("bulk write", agent)), lasting=True, proxy=True)
+    agent, cluster = int(lanes.agents[0]), lanes.block.cluster
+    reader = Actor(agent, cluster.channel(("bulk read", agent), agent), lasting=True, proxy=True)
+    return reader, Actor(agent, cluster.channel(("bulk write", agent), agent), lasting=True, proxy=True)
 
 
-def leave_reading(lanes: Lanes, reader: Actor, site: Site) -> None:
+def leave_reading(lanes: Lanes, reader: Actor, site: SourceSite) -> None:
     fix = "commit the store and wait until it has read its source, with T.tma_store_wait()"
     lanes.block.outstanding[reader.agents] = lanes.block.cluster.clocks.now, site, fix
 
@@ -131,11 +151,11 @@ class _Box:
     """The operands that tensor loads and stores have in common."""
 
     def __init__(self, compiler: Compiler, tile: ir.Region, handle: Any, corner: list[Any], action: str) -> None:
-        self.tile = compiler.place(tile, action, run=False).uncounted().aligned(_BOX_ALIGNMENT)
+        self.tile = LaneOperand(compiler, tile, action, run=False).uncounted().aligned(_BOX_ALIGNMENT)
         self._map, self._corner = compiler.expression(handle), declarations.sizes(compiler, corner)
         self._sites, self._location, self._stores = compiler.run.sites, compiler.location, action == "TMA store"
 
-    def locate(self, lanes: Lanes) -> tuple[TensorMap, Site, Any, Any, Any]:
+    def locate(self, lanes: Lanes) -> tuple[TensorMap, SourceSite, Any, Any, Any]:
         """The map, the site of the global access, the shared and the global index, and which of those are inside."""
         tensor_map, corner, site = self._map(lanes), self._corner(lanes), self.tile.site
         if not isinstance(tensor_map, TensorMap):
@@ -176,9 +196,7 @@ def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
             values, taints = np.zeros(len(index), tensor_map.array.numpy_type), None
             if inside.any():
                 values[inside], taint = tensor_map.array.read(lanes, site, index[inside], loader(lanes, barriers[0]))
-                if taint is not None:
-                    taints = np.zeros(len(index), np.int64)
-                    taints[inside] = taint
+                taints = widened(taint, inside, len(index))
             for each in barriers:
                 land(lanes, box.tile, shared, values.view(box.tile.safe.dtype), taints, each, tensor_map.bytes)
 
@@ -204,7 +222,14 @@ def _tma_store(compiler: Compiler, call: ir.Call) -> Action:
 
 
 def deliver(
-    lanes: Lanes, site: Site, array: Array, index: Any, values: Any, taint: Any, combiner: str | None, writer: Actor
+    lanes: Lanes,
+    site: SourceSite,
+    array: Array,
+    index: Any,
+    values: Any,
+    taint: Any,
+    combiner: str | None,
+    writer: Actor,
 ) -> None:
     """A bulk store or reduction arrives in global memory."""
     if combiner:
@@ -213,11 +238,11 @@ def deliver(
         array.write(lanes, site, index, values, taint, writer)
 
 
-def _runs(compiler: Compiler, call: ir.Call, action: str) -> list[Place]:
-    return [compiler.place(region, action).uncounted().aligned(_GRANULE) for region in call.args[:2]]
+def _runs(compiler: Compiler, call: ir.Call, action: str) -> list[LaneOperand]:
+    return [LaneOperand(compiler, region, action).uncounted().aligned(_GRANULE) for region in call.args[:2]]
 
 
-def _run_bytes(place: Place, values: Any) -> int:
+def _run_bytes(place: LaneOperand, values: Any) -> int:
     size = values.size * place.bits // 8
     if size % _GRANULE:
         raise place.site.error(
@@ -257,3 +282,65 @@ def _bulk_store(compiler: Compiler, call: ir.Call) -> Action:
                 )
 
     return store
+
+
+@handles(ops.TMA_COPY)
+def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
+    """The copy of a whole tile, before it is cut into boxes."""
+    options, loads = ir.attrs(call), ir.scope_of(call.args[0].source) == "global"
+    source, target = (Tile(compiler, each, "TMA load" if loads else "TMA store", clips=True) for each in call.args[:2])
+    operand = BarrierOperand(compiler, call.args[2], "TMA load") if loads else None
+    cast = arithmetic.caster(source.dtype, target.dtype)
+    # A wait for the store may not have been placed yet.
+    waited = bool(compiler.program.calls[ops.BULK_WAIT])
+
+    def load(lanes: Lanes) -> None:
+        assert operand is not None
+        position = single(operand.position(lanes))
+        blocks = receivers(lanes, int(options.get("cluster_mask", 0)), source.site)
+        barriers = [operand.get(lanes, position, block) for block in blocks]
+        values, taint = source.read(lanes, loader(lanes, barriers[0]))
+        index, inside = target.locate(lanes)
+        size = math.prod(index.shape) * target.bits // 8
+        inside = np.ones(index.shape, bool) if inside is None else inside
+        values, taint = chosen(paired(cast(values), index), inside), chosen(paired(taint, index), inside)
+        for barrier in barriers:
+            barrier.check_ready(lanes, operand.site)
+            if not options.get("expected"):
+                barrier.expect(size, operand.site)
+            land(lanes, target, index[inside], values, taint, barrier, size)
+
+    def store(lanes: Lanes) -> None:
+        reader, writer = storers(lanes)
+        values, taint = source.read(lanes, reader if waited else None)
+        index, inside = target.locate(lanes)
+        inside = np.ones(index.shape, bool) if inside is None else inside
+        if inside.any():
+            values, taint = chosen(paired(cast(values), index), inside), chosen(paired(taint, index), inside)
+            array, writer = target.array(lanes), writer if waited else Actor(reader.rows, reader.rows)
+            deliver(lanes, target.site, array, index[inside], values, taint, options.get("combiner"), writer)
+        lanes.block.cluster.commit("bulk", lanes.agents)
+
+    if compiler.in_parallel_loop:
+        return lambda lanes: [(load if loads else store)(lane) for lane in one_by_one(lanes)]
+    return shared_out(compiler, [source, target], load if loads else store)
+
+
+@handles(ops.BULK_COMMIT)
+def _commit(compiler: Compiler, call: ir.Call) -> Action:
+    return lambda lanes: lanes.block.cluster.commit("bulk", lanes.agents)
+
+
+@handles(ops.BULK_WAIT)
+def _bulk_wait(compiler: Compiler, call: ir.Call) -> Action:
+    pending = int(ir.attrs(call).get("pending", 0))
+    kinds = ("bulk read",) if ir.attrs(call).get("read") else ("bulk read", "bulk write")
+
+    def wait(lanes: Lanes) -> None:
+        clocks, times = lanes.block.cluster.clocks, lanes.block.cluster.groups["bulk"].finished(lanes.agents, pending)
+        for agent, time in zip(lanes.agents[times > 0].tolist(), times[times > 0], strict=True):
+            for kind in kinds:
+                if clocks.has_channel((kind, agent)):
+                    clocks.observe(agent, clocks.channel((kind, agent)), time)
+
+    return wait

@@ -12,10 +12,12 @@ from ...ir import dtypes, ops
 from ..engine import arithmetic
 from ..engine.compiler import Compiler, handles
 from ..engine.lanes import Expression, Lanes
-from ..engine.sites import Site, name_threads
+from ..sites import SourceSite, name_threads
+
+WARP_GROUP = 128
 
 
-def require_whole(lanes: Lanes, size: int, site: Site) -> None:
+def require_whole(lanes: Lanes, size: int, site: SourceSite) -> None:
     """An aligned instruction needs every thread of each warp or warp group that runs it."""
     threads = lanes.threads
     if lanes.count % size or np.count_nonzero(

@@ -1,4 +1,7 @@
-"""WGMMA and its matrix descriptors, after the PTX ISA."""
+"""WGMMA: its descriptors, its commit groups, and the rules for the registers that it uses.
+
+They are taken from "Matrix Fragments", "Shared Memory Matrix Layout" and "Matrix Descriptor Format" in the PTX ISA.
+"""
 
 from __future__ import annotations
 
@@ -10,29 +13,107 @@ import numpy as np
 from ... import ir
 from ...errors import DataRace, OutOfBounds, SimulationError
 from ...ir import dtypes, ops
+from ..engine.arrays import Array
 from ..engine.compiler import Compiler, handles
 from ..engine.lanes import Action, Expression, Lanes, single, uniform
-from ..memory.buffers import Array
-from ..memory.places import Place
+from ..engine.machine import ThreadBlock
+from ..engine.operands import LaneOperand
+from ..engine.statements import Compiled, as_code
+from ..engine.survey import KernelSurvey, buffer_of, surveys
 from ..memory.records import Actor
-from . import registers
-from .mma import gather, multiply, nvidia_a, nvidia_c, operand_registers, product_taint
-from .registers import WARP_GROUP
+from ..sites import SourceSite, element
+from .matrices import gather, gemm_taint, multiply, operand_registers
+from .mma import nvidia_a, nvidia_c
+from .tiles import tile_gemm
 from .tma import swizzled
-from .warps import require_whole
+from .warps import WARP_GROUP, require_whole
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
-
-
 _SWIZZLE_SPANS = {code: span for span, code in _SWIZZLE_CODES.items()}
+
+
+@surveys(ops.WGMMA, ops.MATRIX_DESCRIPTOR)
+def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
+    root = kernel.program.root
+    if ir.op_of(call) is ops.WGMMA:
+        kernel.proxied.add(ops.WGMMA)
+        kernel.watchers.update({root(each.source): _Registers for each in call.args if type(each) is ir.Region})
+    elif (matrix := root(buffer_of(call.args[0]))) not in set(kernel.matrices):
+        kernel.matrices.append(matrix)
+
+
+def _channels(lanes: Lanes) -> Any:
+    """For each lane, the agent of its warp group's WGMMAs."""
+    block, groups = lanes.block, lanes.threads // WARP_GROUP
+    firsts = (block.first + group * WARP_GROUP for group in range(groups.max() + 1))
+    return np.array([block.cluster.channel(("wgmma", first), first, WARP_GROUP) for first in firsts])[groups]
+
+
+def _fences(block: ThreadBlock) -> Any:
+    """When each thread last ran a `wgmma.fence`."""
+    return np.zeros(block.threads, np.int32)
+
+
+class _Registers:
+    """A WGMMA's registers are its own until a wait, and other writes need a fence before it.
+
+    For each cell of a local buffer, this keeps the time and site of its last use of each kind.
+    """
+
+    def __init__(self, cells: int) -> None:
+        self._accumulated = np.zeros(cells, np.int64)
+        self._multiplied = np.zeros(cells, np.int64)
+        self._written = np.zeros(cells, np.int64)
+        #: The time of the last WGMMA, and the threads that are known to have seen it finish.
+        self._latest = 0
+        self._clear: Any = None
+
+    def access(self, lanes: Lanes, site: SourceSite, array: Array, index: Any, writes: bool) -> None:
+        """An ordinary read or write."""
+        if self._latest and lanes.threads is not self._clear:
+            finished = self._finished(lanes)
+            if finished.min() >= self._latest:
+                self._clear = lanes.threads
+            else:
+                self._require(lanes, site, array, index, self._accumulated, finished)
+                if writes:
+                    self._require(lanes, site, array, index, self._multiplied, finished)
+        if writes:
+            self._written[array.cells(index)] = lanes.block.cluster.clocks.tick() << 32 | site.number
+
+    def issue(self, lanes: Lanes, site: SourceSite, array: Array, index: Any, accumulator: bool) -> None:
+        """A WGMMA takes these registers. Those of one warp group may follow each other on one accumulator."""
+        finished = self._finished(lanes)
+        self._require(lanes, site, array, index, self._multiplied if accumulator else self._accumulated, finished)
+        self._require(lanes, site, array, index, self._written, lanes.block.state(_fences)[lanes.threads])
+        self._latest, self._clear = lanes.block.cluster.clocks.tick(), None
+        (self._accumulated if accumulator else self._multiplied)[array.cells(index)] = self._latest << 32 | site.number
+
+    def _finished(self, lanes: Lanes) -> Any:
+        columns = _channels(lanes)
+        return lanes.block.cluster.clocks.known[lanes.agents, columns]
+
+    def _require(self, lanes: Lanes, site: SourceSite, array: Array, index: Any, uses: Any, ordered_until: Any) -> None:
+        records = uses[array.cells(index)].reshape(lanes.count, -1)
+        late = records >> 32 > ordered_until[:, None]
+        if not np.count_nonzero(late):
+            return
+        at = int(late.argmax())
+        other = lanes.block.run.sites[int(records.reshape(-1)[at] & 0xFFFFFFFF)]
+        what = element(array.name, *array.position(lanes, index.reshape(-1)[at * index.size // late.size]))
+        who = lanes.block.name_thread(lanes.threads[at // late.shape[1]])
+        later, earlier = f"the {site.action} at line {site.lineno}", f"the {other.action} at {other.seen_from(site)}"
+        if uses is self._written:
+            problem, fix = f"{later} follows {earlier} with no wgmma fence between them", "fence before the product"
+        else:
+            problem, fix = f"{later} may overlap {earlier}, which is asynchronous", "call T.wait_wgmma first"
+        raise site.error(DataRace, f"data race on the register {what} of {who}: {problem}", fix, [other])
 
 
 @handles(ops.MATRIX_DESCRIPTOR)
 def _matrix_descriptor(compiler: Compiler, call: ir.Call) -> Expression:
-    options, place = (
-        ir.attrs(call),
-        compiler.place(call.args[0], "matrix descriptor", run=False).uncounted().aligned(16),
-    )
+    options = ir.attrs(call)
+    place = LaneOperand(compiler, call.args[0], "matrix descriptor", run=False).uncounted().aligned(16)
     leading, stride = (int(options.get(name, 0)) for name in ("leading", "stride"))
     if (leading | stride) & ~0x3FFF0:
         raise place.site.error(SimulationError, f"a descriptor cannot hold the offsets {leading} and {stride}")
@@ -92,7 +173,8 @@ class _SharedMatrix:
         return max(found, key=lambda pair: arena.state[8 * address // arena.cell_bits] == pair[0].tag)
 
 
-class _WarpGroupProduct:
+@handles(ops.WGMMA)
+class _WarpGroupGemm:
     def __init__(self, compiler: Compiler, call: ir.Call) -> None:
         options, (a, b, c, accumulate) = ir.attrs(call), call.args
         m, n, k = (int(size) for size in options["shape"])
@@ -101,7 +183,7 @@ class _WarpGroupProduct:
         if m != 64 or n % 8 or not 8 <= n <= 256 or k * dtypes.bits(a_dtype) != 256:
             raise self._site.error(SimulationError, f"there is no WGMMA of shape {(m, n, k)} for {a_dtype}")
         self._a_table, self._c_table = nvidia_a(m, k, dtypes.bits(a_dtype)), nvidia_c(m, n)
-        self._a: Place | _SharedMatrix = (
+        self._a: LaneOperand | _SharedMatrix = (
             operand_registers(compiler, a, self._a_table, "WGMMA")
             if type(a) is ir.Region
             else _SharedMatrix(compiler, a, m, k, a_dtype, bool(options.get("a_mn_major")))
@@ -117,12 +199,12 @@ class _WarpGroupProduct:
 
     def _run(self, lanes: Lanes) -> None:
         block, clocks = lanes.block, lanes.block.cluster.clocks
-        if block.run.check_races and not block.wgmma_fences[lanes.rows].all():
+        if block.run.check_races and not block.state(_fences)[lanes.rows].all():
             message = f"the first WGMMA of {block.name_threads(lanes.threads)} has no wgmma fence before it"
             raise self._site.error(DataRace, message, "fence before the product")
-        channel = int(registers.channels(lanes)[0])
+        channel = int(_channels(lanes)[0])
         actor = Actor(clocks.consensus(lanes.agents), channel, lasting=True, proxy=True)
-        if isinstance(self._a, Place):
+        if isinstance(self._a, LaneOperand):
             array, index = self._take(lanes, self._a, accumulator=False)
             a, a_taint = gather(self._a_table, *array.read(lanes, self._a.site, index, actor))
         else:
@@ -132,7 +214,7 @@ class _WarpGroupProduct:
         c = c_taint = None
         if self._agreed(lanes, self._accumulate):
             c, c_taint = gather(self._c_table, *array.read(lanes, self._c.site, index, actor))
-        taint = product_taint(a_taint, None if b_taint is None else b_taint.T, c_taint, (1, *self._c_table.shape))
+        taint = gemm_taint(a_taint, None if b_taint is None else b_taint.T, c_taint, (1, *self._c_table.shape))
         values = self._c_table.scatter(multiply(a, b.T, c, self._c.dtype, tf32=True))
         block.cluster.charge(values.size + a.size + b.size)
         array.write(lanes, self._c.site, index, values, None if taint is None else self._c_table.scatter(taint), actor)
@@ -140,17 +222,47 @@ class _WarpGroupProduct:
     def _agreed(self, lanes: Lanes, operand: Expression) -> int:
         value = uniform(operand(lanes))
         if value.ndim:
-            message = f"{lanes.block.name_threads(lanes.threads)} give a WGMMA different descriptors or flags"
+            message = f"{lanes.names} give a WGMMA different descriptors or flags"
             raise self._site.error(SimulationError, message)
         return single(value)
 
-    def _take(self, lanes: Lanes, place: Place, accumulator: bool) -> tuple[Array, Any]:
+    def _take(self, lanes: Lanes, place: LaneOperand, accumulator: bool) -> tuple[Array, Any]:
         array, index, _ = place.locate(lanes)
-        if array.storage.registers is not None:
-            array.storage.registers.issue(lanes, place.site, array, array.own(lanes, index), accumulator)
+        if array.storage.watcher is not None:
+            array.storage.watcher.issue(lanes, place.site, array, array.own(lanes, index), accumulator)
         return array, index
 
 
-@handles(ops.WGMMA)
-def _wgmma(compiler: Compiler, call: ir.Call) -> Action:
-    return _WarpGroupProduct(compiler, call)
+@handles(ops.WGMMA_COMMIT)
+def _commit(compiler: Compiler, call: ir.Call) -> Action:
+    return lambda lanes: lanes.block.cluster.commit("wgmma", lanes.agents)
+
+
+@handles(ops.WGMMA_WAIT)
+def _wait(compiler: Compiler, call: ir.Call) -> Action:
+    pending = int(ir.attrs(call).get("pending", 0))
+
+    def wait(lanes: Lanes) -> None:
+        cluster = lanes.block.cluster
+        cluster.clocks.observe(lanes.agents, _channels(lanes), cluster.groups["wgmma"].finished(lanes.agents, pending))
+
+    return wait
+
+
+@handles(ops.WGMMA_FENCE)
+def _wgmma_fence(compiler: Compiler, call: ir.Call) -> Action:
+    def fence(lanes: Lanes) -> None:
+        lanes.block.state(_fences)[lanes.threads] = lanes.block.cluster.clocks.tick()
+
+    return fence
+
+
+@handles(ops.GEMM, when=lambda call: ir.attrs(call).get("asynchronous"))
+def _asynchronous_tile_gemm(compiler: Compiler, call: ir.Call) -> Compiled:
+    """Each is a commit group. Its wait may not have been placed yet."""
+
+    def reader(lanes: Lanes) -> Actor:
+        return Actor(lanes.agents, _channels(lanes), lasting=True)
+
+    gemm = tile_gemm(compiler, call, reader if compiler.program.calls[ops.WGMMA_WAIT] else None)
+    return [*as_code(gemm), *as_code(_commit(compiler, call))]

@@ -14,14 +14,13 @@ import numpy as np
 from ... import ir
 from ...errors import Deadlock, TileError
 from ..memory import tables
-from ..memory.buffers import Storage
-from ..memory.races import History
+from ..memory.storage import CellStorage
 from ..results import LaunchRecord
-from . import strands
+from ..sites import SourceSite
+from . import paths
 from .lanes import Lanes
-from .machine import Cluster, Run
-from .sites import Site
-from .strands import Code, Patience, Strand, Wait
+from .machine import Cluster, LaunchState, Run
+from .paths import Code, ExecutionPath, Patience
 from .survey import KernelSurvey
 
 #: With `blocks="auto"`, every block runs if that takes about this many steps or fewer.
@@ -42,56 +41,43 @@ class _Abandoned(Exception):
     pass
 
 
-class Launch:
+class _Resident(Cluster):
+    """A cluster that has started, with the paths on which its threads are."""
+
+    def __init__(self, launch: LaunchState, number: int) -> None:
+        super().__init__(launch, number)
+        self.paths: list[ExecutionPath] = []
+
+    @property
+    def is_at_grid_barrier(self) -> bool:
+        return any(each.wait is not None and each.wait.for_grid for each in self.paths)
+
+
+class LaunchScheduler(LaunchState):
+    is_host = False
+
     def __init__(
         self,
         run: Run,
         kernel: ir.Kernel,
         survey: KernelSurvey,
         grid: list[int],
-        site: Site,
+        site: SourceSite,
         code: Code,
-        proxied: Collection[Storage] = (),
+        proxied: Collection[CellStorage] = (),
     ) -> None:
-        """`proxied` are the storages that both threads and the copy engine access."""
-        self.proxied = proxied if survey.is_proxied else ()
-        self.run, self.survey, self.site, self.code = run, survey, site, code
-        self.options, self.threads = kernel.options, kernel.threads
-        self.grid = tuple(max(size, 0) for size in [*grid, 1, 1][:3])
-        self.cluster_shape = tuple(int(size) for size in kernel.options.get("cluster", (1, 1, 1)))
+        super().__init__(run, kernel, survey, grid, proxied)
+        self.site, self.code = site, code
         if any(size % each for size, each in zip(self.grid, self.cluster_shape, strict=True)):
             raise site.error(TileError, f"the grid {self.grid} is not a multiple of the cluster {self.cluster_shape}")
-        self._clusters = tuple(size // each for size, each in zip(self.grid, self.cluster_shape, strict=True))
-        self._total = math.prod(self._clusters)
         self._planned = self._total
         self._finished: list[int] = []
-        self._resident: list[Cluster] = []
+        self._resident: list[_Resident] = []
         self._steps = self._work = 0
         self._allowance = math.inf  #: This launch's share of the run's work limit.
-        #: With a work limit, the cells written since a block last started with no other running.
-        self._unfinished: list[tuple[Storage, Any]] = []
-        self._at_grid_barrier: list[Strand] = []
-        #: Whether some blocks may be left out, so that what atomics add up is not final.
-        self.partial = False
 
-    def blocks_of(self, number: int) -> list[tuple[int, int, int]]:
-        """The blocks of a cluster, in order of rank."""
-        (columns, rows, _), (width, height, depth) = self._clusters, self.cluster_shape
-        x, y, z = number % columns * width, number // columns % rows * height, number // (columns * rows) * depth
-        return [(x + i, y + j, z + k) for k in range(depth) for j in range(height) for i in range(width)]
-
-    def name_block(self, coordinates: tuple[int, ...]) -> str:
-        rank = max((axis + 1 for axis, size in enumerate(self.grid) if size > 1), default=1)
-        return f"block {coordinates[0] if rank == 1 else coordinates[:rank]}"
-
-    def mark_written(self, storage: Storage, cells: Any) -> None:
-        storage.written[cells] = True
-        if self.run.work_limit is not None:
-            self._unfinished.append((storage, cells))
-
-    def report(self, loop: Site | None = None) -> None:
-        """Called now and then from a `loop`, and as each cluster ends."""
-        if self.run.progress is not None and self.code:
+    def report(self, loop: SourceSite | None = None) -> None:
+        if self.run.progress is not None:
             size = math.prod(self.cluster_shape)
             self.run.progress(len(self._finished) * size, self._planned * size)
         if self.survey.cooperative and len(self._finished) < self._total and self._too_costly():
@@ -147,7 +133,7 @@ class Launch:
         for storage, cells in self._unfinished:
             storage.written[cells] = False
 
-    def _settle(self, earlier: dict[Storage, Any]) -> None:
+    def _settle(self, earlier: dict[CellStorage, Any]) -> None:
         """Which elements hold their final value. A block that did not run might have written over those of an earlier
         launch, or added to those that atomics update."""
         complete = len(self._finished) == self._total
@@ -162,9 +148,6 @@ class Launch:
                 storage.written[cells] = False
         self.run.stored |= self._written
         self.run.accumulating.clear()
-
-    def new_history(self, storage: Storage) -> History:
-        return History(storage.cells, "global", self._total > 1, self.survey.acquires)
 
     def _forget_accesses(self) -> None:
         """Everything so far happens before everything that follows. Memory that nobody writes cannot race."""
@@ -250,7 +233,9 @@ class Launch:
             queue.extend(cluster for cluster in self._resident if self._wake(cluster, only_if_changed=True))
             if queue:
                 continue
-            crowded = len(self._resident) >= _MOST_RESIDENT and not self._at_grid_barrier
+            crowded = len(self._resident) >= _MOST_RESIDENT and not any(
+                each.is_at_grid_barrier for each in self._resident
+            )
             if not crowded and (number := next(pending, None)) is not None:
                 queue.append(self._begin(number))
             elif not self._resident:
@@ -265,31 +250,31 @@ class Launch:
                 if not queue:
                     raise self._deadlock(self._resident)
 
-    def _begin(self, number: int) -> Cluster:
-        cluster = Cluster(self, number)
+    def _begin(self, number: int) -> _Resident:
+        cluster = _Resident(self, number)
         threads = np.arange(self.threads)
         for block in cluster.blocks:
             values = dict(self._values)
             for (slot, numpy_type), value in zip(self._variables, (*block.coordinates, threads), strict=True):
                 values[slot] = numpy_type.type(value)
-            Strand(Lanes(block, threads, values), 0, cluster.strands)
+            ExecutionPath(Lanes(block, threads, values), 0, cluster.paths)
         self._resident.append(cluster)
         return cluster
 
-    def _advance(self, cluster: Cluster) -> None:
+    def _advance(self, cluster: _Resident) -> None:
         """Run a cluster until it has ended or waits for another."""
         while True:
-            strands.run_ready(self.code, cluster.strands)
-            if not cluster.strands:
+            paths.run_ready(self.code, cluster.paths)
+            if not cluster.paths:
                 return self._retire(cluster)
-            polling = any(each.wait is not None and each.wait.polled is not None for each in cluster.strands)
+            polling = any(each.wait is not None and each.wait.polled is not None for each in cluster.paths)
             if self._wake(cluster, only_if_changed=True) or self._lift_hold(cluster, only_groups=polling):
                 continue
-            if polling or any(each in self._at_grid_barrier for each in cluster.strands):
+            if polling or cluster.is_at_grid_barrier:
                 return None
             raise self._deadlock([cluster])
 
-    def _retire(self, cluster: Cluster) -> None:
+    def _retire(self, cluster: _Resident) -> None:
         if cluster not in self._resident:
             return
         self._resident.remove(cluster)
@@ -302,34 +287,31 @@ class Launch:
         if not self._resident:
             self._unfinished.clear()
         cluster.release_memory()
+        cluster.paths = []
         self.report()
 
-    def _wake(self, cluster: Cluster, only_if_changed: bool = False) -> bool:
+    def _wake(self, cluster: _Resident, only_if_changed: bool = False) -> bool:
         """Let the loops that poll look again."""
         woken = False
-        for strand in cluster.strands:
-            polled = strand.wait.polled if strand.wait is not None else None
+        for path in cluster.paths:
+            polled = path.wait.polled if path.wait is not None else None
             if polled is not None and not (only_if_changed and polled == self.run.changes):
-                strand.wait, woken = None, True
+                path.wait, woken = None, True
         return woken
 
-    def _lift_hold(self, cluster: Cluster, only_groups: bool = False) -> bool:
-        strand = strands.least_patient(cluster.strands, self.run.warp_size)
-        if strand is None or (only_groups and strand.hold is not None and strand.hold.patience > Patience.GROUP):
+    def _lift_hold(self, cluster: _Resident, only_groups: bool = False) -> bool:
+        path = paths.least_patient(cluster.paths, self.run.warp_size)
+        if path is None or (only_groups and path.hold is not None and path.hold.patience > Patience.GROUP):
             return False
-        strand.hold = None
+        path.hold = None
         return True
 
-    def wait_for_grid(self, strand: Strand, site: Site) -> None:
-        self._at_grid_barrier.append(strand)
-        strand.block(Wait(site, lambda: "at T.sync_grid(), which the rest of the grid never reaches"))
-
     def _pass_grid_barrier(self) -> bool:
-        if self._finished or len(self._at_grid_barrier) < sum(len(cluster.strands) for cluster in self._resident):
+        waiting = [path for cluster in self._resident for path in cluster.paths]
+        if self._finished or not all(path.wait is not None and path.wait.for_grid for path in waiting):
             return False
-        for strand in self._at_grid_barrier:
-            strand.wait = None
-        self._at_grid_barrier = []
+        for path in waiting:
+            path.wait = None
         for cluster in self._resident:
             cluster.clocks.tick()
             cluster.synchronize(np.arange(cluster.clocks.threads))
@@ -338,13 +320,12 @@ class Launch:
             cluster.clocks.passed_grid = cluster.clocks.now
         return True
 
-    def _deadlock(self, clusters: list[Cluster]) -> Deadlock:
-        waits = [(each.wait, each.lanes) for cluster in clusters for each in cluster.strands if each.wait is not None]
+    def _deadlock(self, clusters: list[_Resident]) -> Deadlock:
+        waits = [(each.wait, each.lanes) for cluster in clusters for each in cluster.paths if each.wait is not None]
         waits.sort(key=lambda pair: (pair[0].polled is None, pair[0].rank()))
         site = waits[0][0].site
         lines = [
-            f"{lanes.block.name_threads(lanes.threads)} wait{'s' * (lanes.count == 1)} at {wait.site.seen_from(site)} "
-            + wait.describe()
+            f"{lanes.names} wait{'s' * (lanes.count == 1)} at {wait.site.seen_from(site)} " + wait.describe()
             for wait, lanes in waits[:8]
         ]
         message = "\n  ".join(["deadlock:", *lines, *[f"and {len(waits) - 8} more"] * (len(waits) > 8)])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import SimulationError, TileError
+from ..errors import SimulationError, TileError
 
 E = TypeVar("E", bound=TileError)
 
@@ -17,7 +17,7 @@ _INDEX_BITS = 40
 
 
 @dataclass(eq=False)
-class Site:
+class SourceSite:
     """One kind of access to one buffer at one source line."""
 
     number: int
@@ -28,13 +28,13 @@ class Site:
     #: The shape in which the site last saw its buffer, by which a taint's flat index is shown.
     shape: tuple[int, ...] = ()
 
-    def error(self, kind: type[E], message: str, fix: str | None = None, others: Iterable[Site] = ()) -> E:
+    def error(self, kind: type[E], message: str, fix: str | None = None, others: Iterable[SourceSite] = ()) -> E:
         error = kind(message, self.filename, self.lineno, fix)
         if isinstance(error, SimulationError):
             error.other_lines = tuple(dict.fromkeys(site.lineno for site in others if site.lineno is not None))
         return error
 
-    def seen_from(self, other: Site) -> str:
+    def seen_from(self, other: SourceSite) -> str:
         """This line, with its file if that is not the other's."""
         return f"line {self.lineno}" + (f" of {self.filename}" if self.filename != other.filename else "")
 
@@ -43,24 +43,24 @@ class Site:
         return np.int64(self.number << _INDEX_BITS) + index
 
 
-class Sites:
+class SourceSites:
     """The sites of a program, numbered from 1 so that memory can refer to them."""
 
     def __init__(self) -> None:
-        self._all = [Site(0, None, None, "", "")]
-        self._known: dict[tuple[Any, ...], Site] = {}
+        self._all = [SourceSite(0, None, None, "", "")]
+        self._known: dict[tuple[Any, ...], SourceSite] = {}
 
-    def get(self, filename: str | None, lineno: int | None, action: str, buffer: str) -> Site:
+    def get(self, filename: str | None, lineno: int | None, action: str, buffer: str) -> SourceSite:
         key = (filename, lineno, action, buffer)
         if key not in self._known:
-            self._known[key] = Site(len(self._all), *key)
+            self._known[key] = SourceSite(len(self._all), *key)
             self._all.append(self._known[key])
         return self._known[key]
 
-    def __getitem__(self, number: int) -> Site:
+    def __getitem__(self, number: int) -> SourceSite:
         return self._all[number]
 
-    def origin(self, taint: int) -> tuple[Site, str]:
+    def origin(self, taint: int) -> tuple[SourceSite, str]:
         """Where an undefined value was first read, and from which element."""
         site = self._all[taint >> _INDEX_BITS]
         return site, element(site.buffer, site.shape, taint & (2**_INDEX_BITS - 1))

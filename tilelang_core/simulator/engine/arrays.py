@@ -1,9 +1,4 @@
-"""Bytes, and the buffers that give them a type and a shape.
-
-Memory is divided into *cells*, as wide as the narrowest element that any buffer keeps there. The state of a cell is 0
-until it is written, then its buffer's negative tag, or a positive taint if it was given an undefined value. So a
-buffer that reads what another left in the same shared bytes sees an undefined value.
-"""
+"""Buffers, which give the bytes of a storage a type and a shape, and check each access of them."""
 
 from __future__ import annotations
 
@@ -13,35 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataRace, UninitializedRead
+from ...errors import DataRace
 from ...ir import dtypes
-from ..engine.lanes import Lanes
-from ..engine.sites import Site, element
-from . import tables
-from .races import History
-from .records import Access, Actor, Conflict
-
-
-class Storage:
-    """One memory: a tensor's, a block's shared arena, a fragment, or one local buffer of every thread."""
-
-    def __init__(self, scope: str, data: Any, cell_bits: int, defined: bool = False, address: int = 0) -> None:
-        self.scope = scope
-        self.data = data
-        self.cell_bits = cell_bits
-        self.cells = 8 * len(data) // cell_bits
-        self.address = address
-        self.state: Any = None if defined else tables.zeros(self.cells, np.int64)
-        self.history: History | None = None
-        #: In global memory, the cells that hold their final value.
-        self.written: Any = None
-        #: For the operands of a WGMMA, the registers' recent uses.
-        self.registers: Any = None
-
-    @staticmethod
-    def undefined(scope: str, size: int, cell_bits: int) -> Storage:
-        """All bits set, which is a NaN in most float types."""
-        return Storage(scope, np.full(-(-size // 16) * 16, 0xFF, np.uint8), cell_bits)
+from ..memory.races import AccessHistory
+from ..memory.records import Actor, CellAccess, Conflict
+from ..memory.storage import CellStorage
+from ..sites import SourceSite, element
+from .lanes import Lanes, require_defined
 
 
 class Nibbles:
@@ -71,7 +44,7 @@ class Array:
         name: str,
         dtype: str,
         shape: Sequence[int],
-        storage: Storage,
+        storage: CellStorage,
         offset: int = 0,
         strides: Sequence[int] | None = None,
         tag: int = -1,
@@ -102,7 +75,7 @@ class Array:
     def view(self, name: str, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Array:
         return Array(name, dtype, shape, self.storage, self.offset, strides, tag=self.tag)
 
-    def moved_to(self, storage: Storage) -> Array:
+    def moved_to(self, storage: CellStorage) -> Array:
         """The same shared buffer in another block."""
         return Array(self.name, self.dtype, self.shape, storage, self.offset, tag=self.tag)
 
@@ -121,7 +94,7 @@ class Array:
             return (index * self._ratio)[..., None] + self._parts
         return index + self._first
 
-    def read(self, lanes: Lanes, site: Site, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
+    def read(self, lanes: Lanes, site: SourceSite, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
         """The values, and their taint or None."""
         storage = self.storage
         if storage.state is None and storage.history is None:
@@ -131,7 +104,9 @@ class Array:
             self.note(lanes, site, index, actor, "read", cells if index.ndim else None)
         return self.elements[index], self.taint(lanes, site, index, cells)
 
-    def write(self, lanes: Lanes, site: Site, index: Any, values: Any, taint: Any, actor: Actor | None = None) -> None:
+    def write(
+        self, lanes: Lanes, site: SourceSite, index: Any, values: Any, taint: Any, actor: Actor | None = None
+    ) -> None:
         storage = self.storage
         if not index.ndim:
             index = lanes.spread(index)
@@ -152,7 +127,7 @@ class Array:
         state = self.tag if taint is None else np.where(taint > 0, taint, self.tag)
         self.storage.state[cells] = state[..., None] if self._ratio > 1 and taint is not None else state  # type: ignore[index]
 
-    def taint(self, lanes: Lanes, site: Site, index: Any, cells: Any) -> Any:
+    def taint(self, lanes: Lanes, site: SourceSite, index: Any, cells: Any) -> Any:
         if self.storage.state is None:
             return None
         state = self.storage.state[cells]
@@ -176,7 +151,9 @@ class Array:
             return shape, index + shift.reshape(shift.shape + (1,) * (index.ndim - shift.ndim))
         return self.shown_shape, index
 
-    def note(self, lanes: Lanes, site: Site, index: Any, actor: Actor | None, kind: str, cells: Any = None) -> None:
+    def note(
+        self, lanes: Lanes, site: SourceSite, index: Any, actor: Actor | None, kind: str, cells: Any = None
+    ) -> None:
         """Check and remember a read or an atomic."""
         history = self.storage.history
         if history is None:
@@ -188,7 +165,9 @@ class Array:
         except Conflict as conflict:
             raise self._race(lanes, site, index, access, conflict) from None
 
-    def _note_write(self, lanes: Lanes, site: Site, index: Any, cells: Any, values: Any, actor: Actor | None) -> None:
+    def _note_write(
+        self, lanes: Lanes, site: SourceSite, index: Any, cells: Any, values: Any, actor: Actor | None
+    ) -> None:
         history = self.storage.history
         assert history is not None
         unsigned = np.dtype(f"u{self.numpy_type.itemsize}")
@@ -205,13 +184,17 @@ class Array:
         except Conflict as conflict:
             raise self._race(lanes, site, index, access, conflict) from None
 
-    def _access(self, lanes: Lanes, site: Site, cells: Any, actor: Actor | None, history: History) -> Access:
+    def _access(
+        self, lanes: Lanes, site: SourceSite, cells: Any, actor: Actor | None, history: AccessHistory
+    ) -> CellAccess:
         cluster = lanes.block.cluster
         cluster.checks += 1
         actor = actor or Actor(lanes.agents, lanes.agents)
-        return Access(cluster.clocks, cluster.logs[history], actor, self.storage.scope, cells, self._span, site.number)
+        return CellAccess(
+            cluster.clocks, cluster.logs[history], actor, self.storage.scope, cells, self._span, site.number
+        )
 
-    def _race(self, lanes: Lanes, site: Site, index: Any, access: Access, conflict: Conflict) -> DataRace:
+    def _race(self, lanes: Lanes, site: SourceSite, index: Any, access: CellAccess, conflict: Conflict) -> DataRace:
         cluster, other = lanes.block.cluster, lanes.block.run.sites[conflict.site]
         shape, positions = self.position(lanes, index)
         where = element(self.name, shape, int(positions.reshape(-1)[conflict.position // self._ratio]))
@@ -237,7 +220,7 @@ class Array:
 class PrivateArray(Array):
     """A local buffer. Its storage has a row for each thread."""
 
-    def __init__(self, name: str, dtype: str, shape: Sequence[int], storage: Storage, threads: int) -> None:
+    def __init__(self, name: str, dtype: str, shape: Sequence[int], storage: CellStorage, threads: int) -> None:
         super().__init__(name, dtype, shape, storage)
         self._threads = threads
         self._pitch = len(storage.data) // threads * 8 // self.bits
@@ -248,7 +231,7 @@ class PrivateArray(Array):
     @staticmethod
     def allocate(name: str, dtype: str, shape: Sequence[int], threads: int, cell_bits: int) -> PrivateArray:
         row = -(-max(math.prod(shape), 1) * dtypes.bits(dtype) // 128) * 16
-        return PrivateArray(name, dtype, shape, Storage.undefined("local", row * threads, cell_bits), threads)
+        return PrivateArray(name, dtype, shape, CellStorage.undefined("local", row * threads, cell_bits), threads)
 
     def view(self, name: str, dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Array:
         return PrivateArray(name, dtype, shape, self.storage, self._threads)
@@ -264,36 +247,22 @@ class PrivateArray(Array):
             index = np.arange(index.start, index.stop)[None]
         return (lanes.threads * self._pitch).reshape(-1, *[1] * (index.ndim - 1)) + index
 
-    def read(self, lanes: Lanes, site: Site, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
-        """As for any array, and `index` may be a slice. With an `actor`, the access is a WGMMA's own."""
-        if self.storage.registers is not None and actor is None:
-            self.storage.registers.access(lanes, site, self, self.own(lanes, index), writes=False)
+    def read(self, lanes: Lanes, site: SourceSite, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
+        """As for any array, and `index` may be a slice. With an `actor`, it is an asynchronous instruction's."""
+        if self.storage.watcher is not None and actor is None:
+            self.storage.watcher.access(lanes, site, self, self.own(lanes, index), writes=False)
         shared_index = self._table is not None and (type(index) is slice or not index.ndim)
         if shared_index and not np.count_nonzero(self._states[lanes.rows, index] != -1):
             return self._table[lanes.rows, index].copy(), None  # type: ignore[index]
         return super().read(lanes, site, self.own(lanes, index))
 
-    def write(self, lanes: Lanes, site: Site, index: Any, values: Any, taint: Any, actor: Actor | None = None) -> None:
-        if self.storage.registers is not None and actor is None:
-            self.storage.registers.access(lanes, site, self, self.own(lanes, index), writes=True)
+    def write(
+        self, lanes: Lanes, site: SourceSite, index: Any, values: Any, taint: Any, actor: Actor | None = None
+    ) -> None:
+        if self.storage.watcher is not None and actor is None:
+            self.storage.watcher.access(lanes, site, self, self.own(lanes, index), writes=True)
         if self._table is not None and (type(index) is slice or not index.ndim):
             self._table[lanes.rows, index] = values
             self._states[lanes.rows, index] = -1 if taint is None else np.where(taint > 0, taint, -1)
         else:
             super().write(lanes, site, self.own(lanes, index), values, taint)
-
-
-def require_defined(lanes: Lanes, site: Site, taint: Any, use: str) -> None:
-    """Raise if a value is tainted. `use` says what happens to it, as in "decides a branch"."""
-    if taint is None or not np.count_nonzero(taint):
-        return
-    at = int(np.argmax(taint.reshape(-1) > 0))
-    origin, what = lanes.block.run.sites.origin(int(taint.reshape(-1)[at]))
-    lane = at * lanes.count // taint.size
-    message = f"{what} is read before anything has written it"
-    fix = f"set {origin.buffer} first, for instance with T.clear, T.fill or T.copy"
-    if origin.action == "shuffle":
-        message = f"a shuffle reads {what}, which does not take part in it"
-        fix = "let every lane that is read run the shuffle, and name it in the mask"
-    message += f"; the value {use} at {site.seen_from(origin)}, in {lanes.block.name_lane(lanes, lane)}"
-    raise origin.error(UninitializedRead, message, fix, [site])

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ... import ir
 from ...errors import OutOfBounds, SimulationError, TileError
 from ...ir import dtypes
-from ..engine.lanes import Lanes
-from ..engine.sites import indexed
-from .buffers import Array
-from .records import Actor
-
-if TYPE_CHECKING:
-    from ..engine.compiler import Compiler
+from ..memory.records import Actor
+from ..sites import indexed
+from .arrays import Array
+from .compiler import Compiler, handles
+from .lanes import Expression, Lanes, uniform, widened
 
 
-class Operand:
+class BufferOperand:
     """A buffer as an instruction names it."""
 
     def __init__(self, compiler: Compiler, buffer: ir.Buffer, starts: Sequence[Any], action: str) -> None:
@@ -42,7 +40,7 @@ class Operand:
 
     def outside(self, lanes: Lanes, lane: int, indices: Sequence[Any]) -> OutOfBounds:
         where = f"{indexed(self.name, indices)} is outside the shape {self.array(lanes).shape}"
-        message = f"{where}, in the {self.site.action} by {lanes.block.name_lane(lanes, lane)}"
+        message = f"{where}, in the {self.site.action} by {lanes.name(lane)}"
         return self.site.error(OutOfBounds, message, "keep the index inside the buffer, or guard the access")
 
     def check_reach(self, lanes: Lanes, array: Array, index: Any) -> None:
@@ -52,14 +50,11 @@ class Operand:
 
     def read_inside(self, lanes: Lanes, index: Any, inside: Any, actor: Actor | None = None) -> tuple[Any, Any]:
         """Read the elements of a mask; the others are the safe value."""
-        values, taints = np.full(index.shape, self.safe, self.safe.dtype), None
+        values, taint = np.full(index.shape, self.safe, self.safe.dtype), None
         if np.count_nonzero(inside):
             some, actor = narrow(lanes, inside, actor)
             values[inside], taint = self.array(lanes).read(some, self.site, index[inside], actor)
-            if taint is not None:
-                taints = np.zeros(index.shape, np.int64)
-                taints[inside] = taint
-        return values, taints
+        return values, widened(taint, inside, index.shape)
 
     def write_inside(
         self, lanes: Lanes, index: Any, inside: Any, values: Any, taint: Any, actor: Actor | None = None
@@ -70,17 +65,13 @@ class Operand:
             self.array(lanes).write(some, self.site, index[inside], values, taint, actor)
 
 
-class Place(Operand):
-    """For each lane one element, or with `extents` a run of adjacent ones."""
+class LaneOperand(BufferOperand):
+    """For each lane an element, or the run of adjacent ones that a region names; without `run`, only its first."""
 
-    def __init__(
-        self,
-        compiler: Compiler,
-        buffer: ir.Buffer,
-        starts: Sequence[Any],
-        action: str,
-        extents: Sequence[Any] | None = None,
-    ) -> None:
+    def __init__(self, compiler: Compiler, node: Any, action: str, run: bool = True) -> None:
+        buffer, is_element = node.source, type(node) is ir.Load
+        starts = list(node.indices) if is_element else ir.starts(node)
+        extents = ir.extents(node) if run and not is_element else None
         super().__init__(compiler, buffer, starts, action)
         self.is_run = extents is not None
         #: The length of the run, or 0 if only the lanes know it.
@@ -98,13 +89,13 @@ class Place(Operand):
     def bytes(self) -> int:
         return max(self.length * self.bits // 8, 1)
 
-    def aligned(self, alignment: int | None = None) -> Place:
+    def aligned(self, alignment: int | None = None) -> LaneOperand:
         """Ask for this alignment, by default the run's own size."""
         self.alignment = alignment or self.bytes
         self._step = 8 * self.alignment
         return self
 
-    def uncounted(self) -> Place:
+    def uncounted(self) -> LaneOperand:
         """For an access that does not go through the threads' path to memory."""
         self._traffic = None
         return self
@@ -181,6 +172,22 @@ class Place(Operand):
             raise self.site.error(SimulationError, message, "start the access at an aligned element")
         if self._traffic is not None and not lanes.iterations and len(threads):
             self._traffic.count(self.site, self.scope, threads, addresses, self.bytes)
+
+
+@handles(ir.Load)
+def _load(compiler: Compiler, node: ir.Load) -> Expression:
+    place = LaneOperand(compiler, node, "read")
+    compiler.may_taint()
+    # Counters and phases live in variables, and all that is computed from a scalar is far cheaper.
+    often_uniform = place.scope == "var" and not dtypes.is_float(place.dtype)
+
+    def load(lanes: Lanes) -> Any:
+        values, taint = place.read(lanes)
+        if taint is not None:
+            lanes.add_taint(taint)
+        return uniform(values) if often_uniform else values
+
+    return load
 
 
 def narrow(lanes: Lanes, inside: Any, actor: Actor | None) -> tuple[Lanes, Actor | None]:
