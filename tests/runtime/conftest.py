@@ -1,6 +1,6 @@
 import pytest
 
-from tilelang_core.runtime.jit import cache, lowering, options
+from tilelang_core.runtime.compiling import cache, options, variants
 
 
 @pytest.fixture
@@ -25,13 +25,13 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def pass_runs(monkeypatch):
     """Gains the variant each time that the passes run."""
-    runs, run_passes = [], lowering.run_passes
+    runs, run_passes = [], variants.run_passes
 
     def counted(func, passes, compilation):
         runs.append(compilation.variant)
         return run_passes(func, passes, compilation)
 
-    monkeypatch.setattr(lowering, "run_passes", counted)
+    monkeypatch.setattr(variants, "run_passes", counted)
     return runs
 
 

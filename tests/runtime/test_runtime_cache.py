@@ -18,7 +18,7 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tilelang_core.runtime.jit import cache
+from tilelang_core.runtime.compiling import cache
 from tilelang_core.targets import cpu
 
 CELL = """\

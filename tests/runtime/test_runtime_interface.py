@@ -14,7 +14,7 @@ from tilelang_core.profiler import do_bench
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.runtime.jit.targets import resolve
+from tilelang_core.runtime.compiling.targets import resolve
 from tilelang_core.runtime.launch import devices
 
 
@@ -171,7 +171,7 @@ def test_the_cpu_simulates_a_kernel_that_depends_on_its_threads(from_disk):
 
     if from_disk:
         tilelang.compile(swap, out_idx=-1, target="cpu")
-        tilelang.runtime.jit.cache.KERNELS.clear()
+        tilelang.runtime.compiling.cache.KERNELS.clear()
     kernel, a = tilelang.compile(swap, out_idx=-1, target="cpu"), torch.randn(32)
     assert torch.equal(kernel(a), a.view(16, 2).flip(1).flatten())
     assert kernel.is_simulated and any("simulator" in remark.message for remark in kernel.remarks)

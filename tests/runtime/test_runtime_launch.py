@@ -19,7 +19,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core import ir
 from tilelang_core.errors import TileError
-from tilelang_core.runtime.jit import cache
+from tilelang_core.runtime.compiling import cache
 
 standin = pytest.importorskip("standin")
 

@@ -10,7 +10,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
-from tilelang_core.runtime.jit import code_size
+from tilelang_core.runtime.compiling import code_size
 from tilelang_core.targets.backends import backend_for
 
 

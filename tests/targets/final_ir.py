@@ -11,8 +11,8 @@ import torch
 from tilelang_core import ir
 from tilelang_core.families import gpus
 from tilelang_core.ir import dtypes, ops
-from tilelang_core.passes.driver import Compilation, Variant, run_passes
-from tilelang_core.runtime.jit import planning
+from tilelang_core.passes.driver import Compilation, run_passes
+from tilelang_core.runtime.compiling import planning
 from tilelang_core.runtime.launch.executable import Executable
 from tilelang_core.runtime.launch.plan import Program, Traits
 from tilelang_core.targets.backends import backend_for
@@ -41,7 +41,7 @@ def program(params, body, threads=128, blocks=1, host=(), **options):
 
 def emit(func, name="sm_90a", **variant):
     target = target_of(name)
-    compilation = Compilation(target, variant=Variant(**variant))
+    compilation = Compilation(target, variant=Traits(**variant))
     func = remove_jumps(func, compilation) if target.kind == "cutedsl" else func
     return backend_for(target).emit(run_passes(func, [], compilation))
 

@@ -5,13 +5,13 @@ import torch
 from cell_bodies import ADD, INCREMENT, MATMUL
 
 import tilelang_core
-from tilelang_core.runtime.jit import lowering
+from tilelang_core.runtime.compiling import variants
 
 
 @pytest.fixture
 def compiles(monkeypatch):
-    done, real = [], lowering.run_passes
-    monkeypatch.setattr(lowering, "run_passes", lambda *given: done.append(1) or real(*given))
+    done, real = [], variants.run_passes
+    monkeypatch.setattr(variants, "run_passes", lambda *given: done.append(1) or real(*given))
     return done
 
 

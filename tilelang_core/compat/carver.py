@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..runtime.jit.targets import resolve
+from ..runtime.compiling.targets import resolve
 from ..runtime.launch import devices
 from ..runtime.launch.blame import at_caller
 

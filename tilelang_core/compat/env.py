@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from ..runtime.jit.cache import cache_dir, disable_cache, enable_cache, is_cache_enabled
+from ..runtime.compiling.cache import cache_dir, disable_cache, enable_cache, is_cache_enabled
 
 __all__ = ["disable_cache", "enable_cache", "env", "is_cache_enabled", "set_log_level"]
 

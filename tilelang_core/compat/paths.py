@@ -8,7 +8,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "autotuner.tuner": "autotuner",
     "backend": {"backend": "target"},
     "backend.target": {"compat.targets": "determine_target"},
-    "cache": {"runtime.jit.cache": "clear_cache", "runtime.jit.kernel": "compile as cached"},
+    "cache": {"runtime.compiling.cache": "clear_cache", "runtime.jit.kernel": "compile as cached"},
     "carver": {"carver": "arch"},
     "carver.arch": {"compat.carver": "CDNA, CUDA", "carver.arch": "driver"},
     "carver.arch.driver": "compat.carver",
@@ -32,7 +32,7 @@ PATHS: dict[str, str | dict[str, str]] = {
         "runtime.jit.decorator": "lower",
     },
     "engine.callback": {
-        "runtime.jit.options": "clear_postproc_callbacks, register_cuda_postproc, register_cuda_postproc_callback, "
+        "runtime.compiling.options": "clear_postproc_callbacks, register_cuda_postproc, register_cuda_postproc_callback, "
         "register_hip_postproc, register_hip_postproc_callback"
     },
     "engine.lower": "engine",
@@ -48,7 +48,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "math": "compat.math",
     "profiler": {
         "runtime.timing.timer": "do_bench",
-        "runtime.tuning.profiler": "Profiler",
+        "runtime.jit.profiler": "Profiler",
         "utils.tensor": "TensorSupplyType, get_tensor_supply, torch_assert_close",
     },
     "profiler.bench": "profiler",

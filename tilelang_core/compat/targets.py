@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime.jit.targets import resolve
+from ..runtime.compiling.targets import resolve
 from ..runtime.launch import devices
 
 

@@ -4,7 +4,7 @@ import importlib
 from typing import Any, TypeVar
 
 from ..errors import TileError
-from ..runtime.jit.options import PassConfigKey
+from ..runtime.compiling.options import PassConfigKey
 
 __all__ = ["PassConfigKey", "simplify_prim_func"]
 

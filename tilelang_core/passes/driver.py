@@ -14,16 +14,7 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..layout.algebra import Layout
-
-
-@dataclass(frozen=True)
-class Variant:
-    """How the arguments of a launch differ from the usual ones. Each variant is compiled on demand."""
-
-    misaligned: frozenset[str] = frozenset()  #: Tensors whose address is not a multiple of 16 bytes.
-    ragged: frozenset[str] = frozenset()  #: Run-time sizes that are not the multiple that `multiples` asks for.
-    aliased: bool = False  #: A tensor that is written overlaps another.
-    wide: bool = False  #: A run-time size, or the span of a tensor that has one, reaches 2**31.
+from .traits import Traits
 
 
 def multiples(func: ir.PrimFunc) -> dict[str, int]:
@@ -91,7 +82,7 @@ class Compilation:
 
     target: Target
     configs: Mapping[str, Any] = field(default_factory=dict)  #: By key, such as "tl.enable_fast_math".
-    variant: Variant = Variant()
+    variant: Traits = Traits()
     #: The groups of threads, as (first, count), whose shared work is left to their first warp.
     narrowed: frozenset[tuple[int, int]] = frozenset()
     trace: list[Step] = field(default_factory=list)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from ..compiling.compiled import CompiledKernel
 from ..launch import tensors
 from .reference import check_against
 from .tolerance import Limits
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 _RESULTS_KEPT = 8
 
@@ -29,7 +27,7 @@ class _Camp:
     unchanged: int  #: Elements that are as they were before the run.
 
 
-def _results_of(kernel: JITKernel, after: Mapping[str, Any]) -> list[str]:
+def _results_of(kernel: CompiledKernel, after: Mapping[str, Any]) -> list[str]:
     """The tensors that are the point of a call. Beside those, what it writes may be scratch that suits its tiles."""
     written = [each for each in kernel.params if each.written or each.is_output]
     written = [each for each in written if isinstance(after.get(each.name), torch.Tensor)]
@@ -45,7 +43,7 @@ class Agreement:
         self._camps: list[_Camp] = []
         self._names: list[str] = []
 
-    def add(self, member: int, kernel: JITKernel, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    def add(self, member: int, kernel: CompiledKernel, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         self._names = self._names or _results_of(kernel, after)
         results, complaints = {name: after.get(name, before[name]) for name in self._names}, []
         for camp in self._camps[:_RESULTS_KEPT]:

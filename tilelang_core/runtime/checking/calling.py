@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
-    from ..launch.plan import KernelParam
+from ..compiling.compiled import CompiledKernel
+from ..launch.plan import KernelParam
 
 HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
 
 
-def inputs_of(kernel: JITKernel, function: Callable[..., Any] | None, prefers_all: bool = False) -> list[KernelParam]:
+def inputs_of(
+    kernel: CompiledKernel, function: Callable[..., Any] | None, prefers_all: bool = False
+) -> list[KernelParam]:
     """What a reference is given: the arguments that are not only written, or else the first list that it can take."""
     arguments = [param for param in kernel.params if not param.is_output]
     read = [param for param in arguments if param.read or not param.written]

@@ -14,7 +14,7 @@ import torch
 from ... import ir
 from ...errors import TileError
 from ...ir import ops
-from ..jit.kernel import JITKernel, compile_func
+from ..compiling.compiled import CompiledKernel
 from ..launch import tensors
 from ..trials import worker
 from .flow import written_program
@@ -27,13 +27,13 @@ class _Unknown(Exception):
 
 
 def never_written(
-    kernel: JITKernel, bound: Mapping[str, Any], names: Collection[str]
+    kernel: CompiledKernel, bound: Mapping[str, Any], names: Collection[str]
 ) -> dict[str, torch.Tensor] | None:
     """For these tensors of a call on the CPU, a mask of the elements that no block writes. None if that is unknown."""
     func = written_program(kernel)
     try:
         body = _Slice(func, {param for param in func.params if param.name in names}).body()
-        skeleton = compile_func(ir.with_body(func, body, outputs=None), target="cpu")
+        skeleton = kernel._compile(ir.with_body(func, body, outputs=None), target="cpu")
         marked = tensors.copied(bound, names)
         for name in names:
             tensors.poison(marked[name])

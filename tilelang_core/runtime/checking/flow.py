@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ... import ir
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
+from ..compiling.compiled import CompiledKernel
 
 _ASSUMED_REPEATS = 256  # Of a loop whose length the data decides.
 
 
-def written_program(kernel: JITKernel) -> ir.PrimFunc:
+def written_program(kernel: CompiledKernel) -> ir.PrimFunc:
     return getattr(kernel.prim_func, "func", kernel.prim_func)
 
 
 class Flow:
     """`numbers` has the run-time sizes and scalars that are known, by name."""
 
-    def __init__(self, kernel: JITKernel, numbers: Mapping[str, Any]) -> None:
+    def __init__(self, kernel: CompiledKernel, numbers: Mapping[str, Any]) -> None:
         func = self.func = written_program(kernel)
         self.root = ir.Storage(func.body).of
         names = (name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name))

@@ -6,14 +6,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from ...errors import TileError
-from ..jit.scope import observe
+from ..compiling.compiled import CompiledKernel
+from ..compiling.scope import observe
 from ..launch import tensors
 from . import partial
 from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products
@@ -22,9 +23,6 @@ from .flow import Flow
 from .indices import checked_indices
 from .lineage import Fact, Lineage, Step, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 Tensors = Mapping[str, torch.Tensor]
 _WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."
@@ -65,7 +63,7 @@ class Reference:
             self._answers[is_widened] = self._call(_widened(self.inputs) if is_widened else self.inputs, is_widened)
         return self._answers[is_widened]
 
-    def check(self, kernel: JITKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
+    def check(self, kernel: CompiledKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
         """One for each output that the reference gives. `final` marks the elements to compare, if not all."""
         results = {name: _comparable(value) for name, value in results.items()}
         parts = {
@@ -80,7 +78,7 @@ class Reference:
         checks = [self._closer_look(kernel, judge, check, expected) for check in checks]
         return [check if check.passed else self._settled(kernel, judge, check, expected) for check in checks]
 
-    def complaints(self, kernel: JITKernel, results: Tensors) -> list[str]:
+    def complaints(self, kernel: CompiledKernel, results: Tensors) -> list[str]:
         """What is wrong with the whole results, in sentences."""
         checks = self.check(kernel, results)
         if any(check.compared for check in checks) and all(check.nans == check.compared for check in checks):
@@ -88,7 +86,7 @@ class Reference:
         wrong = [check for check in checks if not check.passed]
         return [each.complaint(self.name) + (f" Note that {each.remark}." if each.remark else "") for each in wrong]
 
-    def already_right(self, kernel: JITKernel) -> list[str]:
+    def already_right(self, kernel: CompiledKernel) -> list[str]:
         """The arguments that the kernel reads and writes, and that hold its result before it runs.
 
         They may be accumulators, so they cannot be poisoned. The reference does not take them, so they can be zeroed.
@@ -106,7 +104,9 @@ class Reference:
             return [check.output for check in checks if check.passed and check.output in suspects]
         return []
 
-    def _second_look(self, kernel: JITKernel, judge: _Judge, expected: Tensors, checks: list[Check]) -> list[Check]:
+    def _second_look(
+        self, kernel: CompiledKernel, judge: _Judge, expected: Tensors, checks: list[Check]
+    ) -> list[Check]:
         """A reference that rounds to 16 bits at every step can be further from the truth than the kernel is."""
         try:
             closer = self._expected(kernel, judge.results, judge.parts, True)
@@ -126,7 +126,7 @@ class Reference:
             settled.append(again if again.passed else check)
         return settled
 
-    def _closer_look(self, kernel: JITKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+    def _closer_look(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A step of an 8-bit float is too much to allow for ties, so the reference is asked for unrounded values."""
         name, lineage = check.output, judge.lineage(check.output)
         if not (check.passed and check.max_error and is_byte_float(check.dtype)) or judge.parts:
@@ -152,7 +152,7 @@ class Reference:
         again = compare(name, judge.results[name], exact, tolerance)
         return check if again.passed else again
 
-    def _settled(self, kernel: JITKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+    def _settled(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A value that is rounded to a coarse step may lie on a tie, where the last bit before that decides.
 
         Such an element is right if the reference gives it too, on inputs that differ in their last bits.
@@ -176,7 +176,7 @@ class Reference:
         remark = f"line {roundings[0].lineno} {how} {roundings[0].dtype}, for which the tolerance does not allow"
         return replace(check, remark=f"{remark}: use float32 there, or give a tolerance")
 
-    def _with_ties(self, kernel: JITKernel, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
+    def _with_ties(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
         actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(0)
         expected, tolerance = expected.to(actual.device).double(), judge.tolerance(check.output, expected, self.limits)
 
@@ -194,7 +194,9 @@ class Reference:
                 break
         return check
 
-    def _expected(self, kernel: JITKernel, results: Tensors, parts: Mapping[str, Part], is_widened: bool) -> Tensors:
+    def _expected(
+        self, kernel: CompiledKernel, results: Tensors, parts: Mapping[str, Part], is_widened: bool
+    ) -> Tensors:
         """The reference's value for each output that it gives, or for the wanted part of it."""
         if parts and False not in self._answers:
             # Whatever goes wrong here happens again below, on real tensors, if it is the reference's own fault.
@@ -207,7 +209,9 @@ class Reference:
         named = self._named(kernel, *self.answer(is_widened), results)
         return {name: take(value, parts[name].indices) if parts else value for name, value in named.items()}
 
-    def _named(self, kernel: JITKernel, returned: Any, left: Mapping[str, Any], outputs: Tensors) -> dict[str, Any]:
+    def _named(
+        self, kernel: CompiledKernel, returned: Any, left: Mapping[str, Any], outputs: Tensors
+    ) -> dict[str, Any]:
         if returned is None and any(name in left for name in outputs):  # It works in place, as the kernel does.
             returned = [left.get(name) for name in outputs]
         values = list(returned) if isinstance(returned, tuple | list) else [returned]
@@ -234,7 +238,7 @@ class Reference:
         return value
 
 
-def returned_names(kernel: JITKernel, written: list[str], count: int) -> list[str]:
+def returned_names(kernel: CompiledKernel, written: list[str], count: int) -> list[str]:
     """What so many values stand for: the outputs that the call allocates, or else all that it writes."""
     allocated = [kernel.params[position].name for position in kernel.out_idx]
     return allocated if count == len(allocated) else written
@@ -254,7 +258,7 @@ class _Judge:
 
     def __init__(
         self,
-        kernel: JITKernel,
+        kernel: CompiledKernel,
         bound: Mapping[str, Any],
         results: Tensors,
         parts: Mapping[str, Part],
@@ -302,7 +306,7 @@ class _Judge:
 
 
 def check_against(
-    kernel: JITKernel, bound: Mapping[str, Any], results: Tensors, others: Tensors, limits: Limits
+    kernel: CompiledKernel, bound: Mapping[str, Any], results: Tensors, others: Tensors, limits: Limits
 ) -> list[Check]:
     """Compare the results of a call with those that another kernel left in the tensors of the same names."""
     judge = _Judge(kernel, bound, {name: _comparable(value) for name, value in results.items()}, {}, bound)

@@ -6,19 +6,18 @@ one in the whole program too.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from ... import ir
 from ...ir import dtypes, ops
+from ..compiling.compiled import CompiledKernel
 from .flow import written_program
 
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
-
 _ITERATIONS = 2
+_Kernel = TypeVar("_Kernel", bound=CompiledKernel)
 
 
-def shortened(kernel: JITKernel) -> JITKernel | None:
+def shortened(kernel: _Kernel) -> _Kernel | None:
     """The kernel with short loops, for the simulator. None if no loop can be cut."""
     func = with_short_loops(written_program(kernel))
     return None if func is None else kernel._as_gpu_kernel(func)

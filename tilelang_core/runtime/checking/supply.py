@@ -5,19 +5,17 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ... import scalars
+from ..compiling.compiled import CompiledKernel
 from ..launch import devices, tensors
 from ..launch.blame import at_caller
 from ..launch.plan import KernelParam
 from .flow import Flow
 from .integers import Domain, domains
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 _DRAWN_ON_HOST = 1 << 20  # Up to this many elements, a seed gives the same values on every device.
 _POOL = 4_194_319  # A prime, so that a pool repeated along a large tensor never lines up with its rows or tiles.
@@ -35,14 +33,14 @@ class TensorSupplyType(enum.Enum):
     Auto = 7  #: The same as `Uniform`.
 
 
-def domain_of(kernel: JITKernel, param: KernelParam, sizes: Mapping[str, Any]) -> Domain | None:
+def domain_of(kernel: CompiledKernel, param: KernelParam, sizes: Mapping[str, Any]) -> Domain | None:
     """The values that an integer tensor is drawn from."""
     is_integer = param.is_tensor and "int" in param.dtype and param.packing == 1
     return domains(Flow(kernel, sizes))[param.name] if is_integer else None
 
 
 def generate(
-    kernel: JITKernel | None,
+    kernel: CompiledKernel | None,
     param: KernelParam,
     sizes: Mapping[str, Any] | None = None,
     device: Any = None,
@@ -128,7 +126,7 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
     return lambda param: generate(None, param, kind=supply_type)
 
 
-def only_written(kernel: JITKernel, bound: Mapping[str, Any]) -> list[KernelParam]:
+def only_written(kernel: CompiledKernel, bound: Mapping[str, Any]) -> list[KernelParam]:
     """The arguments that a call writes and never reads, not even as part of another."""
     given = {name: value for name, value in bound.items() if isinstance(value, torch.Tensor)}
     return [
@@ -140,7 +138,7 @@ def only_written(kernel: JITKernel, bound: Mapping[str, Any]) -> list[KernelPara
 
 
 def prepare(
-    kernel: JITKernel, bound: Mapping[str, Any], takes: Collection[str], generated: Collection[str] = ()
+    kernel: CompiledKernel, bound: Mapping[str, Any], takes: Collection[str], generated: Collection[str] = ()
 ) -> None:
     """Change what a call is about to write, so that nothing which is there now can pass for its result.
 

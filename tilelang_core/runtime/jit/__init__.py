@@ -1,1 +1,1 @@
-"""Compiles kernels on demand, and caches them."""
+"""What users hold: `jit` functions, and the kernels that they compile on demand."""

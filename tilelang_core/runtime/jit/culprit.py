@@ -23,15 +23,15 @@ from ...passes.driver import Step
 from ...passes.thread.plain_lowering import plainly
 from ...simulator.comparison import copies, written_by
 from ..checking.shortening import with_short_loops
-from .lowering import Lowering, Request
-from .options import pass_configs
+from ..compiling.options import pass_configs
+from ..compiling.variants import Request, Variant
 
 _MOST_BYTES = 1 << 28  # Of written tensors, which each further simulation copies.
 _SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma")
 _OWN_THREADS = (ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.WARP_REDUCE)
 
 
-def first_change(lowering: Lowering, arguments: Mapping[str, Any], **settings: Any) -> simulator.Change | None:
+def first_change(lowering: Variant, arguments: Mapping[str, Any], **settings: Any) -> simulator.Change | None:
     """The first pass that changes the result, with advice if that is the compiler's fault."""
     case = _Case(lowering, arguments, settings)
     change = case.change(case.steps)
@@ -39,7 +39,7 @@ def first_change(lowering: Lowering, arguments: Mapping[str, Any], **settings: A
 
 
 @contextlib.contextmanager
-def named(lowering: Lowering, arguments: Mapping[str, Any], **settings: Any) -> Iterator[None]:
+def named(lowering: Variant, arguments: Mapping[str, Any], **settings: Any) -> Iterator[None]:
     """Around a simulation of the lowered program: a finding that is the compiler's fault is made to say so."""
     func = lowering.request.func
     written = {name for name in written_by(func) if torch.is_tensor(arguments.get(name))}
@@ -61,7 +61,7 @@ def named(lowering: Lowering, arguments: Mapping[str, Any], **settings: Any) -> 
 
 
 class _Case:
-    def __init__(self, lowering: Lowering, arguments: Mapping[str, Any], settings: dict[str, Any]) -> None:
+    def __init__(self, lowering: Variant, arguments: Mapping[str, Any], settings: dict[str, Any]) -> None:
         self.lowering, self.request, self.arguments, self.settings = lowering, lowering.request, arguments, settings
 
     @functools.cached_property
@@ -152,7 +152,7 @@ class _Case:
         request = self.request
         try:
             other = Request.of(request.func, request.target, pass_configs(request.configs, options), request.flags)
-            last = Lowering(other, self.lowering.traits).compilation.trace[-1]
+            last = Variant(other, self.lowering.traits).compilation.trace[-1]
         except TileError:
             return False
         return self.change([self.steps[0], last]) is None

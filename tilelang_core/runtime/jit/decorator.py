@@ -24,11 +24,12 @@ from ...errors import TileError
 from ...language.tracer.functions import PrimFunc
 from ...language.tracer.source import KernelSource
 from ...targets.waiting import result_of
+from ..compiling import cache, options
+from ..compiling.scope import OBSERVER, announce, observe
+from ..compiling.targets import DEFAULT_TARGET
 from ..launch.blame import at_caller, entry_point, shortened
 from ..launch.codegen import MISS
-from . import cache, options
 from .kernel import JITKernel, compile_func
-from .scope import DEFAULT_TARGET, OBSERVER, announce, observe
 from .shortcuts import Shortcut, shortcut
 
 _KERNELS_KEPT = 256

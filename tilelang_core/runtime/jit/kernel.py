@@ -7,7 +7,6 @@ import copy
 import functools
 import json
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,33 +14,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ... import ir
-from ...errors import TileError
 from ...hardware import occupancy
-from ...hardware.target import Target
-from ...passes.driver import LayoutChoice, Remark, Step
-from ...targets.backends import Origin, Resources
+from ...passes.driver import Step
 from ..checking.supply import TensorSupplyType
-from ..launch import binding, codegen, devices, grids
+from ..compiling import cache, options
+from ..compiling.compiled import SIMULATED, CompiledKernel
+from ..compiling.scope import announce
+from ..compiling.targets import resolve
+from ..compiling.variants import Request
+from ..launch import binding
 from ..launch.binding import Bound
-from ..launch.blame import at_caller, entry_point, shortened
-from ..launch.codegen import MISS
-from ..launch.executable import Dispatcher, LaunchShape, Rehearsal, rehearse
-from ..launch.plan import KernelParam, Program, Traits
+from ..launch.blame import at_caller, entry_point
 from ..launch.tensors import poison
 from ..launch.writes import note_writes
-from . import cache, options, planning
-from .lowering import Lowering, Request
-from .scope import OBSERVER, announce, observe
-from .targets import resolve
 
 if TYPE_CHECKING:
-    from ..tuning.profiler import Profiler
-
-#: A kernel for the CPU is simulated as it would run on this GPU.
-_SIMULATED = "sm_90a"
+    from .profiler import Profiler
 
 
-class JITKernel:
+class JITKernel(CompiledKernel):
     """A kernel for one target. Call it with its arguments in order, leaving out the outputs that it allocates.
 
     A call whose tensors are unusual (misaligned, overlapping or very large) compiles a variant for them. The source,
@@ -64,64 +55,15 @@ class JITKernel:
     def from_tilelang_function(cls, tilelang_func: Any, **settings: Any) -> JITKernel:
         return cls(tilelang_func, **settings)
 
-    def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> JITKernel:
-        self.prim_func, self._request, self._given = prim_func, request, given
-        self._signature = planning.signature_of(request.func, outputs, request.places)
-        self._shown = Lowering(request, Traits())
-        if self._shown.plan is not None and not request.stands_in:
-            grids.check_plan(self._signature, self._shown.plan, request.target.arch)
-        self._variants = {Traits(): self._shown}
-        self._lock = threading.Lock()
-        self._dispatcher = Dispatcher(self._signature, request.target.kind, request.target.arch, self._program)
+    @property
+    def torch_function(self) -> JITKernel:
+        """The kernel itself, which upstream keeps apart from its function and its `adapter`."""
         return self
+
+    adapter = artifact = torch_function
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(param.name for param in self._signature.inputs)}) for {self.target}>"
-
-    # What it is
-
-    @property
-    def name(self) -> str:
-        return self._signature.name
-
-    @property
-    def target(self) -> Target:
-        return self._request.target
-
-    @property
-    def key(self) -> str:
-        """Equal for kernels that have the same code and are called in the same way."""
-        rewritten = self._variants[Traits()].text if self._request.callback else None
-        return cache.digest(self._request.key, self._signature.outputs, rewritten)
-
-    @property
-    def params(self) -> list[KernelParam]:
-        """All the parameters, outputs included."""
-        return list(self._signature.params)
-
-    @property
-    def out_idx(self) -> list[int]:
-        return list(self._signature.outputs)
-
-    @property
-    def sizes(self) -> list[str]:
-        """The names of the run-time sizes."""
-        return list(self._signature.sizes)
-
-    @property
-    def pass_configs(self) -> dict[str, Any]:
-        return dict(self._request.configs)
-
-    @property
-    def runnable(self) -> bool:
-        """Whether this machine can run it."""
-        kind, arch = self.target.kind, self.target.arch
-        return kind == "cpu" or (devices.is_present(kind) and devices.runs_source(devices.gpu_arch(), arch))
-
-    @property
-    def is_simulated(self) -> bool:
-        """Whether calls go through the simulator, as on the CPU they do for a kernel that depends on its threads."""
-        return self._shown.plan is None
 
     def retarget(self, target: Any) -> JITKernel:
         """The same program, with the same options, for another target."""
@@ -129,80 +71,10 @@ class JITKernel:
         kernel.config = self.config
         return kernel
 
-    # How it was compiled
+    def _compile(self, prim_func: Any, **settings: Any) -> Any:
+        return compile_func(prim_func, **settings)
 
-    @property
-    def trace(self) -> list[Step]:
-        """The passes in order, each with the program that it left."""
-        return self._shown.compilation.trace
-
-    @property
-    def layouts(self) -> dict[str, LayoutChoice]:
-        return self._shown.compilation.layouts
-
-    @property
-    def pipelines(self) -> list[dict[str, Any]]:
-        return self._shown.compilation.pipelines
-
-    @property
-    def remarks(self) -> list[Remark]:
-        """What was chosen or declined, and why; also in the variants that calls have needed so far."""
-        lowerings = list(self._variants.values()) if self._shown.traits == Traits() else [self._shown]
-        return list(dict.fromkeys(remark for lowering in lowerings for remark in lowering.compilation.remarks))
-
-    def get_kernel_source(self, kernel_only: bool = True) -> str:
-        return self._shown.text if kernel_only else f"{self._shown.text}\n{self.get_host_source()}"
-
-    @property
-    def kernel_source(self) -> str:
-        return self._shown.text
-
-    @property
-    def source_origins(self) -> list[Origin]:
-        """For each line of the source, the file and line that it came from."""
-        return self._shown.origins or self.trace[0].listing.origins
-
-    def get_host_source(self) -> str:
-        """The Python that launches the kernel, once its arguments are checked."""
-        plan, device = self._shown.plan, Rehearsal(self.target.arch, 1)
-        return codegen.host_source(self._signature, plan, device, device) if plan else ""
-
-    host_source = property(get_host_source)
-
-    @property
-    @entry_point
-    def binary(self) -> bytes:
-        """The cubin, hsaco or host code, built on first use."""
-        return self._shown.binary().data
-
-    @property
-    @entry_point
-    def ptx(self) -> str | None:
-        return self._shown.binary().ptx
-
-    @property
-    def sass(self) -> str | None:
-        """The machine code as text, or None if no disassembler is installed."""
-        data = self.binary
-        try:
-            return self._shown.backend.disassemble(data)
-        except TileError:
-            return None
-
-    @property
-    @entry_point
-    def resources(self) -> dict[str, Resources]:
-        """The registers and spills of each device function, by its name."""
-        return self._shown.binary().resources
-
-    def occupancy(self) -> dict[str, occupancy.Occupancy]:
-        """How many blocks of each device function fit on a multiprocessor. It needs no GPU."""
-        launches = self._shown.plan.launches if self._shown.plan and self.target.is_gpu else []
-        used = {launch.symbol: self.resources.get(launch.symbol, Resources()).registers for launch in launches}
-        return {
-            launch.symbol: occupancy.occupancy(self.target, launch.threads, used[launch.symbol], launch.shared_bytes)
-            for launch in launches
-        }
+    # Showing and exporting
 
     @entry_point
     def show_source(self, which: str = "kernel") -> None:
@@ -237,118 +109,26 @@ class JITKernel:
     def export_sass(self, path: str) -> None:
         _export(path, self._shown.backend.disassemble(self.binary))
 
-    # Running
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            if (observer := OBSERVER.get()) is not None:
-                with observe(None):
-                    return observer.call(self, args)
-            result = self._dispatcher.attempt(args)
-            if result is not MISS:
-                return result
-            return self._call_simulated(args) if self.is_simulated else self._dispatcher.call(args)
-        except TileError as error:
-            shortened(error)
-            raise
-
-    @property
-    def torch_function(self) -> JITKernel:
-        """The kernel itself, which upstream keeps apart from its function and its `adapter`."""
-        return self
-
-    adapter = artifact = torch_function
+    # Running on generated inputs
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """One call on generated inputs."""
         return self.get_profiler().run_once(func)
 
-    @entry_point
-    def bind(self, *args: Any) -> Bound:
-        """Check a call and allocate its outputs. Gives the value of every parameter and run-time size, by name."""
-        return self._dispatcher.bind(args)
-
-    @entry_point
-    def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
-        """A function that launches a bound call at the least cost. Its tensors may be swapped for like ones first."""
-        if self.is_simulated:
-            binding.check_again(self._signature, bound)
-            step = self._settled or self._stand_in.variant(bound).trace[-1]
-            return lambda: self._simulate(step, bound)
-        return self._dispatcher.runner(bound)
-
-    @entry_point
-    def run(self, bound: Mapping[str, Any]) -> None:
-        self.runner(bound)()
-
-    def result(self, bound: Mapping[str, Any]) -> Any:
-        """What the call returns."""
-        return binding.result(self._signature, bound)
-
-    @entry_point
-    def variant(self, bound: Mapping[str, Any]) -> JITKernel:
-        """This kernel, but showing the source, trace and remarks of the variant that a bound call uses."""
-        kernel = copy.copy(self)
-        kernel._shown = self._lowering(self._dispatcher.traits(bound))
-        return kernel
-
-    @entry_point
-    def launches(self, bound: Mapping[str, Any]) -> list[LaunchShape]:
-        """The launches that a bound call makes. It needs no GPU."""
-        plan = self._lowering(self._dispatcher.traits(bound)).plan
-        return rehearse(self._signature, plan, self.target.arch, bound, self._multiprocessors()) if plan else []
-
-    def _multiprocessors(self) -> int:
-        count = devices.device_for(self.target.kind).multiprocessors if self.runnable else None
-        return count or self.target.multiprocessors
-
-    def _check_launches(self, bound: Mapping[str, Any]) -> None:
-        """Refuse what a launch on the device would."""
-        plan, count = self._lowering(self._dispatcher.traits(bound)).plan, self._multiprocessors()
-        together = {each.symbol: each for each in plan.launches if each.cooperative} if plan else {}
-        for shape in self.launches(bound):
-            if (launch := together.get(shape.name)) and self.target.is_gpu:
-                most = count * occupancy.occupancy(self.target, launch.threads, 0, launch.shared_bytes).blocks
-                if math.prod(shape.grid) > most:
-                    raise self._signature.error(
-                        launch.place,
-                        f"T.sync_grid needs all {math.prod(shape.grid)} blocks resident at once, "
-                        f"but {count} multiprocessors of {self.target.arch} hold at most {most}",
-                        fix="launch fewer blocks, and let each loop over its share of the work",
-                    )
-
-    @entry_point
-    def program(self, bound: Mapping[str, Any] | None = None) -> Program:
-        """The variant for a bound call, by default the usual one, as plain data for an `Executable`."""
-        traits = self._shown.traits if bound is None else self._dispatcher.traits(bound)
-        return self._program(traits, self._dispatcher.device({}) if self.runnable else None)
-
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        from ..tuning.profiler import Profiler
+        from .profiler import Profiler
 
         return Profiler(self, tensor_supply_type)
 
-    def _lowering(self, traits: Traits) -> Lowering:
-        with self._lock:
-            if traits not in self._variants:
-                self._variants[traits] = Lowering(self._request, traits)
-            return self._variants[traits]
-
-    def _program(self, traits: Traits, device: devices.Device | None) -> Program:
-        kind, arch = self.target.kind, self.target.arch
-        if device is not None and kind != "cpu" and not devices.runs_binary(device.arch, arch):
-            if not devices.runs_source(device.arch, arch):
-                raise at_caller(
-                    f"{self.name} was compiled for {arch}, which this GPU ({device.arch}) cannot run",
-                    fix='compile with target="auto", or use kernel.simulate(...)',
-                )
-            arch = device.arch.rstrip("a")
-        lowering = self._lowering(traits)
-        if lowering.plan is None:
-            raise at_caller(f"{self.name} runs in the simulator on the CPU, so it has no compiled program")
-        return Program(kind, arch, self._signature, traits, lowering.plan, lowering.binary(arch).data)
-
     # Simulating
+
+    @entry_point
+    def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
+        if not self.is_simulated:
+            return super().runner(bound)
+        binding.check_again(self._signature, bound)
+        step = self._settled or self._stand_in.variant(bound).trace[-1]
+        return lambda: self._simulate(step, bound)
 
     @entry_point
     def simulate(self, *args: Any, after: str | None = None, **settings: Any) -> Any:
@@ -357,9 +137,7 @@ class JITKernel:
         It returns what a call does, with NaN or an unlikely integer wherever nothing was written. `after` names a pass
         of the trace to stop at. `blocks`, `step_limit` and `progress` go to the simulator.
         """
-        bound = self._dispatcher.bind(args, "cpu")
-        for position in self._signature.outputs:
-            poison(bound[self._signature.params[position].name])
+        bound = self._poisoned(args)
         self.simulate_bound(bound, after=after, **settings)
         return self.result(bound)
 
@@ -389,33 +167,45 @@ class JITKernel:
         from . import culprit
 
         kernel = self._as_gpu_kernel()
-        bound = self._dispatcher.bind(args, "cpu")
-        for position in self._signature.outputs:
-            poison(bound[self._signature.params[position].name])
+        bound = self._poisoned(args)
         return culprit.first_change(kernel.variant(bound)._shown, bound, undefined=self._output_names(), **settings)
 
     @functools.cached_property
     def _settled(self) -> Step | None:
         """The program that the simulator runs in place of the CPU; None if it must be the GPU's own."""
-        from ...passes import driver
-        from ...passes import order as pipelines
+        from ...passes import driver, order
         from ...targets.cpu.single_thread import shows_its_layouts
 
-        compilation, func = driver.Compilation(resolve(_SIMULATED)), self.trace[0].func
+        compilation, func = driver.Compilation(resolve(SIMULATED)), self.trace[0].func
         if any(map(shows_its_layouts, ir.kernels(func))):
             return None
-        return driver.run_passes(func, pipelines.MEANING, compilation).trace[-1]
+        return driver.run_passes(func, order.MEANING, compilation).trace[-1]
 
     @functools.cached_property
     def _stand_in(self) -> JITKernel:
         return self._as_gpu_kernel()
 
-    def _as_gpu_kernel(self, edited: ir.PrimFunc | None = None) -> JITKernel:
-        """What the simulator runs for this kernel, or for an edited program with its options."""
-        if self.target.is_gpu:
-            return self if edited is None else compile_func(edited, target=self.target, **self._given)
-        func = self.prim_func if edited is None else edited
-        return compile_func(func, target=_SIMULATED, stands_in=True, **self._given)
+    def _check_launches(self, bound: Mapping[str, Any]) -> None:
+        """Refuse what a launch on the device would."""
+        plan, count = self._variant_for(self._dispatcher.traits(bound)).plan, self._multiprocessors()
+        together = {each.symbol: each for each in plan.launches if each.cooperative} if plan else {}
+        for shape in self.launches(bound):
+            if (launch := together.get(shape.name)) and self.target.is_gpu:
+                most = count * occupancy.occupancy(self.target, launch.threads, 0, launch.shared_bytes).blocks
+                if math.prod(shape.grid) > most:
+                    raise self._signature.error(
+                        launch.place,
+                        f"T.sync_grid needs all {math.prod(shape.grid)} blocks resident at once, "
+                        f"but {count} multiprocessors of {self.target.arch} hold at most {most}",
+                        fix="launch fewer blocks, and let each loop over its share of the work",
+                    )
+
+    def _poisoned(self, args: Sequence[Any]) -> Bound:
+        """A bound call on the CPU, whose outputs will show where nothing was written."""
+        bound = self._dispatcher.bind(args, "cpu")
+        for name in self._output_names():
+            poison(bound[name])
+        return bound
 
     def _output_names(self) -> list[str]:
         return [param.name for param in self._signature.params if param.is_output]
@@ -424,17 +214,12 @@ class JITKernel:
         from ... import simulator
 
         binding.device_of(bound, "cpu", "the simulator")
-        target = self.target if self.target.is_gpu else resolve(_SIMULATED)
+        target = self.target if self.target.is_gpu else resolve(SIMULATED)
         arguments = {
             name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in bound.items()
         }
         note_writes(binding.modified(self._signature, bound), self.name)
         return simulator.run(step.func, target, arguments, **{"undefined": self._output_names(), **settings})
-
-    def _call_simulated(self, args: Sequence[Any]) -> Any:
-        bound = self._dispatcher.bind(args, "cpu")
-        self.run(bound)
-        return self.result(bound)
 
 
 def _export(path: str, text: str) -> None:

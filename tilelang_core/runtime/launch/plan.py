@@ -12,12 +12,13 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ... import scalars
 from ...errors import TileError
+from ...passes.traits import Traits
 from . import expressions
 from .expressions import Expression
 
@@ -116,28 +117,6 @@ class Signature:
 
     def error(self, place: int, message: str, fix: str | None = None) -> TileError:
         return TileError(message, *self.places[place], fix=fix)
-
-
-class Traits(NamedTuple):
-    """How a call differs from the usual one: the fields of the compiler's `Variant`, as plain data."""
-
-    misaligned: frozenset[str] = frozenset()
-    ragged: frozenset[str] = frozenset()
-    aliased: bool = False
-    wide: bool = False
-
-    def covers(self, other: Traits) -> bool:
-        """Whether code that was compiled for these traits is right for a call with the others."""
-        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))  # type: ignore[operator]
-
-    def to_json(self) -> list[Any]:
-        return [sorted(self.misaligned), sorted(self.ragged), self.aliased, self.wide]
-
-    def __str__(self) -> str:
-        reasons = [f"{name} does not start on 16 bytes" for name in sorted(self.misaligned)]
-        reasons += [f"{name} keeps rows from starting on 16 bytes" for name in sorted(self.ragged)]
-        reasons += ["a written tensor overlaps another"] * self.aliased + ["a size reaches 2**31"] * self.wide
-        return " and ".join(reasons) or "nothing is unusual"
 
 
 @dataclass(frozen=True)

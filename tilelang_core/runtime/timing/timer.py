@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import torch
 
-from ..jit.scope import observe
+from ..compiling.scope import observe
 from ..launch import devices
 from ..launch.blame import at_caller, entry_point
 

@@ -6,19 +6,17 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from ... import ir
 from ...ir import dtypes, ops
+from ..compiling.compiled import CompiledKernel
 from .work_points import Jump, Points
 from .work_steering import Steering, has_work, is_flop
 from .work_traffic import Bounds, Rows, Tally, total
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 _PRODUCTS, _ARITHMETIC = "products", "arithmetic"
 _DOUBT = 0.02  # A count is given if its bounds are this close.
@@ -205,7 +203,7 @@ def _readable(func: ir.PrimFunc, steering: Steering, bound: Mapping[str, Any]) -
     }
 
 
-def count_work(kernel: JITKernel, bound: Mapping[str, Any]) -> Work:
+def count_work(kernel: CompiledKernel, bound: Mapping[str, Any]) -> Work:
     """The work of a call from `kernel.bind`, counted in the program as it was written.
 
     Tiles count whole, their padding included. Where the data decides a loop, a branch or an index, the call's tensors

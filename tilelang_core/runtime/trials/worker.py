@@ -19,22 +19,20 @@ import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
 
 from ... import ir
 from ...errors import TileError
+from ..compiling.compiled import CompiledKernel
 from ..launch import devices, tensors
 from ..launch.blame import entry_point
 from ..launch.plan import Program
 from . import worker_memory
 from .worker_main import READY, STARTED, Answer, Job
 from .worker_memory import Arrangement, Block, CannotShare
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 __all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
 
@@ -260,7 +258,7 @@ class Trial:
         return float(self._submit(program, timeout, settings, False))
 
 
-def uses_addresses(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+def uses_addresses(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
     """Whether a call reaches memory through bare addresses, so that it cannot be made on copies."""
     func = getattr(kernel.prim_func, "func", kernel.prim_func)
     copied = {param.name for param in kernel.params if isinstance(bound[param.name], torch.Tensor)}
@@ -271,13 +269,13 @@ def uses_addresses(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
     return not all(type(address) is ir.Var and address.name in pointers for address in addresses)
 
 
-def can_try(kernel: JITKernel, bound: Mapping[str, Any]) -> bool:
+def can_try(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
     """Whether a call is the same in another process."""
     return not (kernel.is_simulated or uses_addresses(kernel, bound))
 
 
 @entry_point
-def trial(kernel: JITKernel, bound: Mapping[str, Any], timeout: float = 10, keep_results: bool = False) -> bool:
+def trial(kernel: CompiledKernel, bound: Mapping[str, Any], timeout: float = 10, keep_results: bool = False) -> bool:
     """Run a call from `kernel.bind` on copies in the worker. It changes nothing here, unless to `keep_results`.
 
     Gives True if the kernel finished, and False, having run nothing, unless `can_try`. Raises as `Trial` does.

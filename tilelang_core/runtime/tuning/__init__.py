@@ -1,1 +1,1 @@
-"""The autotuner and the profiler."""
+"""The autotuner."""

@@ -10,17 +10,18 @@ import inspect
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..jit import options
+from ..compiling import options
+from ..compiling.scope import announce, observe, setting
+from ..compiling.targets import DEFAULT_TARGET
 from ..jit.decorator import JITImpl
 from ..jit.kernel import JITKernel, compile_func
-from ..jit.scope import DEFAULT_TARGET, announce, observe
 from ..launch.blame import at_caller, entry_point
 from .loop import Attempt, Outcome, SearchLoop
 from .search import AutotuneResult, Config, Search, Setup
@@ -35,14 +36,9 @@ _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=No
 _SEARCHES_KEPT = 256
 
 
-@contextlib.contextmanager
-def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+def set_autotune_inputs(*inputs: Any) -> contextlib.AbstractContextManager[None]:
     """Searches inside run on copies of these arguments, given one by one or as a list."""
-    token = _INPUTS.set(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
-    try:
-        yield
-    finally:
-        _INPUTS.reset(token)
+    return setting(_INPUTS, list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
 
 
 def get_autotune_inputs() -> list[Any] | None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from ...errors import TileError
 from ...targets.waiting import as_completed, result_of
+from ..compiling.scope import observe
 from ..jit.kernel import JITKernel
-from ..jit.scope import observe
 from ..launch.blame import at_caller, caller
 from ..trials import worker, worker_memory
 from .loop import Attempt, Outcome, SearchLoop

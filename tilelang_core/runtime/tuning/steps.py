@@ -22,8 +22,8 @@ from ..checking.flow import written_program
 from ..checking.reference import Reference, returned_names
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits
+from ..compiling.scope import observe
 from ..jit.kernel import JITKernel
-from ..jit.scope import observe
 from ..launch import devices, tensors
 from ..launch.binding import Bound
 from ..launch.plan import Program

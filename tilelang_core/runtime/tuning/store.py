@@ -9,15 +9,13 @@ import re
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..jit import cache
+from ..compiling import cache
+from ..jit.kernel import JITKernel
 from ..launch import devices
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 FORMAT = 1
 

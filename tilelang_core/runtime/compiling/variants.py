@@ -15,7 +15,7 @@ from typing import Any
 from ... import ir
 from ...errors import TileError
 from ...hardware.target import Target
-from ...passes.driver import Compilation, NoBarrier, Remark, Variant, run_passes
+from ...passes.driver import Compilation, NoBarrier, Remark, run_passes
 from ...targets.backends import Binary, Origin, Resources, backend_for
 from ...targets.waiting import interruptibly
 from ..launch.plan import Plan, Traits
@@ -79,7 +79,7 @@ def _relative(origins: list[Origin]) -> list[Any]:
     return relative
 
 
-class Lowering:
+class Variant:
     """Making one runs the passes and writes the source, unless the disk cache has their result."""
 
     def __init__(self, request: Request, traits: Traits) -> None:
@@ -111,7 +111,7 @@ class Lowering:
 
     def _run_passes(self, narrowed: frozenset[tuple[int, int]] = frozenset()) -> Compilation:
         request = self.request
-        compilation = Compilation(request.target, request.configs, Variant(*self.traits), narrowed)
+        compilation = Compilation(request.target, request.configs, self.traits, narrowed)
         if self.traits != Traits():
             compilation.remark(f"A variant was compiled for a call in which {self.traits}.", request.func.span)
         for key in sorted(request.configs.keys() - options.HONOURED):

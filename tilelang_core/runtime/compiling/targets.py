@@ -7,17 +7,25 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 from ...families import gpus
 from ...hardware.target import Target
 from ..launch import devices
 from ..launch.blame import at_caller
-from .scope import DEFAULT_TARGET
+from .scope import setting
 
+DEFAULT_TARGET: ContextVar[Any] = ContextVar("default_target", default=None)
 _USUAL = {"cuda": "sm_90a", "hip": "gfx942"}
 _KINDS = {"cuda": "cuda", "hip": "hip", "rocm": "hip", "cutedsl": "cutedsl", "cpu": "cpu", "llvm": "cpu", "c": "cpu"}
 _ARCH = re.compile(r"\b(sm_\d+[af]?|gfx[0-9a-f]+)\b")
+
+
+def default_target(target: Any) -> AbstractContextManager[None]:
+    """Use this target inside, for kernels that name none or "auto". It comes before `TILELANG_TARGET`."""
+    return setting(DEFAULT_TARGET, None if target in (None, "auto") else resolve(target))
 
 
 def resolve(target: Any = None) -> Target:

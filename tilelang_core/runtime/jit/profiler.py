@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,12 +13,10 @@ from ..checking.calling import inputs_of
 from ..checking.reference import Reference
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits
+from ..compiling.compiled import CompiledKernel
 from ..launch import devices, tensors
 from ..launch.blame import at_caller, entry_point
 from ..timing import timer
-
-if TYPE_CHECKING:
-    from ..jit.kernel import JITKernel
 
 
 def _as_list(result: Any) -> list[Any]:
@@ -26,7 +24,7 @@ def _as_list(result: Any) -> list[Any]:
 
 
 class Profiler:
-    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: CompiledKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.func, self.supply_type = kernel, supply_type
         self.params, self.result_idx = kernel.params, kernel.out_idx
         self._device = devices.torch_type(kernel.target.kind) if kernel.runnable else "cpu"
