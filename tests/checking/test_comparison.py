@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from tilelang_core.runtime.checking import partial
 from tilelang_core.runtime.checking.compare import Part, compare, take
 from tilelang_core.runtime.checking.indices import CheckedIndices
-from tilelang_core.runtime.checking.lineage import Fact, Step
+from tilelang_core.runtime.checking.lineage import Cause, Fact
 from tilelang_core.runtime.checking.tolerance import Limits, tolerance_for
 from tilelang_core.runtime.launch import tensors
 
-IN_BFLOAT16 = frozenset({Fact(Step.COMPUTED, "bfloat16", 1)})
+IN_BFLOAT16 = frozenset({Fact(Cause.COMPUTED, "bfloat16", 1)})
 
 
 @pytest.fixture(autouse=True)
@@ -189,7 +189,7 @@ def test_a_change_through_another_view_is_refused():
         y[0].zero_()
         return y
 
-    with pytest.raises(partial.Unsupported):
+    with pytest.raises(partial.CannotSample):
         partial.defer(reference, [torch.ones(2, 2)])
 
 

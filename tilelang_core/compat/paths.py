@@ -32,8 +32,8 @@ PATHS: dict[str, str | dict[str, str]] = {
         "runtime.jit.decorator": "lower",
     },
     "engine.callback": {
-        "runtime.compiling.options": "clear_postproc_callbacks, register_cuda_postproc, register_cuda_postproc_callback, "
-        "register_hip_postproc, register_hip_postproc_callback"
+        "runtime.compiling.options": "clear_postproc_callbacks, register_cuda_postproc, "
+        "register_cuda_postproc_callback, register_hip_postproc, register_hip_postproc_callback"
     },
     "engine.lower": "engine",
     "engine.param": {"runtime.launch.plan": "KernelParam"},

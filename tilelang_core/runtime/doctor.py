@@ -132,7 +132,7 @@ def _cutedsl() -> Finding:
 
 
 def _cache() -> Finding:
-    from .jit import cache
+    from .compiling import cache
 
     if not cache.is_cache_enabled():
         return Finding(ABSENT, "turned off by TILELANG_DISABLE_CACHE")

@@ -95,7 +95,7 @@ class WithoutByteFloats(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class _Sizes(TorchFunctionMode):
+class _Allocations(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.made: list[int] = []
@@ -111,6 +111,6 @@ class _Sizes(TorchFunctionMode):
 def bytes_made(function: Callable[..., Any], inputs: Sequence[Any]) -> list[int]:
     """The size of each tensor that a call would make, as far as it gets on tensors with no data."""
     hollow = tree_map_only(torch.Tensor, lambda each: torch.empty_like(each, device="meta"), list(inputs))
-    with _Sizes() as sizes, contextlib.suppress(Exception):
+    with _Allocations() as sizes, contextlib.suppress(Exception):
         function(*hollow)
     return sizes.made

@@ -195,12 +195,12 @@ class _Follower:
         self.note(traces, "test" if is_flag else "compared")
 
     def operation(self, call: ir.Call, traces: set[_Trace]) -> set[_Trace]:
-        op, is_combined = ir.op_of(call), "combiner" in ir.attrs(call)
-        if op is ops.GEMM or ir.attrs(call).get("combiner") == "sum":
+        op, combiner = ir.op_of(call), ir.any_attr(call, "combiner")
+        if op is ops.GEMM or combiner == "sum":
             self.note(traces, "arithmetic")
         for access in ir.accesses(call):
             if access.writes and access.call is not None:
-                self.index(access.buffer, access.starts, "update" if is_combined else "store")
+                self.index(access.buffer, access.starts, "update" if combiner else "store")
                 is_float = dtypes.is_float(ir.dtype_of(access.buffer))
                 self.write(access.buffer, self.note(traces, "arithmetic") if is_float else traces)
         return traces if op is not None and op.kind is ir.Kind.PURE or op is ops.SHUFFLE else set()

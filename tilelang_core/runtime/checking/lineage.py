@@ -11,15 +11,15 @@ from ...ir import dtypes, ops
 from .flow import Flow, is_choice, operands
 
 
-class Step(enum.Enum):
+class Cause(enum.Enum):
     INPUT = "an argument of this dtype"
     STORED = "a rounding to a narrow float, whose result has only been moved since"
     COMPUTED = "such a rounding, whose result was then computed with"
-    MULTIPLIED = "such a rounding, whose result was the operand of a matrix product"
-    ACCUMULATED = "the narrow accumulator of a matrix product, or of a long sum on the chip"
+    MULTIPLIED = "such a rounding, whose result was the operand of a GEMM"
+    ACCUMULATED = "the narrow accumulator of a GEMM, or of a long sum on the chip"
     GATHERED = "a sum of atomic additions in a narrow float"
-    PRODUCT = "a matrix product of this dtype, over so many terms"
-    AMPLIFIED = "a power of such a product, which turns its absolute error into a relative one"
+    PRODUCT = "a GEMM of this dtype, over so many terms"
+    AMPLIFIED = "a power of such a GEMM, which turns its absolute error into a relative one"
     SUM = "a sum of so many terms"
     DIFFERENCE = "a subtraction, which may cancel"
     APPROXIMATED = "a function that is commonly approximated"
@@ -27,7 +27,7 @@ class Step(enum.Enum):
 
 
 class Fact(NamedTuple):
-    step: Step
+    cause: Cause
     dtype: str = ""
     lineno: int | None = None
     terms: int = 0
@@ -66,7 +66,7 @@ class _Tracer:
         read = ir.Storage(flow.func.body).read(flow.func.body)
         for source in (*flow.func.params, *(call.args[0] for call in ir.calls(flow.func.body, ops.FROM_ADDRESS))):
             if source in read or not ir.is_buffer(source):
-                self.held[source] = frozenset({Fact(Step.INPUT, ir.dtype_of(source))})
+                self.held[source] = frozenset({Fact(Cause.INPUT, ir.dtype_of(source))})
         known = -1
         while known != (known := sum(map(len, self.held.values()))):
             for stmt, self.repeats in flow.statements:
@@ -95,41 +95,43 @@ class _Tracer:
         if not dtypes.is_float(dtype) or kind in (ir.Min, ir.Max) or is_choice(node) or op in _EXACT:
             return facts
         if op in _POWERS | _APPROXIMATED:
-            facts |= {fact._replace(step=Step.AMPLIFIED) for fact in facts if fact.step is Step.PRODUCT}
+            facts |= {fact._replace(cause=Cause.AMPLIFIED) for fact in facts if fact.cause is Cause.PRODUCT}
         if op in _POWERS:
-            facts = frozenset(fact for fact in facts if fact.step is not Step.DIFFERENCE)
+            facts = frozenset(fact for fact in facts if fact.cause is not Cause.DIFFERENCE)
         steps = {
-            Fact(Step.SUM, terms=self.repeats): kind in (ir.Add, ir.Sub),
-            Fact(Step.DIFFERENCE): kind is ir.Sub and all(parts),
-            Fact(Step.APPROXIMATED, lineno=self.lineno): op in _APPROXIMATED,
-            Fact(Step.WHOLE): op in _TO_WHOLE,
+            Fact(Cause.SUM, terms=self.repeats): kind in (ir.Add, ir.Sub),
+            Fact(Cause.DIFFERENCE): kind is ir.Sub and all(parts),
+            Fact(Cause.APPROXIMATED, lineno=self.lineno): op in _APPROXIMATED,
+            Fact(Cause.WHOLE): op in _TO_WHOLE,
         }
-        return _used(facts, Step.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
+        return _used(facts, Cause.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
 
     def operation(self, call: ir.Call) -> Lineage:
         """Gives what it returns, and records what it writes."""
-        op, options, accesses = ir.op_of(call), ir.attrs(call), ir.accesses(call)
+        op, accesses = ir.op_of(call), ir.accesses(call)
         targets = [access.buffer for access in accesses if access.writes]
         if op is None or op.kind in (ir.Kind.SYNC, ir.Kind.DECLARATION):
             return _NOTHING
         sources = [each for at, each in enumerate(ir.args(call)) if type(each) is not ir.Region or op.effect(at) == "r"]
         facts, kinds = _NOTHING.union(*map(self.of, sources)), {ir.dtype_of(each) for each in sources}
         if op in _PRODUCTS:
-            multiplied = {options.get("a_dtype") or ir.dtype_of(sources[0])}
-            depth = ir.extents(sources[0])[-2 if options.get("transpose_a") else -1] if op is ops.GEMM else ir.const(16)
+            multiplied = {ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])}
+            axis = -2 if ir.any_attr(call, "transpose_a") else -1
+            depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
             repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
             terms = repeats * (self.flow.last(depth) or 1)
-            facts = _used(facts, Step.MULTIPLIED) | {
-                Fact(Step.PRODUCT, each, self.lineno, terms) for each in multiplied
+            facts = _used(facts, Cause.MULTIPLIED) | {
+                Fact(Cause.PRODUCT, each, self.lineno, terms) for each in multiplied
             }
-            facts |= _used(self.rounded(ir.dtype_of(targets[0])), Step.ACCUMULATED)
-        elif options.get("combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
-            length = self.flow.last(ir.extents(sources[0])[options["dim"]]) if "dim" in options else 1
-            facts = _used(facts, Step.COMPUTED) | {Fact(Step.SUM, terms=self.repeats * (length or 1))}
+            facts |= _used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)
+        elif ir.any_attr(call, "combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
+            dim = ir.any_attr(call, "dim")
+            length = 1 if dim is None else self.flow.last(ir.extents(sources[0])[dim])
+            facts = _used(facts, Cause.COMPUTED) | {Fact(Cause.SUM, terms=self.repeats * (length or 1))}
             rounded = _NOTHING.union(*(self.rounded(ir.dtype_of(each)) for each in (*targets, call)))
-            facts |= rounded if op is ops.REDUCE and options.get("clear") else _used(rounded, Step.COMPUTED)
-            facts |= _used(rounded, Step.GATHERED) if "dim" not in options and op is not ops.CALL_EXTERN else _NOTHING
-            facts |= {Fact(Step.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
+            facts |= rounded if op is ops.REDUCE and ir.attrs(call).clear else _used(rounded, Cause.COMPUTED)
+            facts |= _used(rounded, Cause.GATHERED) if dim is None and op is not ops.CALL_EXTERN else _NOTHING
+            facts |= {Fact(Cause.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
         else:
             facts = facts.union(*(self.cast(kind, ir.dtype_of(each)) for kind in kinds for each in targets))
         for target in targets:
@@ -145,18 +147,18 @@ class _Tracer:
         if not any(load.source.same_as(store.buffer) for load in loads):
             return _NOTHING
         is_long = self.repeats // self.flow.spread(store.indices) > _SHORT_SUM
-        return _used(self.rounded(ir.dtype_of(store.buffer)), Step.ACCUMULATED) if is_long else _NOTHING
+        return _used(self.rounded(ir.dtype_of(store.buffer)), Cause.ACCUMULATED) if is_long else _NOTHING
 
     def rounded(self, dtype: str) -> Lineage:
-        return frozenset({Fact(Step.STORED, dtype, self.lineno)}) if dtypes.is_narrow_float(dtype) else _NOTHING
+        return frozenset({Fact(Cause.STORED, dtype, self.lineno)}) if dtypes.is_narrow_float(dtype) else _NOTHING
 
     def cast(self, source: str, dtype: str) -> Lineage:
         if dtypes.is_float(source) and dtypes.is_integer(dtype):
-            return frozenset({Fact(Step.WHOLE)})
+            return frozenset({Fact(Cause.WHOLE)})
         if source in (dtype, "handle", "void") or not dtypes.is_float(dtype):
             return _NOTHING
         return self.rounded(dtype) if dtypes.bits(source) >= dtypes.bits(dtype) else _NOTHING
 
 
-def _used(facts: Lineage, how: Step) -> Lineage:
-    return frozenset(fact._replace(step=how) if fact.step is Step.STORED else fact for fact in facts)
+def _used(facts: Lineage, how: Cause) -> Lineage:
+    return frozenset(fact._replace(cause=how) if fact.cause is Cause.STORED else fact for fact in facts)

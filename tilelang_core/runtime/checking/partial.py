@@ -28,7 +28,7 @@ _ALONG_AN_AXIS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "cumsum
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "logsumexp", "var", "std", "any", "all"})
 
 
-class Unsupported(Exception):
+class CannotSample(Exception):
     """The reference does something that cannot be replayed in part."""
 
 
@@ -106,7 +106,7 @@ class _Recorder(TorchDispatchMode):
             return node
         node = self.known[id(tensor)][1]
         if node not in node.aliases:
-            raise Unsupported("a tensor is read after a change to another view of it")
+            raise CannotSample("a tensor is read after a change to another view of it")
         return node
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,7 +126,7 @@ class _Recorder(TorchDispatchMode):
         for position, tensor in enumerate(value) if isinstance(value, tuple | list) else [(None, value)]:
             if isinstance(tensor, torch.Tensor):
                 if not tensor.is_meta:
-                    raise Unsupported(op)
+                    raise CannotSample(op)
                 node = Deferred(tuple(tensor.shape), replayed, operands, options, position, None, aliases or [])
                 node.aliases.append(node)
                 self.known[id(tensor)] = tensor, node
@@ -142,7 +142,7 @@ def _out_of_place(op: Any, changed: torch.Tensor) -> Any:
     """The twin of an operation that changes its first operand."""
     name = op.overloadpacket.__name__
     if not name.endswith("_") or not changed.is_meta:
-        raise Unsupported(op)
+        raise CannotSample(op)
     return getattr(getattr(torch.ops.aten, name[:-1]), op._overloadname)
 
 

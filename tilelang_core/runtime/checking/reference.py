@@ -21,7 +21,7 @@ from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wi
 from .compare import Check, Part, compare, take
 from .flow import Flow
 from .indices import checked_indices
-from .lineage import Fact, Lineage, Step, lineages
+from .lineage import Cause, Fact, Lineage, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
 
 Tensors = Mapping[str, torch.Tensor]
@@ -29,7 +29,7 @@ _WIDENED = "The reference was computed in float32: in 16 bits its own error is t
 _NUDGES, _NUDGE, _MOST_TIES = 24, 2.0**-20, 0.05
 _GRID_SAMPLE, _SHORT_SUM = 4096, 16
 #: Errors within so many times the tolerance may be those of a sum in a narrow dtype.
-_NEAR, _NARROW_SUMS = 8, (Step.ACCUMULATED, Step.GATHERED)
+_NEAR, _NARROW_SUMS = 8, (Cause.ACCUMULATED, Cause.GATHERED)
 
 
 class Reference:
@@ -132,7 +132,7 @@ class Reference:
         if not (check.passed and check.max_error and is_byte_float(check.dtype)) or judge.parts:
             return check
         is_requantised = any(
-            fact.step in (Step.COMPUTED, Step.MULTIPLIED) and "float8" in fact.dtype for fact in lineage
+            fact.cause in (Cause.COMPUTED, Cause.MULTIPLIED) and "float8" in fact.dtype for fact in lineage
         )
         if is_requantised or self.limits != Limits():
             return check
@@ -159,12 +159,12 @@ class Reference:
         """
         name, lineage = check.output, judge.lineage(check.output)
         roundings = unexcused(lineage, check.dtype, expected[name].dtype)
-        has_steps = roundings or Fact(Step.WHOLE) in lineage
+        has_steps = roundings or Fact(Cause.WHOLE) in lineage
         if has_steps and not judge.parts and 0 < check.wrong <= max(4, _MOST_TIES * check.compared):
             with contextlib.suppress(Exception):
                 if (again := self._with_ties(kernel, judge, check, expected[name])).passed:
                     return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
-        sums = sorted((fact for fact in lineage if fact.step in _NARROW_SUMS), key=lambda fact: fact.lineno or 0)
+        sums = sorted((fact for fact in lineage if fact.cause in _NARROW_SUMS), key=lambda fact: fact.lineno or 0)
         if sums and not roundings:
             wide = replace(check.tolerance, rtol=_NEAR * check.tolerance.rtol, share=_NEAR * check.tolerance.share)
             if compare(name, judge.results[name], expected[name], wide, judge.parts.get(name)).passed:
@@ -172,7 +172,7 @@ class Reference:
                 return replace(check, remark=f"{remark}: sum in float32, or give a tolerance")
         if not roundings or check.unwritten:
             return check
-        how = "sums in" if roundings[0].step is Step.ACCUMULATED else "rounds to"
+        how = "sums in" if roundings[0].cause is Cause.ACCUMULATED else "rounds to"
         remark = f"line {roundings[0].lineno} {how} {roundings[0].dtype}, for which the tolerance does not allow"
         return replace(check, remark=f"{remark}: use float32 there, or give a tolerance")
 
@@ -274,10 +274,10 @@ class _Judge:
     def lineage(self, name: str) -> Lineage:
         """Blocks and threads add to one sum too, which only the sizes of the tensors show."""
         lineage = self._lineages[name]
-        if not any(fact.step is Step.SUM for fact in lineage):
+        if not any(fact.cause is Cause.SUM for fact in lineage):
             return lineage
         largest = max(each.numel() for each in self.bound.values() if isinstance(each, torch.Tensor))
-        return lineage | {Fact(Step.SUM, terms=largest // max(1, self.results[name].numel()))}
+        return lineage | {Fact(Cause.SUM, terms=largest // max(1, self.results[name].numel()))}
 
     def tolerance(self, name: str, expected: torch.Tensor, limits: Limits) -> Tolerance:
         dtype, rounded_to = self.results[name].dtype, expected.dtype
@@ -298,7 +298,7 @@ class _Judge:
         if not any(each.is_tensor and each.read and not each.is_output for each in self.kernel.params if each != param):
             return None
         steps = self.lineage(name)
-        is_short = not any(fact.step in (Step.PRODUCT, Step.WHOLE) or fact.terms > _SHORT_SUM for fact in steps)
+        is_short = not any(fact.cause in (Cause.PRODUCT, Cause.WHOLE) or fact.terms > _SHORT_SUM for fact in steps)
         return _comparable(self.bound[name]) if is_short else None
 
     def checks(self, expected: Tensors, limits: Limits) -> list[Check]:

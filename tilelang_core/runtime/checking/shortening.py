@@ -34,14 +34,14 @@ def with_short_loops(func: ir.PrimFunc) -> ir.PrimFunc | None:
             return None
         count = ir.const(_ITERATIONS, ir.dtype_of(stmt.extent))
         extent = ir.Min(stmt.extent, count) if ir.as_int(stmt.extent) is None else count
-        return ir.loop(stmt.loop_var, extent, ir.rewrite(stmt.body, visit), stmt.kind, **ir.attrs(stmt))
+        return ir.loop(stmt.loop_var, extent, ir.rewrite(stmt.body, visit), stmt.kind, **ir.attrs(stmt).given)
 
     body = ir.rewrite(func.body, visit)
     return None if ir.same(body, func.body) else ir.with_body(func, body)
 
 
 def _is_main_loop(stmt: ir.Stmt) -> bool:
-    """Whether it is a long loop of products or of pipelined loads, which changes only values on the chip."""
+    """Whether it is a long loop of GEMMs or of pipelined loads, which changes only values on the chip."""
     if type(stmt) is not ir.For or stmt.kind == ir.ForKind.PARALLEL:
         return False
     if (count := ir.as_int(stmt.extent)) is not None and count <= _ITERATIONS:
@@ -59,7 +59,7 @@ def _is_main_loop(stmt: ir.Stmt) -> bool:
         return False
     written = ir.Storage(stmt).written(stmt)
     is_inward = all(ir.scope_of(each) != "global" and not _may_index(ir.dtype_of(each)) for each in written)
-    return is_inward and bool(ir.attrs(stmt).get("stages") or ir.calls(stmt, ops.GEMM))
+    return is_inward and bool(ir.attrs(stmt).stages or ir.calls(stmt, ops.GEMM))
 
 
 def _may_index(dtype: str) -> bool:

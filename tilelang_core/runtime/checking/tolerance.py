@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .lineage import Fact, Lineage, Step
+from .lineage import Cause, Fact, Lineage
 
 #: The error that computing in a type may leave, relative to the values. The wide types allow for sums.
 _UNITS = {"float64": 5e-13, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-_NARROW = (Step.STORED, Step.COMPUTED, Step.MULTIPLIED, Step.ACCUMULATED)
+_NARROW = (Cause.STORED, Cause.COMPUTED, Cause.MULTIPLIED, Cause.ACCUMULATED)
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ def _errors(lineage: Lineage, output: str, expected: str, is_lenient: bool) -> l
     errors = [_Error(_UNITS["float64" if output == "float64" else "float32"], 0)]
     for fact in lineage:
         where = f" at line {fact.lineno}" if fact.lineno else ""
-        if fact.step is Step.INPUT and fact.dtype == "float32":
+        if fact.cause is Cause.INPUT and fact.dtype == "float32":
             errors.append(_Error(_UNITS["float32"], 0))
-        elif fact.step is Step.SUM and output != "float64":
+        elif fact.cause is Cause.SUM and output != "float64":
             errors.append(_Error(2.0**-24 * math.sqrt(fact.terms), 0, f"it is a sum of {fact.terms} terms"))
-        elif fact.step is Step.PRODUCT and "float" in fact.dtype and fact.dtype != "float64":
+        elif fact.cause is Cause.PRODUCT and "float" in fact.dtype and fact.dtype != "float64":
             # Tensor cores cut sums off where others round. They cut float32 operands to TF32, and sum 8-bit ones in
             # a shortened accumulator.
             size = min(fact.terms * 2.0**-27, 2.0**-9)
@@ -97,31 +97,31 @@ def _errors(lineage: Lineage, output: str, expected: str, is_lenient: bool) -> l
             if fact.dtype not in ("float16", "bfloat16"):
                 size = _unit("float16" if fact.dtype == "float32" else fact.dtype)
                 errors.append(_Error(size, 2 * size, f"tensor cores multiply {fact.dtype}{where}"))
-        elif fact.step is Step.AMPLIFIED and fact.dtype in ("float16", "bfloat16"):
+        elif fact.cause is Cause.AMPLIFIED and fact.dtype in ("float16", "bfloat16"):
             size = min(math.sqrt(fact.terms) * fact.terms * 2.0**-27, _unit(fact.dtype))
             errors.append(_Error(size, size, f"it is a steep function of the product{where}"))
-        elif fact.step is Step.APPROXIMATED and _unit(output) > _UNITS["float32"]:
+        elif fact.cause is Cause.APPROXIMATED and _unit(output) > _UNITS["float32"]:
             errors.append(_Error(_UNITS["float16"], _UNITS["float16"], f"a function{where} may be approximated"))
         elif _is_inner(fact, output) and (is_lenient or _is_excused(fact, lineage, output, expected)):
             # A constant or a scale that is rounded once moves every element the same way. Operands do not.
-            steady = _unit(fact.dtype) * (0.25 if fact.step is Step.MULTIPLIED else 1.5)
+            steady = _unit(fact.dtype) * (0.25 if fact.cause is Cause.MULTIPLIED else 1.5)
             errors.append(_Error(_unit(fact.dtype), steady, f"it is rounded to {fact.dtype}{where}"))
     return errors
 
 
 def _is_inner(fact: Fact, output: str) -> bool:
     """Whether it is a rounding other than the output's own."""
-    return fact.step in _NARROW and (fact.step, fact.dtype) != (Step.STORED, output)
+    return fact.cause in _NARROW and (fact.cause, fact.dtype) != (Cause.STORED, output)
 
 
 def _is_excused(fact: Fact, lineage: Lineage, output: str, expected: str) -> bool:
     """A kernel may compute in a dtype that this output has or comes from, and round the operands of a product."""
-    if fact.step is Step.ACCUMULATED:  # Only float16 is commonly summed in itself, as tensor cores can.
-        sources = {each.dtype for each in lineage if each.step in (Step.INPUT, Step.PRODUCT)}
+    if fact.cause is Cause.ACCUMULATED:  # Only float16 is commonly summed in itself, as tensor cores can.
+        sources = {each.dtype for each in lineage if each.cause in (Cause.INPUT, Cause.PRODUCT)}
         return fact.dtype == "float16" and "float16" in sources
-    inputs = (each.dtype for each in lineage if each.step is Step.INPUT)
+    inputs = (each.dtype for each in lineage if each.cause is Cause.INPUT)
     is_allowed = fact.dtype in _UNITS and _unit(fact.dtype) <= max(map(_unit, (output, expected, *inputs)))
-    return is_allowed or fact.step is Step.MULTIPLIED
+    return is_allowed or fact.cause is Cause.MULTIPLIED
 
 
 def unexcused(lineage: Lineage, output: torch.dtype, expected: torch.dtype) -> list[Fact]:
@@ -139,7 +139,7 @@ def tolerance_for(output: torch.dtype, expected: torch.dtype, lineage: Lineage, 
         errors = _errors(lineage, name, dtype_name(expected), is_given or limits.roughness > 0)
         errors.append(_Error(min(info.eps / 64, 2.0**-13), 0))  # Constants are often typed with few digits.
         if is_given or limits.roughness:
-            inputs = (fact.dtype for fact in lineage if fact.step is Step.INPUT and fact.dtype in _UNITS)
+            inputs = (fact.dtype for fact in lineage if fact.cause is Cause.INPUT and fact.dtype in _UNITS)
             rough = max(_UNITS.get(each, 0) for each in (name, dtype_name(expected), *inputs))
             rough = max(rough, max(errors).size) * max(1, limits.roughness)
             errors.append(_Error(rough, 1.5 * rough))
@@ -151,7 +151,7 @@ def tolerance_for(output: torch.dtype, expected: torch.dtype, lineage: Lineage, 
             info.smallest_normal * info.eps,
             4 * unit,
             steady + info.eps / 50 if unit > _UNITS["float16"] / 2 or (is_rounded and info.bits < 32) else None,
-            cancels=Fact(Step.DIFFERENCE) in lineage,
+            cancels=Fact(Cause.DIFFERENCE) in lineage,
             basis=max(errors).basis or None,
         )
     if not is_given:

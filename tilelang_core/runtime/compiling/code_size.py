@@ -63,11 +63,11 @@ def check_for_cpu(func: ir.PrimFunc) -> None:
 
 def _copies(stmt: ir.Stmt) -> int:
     """How often the device compiler writes out what is inside a statement."""
-    if type(stmt) is not ir.For or ir.attrs(stmt).get("rolled"):
+    if type(stmt) is not ir.For or ir.attrs(stmt).rolled:
         return 1
-    extent, factor = ir.as_int(stmt.extent), ir.attrs(stmt).get("unroll_factor")
+    extent, factor = ir.as_int(stmt.extent), ir.attrs(stmt).unroll_factor
     if factor:
-        return int(factor) if extent is None else min(int(factor), extent)
+        return factor if extent is None else min(factor, extent)
     return 1 if stmt.kind == ir.ForKind.SERIAL or extent is None else extent
 
 

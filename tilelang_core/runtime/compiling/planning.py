@@ -13,6 +13,7 @@ from ...errors import TileError
 from ...ir import ops
 from ...passes.driver import multiples
 from ...targets.backends import EntryPoint, Origin, Source
+from ...targets.signature import arguments_of
 from ..launch import expressions
 from ..launch.expressions import Expression
 from ..launch.plan import MULTIPROCESSORS, KernelParam, Launch, Plan, Signature
@@ -79,10 +80,10 @@ def _accesses(func: ir.PrimFunc, as_declared: bool = False) -> tuple[set[ir.Var]
             if type(operand) is ir.Region:
                 effect = op.effect(position) or "rw"
                 if as_declared and op is ops.ADDRESS_OF:
-                    effect = ir.attrs(call).get("access", effect)
+                    effect = ir.attrs(call).access
                 if "w" in effect:
                     written.add(operand.source)
-                if "r" in effect or (op in (ops.COPY, ops.FILL, ops.TMA_COPY) and "combiner" in ir.attrs(call)):
+                if "r" in effect or (op in (ops.COPY, ops.FILL, ops.BULK_COPY) and ir.attrs(call).combiner):
                     read.add(operand.source)
     for view, base in reversed(views):
         for accessed in (read, written):
@@ -126,12 +127,11 @@ def signature_of(func: ir.PrimFunc, outputs: Sequence[int], places: list[Origin]
     symbols = ir.symbols(func)
     names = {name: str(name.name) for name in (*func.params, *symbols) if not ir.is_buffer(name)}
     read, written = _accesses(func)
-    pointers = attributes.get("pointers", ())
     params = [
         _param(
             param,
             names,
-            position in pointers or param.name in pointers,
+            param.name in attributes.pointers,
             read=param in read,
             written=param in written,
             is_output=position in outputs,
@@ -153,7 +153,7 @@ def signature_of(func: ir.PrimFunc, outputs: Sequence[int], places: list[Origin]
         for stmt in _unconditional(func)
         if ir.op_of(stmt) is ops.ASSUME and (condition := _try_encode(ir.args(stmt)[0], names)) is not None
     ]
-    name = attributes.get("name", "main")
+    name = attributes.name
     pairs = list(zip(params, func.params, strict=True))
     modified = _modified(func, {each for param, each in pairs if param.kind == "pointer"})
     unchanged = [param.name for param, each in pairs if param.written and each not in modified]
@@ -201,8 +201,7 @@ class _HostPlanner:
             buffer, *sizes = ir.args(stmt.value)
             options, buffer = ir.attrs(stmt.value), getattr(buffer, "source", buffer)
             described = [self.names[buffer], ir.dtype_of(buffer), [self.encode(size) for size in sizes]]
-            box = [int(size) for size in options["box"]]
-            return ["tensor_map", self.define(stmt.var), *described, box, int(options.get("swizzle", 0))]
+            return ["tensor_map", self.define(stmt.var), *described, list(options.box), options.swizzle]
         if kind is ir.Bind:
             return ["bind", self.define(stmt.var), self.encode(stmt.value)]
         if kind is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "global":
@@ -222,7 +221,7 @@ class _HostPlanner:
         if op in (ops.ASSUME, ops.DEVICE_ASSERT):
             (condition,) = ir.args(stmt)
             encoded = _try_encode(condition, self.names) if op is ops.ASSUME else self.encode(condition)
-            message = ir.attrs(stmt).get("message") or f"`{ir.show(condition)}` does not hold"
+            message = ir.attrs(stmt).message or f"`{ir.show(condition)}` does not hold"
             return None if encoded is None else ["check", encoded, message]
         if op is ops.REMARK:
             return None
@@ -230,7 +229,7 @@ class _HostPlanner:
 
     def launch(self, kernel: ir.Kernel, entry: EntryPoint) -> Launch:
         asserts = [
-            (ir.attrs(stmt).get("message", ""), _place(self.places, stmt.span))
+            (ir.attrs(stmt).message, _place(self.places, stmt.span))
             for stmt in ir.find(kernel.body, ir.Evaluate)
             if ir.op_of(stmt) is ops.DEVICE_ASSERT
         ]
@@ -240,7 +239,7 @@ class _HostPlanner:
             arguments=[(name, each.kind, each.dtype) for name, each in zip(names, entry.arguments, strict=True)],
             threads=entry.threads,
             shared_bytes=entry.shared_bytes,
-            cluster=[int(size) for size in kernel.options.get("cluster", (1, 1, 1))],
+            cluster=list(kernel.options.cluster or (1, 1, 1)),
             cooperative=entry.cooperative,
             dependent=entry.dependent,
             prints=bool(ir.calls(kernel.body, ops.PRINT)),
@@ -251,8 +250,6 @@ class _HostPlanner:
     def argument_names(self, kernel: ir.Kernel, entry: EntryPoint) -> list[str]:
         if all(self.taken[argument.name] == 1 for argument in entry.arguments):
             return [argument.name for argument in entry.arguments]
-        from ...targets.signature import arguments_of
-
         return [self.names[name] for name in arguments_of(self.func, kernel)]
 
 

@@ -56,7 +56,7 @@ class Request:
         lines = origins if ir.calls(func.body, ir.ops.DEVICE_ASSERT) else _relative(origins)
         versions = cache.compiler_digest(), sys.modules["tvm"].__version__
         settings = _describe(target), configs, flags, stands_in
-        key = cache.digest(listing.text, variables, ir.attrs(func), lines, settings, versions)
+        key = cache.digest(listing.text, variables, ir.attrs(func).stored(), lines, settings, versions)
         return Request(func, target, configs, flags, dict(options.callbacks).get(target.kind), key, places, stands_in)
 
     @property

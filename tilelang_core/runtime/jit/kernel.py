@@ -1,4 +1,4 @@
-"""`JITKernel`: a compiled kernel, and everything that can be asked of it."""
+"""`JITKernel`: a compiled kernel that can also be shown, profiled and simulated. `compile` makes one."""
 
 from __future__ import annotations
 
@@ -112,7 +112,6 @@ class JITKernel(CompiledKernel):
     # Running on generated inputs
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
-        """One call on generated inputs."""
         return self.get_profiler().run_once(func)
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
@@ -229,7 +228,7 @@ def _export(path: str, text: str) -> None:
 
 def _outputs(func: ir.PrimFunc, out_idx: int | Sequence[int] | None) -> list[int]:
     """The positions of the parameters that a call allocates."""
-    declared, count = [int(position) for position in ir.attrs(func).get("outputs", ())], len(func.params)
+    declared, count = list(ir.attrs(func).outputs), len(func.params)
     given = list(out_idx) if isinstance(out_idx, Sequence) else [] if out_idx is None else [out_idx]
     if declared and given:
         raise at_caller("out_idx cannot be combined with outputs that T.empty declares", fix="remove out_idx")
@@ -267,9 +266,9 @@ def compile_func(
     """A kernel from the caller's `own` or from the memory cache, or a new one."""
     func, resolved = _traced(prim_func), resolve(target)
     attributes, outputs = ir.attrs(func), _outputs(func, out_idx)
-    annotated = attributes.get("pass_configs")
+    annotated = attributes.pass_configs
     configs = options.pass_configs(json.loads(annotated) if isinstance(annotated, str) else annotated, pass_configs)
-    flags = options.compile_flags(configs, resolved.kind, attributes.get("compile_flags"), compile_flags)
+    flags = options.compile_flags(configs, resolved.kind, attributes.compile_flags, compile_flags)
     request = Request.of(func, resolved, configs, flags, stands_in)
     # A kernel in memory holds its lines. A callback may depend on anything, so it is asked every time.
     key = (request.key, *outputs, *request.places)

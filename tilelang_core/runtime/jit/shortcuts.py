@@ -16,7 +16,7 @@ from ...language.captures.frozen import freeze
 from ...language.captures.walk import Captures
 from ...language.tracer.source import KernelSource
 from ..launch import binding
-from ..launch.codegen import MISS, Writer
+from ..launch.codegen import MISS, PythonWriter
 from .kernel import JITKernel
 
 #: Does a call, given its arguments and keywords, or returns `MISS`.
@@ -34,7 +34,7 @@ def _locations(source: KernelSource, count: int, keywords: Sequence[str]) -> dic
 
 
 def _same_values(
-    writer: Writer, source: KernelSource, captures: Captures, given: Mapping[str, Any], located: Mapping[str, str]
+    writer: PythonWriter, source: KernelSource, captures: Captures, given: Mapping[str, Any], located: Mapping[str, str]
 ) -> list[str]:
     """Conditions under which the compile-time values, and what the function reads from outside, are as they are now."""
     checks = []
@@ -61,7 +61,7 @@ def shortcut(
     fixed = {param.name for param in inputs if param.is_tensor and not binding.is_dynamic(param)}
     if not fixed.issuperset(inspected) or any(param.name not in parameters for param in inputs):
         return None
-    writer, located = Writer(), _locations(source, len(args), list(kwargs))
+    writer, located = PythonWriter(), _locations(source, len(args), list(kwargs))
     given = dict(zip(located, [*args, *kwargs.values()], strict=True))
     checks = [f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}", *(f"{name!r} in kwargs" for name in kwargs)]
     passed = ""

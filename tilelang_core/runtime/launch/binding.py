@@ -27,7 +27,7 @@ from .plan import WIDE, KernelParam, Signature, Traits
 Bound = dict[str, Any]
 
 
-class Slot(NamedTuple):
+class SizeSlot(NamedTuple):
     """One size or stride of a tensor argument, and what the kernel declares it to be."""
 
     param: KernelParam
@@ -52,18 +52,18 @@ class Slot(NamedTuple):
         return f"{self.param.name}.{'stride' if self.is_stride else 'shape'}[{self.axis}]"
 
 
-def slots_of(params: Iterable[KernelParam]) -> list[Slot]:
+def slots_of(params: Iterable[KernelParam]) -> list[SizeSlot]:
     slots = []
     for param in params:
         sizes = list(param.size_expressions)
         if len(sizes) == 1 and isinstance(sizes[0], int):
             sizes[0] += -sizes[0] % param.packing
-        slots += [Slot(param, False, axis, size) for axis, size in enumerate(sizes)]
-        slots += [Slot(param, True, axis, stride) for axis, stride in enumerate(param.stride_expressions or ())]
+        slots += [SizeSlot(param, False, axis, size) for axis, size in enumerate(sizes)]
+        slots += [SizeSlot(param, True, axis, stride) for axis, stride in enumerate(param.stride_expressions or ())]
     return slots
 
 
-def derivations(slots: Sequence[Slot], known: Iterable[str]) -> Iterator[tuple[str, Slot]]:
+def derivations(slots: Sequence[SizeSlot], known: Iterable[str]) -> Iterator[tuple[str, SizeSlot]]:
     """Each size that can be found, with the slot to find it from: one that is just that size, or else linear in it."""
     found = set(known)
     pending = [(expressions.names_in(slot.declared), slot) for slot in slots if isinstance(slot.declared, list)]
@@ -254,7 +254,7 @@ def device_of(bound: Mapping[str, Any], device_type: str, purpose: str) -> torch
     return first[1] if first else None
 
 
-def _solve(name: str, slot: Slot, bound: Bound) -> int:
+def _solve(name: str, slot: SizeSlot, bound: Bound) -> int:
     actual = slot.actual(bound[slot.param.name])
     if expressions.is_variable(slot.declared):
         return actual
@@ -262,7 +262,7 @@ def _solve(name: str, slot: Slot, bound: Bound) -> int:
     return max((actual - at_zero) // (at_one - at_zero), 0) if at_one != at_zero else 0
 
 
-def _check_slot(slot: Slot, bound: Bound, sources: Mapping[str, Slot]) -> None:
+def _check_slot(slot: SizeSlot, bound: Bound, sources: Mapping[str, SizeSlot]) -> None:
     param, tensor = slot.param, bound[slot.param.name]
     names = expressions.names_in(slot.declared)
     if not names <= bound.keys() or (expected := evaluate(slot.declared, bound)) == slot.actual(tensor):

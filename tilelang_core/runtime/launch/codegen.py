@@ -12,7 +12,7 @@ import torch
 
 from ... import scalars
 from . import binding, expressions, grids
-from .binding import Slot
+from .binding import SizeSlot
 from .devices import Device, Module
 from .expressions import Expression
 from .plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Signature, Traits
@@ -23,7 +23,7 @@ Call = Callable[[Sequence[Any]], Any]
 MISS = object()
 
 
-class Writer:
+class PythonWriter:
     """The text of one function, and the objects that it names."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Writer:
         return self.scope.pop(name)
 
 
-class _HostWriter(Writer):
+class _HostWriter(PythonWriter):
     """Writes `host`, which takes an address or a number for each of the signature's names and does the launches."""
 
     def __init__(self, signature: Signature, plan: Plan, device: Device, module: Module) -> None:
@@ -185,7 +185,7 @@ def _likeness(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards.check  # type: ignore[no-any-return]
 
 
-class _CallWriter(Writer):
+class _CallWriter(PythonWriter):
     """Writes `call`, for calls that have the same dtypes, device, absent tensors and traits as an example."""
 
     def __init__(self, signature: Signature, example: Mapping[str, Any], traits: Traits, device: Device) -> None:
@@ -283,7 +283,7 @@ class _CallWriter(Writer):
                 usual = f"type({name}) is {type(example).__name__} and {low} <= {name} <= {high}"
             self.line(f"if not ({usual}): {name} = scalar({self.constant('param', param)}, {name})")
 
-    def measured(self, slot: Slot) -> str:
+    def measured(self, slot: SizeSlot) -> str:
         name = f"{self.local(slot.param.name)}_{'stride' if slot.is_stride else 'size'}{slot.axis}"
         return name if slot.scale == 1 else f"{name} * {slot.scale}"
 
@@ -313,7 +313,7 @@ class _CallWriter(Writer):
             if expressions.names_in(condition) <= known:
                 self.require(self.value(condition))
 
-    def derive(self, size: str, slot: Slot) -> None:
+    def derive(self, size: str, slot: SizeSlot) -> None:
         name = self.local(size)
         if expressions.is_variable(slot.declared):
             self.line(f"{name} = {self.measured(slot)}")

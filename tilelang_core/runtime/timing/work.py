@@ -121,7 +121,7 @@ class _Counter:
                     self.access(operand.source, effect, ir.starts(operand), ir.extents(operand), points)
         if op is ops.GEMM:
             a, _, c = operands[:3]
-            depth = ir.extents(a)[-2 if ir.attrs(call).get("transpose_a") else -1]
+            depth = ir.extents(a)[-2 if ir.attrs(call).transpose_a else -1]
             self.tally.add(_PRODUCTS, total(points, [2, *ir.extents(c), depth]))
         elif op in (ops.REDUCE, ops.SCAN) and dtypes.is_float(ir.dtype_of(operands[0])):
             self.tally.add(_ARITHMETIC, total(points, ir.extents(operands[0])))

@@ -32,7 +32,7 @@ from ..launch.blame import entry_point
 from ..launch.plan import Program
 from . import worker_memory
 from .worker_main import READY, STARTED, Answer, Job
-from .worker_memory import Arrangement, Block, CannotShare
+from .worker_memory import Arrangement, CannotShare, SharedBlock
 
 __all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
 
@@ -94,7 +94,7 @@ class _Process:
             return {each.id: each.user_time + each.system_time for each in psutil.Process(self.popen.pid).threads()}
         return {}
 
-    def send(self, job: Job, block: Block) -> None:
+    def send(self, job: Job, block: SharedBlock) -> None:
         self.connection.send(job)
         if block.descriptor is not None:
             socket.send_fds(self.channel, [b"."], [block.descriptor])
@@ -145,7 +145,7 @@ class _Worker:
             raise WorkerUnavailable(f"the worker process did not start: {self.stop() or error}") from None
         return process
 
-    def run(self, program: Program, job: Job, block: Block, timeout: float) -> float | None:
+    def run(self, program: Program, job: Job, block: SharedBlock, timeout: float) -> float | None:
         name, launches = program.signature.name, program.plan.launches
         where = program.signature.places[launches[0].place if len(launches) == 1 else 0]
         with self.lock:

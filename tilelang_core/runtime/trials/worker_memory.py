@@ -25,7 +25,7 @@ _ALIGNMENT = 1024
 _HANDLE_BYTES = 64
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where one tensor lies in the block."""
 
     start: int
@@ -56,17 +56,19 @@ class Arrangement:
                 shift = size + -size % _ALIGNMENT + start % _ALIGNMENT - start
             run_end = max(run_end, start + length)
             size = run_end + shift
-            values[name] = Place(
+            values[name] = TensorPlace(
                 start + shift, start + shift + length, tensor.dtype, tuple(tensor.shape), tensor.stride()
             )
         return Arrangement(values, size + _ALIGNMENT - size % _ALIGNMENT)
 
     def bound(self, block: torch.Tensor) -> dict[str, Any]:
-        return {name: value.within(block) if type(value) is Place else value for name, value in self.values.items()}
+        return {
+            name: value.within(block) if type(value) is TensorPlace else value for name, value in self.values.items()
+        }
 
     def fill(self, block: torch.Tensor, bound: Mapping[str, Any]) -> None:
         for name, place in self.values.items():
-            if type(place) is Place and place.end > place.start:
+            if type(place) is TensorPlace and place.end > place.start:
                 tensor = bound[name].detach()
                 block[place.start : place.end] = tensor.as_strided([binding.span(tensor)], [1]).view(torch.uint8)
 
@@ -75,7 +77,7 @@ def _bytes_spanned(tensor: torch.Tensor) -> int:
     return binding.span(tensor) * tensor.element_size() if tensor.numel() else 0
 
 
-class Block(NamedTuple):
+class SharedBlock(NamedTuple):
     """Memory that two processes can see."""
 
     data: torch.Tensor
@@ -88,13 +90,13 @@ def map_file(descriptor: int, size: int) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def host_block(size: int) -> Iterator[Block]:
+def host_block(size: int) -> Iterator[SharedBlock]:
     """The file has no name, so it cannot outlive the processes, and it is not limited by the size of /dev/shm."""
     with (
         open(os.memfd_create("tile-trial"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file
     ):
         file.truncate(size)
-        yield Block(map_file(file.fileno(), size), None, file.fileno())
+        yield SharedBlock(map_file(file.fileno(), size), None, file.fileno())
 
 
 class CannotShare(TileError):
@@ -123,7 +125,7 @@ def _current(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def device_block(size: int, device: torch.device) -> Iterator[Block]:
+def device_block(size: int, device: torch.device) -> Iterator[SharedBlock]:
     from cuda.bindings import driver
 
     size += -size % 2**21  # Smaller allocations share a page, which would all be exported.
@@ -133,7 +135,9 @@ def device_block(size: int, device: torch.device) -> Iterator[Block]:
         address = _driver("cuMemAlloc", size)
         try:
             handle = _driver("cuIpcGetMemHandle", address)
-            yield Block(_device_tensor(address, size, device), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), None)
+            yield SharedBlock(
+                _device_tensor(address, size, device), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), None
+            )
         finally:
             driver.cuCtxSynchronize()  # A copy of the results may still be reading it.
             driver.cuMemFree(address)
