@@ -5,6 +5,7 @@ Pipelining, the placement of waits and barriers, and the reuse of shared memory 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from . import build, ops, traverse
@@ -81,6 +82,7 @@ class Storage:
         return {self.of(access.buffer) for access in accesses(root)}
 
 
+@by_node
 def is_collective(stmt: n.Stmt) -> bool:
     """Whether the threads of the group share this statement's work."""
     if type(stmt) is n.For:
@@ -110,6 +112,7 @@ def has_jump(body: build.Body) -> bool:
     return any(map(escapes, stmts)) or bool(traverse.calls_that_may(stmts, Effect.EXITS))
 
 
+@by_node
 def defined_in(root: Any) -> list[n.Var]:
     """The variables and buffers that statements introduce."""
     names = []
@@ -172,10 +175,10 @@ class Divergence:
             for node in traverse.find(root, (n.Var, n.Call))
         )
 
-    def shows_in(self, loop: n.Stmt) -> bool:
-        """Whether a parallel loop can tell which thread runs an iteration."""
-        outer = traverse.variables(loop) - set(defined_in(loop)) - self._storage.written(loop)
-        return bool(outer & self.varying or traverse.calls(loop, ops.SHUFFLE, ops.VOTE, ops.MATCH))
+    def shows_in(self, loop: n.Stmt, ignoring: Iterable[n.Var] | None = None) -> bool:
+        """Whether a parallel loop can tell which thread runs an iteration, by default `ignoring` what it writes."""
+        own = {*defined_in(loop), *(self._storage.written(loop) if ignoring is None else ignoring)}
+        return bool((traverse.variables(loop) - own) & self.varying or traverse.calls_that_may(loop, Effect.CROSS_LANE))
 
     def splits(self, stmt: n.Stmt) -> bool:
         """Whether threads may take different paths at this branch or loop."""

@@ -56,6 +56,7 @@ class Effect(enum.Flag):
     STARTS_COPY = enum.auto()  #: A thread's own copy to shared memory.
     COMMITS_COPIES = enum.auto()
     AWAITS_COPIES = enum.auto()
+    ARRIVES_AFTER_COPIES = enum.auto()  #: Its barrier gets an arrival once they have landed.
     STARTS_BULK_COPY = enum.auto()  #: A copy by the copy engine. A load completes on its barrier instead.
     COMMITS_BULK_COPIES = enum.auto()
     AWAITS_BULK_COPIES = enum.auto()

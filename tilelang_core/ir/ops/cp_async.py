@@ -29,5 +29,9 @@ CP_ASYNC_WAIT = define(
     pending=(int, 0),
 )
 CP_ASYNC_ARRIVE = define(
-    "cp_async_arrive", Kind.SYNC, "barrier", "One arrival (noinc), when this thread's copies land.", Effect.SIGNALS
+    "cp_async_arrive",
+    Kind.SYNC,
+    "barrier",
+    "One arrival (noinc), when this thread's copies land.",
+    Effect.SIGNALS | Effect.ARRIVES_AFTER_COPIES,
 )

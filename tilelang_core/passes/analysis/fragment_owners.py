@@ -66,7 +66,7 @@ def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, dive
     storage = ir.Storage(body)
     for stmt in ir.shared_work(body):
         loop = ir.ParallelLoop.of(stmt)
-        if loop and "layout" not in loop.options and fragment in storage.touched(stmt) and divergence.shows_in(stmt):
+        if loop and not loop.options.layout and fragment in storage.touched(stmt) and divergence.shows_in(stmt):
             raise ir.error(
                 f"this loop depends on which thread runs an iteration, but `{fragment.name}` {reason}, "
                 "so its layout is not used",

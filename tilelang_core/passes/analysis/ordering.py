@@ -3,43 +3,51 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ..building import allocations
 from ..driver import Compilation
 
 
-def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation) -> bool:
-    """Whether the program orders its own groups of threads, so that the text's order says little about time."""
+def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation, surely: bool = False) -> bool:
+    """Whether the program may order its own groups of threads, so that the text's order says little about time."""
     barriers = allocations.declared(kernel.body, "barrier")
     own = any(buffer.name not in compilation.own_buffers for buffer in barriers)
-    return own or bool(ir.calls(kernel.body, ops.NAMED_BARRIER))
+    return own or bool((surely_has if surely else ir.calls_that_may)(kernel.body, Effect.GROUP_BARRIER))
 
 
-def late_accesses(body: ir.Stmt) -> dict[ir.Op | None, list[ir.Access]]:
-    """For each kind of wait, the asynchronous accesses that may last until it."""
-    loops = [loop for loop in ir.find(body, ir.For) if ir.attrs(loop).get("asynchronous")]
-    loads = ir.accesses([*loops, *ir.calls(body, ops.CP_ASYNC)])
-    stores = ir.accesses([call for call in ir.calls(body, ops.TMA_COPY) if len(call.args) == 2])
-    return {
-        ops.CP_ASYNC_WAIT: [access for access in loads if access.writes and access.scope == "shared"],
-        ops.BULK_WAIT: [access for access in stores if access.op is ops.TMA_COPY],
-    }
+def surely_has(root: Any, effects: Effect) -> bool:
+    return any(ir.does(call, effects) for call in ir.calls_that_may(root, effects))
 
 
-def is_asynchronous(call: ir.Call | None) -> bool:
-    op = ir.op_of(call)
-    return op is ops.TMA_COPY or (op is ops.GEMM and bool(ir.attrs(call).get("background")))
+def is_barrier(stmt: ir.Stmt, kinds: Effect = Effect.BLOCK_BARRIER) -> bool:
+    """Whether a statement is a barrier of one of these kinds, and not an expression that counts threads."""
+    return ir.does(stmt, kinds) and ir.dtype_of(stmt.value) == "void"
+
+
+def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
+    """The asynchronous accesses that may last until a statement with these effects."""
+    found = []
+    if Effect.AWAITS_COPIES in wait:
+        loops = [loop for loop in ir.find(body, ir.For) if ir.attrs(loop).asynchronous]
+        loads = ir.accesses([*loops, *ir.calls_that_may(body, Effect.STARTS_COPY)])
+        found += [access for access in loads if access.writes and access.scope == "shared"]
+    if Effect.AWAITS_BULK_COPIES in wait:  # One that has a barrier completes on that instead.
+        found += filter(
+            is_proxied, ir.accesses([call for call in ir.calls(body, ops.BULK_COPY) if len(call.args) == 2])
+        )
+    return found
 
 
 def is_proxied(access: ir.Access) -> bool:
-    """Whether the engine makes this access. It does not read the indices of its own operands."""
-    return is_asynchronous(access.call)
+    """Whether an engine makes this access. It does not read the indices of its own operands."""
+    return ir.does(access.call, Effect.ASYNC_PROXY)
 
 
 def with_stores_awaited(body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
-    """If the kernel uses a tensor that it stores by TMA again, waiting for the store lasts until that has landed."""
+    """If the kernel uses a tensor that it stores in bulk again, waiting for the store lasts until that has landed."""
     storage = ir.Storage(body)
     tensors = [access for access in ir.accesses(body) if access.scope == "global"]
     uses = Counter(storage.of(access.buffer) for access in tensors)

@@ -197,7 +197,7 @@ class Uniformity:
     def _shuffled(self, call: ir.Call, value: Spread, lane: Spread, state: State) -> Spread:
         if value.classes is None:
             return value
-        by_number, sources = ir.attrs(call)["mode"] == "idx", self._sources(call, state)
+        by_number, sources = ir.attrs(call).mode == "idx", self._sources(call, state)
         if sources is not None and value.table is not None:
             return _tabled(value.table[sources])
         if sources is not None:
@@ -213,8 +213,8 @@ class Uniformity:
             return None
         lane, place = np.asarray(lane, np.int64), self._threads % width
         modes = {"idx": lane % width, "xor": place ^ lane, "up": place - lane, "down": place + lane}
-        wanted = np.broadcast_to(modes[ir.attrs(shuffle)["mode"]], place.shape)
-        if ir.attrs(shuffle)["mode"] == "xor" and wanted.max() >= width:
+        wanted = np.broadcast_to(modes[ir.attrs(shuffle).mode], place.shape)
+        if ir.attrs(shuffle).mode == "xor" and wanted.max() >= width:
             return None
         sources = np.where((wanted >= 0) & (wanted < width), self._threads - place + wanted, self._threads)
         return sources if sources.max() < len(sources) else None

@@ -46,7 +46,7 @@ class Widths:
         options, buffer = ir.attrs(atomic), ir.args(atomic)[0].source
         if ir.op_of(atomic) is not ops.ATOMIC or not self.compilation.has("vector_atomics"):
             return False
-        is_relaxed_sum = options["combiner"] == "sum" and options.get("order", "relaxed") == "relaxed"
+        is_relaxed_sum = options.combiner == "sum" and options.order == "relaxed"
         return is_relaxed_sum and ir.scope_of(buffer) == "global" and ir.dtype_of(buffer) in _SUMMED
 
     def of(self, access: ir.Access, first: ir.Index, facts: ir.Facts) -> int:

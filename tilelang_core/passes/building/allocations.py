@@ -11,7 +11,7 @@ from ... import ir
 from ...layout.algebra import OFFSET, Layout
 
 
-def declared(body: ir.Body, *scopes: str) -> dict[ir.Buffer, dict[str, Any]]:
+def declared(body: ir.Body, *scopes: str) -> dict[ir.Buffer, ir.AllocationOptions]:
     """The annotations of each buffer of these scopes, in order of allocation."""
     found = ir.find(ir.statements(body), ir.AllocBuffer)
     return {stmt.buffer: ir.attrs(stmt) for stmt in found if ir.scope_of(stmt.buffer) in scopes}
@@ -19,12 +19,7 @@ def declared(body: ir.Body, *scopes: str) -> dict[ir.Buffer, dict[str, Any]]:
 
 def layouts(body: ir.Body, *scopes: str) -> dict[ir.Buffer, Layout]:
     """The layouts that buffers of these scopes have been given so far."""
-    return {buffer: layout for buffer, notes in declared(body, *scopes).items() if (layout := layout_in(notes))}
-
-
-def layout_in(notes: Mapping[str, Any]) -> Layout | None:
-    """The layout among the annotations of an allocation or loop."""
-    return Layout.parse(notes["layout"]) if "layout" in notes else None
+    return {buffer: notes.layout for buffer, notes in declared(body, *scopes).items() if notes.layout}
 
 
 def annotate(body: ir.Body, changes: Mapping[ir.Buffer, Mapping[str, Any]]) -> ir.Stmt:
@@ -34,13 +29,13 @@ def annotate(body: ir.Body, changes: Mapping[ir.Buffer, Mapping[str, Any]]) -> i
         if stmt.buffer not in changes:
             return stmt
         with ir.at(stmt.span):
-            return ir.allocate(stmt.buffer, **{**ir.attrs(stmt), **changes[stmt.buffer]})
+            return ir.allocate(stmt.buffer, **{**ir.attrs(stmt).given, **changes[stmt.buffer]})
 
     return ir.replace(ir.seq(body), ir.AllocBuffer, update)
 
 
 def with_layouts(body: ir.Body, chosen: Mapping[ir.Buffer, Layout]) -> ir.Stmt:
-    return annotate(body, {buffer: {"layout": str(layout)} for buffer, layout in chosen.items()})
+    return annotate(body, {buffer: {"layout": layout} for buffer, layout in chosen.items()})
 
 
 def rescoped(body: ir.Stmt, buffers: Collection[ir.Buffer], scope: str) -> tuple[ir.Stmt, dict[ir.Buffer, ir.Buffer]]:
@@ -66,10 +61,8 @@ def footprint(buffer: ir.Buffer, layout: Layout | None) -> tuple[int, int]:
 
 def spans(body: ir.Body) -> dict[ir.Buffer, range]:
     """The bytes of the block's shared memory that each buffer has, once that is planned."""
-    return {
-        buffer: range(notes["offset"], notes["offset"] + footprint(buffer, layout_in(notes))[0])
-        for buffer, notes in declared(body, "shared").items()
-    }
+    places = ((buffer, notes.offset or 0, notes.layout) for buffer, notes in declared(body, "shared").items())
+    return {buffer: range(offset, offset + footprint(buffer, layout)[0]) for buffer, offset, layout in places}
 
 
 def needs_64_bits(buffer: ir.Buffer, wide: bool) -> bool:

@@ -10,10 +10,10 @@ from ...ir import ops
 _NAMES = {kind: name for name, kind in ir.COMBINERS.items()}
 
 
-def combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
+def combine(options: Any, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """Two values joined by the `combiner` of a reduction's options."""
-    combiner, dtype = options["combiner"], ir.dtype_of(a)
-    if options.get("nan") and combiner in ("max", "min") and ir.dtypes.is_float(dtype):
+    combiner, dtype = options.combiner, ir.dtype_of(a)
+    if options.nan and combiner in ("max", "min") and ir.dtypes.is_float(dtype):
         return ops.MATH[f"{combiner}_nan"](a, b, dtype=dtype)
     if dtype == "bool":
         combiner = {"sum": "bitor", "max": "bitor", "min": "bitand"}.get(combiner, combiner)

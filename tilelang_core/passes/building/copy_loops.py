@@ -36,7 +36,7 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
         if may_overlap(source, target, facts, compilation):
             if shape := _staging_shape(target, facts):
                 return _through_scratch(source, target, shape, options, private, facts, compilation)
-            if _is_shift(source, target) and not options.get("combiner"):
+            if _is_shift(source, target) and not options.combiner:
                 return _in_pieces(source, target, private, compilation)
             if source.source.same_as(target.source):
                 _refuse_known_overlap(source, target, facts)
@@ -44,12 +44,12 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
         value = ir.var("value", ir.dtype_of(source))
         before.append(ir.bind(value, source))
     element, dtype = regions.element(target, indices), ir.dtype_of(target)
-    if combiner := options.get("combiner"):
-        place, order = ir.region(target.source, element), options.get("order")
+    if combiner := options.combiner:
+        place, order = ir.region(target.source, element), ir.any_attr(stmt, "order")
         write = ir.evaluate(ops.ATOMIC(place, ir.cast(value, dtype), dtype=dtype, combiner=combiner, order=order))
     else:
         write = ir.store(target.source, element, value)
-    hints = {key: options.get(key) for key in ("asynchronous", "coalesced_width", "layout")}
+    hints = {key: ir.any_attr(stmt, key) for key in ("asynchronous", "coalesced_width", "layout")}
     body = ir.if_then(within(target, element), write)
     return ir.seq(before, regions.tile_loop(indices, extents, body, private, **hints))
 
@@ -129,7 +129,7 @@ def _through_scratch(
     source: ir.Region,
     target: ir.Region,
     shape: list[int],
-    options: dict[str, object],
+    options: ir.Attributes,
     private: bool,
     facts: ir.Facts,
     compilation: Compilation,
@@ -138,5 +138,5 @@ def _through_scratch(
     scope = "local" if private else "fragment"
     held = compilation.scratch(f"{source.source.name}_moved", shape, ir.dtype_of(source), scope)
     part = ir.region(held, [0] * len(shape), regions.tile_shape(target) or [1])
-    steps = ops.COPY.stmt(source, part), ops.COPY.stmt(part, target, **options)
+    steps = ops.COPY.stmt(source, part), ops.COPY.stmt(part, target, **options.given)
     return ir.seq(ir.allocate(held), [as_loop(step, facts, compilation) for step in steps])

@@ -69,7 +69,9 @@ def tile_loop(
 ) -> ir.Stmt:
     """A parallel loop, or if `private` serial loops that each thread runs whole."""
     if not private:
-        return ir.ParallelLoop(tuple(indices or [ir.var("i")]), tuple(extents or [1]), body, options).stmt()
+        return ir.ParallelLoop(
+            tuple(indices or [ir.var("i")]), tuple(extents or [1]), body, ir.LoopOptions(**options)
+        ).stmt()
     for index, extent in reversed(list(zip(indices, extents, strict=True))):
         is_short = (ir.as_int(extent) or 2**31) <= 128
         body = ir.loop(index, extent, body, ir.ForKind.UNROLLED if is_short else ir.ForKind.SERIAL)

@@ -21,10 +21,10 @@ def without_roundings(body: ir.Stmt, device: Any) -> ir.Stmt:
 
 
 def to_nearest(call: Any, device: Any, where: ir.Span | None = None) -> ir.Expr:
-    """An `ieee` call in ordinary operations; anything else as it is. Sums and products become a whole `fma`."""
+    """An `ieee` call in ordinary operations; anything else as it is. `+`, `-` and `*` become a whole `fma`."""
     if ir.op_of(call) is not ops.IEEE:
         return call
-    name, rounding, dtype = ir.attrs(call)["operation"], ir.attrs(call)["rounding"], ir.dtype_of(call)
+    name, rounding, dtype = ir.attrs(call).operation, ir.attrs(call).rounding, ir.dtype_of(call)
     if rounding != "rn":
         raise ir.error(f"{device} has no rounding {rounding!r}", 'use "rn", or run on an NVIDIA GPU', where)
     operands, one = list(call.args), ir.const(1.0, dtype)

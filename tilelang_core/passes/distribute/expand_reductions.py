@@ -19,10 +19,10 @@ from ..building.combiners import combine
 from ..driver import Compilation, kernel_pass
 
 
-def _identity(options: dict[str, Any], dtype: str) -> ir.Expr:
-    if options.get("absolute") and options["combiner"] == "max":
-        return ir.const(0, dtype)
-    return ir.const(ir.dtypes.identity(options["combiner"], dtype), dtype)
+def _start(partial: ir.Buffer, combiner: str, of_magnitudes: bool = False) -> ir.Stmt:
+    """Fills partial results with the value that changes none."""
+    value = 0 if of_magnitudes and combiner == "max" else ir.dtypes.identity(combiner, ir.dtype_of(partial))
+    return ops.FILL.stmt(ir.whole(partial), ir.const(value, ir.dtype_of(partial)))
 
 
 def _room_for(region: ir.Region) -> list[int]:
@@ -31,8 +31,8 @@ def _room_for(region: ir.Region) -> list[int]:
     return [ir.as_int(extent) or size.value for extent, size in pairs]
 
 
-def _rule(options: dict[str, Any]) -> dict[str, Any]:
-    return {"combiner": options["combiner"], "nan": options.get("nan")}
+def _finish(partial: ir.Buffer, options: Any) -> ir.Stmt:
+    return ops.FINALIZE_REDUCER.stmt(ir.whole(partial), combiner=options.combiner, nan=options.nan)
 
 
 @kernel_pass
@@ -50,13 +50,13 @@ def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilati
 
 def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    dim, dtype = options["dim"], ir.dtypes.working(ir.dtype_of(target))
+    dim, dtype = options.dim, ir.dtypes.working(ir.dtype_of(target))
     axes = sorted({*regions.long_axes(source), dim})
     extents = [ir.extents(source)[axis] for axis in axes]
     indices = regions.counters(extents)
     kept = [index for index, axis in zip(indices, axes, strict=True) if axis != dim]
     value = ir.cast(ir.load(source.source, regions.element(source, indices, axes)), dtype)
-    if options.get("absolute") and not ir.dtypes.is_unsigned(dtype):
+    if options.absolute and not ir.dtypes.is_unsigned(dtype):
         value = ops.MATH["abs"](value, dtype=dtype)
     shape, private = regions.tile_shape(target), not ir.is_collective(stmt)
     sizes = [_room_for(target)[axis] for axis in regions.long_axes(target)] or [1]
@@ -64,15 +64,17 @@ def _reduce(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     if private:
         update, finish = ir.store(partial, kept or [0], combine(options, ir.load(partial, kept or [0]), value)), None
     else:
-        update = ops.REDUCE_UPDATE.stmt(ir.region(partial, kept or [0]), value, **_rule(options))
-        finish = ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options))
+        update = ops.REDUCE_UPDATE.stmt(
+            ir.region(partial, kept or [0]), value, combiner=options.combiner, nan=options.nan
+        )
+        finish = _finish(partial, options)
     outer = regions.counters(sizes)
     element, result = regions.element(target, outer[: len(shape)]), ir.load(partial, outer)
-    if not options.get("clear"):
+    if not options.clear:
         result = combine(options, ir.cast(ir.load(target.source, element), dtype), result)
     return [
         ir.allocate(partial),
-        ops.FILL.stmt(ir.whole(partial), _identity(options, dtype)),
+        _start(partial, options.combiner, options.absolute),
         regions.tile_loop(indices, extents, update, private),
         finish,
         regions.tile_loop(outer, shape or [1], ir.store(target.source, element, result), private),
@@ -83,7 +85,7 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
     """Give each update of a user's reducer its partial, which is added in when the reducer is finalized."""
     if not ir.calls(kernel.body, ops.REDUCE_UPDATE, ops.FINALIZE_REDUCER):
         return kernel.body
-    partials: dict[ir.Buffer, list[tuple[ir.Buffer, dict[str, Any]]]] = defaultdict(list)
+    partials: dict[ir.Buffer, list[tuple[ir.Buffer, Any]]] = defaultdict(list)
     divergence = ir.Divergence(kernel)
 
     def redirect(stmt: ir.Stmt) -> ir.Body:
@@ -93,7 +95,7 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
         reducer, dtype = element.source, ir.dtypes.working(ir.dtype_of(element))
         partial = compilation.scratch(f"{reducer.name}_partial", ir.shape_of(reducer), dtype, "fragment")
         partials[reducer].append((partial, options))
-        return ops.REDUCE_UPDATE.stmt(ir.region(partial, ir.starts(element)), ir.cast(value, dtype), **options)
+        return ops.REDUCE_UPDATE.stmt(ir.region(partial, ir.starts(element)), ir.cast(value, dtype), **options.given)
 
     def updates(stmt: ir.Stmt) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
@@ -108,10 +110,7 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
         return None
 
     def restart(reducer: ir.Buffer) -> ir.Body:
-        return [
-            ops.FILL.stmt(ir.whole(partial), _identity(options, ir.dtype_of(partial)))
-            for partial, options in partials[reducer]
-        ]
+        return [_start(partial, options.combiner) for partial, options in partials[reducer]]
 
     def bracket(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)
@@ -126,15 +125,13 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
             indices = regions.counters(ir.shape_of(reducer))
             old = ir.cast(ir.load(reducer, indices), ir.dtype_of(partial))
             total = combine(options, old, ir.load(partial, indices))
-            steps.append(ops.FINALIZE_REDUCER.stmt(ir.whole(partial), **_rule(options)))
+            steps.append(_finish(partial, options))
             steps.append(regions.tile_loop(indices, ir.shape_of(reducer), ir.store(reducer, indices, total), False))
         return [steps, restart(reducer)]
 
     body = kernel.body
     for reducer, options in {call.args[0].source: ir.attrs(call) for call in ir.calls(body, ops.REDUCE_UPDATE)}.items():
-        body = _finalized_before_use(
-            body, reducer, ops.FINALIZE_REDUCER.stmt(ir.whole(reducer), **_rule(options)), False
-        )[0]
+        body = _finalized_before_use(body, reducer, _finish(reducer, options), False)[0]
     return ir.rewrite(ir.rewrite(body, updates), bracket)
 
 
@@ -168,7 +165,7 @@ def _with_blocks(stmt: ir.Stmt, blocks: list[ir.Stmt]) -> ir.Stmt:
 def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     """A scan works on shared memory, in place unless its operands are different buffers."""
     (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    if ir.as_int(ir.extents(source)[options["dim"]]) == 1:
+    if ir.as_int(ir.extents(source)[options.dim]) == 1:
         return ops.COPY.stmt(source, target)
     in_shared = ir.scope_of(source.source) == ir.scope_of(target.source) == "shared"
     may_overlap = source.source.same_as(target.source) and not ir.same(source, target)
@@ -180,6 +177,6 @@ def _scan(stmt: ir.Stmt, compilation: Compilation) -> ir.Body:
     return [
         ir.allocate(held),
         ops.COPY.stmt(source, box),
-        ops.SCAN.stmt(box, box, **options),
+        ops.SCAN.stmt(box, box, **options.given),
         ops.COPY.stmt(box, target),
     ]

@@ -142,7 +142,7 @@ class _Solver:
 
     def solve(self, leaders: list[LoopRule]) -> None:
         for rule in self.rules:
-            asked = allocations.layout_in(rule.loop.options)
+            asked = rule.loop.options.layout
             if asked and rule.threads % asked.extent(THREAD) == 0:
                 asked = asked.repeated(-1, rule.threads // asked.extent(THREAD), THREAD)
             if asked and asked.shape == rule.shape and rule.allows(asked):
@@ -199,7 +199,7 @@ class _Solver:
         """The run for a loop that leads: one that also suits the loops that will follow it to memory."""
         others = [self.rules[number] for use in rule.uses for number in self.users[use.buffer]]
         widths = [other.width for other in others if other.fastest == len(other.shape) - 1 and other.size >= rule.size]
-        if not widths or "coalesced_width" in rule.loop.options:
+        if not widths or rule.loop.options.coalesced_width is not None:
             return rule.width
         return min(widths) if rule.fastest is None else rule.width
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ..analysis.vector_widths import Widths, widest_run
@@ -77,14 +77,12 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     reads_back = any(
         access.op not in ir.ATOMICS and access.reads and storage.of(access.buffer) in written for access in memory
     )
-    effects = ir.calls(loop.body, ops.ATOMIC, ops.CALL_EXTERN)
-    valued = len(effects) > sum(ir.op_of(stmt) in (ops.ATOMIC, ops.CALL_EXTERN) for stmt in ir.walk(loop.body))
+    effects = ir.calls_that_may(loop.body, Effect.OBSERVABLE)
+    valued = len(effects) > sum(ir.may(stmt, Effect.OBSERVABLE) for stmt in ir.walk(loop.body))
     replicable = not (reads_back or valued or _carries(loop, found)) or not any(
         use.writes or use.reduces for use in uses
     )
-    return LoopRule(
-        loop, shape, facts.group[1], uses, loop.options.get("coalesced_width") or width, fastest, replicable
-    )
+    return LoopRule(loop, shape, facts.group[1], uses, loop.options.coalesced_width or width, fastest, replicable)
 
 
 def _carries(loop: ir.ParallelLoop, found: list[ir.Access]) -> bool:

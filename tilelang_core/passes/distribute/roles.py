@@ -7,19 +7,17 @@ barrier. So the roles are enclosed in one statement, and conversions and barrier
 from __future__ import annotations
 
 from ... import ir
-from ...ir import ops
-
-_WAITS = (ops.MBARRIER_WAIT, ops.NAMED_BARRIER)
-_MEETINGS = (ops.SYNC_THREADS, ops.SYNC_GRID, ops.SYNC_CLUSTER)
+from ...ir import Effect
+from ..analysis.ordering import is_barrier
 
 
 def enclosed(body: ir.Body, group: tuple[int, int]) -> ir.Stmt:
     """With each run of roles, from the first that waits, inside a group of all the threads."""
-    if not ir.calls(body, *_WAITS):
+    if not ir.calls_that_may(body, Effect.WAITS_FOR_GROUP):
         return ir.seq(body)
     stmts, result = [_enclosed_inside(stmt, group) for stmt in ir.statements(body)], []
     while stmts:
-        length = _run_length(stmts) if any(ir.calls(role, *_WAITS) for role in _roles(stmts[0])) else 1
+        length = _run_length(stmts) if ir.calls_that_may(_roles(stmts[0]), Effect.WAITS_FOR_GROUP) else 1
         run, stmts = stmts[:length], stmts[length:]
         declarations = [stmt for stmt in run if type(stmt) is ir.AllocBuffer]
         rest = [stmt for stmt in run if type(stmt) is not ir.AllocBuffer]
@@ -52,6 +50,6 @@ def _run_length(stmts: list[ir.Stmt]) -> int:
 
 def is_for_all(stmt: ir.Stmt) -> bool:
     """Whether a statement has work or a barrier for all the threads that reach it."""
-    if ir.is_collective(stmt) or ir.op_of(stmt) in _MEETINGS:
+    if ir.is_collective(stmt) or is_barrier(stmt, Effect.BLOCK_BARRIER | Effect.CLUSTER_BARRIER):
         return True
     return not ir.ThreadGroup.of(stmt) and any(map(is_for_all, ir.blocks_of(stmt)))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ... import ir
 from ...ir import ops
-from ...layout.algebra import Layout
 from ..analysis.lane_exchanges import may_move_matrices
-from ..analysis.ordering import late_accesses, synchronizes_by_hand
+from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation
 from .ownership import AccessRelation, Ownership
@@ -40,7 +40,7 @@ def overlap(a: range, b: range) -> bool:
 
 def _is_output(access: ir.Access) -> bool:
     """Whether this is a store from `stage_outputs`, which takes only tensors that nothing else touches."""
-    return access.writes and access.op is ops.TMA_COPY and bool(ir.attrs(access.call).get("automatic"))
+    return access.writes and access.op is ops.BULK_COPY and ir.attrs(access.call).automatic
 
 
 class Hazards:
@@ -48,15 +48,12 @@ class Hazards:
 
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
         self.kernel, self.storage = kernel, ir.Storage(kernel.body)
-        self.late = late_accesses(kernel.body)
         self.moves_matrices = compilation.has("ldmatrix")
-        self.by_hand = synchronizes_by_hand(kernel, compilation)
+        self.by_hand = synchronizes_by_hand(kernel, compilation, surely=True)
         automatic = not compilation.configs.get("tl.disable_thread_storage_sync")
         spans = allocations.spans(kernel.body).items()
         self.spans = {buffer: span for buffer, span in spans if automatic or buffer.name in compilation.own_buffers}
-        self.managed = {
-            each for each, notes in allocations.declared(kernel.body, "shared").items() if notes.get("managed")
-        }
+        self.managed = {each for each, notes in allocations.declared(kernel.body, "shared").items() if notes.managed}
         found = [access for access in ir.accesses(kernel.body) if access.scope == "global" and not _is_output(access)]
         uses = Counter(self.storage.of(access.buffer) for access in found)
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
@@ -71,14 +68,14 @@ class Hazards:
         return self.describe(ir.accesses(root), facts, loop)
 
     def describe(
-        self, found: list[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None
+        self, found: Iterable[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None
     ) -> list[SharedAccess]:
         described = []
         for access in filter(self.is_tracked, found):
             starts = [facts.exact(start) for start in access.starts]
             lengths = [facts.exact(extent).high for extent in access.extents or ()] or [1] * len(starts)
             box = tuple((start.low, start.high + length - 1) for start, length in zip(starts, lengths, strict=True))
-            writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).get("access") != "r")
+            writes = access.writes and (access.op is not ops.ADDRESS_OF or ir.attrs(access.call).access != "r")
             shared = SharedAccess(access.buffer, writes, access.op in ir.ATOMICS, facts.group, box)
             if access.extents is None and not (loop and self.may_change_hands(shared, loop)):
                 relation = self.ownership.relation(access.starts, facts, loop)
@@ -113,12 +110,12 @@ class Hazards:
             key.append((names.index(atom.operands), factor, rest.key))
         if len(seen) < len(moving):
             return shared
-        pattern = (loop.options["layout"] if loop else None, *key)
+        pattern = (loop.options.layout if loop else None, *key)
         return dataclasses.replace(shared, pattern=pattern, shifts=frozenset(shifts))
 
     def may_change_hands(self, access: SharedAccess, loop: ir.ParallelLoop) -> bool:
         """Whether a thread other than the first to run an iteration may make its access."""
-        if Layout.parse(loop.options["layout"]).replicas:
+        if loop.options.layout.replicas:
             return True
         return self.moves_matrices and ir.scope_of(access.buffer) == "shared" and may_move_matrices(loop)
 
@@ -158,5 +155,5 @@ class Hazards:
     def are_roles(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""
         apart = sum(a.group) <= b.group[0] or sum(b.group) <= a.group[0]
-        specialized = max(sum(a.group), sum(b.group)) > self.kernel.options.get("consumers", self.kernel.threads)
+        specialized = max(sum(a.group), sum(b.group)) > (self.kernel.options.consumers or self.kernel.threads)
         return apart and (self.by_hand or specialized)

@@ -12,12 +12,11 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
+from ..analysis.ordering import is_barrier, late_accesses, surely_has
 from ..driver import Compilation, kernel_pass
 from .hazards import Hazards, SharedAccess
 from .proxy_fences import with_proxy_fences
-
-_BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID)
 
 
 @dataclass
@@ -113,19 +112,18 @@ class _Placer:
         return result
 
     def simple(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
-        op = ir.op_of(stmt)
-        if op in _BARRIERS or (op is ops.SYNC_CLUSTER and not ir.attrs(stmt)) or ir.calls(stmt, ops.SYNC_COUNT):
-            own = set(self.hazards.accesses(stmt, facts))
-            return _Summary(stmt, own, {access for access in own if access.writes}, separates=True)
-        if op in self.hazards.late:
-            finished = [_anywhere(access) for access in self.hazards.late[op]]
-            return _Summary(stmt, tail=set(self.hazards.describe(finished, facts)))
         accesses = set(self.hazards.accesses(stmt, facts))
-        if op is ops.WGMMA_WAIT:
+        is_whole_barrier = ir.does(stmt, Effect.CLUSTER_BARRIER) and not ir.attrs(stmt).given
+        if is_whole_barrier or surely_has(stmt, Effect.BLOCK_BARRIER):
+            return _Summary(stmt, accesses, {access for access in accesses if access.writes}, separates=True)
+        if ir.does(stmt, Effect.AWAITS_COPIES | Effect.AWAITS_BULK_COPIES):
+            finished = map(_anywhere, late_accesses(self.hazards.kernel.body, ir.effects_of(stmt)))
+            return _Summary(stmt, tail=set(self.hazards.describe(finished, facts)))
+        if ir.does(stmt, Effect.AWAITS_GEMMS):
             return _Summary(stmt, tail=accesses)
-        if op is ops.TMA_COPY:  # Its barrier or wait orders what follows.
+        if ir.does(stmt, Effect.STARTS_BULK_COPY):  # Its barrier or wait orders what follows.
             return _Summary(stmt, head=accesses)
-        if op is ops.FINALIZE_REDUCER and accesses:
+        if ir.op_of(stmt) is ops.FINALIZE_REDUCER and accesses:
             reads = {dataclasses.replace(access, writes=False) for access in accesses}
             return _Summary(stmt, accesses, reads, separates=True)
         return _Summary(stmt, accesses, accesses)
@@ -167,7 +165,7 @@ class _Placer:
             if ir.is_collective(stmt) or not ir.blocks_of(stmt):
                 part = self.summarize(stmt, here)
                 head.update(part.head, part.tail)
-                tail.update(part.tail, () if ir.op_of(stmt) is ops.TMA_COPY else part.head)
+                tail.update(part.tail, () if ir.does(stmt, Effect.STARTS_BULK_COPY) else part.head)
                 return stmt
             own = self.hazards.accesses(ir.own_exprs(stmt), here)
             head.update(own)
@@ -182,7 +180,7 @@ class _Placer:
         predicated = _predicated(stmt, self.hazards.divergence)
         if predicated is not None:
             return self.block(predicated, facts)
-        if not ir.calls(stmt, ops.SYNC_WARP, ops.NAMED_BARRIER, ops.MBARRIER_WAIT):
+        if not surely_has(stmt, Effect.WARP_BARRIER | Effect.WAITS_FOR_GROUP):
             self.compilation.remark(
                 "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
                 "order it yourself and check with the simulator"
@@ -204,7 +202,7 @@ def _can_synchronize(group: tuple[int, int], compilation: Compilation) -> bool:
 
 def _is_for_all(stmt: ir.Stmt) -> bool:
     """A branch around shared work or a barrier is one that the program has all threads agree on."""
-    return any(ir.is_collective(inner) or ir.op_of(inner) in _BARRIERS for inner in ir.walk(stmt))
+    return any(ir.is_collective(inner) or is_barrier(inner) for inner in ir.walk(stmt))
 
 
 def _predicated(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:

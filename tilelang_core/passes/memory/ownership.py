@@ -74,7 +74,7 @@ class Ownership:
 
     def relation(self, starts: list[ir.Expr], facts: ir.Facts, loop: ir.ParallelLoop | None) -> AccessRelation | None:
         """None if the tables would be too large."""
-        layout, indices = (Layout.parse(loop.options["layout"]), loop.indices) if loop else (None, ())
+        layout, indices = (loop.options.layout, loop.indices) if loop else (None, ())
         whole = [facts.exact(ir.substitute(start, self.values)) for start in starts]
         entries, extents = facts.group[1] * (layout.extent(REGISTER) if layout else 1), {}
         if entries > _MOST_ENTRIES:

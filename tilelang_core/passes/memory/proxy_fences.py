@@ -1,7 +1,7 @@
 """Proxy fences, between threads' own accesses of memory and those of bulk copies and asynchronous GEMMs.
 
 A barrier does not order an ordinary access before an asynchronous one unless a proxy fence lies between them too. That
-holds for a read before a TMA write as much as for a write before any read. The other way round, waiting is enough.
+holds for a read before an engine's write as for a write before any read. The other way round, waiting is enough.
 
 For shared memory the thread that made the access fences, after the last such access before it tells others to go on.
 For global memory the thread that starts the copy fences, since the access may have been any block's.
@@ -9,21 +9,19 @@ For global memory the thread that starts the copy fences, since the access may h
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ... import ir
-from ...ir import ops
-from ..analysis.ordering import is_asynchronous, is_proxied, late_accesses, synchronizes_by_hand
+from ...ir import Effect, ops
+from ..analysis.ordering import is_proxied, late_accesses, surely_has, synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation
 from .hazards import overlap
 
-_BARRIERS = (ops.SYNC_THREADS, ops.SYNC_GRID, ops.SYNC_COUNT)
-#: After one of these, another thread may go on to an asynchronous access.
-_SIGNALS = (
-    *_BARRIERS, ops.SYNC_WARP, ops.SYNC_CLUSTER, ops.NAMED_BARRIER, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT,
-    ops.CP_ASYNC_ARRIVE, ops.FINALIZE_REDUCER, ops.THREAD_RETURN, ops.ATOMIC_STORE,
-)  # fmt: skip
+_BARRIERS = Effect.WARP_BARRIER | Effect.GROUP_BARRIER | Effect.BLOCK_BARRIER | Effect.CLUSTER_BARRIER
+_SIGNALS = _BARRIERS | Effect.SIGNALS | Effect.EXITS  #: After these, another thread may start an asynchronous access.
+_NOT_ORDINARY = Effect.ASYNC_PROXY | Effect.AWAITS_GEMMS | Effect.STARTS_COPY
 
 
 class _Bytes(NamedTuple):
@@ -51,7 +49,7 @@ class _Ahead(NamedTuple):
 
 def with_proxy_fences(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
     """`body` is the kernel's, with its barriers placed."""
-    if not any(map(is_asynchronous, ir.calls(body, ops.TMA_COPY, ops.GEMM))):
+    if not ir.calls_that_may(body, Effect.ASYNC_PROXY):
         return body
     body = _for_tensors(kernel, body, compilation)
     return ir.seq(_SharedFences(kernel, body, compilation).block(body, _Ahead(), _Ahead(), whole=True)[0])
@@ -63,7 +61,7 @@ def _for_tensors(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> 
     ordinary = [access for access in ir.accesses(body) if access.scope == "global" and not is_proxied(access)]
     touched = {storage.of(access.buffer) for access in ordinary}
     written = {storage.of(access.buffer) for access in ordinary if access.writes}
-    addressed = {call.args[0] for call in ir.calls(body, ops.FROM_ADDRESS) if "consumers" not in kernel.options}
+    addressed = {call.args[0] for call in ir.calls(body, ops.FROM_ADDRESS) if not kernel.options.consumers}
 
     def needs_fence(copy: Any) -> bool:
         source, target = (region.source for region in ir.args(copy)[:2])
@@ -71,10 +69,10 @@ def _for_tensors(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> 
         return storage.of(tensor) in rivals or bool(rivals and compilation.variant.aliased) or bool(written & addressed)
 
     def mark(call: ir.Call) -> ir.Expr:
-        is_marked = ir.op_of(call) is ops.TMA_COPY and needs_fence(call)
-        return ops.TMA_COPY(*call.args, **ir.attrs(call), fenced=True) if is_marked else call
+        is_marked = ir.op_of(call) is ops.BULK_COPY and needs_fence(call)
+        return ops.BULK_COPY(*call.args, **ir.attrs(call).given, fenced=True) if is_marked else call
 
-    return ir.replace(body, ir.Call, mark) if any(map(needs_fence, ir.calls(body, ops.TMA_COPY))) else body
+    return ir.replace(body, ir.Call, mark) if any(map(needs_fence, ir.calls(body, ops.BULK_COPY))) else body
 
 
 def _fence() -> ir.Stmt:
@@ -82,7 +80,7 @@ def _fence() -> ir.Stmt:
 
 
 def _is_fence(stmt: ir.Stmt) -> bool:
-    return ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt)["kind"] in ("proxy_async", "proxy_shared")
+    return ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt).kind in ("proxy_async", "proxy_shared")
 
 
 def _clash(ordinary: _ByteSet, asynchronous: _ByteSet) -> bool:
@@ -94,33 +92,35 @@ class _SharedFences:
 
     def __init__(self, kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> None:
         self.kernel, self.storage, self.spans = kernel, ir.Storage(body), allocations.spans(body)
-        self.copied = self.uses(late_accesses(body)[ops.CP_ASYNC_WAIT])
-        self.waits_for_copies = bool(ir.calls(body, ops.CP_ASYNC_WAIT))
-        self.signalled = {call.args[0].source for call in ir.calls(body, ops.CP_ASYNC_ARRIVE)}
+        self.copied = self.uses(late_accesses(body, Effect.AWAITS_COPIES))
+        self.waits_for_copies = surely_has(body, Effect.AWAITS_COPIES)
+        self.signalled = ir.variables(ir.calls_that_may(body, Effect.ARRIVES_AFTER_COPIES))
         self.has_flags = bool(ir.calls(body, ops.ATOMIC_LOAD) or ir.find(body, ir.While))
-        has_peers = "cluster" in kernel.options and "consumers" not in kernel.options
+        has_peers = kernel.options.cluster and not kernel.options.consumers
         by_hand = synchronizes_by_hand(kernel, compilation) or has_peers or bool(ir.calls(body, ops.ATOMIC_LOAD))
         #: Where the program orders its own threads, their place in the text does not say when accesses happen.
         self.anytime = self.asynchronous(body) if by_hand else frozenset()
 
-    def uses(self, accesses: list[ir.Access]) -> _ByteSet:
+    def uses(self, accesses: Iterable[ir.Access]) -> _ByteSet:
         owners = ((self.storage.of(access.buffer), access.writes) for access in accesses)
         return frozenset(_Bytes(self.spans[buffer], writes) for buffer, writes in owners if buffer in self.spans)
 
     def asynchronous(self, root: Any) -> _ByteSet:
-        return self.uses([access for access in ir.accesses(root) if is_proxied(access)])
+        started = ir.accesses(ir.calls_that_may(root, Effect.ASYNC_PROXY))
+        return self.uses(access for access in started if ir.may(access.call, Effect.ASYNC_PROXY))
 
     def ordinary(self, root: Any) -> _ByteSet:
-        """A cp.async is an ordinary write, which happens at the wait for it."""
-        if type(root) is ir.For and ir.attrs(root).get("asynchronous") and self.waits_for_copies:
-            return self.uses([access for access in ir.accesses(root) if not access.writes])
-        made = (access for access in ir.accesses(root) if access.op not in (ops.WGMMA_WAIT, ops.CP_ASYNC))
-        waits = ir.calls(root, ops.CP_ASYNC_WAIT, ops.MBARRIER_WAIT) if self.copied else []
-        landed = any(ir.op_of(wait) is ops.CP_ASYNC_WAIT or wait.args[0].source in self.signalled for wait in waits)
-        return self.uses([access for access in made if not is_proxied(access)]) | (self.copied if landed else set())
+        """A thread's asynchronous copy is an ordinary write, which happens at the wait for it."""
+        if type(root) is ir.For and ir.attrs(root).asynchronous and self.waits_for_copies:
+            return self.uses(access for access in ir.accesses(root) if not access.writes)
+        made = self.uses(access for access in ir.accesses(root) if not ir.does(access.call, _NOT_ORDINARY))
+        waits = ir.calls(root, ops.MBARRIER_WAIT)
+        landed = ir.calls_that_may(root, Effect.AWAITS_COPIES) or any(w.args[0].source in self.signalled for w in waits)
+        return made | self.copied if landed else made
 
     def signals(self, root: Any) -> list[ir.Call]:
-        return ir.calls(root, *_SIGNALS, *[ops.ATOMIC] * self.has_flags)
+        found = ir.calls_that_may(root, _SIGNALS | Effect.ATOMIC)
+        return [call for call in found if ir.may(call, _SIGNALS) or (self.has_flags and ir.op_of(call) is ops.ATOMIC)]
 
     def block(self, body: ir.Body, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[list[ir.Body], _Ahead]:
         """`jumped` is what lies ahead of a break or continue. With `whole`, a barrier here is that of all threads."""
@@ -152,10 +152,10 @@ class _SharedFences:
         started = self.asynchronous(root)
         exposed, unguarded = ahead.exposed | started, ahead.unguarded | started
         for signal in self.signals(root):
-            freed = ir.attrs(signal).get("frees", ())
+            freed = ir.any_attr(signal, "frees") or ()
             refilled = {_Bytes(span, True) for buffer, span in self.spans.items() if buffer.name in freed}
             exposed |= unguarded | self.anytime | refilled
-            if whole and ir.op_of(signal) in _BARRIERS:
+            if whole and ir.does(signal, Effect.BLOCK_BARRIER):
                 unguarded = frozenset()
         return _Ahead(exposed, unguarded)
 
@@ -166,7 +166,7 @@ class _SharedFences:
 
     def branch(self, stmt: ir.Stmt, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[ir.Body, _Ahead]:
         if group := ir.ThreadGroup.of(stmt):
-            everyone = group.count == self.kernel.options.get("consumers", self.kernel.threads)
+            everyone = group.count == (self.kernel.options.consumers or self.kernel.threads)
             body, inside = self.block(group.body, ahead, jumped, whole and everyone)
             return ir.map_blocks(stmt, lambda _: body), ahead.joined(inside)
         if stmt.else_case is not None and all(map(self.signals, ir.blocks_of(stmt))):  # Threads may meet across arms.

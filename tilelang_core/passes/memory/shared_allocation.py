@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ..analysis import budgets
 from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..building import allocations, regions
@@ -38,7 +38,7 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     body = allocations.without_unused(kernel.body)
     by_hand = synchronizes_by_hand(kernel, compilation) or compilation.configs.get("tl.disable_thread_storage_sync")
     ranges = _live_ranges(body, bool(by_hand), compilation)
-    blocks = kernel.options["min_blocks"] if budgets.hint_line(kernel, "min_blocks") else 1
+    blocks = kernel.options.min_blocks if budgets.hint_line(kernel, "min_blocks") else 1
     limit = compilation.target.shared_bytes_among(blocks)
     total = _place(ranges, _WORTH_SHARING)
     if total > limit and (total := _place(ranges, 0)) > compilation.target.shared_bytes:
@@ -47,20 +47,20 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         reason = f"a block needs {total} bytes of shared memory, and {compilation.target} has {limit} for each"
         raise budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
     body = allocations.annotate(body, {live.buffer: {"offset": live.offset} for live in ranges})
-    return dataclasses.replace(kernel, body=body, options={**kernel.options, "shared_bytes": total})
+    return dataclasses.replace(kernel, body=body).with_options(shared_bytes=total)
 
 
 def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list[_LiveRange]:
-    moved = {access.buffer for access in ir.accesses(ir.calls(body, ops.TMA_COPY)) if access.scope == "shared"}
+    moved = {access.buffer for access in ir.accesses(ir.calls(body, ops.BULK_COPY)) if access.scope == "shared"}
     declared, ranges = allocations.declared(body, "shared", "barrier"), {}
     for buffer, notes in declared.items():
-        size, alignment = allocations.footprint(buffer, allocations.layout_in(notes))
-        ranges[buffer] = _LiveRange(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.get("stages", 1))
+        size, alignment = allocations.footprint(buffer, notes.layout)
+        ranges[buffer] = _LiveRange(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.stages)
     _Liveness(ranges, body).visit(body)
     for buffer, live in ranges.items():
         if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):
             live.first, live.last = -math.inf, math.inf
-        elif declared[buffer].get("produced"):  # The producer runs ahead of everything that the text puts before it.
+        elif declared[buffer].produced:  # The producer runs ahead of everything that the text puts before it.
             live.first = -math.inf
     return list(ranges.values())
 
@@ -70,16 +70,14 @@ def _is_concurrent(buffer: ir.Buffer, body: ir.Stmt, compilation: Compilation) -
     if compilation.configs.get("tl.disable_thread_storage_sync") and buffer.name not in compilation.own_buffers:
         return True
     storage = ir.Storage(body)
-    groups = [stmt for stmt in ir.find(body, ir.AttrStmt) if buffer in storage.touched(stmt)]
-    return bool(groups) or any(buffer in storage.touched(call) for call in ir.calls(body, ops.TMA_COPY))
+    return buffer in storage.touched([*ir.find(body, ir.AttrStmt), *ir.calls_that_may(body, Effect.STARTS_BULK_COPY)])
 
 
 class _Liveness:
     """Numbers the statements, and finds the first and last at which each buffer holds something."""
 
     def __init__(self, ranges: dict[ir.Buffer, _LiveRange], body: ir.Stmt) -> None:
-        self.ranges, self.storage, self.clock = ranges, ir.Storage(body), 0
-        self.late = late_accesses(body)
+        self.ranges, self.body, self.storage, self.clock = ranges, body, ir.Storage(body), 0
 
     def touch(self, buffers: set[ir.Buffer], first: int, last: int) -> None:
         for buffer in buffers & self.ranges.keys():
@@ -90,7 +88,7 @@ class _Liveness:
         self.clock += 1
         start = self.clock
         if ir.is_collective(stmt) or not ir.blocks_of(stmt):
-            found = ir.accesses(stmt) + self.late.get(ir.op_of(stmt), [])
+            found = ir.accesses(stmt) + late_accesses(self.body, ir.effects_of(stmt))
             self.touch({self.storage.of(access.buffer) for access in found}, start, start)
             return
         self.touch(self.storage.touched(ir.own_exprs(stmt)), start, start)
@@ -111,7 +109,7 @@ class _Liveness:
 
 def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     loop = ir.ParallelLoop.of(stmt)
-    if loop is None or type(loop.body) is not ir.Store or loop.options.get("asynchronous"):
+    if loop is None or type(loop.body) is not ir.Store or loop.options.asynchronous:
         return set()
     store = loop.body
     return {store.buffer} - ir.variables(store.value) if regions.stores_whole(loop, store) else set()

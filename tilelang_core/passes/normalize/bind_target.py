@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ...layout.algebra import Layout
 from ..building import allocations
 from ..building.roundings import without_roundings
@@ -20,10 +20,9 @@ _APPROXIMATED = {
 }
 #: A warp as the language has it, in T.warp_reduce_sum and by default in a shuffle, however wide the device's is.
 LANGUAGE_WARP = 32
-_NEEDS = {
-    **dict.fromkeys((ops.MBARRIER_WAIT, ops.MBARRIER_ARRIVE, ops.MBARRIER_EXPECT), "mbarrier"),
-    **dict.fromkeys((ops.SYNC_CLUSTER, ops.CLUSTER_RANK), "clusters"),
-}
+#: Where the device lacks these, selection drops them, together with the work that they order.
+_LEFT_TO_SELECTION = Effect.COMMITS_BULK_COPIES | Effect.AWAITS_BULK_COPIES
+_LEFT_TO_SELECTION |= Effect.FENCES_GEMMS | Effect.COMMITS_GEMMS | Effect.AWAITS_GEMMS
 
 
 @kernel_pass
@@ -48,22 +47,18 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     def visit(stmt: ir.Stmt) -> ir.Body:
         op = ir.op_of(stmt)
         if op is ops.REMARK:
-            compilation.remark(ir.attrs(stmt)["message"])
+            compilation.remark(ir.attrs(stmt).message)
             return []
         if op is ops.ANNOTATE_LAYOUT:
             buffer = ir.args(stmt)[0]
-            pinned[buffer] = Layout.parse(ir.attrs(stmt)["layout"])
+            pinned[buffer] = ir.attrs(stmt).layout
             compilation.record(buffer, pinned[buffer], "T.annotate_layout asks for it")
             return []
-        if op is ops.SET_MAX_REGISTERS and not compilation.has("setmaxnreg"):
-            return []
-        if op in (ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT) and not compilation.has("cp_async"):
-            return []
-        if op in _NEEDS and not compilation.has(_NEEDS[op]):
-            raise ir.error(
-                f"{target} has no {_NEEDS[op]}, which this line needs",
-                'compile for "sm_90a", or use T.Pipelined and T.copy',
-            )
+        if op and op.needs and not compilation.has(op.needs):
+            if op.optional:
+                return stmt if ir.does(stmt, _LEFT_TO_SELECTION) else []
+            fix = 'compile for "sm_90a", or use T.Pipelined and T.copy'
+            raise ir.error(f"{target} has no {op.needs}, which this line needs", fix)
         if not ir.calls(ir.own_exprs(stmt), ops.WARP_REDUCE):
             return None
         if type(stmt) is ir.While:  # The butterflies must run again before each test.
@@ -88,7 +83,7 @@ def _shuffled(stmt: ir.Stmt, kernel: ir.Kernel) -> ir.Body:
     def expand(node: ir.Call) -> Any:
         if ir.op_of(node) is not ops.WARP_REDUCE:
             return node
-        total, dtype, combine = named(node.args[0]), ir.dtype_of(node), ir.COMBINERS[ir.attrs(node)["combiner"]]
+        total, dtype, combine = named(node.args[0]), ir.dtype_of(node), ir.COMBINERS[ir.attrs(node).combiner]
         for distance in (lanes >> step for step in range(1, lanes.bit_length())):
             if kernel.threads % lanes == 0:
                 other = ops.SHUFFLE(total, distance, lanes, -1, dtype=dtype, mode="xor")

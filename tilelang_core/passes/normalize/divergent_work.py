@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ..analysis.uniformity import Spread, Uniformity
 from ..building import regions
 from ..building.copy_loops import as_loop
@@ -88,11 +88,7 @@ def _operands(work: ir.Stmt) -> list[ir.Expr]:
 def _corners(work: ir.Stmt, threads: int) -> list[ir.Var]:
     """The outer names that say where a parallel loop stores, unless a layout says which thread runs each iteration."""
     loop = ir.ParallelLoop.of(work)
-    if (
-        loop is None
-        or "layout" in loop.options
-        or math.prod(ir.as_int(size) or math.inf for size in loop.extents) == threads
-    ):
+    if loop is None or loop.options.layout or math.prod(ir.as_int(n) or math.inf for n in loop.extents) == threads:
         return []
     if any(access.scope == "fragment" for access in ir.accesses(work)):
         return []
@@ -121,7 +117,7 @@ def _is_in_memory(work: ir.Stmt) -> bool:
 
 def _is_whole_atomic(work: ir.Stmt) -> bool:
     """Whether this adds one scalar to a buffer of one element."""
-    return ir.op_of(work) is ops.FILL and "combiner" in ir.attrs(work) and not regions.long_axes(ir.args(work)[0])
+    return ir.op_of(work) is ops.FILL and bool(ir.attrs(work).combiner) and not regions.long_axes(ir.args(work)[0])
 
 
 class _Legalizer:
@@ -216,7 +212,7 @@ class _Legalizer:
         operands = [self.varying(_operands(work), work, active) for work in found]
         if not all(map(_is_in_memory, found)):
             return False
-        if any("combiner" in ir.attrs(work) and not varying for work, varying in zip(found, operands, strict=True)):
+        if any(ir.attrs(work).combiner and not varying for work, varying in zip(found, operands, strict=True)):
             return path.own and any(map(_is_whole_atomic, found))  # Its error says how to count each thread.
         if path.own or any(spread.own for varying in operands for spread in varying):
             return True
@@ -253,7 +249,8 @@ class _Legalizer:
             if ir.is_collective(stmt):
                 outer = list(ir.variables(stmt) - set(ir.defined_in(stmt)) - self.storage.written(stmt))
                 return not unknown & ir.variables(stmt) and not self.varying(outer, stmt, active)
-            if ir.kind_of(stmt) is ir.Kind.SYNC and ir.op_of(stmt) not in (ops.SYNC_THREADS, ops.FENCE):
+            may_wait = ir.kind_of(stmt) is ir.Kind.SYNC or ir.may(stmt, Effect.UNKNOWN)
+            if may_wait and ir.op_of(stmt) not in (ops.SYNC_THREADS, ops.FENCE):
                 return False
             if type(stmt) in (ir.For, ir.While) and _needs_all(stmt):
                 is_known = type(stmt) is ir.For and not unknown & ir.variables(stmt.extent)
@@ -318,9 +315,9 @@ class _Legalizer:
             )
         if not (varying or uneven or scattered):
             return stmt
-        if op is ops.TMA_COPY and not uneven and all(spread.sure for spread in varying):
+        if op is ops.BULK_COPY and not uneven and all(spread.sure for spread in varying):
             return self.by_leaders(stmt, varying, active)
-        is_atomic = op is not None and "combiner" in ir.attrs(stmt)
+        is_atomic = ir.any_attr(stmt, "combiner")
         if _is_in_memory(stmt) and (varying or not is_atomic):
             own_value = is_atomic and op is ops.FILL and self.varying(ir.args(stmt)[1:], stmt, active)
             if not _is_whole_atomic(stmt):

@@ -40,7 +40,7 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
 
     def search(stmt: ir.Stmt, many: bool, uneven: bool) -> None:
         if ir.is_collective(stmt):
-            if ir.op_of(stmt) not in _ALONE or (ir.op_of(stmt) in _ALONE[:2] and ir.attrs(stmt).get("combiner")):
+            if ir.op_of(stmt) not in _ALONE or (ir.op_of(stmt) in _ALONE[:2] and ir.attrs(stmt).combiner):
                 shared.update(storage.written(stmt) if type(stmt) is ir.For else storage.touched(stmt))
             elif many and ir.op_of(stmt) in (ops.COPY, ops.FILL) and _is_own_copy(stmt, divergence):
                 found.setdefault(storage.written(stmt).pop(), stmt.span)

@@ -8,15 +8,15 @@ from __future__ import annotations
 import math
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 
-_EXCHANGES = (*ir.ATOMICS, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.SYNC_COUNT, ops.WARP_REDUCE, ops.CALL_EXTERN)
+_EXCHANGES = Effect.ATOMIC | Effect.CROSS_LANE | Effect.BLOCK_BARRIER | Effect.EXTERNAL
 
 
 def check(kernel: ir.Kernel) -> None:
     """Raises where a share is stored as if it were the loop's result."""
     storage = ir.Storage(kernel.body)
-    generators = {each.buffer for each in ir.find(kernel.body, ir.AllocBuffer) if ir.attrs(each).get("generator")}
+    generators = {each.buffer for each in ir.find(kernel.body, ir.AllocBuffer) if ir.attrs(each).generator}
     for stmt in ir.shared_work(kernel.body):
         if (loop := ir.ParallelLoop.of(stmt)) is None:
             continue
@@ -105,8 +105,8 @@ class _Share:
             self.visit(child, loop, iterations, threads)
 
     def note(self, stmt: ir.Stmt, loop: ir.Stmt | None, one_each: bool) -> None:
-        calls = ir.calls(ir.own_exprs(stmt), *_EXCHANGES, ops.REDUCE_UPDATE)
-        is_tile_atomic = ir.op_of(stmt) in (ops.COPY, ops.FILL) and "combiner" in ir.attrs(stmt)
+        calls = ir.calls_that_may(ir.own_exprs(stmt), _EXCHANGES) + ir.calls(ir.own_exprs(stmt), ops.REDUCE_UPDATE)
+        is_tile_atomic = ir.op_of(stmt) in (ops.COPY, ops.FILL) and ir.attrs(stmt).combiner
         if is_tile_atomic or any(self.holders & ir.variables(call) for call in calls):
             self.is_combined = True
         for access in () if ir.blocks_of(stmt) else ir.accesses(stmt):

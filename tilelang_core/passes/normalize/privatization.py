@@ -78,7 +78,7 @@ def one_for_each_owner(body: ir.Stmt, buffers: Iterable[ir.Buffer], block: Group
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         if type(stmt) is ir.AllocBuffer and stmt.buffer in copies:
-            return [ir.allocate(copy, **ir.attrs(stmt)) for copy in copies[stmt.buffer].values()]
+            return [ir.allocate(copy, **ir.attrs(stmt).given) for copy in copies[stmt.buffer].values()]
         if not (group := ir.ThreadGroup.of(stmt)):
             return None
         here = group.first, group.count

@@ -50,7 +50,7 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 before, after = [before, start], [after, end]
                 del summed[fragment]
         serial = set().union(*summed.values())
-        keeps_lanes = "layout" in loop.options or (serial >= set(loop.indices) and ir.calls(stmt, ops.SHUFFLE))
+        keeps_lanes = loop.options.layout or (serial >= set(loop.indices) and ir.calls(stmt, ops.SHUFFLE))
         if serial and keeps_lanes and ir.Divergence(kernel).shows_in(stmt):
             raise ir.error(
                 "this loop depends on which thread runs an iteration, but its iterations must run in order, "
@@ -221,4 +221,4 @@ def _serialized(loop: ir.ParallelLoop, serial: set[ir.Var], compilation: Compila
             body = ir.loop(index, extent, body)
     kept = [(index, extent) for index, extent in axes if index not in serial] or [(ir.var("i"), ir.const(1))]
     indices, extents = zip(*kept, strict=True)
-    return dataclasses.replace(loop, indices=indices, extents=extents, body=body, options={})
+    return dataclasses.replace(loop, indices=indices, extents=extents, body=body, options=ir.LoopOptions())

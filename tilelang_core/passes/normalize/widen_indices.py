@@ -24,7 +24,7 @@ def widen_indices(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     widener = _Widener(set(compilation.sizes))
     compilation.sizes = [widener.twin(size) if ir.dtype_of(size) == "int32" else size for size in compilation.sizes]
     params = [widener.buffer(param) if ir.is_buffer(param) else param for param in func.params]
-    return ir.function(params, widener.block(func.body), **ir.attrs(func))
+    return ir.function(params, widener.block(func.body), **ir.attrs(func).given)
 
 
 class _Widener:
@@ -112,14 +112,14 @@ class _Widener:
         if type(stmt) is ir.Store:
             return ir.store(self.buffer(stmt.buffer), self.indices(stmt.buffer, stmt.indices), self.data(stmt.value))
         if type(stmt) is ir.AllocBuffer:
-            return ir.allocate(self.buffer(stmt.buffer), **ir.attrs(stmt))
+            return ir.allocate(self.buffer(stmt.buffer), **ir.attrs(stmt).given)
         if type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in ("int32", "int64"):
             return self.named(stmt.var, stmt.value)
         if type(stmt) is ir.For and ir.dtype_of(stmt.loop_var) == "int64":
             return ir.map_blocks(ir.map_exprs(stmt, self.wide), self.block)
         if type(stmt) is ir.For and ir.dtype_of(stmt.loop_var) == "int32" and ir.as_int(stmt.extent) is None:
             index = self.twin(stmt.loop_var)
-            return ir.loop(index, self.wide(stmt.extent), self.block(stmt.body), stmt.kind, **ir.attrs(stmt))
+            return ir.loop(index, self.wide(stmt.extent), self.block(stmt.body), stmt.kind, **ir.attrs(stmt).given)
         return ir.map_blocks(ir.map_exprs(stmt, self.data), self.block)
 
 

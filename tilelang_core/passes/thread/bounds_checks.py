@@ -5,10 +5,11 @@ B[i] = A[j]   ->   if i < m: B[i] = A[j] if j < n else 0
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ..building import regions
 from ..driver import Compilation
 
@@ -17,7 +18,7 @@ def guard_accesses(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     """Checks the bounds of each global access that cannot be proved to lie inside its tensor."""
     if compilation.configs.get("tl.disable_safe_memory_legalize"):
         return ir.with_body(func, func.body, guarded=True)
-    guards = _Guards(ir.attrs(func).get("safe_values", {}))
+    guards = _Guards(ir.attrs(func).safe_values)
     return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), guards.statement), guarded=True)
 
 
@@ -26,7 +27,7 @@ def _is_global(buffer: ir.Buffer) -> bool:
 
 
 class _Guards:
-    def __init__(self, safe_values: dict[str, Any]) -> None:
+    def __init__(self, safe_values: Mapping[str, Any]) -> None:
         self.safe_values = safe_values
 
     def statement(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
@@ -41,7 +42,7 @@ class _Guards:
             return self.effect(checked, regions.inside(stmt.buffer, checked.indices, facts))
         if op in (ops.ATOMIC, ops.ATOMIC_STORE) and _is_global((place := ir.args(checked)[0]).source):
             return self.effect(checked, regions.inside(place.source, ir.starts(place), facts))
-        if op in (ops.MOVE, ops.ATOMIC_VECTOR, ops.CP_ASYNC):
+        if op in (ops.MOVE, ops.ATOMIC_VECTOR) or ir.does(stmt, Effect.STARTS_COPY):
             return self.vector(checked, facts)
         return ir.descend(checked, facts, lambda child, here: ir.rewrite_knowing(child, here, self.statement))
 
@@ -87,8 +88,10 @@ class _Guards:
         condition = regions.inside(outer.source, starts, facts, None if all_or_none else extents)
         if ir.as_int(condition) == 1:
             return stmt
-        if ir.op_of(stmt) is ops.CP_ASYNC:
-            return ops.CP_ASYNC.stmt(target, source, condition)
+        if (op := ir.op_of(stmt)) and ir.does(
+            stmt, Effect.STARTS_COPY
+        ):  # It copies zeros unless its last operand holds.
+            return op.stmt(target, source, condition)
         if all_or_none and outer is target:
             return ir.if_then(condition, stmt)
         lane, dtype = ir.var("e"), ir.dtype_of(target)
@@ -97,7 +100,7 @@ class _Guards:
         if not all_or_none:
             value = ir.load(source.source, origin)
         single = ir.store(target.source, to, value)
-        if ir.op_of(stmt) is ops.ATOMIC_VECTOR:
+        if op is ops.ATOMIC_VECTOR:
             single = ir.evaluate(ops.ATOMIC(ir.region(target.source, to), value, dtype=dtype, combiner="sum"))
         singles = ir.rewrite_knowing(ir.loop(lane, width, single, ir.ForKind.UNROLLED), facts, self.statement)
         return ir.if_then(condition, stmt, singles)

@@ -19,7 +19,7 @@ def flatten_buffers(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     """Applies strides, so that each access has one simplified offset, and decides conditions that never vary."""
     flattener, facts = _Flattener(compilation.variant.wide), compilation.facts()
     params = [flattener.flat(param, facts) if ir.is_buffer(param) else param for param in func.params]
-    return ir.function(params, ir.rewrite_knowing(func.body, facts, flattener.statement), **ir.attrs(func))
+    return ir.function(params, ir.rewrite_knowing(func.body, facts, flattener.statement), **ir.attrs(func).given)
 
 
 def with_check(offset: ir.Expr, buffer: ir.Buffer, indices: list[ir.Expr], facts: ir.Facts) -> ir.Expr:
@@ -83,7 +83,7 @@ class _Flattener:
         if type(stmt) is ir.Store:
             return ir.store(*self.place(stmt.buffer, stmt.indices, facts), self.value(stmt.value, facts))
         if type(stmt) is ir.AllocBuffer:
-            return ir.allocate(self.flat(stmt.buffer, facts), **ir.attrs(stmt))
+            return ir.allocate(self.flat(stmt.buffer, facts), **ir.attrs(stmt).given)
         if type(stmt) is ir.IfThenElse:
             condition = facts.decide(stmt.condition)
             stmt = ir.if_then(condition, stmt.then_case, stmt.else_case)

@@ -47,14 +47,14 @@ class _Vectorizer:
             return None if ir.blocks_of(stmt) and ir.find(stmt, ir.For) else stmt
         if stmt.kind != ir.ForKind.VECTORIZED:
             return self.serial(stmt, facts) or (None if ir.find(stmt.body, ir.For) else stmt)
-        count, is_written = ir.as_int(stmt.extent), not ir.attrs(stmt).get("independent")
+        count, is_written = ir.as_int(stmt.extent), not ir.attrs(stmt).independent
         if (obstacle := _obstacle(stmt)) or count is None:
             body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
             result = ir.loop(
                 stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
         else:
-            asynchronous = bool(ir.attrs(stmt).get("asynchronous")) and self.compilation.has("cp_async")
+            asynchronous = ir.attrs(stmt).asynchronous and self.compilation.has("cp_async")
             result = self.loop(
                 VectorLanes(stmt.loop_var, count, is_written, asynchronous), stmt.body, facts.inside(stmt)
             )
@@ -66,7 +66,7 @@ class _Vectorizer:
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
         """An innermost serial loop as vector loops, if that widens any of its accesses."""
         count, lane = ir.as_int(loop.extent) or 0, loop.loop_var
-        if not 1 < count < 2**31 or ir.attrs(loop).get("rolled") or ir.dtype_of(lane) not in ("int32", "int64"):
+        if not 1 < count < 2**31 or ir.attrs(loop).rolled or ir.dtype_of(lane) not in ("int32", "int64"):
             return None
         if ir.find(loop.body, (ir.For, ir.While, ir.AttrStmt)) or not ir.is_pure(loop.body) or ir.has_jump(loop.body):
             return None
@@ -81,7 +81,7 @@ class _Vectorizer:
             return None
         if count <= _SHORT and count * runs <= _MOST_HELD:
             result = ir.seq(self.loop(VectorLanes(lane, count, True, False), body, facts.inside(loop)))
-        elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).get("unroll_factor"):
+        elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).unroll_factor:
             return None
         else:
             (outer, strip), (inner, step) = facts.counter("strip", count // length), facts.counter(lane.name, length)
@@ -159,7 +159,8 @@ def _obstacle(loop: ir.For) -> str | None:
     if ir.has_jump(loop.body):
         return "an iteration may end early"
     for call in ir.find(loop.body, ir.Call):
-        if ir.kind_of(call) is ir.Kind.SYNC or ir.attrs(call).get("order", "relaxed") != "relaxed":
+        is_ordered = ir.any_attr(call, "order") not in (None, "relaxed")
+        if is_ordered or ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, ir.Effect.UNKNOWN):
             return "no access may pass the barrier, fence or ordered atomic in it"
     return None
 

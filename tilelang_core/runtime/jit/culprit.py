@@ -17,7 +17,7 @@ import torch
 
 from ... import ir, simulator
 from ...errors import DataRace, Deadlock, OutOfBounds, TileError, UninitializedRead
-from ...ir import ops
+from ...ir import Effect, ops
 from ...passes import order
 from ...passes.driver import Step
 from ...passes.thread.plain_lowering import plainly
@@ -28,7 +28,6 @@ from ..compiling.variants import Request, Variant
 
 _MOST_BYTES = 1 << 28  # Of written tensors, which each further simulation copies.
 _SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma")
-_OWN_THREADS = (ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.WARP_REDUCE)
 
 
 def first_change(lowering: Variant, arguments: Mapping[str, Any], **settings: Any) -> simulator.Change | None:
@@ -86,34 +85,27 @@ class _Case:
             return False
         if isinstance(error, OutOfBounds | UninitializedRead):
             return not configs.get("tl.disable_safe_memory_legalize") and not self.depends_on_layouts()
-        if isinstance(error, DataRace):
-            by_hand = any(map(_is_asynchronous, ir.find(body, ir.Call))) or configs.get(
-                "tl.disable_thread_storage_sync"
-            )
-            return not by_hand and not self.depends_on_layouts() and not self.races_as_written()
-        return error is None and not self.depends_on_layouts() and not self.races_as_written()
+        is_ordered_by_us = not (_orders_by_hand(body) or configs.get("tl.disable_thread_storage_sync"))
+        is_in_doubt = error is None or (isinstance(error, DataRace) and is_ordered_by_us)
+        return is_in_doubt and not self.depends_on_layouts() and not self.races_as_written()
 
     def assumes(self) -> bool:
         """Whether passes may rely on a fact that nothing checks."""
-        for kernel in ir.kernels(self.request.func):
-            if any("hint" not in ir.attrs(call) for call in ir.calls(kernel.body, ops.ASSUME)):
-                return True
-        return False
+        bodies = [kernel.body for kernel in ir.kernels(self.request.func)]
+        return any(not ir.attrs(call).hint for call in ir.calls(bodies, ops.ASSUME))
 
     def depends_on_layouts(self) -> bool:
         """Whether the program can tell which thread runs an iteration of T.Parallel."""
         for kernel in ir.kernels(self.steps[0].func):
             divergence = ir.Divergence(kernel)
-            for loop in (stmt for stmt in ir.shared_work(kernel.body) if type(stmt) is ir.For):
-                outer = ir.variables(loop) - set(ir.defined_in(loop))
-                if outer & divergence.varying or ir.calls(loop, *_OWN_THREADS):
-                    return True
+            if any(type(stmt) is ir.For and divergence.shows_in(stmt, ()) for stmt in ir.shared_work(kernel.body)):
+                return True
         return False
 
     def races_as_written(self) -> bool:
         """Whether it races even with a barrier wherever the compiler could put one."""
         func = self.steps[0].func
-        if any(map(_is_asynchronous, ir.find(func.body, ir.Call))):
+        if _orders_by_hand(func.body):
             return isinstance(getattr(self.change([self.steps[-1]]), "error", None), DataRace)
         plain = (dataclasses.replace(self.steps[0], func=plainly(func, in_runs)) for in_runs in (False, True))
         if any(self.change([step]) for step in plain):
@@ -158,9 +150,8 @@ class _Case:
         return self.change([self.steps[0], last]) is None
 
 
-def _is_asynchronous(call: ir.Call) -> bool:
-    """Whether an operation starts work, or orders it, in a way for which the program itself answers."""
-    op = ir.op_of(call)
-    if ir.kind_of(call) is ir.Kind.SYNC:
-        return op not in (ops.SYNC_THREADS, ops.SYNC_GRID)
-    return op in (ops.TMA_COPY, ops.CP_ASYNC) or bool(ir.attrs(call).get("asynchronous"))
+def _orders_by_hand(body: ir.Stmt) -> bool:
+    """Whether a program starts work, or orders it, in a way for which it answers itself."""
+    orders = {ir.op_of(call) for call in ir.find(body, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC}
+    starts = ir.calls_that_may(body, Effect.STARTS_COPY | Effect.STARTS_BULK_COPY | Effect.STARTS_GEMM)
+    return bool(starts or orders - {ops.SYNC_THREADS, ops.SYNC_GRID})

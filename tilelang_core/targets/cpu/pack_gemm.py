@@ -48,7 +48,7 @@ def _pack(stmt: ir.Stmt, compilation: Compilation) -> Any:
         if any(ir.as_int(extent) is None for extent in ir.extents(region)):
             raise ir.error(f"T.gemm needs constant sizes, but was given {ir.show(region)}.", "Use whole tiles.")
     left = packed(a, False, a.source.same_as(c.source))
-    right = packed(b, bool(options.get("transpose_b")), b.source.same_as(c.source))
+    right = packed(b, options.transpose_b, b.source.same_as(c.source))
     sums = packed(c, False, False)
-    gemm = ops.GEMM.stmt(left, right, sums, accumulate, transpose_a=options.get("transpose_a"))
+    gemm = ops.GEMM.stmt(left, right, sums, accumulate, transpose_a=options.transpose_a)
     return [before, gemm, None if sums is c else ops.COPY.stmt(sums, c)]

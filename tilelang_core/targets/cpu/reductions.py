@@ -28,9 +28,9 @@ def expand_reductions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilati
     return ir.rewrite(kernel.body, visit)
 
 
-def _combine(options: dict[str, Any], a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    combiner, dtype = options["combiner"], ir.dtype_of(a)
-    if options.get("nan") and combiner in ("max", "min") and dtypes.is_float(dtype):
+def _combine(options: Any, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    combiner, dtype = options.combiner, ir.dtype_of(a)
+    if options.nan and combiner in ("max", "min") and dtypes.is_float(dtype):
         return ops.MATH[f"{combiner}_nan"](a, ir.cast(b, dtype), dtype=dtype)
     return ir.binary(ir.COMBINERS[combiner], a, ir.cast(b, dtype))
 
@@ -54,8 +54,8 @@ def _load(region: ir.Region, position: dict[int, Any], dtype: str) -> ir.Expr:
     return ir.cast(ir.load(region.source, element(region, [*position.values()], [*position])), dtype)
 
 
-def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: Compilation) -> Any:
-    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
+def _reduce(src: ir.Region, dst: ir.Region, options: Any, compilation: Compilation) -> Any:
+    dim, dtype = options.dim % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
     length, kept = ir.extents(src)[dim], [axis for axis in long_axes(src) if axis != dim]
     # Partial results lie along the last axis: they are the outputs if it is kept, and else shares of one output.
     columns = ir.as_int(ir.extents(src)[kept[-1]]) if kept and kept[-1] > dim else None
@@ -67,11 +67,11 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
 
     def take(lane: Any, position: dict[int, Any]) -> ir.Stmt:
         value = _load(src, position, dtype)
-        return accumulate(lane, ops.MATH["abs"](value, dtype=dtype) if options.get("absolute") else value)
+        return accumulate(lane, ops.MATH["abs"](value, dtype=dtype) if options.absolute else value)
 
     def finish(lane: Any, position: dict[int, Any]) -> ir.Stmt:
         indices, result = element(dst, [position[axis] for axis in kept]), ir.load(partial, [lane])
-        if not options.get("clear"):
+        if not options.clear:
             result = _combine(options, result, ir.load(dst.source, indices))
         return ir.store(dst.source, indices, result)
 
@@ -91,7 +91,7 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
         return [body, finish(0, outer)]
 
     def clear() -> Any:
-        return _for("lane", lanes, lambda j: ir.store(partial, [j], dtypes.identity(options["combiner"], dtype)))
+        return _for("lane", lanes, lambda j: ir.store(partial, [j], dtypes.identity(options.combiner, dtype)))
 
     return [
         ir.allocate(partial),
@@ -99,13 +99,13 @@ def _reduce(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation
     ]
 
 
-def _scan(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: Compilation) -> Any:
-    dim, dtype = options.get("dim", 0) % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
+def _scan(src: ir.Region, dst: ir.Region, options: Any, compilation: Compilation) -> Any:
+    dim, dtype = options.dim % len(ir.extents(src)), dtypes.working(ir.dtype_of(dst))
     length, axes = ir.extents(src)[dim], long_axes(src)
     running = ir.buffer(compilation.fresh("running"), [1], dtype, "var")
 
     def step(outer: dict[int, Any], k: ir.Expr) -> Any:
-        position = {**outer, dim: ir.sub(ir.sub(length, 1), k) if options.get("reverse") else k}
+        position = {**outer, dim: ir.sub(ir.sub(length, 1), k) if options.reverse else k}
         value = _load(src, position, dtype)
         return [
             ir.store(running, [0], ir.select(ir.eq(k, 0), value, _combine(options, ir.load(running, [0]), value))),
@@ -116,6 +116,6 @@ def _scan(src: ir.Region, dst: ir.Region, options: dict[str, Any], compilation: 
     return [ir.allocate(running), _for_axes(src, others, lambda outer: _for("k", length, lambda k: step(outer, k)))]
 
 
-def _update(place: ir.Region, value: ir.Expr, options: dict[str, Any], compilation: Compilation) -> Any:
+def _update(place: ir.Region, value: ir.Expr, options: Any, compilation: Compilation) -> Any:
     indices = ir.starts(place)
     return ir.store(place.source, indices, _combine(options, ir.load(place.source, indices), value))

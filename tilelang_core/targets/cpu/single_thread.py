@@ -9,16 +9,18 @@ from typing import Any
 
 from ... import ir
 from ...errors import TileError
-from ...ir import ops
+from ...ir import Effect, ops
 from ...passes.building.roundings import without_roundings
 from ...passes.driver import Compilation, kernel_pass
 
-#: With one thread and nothing asynchronous, these have nothing to wait for.
+#: With one thread and nothing asynchronous, these have nothing to wait for; nor has any operation that `_ORDERS`.
 _NO_EFFECT = {
-    ops.SYNC_THREADS, ops.SYNC_WARP, ops.FENCE, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.WGMMA_FENCE,
-    ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.SET_MAX_REGISTERS, ops.DEPENDENT_LAUNCH, ops.ANNOTATE_LAYOUT,
+    ops.SYNC_THREADS, ops.SYNC_WARP, ops.FENCE, ops.SET_MAX_REGISTERS, ops.DEPENDENT_LAUNCH, ops.ANNOTATE_LAYOUT,
     ops.FINALIZE_REDUCER,
 }  # fmt: skip
+_ORDERS = (
+    Effect.COMMITS_COPIES | Effect.AWAITS_COPIES | Effect.FENCES_GEMMS | Effect.COMMITS_GEMMS | Effect.AWAITS_GEMMS
+)
 _SUPPORTED = _NO_EFFECT | {
     *ops.MATH.values(), ops.IF_THEN_ELSE, ops.REINTERPRET, ops.WARP_SIZE, ops.VIEW, ops.FROM_ADDRESS, ops.ASSUME,
     ops.REMARK, ops.COPY, ops.FILL, ops.GEMM, ops.REDUCE, ops.SCAN, ops.REDUCE_UPDATE, ops.ATOMIC, ops.ATOMIC_LOAD,
@@ -49,9 +51,9 @@ def use_one_thread(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
     def simplify(stmt: ir.Stmt) -> Any:
         if ir.op_of(stmt) is ops.REMARK:
-            compilation.remark(ir.attrs(stmt)["message"])
+            compilation.remark(ir.attrs(stmt).message)
             return []
-        return [] if ir.op_of(stmt) in _NO_EFFECT else None
+        return [] if ir.op_of(stmt) in _NO_EFFECT or ir.does(stmt, _ORDERS) else None
 
     def lanes(call: ir.Call) -> ir.Expr:
         return ir.const(compilation.target.warp_size, ir.dtype_of(call)) if ir.op_of(call) is ops.WARP_SIZE else call
@@ -61,17 +63,12 @@ def use_one_thread(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
 def shows_its_layouts(kernel: ir.Kernel) -> bool:
     """Whether a kernel says which thread runs an iteration of T.Parallel, and can tell if another one does."""
-    stmts = list(ir.walk(kernel.body))
-    loops = [loop for stmt in stmts if (loop := ir.ParallelLoop.of(stmt))]
+    loops = [loop for stmt in ir.walk(kernel.body) if (loop := ir.ParallelLoop.of(stmt))]
     pinned = [call.args[0] for call in ir.calls(kernel.body, ops.ANNOTATE_LAYOUT)]
-    if not any("layout" in loop.options for loop in loops) and "fragment" not in map(ir.scope_of, pinned):
+    if not any(loop.options.layout for loop in loops) and "fragment" not in map(ir.scope_of, pinned):
         return False
     divergence = ir.Divergence(kernel)
-    for loop in loops:
-        outer = ir.variables(loop.body) - set(ir.defined_in(loop.stmt()))
-        if outer & divergence.varying or ir.calls(loop.body, ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.WARP_REDUCE):
-            return True
-    return False
+    return any(divergence.shows_in(loop.body, loop.indices) for loop in loops)
 
 
 def _refuse_external_code(body: ir.Stmt) -> None:
@@ -79,7 +76,7 @@ def _refuse_external_code(body: ir.Stmt) -> None:
         return
     for stmt in ir.walk(body):
         for call in ir.calls(ir.own_exprs(stmt), ops.CALL_EXTERN):
-            message = f"The cpu target cannot call the C function `{ir.attrs(call).get('function')}`."
+            message = f"The cpu target cannot call the C function `{ir.attrs(call).function}`."
             raise ir.error(message, "Run this kernel on a GPU, or write the function as a T.macro.", stmt.span)
 
 
@@ -108,11 +105,11 @@ def _check_operations(stmt: ir.Stmt, once: bool, in_while: bool = False) -> None
     for call in ir.find(ir.own_exprs(stmt), ir.Call):
         op = ir.op_of(call)
         assert op is not None
-        if op not in _SUPPORTED:
+        if op not in _SUPPORTED and not ir.does(call, _ORDERS):
             raise _decline(f"`{op.name}` needs the threads of a GPU", stmt)
         if op is ops.ATOMIC_LOAD and in_while:
             raise _decline("it may wait for another block", stmt)
-        if not once and "combiner" in ir.attrs(call) and op in _ATOMIC and not ir.is_collective(stmt):
+        if not once and op in _ATOMIC and ir.attrs(call).combiner and not ir.is_collective(stmt):
             raise _decline("every thread does this atomic, as it is outside T.Parallel", stmt)
     parallel = type(stmt) is ir.For and stmt.kind == ir.ForKind.PARALLEL
     if parallel and ir.calls(stmt.body, ops.THREAD_RETURN):
