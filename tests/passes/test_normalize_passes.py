@@ -244,3 +244,28 @@ def test_place_fragments_moves_to_shared_memory_what_other_threads_read():
     """
     assert_rewrites("sm_80", "place_fragments", handed_over(reader=1), diff)
     assert_leaves_alone("sm_80", "place_fragments", handed_over(reader=0))
+
+
+def test_place_fragments_separates_a_fragment_that_was_confined_along_with_another():
+    @T.prim_func
+    def uneven_groups(A: Vector, B: Vector):
+        with T.Kernel(1):
+            total, step = T.alloc_fragment((128,), "float32"), T.alloc_fragment((128,), "float32")
+            for i in T.Parallel(128):
+                total[i] = 1
+                step[i] = 2
+            if T.get_thread_binding() < 32:
+                for i in T.Parallel(128):
+                    total[i] += step[i]
+                T.copy(total, A)
+            else:
+                for i in T.Parallel(128):
+                    total[i] -= step[i]
+                T.copy(total, B)
+
+    diff = """
+        - step = fragment(float32[128])
+        + step_2 = fragment(float32[128])
+        + step_3 = fragment(float32[128])
+    """
+    assert_rewrites("sm_80", "place_fragments", uneven_groups, diff)

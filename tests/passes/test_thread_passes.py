@@ -1,5 +1,8 @@
 """What each pass of the last stage does: it writes the program of one thread."""
 
+import pytest
+
+import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.passes.listings import Vector, assert_leaves_alone, assert_rewrites, gemm
 
@@ -107,3 +110,25 @@ def test_tidy_drops_an_unused_value_unless_computing_it_has_an_effect():
     """
     assert_rewrites("sm_80", "tidy", wasteful(lambda A: A[0] * 2), diff)
     assert_leaves_alone("sm_80", "tidy", wasteful(lambda A: T.atomic_add(A[0], 1, return_prev=True)))
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("plain", None),
+        ("misaligned", "its accesses are not known to be adjacent, aligned and independent of each other"),
+        ("varying", "its length is known only at run time"),
+        ("fenced", "no access may pass the barrier, fence or ordered atomic in it"),
+    ],
+)
+def test_vectorize_says_why_a_vector_loop_stays_scalar(case, reason):
+    @T.prim_func
+    def fill(A: T.Tensor((1024,), "float32"), count: T.int32):
+        with T.Kernel(1):
+            for e in T.vectorized(count if case == "varying" else 4):
+                A[T.get_thread_binding() * (5 if case == "misaligned" else 4) + e] = 1
+                if case == "fenced":
+                    T.sync_warp()
+
+    remarks = [remark.message for remark in tilelang.compile(fill, target="sm_80").remarks]
+    assert remarks == ([f"this loop is not vectorized: {reason}"] if reason else [])
