@@ -5,7 +5,7 @@ Only this package (and the CPU target's call into LLVM) imports TVM.
 
 # ruff: noqa: F401, F403
 from .. import scalars as dtypes
-from . import ops
+from . import intervals, ops
 from .affine import Index
 from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
 from .attributes import Attributes, layout_class

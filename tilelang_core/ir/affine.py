@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from . import build
+from . import build, intervals
 from . import nodes as n
 
 
@@ -54,10 +54,6 @@ def _compound(kind: type, a: Index, b: Index, low: float, high: float, multiple:
     return Index.atom(Atom(kind, (a, b), key, a.variables | b.variables, low, high, multiple))
 
 
-def _floor(value: float, divisor: int) -> float:
-    return value if math.isinf(value) else value // divisor
-
-
 class Index:
     """`const + sum(factor * atom)`. Operands may be Python integers."""
 
@@ -79,6 +75,10 @@ class Index:
     @staticmethod
     def atom(atom: Atom) -> Index:
         return Index({}, int(atom.low)) if atom.low == atom.high else Index({atom: 1})
+
+    @property
+    def bounds(self) -> intervals.Interval:
+        return self.low, self.high
 
     @property
     def key(self) -> Any:
@@ -126,8 +126,8 @@ class Index:
     def __mul__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             if other.terms and self.terms:
-                corners = [x * y if x and y else 0 for x in (self.low, self.high) for y in (other.low, other.high)]
-                return _compound(n.Mul, self, other, min(corners), max(corners), self.multiple * other.multiple)
+                bounds = intervals.ordered(n.Mul, self.bounds, other.bounds)
+                return _compound(n.Mul, self, other, *bounds, self.multiple * other.multiple)
             return self * other.const if self.terms else other * self.const
         if other == 1:
             return self
@@ -139,8 +139,8 @@ class Index:
         """`whole` and `rest` such that this is `whole * divisor + rest`, with what divides evenly in `whole`."""
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
         rest = Index({atom: factor for atom, factor in self.terms.items() if factor % divisor}, self.const % divisor)
-        carry = _floor(rest.low, divisor)
-        if math.isinf(carry) or carry != _floor(rest.high, divisor):
+        carry = intervals.floor(rest.low, divisor)
+        if math.isinf(carry) or carry != intervals.floor(rest.high, divisor):
             carry = 0
         return Index(whole, self.const // divisor + int(carry)), rest - int(carry) * divisor
 
@@ -184,7 +184,7 @@ class Index:
             return whole + inner[0] // (inner[1] * divisor)
         if (inner := rest._lone(n.FloorMod)) and inner[1] % divisor == 0:
             return whole + inner[0] // divisor % (inner[1] // divisor)
-        bounds = _floor(rest.low, divisor), _floor(rest.high, divisor)
+        bounds = intervals.floor(rest.low, divisor), intervals.floor(rest.high, divisor)
         multiple = rest.multiple // divisor if rest.multiple % divisor == 0 else 1
         return whole + _compound(n.FloorDiv, rest, Index.of(divisor), *bounds, multiple)
 
@@ -210,7 +210,7 @@ class Index:
             return Index.of(self.const ^ other.const)
         if self.value == 0 or other.value == 0:
             return self + other
-        return _compound(n.BitwiseXor, self, other, 0, 2 ** int(max(self.high, other.high)).bit_length() - 1)
+        return _compound(n.BitwiseXor, self, other, *intervals.bitwise(self.bounds, other.bounds))
 
     __rxor__ = __xor__
 
@@ -219,8 +219,7 @@ class Index:
         gap = other - self
         if gap.low >= 0 or gap.high <= 0:
             return self if (gap.low >= 0) == (kind is n.Min) else other
-        pick = min if kind is n.Min else max
-        bounds = pick(self.low, other.low), pick(self.high, other.high)
+        bounds = intervals.ordered(kind, self.bounds, other.bounds)
         return _compound(kind, self, other, *bounds, math.gcd(self.multiple, other.multiple))
 
     def joined(self) -> Index:

@@ -15,14 +15,13 @@ from typing import Any
 import tvm_ffi
 
 from .. import scalars as dtypes
-from . import build, ops, traverse
+from . import build, intervals, ops, traverse
 from . import nodes as n
 from .affine import Atom, Index
 from .registry import Kind, kind_of, op_of
 from .structure import Kernel, ThreadGroup
 
 _INDEX_TYPES = ("int32", "int64")
-_HASHING_FACTOR = 2**24  # A run-time size times more than this is taken to be a hash, which may wrap.
 _RECENT_FACTS = 24
 
 
@@ -89,7 +88,7 @@ class Facts:
         low, high = dtypes.limits(n.dtype_of(node))
         finite = [(atom, factor) for atom, factor in index.terms.items() if not math.isinf(atom.high - atom.low)]
         bounded = index if len(finite) == len(index.terms) else Index(dict(finite), index.const)
-        modest = bounded is index or high > 2**32 or all(abs(f) < _HASHING_FACTOR for f in index.terms.values())
+        modest = bounded is index or high > 2**32 or max(map(abs, index.terms.values())) < intervals.HASH_IN_AN_INDEX
         if modest and low <= bounded.low and bounded.high <= high:
             return index
         return self._whole(node, low, high, math.gcd(index.multiple, 2**30))
@@ -117,28 +116,14 @@ class Facts:
 
     def _range(self, node: Any, dtype: str) -> tuple[float, float, int]:
         """The bounds and a divisor of an expression that stays whole."""
-        kind = type(node)
         low, high = dtypes.limits(dtype)
-        arms = None
-        if kind is n.Select:
-            arms = [node.true_value, node.false_value]
-        elif op_of(node) is ops.IF_THEN_ELSE:
-            arms = list(node.args)[1:]
-        elif op_of(node) is ops.CHECKED:
-            arms = [node.args[0]]
-        elif kind is n.Cast and not dtypes.is_float(n.dtype_of(node.value)):
-            arms = [node.value]
-        if arms:
-            values = [self.exact(arm) for arm in arms]
+        if values := [self.exact(arm) for arm in intervals.arms(node)]:
             least, most = min(value.low for value in values), max(value.high for value in values)
             if low <= least and most <= high:
                 return least, most, math.gcd(*(value.multiple for value in values)) or 1
-        elif kind in (n.FloorMod, n.Mod, n.FloorDiv, n.Div, n.BitwiseAnd):
-            left, right = self.exact(node.a), self.exact(node.b)
-            if kind is n.BitwiseAnd and right.low >= 0:
-                return 0, right.high, 1
-            if right.low >= 0 and kind is not n.BitwiseAnd and (left.low >= 0 or kind is n.FloorMod):
-                return 0, (max(right.high - 1, 0) if kind in (n.FloorMod, n.Mod) else left.high), 1
+        elif type(node) in (n.FloorMod, n.Mod, n.FloorDiv, n.Div, n.BitwiseAnd):
+            left, right = self.exact(node.a).bounds, self.exact(node.b).bounds
+            low, high = intervals.binary(type(node), left, right, coarse=True) or (low, high)
         return low, high, 1
 
     def _whole(self, node: Any, low: float, high: float, multiple: int = 1) -> Index:

@@ -8,15 +8,13 @@ fail its bounds check, and through unsigned integers everywhere else.
 from __future__ import annotations
 
 import enum
-import operator
 from typing import NamedTuple
 
 from .. import ir
-from ..ir import dtypes, ops
+from ..ir import dtypes, intervals
 from .signature import KernelInterface
 
 RING = (ir.Add, ir.Sub, ir.Mul)
-_LARGEST_STRIDE = 1 << 20  # A larger constant factor is taken for a hash's, which is meant to overflow.
 
 
 class Purpose(enum.IntEnum):
@@ -117,49 +115,16 @@ class Ranges:
 
     def _compute(self, node: ir.Expr) -> ValueRange | None:
         kind = type(node)
-        if kind in ir.BINARY and ir.dtype_of(node) != "bool":
-            a, b = self.of(node.a), self.of(node.b)
-            ends = _combine(kind, a, b)
-            if ends is None:
+        if kind not in ir.BINARY or ir.dtype_of(node) == "bool":
+            if not (arms := [self.of(arm) for arm in intervals.arms(node)]):
                 return None
-            factors = [abs(each.low) for each in (a, b) if each.low == each.high]
-            nonlinear = kind is ir.Mul and min(factors, default=_LARGEST_STRIDE) >= _LARGEST_STRIDE
-            masked = kind in (ir.FloorMod, ir.BitwiseAnd) and not b.loose
-            loose = (a.loose or b.loose) and not masked
-            return ValueRange(
-                *ends, loose, a.irregular or b.irregular or nonlinear, (a.given or b.given) and not masked
-            )
-        if kind is ir.Cast:
-            return self.of_value(node.value)
-        if kind is ir.Select or ir.op_of(node) is ops.IF_THEN_ELSE:
-            a, b = map(self.of, (node.true_value, node.false_value) if kind is ir.Select else ir.args(node)[1:])
-            return ValueRange(min(a.low, b.low), max(a.high, b.high), *map(operator.or_, a[2:], b[2:]))
-        return self.of(node.args[0]) if ir.op_of(node) is ops.CHECKED else None
-
-
-def _combine(kind: type, a: ValueRange, b: ValueRange) -> tuple[int, int] | None:
-    """The least and greatest result of an operator on unbounded integers, if they are easily known."""
-    if kind is ir.Add:
-        return a.low + b.low, a.high + b.high
-    if kind is ir.Sub:
-        return a.low - b.high, a.high - b.low
-    if kind in (ir.Min, ir.Max):
-        pick = min if kind is ir.Min else max
-        return pick(a.low, b.low), pick(a.high, b.high)
-    corners = [(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
-    natural = a.low >= 0 and b.low >= 0
-    if kind is ir.Mul:
-        values = [x * y for x, y in corners]
-    elif (kind is ir.FloorDiv and b.low >= 0) or (kind is ir.Div and natural):
-        values = [x // max(y, 1) for x, y in corners]
-    elif (kind is ir.FloorMod and b.low >= 0) or (kind is ir.Mod and natural):
-        values = [0, max(min(a.high, b.high - 1) if natural else b.high - 1, 0)]
-    elif kind in (ir.LShift, ir.RShift) and b.low >= 0 and b.high < 64:
-        values = [x << y if kind is ir.LShift else x >> y for x, y in corners]
-    elif kind is ir.BitwiseAnd and (a.low >= 0 or b.low >= 0):
-        values = [0, min(each.high for each in (a, b) if each.low >= 0)]
-    elif kind in (ir.BitwiseOr, ir.BitwiseXor) and natural:
-        values = [0, (1 << max(a.high, b.high).bit_length()) - 1]
-    else:
-        return None
-    return min(values), max(values)
+            lows, highs, *flags = zip(*arms, strict=True)
+            return ValueRange(min(lows), max(highs), *map(any, flags))
+        a, b = self.of(node.a), self.of(node.b)
+        if (ends := intervals.binary(kind, a[:2], b[:2])) is None:
+            return None
+        strided = any(each.low == each.high and abs(each.low) < intervals.HASH_IN_A_GUARD for each in (a, b))
+        irregular = a.irregular or b.irregular or (kind is ir.Mul and not strided)
+        if kind in (ir.FloorMod, ir.BitwiseAnd) and not b.loose:  # The mask alone bounds it.
+            return ValueRange(*ends, irregular=irregular)
+        return ValueRange(*ends, a.loose or b.loose, irregular, a.given or b.given)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import ir
+from ...ir.intervals import Interval, ordered
 from .scalars import Value, constant, convert, index, scalar
 
 #: A sum of products: each sorted tuple of factors (named by their text) with its coefficient.
 Polynomial = dict[tuple[str, ...], int]
-Interval = tuple[float, float]
 _ANY: Interval = (-math.inf, math.inf)
 _MOST_TERMS = 64
 _MOST_STEPS = 8
@@ -118,12 +118,7 @@ class TracedIntegers:
             return self.ranges.get(expr, _ANY)
         if kind not in (ir.Add, ir.Sub, ir.Mul):
             return _ANY
-        (a, b), (c, d) = self.bounds(expr.a), self.bounds(expr.b)
-        if kind is ir.Mul:
-            corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
-            low, high = min(corners), max(corners)
-        else:
-            low, high = (a + c, b + d) if kind is ir.Add else (a - d, b - c)
+        low, high = ordered(kind, self.bounds(expr.a), self.bounds(expr.b))
         return (low if abs(low) < 2**63 else -math.inf), (high if abs(high) < 2**63 else math.inf)
 
     def tabulate(self, expr: ir.Expr, given: Mapping[ir.Var, Any]) -> Any:
