@@ -46,7 +46,7 @@ def elementwise(rules, *arrays):
     memory = {buffer.name: packed(array) for buffer, array in zip(inputs, arrays, strict=True)}
     memory.update({output.name: np.full(ir.bytes_of(output), 0xA5, np.uint8) for output in outputs})
     (entry,) = source.entries
-    module = cpu.BACKEND.load(cpu.BACKEND.build(source.text, target).data)
+    module = cpu.HostModule(cpu.BACKEND.build(source.text, target).data)
     module.launch(entry.name, (1, 1, 1), [memory[argument.name].ctypes.data for argument in entry.arguments])
     return [unpacked(memory[output.name], ir.dtype_of(output)) for output in outputs]
 

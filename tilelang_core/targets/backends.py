@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ..hardware.target import Target
@@ -62,25 +62,27 @@ class Binary:
     resources: dict[str, Resources] = field(default_factory=dict)  #: By entry name.
 
 
-class Backend(Protocol):
-    #: How editors should highlight the source: "cuda", "hip", "python" or "llvm".
-    language: str
+@dataclass
+class Backend:
+    """A language and its compiler. Each package under `targets` has one as `BACKEND`, and a target's kind names it."""
+
+    emit: Callable[[Compilation], Source]  #: Writes source for the program that the passes left.
+    #: `build(text, target, flags=(), origins=())` compiles source, with no device present. A failure is a `TileError`
+    #: at the line that `origins` gives.
+    build: Callable[..., Binary]
+    version: Callable[[], str]  #: Names the device compiler, for cache keys.
+    disassemble: Callable[[bytes], str]  #: Raises `TileError` if no disassembler is installed.
+    own_passes: Sequence[Pass] = ()
+    takes_gpu_passes: bool = True  #: They go before its own.
 
     @property
     def passes(self) -> Sequence[Pass]:
         """The pipeline from the traced program to what `emit` takes."""
+        if not self.takes_gpu_passes:
+            return self.own_passes
+        from ..passes.order import GPU  # A kernel that is in the cache needs none of them.
 
-    def emit(self, compilation: Compilation) -> Source:
-        """Write source for the program that the passes left."""
-
-    def build(self, text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
-        """Compile source, with no device present. A failure is a `TileError` at the line that `origins` gives."""
-
-    def version(self) -> str:
-        """Names the device compiler, for cache keys."""
-
-    def disassemble(self, data: bytes) -> str:
-        """The machine code as text. Raises `TileError` if no disassembler is installed."""
+        return [*GPU, *self.own_passes]
 
 
 def backend_for(target: Target) -> Backend:

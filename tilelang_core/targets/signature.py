@@ -80,6 +80,10 @@ def arguments_of(func: ir.PrimFunc, kernel: ir.Kernel) -> list[ir.Var]:
     return KernelInterface(func, kernel).arguments
 
 
+def kernel_name(func: ir.PrimFunc, kernel: ir.Kernel) -> str:
+    return str(kernel.options.get("name") or ir.attrs(func).get("name", "main"))
+
+
 def kind_of(argument: ir.Var) -> str:
     return "buffer" if ir.is_buffer(argument) else "tensor_map" if ir.dtype_of(argument) == "handle" else "scalar"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .. import ir
@@ -33,6 +33,11 @@ class Symbol:
 class SourceWriter:
     indent = "  "
     names: Identifiers
+    # Of the kernel that is being written:
+    kernel: ir.Kernel
+    signature: KernelInterface
+    ranges: Ranges
+    symbols: dict[ir.Var, Symbol]
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
@@ -42,15 +47,6 @@ class SourceWriter:
         self.helpers: dict[str, str] = {}
         self.lines: list[Line] = []
         self.depth = 0
-
-    def start_kernel(self, kernel: ir.Kernel) -> str:
-        """Forget the previous kernel's variables, and name this one's function."""
-        func = self.compilation.func
-        self.kernel, self.signature = kernel, KernelInterface(func, kernel)
-        self.ranges = Ranges(self.signature)
-        self.symbols: dict[ir.Var, Symbol] = {}
-        name = kernel.options.get("name") or ir.attrs(func).get("name", "main")
-        return self.names.take(f"{name.removesuffix('_kernel')}_kernel")
 
     def finish(self, header: list[Line], entries: list[EntryPoint]) -> Source:
         lines = [*header, *self.lines]
@@ -92,15 +88,6 @@ class SourceWriter:
         if always or symbol.use is not None:
             with ir.at(span):
                 self.lines.insert(position, (self.indent * self.depth + declare(symbol), ir.location(span)))
-
-    def bind(self, stmt: ir.Stmt, scope: ExitStack, declare: Callable[[Symbol], str]) -> None:
-        bounds = self.ranges.of_value(stmt.value)
-        scope.enter_context(self.if_used(stmt.var, declare, always=has_effect(stmt.value)))
-        scope.enter_context(self.bounded(stmt.var, bounds))
-
-
-def has_effect(value: ir.Expr) -> bool:
-    return any(op is not None and op.kind is not ir.Kind.PURE for op in map(ir.op_of, ir.find(value, ir.Call)))
 
 
 def length(region: ir.Region) -> int:

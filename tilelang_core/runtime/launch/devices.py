@@ -76,9 +76,7 @@ class Device(abc.ABC):
 
 class _CpuModule(Module):
     def __init__(self, program: Program) -> None:
-        self._module = interruptibly(
-            importlib.import_module("...targets.cpu", __package__).BACKEND.load, program.binary
-        )
+        self._module = interruptibly(importlib.import_module("...targets.cpu", __package__).HostModule, program.binary)
         self._origins = [program.signature.places[place] for place in program.plan.lines]
 
     def launcher(self, launch: Launch) -> Launcher:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -11,21 +11,21 @@ from ... import ir
 from ...ir import dtypes, ops
 from ...passes.driver import Compilation
 from .. import library
-from ..backends import EntryPoint, Source
+from ..backends import Source
 from ..names import Identifiers
-from ..ranges import Purpose, ValueRange
+from ..ranges import Purpose
 from ..signature import kind_of
+from ..statements import LINE_WIDTH, StatementWalker, unroll_factor
 from ..writer import NOWHERE, Line, Symbol
 from .headers import read_helpers
 from .operations import COperations
 from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, storage_type
 
-_LINE_WIDTH = 120
 _MATH_NAMES = {f"{name}{suffix}" for name in (*ops.MATH, "fabs", "fmin", "fmax") for suffix in ("", "f")}
 _COMPOUND = {ir.Add: "+=", ir.Sub: "-=", ir.Mul: "*=", ir.Div: "/="}
 
 
-class CEmitter(COperations):
+class CEmitter(COperations, StatementWalker):
     """Writes one program. A dialect supplies the attributes and methods left open here, and its own operations."""
 
     #: The lines that every source starts with. They define TL_DEVICE.
@@ -34,6 +34,9 @@ class CEmitter(COperations):
     thread_index: str
     block_indices: tuple[str, ...]
     arena_declaration: str
+    kernel_qualifiers: str  #: What stands before a kernel's attributes.
+    tensor_map_type: str  #: Of a parameter, on the devices that have tensor maps.
+    jumps = {ir.Break: "break;", ir.Continue: "continue;"}
 
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation)
@@ -69,7 +72,7 @@ class CEmitter(COperations):
         macros = re.findall(r"#\s*define\s+(\w+)", "\n".join(self.preludes))
         reserved = (*KEYWORDS, *_MATH_NAMES, *INTEGERS, *TYPES.values(), *self.reserved, *macros, *self.externs)
         self.names = Identifiers(reserved)
-        entries = [self._kernel(kernel) for kernel in self.kernels]
+        entries = [signature.entry(name) for name, signature in map(self.write_kernel, self.kernels)]
         return self.finish(self._header(), entries)
 
     def _header(self) -> list[Line]:
@@ -90,40 +93,34 @@ class CEmitter(COperations):
             lines += [(text, ir.location(owner.span)) for text in ("", *prelude.strip("\n").splitlines())]
         return lines
 
-    def _kernel(self, kernel: ir.Kernel) -> EntryPoint:
-        name = self.start_kernel(kernel)
-        with ir.at(kernel.span), ExitStack() as scope:
-            parameters = [self._parameter(each, scope) for each in self.signature.arguments]
-            self.arena = ir.var("shared_memory", "uint8")
-            self.line("")
-            self.line(f'extern "C" __global__ void {self.kernel_attributes(kernel)}')
-            heading = f"{name}({', '.join(parameters)})"
-            if len(heading) > _LINE_WIDTH - 2:
-                heading = f"{name}(" + f",\n{' ' * (len(name) + 1)}".join(parameters) + ")"
-            with self.braces(heading), ExitStack() as inner:
-                inner.enter_context(self.if_used(self.arena, lambda symbol: self.arena_declaration % symbol.name))
-                for variable, value in self.coordinates().items():
-                    inner.enter_context(self.if_used(variable, _constant(variable, value)))
-                self.block([self.signature.declarations, kernel.body])
-        return self.signature.entry(name)
+    def kernel_heading(self, name: str, arguments: Mapping[ir.Var, str]) -> str:
+        parameters = [self._parameter(*each) for each in arguments.items()]
+        self.line(f"\n{self.kernel_qualifiers} {self.kernel_attributes(self.kernel)}")
+        heading = f"{name}({', '.join(parameters)})"
+        if len(heading) <= LINE_WIDTH - 2:
+            return heading
+        return f"{name}(" + f",\n{' ' * (len(name) + 1)}".join(parameters) + ")"
 
-    def _parameter(self, argument: ir.Var, scope: ExitStack) -> str:
-        name, dtype = scope.enter_context(self.declared(argument)).name, ir.dtype_of(argument)
-        kind = kind_of(argument)
+    def prologue(self, arguments: Mapping[ir.Var, str]) -> Mapping[ir.Var, str]:
+        places = {each: f"const {TYPES[ir.dtype_of(each)]} %s = {value};" for each, value in self.coordinates().items()}
+        return {self.arena: self.arena_declaration, **places}
+
+    def _parameter(self, argument: ir.Var, name: str) -> str:
+        kind, dtype = kind_of(argument), ir.dtype_of(argument)
         if kind == "tensor_map":
             if "tma" not in self.target.features:
                 raise ir.error(f"Tensor maps are not available on {self.target}.")
-            return f"const __grid_constant__ tl::TensorMap {name}"
+            return f"{self.tensor_map_type} {name}"
         if kind == "scalar":
             return f"{TYPES[dtype]} {name}"
         const = "" if argument in self.signature.written else "const "
         exclusive = self.signature.is_exclusive(argument) and not self.compilation.variant.aliased
         return f"{const}{storage_type(dtype)}*{' __restrict__' if exclusive else ''} {name}"
 
-    # Blocks
+    # Statements
 
     @contextmanager
-    def braces(self, heading: str, joined: bool = False) -> Iterator[None]:
+    def suite(self, heading: str, joined: bool = False) -> Iterator[None]:
         """A block. One that is `joined` starts on the line that closed the previous one."""
         if joined:
             self.lines.pop()
@@ -133,54 +130,23 @@ class CEmitter(COperations):
         self.depth -= 1
         self.line("}")
 
-    # Statements
+    def declaration(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+        if type(stmt) is ir.Bind:
+            return f"const {TYPES[ir.dtype_of(stmt.var)]} {symbol.name} = {self.expr(stmt.value, symbol.trust)};"
+        return (self._allocation if type(stmt) is ir.AllocBuffer else self._alias)(stmt, symbol.name)
 
-    def block(self, body: ir.Body) -> None:
-        pending = ir.statements(body)[::-1]
-        with ExitStack() as scope:
-            while pending:
-                stmt = pending.pop()
-                with ir.at(stmt.span):
-                    if group := ir.ThreadGroup.of(stmt):
-                        self._thread_groups(_disjoint_run(group, pending))
-                    else:
-                        self._statement(stmt, scope)
-
-    def _statement(self, stmt: ir.Stmt, scope: ExitStack) -> None:
-        kind, op = type(stmt), ir.op_of(stmt)
-        if kind is ir.Store:
-            self._store(stmt)
-        elif kind is ir.Bind:
-            self.bind(stmt, scope, lambda symbol: _constant(stmt.var, self.expr(stmt.value, symbol.trust))(symbol))
-        elif kind is ir.AllocBuffer:
-            scope.enter_context(self.if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol.name)))
-        elif op in (ops.VIEW, ops.FROM_ADDRESS):
-            scope.enter_context(self.if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol.name)))
-        elif kind is ir.For:
-            self._for(stmt)
-        elif kind is ir.IfThenElse:
-            self._if(stmt)
-        elif kind is ir.While:
-            with self.braces(f"while ({self.expr(stmt.condition, Purpose.GUARD)})"):
-                self.block(stmt.body)
-        elif kind in (ir.Break, ir.Continue):
-            self.line(f"{kind.__name__.lower()};")
-        elif kind is not ir.Evaluate:
-            raise ir.error(f"A statement of kind {kind.__name__} cannot be written for {self.target}.")
-        elif op in (ops.ATOMIC, ops.CALL_EXTERN):
-            write = self.op_atomic if op is ops.ATOMIC else self.op_call_extern
-            self.line(f"{write(stmt.value, returns=False)};")
-        elif op is None or op.kind is not ir.Kind.DECLARATION:
-            self.line(f"{self.expr(stmt.value)};")
-
-    def _store(self, stmt: ir.Stmt) -> None:
-        buffer, index, value = stmt.buffer, stmt.indices[0], stmt.value
+    def effect(self, stmt: ir.Stmt) -> str:
+        op, value = ir.op_of(stmt), stmt.value
+        if op in (ops.ATOMIC, ops.CALL_EXTERN):
+            return f"{(self.op_atomic if op is ops.ATOMIC else self.op_call_extern)(value, returns=False)};"
+        if type(stmt) is not ir.Store:
+            return f"{self.expr(value)};"
+        buffer, index = stmt.buffer, stmt.indices[0]
         if type(value) in _COMPOUND and ir.dtype_of(buffer) in ("float32", "float64"):
             old = value.a
             if type(old) is ir.Load and old.source.same_as(buffer) and ir.same(old.indices[0], index):
-                self.line(f"{self.load(buffer, index)} {_COMPOUND[type(value)]} {self.expr(value.b)};")
-                return
-        self.line(f"{self.store(buffer, index, self.expr(value))};")
+                return f"{self.load(buffer, index)} {_COMPOUND[type(value)]} {self.expr(value.b)};"
+        return f"{self.store(buffer, index, self.expr(value))};"
 
     def _allocation(self, stmt: ir.Stmt, name: str) -> str:
         buffer = stmt.buffer
@@ -208,39 +174,34 @@ class CEmitter(COperations):
             return f"{ctype}& {name} = *({ctype}*){start};"
         return f"{ctype}* const {name} = ({ctype}*){start};"
 
-    def _for(self, stmt: ir.Stmt) -> None:
-        options = ir.attrs(stmt)
-        if options.get("rolled"):
-            self.line("#pragma unroll 1")
-        elif factor := options.get("unroll_factor"):
-            self.line(f"#pragma unroll {int(factor)}")
-        elif stmt.kind != ir.ForKind.SERIAL:
-            self.line("#pragma unroll")
-        extent, bounds = self.index(stmt.extent), self.ranges.below(stmt.extent)
-        with ExitStack() as scope:
-            name = scope.enter_context(self.declared(stmt.loop_var)).name
-            scope.enter_context(self.bounded(stmt.loop_var, bounds))
+    def while_loop(self, stmt: ir.Stmt) -> None:
+        with self.suite(f"while ({self.expr(stmt.condition, Purpose.GUARD)})"):
+            self.block(stmt.body)
+
+    def for_loop(self, stmt: ir.Stmt) -> None:
+        if (factor := unroll_factor(stmt)) or stmt.kind != ir.ForKind.SERIAL:
+            self.line(f"#pragma unroll {factor or ''}")
+        extent = self.index(stmt.extent)
+        with self.counter(stmt) as name, ExitStack() as scope:
             start = f"{TYPES[ir.dtype_of(stmt.loop_var)]} {name} = 0"
             if ir.find(stmt.extent, (ir.Load, ir.Call)):  # The body may change what the extent was computed from.
                 end = scope.enter_context(self.declared(ir.var(f"{name}_end"))).name
                 start, extent = f"{start}, {end} = {extent}", Code(end)
-            with self.braces(f"for ({start}; {name} < {extent.at(SUM)}; ++{name})"):
+            with self.suite(f"for ({start}; {name} < {extent.at(SUM)}; ++{name})"):
                 self.block(stmt.body)
 
-    def _if(self, stmt: ir.Stmt, chained: bool = False) -> None:
-        with self.braces(
-            f"{'else ' if chained else ''}if ({self.expr(stmt.condition, Purpose.GUARD)})", joined=chained
-        ):
+    def branch(self, stmt: ir.Stmt, chained: bool = False) -> None:
+        with self.suite(f"{'else ' if chained else ''}if ({self.expr(stmt.condition, Purpose.GUARD)})", joined=chained):
             self.block(stmt.then_case)
         otherwise = stmt.else_case
         if type(otherwise) is ir.IfThenElse:
             with ir.at(otherwise.span):
-                self._if(otherwise, chained=True)
+                self.branch(otherwise, chained=True)
         elif otherwise is not None:
-            with self.braces("else", joined=True):
+            with self.suite("else", joined=True):
                 self.block(otherwise)
 
-    def _thread_groups(self, groups: list[ir.ThreadGroup]) -> None:
+    def thread_groups(self, groups: list[ir.ThreadGroup]) -> None:
         """One chain of branches: ptxas moves registers between warp groups only if each takes one arm."""
         thread = self.kernel.thread
         outer = self.ranges.of(thread)
@@ -256,21 +217,5 @@ class CEmitter(COperations):
                 tests = [f"{self.name(thread)} == {first}" if remaining else "false"]
             heading = " ".join(["else"] * bool(position) + [f"if ({' && '.join(tests)})"] * bool(tests))
             remaining.difference_update(range(first, end))
-            members = self.bounded(thread, ValueRange(first, end - 1))
-            with ir.at(group.span), self.braces(heading, joined=bool(position)), members:
-                self.block(group.body)
-
-
-def _constant(variable: ir.Var, value: Code | str) -> Callable[[Symbol], str]:
-    return lambda symbol: f"const {TYPES[ir.dtype_of(variable)]} {symbol.name} = {value};"
-
-
-def _disjoint_run(first: ir.ThreadGroup, pending: list[ir.Stmt]) -> list[ir.ThreadGroup]:
-    """`first` and the groups right after it that share no thread, which are taken off the end of `pending`."""
-    groups = [first]
-    while pending and (group := ir.ThreadGroup.of(pending[-1])):
-        if any(group.first < other.first + other.count and other.first < group.first + group.count for other in groups):
-            break
-        groups.append(group)
-        pending.pop()
-    return groups
+            with ir.at(group.span), self.suite(heading, joined=bool(position)):
+                self.group_body(group)

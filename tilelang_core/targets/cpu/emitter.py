@@ -13,8 +13,9 @@ from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
+from ...passes.driver import Compilation
 from ..backends import Argument, EntryPoint, Source
-from ..signature import arguments_of
+from ..signature import arguments_of, kernel_name
 from . import arithmetic, gemm, memory
 from .builder import SSA, THIS_LINE, Function, Labels, LlvmModule, constant, identifier, llvm_type
 from .frame import FrameSlot
@@ -26,10 +27,10 @@ _SMALL_BYTES = 128
 _SHORT_LOOP = 256
 
 
-def emit(func: ir.PrimFunc) -> Source:
-    module, entries = LlvmModule(), []
+def emit(compilation: Compilation) -> Source:
+    func, module, entries = compilation.func, LlvmModule(), []
     for position, kernel in enumerate(ir.kernels(func)):
-        name = f"kernel{position or ''}_{identifier(kernel.options.get('name') or ir.attrs(func).get('name', 'main'))}"
+        name = f"kernel{position or ''}_{identifier(kernel_name(func, kernel))}"
         arguments = arguments_of(func, kernel)
         with ir.at(kernel.span):
             block = _Block(module, func, kernel, arguments)

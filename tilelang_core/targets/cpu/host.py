@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ...hardware.target import Target
+from ..backends import Binary
 
 _PIPELINE = "tilelang_core"
 _LOCK = threading.Lock()  # TVM sets LLVM's process-wide options around each use.
@@ -53,8 +54,11 @@ def _pipeline() -> tuple[Any, Any, Any]:
 tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 
 
-def optimise(text: str) -> bytes:
-    """Vectorise and optimise a module for this processor. Each `NAME.run` in it becomes the TVM function `NAME`."""
+def build(text: str, *_: Any) -> Binary:
+    """Vectorise and optimise a module for this processor. Each `NAME.run` in it becomes the TVM function `NAME`.
+
+    The other arguments of a back end's `build` are for a GPU's compiler, and are ignored.
+    """
     functions = {}
     for position, name in enumerate(re.findall(r"^define void @(\w+)\.run\(", text, re.MULTILINE)):
         frame = tirx.Var("frame", "int64")
@@ -63,10 +67,10 @@ def optimise(text: str) -> bytes:
             body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(text), body)
         functions[name] = tirx.PrimFunc([frame], body).with_attr("global_symbol", name)
     if not functions:
-        return b""
+        return Binary(b"")
     target = {"kind": "llvm", "mcpu": host_target().arch, "mattr": list(_features())}
     with _LOCK:
-        return str(tirx.build(tvm.IRModule(functions), target, _PIPELINE).inspect_source("ll")).encode()
+        return Binary(str(tirx.build(tvm.IRModule(functions), target, _PIPELINE).inspect_source("ll")).encode())
 
 
 def _parse(data: bytes) -> Any:

@@ -1,36 +1,7 @@
 """NVIDIA GPUs, through CUDA C++ and NVRTC."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
-from ...hardware.target import Target
-from ...passes.driver import Compilation, Pass
-from ..backends import Binary, Origin, Source
-from . import toolchain
+from ..backends import Backend
 from .dialect import CudaEmitter
+from .toolchain import compile_cubin, disassemble, version
 
-
-class CudaBackend:
-    language = "cuda"
-
-    @property
-    def passes(self) -> Sequence[Pass]:
-        from ...passes.order import GPU
-
-        return GPU
-
-    def emit(self, compilation: Compilation) -> Source:
-        return CudaEmitter(compilation).source()
-
-    def build(self, text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
-        return toolchain.compile_cubin(text, target.arch, flags, origins)
-
-    def version(self) -> str:
-        return toolchain.version()
-
-    def disassemble(self, data: bytes) -> str:
-        return toolchain.disassemble(data)
-
-
-BACKEND = CudaBackend()
+BACKEND = Backend(CudaEmitter.emit, compile_cubin, version, disassemble)

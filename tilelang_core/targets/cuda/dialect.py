@@ -42,6 +42,8 @@ class CudaEmitter(CEmitter):
     reserved = frozenset({"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"})
     thread_index = "threadIdx.x"
     block_indices = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+    kernel_qualifiers = 'extern "C" __global__ void'
+    tensor_map_type = "const __grid_constant__ tl::TensorMap"
     arena_declaration = "extern __shared__ __align__(1024) uint8_t %s[];"
     fast_functions = frozenset(
         {"exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt", "divide"}

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import TileError
+from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
 from ..diagnostics import compile_error
 
@@ -22,19 +23,9 @@ _FILE = "kernel.cu"
 #: `minimal` leaves out the declarations of textures and of the device runtime, which NVRTC would parse every time.
 #: A hit in NVRTC's own cache would lack the report of ptxas, and we keep a cache anyway.
 _OPTIONS = ("--std=c++17", "--minimal", "--no-cache", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
+_C_LIBRARY = ("stdint", "stddef", "stdio", "math", "assert", "string")
 #: Host headers that the user's C may name. The source already defines what device code takes from them.
-_EMPTY_HEADERS: tuple[str, ...] = (
-    "stdint.h",
-    "cstdint",
-    "stddef.h",
-    "cstddef",
-    "stdio.h",
-    "cstdio",
-    "math.h",
-    "cmath",
-    "assert.h",
-)
-_EMPTY_HEADERS += ("cassert", "string.h", "cstring", "cuda.h", "cuda_runtime.h")
+_EMPTY_HEADERS = ("cuda.h", "cuda_runtime.h", *(form % name for name in _C_LIBRARY for form in ("%s.h", "c%s")))
 #: Options of nvcc that NVRTC lacks and does not need.
 _IGNORED = re.compile(r"-O\d|--?expt-(relaxed-constexpr|extended-lambda)|--?extended-lambda|-w|-v|--verbose")
 
@@ -97,9 +88,8 @@ def _fetch(program: Any, part: str) -> bytes:
     return bytes(data)
 
 
-def compile_cubin(text: str, arch: str, flags: Sequence[str], origins: Sequence[Origin]) -> Binary:
-    nvrtc = _nvrtc()
-    given = _translate(flags)
+def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
+    nvrtc, arch, given = _nvrtc(), target.arch, _translate(flags)
     defaults = [option for option in _OPTIONS if not (option.startswith("--std") and any("-std=" in x for x in given))]
     options = [f"--gpu-architecture={arch}", *defaults, *(_include_options() if "#include" in text else ()), *given]
     headers = [name.encode() for name in _EMPTY_HEADERS]

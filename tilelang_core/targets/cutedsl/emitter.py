@@ -7,7 +7,7 @@ import functools
 import keyword
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from ... import ir
@@ -15,15 +15,14 @@ from ...ir import dtypes, ops
 from .. import library
 from ..backends import EntryPoint, Source
 from ..names import Identifiers
-from ..ranges import ValueRange
 from ..signature import kind_of
+from ..statements import LINE_WIDTH, StatementWalker, unroll_factor
 from ..writer import NOWHERE, Line, Symbol
 from .expressions import TYPES, storage_type
 from .operations import CuteOperations
 
 _MODULES = ("cutlass", "cute", "ir", "llvm", "nullptr")
 _BUILTINS = ("float", "range", "type", "min", "max", "any", "all", "bool", "len", "locals", "isinstance", "getattr")
-_LINE_WIDTH = 120
 
 
 @functools.cache
@@ -36,14 +35,16 @@ def _support() -> Mapping[str, str]:
     }
 
 
-class CuteEmitter(CuteOperations):
+class CuteEmitter(CuteOperations, StatementWalker):
     indent = "    "
 
     def source(self) -> Source:
         self.helpers.update(_support())
         reserved = (*keyword.kwlist, *_MODULES, *_BUILTINS, *self.helpers, *TYPES.values(), "launch", "EXAMPLE")
         self.names = Identifiers(reserved)
-        launches = [self._kernel(kernel, number) for number, kernel in enumerate(self.kernels)]
+        # The DSL numbers the kernels that one function launches, and appends that to the name.
+        written = enumerate(map(self.write_kernel, self.kernels))
+        launches = [(name, each.arguments, each.entry(f"{name}_{number}")) for number, (name, each) in written]
         self._launcher(launches)
         return self.finish(self._header(), [entry for _, _, entry in launches])
 
@@ -57,34 +58,22 @@ class CuteEmitter(CuteOperations):
         imports += [f"from {module} import {name}" for name, module in modules.items() if name in mentioned]
         return [(text, NOWHERE) for text in "\n\n\n".join(["\n".join(imports), *helpers.values()]).split("\n")]
 
-    def _kernel(self, kernel: ir.Kernel, number: int) -> tuple[str, list[ir.Var], EntryPoint]:
-        name = self.start_kernel(kernel)
-        with ir.at(kernel.span), ExitStack() as scope:
-            if math.prod(kernel.options.get("cluster") or ()) > 1:
-                raise ir.error("Clusters are not available in the CuTe DSL back end.", 'Compile with target="cuda".')
-            arguments = {each: scope.enter_context(self.declared(each)).name for each in self.signature.arguments}
-            self.line("\n\n@cute.kernel")
-            heading = _definition(name, [f"{arguments[each]}: {_annotation(each)}" for each in arguments])
-            with self.suite(heading), ExitStack() as inner:
-                self._prologue(arguments, inner)
-                self.block([self.signature.declarations, kernel.body])
-        # The DSL numbers the kernels that one function launches, and appends that to the name.
-        return name, list(arguments), self.signature.entry(f"{name}_{number}")
+    def kernel_heading(self, name: str, arguments: Mapping[ir.Var, str]) -> str:
+        if math.prod(self.kernel.options.get("cluster") or ()) > 1:
+            raise ir.error("Clusters are not available in the CuTe DSL back end.", 'Compile with target="cuda".')
+        self.line("\n\n@cute.kernel")
+        return _definition(name, [f"{arguments[each]}: {_annotation(each)}" for each in arguments])
 
-    def _prologue(self, arguments: Mapping[ir.Var, str], scope: ExitStack) -> None:
-        def declare(variable: ir.Var, value: str) -> None:
-            scope.enter_context(self.if_used(variable, lambda symbol: f"{symbol.name} = {value}"))
-
+    def prologue(self, arguments: Mapping[ir.Var, str]) -> Mapping[ir.Var, str]:
         if arguments:
             self.line(f"keep({', '.join(arguments.values())})")
-        for argument, name in arguments.items():
-            if kind_of(argument) == "scalar" and ir.dtype_of(argument) == "bool":
-                declare(argument, f"Boolean({name})")
-        self.arena = ir.var("shared_memory", "uint8")
-        declare(self.arena, "cute.arch.get_dyn_smem(Uint8, alignment=1024)")
+        flags = (each for each in arguments if kind_of(each) == "scalar" and ir.dtype_of(each) == "bool")
+        values = {each: f"Boolean({arguments[each]})" for each in flags}
+        values[self.arena] = "cute.arch.get_dyn_smem(Uint8, alignment=1024)"
         places = [f"cute.arch.block_idx()[{axis}]" for axis in range(3)] + ["cute.arch.thread_idx()[0]"]
         for variable, value in zip((*self.kernel.blocks, self.kernel.thread), places, strict=True):
-            declare(variable, value if ir.dtype_of(variable) == "int32" else f"{TYPES[ir.dtype_of(variable)]}({value})")
+            values[variable] = value if ir.dtype_of(variable) == "int32" else f"{TYPES[ir.dtype_of(variable)]}({value})"
+        return {variable: f"%s = {value}" for variable, value in values.items()}
 
     def _launcher(self, launches: list[tuple[str, list[ir.Var], EntryPoint]]) -> None:
         """One function that launches every kernel, which is what the DSL compiles."""
@@ -119,75 +108,50 @@ class CuteEmitter(CuteOperations):
             self.line("pass")
         self.depth -= 1
 
-    def block(self, body: ir.Body) -> None:
-        with ExitStack() as scope:
-            for stmt in ir.statements(body):
-                with ir.at(stmt.span):
-                    self._statement(stmt, scope)
-
-    def _statement(self, stmt: ir.Stmt, scope: ExitStack) -> None:
-        kind, op = type(stmt), ir.op_of(stmt)
-        if kind is ir.Store:
-            self._store(stmt)
-        elif kind is ir.Bind:
-            self.bind(stmt, scope, lambda symbol: f"{symbol.name} = {self._bound_value(stmt.value)}")
-        elif kind is ir.AllocBuffer:
-            scope.enter_context(self.if_used(stmt.buffer, lambda symbol: self._allocation(stmt, symbol)))
-        elif op in (ops.VIEW, ops.FROM_ADDRESS):
-            scope.enter_context(self.if_used(ir.args(stmt)[0], lambda symbol: self._alias(stmt, symbol)))
-        elif kind is ir.For:
-            self._for(stmt)
-        elif kind is ir.IfThenElse:
-            with self.suite(f"if {self.expr(stmt.condition)}"):
-                self.block(stmt.then_case)
-            if stmt.else_case is not None:
-                with self.suite("else"):
-                    self.block(stmt.else_case)
-        elif kind is ir.While:
-            self._while(stmt)
-        elif group := ir.ThreadGroup.of(stmt):
-            self._thread_group(group)
-        elif kind is not ir.Evaluate:
-            raise ir.error(f"A statement of kind {kind.__name__} cannot be written in CuTe DSL.")
-        elif op is None or op.kind is not ir.Kind.DECLARATION:
-            self.line(self.expr(stmt.value).text)
+    def declaration(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+        if type(stmt) is ir.Bind:
+            return f"{symbol.name} = {self._bound_value(stmt.value)}"
+        return f"{symbol.name} = {self._allocation(stmt) if type(stmt) is ir.AllocBuffer else self._alias(stmt)}"
 
     def _bound_value(self, value: ir.Expr) -> str:
         return f"staged({self.expr(value)})" if type(value) in (ir.IntImm, ir.FloatImm) else self.expr(value).text
 
-    def _store(self, stmt: ir.Stmt) -> None:
-        buffer, index = stmt.buffer, stmt.indices[0]
-        if dtypes.bits(ir.dtype_of(buffer)) == 4 and ir.scope_of(buffer) in ("shared", "global"):
-            self.line(self.atomic(ir.region(buffer, [index]), stmt.value, "exchange", "relaxed").text)
-        else:
-            self.line(self.private_store(buffer, index, self.expr(stmt.value)))
-
-    def _allocation(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+    def _allocation(self, stmt: ir.Stmt) -> str:
         buffer = stmt.buffer
         dtype, scope = storage_type(ir.dtype_of(buffer)), ir.scope_of(buffer)
         if scope in ("shared", "barrier"):
-            start = f"{self.name(self.arena)} + {ir.attrs(stmt)['offset']}"
-            return f"{symbol.name} = cute.recast_ptr({start}, dtype={dtype})"
+            return f"cute.recast_ptr({self.name(self.arena)} + {ir.attrs(stmt)['offset']}, dtype={dtype})"
         count = ir.bytes_of(buffer) // max(dtypes.bits(ir.dtype_of(buffer)) // 8, 1)
-        return f"{symbol.name} = registers({max(count, 1)}, {dtype})"
+        return f"registers({max(count, 1)}, {dtype})"
 
-    def _alias(self, stmt: ir.Stmt, symbol: Symbol) -> str:
+    def _alias(self, stmt: ir.Stmt) -> str:
         buffer, origin = ir.args(stmt)
         dtype = storage_type(ir.dtype_of(buffer))
         if ir.op_of(stmt) is ops.VIEW:
-            return f"{symbol.name} = cute.recast_ptr({self.name(origin)}, dtype={dtype})"
-        return f"{symbol.name} = cute.make_ptr({dtype}, {self.expr(origin)}, cutlass.AddressSpace.gmem)"
+            return f"cute.recast_ptr({self.name(origin)}, dtype={dtype})"
+        return f"cute.make_ptr({dtype}, {self.expr(origin)}, cutlass.AddressSpace.gmem)"
 
-    def _for(self, stmt: ir.Stmt) -> None:
-        options, index = ir.attrs(stmt), stmt.loop_var
-        factor = 1 if options.get("rolled") else options.get("unroll_factor")
-        unroll = f", unroll={int(factor)}" if factor else ", unroll_full=True" * (stmt.kind != ir.ForKind.SERIAL)
-        extent = self.index(stmt.extent) if ir.dtype_of(index) == "int32" else self.expr(stmt.extent)
-        with self.declared(index) as symbol, self.bounded(index, self.ranges.below(stmt.extent)):  # noqa: SIM117
-            with self.suite(f"for {symbol.name} in cutlass.range({extent}{unroll})"):
-                self.block(stmt.body)
+    def effect(self, stmt: ir.Stmt) -> str:
+        if type(stmt) is not ir.Store:
+            return self.expr(stmt.value).text
+        buffer, index = stmt.buffer, stmt.indices[0]
+        if dtypes.bits(ir.dtype_of(buffer)) == 4 and ir.scope_of(buffer) in ("shared", "global"):
+            return self.atomic(ir.region(buffer, [index]), stmt.value, "exchange", "relaxed").text
+        return self.private_store(buffer, index, self.expr(stmt.value))
 
-    def _while(self, stmt: ir.Stmt) -> None:
+    def branch(self, stmt: ir.Stmt) -> None:
+        for heading, arm in zip((f"if {self.expr(stmt.condition)}", "else"), ir.blocks_of(stmt), strict=False):
+            with self.suite(heading):
+                self.block(arm)
+
+    def for_loop(self, stmt: ir.Stmt) -> None:
+        factor = unroll_factor(stmt)
+        unroll = f", unroll={factor}" if factor else ", unroll_full=True" * (stmt.kind != ir.ForKind.SERIAL)
+        extent = self.index(stmt.extent) if ir.dtype_of(stmt.loop_var) == "int32" else self.expr(stmt.extent)
+        with self.counter(stmt) as name, self.suite(f"for {name} in cutlass.range({extent}{unroll})"):
+            self.block(stmt.body)
+
+    def while_loop(self, stmt: ir.Stmt) -> None:
         """The test is a statement of its own, since the DSL cannot trace a conditional expression in a heading."""
         with self.declared(ir.var("again", "bool")) as symbol:
             test = f"{symbol.name} = {self._bound_value(stmt.condition)}"
@@ -196,17 +160,18 @@ class CuteEmitter(CuteOperations):
                 self.block(stmt.body)
                 self.line(test)
 
-    def _thread_group(self, group: ir.ThreadGroup) -> None:
-        thread, last = self.kernel.thread, group.first + group.count - 1
-        tests = [ir.le(group.first, thread)] * (group.first > 0) + [ir.le(thread, last)]
-        condition = ir.eq(thread, last) if group.count == 1 else ir.all_of(tests)
-        with self.suite(f"if {self.expr(condition)}"), self.bounded(thread, ValueRange(group.first, last)):
-            self.block(group.body)
+    def thread_groups(self, groups: list[ir.ThreadGroup]) -> None:
+        for group in groups:
+            thread, last = self.kernel.thread, group.first + group.count - 1
+            with ir.at(group.span):
+                tests = [ir.le(group.first, thread)] * (group.first > 0) + [ir.le(thread, last)]
+                with self.suite(f"if {self.expr(ir.eq(thread, last) if group.count == 1 else ir.all_of(tests))}"):
+                    self.group_body(group)
 
 
 def _definition(name: str, parameters: list[str]) -> str:
     heading = f"def {name}({', '.join(parameters)})"
-    if len(heading) < _LINE_WIDTH:
+    if len(heading) < LINE_WIDTH:
         return heading
     return "\n".join([f"def {name}(", *(f"    {parameter}," for parameter in parameters), ")"])
 

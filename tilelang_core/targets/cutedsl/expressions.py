@@ -13,7 +13,7 @@ import numpy as np
 from ... import ir
 from ...ir import dtypes
 from ..cfamily.syntax import Code, call
-from ..writer import SourceWriter, has_effect
+from ..writer import SourceWriter
 
 CODED = (*dtypes.FLOAT8, "float4_e2m1fn")  #: Floats whose value is their code, in a byte.
 TYPES = {
@@ -203,4 +203,4 @@ def is_harmless(node: ir.Expr) -> bool:
     """Whether a value may be computed even where the program skips it."""
     loads = any(ir.scope_of(load.source) != "var" for load in ir.find(node, ir.Load))
     divides = any(not ir.as_int(each.b) for each in ir.find(node, (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)))
-    return not (loads or divides or has_effect(node))
+    return ir.is_pure(node) and not (loads or divides)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import TileError
+from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
 from ..diagnostics import compile_error
 
@@ -26,13 +27,14 @@ def version() -> str:
         return "none"
 
 
-def compile_cubin(text: str, arch: str, origins: Sequence[Origin]) -> Binary:
+def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
+    """`flags` are a C compiler's, and mean nothing here."""
     if version() == "none":
         raise TileError(
             f"The cutedsl target needs the package {_PACKAGE}.", fix="pip install 'tile-workbench[cutedsl]'"
         )
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, arch = Path(name), target.arch
         (folder / "kernel.py").write_text(text, encoding="utf-8")
         options = f"--gpu-arch {arch} --keep-cubin --keep-ptx" + " --enable-assertions" * ("testing.assert_" in text)
         command = [sys.executable, "-P", str(Path(__file__).with_name("compile_file.py")), options]

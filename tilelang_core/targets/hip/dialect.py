@@ -50,6 +50,7 @@ class HipEmitter(CEmitter):
     reserved = frozenset()
     thread_index = "__builtin_amdgcn_workitem_id_x()"
     block_indices = tuple(f"__builtin_amdgcn_workgroup_id_{axis}()" for axis in "xyz")
+    kernel_qualifiers = 'extern "C" __global__ void'
     arena_declaration = "extern __shared__ uint8_t %s[] __attribute__((aligned(16)));"
     fast_functions = frozenset({"exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "divide"})
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import TileError
+from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
 from ..diagnostics import compile_error
 
@@ -90,7 +91,8 @@ def _device_libraries(arch: str) -> list[Path]:
     return []
 
 
-def compile_hsaco(text: str, arch: str, flags: Sequence[str], origins: Sequence[Origin]) -> Binary:
+def compile_hsaco(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
+    arch = target.arch
     command = [compiler(arch), *_OPTIONS, f"--offload-arch={arch}"]
     if needed := re.search(r"__ocml_(\w+)_f|\b(printf)\(", text):
         libraries = _device_libraries(arch)
