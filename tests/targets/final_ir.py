@@ -35,7 +35,7 @@ def target_of(name):
 
 
 def program(params, body, threads=128, blocks=1, host=(), **options):
-    kernel = ir.Kernel(BLOCKS, (blocks, 1, 1), TX, threads, body, options)
+    kernel = ir.Kernel(BLOCKS, (blocks, 1, 1), TX, threads, body, ir.KernelOptions(**options))
     return ir.function(params, [*host, kernel.stmt()], name="main", guarded=True, synchronized=True)
 
 

@@ -7,7 +7,6 @@ from ..ir import ops
 from .backends import Argument, EntryPoint
 
 _DECLARATIONS = (ops.VIEW, ops.FROM_ADDRESS)
-_ORDERING = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR, ops.CALL_EXTERN)
 
 
 def host_statements(body: ir.Stmt) -> list[ir.Stmt]:
@@ -61,7 +60,8 @@ class KernelInterface:
         declared = {ir.op_of(stmt) for stmt in self.declarations}
         if ops.FROM_ADDRESS in self.ops | declared or ops.DEPENDENT_LAUNCH in self.ops:
             return False
-        communicates = any(op is not None and (op.kind is ir.Kind.SYNC or op in _ORDERING) for op in self.ops)
+        ordering = ir.calls_that_may(self.kernel.body, ir.Effect.ATOMIC | ir.Effect.EXTERNAL)
+        communicates = ordering or any(op is not None and op.kind is ir.Kind.SYNC for op in self.ops)
         return not (communicates and buffer in self.written)
 
     def entry(self, name: str) -> EntryPoint:
@@ -69,9 +69,9 @@ class KernelInterface:
             name,
             tuple(Argument(str(each.name), kind_of(each), ir.dtype_of(each)) for each in self.arguments),
             self.kernel.threads,
-            int(self.kernel.options.get("shared_bytes", 0)),
+            self.kernel.options.shared_bytes,
             cooperative=ops.SYNC_GRID in self.ops,
-            dependent=any(op is ops.DEPENDENT_LAUNCH and ir.attrs(call)["mode"] == "wait" for op, call in self.calls),
+            dependent=any(op is ops.DEPENDENT_LAUNCH and ir.attrs(call).mode == "wait" for op, call in self.calls),
         )
 
 
@@ -81,7 +81,7 @@ def arguments_of(func: ir.PrimFunc, kernel: ir.Kernel) -> list[ir.Var]:
 
 
 def kernel_name(func: ir.PrimFunc, kernel: ir.Kernel) -> str:
-    return str(kernel.options.get("name") or ir.attrs(func).get("name", "main"))
+    return str(kernel.options.name or ir.attrs(func).name)
 
 
 def kind_of(argument: ir.Var) -> str:

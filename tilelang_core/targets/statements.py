@@ -121,7 +121,7 @@ class StatementWalker(SourceWriter, ABC):
 def unroll_factor(loop: ir.For) -> int:
     """How many iterations the device compiler is to write out together, or 0 if the loop does not say."""
     options = ir.attrs(loop)
-    return 1 if options.get("rolled") else int(options.get("unroll_factor") or 0)
+    return 1 if options.rolled else options.unroll_factor or 0
 
 
 def _filling(form: str) -> Callable[[Symbol], str]:

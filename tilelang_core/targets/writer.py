@@ -16,6 +16,8 @@ from .signature import KernelInterface
 
 Line = tuple[str, Origin]
 NOWHERE: Origin = (None, None)
+#: On truth values, NumPy's sum and maximum are `or`, and its product and minimum `and`.
+LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
 
 
 @dataclass

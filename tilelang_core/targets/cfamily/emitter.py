@@ -40,8 +40,8 @@ class CEmitter(COperations, StatementWalker):
 
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation)
-        self.preludes = list(dict.fromkeys(filter(None, (kernel.options.get("prelude") for kernel in self.kernels))))
-        self.externs = [ir.attrs(call)["function"] for call in ir.calls(compilation.func.body, ops.CALL_EXTERN)]
+        self.preludes = list(dict.fromkeys(filter(None, (kernel.options.prelude for kernel in self.kernels))))
+        self.externs = [ir.attrs(call).function for call in ir.calls(compilation.func.body, ops.CALL_EXTERN)]
         self.uses_foreign_code = bool(self.preludes or self.externs)
         for path in (Path(__file__).with_name("common.h"), *self.helper_files()):
             self.helpers.update(read_helpers(path))
@@ -89,7 +89,7 @@ class CEmitter(COperations, StatementWalker):
             parts += ["namespace tl {", *helpers.values(), "}  // namespace tl" + exports]
         lines = [(text, NOWHERE) for text in "\n\n".join(filter(None, parts)).split("\n")]
         for prelude in self.preludes:
-            owner = next(kernel for kernel in self.kernels if kernel.options.get("prelude") == prelude)
+            owner = next(kernel for kernel in self.kernels if kernel.options.prelude == prelude)
             lines += [(text, ir.location(owner.span)) for text in ("", *prelude.strip("\n").splitlines())]
         return lines
 
@@ -155,7 +155,7 @@ class CEmitter(COperations, StatementWalker):
         if scope == "var":
             return f"{TYPES[dtype]} {name};"
         if scope in ("shared", "barrier"):
-            offset = ir.attrs(stmt)["offset"]
+            offset = ir.attrs(stmt).offset
             return f"{ctype}* const {name} = ({ctype}*)({self.name(self.arena)} + {offset});"
         if scope != "local":
             raise ir.error(f"`{buffer.name}` cannot be allocated in {scope} memory inside a kernel.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from ... import ir
 from ...ir import dtypes
 from ..ranges import RING, Purpose
-from ..writer import SourceWriter
+from ..writer import LOGIC, SourceWriter
 from .syntax import (
     NARROW_FLOATS,
     TYPES,
@@ -26,8 +26,6 @@ from .syntax import (
 _SYMBOLS = {**ir.BINARY, ir.And: "&&", ir.Or: "||", ir.Mod: "%"}
 _FLOAT_FUNCTIONS = {ir.Min: "fmin", ir.Max: "fmax", ir.Mod: "fmod"}
 _FLOOR_HELPERS = {ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
-#: On truth values, NumPy's sum and maximum are `or`, and its product and minimum `and`.
-_LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
 
 
 class CExpressions(SourceWriter):
@@ -150,8 +148,8 @@ class CExpressions(SourceWriter):
 
     def _integer_operator(self, node: ir.Expr, dtype: str, use: Purpose) -> Code:
         kind = type(node)
-        if dtype == "bool" and kind in _LOGIC:
-            return infix(self.expr(node.a), _LOGIC[kind], self.expr(node.b))
+        if dtype == "bool" and kind in LOGIC:
+            return infix(self.expr(node.a), LOGIC[kind], self.expr(node.b))
         if kind in RING and dtype in ("int32", "int64"):
             value, unsigned = self._ring(node, dtype, use)
             return call(TYPES[dtype], value) if unsigned else value

@@ -66,7 +66,7 @@ class COperations(CExpressions):
         wide = "float64" if dtype == "float64" else "float32"
         if name in _TESTS:
             return call(_TESTS[name], *values)
-        if wide == "float32" and name in self.fast_functions and ir.attrs(node).get("fast"):
+        if wide == "float32" and name in self.fast_functions and ir.attrs(node).fast:
             value = call(f"tl::fast_{name}", *values)
         elif name == "neg":
             value = prefix("-", values[0])
@@ -107,7 +107,7 @@ class COperations(CExpressions):
 
     def op_call_extern(self, node: ir.Call, returns: bool = True) -> Code:
         """Kernels often name a dtype for a function that returns nothing, so only a result that is used is cast."""
-        result, dtype = call(ir.attrs(node)["function"], *map(self.expr, node.args)), ir.dtype_of(node)
+        result, dtype = call(ir.attrs(node).function, *map(self.expr, node.args)), ir.dtype_of(node)
         return call(TYPES[dtype], result) if returns and dtype not in ("void", "handle") else result
 
     def op_move(self, node: ir.Call) -> Code:
@@ -158,7 +158,7 @@ class COperations(CExpressions):
     def op_atomic(self, node: ir.Call, returns: bool = True) -> Code:
         region, value = node.args
         options = ir.attrs(node)
-        return self.atomic(region, self.expr(value), options["combiner"], options.get("order", "relaxed"), returns)
+        return self.atomic(region, self.expr(value), options.combiner, options.order, returns)
 
     def atomic(self, region: ir.Region, value: Code, combiner: str, order: str, returns: bool) -> Code:
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
@@ -202,7 +202,7 @@ class COperations(CExpressions):
         ]
 
     def op_atomic_load(self, node: ir.Call) -> Code:
-        region, order = node.args[0], ir.attrs(node).get("order", "relaxed")
+        region, order = node.args[0], ir.attrs(node).order
         dtype = ir.dtype_of(region)
         if ir.scope_of(region.source) in ("local", "var"):
             return self.load(region.source, element(region))
@@ -216,7 +216,7 @@ class COperations(CExpressions):
         return self.from_bits(bits, dtype)
 
     def op_atomic_store(self, node: ir.Call) -> Code:
-        (region, value), order = node.args, ir.attrs(node).get("order", "relaxed")
+        (region, value), order = node.args, ir.attrs(node).order
         dtype = ir.dtype_of(region)
         if dtypes.bits(dtype) == 4 or ir.scope_of(region.source) in ("local", "var"):
             return self.atomic(region, self.expr(value), "exchange", order, returns=False)
@@ -279,7 +279,7 @@ def integer_formula(name: str, operands: list[ir.Expr]) -> ir.Expr | None:
 
 def printf_calls(node: ir.Call, printed: Callable[[ir.Expr], tuple[str, Code]]) -> list[tuple[str, list[Code]]]:
     """The format and values of each call that a `print` takes. `printed` gives a conversion and its argument."""
-    pieces = [piece.replace("%", "%%") for piece in ir.attrs(node)["pieces"]]
+    pieces = [piece.replace("%", "%%") for piece in ir.attrs(node).pieces]
     pieces[-1] += "\n"
     calls: list[tuple[str, list[Code]]] = [(pieces[0], [])]
     for operand, piece in zip(node.args, pieces[1:], strict=True):
@@ -292,4 +292,4 @@ def printf_calls(node: ir.Call, printed: Callable[[ir.Expr], tuple[str, Code]]) 
 
 def assertion_message(node: ir.Call) -> str:
     """The runtime finds the line in it."""
-    return f"line {ir.location(ir.current_span.get())[1]}: {ir.attrs(node).get('message') or 'device_assert'}"
+    return f"line {ir.location(ir.current_span.get())[1]}: {ir.attrs(node).message or 'device_assert'}"

@@ -173,7 +173,7 @@ class _Block:
             self.pointers[ir.args(stmt)[0]] = self.declared_pointer(stmt.value)
         elif op is ops.DEVICE_ASSERT:
             failed = out.let(f"xor i1 {self.truth(ir.args(stmt)[0])}, true")
-            _fail_if(out, failed, assertion=ir.attrs(stmt).get("message", ""))
+            _fail_if(out, failed, assertion=ir.attrs(stmt).message)
         elif op is ops.THREAD_RETURN:
             out.do("ret void")
             out.start(out.name("unreached"))
@@ -244,7 +244,7 @@ class _Block:
 
         m, n, k = (size.value for size in (*ir.extents(c)[-2:], ir.extents(b)[-2]))
         left = matrix(a)
-        if ir.attrs(stmt).get("transpose_a"):
+        if ir.attrs(stmt).transpose_a:
             left = gemm.Matrix(left.pointer, 1, left.row_stride)
         gemm.multiply(self.out, left, matrix(b), matrix(c), (m, n, k), ir.dtype_of(c), self.truth(accumulate))
 
@@ -284,7 +284,7 @@ class _Block:
 
     def atomic(self, call: ir.Call) -> SSA:
         target, *operands = ir.args(call)
-        out, combiner = self.out, ir.attrs(call).get("combiner", "exchange")
+        out, combiner = self.out, ir.any_attr(call, "combiner") or "exchange"
         values = [arithmetic.cast(out, self.value(operand), ir.dtype_of(target)) for operand in operands]
         at = self.element(target.source, ir.starts(target))
         if not values:
@@ -340,7 +340,7 @@ class _Block:
         operands = [self.value(operand) for operand in ir.args(node)]
         if op is ops.REINTERPRET:
             return arithmetic.reinterpret(self.out, operands[0], ir.dtype_of(node))
-        if ir.attrs(node).get("unfused"):
+        if ir.any_attr(node, "unfused"):
             return arithmetic.unfused(self.out, op.name, operands)
         return arithmetic.cast(self.out, arithmetic.function(self.out, op.name, operands), ir.dtype_of(node))
 

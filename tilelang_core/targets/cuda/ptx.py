@@ -35,7 +35,7 @@ def operand_type(dtype: str) -> str:
 
 
 def shape_name(node: ir.Call) -> str:
-    return "m{}n{}k{}".format(*ir.attrs(node)["shape"])
+    return "m{}n{}k{}".format(*ir.attrs(node).shape)
 
 
 def mma_name(node: ir.Call) -> str:

@@ -59,7 +59,7 @@ class CuteEmitter(CuteOperations, StatementWalker):
         return [(text, NOWHERE) for text in "\n\n\n".join(["\n".join(imports), *helpers.values()]).split("\n")]
 
     def kernel_heading(self, name: str, arguments: Mapping[ir.Var, str]) -> str:
-        if math.prod(self.kernel.options.get("cluster") or ()) > 1:
+        if math.prod(self.kernel.options.cluster or ()) > 1:
             raise ir.error("Clusters are not available in the CuTe DSL back end.", 'Compile with target="cuda".')
         self.line("\n\n@cute.kernel")
         return _definition(name, [f"{arguments[each]}: {_annotation(each)}" for each in arguments])
@@ -90,7 +90,7 @@ class CuteEmitter(CuteOperations, StatementWalker):
             ):
                 for (name, arguments, entry), kernel, grid in zip(launches, self.kernels, grids, strict=True):
                     sizes = f"grid={grid}, block=({entry.threads}, 1, 1), smem={entry.shared_bytes}"
-                    blocks = f"min_blocks_per_mp={kernel.options.get('min_blocks') or 1}"
+                    blocks = f"min_blocks_per_mp={kernel.options.min_blocks or 1}"
                     self.line(f"{name}({', '.join(names[each] for each in arguments)}).launch({sizes}, {blocks})")
             examples = [*map(_example, names), *["(Int32(1), Int32(1), Int32(1))"] * len(grids)]
             self.line("\n\n# Arguments of the right types: cute.compile(launch, *EXAMPLE)")
@@ -120,7 +120,7 @@ class CuteEmitter(CuteOperations, StatementWalker):
         buffer = stmt.buffer
         dtype, scope = storage_type(ir.dtype_of(buffer)), ir.scope_of(buffer)
         if scope in ("shared", "barrier"):
-            return f"cute.recast_ptr({self.name(self.arena)} + {ir.attrs(stmt)['offset']}, dtype={dtype})"
+            return f"cute.recast_ptr({self.name(self.arena)} + {ir.attrs(stmt).offset}, dtype={dtype})"
         count = ir.bytes_of(buffer) // max(dtypes.bits(ir.dtype_of(buffer)) // 8, 1)
         return f"registers({max(count, 1)}, {dtype})"
 

@@ -13,7 +13,7 @@ import numpy as np
 from ... import ir
 from ...ir import dtypes
 from ..cfamily.syntax import Code, call
-from ..writer import SourceWriter
+from ..writer import LOGIC, SourceWriter
 
 CODED = (*dtypes.FLOAT8, "float4_e2m1fn")  #: Floats whose value is their code, in a byte.
 TYPES = {
@@ -26,7 +26,6 @@ CONDITIONAL, COMPARISON, BITWISE, SUM, PRODUCT, UNARY = range(6)
 _LEVELS = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "//": PRODUCT}
 _LEVELS |= dict.fromkeys(("&", "|", "^", "<<", ">>"), BITWISE)
 _SYMBOLS = {**ir.BINARY, ir.And: "&", ir.Or: "|"}
-_LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
 _INTEGER_HELPERS = {
     ir.Min: "minimum", ir.Max: "maximum", ir.Div: "trunc_div", ir.Mod: "trunc_mod", ir.FloorMod: "floor_mod",
 }  # fmt: skip
@@ -166,7 +165,7 @@ class CuteExpressions(SourceWriter):
     def _integer_operator(self, node: ir.Expr, dtype: str) -> Code:
         kind, constant = type(node), ir.as_int(node.b)
         if dtype == "bool":
-            return self._infix(node, _LOGIC.get(kind))
+            return self._infix(node, LOGIC.get(kind))
         if kind in (ir.FloorDiv, ir.FloorMod) and constant and constant > 0 and constant.bit_count() == 1:
             if kind is ir.FloorDiv:
                 return self._infix(ir.RShift(node.a, ir.const(constant.bit_length() - 1, dtype)))

@@ -77,7 +77,7 @@ class CuteOperations(CuteExpressions):
         if dtypes.is_integral(dtype):
             return self._integer_math(name, ir.args(node), dtype)
         values = [self.widened(operand) for operand in node.args]
-        fast = dtype != "float64" and ir.attrs(node).get("fast")
+        fast = dtype != "float64" and ir.attrs(node).fast
         if name in _TESTS:
             return call(_TESTS[name], *values)
         if fast and name in _FAST:
@@ -131,7 +131,7 @@ class CuteOperations(CuteExpressions):
         return call("cp_async", self.address(target), self.address(source), size(target), *guard)
 
     def op_ldmatrix(self, node: ir.Call) -> Code:
-        transpose = ["transpose=True"] * bool(ir.attrs(node).get("transpose"))
+        transpose = ["transpose=True"] * ir.attrs(node).transpose
         return call("ldmatrix", *self.arguments(node), size(node.args[0]) // 4, *transpose)
 
     def op_mma(self, node: ir.Call) -> Code:
@@ -147,20 +147,20 @@ class CuteOperations(CuteExpressions):
 
     def op_shuffle(self, node: ir.Call) -> Code:
         value, lane, width, mask = node.args
-        dtype, mode = ir.dtype_of(value), ir.attrs(node)["mode"].replace("xor", "bfly")
+        dtype, mode = ir.dtype_of(value), ir.attrs(node).mode.replace("xor", "bfly")
         rest = self.index(lane), self.index(width), self._mask(mask)
         if dtypes.bits(dtype) == 32:
             return call("shuffle", f'"{mode}"', self.expr(value), *rest)
         return self.from_bits(call(bits_type(dtype), call("shuffle", f'"{mode}"', self._word(value), *rest)), dtype)
 
     def op_vote(self, node: ir.Call) -> Code:
-        mode, predicate = ir.attrs(node)["mode"], self.expr(ir.cast(node.args[0], "bool"))
+        mode, predicate = ir.attrs(node).mode, self.expr(ir.cast(node.args[0], "bool"))
         vote = call(f"cute.arch.vote_{mode}_sync", predicate, self._mask(node.args[1]))
         return call(TYPES[ir.dtype_of(node)], call("Uint32", vote) if mode == "ballot" else vote)
 
     def op_match(self, node: ir.Call) -> Code:
         value, mask = node.args
-        lanes = call("cute.arch.match_sync", self._mask(mask), self._word(value), f'"{ir.attrs(node)["mode"]}"')
+        lanes = call("cute.arch.match_sync", self._mask(mask), self._word(value), f'"{ir.attrs(node).mode}"')
         return call(TYPES[ir.dtype_of(node)], lanes)
 
     def op_active_mask(self, node: ir.Call) -> Code:
@@ -172,20 +172,20 @@ class CuteOperations(CuteExpressions):
         return call("cute.arch.sync_warp", self._mask(node.args[0]))
 
     def op_sync_count(self, node: ir.Call) -> Code:
-        count = call("sync_count", f'"{ir.attrs(node)["mode"]}"', self.expr(node.args[0]))
+        count = call("sync_count", f'"{ir.attrs(node).mode}"', self.expr(node.args[0]))
         return call(TYPES[ir.dtype_of(node)], count)
 
     def op_named_barrier(self, node: ir.Call) -> Code:
         identity, count = self.arguments(node)
-        function = "cute.arch.barrier" if ir.attrs(node).get("wait") else "cute.arch.barrier_arrive"
+        function = "cute.arch.barrier" if ir.attrs(node).wait else "cute.arch.barrier_arrive"
         return call(function, f"barrier_id={identity}", f"number_of_threads={count}")
 
     def op_fence(self, node: ir.Call) -> Code:
         """This back end uses neither clusters nor the asynchronous proxy, so their fences have nothing to order."""
-        return inline("fence.sc.gpu;") if ir.attrs(node)["kind"] == "device" else Code("pass")
+        return inline("fence.sc.gpu;") if ir.attrs(node).kind == "device" else Code("pass")
 
     def op_cp_async_wait(self, node: ir.Call) -> Code:
-        return call("cute.arch.cp_async_wait_group", int(ir.attrs(node).get("pending", 0)))
+        return call("cute.arch.cp_async_wait_group", ir.attrs(node).pending)
 
     def op_cp_async_arrive(self, node: ir.Call) -> Code:
         return inline("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "", self._integer_address(node.args[0]))
@@ -207,7 +207,7 @@ class CuteOperations(CuteExpressions):
 
     def op_atomic(self, node: ir.Call) -> Code:
         (region, value), options = node.args, ir.attrs(node)
-        return self.atomic(region, value, options["combiner"], options.get("order", "relaxed"))
+        return self.atomic(region, value, options.combiner, options.order)
 
     def atomic(self, region: ir.Region, value: ir.Expr, combiner: str, order: str) -> Code:
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
@@ -248,7 +248,7 @@ class CuteOperations(CuteExpressions):
         return f"{self.name(buffer)}[{self.index(index)}] = {call('Uint8', value) if dtype == 'bool' else value}"
 
     def op_atomic_load(self, node: ir.Call) -> Code:
-        region, order = node.args[0], ir.attrs(node).get("order", "relaxed")
+        region, order = node.args[0], ir.attrs(node).order
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
         if scope in ("local", "var") or dtypes.bits(dtype) == 4:
             return self.atomic(region, ir.const(0, dtype), "sum", order)
@@ -258,7 +258,7 @@ class CuteOperations(CuteExpressions):
         return self.from_bits(call(bits_type(dtype), bits), dtype)
 
     def op_atomic_store(self, node: ir.Call) -> Code:
-        (region, value), order = node.args, ir.attrs(node).get("order", "relaxed")
+        (region, value), order = node.args, ir.attrs(node).order
         dtype, scope = ir.dtype_of(region), ir.scope_of(region.source)
         if scope in ("local", "var") or dtypes.bits(dtype) == 4:
             return self.atomic(region, value, "exchange", order)
