@@ -52,26 +52,26 @@ def no_attribute(owner: str, name: str, declared: Iterable[str]) -> str:
 class Attributes:
     """A subclass declares each attribute as a dataclass would. Giving None or False is the same as leaving one out."""
 
-    _types: ClassVar[dict[str, Any]]
+    declared: ClassVar[dict[str, Any]]
     _tests: ClassVar[dict[str, Callable[[Any], bool]]]
     _required: ClassVar[list[str]]
 
     def __init_subclass__(cls) -> None:
         hints = typing.get_type_hints(cls, include_extras=True)
-        cls._types = {name: kind for name, kind in hints.items() if not name.startswith("_")}
-        assert not cls._types.keys() & vars(Attributes), "an attribute would hide a method"
-        cls._tests = {name: _test(kind) for name, kind in cls._types.items()}
-        cls._required = [name for name in cls._types if not hasattr(cls, name)]
+        cls.declared = {name: kind for name, kind in hints.items() if name not in Attributes.__annotations__}
+        assert not cls.declared.keys() & vars(Attributes), "an attribute would hide a method"
+        cls._tests = {name: _test(kind) for name, kind in cls.declared.items()}
+        cls._required = [name for name in cls.declared if not hasattr(cls, name)]
 
     def __init__(self, **values: Any) -> None:
         owner, held = type(self).__name__, vars(self)
         for name, value in values.items():
             if name not in self._tests:
-                raise TypeError(no_attribute(owner, name, self._types))
+                raise TypeError(no_attribute(owner, name, self.declared))
             if value is None or value is False:
                 continue
             if not self._tests[name](value):
-                kind = inspect.formatannotation(self._types[name])
+                kind = inspect.formatannotation(self.declared[name])
                 raise TypeError(f"the attribute `{name}` of {owner} must be {kind}, but is {value!r}")
             held[name] = tuple(value) if type(value) is list else value
         if type(held.get("layout")) is str:
@@ -114,14 +114,14 @@ class Attributes:
     if not TYPE_CHECKING:  # A type checker would take any name for declared.
 
         def __getattr__(self, name: str) -> Any:
-            raise AttributeError(no_attribute(type(self).__name__, name, self._types))
+            raise AttributeError(no_attribute(type(self).__name__, name, self.declared))
 
     # Reading by key, until every reader uses the names.
 
     def _known(self, name: str) -> str:
-        declared = {name for each in Attributes.__subclasses__() for name in each._types}
-        if name not in declared:
-            raise AttributeError(no_attribute(type(self).__name__, name, self._types))
+        everywhere = {name for each in Attributes.__subclasses__() for name in each.declared}
+        if name not in everywhere:
+            raise AttributeError(no_attribute(type(self).__name__, name, self.declared))
         return name
 
     def keys(self) -> Any:
@@ -134,7 +134,7 @@ class Attributes:
         return len(vars(self))
 
     def __contains__(self, name: str) -> bool:
-        return (name if name in self._types else self._known(name)) in vars(self)
+        return (name if name in self.declared else self._known(name)) in vars(self)
 
     def __getitem__(self, name: str) -> Any:
         return str(vars(self)[name]) if name == "layout" else vars(self)[name]

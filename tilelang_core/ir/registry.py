@@ -81,6 +81,7 @@ class Op:
     effects: Effect | Callable[[Any], Effect]
     needs: str | None
     optional: bool
+    lowered: bool
 
     def __call__(self, *operands: Any, dtype: str = "void", **attributes: Any) -> n.Call:
         """The call as an expression of type `dtype`."""
@@ -97,6 +98,7 @@ class Op:
 
 
 REGISTRY: dict[str, Op] = {}
+OPERATIONS = REGISTRY.values()
 _ATTRIBUTES: set[str] = set()  # Of all operations.
 _UNDECLARED = ~Effect.NONE
 _OPAQUE = 3  # TVM's CallEffectKind for a call that it must not move or drop.
@@ -112,6 +114,7 @@ def define(
     *,
     needs: str | None = None,
     optional: bool = False,
+    lowered: bool = False,
     **attributes: Any,
 ) -> Op:
     """Declare an operation.
@@ -121,7 +124,7 @@ def define(
 
     `effects` may be a function of a call's attributes. Without it the operation may do anything, and every pass keeps
     clear of it, unless its kind says that it does nothing. It `needs` a feature of the target; if it is `optional`, a
-    target without that feature leaves it out.
+    target without that feature leaves it out. A `lowered` one is only in a thread's program, never in a block's.
 
     Each other keyword declares an attribute, as `(type, default)` or as a type. A `bool` is False unless it is given,
     a type that allows None is None, and any other must be given.
@@ -139,7 +142,9 @@ def define(
     tvm.ir.register_op_attr(f"tl.{name}", "TCallEffectKind", _OPAQUE)
     tvm.ir.register_op_attr(f"tl.{name}", "TScriptPrinterName", name)
     record = type(name, (Attributes,), fields)
-    op = REGISTRY[f"tl.{name}"] = Op(name, kind, tuple(operands.split()), doc, record, effects, needs, optional)
+    op = REGISTRY[f"tl.{name}"] = Op(
+        name, kind, tuple(operands.split()), doc, record, effects, needs, optional, lowered
+    )
     return op
 
 

@@ -1,4 +1,4 @@
-"""Runs a list of passes, and traces and times each. With TILELANG_VERIFY set, as in the tests, it verifies each."""
+"""Runs passes, and traces and times each. With TILELANG_VERIFY set, as in the tests, it verifies passes and stages."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..layout.algebra import Layout
+from .stage import Pass, check_exit, check_order
 from .traits import Traits
 
 
@@ -193,10 +194,10 @@ class Compilation:
 
 
 #: A pass is a function of the program and the compilation. The first line of its docstring is shown to users.
-Pass = Callable[[ir.PrimFunc, Compilation], ir.PrimFunc]
+PassFunction = Callable[[ir.PrimFunc, Compilation], ir.PrimFunc]
 
 
-def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> Pass:
+def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> PassFunction:
     """Make a pass from a function of one kernel and the facts inside it. It returns the new kernel or its body."""
 
     @functools.wraps(rule)
@@ -217,18 +218,23 @@ def kernel_pass(rule: Callable[[ir.Kernel, ir.Facts, Compilation], Any]) -> Pass
 
 def run_passes(func: ir.PrimFunc, passes: Sequence[Pass], compilation: Compilation) -> Compilation:
     """Fill in `compilation`. Its trace starts with the step "trace", the program as it was written."""
+    check_order(passes)
+    stages = {each.stage: each for each in passes if each.stage}  # With the last pass of each.
     compilation.survey(func)
     compilation.trace.append(Step("trace", "The program as your Python built it.", 0.0, func))
-    for run in passes:
+    for each in passes:
         start = time.perf_counter()
         try:
-            with ir.at(func.span):
-                func = run(func, compilation)
+            if not each.optional or each.name not in compilation.configs.get("tile.disable_passes", ()):
+                with ir.at(func.span):
+                    func = each.run(func, compilation)
         except TileError as error:
             error.trace = compilation.trace
             raise
         if os.environ.get("TILELANG_VERIFY"):
-            ir.verify(func, compilation.sizes, run.__name__)
-        summary = (run.__doc__ or "").strip().splitlines()[0]
-        compilation.trace.append(Step(run.__name__, summary, time.perf_counter() - start, func))
+            ir.verify(func, compilation.sizes, each.name)
+            if each.stage and stages[each.stage] is each and set(each.stage.passes) <= set(passes):
+                check_exit(func, each.stage, stages)
+        summary = (each.run.__doc__ or "").strip().splitlines()[0]
+        compilation.trace.append(Step(each.name, summary, time.perf_counter() - start, func))
     return compilation

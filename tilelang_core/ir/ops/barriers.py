@@ -55,7 +55,9 @@ FENCE = define(
     Effect.FENCES,
     kind=Literal["proxy_shared", "proxy_global", "proxy_async", "barrier_init", "device"],
 )
-MBARRIER_INIT = define("mbarrier_init", Kind.SYNC, "barrier count", "Sets the arrivals of each phase.", Effect.NONE)
+MBARRIER_INIT = define(
+    "mbarrier_init", Kind.SYNC, "barrier count", "Sets the arrivals of each phase.", Effect.NONE, lowered=True
+)
 MBARRIER_ARRIVE = define(
     "mbarrier_arrive",
     Kind.SYNC,

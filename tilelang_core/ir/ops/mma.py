@@ -8,6 +8,7 @@ MMA = define(
     "a:r b:r c:rw",
     "mma.sync.row.col of this `shape` (m, n, k). float32 operands are TF32.",
     Effect.NONE,
+    lowered=True,
     shape=tuple[int, ...],
 )
 MFMA = define(
@@ -16,6 +17,7 @@ MFMA = define(
     "a:r b:r c:rw",
     "AMD's single-block v_mfma of this `shape` (m, n, k).",
     Effect.NONE,
+    lowered=True,
     shape=tuple[int, ...],
 )
 LDMATRIX = define(
@@ -24,6 +26,7 @@ LDMATRIX = define(
     "dst:w row:r",
     "ldmatrix of as many 8x8 matrices as `dst` has words; `transpose`.",
     Effect.NONE,
+    lowered=True,
     transpose=bool,
 )
 STMATRIX = define(
@@ -33,5 +36,6 @@ STMATRIX = define(
     "stmatrix of as many 8x8 matrices as `src` has words; `transpose`.",
     Effect.NONE,
     needs="stmatrix",
+    lowered=True,
     transpose=bool,
 )

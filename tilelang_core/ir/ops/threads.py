@@ -70,7 +70,12 @@ ATOMIC_STORE = define(
     order=ORDER,
 )
 ATOMIC_VECTOR = define(
-    "atomic_vector", Kind.THREAD, "dst:rw src:r", "Adds an aligned run of 2, 4 or 8 registers, relaxed.", _UPDATE
+    "atomic_vector",
+    Kind.THREAD,
+    "dst:rw src:r",
+    "Adds an aligned run of 2, 4 or 8 registers, relaxed.",
+    _UPDATE,
+    lowered=True,
 )
 MOVE = define(
     "move",
@@ -80,7 +85,12 @@ MOVE = define(
     Effect.NONE,
 )
 CONVERT_PAIR = define(
-    "convert_pair", Kind.THREAD, "dst:w a b", "Casts two float32 values into an aligned local pair.", Effect.NONE
+    "convert_pair",
+    Kind.THREAD,
+    "dst:w a b",
+    "Casts two float32 values into an aligned local pair.",
+    Effect.NONE,
+    lowered=True,
 )
 THREAD_RETURN = define(
     "thread_return", Kind.THREAD, "", "Ends the thread. Block barriers no longer wait for it.", Effect.EXITS

@@ -29,11 +29,18 @@ TENSOR_MAP = define(
     """Bound to a handle outside the kernels: a tiled tensor map of a global buffer, with zero fill. It takes a size for
     each axis, innermost first, then the element stride of each axis after the first. `box` is the tile, innermost
     first, and `swizzle` is 0, 32, 64 or 128 bytes.""",
+    lowered=True,
     box=tuple[int, ...],
     swizzle=(int, 0),
 )
 PREFETCH_TENSOR_MAP = define(
-    "prefetch_tensor_map", Kind.THREAD, "map", "Starts fetching the map's descriptor.", Effect.NONE, needs="tma"
+    "prefetch_tensor_map",
+    Kind.THREAD,
+    "map",
+    "Starts fetching the map's descriptor.",
+    Effect.NONE,
+    needs="tma",
+    lowered=True,
 )
 TMA_LOAD = define(
     "tma_load",
@@ -42,6 +49,7 @@ TMA_LOAD = define(
     "Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.",
     _STARTS,
     needs="tma",
+    lowered=True,
 )
 TMA_STORE = define(
     "tma_store",
@@ -50,6 +58,7 @@ TMA_STORE = define(
     'Stores one box, or adds it if `combiner` is "sum".',
     _STARTS,
     needs="tma",
+    lowered=True,
     combiner=Combiner | None,
 )
 BULK_LOAD = define(
@@ -59,6 +68,7 @@ BULK_LOAD = define(
     "cp.async.bulk of one run, global to shared.",
     _STARTS,
     needs="tma",
+    lowered=True,
 )
 BULK_STORE = define(
     "bulk_store",
@@ -67,6 +77,7 @@ BULK_STORE = define(
     "cp.async.bulk of one run, shared to global.",
     _STARTS,
     needs="tma",
+    lowered=True,
     combiner=Combiner | None,
 )
 BULK_COMMIT = define(

@@ -34,6 +34,7 @@ CHECKED = define(
     Kind.PURE,
     "offset *indices",
     "`offset`, which came from these indices into the buffer `name` of this `shape`. The simulator checks them.",
+    lowered=True,
     name=str,
     shape=tuple[int, ...],
 )

@@ -54,7 +54,7 @@ class PrimFunc:
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         """A copy with one more attribute; "global_symbol" renames it."""
         key = "name" if key == "global_symbol" else key
-        if key == "notes" or key not in ir.FunctionOptions.__annotations__:
+        if key == "notes" or key not in ir.FunctionOptions.declared:
             notes = {**ir.attrs(self.func).notes, key: value}
             key, value = "notes", {name: note for name, note in notes.items() if note is not None and note is not False}
         return PrimFunc(ir.with_body(self.func, self.func.body, **{key: value}))

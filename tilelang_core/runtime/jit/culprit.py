@@ -68,7 +68,7 @@ class _Case:
         """The trace, from the program as written. Where threads differ, the first passes say what that means."""
         trace, first = self.lowering.compilation.trace, 0
         for position, step in enumerate(trace):
-            if step.name in order.SETTLING and not ir.same(step.func.body, trace[position - 1].func.body):
+            if step.name in order.RACE_RESOLVING and not ir.same(step.func.body, trace[position - 1].func.body):
                 first = position
         return [dataclasses.replace(trace[first], name=trace[0].name), *trace[first + 1 :]]
 

@@ -178,7 +178,7 @@ class JITKernel(CompiledKernel):
         compilation, func = driver.Compilation(resolve(SIMULATED)), self.trace[0].func
         if any(map(shows_its_layouts, ir.kernels(func))):
             return None
-        return driver.run_passes(func, order.MEANING, compilation).trace[-1]
+        return driver.run_passes(func, order.UNTIL_RACES_RESOLVED, compilation).trace[-1]
 
     @functools.cached_property
     def _stand_in(self) -> JITKernel:
