@@ -8,17 +8,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .schema import MIME_TYPE
+
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .errors import WrongResult
-    from .report.render import MIME_TYPE
     from .report.result import Result
 
 __all__ = ["MIME_TYPE", "Result", "WrongResult", "load_ipython_extension"]
 
 # These load on first use, so that `python -m workbench` need not wait for torch and TVM.
-_HOMES = {"MIME_TYPE": "report.render", "Result": "report.result", "WrongResult": "errors"}
+_HOMES = {"Result": "report.result", "WrongResult": "errors"}
 
 
 def __getattr__(name: str) -> Any:

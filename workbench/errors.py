@@ -13,8 +13,8 @@ from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 from tilelang_core.language import PrimFunc
 
-from .cell import options
-
+#: Of the code that the expressions after `%%tile` become.
+LINE_FILENAME = "<the %%tile line>"
 _OURS = ("workbench", "tilelang_core")
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
@@ -42,7 +42,7 @@ def user_line(error: BaseException) -> tuple[str | None, int | None]:
     if isinstance(error, TileError | SyntaxError):
         return error.filename, error.lineno
     theirs = [(frame.f_code.co_filename, lineno) for frame, lineno in _theirs(error)]
-    theirs = [line for line in theirs if line[0] != options.FILENAME]
+    theirs = [line for line in theirs if line[0] != LINE_FILENAME]
     return next((line for line in reversed(theirs) if line[0] == theirs[0][0]), (None, None))
 
 

@@ -4,7 +4,7 @@ import pytest
 from IPython.core.error import UsageError
 
 from workbench.cell.magic import TileMagics
-from workbench.cell.options import FLAGS, parse
+from workbench.options.parsing import FLAGS, parse
 
 
 def pairs(line):

@@ -2,6 +2,8 @@
 
 import json
 import re
+import types
+import typing
 from pathlib import Path
 
 import plotly.graph_objects
@@ -10,9 +12,10 @@ from cell_bodies import ADD, MATMUL
 
 import workbench
 from tilelang_core.runtime.launch.devices import DeviceInfo
+from workbench import schema
 from workbench.__main__ import main
 from workbench.report import assembly, charts, contents, render
-from workbench.run.outcome import Outcome
+from workbench.run.outcome import KernelOutcome
 from workbench.run.timing import Timing
 
 SAMPLE = json.loads(Path(__file__).with_name("report_version_1.json").read_text())
@@ -38,8 +41,39 @@ def fields(value, path=""):
     return set() if value is None else {(path, "number" if type(value) in (int, float) else type(value).__name__)}
 
 
+def fits(value, kind):
+    """Whether JSON data is of one of the schema's types. Much of a report comes from values that mypy sees as `Any`."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if typing.is_typeddict(kind):
+        hints = typing.get_type_hints(kind, include_extras=True)
+        needed = {key for key, hint in hints.items() if kind.__total__ and "NotRequired" not in str(hint)}
+        has_keys = isinstance(value, dict) and needed <= value.keys() <= hints.keys()
+        return has_keys and all(fits(item, hints[key]) for key, item in value.items())
+    if origin in (typing.Union, types.UnionType, typing.NotRequired):
+        return any(fits(value, part) for part in parts)
+    if origin is typing.Literal:
+        return value in parts
+    if origin:
+        members = value.values() if isinstance(value, dict) else value
+        return isinstance(value, origin) and all(fits(member, parts[-1]) for member in members)
+    return kind is typing.Any or type(value) in ((int, float) if kind is float else (kind,))
+
+
+def misfits(report):
+    details = [contents.unpack(kernel["detail"]) for kernel in report["kernels"]]
+    hints = typing.get_type_hints(schema.DetailData)
+    wrong = [key for detail in details for key in {*detail, *hints} if not fits(detail[key], hints[key])]
+    return wrong + ["the report"] * (not fits(report, schema.ReportData))
+
+
+def test_the_stored_sample_fits_the_schema():
+    assert misfits(SAMPLE) == []
+    assert misfits({**SAMPLE, "kernels": [{**SAMPLE["kernels"][0], "run": "nowhere"}]}) == ["the report"]
+
+
 def test_the_format_still_has_every_field_of_the_stored_sample(notebook):
     made = json.loads(json.dumps(sample_cell(notebook), allow_nan=False))
+    assert misfits(made) == []
     assert made["version"] == SAMPLE["version"] == 1
     depends_on_the_machine = re.compile(r"\.(notes|swizzle|converts)")
     assert {each for each in fields(SAMPLE) - fields(made) if not depends_on_the_machine.search(each[0])} == set()
@@ -125,7 +159,7 @@ def test_the_roofline_comes_from_the_cards_own_figures(monkeypatch):
     card = DeviceInfo("H100", "cuda", "sm_90a", 132, 1_980_000_000, 2_619_000_000, 5120)
     monkeypatch.setattr("tilelang_core.device_info", lambda: card)
     timing = Timing([2e-4], "one run", 2 * 4096**3, 3 * 2 * 4096**2, frozenset({"bfloat16"}))
-    chart = charts.of_run(Outcome("matmul", "sm_90a", timing=timing))[1]
+    chart = charts.of_run(KernelOutcome("matmul", "sm_90a", timing=timing))[1]
     assert "1071 TFLOP/s and 3352 GB/s" in chart["caption"] and "64%" in chart["caption"]
     assert plotly.graph_objects.Figure(chart["figure"]).data[1].y == (687.2,)
 

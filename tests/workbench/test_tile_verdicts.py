@@ -10,7 +10,7 @@ import tilelang_core
 from tilelang_core.errors import DataRace, UninitializedRead
 from tilelang_core.passes.schedule import stage_outputs
 from workbench import WrongResult
-from workbench.run.outcome import Outcome
+from workbench.run.outcome import KernelOutcome
 from workbench.run.verdict import Verdict
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -213,7 +213,7 @@ def test_the_look_that_follows_a_run_on_a_gpu(notebook, monkeypatch):
         notebook.run(f"--target cpu -o kept {line}", body)
         kernel = notebook.names["kept"].kernel.retarget("sm_90a")
         bound = notebook.names["kept"].kernel.bind(*notebook.names["kept"].inputs)
-        outcome = Outcome("kernel", "sm_90a", run="device")
+        outcome = KernelOutcome("kernel", "sm_90a", run="device")
         Verdict(kernel, bound, SimpleNamespace(reference=None), outcome, lambda *_: None, None).reach({}, False, False)
         return outcome.clean
 

@@ -24,8 +24,10 @@ _TF32_EPSILON = 2.0**-10
 class Snapshot(Protocol):
     """A step of a trace: the name of a pass, and the program that it left."""
 
-    name: str
-    func: ir.PrimFunc
+    @property
+    def name(self) -> str: ...
+    @property
+    def func(self) -> ir.PrimFunc: ...
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The `%%tile` magic: reads a cell's line and body, and drives its controls."""
+"""The `%%tile` magic: runs a cell's body, and drives its controls."""

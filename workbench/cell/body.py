@@ -17,7 +17,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
 
-from .factories import Factory, as_kernel, is_function, uses_kernels
+from ..run.factories import Factory, as_kernel, is_function, uses_kernels
 
 _READY = {"T": T, "tilelang": tilelang, "torch": torch}
 

@@ -12,6 +12,8 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
+from ..schema import ControlsData
+
 _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 _QUIET_SECONDS = 0.5  # Work that ends sooner shows no progress bar.
 _REFRESH_SECONDS = 0.1
@@ -101,8 +103,7 @@ class Controls:
         if self._row is not None:
             self._row.layout.display = "none"
 
-    def describe(self, revision: int) -> dict[str, Any] | None:
-        """As `Metadata.controls` in `report.ts`."""
+    def describe(self, revision: int) -> ControlsData | None:
         if not self._dropdowns:
             return None
         chosen = {dropdown.model_id: dropdown.index for choice, dropdown in self._dropdowns if choice.reruns}

@@ -15,22 +15,23 @@ import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
 from ..errors import at_declaration, is_brief
+from ..options import parsing
+from ..options.settings import Settings
 from ..report import charts, contents, listings, render
 from ..report.result import Result
 from ..run.bench import Bench, Picks
-from ..run.outcome import Outcome
+from ..run.outcome import KernelOutcome
 from ..run.running import Call
+from ..run.subject import Subject
 from ..run.timing import Timing
-from ..run.tuning import Search
-from . import options
+from ..run.tuning import PairSearch
+from ..schema import VERSION, ChartData, Metadata, ReportData, VersionData
 from .bindings import Bindings
 from .body import Body
 from .controls import Choice, Controls
-from .history import History
+from .history import CellHistory
 from .output import Editor, Output
 from .recorder import MOST_KERNELS, Recorder, outcome_for
-from .settings import Settings
-from .subject import Subject
 
 _TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
 #: For suggestions.
@@ -42,11 +43,11 @@ _CARDS = {
 
 
 class Cell:
-    def __init__(self, shell: InteractiveShell, line: str, text: str, history: History, editor: Editor) -> None:
+    def __init__(self, shell: InteractiveShell, line: str, text: str, history: CellHistory, editor: Editor) -> None:
         self._shell, self._history, self._cell_id = shell, history, editor.cell_id
         self._source = f"%%tile {line.strip()}".rstrip() + "\n" + text.rstrip()
-        line, continued = options.whole_line(line, text)
-        self._options = options.parse(line)
+        line, continued = parsing.whole_line(line, text)
+        self._options = parsing.parse(line)
         self._settings = Settings(self._options, shell.user_ns)
         self._body = Body(shell, "\n" * editor.blank_lines + text, editor.blank_lines + continued)
         self.controls = Controls(editor.series)
@@ -56,13 +57,13 @@ class Cell:
         _check_targets("--target", self._options.targets)
         _check_targets("--code", self._code, listings.ASSEMBLIES)
 
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[KernelOutcome] = []
         self._notices: list[str] = []
         self._bench: Bench | None = None
         self._picks: Picks = (0,) * len(self._options.pairs)
-        self._search: Search | None = None
+        self._search: PairSearch | None = None
         self._measured: dict[tuple[str, Picks], Timing] = {}
-        self._versions: list[dict[str, Any]] = []
+        self._versions: list[VersionData] = []
         self._bindings = Bindings(shell.user_ns, "")
         self._result: Callable[[], Result | None] = lambda: None
         self._added = 0  # The position of the "Add code" control.
@@ -109,7 +110,7 @@ class Cell:
             self._outcomes = [recorder.failed]
         elif isinstance(error, TileError):
             name = error.trace[0].ir.partition("(")[0].removeprefix("def ") if error.trace else "kernel"
-            self._outcomes = [Outcome(name, self._target, error=error)]
+            self._outcomes = [KernelOutcome(name, self._target, error=error)]
         if self._outcomes:
             self._publish(None)
 
@@ -159,7 +160,7 @@ class Cell:
             return compiled[-1]
         return defined[-1] if defined else None
 
-    def _keep(self, outcomes: list[Outcome], recorder: Recorder) -> None:
+    def _keep(self, outcomes: list[KernelOutcome], recorder: Recorder) -> None:
         self._outcomes = outcomes[-MOST_KERNELS:]
         if recorder.left_out or len(outcomes) > MOST_KERNELS:
             self._notices.append(f"Only the last {MOST_KERNELS} kernels are reported.")
@@ -169,7 +170,7 @@ class Cell:
 
     def _tune(self, bench: Bench) -> None:
         progress = functools.partial(self.controls.progress, at_once=True)
-        search = self._search = Search(bench, self._chosen_target(), progress)
+        search = self._search = PairSearch(bench, self._chosen_target(), progress)
         search.run()
         if search.is_interrupted and not search.done:
             raise KeyboardInterrupt
@@ -178,7 +179,7 @@ class Cell:
         self._picks = search.chosen
         self._notices += search.summary()
 
-    def _run(self, on_copies: bool = False) -> tuple[Outcome, Call | None]:
+    def _run(self, on_copies: bool = False) -> tuple[KernelOutcome, Call | None]:
         assert self._bench is not None
         outcome, call = self._bench.run(self._picks, self._chosen_target(), on_copies=on_copies)
         if outcome.timing is not None:
@@ -222,7 +223,7 @@ class Cell:
                 self._picks, self._target, self._added, self._code, self._outcomes, self._versions = before
                 self.controls.move_back(self._chosen())
                 cause = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed with {error!r}"
-                self._display(f"The run {cause}, so the control went back to the value of this report.")
+                self._display({}, f"The run {cause}, so the control went back to the value of this report.")
             finally:
                 self.controls.end()
                 self.release()
@@ -242,46 +243,46 @@ class Cell:
             try:
                 outcome, call = self._run()
             except UsageError as error:
-                outcome, call = Outcome(self._outcomes[-1].name, self._target, error=error), None
+                outcome, call = KernelOutcome(self._outcomes[-1].name, self._target, error=error), None
         if name := next((name for name in lost if f"name {name!r} is not defined" in str(outcome.error)), None):
             outcome.error = UsageError(f"{name} has changed since this cell ran. Run the cell again to use it.")
         self._outcomes[-1] = outcome
-        self._publish(call, superseded=True)
+        self._publish(call)
 
     def _add_code(self, index: int) -> None:
         self._added = index
         if index:
             self._code.append(list(listings.OFFERED.values())[index - 1])
-            self._display()
+            self._display({})
 
     # The report
 
-    def _publish(self, call: Call | None, **metadata: Any) -> None:
+    def _publish(self, call: Call | None) -> None:
         last, source, is_first = self._outcomes[-1], self._source, not self._output.is_shown
         if self._bench is not None and (any(self._picks) or not is_first):
             source += f"\n# with {self._bench.written(self._picks, True)} on {self._target}"
         self._versions = self._history.record((self.identity, last.name), source, last)
-        if is_first:
-            metadata["raises"] = is_brief(self._failure()) and not (self._search and self._search.is_interrupted)
-        data, text = self._display(**metadata)
+        raises = is_first and is_brief(self._failure()) and not (self._search and self._search.is_interrupted)
+        data, text = self._display({"raises": raises} if is_first else {"superseded": True})
         # A control leaves the variable alone once another cell has taken its name.
         name, names = self._options.output, self._shell.user_ns
         if name and (is_first or names.get(name, self) is self._result()):
             names[name] = _result(last, call, data, text)
             self._result = weakref.ref(names[name])
 
-    def _display(self, *news: str, **metadata: Any) -> tuple[dict[str, Any], str]:
+    def _display(self, metadata: Metadata, *news: str) -> tuple[ReportData, str]:
         entries = [(outcome, contents.Extras(self._code, charts.of_run(outcome))) for outcome in self._outcomes]
-        extras = entries[-1][1]
-        extras.charts = [*(self._search.charts() if self._search else ()), *self._sweeps(), *extras.charts]
-        extras.charts += charts.versions(self._versions)
+        extras, tuned = entries[-1][1], self._search.labelled_times() if self._search else {}
+        extras.charts = [*charts.tuning(tuned), *self._sweeps(), *extras.charts, *charts.versions(self._versions)]
         extras.history = self._versions
         notices = [*self._notices, *news]
-        data, text = contents.build(self._body, entries, notices), render.plain_text(self._outcomes, notices)
-        self._output.show(data, text, **metadata)
+        kernels = [contents.of_kernel(self._body.filename, self._body.text, *entry) for entry in entries]
+        data: ReportData = {"version": VERSION, "kernels": kernels, "notices": notices}
+        text = render.plain_text(self._outcomes, notices)
+        self._output.show(data, text, metadata)
         return data, text
 
-    def _sweeps(self) -> list[charts.Chart]:
+    def _sweeps(self) -> list[ChartData]:
         """A chart for each pair that has been measured at several values."""
         made, last = [], self._outcomes[-1]
         for position, pair in enumerate(self._bench.pairs if self._bench else ()):
@@ -314,11 +315,11 @@ def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
                 pass
         except TileError as error:
             card = next((arch for card, arch in _CARDS.items() if card in name.lower()), None)
-            hint = options.suggestion(card or name, (*others, *_TARGETS, *_CARDS.values(), "cuda", "hip"))
+            hint = parsing.suggestion(card or name, (*others, *_TARGETS, *_CARDS.values(), "cuda", "hip"))
             raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None
 
 
-def _result(outcome: Outcome, call: Call | None, data: dict[str, Any], text: str) -> Result:
+def _result(outcome: KernelOutcome, call: Call | None, data: ReportData, text: str) -> Result:
     inputs = [call.bound[each.name] for each in call.kernel.params if not each.is_output] if call and call.bound else []
     conflicts: dict[int, int] = {}
     for line in outcome.traffic or ():

@@ -19,10 +19,10 @@ from tilelang_core import worker
 from tilelang_core.errors import TileError
 
 from ..errors import presented
+from ..options.parsing import FLAGS
 from . import body
 from .execution import Cell
-from .history import History
-from .options import FLAGS
+from .history import CellHistory
 from .output import Editor
 
 #: Controls stay alive for this many cells. An older cell's report stays, and running it again brings them back.
@@ -33,7 +33,7 @@ _LIVE_CELLS = 64
 class TileMagics(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self._history = History()
+        self._history = CellHistory()
         self._live: OrderedDict[Hashable, Cell] = OrderedDict()
         self._editor = Editor()
         shell.events.register("pre_run_cell", self._note_cell)

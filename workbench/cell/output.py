@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import uuid
 from dataclasses import dataclass
-from typing import Any
 
 from IPython.display import DisplayHandle, display
 
 from ..report import render
+from ..schema import MIME_TYPE, Metadata, ReportData
 from .controls import Controls
 
 
@@ -36,25 +36,24 @@ class Output:
     def __init__(self, editor: Editor, controls: Controls) -> None:
         self._controls = controls
         self._handle: DisplayHandle | None = None
-        self._report: dict[str, Any] = {}
-        self._text = ""
-        self._metadata: dict[str, Any] = {"source": editor.text if editor.cell_id else None}
+        self._shown: tuple[ReportData, str]
+        self._metadata: Metadata = {"source": editor.text if editor.cell_id else None}
         self._revision = 0
 
     @property
     def is_shown(self) -> bool:
         return self._handle is not None
 
-    def show(self, report: dict[str, Any], text: str, **metadata: Any) -> None:
-        """Displays a report, or puts it in place of the last. `metadata` is as in `report.ts`, and is kept."""
+    def show(self, report: ReportData, text: str, metadata: Metadata) -> None:
+        """Displays a report, or puts it in place of the last. `metadata` is kept."""
         self._revision += 1
-        self._report, self._text = report, text
+        self._shown = report, text
         self._metadata = {**self._metadata, **metadata, "controls": self._controls.describe(self._revision)}
         self.send()
 
     def send(self) -> None:
         """A page that was reloaded may hold an older report, and asks for this one."""
-        bundle, metadata = render.bundle(self._report, self._text), {render.MIME_TYPE: self._metadata}
+        bundle, metadata = render.bundle(*self._shown), {MIME_TYPE: self._metadata}
         if self._handle is None:
             self._handle = display(bundle, raw=True, metadata=metadata, display_id=True)
         else:

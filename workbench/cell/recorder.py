@@ -10,17 +10,17 @@ import torch
 from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 
-from ..run.outcome import Outcome
+from ..options.settings import Settings
+from ..run.outcome import KernelOutcome
 from ..run.running import Call
 from ..run.simulating import Progress
-from .settings import Settings
 
 #: A body may loop over hundreds of kernels. Each one that is reported holds copies of its tensors until the end.
 MOST_KERNELS = 8
 
 
-def outcome_for(kernel: JITKernel) -> Outcome:
-    return Outcome(kernel.name, str(kernel.target), dict(kernel.config or {}), kernel=kernel)
+def outcome_for(kernel: JITKernel) -> KernelOutcome:
+    return KernelOutcome(kernel.name, str(kernel.target), dict(kernel.config or {}), kernel=kernel)
 
 
 class Recorder:
@@ -32,7 +32,7 @@ class Recorder:
         self.kernels: dict[str, JITKernel] = {}
         self.calls: dict[str, Call] = {}
         self.left_out: set[str] = set()
-        self.failed: Outcome | None = None
+        self.failed: KernelOutcome | None = None
 
     def compiled(self, kernel: JITKernel) -> None:
         self.kernels.pop(kernel.key, None)

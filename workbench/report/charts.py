@@ -6,23 +6,19 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..run.outcome import Outcome
-from ..run.timing import Timing
+from ..run.outcome import KernelOutcome
+from ..run.timing import Timing, unit_for
+from ..schema import ChartData, TraceData, VersionData
 from . import roofline
 
-Chart = dict[str, Any]
 _WIDEST_LINEAR = 10  # Beyond this ratio, one slow run would flatten all the others.
-
-
-def unit_for(seconds: float) -> tuple[float, str]:
-    return (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
 
 
 def _scaled(values: Sequence[float | None], scale: float) -> list[float | None]:
     return [None if value is None else float(f"{value * scale:.4g}") for value in values]
 
 
-def _chart(title: str, caption: str, traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any]) -> Chart:
+def _chart(title: str, caption: str, traces: list[TraceData], x: dict[str, Any], y: dict[str, Any]) -> ChartData:
     return {"title": title, "caption": caption, "figure": {"data": traces, "layout": {"xaxis": x, "yaxis": y}}}
 
 
@@ -30,11 +26,11 @@ def _axis(title: str, kind: str = "linear", **more: Any) -> dict[str, Any]:
     return {"title": {"text": html.escape(title)}, "type": kind, **more}
 
 
-def _line(name: str, x: Sequence[Any], y: Sequence[Any], mode: str = "lines+markers") -> dict[str, Any]:
+def _line(name: str, x: Sequence[Any], y: Sequence[Any], mode: str = "lines+markers") -> TraceData:
     return {"type": "scatter", "mode": mode, "name": html.escape(name), "x": list(x), "y": list(y)}
 
 
-def of_run(outcome: Outcome) -> list[Chart]:
+def of_run(outcome: KernelOutcome) -> list[ChartData]:
     if (timing := outcome.timing) is None:
         return []
     roof = roofline.roof(timing, outcome.target)
@@ -42,10 +38,10 @@ def of_run(outcome: Outcome) -> list[Chart]:
     return [*charts, _roofline(outcome.name, timing, roof)] if roof and timing.flops and timing.bytes else charts
 
 
-def _distribution(name: str, timing: Timing) -> Chart:
+def _distribution(name: str, timing: Timing) -> ChartData:
     scale, unit = unit_for(timing.seconds)
     series = [(name, timing.samples), *([(timing.baseline, timing.baseline_samples)] if timing.baseline else [])]
-    traces = [
+    traces: list[TraceData] = [
         {"type": "box", "name": html.escape(label), "y": _scaled(samples, scale), "boxpoints": "all"}
         for label, samples in series
     ]
@@ -54,7 +50,7 @@ def _distribution(name: str, timing: Timing) -> Chart:
     return _chart("Distribution", "Each point is one run. Lower is faster.", traces, {"type": "category"}, y)
 
 
-def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:
+def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> ChartData:
     assert timing.flops and timing.bytes
     intensity, ridge = timing.flops / timing.bytes, roof.flops / roof.bytes
     corners = [min(intensity, ridge) / 10, ridge, max(intensity, ridge) * 10]
@@ -71,7 +67,7 @@ def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> Chart:
     return _chart("Roofline", caption, traces, _axis("FLOP per byte", "log"), _axis("TFLOP/s", "log"))
 
 
-def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> Chart:
+def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> ChartData:
     """The rate at each value of one pair that has been measured, with the other pairs as they are now.
 
     Where the work is not known, it is the time.
@@ -99,22 +95,24 @@ def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> C
     return _chart(f"Sweep over {label}", caption, traces, _axis(label, "category"), y)
 
 
-def tuning(times: Mapping[str, float]) -> Chart:
+def tuning(times: Mapping[str, float]) -> list[ChartData]:
+    if len(times) < 2:
+        return []
     ranked = sorted(times, key=times.__getitem__)
     scale, unit = unit_for(times[ranked[0]])
     lengths = _scaled([times[key] for key in ranked], scale)
-    bars = {"type": "bar", "orientation": "h", "x": lengths, "y": list(map(html.escape, ranked))}
+    bars: TraceData = {"type": "bar", "orientation": "h", "x": lengths, "y": list(map(html.escape, ranked))}
     caption = "Every combination that gave the right result, the fastest first."
-    return _chart("Tuning", caption, [bars], _axis(f"time ({unit})"), {"type": "category", "autorange": "reversed"})
+    return [_chart("Tuning", caption, [bars], _axis(f"time ({unit})"), {"type": "category", "autorange": "reversed"})]
 
 
-def versions(history: Sequence[Mapping[str, Any]]) -> list[Chart]:
+def versions(history: Sequence[VersionData]) -> list[ChartData]:
     """Those that ran the same problem on the same target as the latest one that was timed."""
     timed = [version for version in history if version["seconds"]]
     timed = [version for version in timed if version["problem"] == timed[-1]["problem"]]
     if len(timed) < 2:
         return []
-    scale, unit = unit_for(timed[-1]["seconds"])
+    scale, unit = unit_for(timed[-1]["seconds"] or 0)
     times = _scaled([version["seconds"] for version in timed], scale)
     trace = _line("time", [version["label"] for version in timed], times)
     y = _axis(f"time ({unit})", rangemode="tozero")

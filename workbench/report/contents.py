@@ -1,4 +1,4 @@
-"""Builds the report of a cell: plain data, in the format that `extension/src/report.ts` defines."""
+"""Builds the report of a cell: plain data, in the format that `schema.py` defines."""
 
 from __future__ import annotations
 
@@ -14,48 +14,44 @@ from typing import Any
 from tilelang_core import JITKernel
 from tilelang_core.errors import SimulationError, TileError
 
-from ..cell.body import Body
+from .. import schema
 from ..errors import WrongResult, user_line
-from ..run.outcome import Outcome, shown
+from ..run.outcome import KernelOutcome, shown
 from . import roofline
 from .listings import listings
 from .sources import Origin, Sources
 
-VERSION = 1
 #: For the packed passes of one kernel. A notebook holds them twice.
 _BUDGET_BYTES = 200_000
 _FEWEST_LINES = 50
+#: Each step with its listing, or with None if it changed nothing.
+_Changes = list[tuple[Any, Any]]
 
 
 @dataclass
 class Extras:
     """What a report shows of a kernel beside its outcome."""
 
-    code: list[str] = field(default_factory=list)
-    charts: list[dict[str, Any]] = field(default_factory=list)
-    history: list[dict[str, Any]] = field(default_factory=list)
+    code: list[str]
+    charts: list[schema.ChartData]
+    history: list[schema.VersionData] = field(default_factory=list)
 
 
-def build(body: Body, entries: Sequence[tuple[Outcome, Extras]], notices: Sequence[str]) -> dict[str, Any]:
-    kernels = [_kernel(body, outcome, extras) for outcome, extras in entries]
-    return {"version": VERSION, "kernels": kernels, "notices": list(notices)}
-
-
-def pack(value: Any) -> dict[str, str]:
+def pack(value: Any) -> schema.PackedData:
     text = json.dumps(value, separators=(",", ":"), allow_nan=False)
     return {"gzip": base64.b64encode(gzip.compress(text.encode(), compresslevel=5, mtime=0)).decode()}
 
 
-def unpack(value: Any) -> Any:
+def unpack(value: Any) -> schema.DetailData:
     return json.loads(gzip.decompress(base64.b64decode(value["gzip"]))) if "gzip" in value else value
 
 
-def _kernel(body: Body, outcome: Outcome, extras: Extras) -> dict[str, Any]:
-    kernel, error = outcome.kernel, None if isinstance(outcome.error, WrongResult) else outcome.error
+def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras: Extras) -> schema.KernelData:
+    kernel, error = outcome.kernel, outcome.failure
     steps = kernel.trace if kernel else getattr(error, "trace", [])
     origins = [*(steps[0].listing.origins if steps else ()), *_error_lines(error)]
-    sources = Sources(body, origins)
-    detail = {
+    sources = Sources(cell_filename, cell_text, origins)
+    detail: schema.DetailData = {
         "sources": sources.entries,
         "code": listings(kernel, extras.code, sources) if kernel else [],
         "warpSize": kernel.target.warp_size if kernel else 32,
@@ -64,6 +60,8 @@ def _kernel(body: Body, outcome: Outcome, extras: Extras) -> dict[str, Any]:
         "notes": _notes(outcome, sources),
         "charts": extras.charts,
         "history": extras.history,
+        "irLines": [],
+        "passes": [],
     }
     return {
         "name": outcome.name,
@@ -72,7 +70,7 @@ def _kernel(body: Body, outcome: Outcome, extras: Extras) -> dict[str, Any]:
         "run": outcome.run,
         "runNote": outcome.where or None,
         "compileSeconds": outcome.compile_seconds,
-        "error": error and _failure(error, sources),
+        "error": _failure(error, sources) if error else None,
         "checks": [check for check in outcome.checks if check["compared"]],
         "partly": outcome.partly,
         "clean": outcome.clean,
@@ -90,7 +88,7 @@ def _error_lines(error: BaseException | None) -> list[Origin]:
     return [(filename, line) for line in (lineno, *getattr(error, "other_lines", ()))]
 
 
-def _failure(error: BaseException, sources: Sources) -> dict[str, Any]:
+def _failure(error: BaseException, sources: Sources) -> schema.FailureData:
     return {
         "kind": type(error).__name__,
         "message": error.message if isinstance(error, TileError) else str(error),
@@ -99,8 +97,7 @@ def _failure(error: BaseException, sources: Sources) -> dict[str, Any]:
     }
 
 
-def _changes(steps: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each step with its listing, or with None if it changed nothing."""
+def _changes(steps: Sequence[Any]) -> _Changes:
     changes, previous = [], None
     for step in steps:
         is_same = previous is not None and (step.func is previous.func or step.listing.text == previous.listing.text)
@@ -109,34 +106,34 @@ def _changes(steps: Sequence[Any]) -> list[tuple[Any, Any]]:
     return changes
 
 
-def _passes(changes: list[tuple[Any, Any]], sources: Sources, most_lines: int | None) -> dict[str, Any]:
+def _passes(changes: _Changes, sources: Sources, most_lines: int | None) -> tuple[list[str], list[schema.PassData]]:
     pool: dict[str, int] = {}
     passes = []
     for step, listing in changes:
-        entry = {"name": step.name, "summary": step.summary, "seconds": round(step.seconds, 6)}
+        entry: schema.PassData = {"name": step.name, "summary": step.summary, "seconds": round(step.seconds, 6)}
         if listing is not None:
             lines, origins = listing.text.split("\n"), sources.lines(listing.origins)
             if most_lines is not None and len(lines) > most_lines:
                 cut = f"# The last {len(lines) - most_lines} lines are left out here. kernel.trace has them all."
                 lines, origins = [*lines[:most_lines], cut], [*origins[:most_lines], 0]
-            entry.update(lines=[pool.setdefault(line, len(pool)) for line in lines], origins=origins)
+            entry["lines"], entry["origins"] = [pool.setdefault(line, len(pool)) for line in lines], origins
         passes.append(entry)
-    return {"irLines": list(pool), "passes": passes}
+    return list(pool), passes
 
 
-def _fitted(detail: dict[str, Any], changes: list[tuple[Any, Any]], sources: Sources) -> dict[str, str]:
+def _fitted(detail: schema.DetailData, changes: _Changes, sources: Sources) -> schema.PackedData:
     """The detail packed, with the IR of a huge kernel cut until it fits. Code is always whole: people save it."""
-    passes = _passes(changes, sources, None)
-    if len((packed := pack({**detail, **passes}))["gzip"]) <= _BUDGET_BYTES:
+    detail["irLines"], detail["passes"] = passes = _passes(changes, sources, None)
+    if len((packed := pack(detail))["gzip"]) <= _BUDGET_BYTES:
         return packed
     most_lines = max([len(listing.origins) for _, listing in changes if listing], default=0)
     while most_lines > _FEWEST_LINES and (size := len(pack(passes)["gzip"])) > _BUDGET_BYTES:
         most_lines = max(_FEWEST_LINES, int(most_lines * min(0.7, _BUDGET_BYTES / size)))
-        passes = _passes(changes, sources, most_lines)
-    return pack({**detail, **passes})
+        detail["irLines"], detail["passes"] = passes = _passes(changes, sources, most_lines)
+    return pack(detail)
 
 
-def _layout(choice: Any, sources: Sources) -> dict[str, Any]:
+def _layout(choice: Any, sources: Sources) -> schema.LayoutChoiceData:
     width = re.search(r"\d+", choice.dtype or "")
     return {
         "name": choice.name,
@@ -150,25 +147,29 @@ def _layout(choice: Any, sources: Sources) -> dict[str, Any]:
     }
 
 
-def _pipeline(pipeline: dict[str, Any], origins: list[Origin], sources: Sources) -> dict[str, Any]:
+def _pipeline(pipeline: dict[str, Any], origins: list[Origin], sources: Sources) -> schema.PipelineData:
     def line(lineno: int | None) -> int:
         """A pipeline's lines come without their files: take the first statement of the program with that number."""
         return sources.line(*next((origin for origin in origins if origin[1] == lineno), (None, None)))
 
-    buffers = [
+    buffers: list[schema.PipelineBufferData] = [
         {
-            **{key: buffer[key] for key in ("name", "stages", "bytes", "full", "empty")},
+            "name": buffer["name"],
+            "stages": buffer["stages"],
+            "bytes": buffer["bytes"],
+            "full": buffer["full"],
+            "empty": buffer["empty"],
             "line": line(buffer["lineno"]),
             "readers": [line(reader) for reader in buffer["readers"]],
         }
         for buffer in pipeline["buffers"]
     ]
-    copied = {key: pipeline[key] for key in ("kind", "roles", "iterations")}
-    return {"line": line(pipeline["lineno"]), **copied, "buffers": buffers}
+    lineno, kind, roles, iterations = (pipeline[key] for key in ("lineno", "kind", "roles", "iterations"))
+    return {"line": line(lineno), "kind": kind, "roles": roles, "iterations": iterations, "buffers": buffers}
 
 
-def _notes(outcome: Outcome, sources: Sources) -> list[dict[str, Any]]:
-    def note(kind: str, line: int, message: str) -> dict[str, Any]:
+def _notes(outcome: KernelOutcome, sources: Sources) -> list[schema.NoteData]:
+    def note(kind: schema.NoteKind, line: int, message: str) -> schema.NoteData:
         return {"kind": kind, "line": line, "message": message}
 
     notes = [note("remark", 0, message) for message in outcome.remarks]
@@ -189,33 +190,35 @@ def _notes(outcome: Outcome, sources: Sources) -> list[dict[str, Any]]:
     return notes
 
 
-def _timing(outcome: Outcome) -> dict[str, Any] | None:
+def _timing(outcome: KernelOutcome) -> schema.TimingData | None:
     if (timing := outcome.timing) is None:
         return None
+    name, seconds = timing.baseline, timing.baseline_seconds
     return {
         "seconds": timing.seconds,
         "flops": timing.flops,
         "bytes": timing.bytes,
         "bound": roofline.bound(timing, outcome.target),
-        "baseline": timing.baseline and {"name": timing.baseline, "seconds": timing.baseline_seconds},
+        "baseline": {"name": name, "seconds": seconds} if name and seconds is not None else None,
         "method": timing.method,
         "noisy": timing.is_noisy or timing.is_baseline_noisy,
     }
 
 
-def _resources(kernel: JITKernel, launches: Sequence[Any]) -> list[dict[str, Any]]:
+def _resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.ResourcesData]:
     """Registers are known only where the device's compiler is installed."""
     if kernel.target.kind == "cpu":
         return []
-    entries = {
-        each.name: {"grid": list(map(str, each.grid)), "threads": each.threads, "sharedBytes": each.shared_bytes}
-        for each in launches
-    }
+    entries: dict[str, schema.ResourcesData] = {}
+    for one in launches:
+        grid = list(map(str, one.grid))
+        entries[one.name] = {"name": one.name, "grid": grid, "threads": one.threads, "sharedBytes": one.shared_bytes}
     if kernel.runnable or kernel.target.kind != "cutedsl":  # That compiler takes seconds.
         with contextlib.suppress(TileError):
             for name, fit in kernel.occupancy().items():
-                entry = entries.setdefault(name, {})
-                entry.update(occupancy=fit.warps / fit.most_warps, blocksPerUnit=fit.blocks, limitedBy=fit.limited_by)
+                entry = entries.setdefault(name, {"name": name})
+                entry["occupancy"] = fit.warps / fit.most_warps
+                entry["blocksPerUnit"], entry["limitedBy"] = fit.blocks, fit.limited_by
                 if used := kernel.resources.get(name):
-                    entry.update(registers=used.registers, spillBytes=used.spill_bytes)
-    return [{"name": name, **entry} for name, entry in entries.items()]
+                    entry["registers"], entry["spillBytes"] = used.registers, used.spill_bytes
+    return list(entries.values())

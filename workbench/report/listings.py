@@ -6,20 +6,20 @@ notebook, so it is made only when asked for.
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
 
+from ..schema import CodeData, Language
 from . import assembly
 from .sources import Sources
 
 #: For each kind of target: the name of its language, how to highlight it, and the suffix of its files.
-_LANGUAGES = {
+_LANGUAGES: dict[str, tuple[str, Language, str]] = {
     "cuda": ("CUDA", "cuda", "cu"),
     "hip": ("HIP", "hip", "hip"),
     "cutedsl": ("CuTe DSL", "python", "py"),
     "cpu": ("LLVM", "llvm", "ll"),
+    "simulated": ("Program", "python", "txt"),
 }
 #: What the control offers. `--code` also takes any other target.
 OFFERED = {
@@ -33,7 +33,7 @@ OFFERED = {
 ASSEMBLIES = ("ptx", "sass")
 
 
-def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[dict[str, Any]]:
+def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[CodeData]:
     entries = [_source(kernel, sources)]
     for name in wanted:
         try:
@@ -46,9 +46,9 @@ def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[dic
     return list({entry["label"]: entry for entry in reversed(entries)}.values())[::-1]
 
 
-def _source(kernel: JITKernel, sources: Sources) -> dict[str, Any]:
+def _source(kernel: JITKernel, sources: Sources) -> CodeData:
     target = kernel.target
-    title, language, suffix = ("Program", "python", "txt") if kernel.is_simulated else _LANGUAGES[target.kind]
+    title, language, suffix = _LANGUAGES["simulated" if kernel.is_simulated else target.kind]
     return {
         "label": title if target.kind == "cpu" else f"{title} ({target.arch})",
         "language": language,
@@ -58,13 +58,13 @@ def _source(kernel: JITKernel, sources: Sources) -> dict[str, Any]:
     }
 
 
-def _assembly(kernel: JITKernel, name: str, sources: Sources) -> dict[str, Any]:
+def _assembly(kernel: JITKernel, name: str, sources: Sources) -> CodeData:
     """Only NVIDIA's GPUs have PTX, and only they and AMD's have machine code that we can list."""
     if kernel.target.kind == "cpu" or (kernel.target.kind == "hip" and name == "ptx"):
         kernel = kernel.retarget("cuda")
     text = kernel.ptx if name == "ptx" else kernel.sass
-    language = "amdgcn" if kernel.target.kind == "hip" else name
-    entry: dict[str, Any] = {
+    language: Language = "amdgcn" if kernel.target.kind == "hip" else "ptx" if name == "ptx" else "sass"
+    entry: CodeData = {
         "label": language.upper(),
         "language": language,
         "filename": f"{kernel.name}.{language}",

@@ -12,8 +12,8 @@ import re
 from collections.abc import Iterator
 from html import escape
 from importlib import resources
-from typing import Any
 
+from ..schema import KernelData, ReportData, ResourcesData
 from .contents import unpack
 
 #: JSON may spell these out, and then needs no other quoting in an attribute.
@@ -26,14 +26,14 @@ def _template() -> str:
     return (resources.files("workbench") / "static" / "standalone.html").read_text(encoding="utf-8")
 
 
-def page(report: dict[str, Any], text: str) -> str:
+def page(report: ReportData, text: str) -> str:
     """The markers are filled in one pass, since the user's text may hold one."""
     data = json.dumps(report, separators=(",", ":"), allow_nan=False).translate(_IN_ATTRIBUTE)
     values = {"__REPORT__": data, "__STATIC__": _summary(report["kernels"], text)}
     return re.sub("|".join(values), lambda marker: values[marker.group()], _template())
 
 
-def _summary(kernels: list[dict[str, Any]], text: str) -> str:
+def _summary(kernels: list[KernelData], text: str) -> str:
     blocks = ["\n".join(map(_headline, kernels)), escape(text)]
     for kernel in kernels:
         if lines := list(_details(kernel)):
@@ -41,13 +41,13 @@ def _summary(kernels: list[dict[str, Any]], text: str) -> str:
     return '<div class="jp-RenderedText"><pre style="white-space:pre-wrap">' + "\n\n".join(blocks) + "</pre></div>"
 
 
-def _verdict(kernel: dict[str, Any]) -> tuple[str, str]:
+def _verdict(kernel: KernelData) -> tuple[str, str]:
     """The words and their colour, as in `extension/src/model/verdict.ts`."""
     checks = kernel["checks"]
     if kernel.get("culprit") is not None:
         return "✕ The compiler is at fault", "red"
-    if kernel.get("error"):
-        return f"✕ {kernel['error']['kind']}", "red"
+    if error := kernel.get("error"):
+        return f"✕ {error['kind']}", "red"
     if not all(check["passed"] for check in checks):
         return "✕ Wrong", "red"
     if kernel.get("partly") or any(check["compared"] < math.prod(check["shape"]) for check in checks):
@@ -59,13 +59,13 @@ def _verdict(kernel: dict[str, Any]) -> tuple[str, str]:
     return "Compiled" if kernel["run"] == "none" else "Not checked", "default"
 
 
-def _headline(kernel: dict[str, Any]) -> str:
+def _headline(kernel: KernelData) -> str:
     words, colour = _verdict(kernel)
     name, target = escape(kernel["name"]), escape(kernel["target"])
     return f'<b class="ansi-{colour}-intense-fg">{escape(words)}</b>  <b>{name}</b>  {target}'
 
 
-def _details(kernel: dict[str, Any]) -> Iterator[str]:
+def _details(kernel: KernelData) -> Iterator[str]:
     """What the plain text leaves out."""
     detail = unpack(kernel["detail"])
     source = [
@@ -79,8 +79,8 @@ def _details(kernel: dict[str, Any]) -> Iterator[str]:
 
     if error := kernel.get("error"):
         yield entry(error["kind"], error["message"], *(error.get("lines") or ()))
-        if error.get("fix"):
-            yield entry("Fix", error["fix"])
+        if fix := error.get("fix"):
+            yield entry("Fix", fix)
     for check in kernel["checks"]:
         if not check["passed"] and (worst := check.get("worst")):
             yield entry("Worst", f"{check['output']}{worst['index']} is {worst['actual']}, not {worst['expected']}")
@@ -91,15 +91,15 @@ def _details(kernel: dict[str, Any]) -> Iterator[str]:
             yield entry(_NOTE_LABELS.get(note["kind"], note["kind"]).capitalize(), note["message"], note["line"])
 
 
-def _figures(launch: dict[str, Any]) -> Iterator[str]:
-    if launch.get("grid"):
-        yield "grid " + " × ".join(launch["grid"])
+def _figures(launch: ResourcesData) -> Iterator[str]:
+    if grid := launch.get("grid"):
+        yield "grid " + " × ".join(grid)
     units = {
         "threads": "threads",
         "registers": "registers",
         "spillBytes": "bytes spilled",
         "sharedBytes": "bytes shared",
     }
-    yield from (f"{launch[key]:,} {unit}" for key, unit in units.items() if launch.get(key))
+    yield from (f"{count:,} {unit}" for key, unit in units.items() if (count := launch.get(key)))
     if launch.get("occupancy") is not None:
         yield f"{launch['occupancy']:.0%} occupancy"

@@ -9,29 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..errors import WrongResult, user_line
-from ..run.outcome import Outcome, shown
+from ..errors import user_line
+from ..run.outcome import KernelOutcome, shown
+from ..run.timing import duration, figure
+from ..schema import MIME_TYPE, CheckData, ReportData
 from . import roofline
-from .charts import unit_for
 from .page import page
 
-MIME_TYPE = "application/vnd.tile-workbench+json"
 
-
-def bundle(report: dict[str, Any], text: str) -> dict[str, Any]:
+def bundle(report: ReportData, text: str) -> dict[str, Any]:
     return {MIME_TYPE: report, "text/html": page(report, text), "text/plain": text}
 
 
-def duration(seconds: float) -> str:
-    scale, unit = unit_for(seconds)
-    return f"{_figure(seconds * scale)} {unit}"
-
-
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def plain_text(outcomes: Sequence[Outcome], notices: Sequence[str] = ()) -> str:
+def plain_text(outcomes: Sequence[KernelOutcome], notices: Sequence[str] = ()) -> str:
     lines = []
     for outcome in outcomes:
         values = ", ".join(
@@ -41,10 +31,10 @@ def plain_text(outcomes: Sequence[Outcome], notices: Sequence[str] = ()) -> str:
     return "\n".join([*lines, *notices])
 
 
-def _facts(outcome: Outcome) -> Iterator[str]:
+def _facts(outcome: KernelOutcome) -> Iterator[str]:
     if outcome.culprit is not None:
         yield "the compiler is at fault" + (f", in the pass {outcome.culprit}" if outcome.culprit else "")
-    if (error := outcome.error) is not None and not isinstance(error, WrongResult):
+    if (error := outcome.failure) is not None:
         lineno = user_line(error)[1]
         yield type(error).__name__ + (f" at line {lineno}" if lineno else "")
         return
@@ -61,7 +51,7 @@ def _facts(outcome: Outcome) -> Iterator[str]:
     yield _where_and_how_fast(outcome)
 
 
-def _verdict(check: dict[str, Any] | None, outcome: Outcome) -> str:
+def _verdict(check: CheckData | None, outcome: KernelOutcome) -> str:
     if check is None:
         return "was not checked"
     if not check["compared"]:
@@ -75,7 +65,7 @@ def _verdict(check: dict[str, Any] | None, outcome: Outcome) -> str:
     return f"matches {outcome.reference} {check['tolerance']}{nans}"
 
 
-def _where_and_how_fast(outcome: Outcome) -> str:
+def _where_and_how_fast(outcome: KernelOutcome) -> str:
     if outcome.run == "simulated":
         return f"ran in the simulator ({outcome.target})" + (f": {outcome.where}" if outcome.where else "")
     place = f"ran on {outcome.where} ({outcome.target})"
@@ -86,9 +76,9 @@ def _where_and_how_fast(outcome: Outcome) -> str:
     figures = [duration(timing.seconds)]
     if timing.flops and roofline.bound(timing, outcome.target) == "compute":
         rate = timing.flops / timing.seconds
-        figures.append(f"{_figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{_figure(rate / 1e9)} GFLOP/s")
+        figures.append(f"{figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{figure(rate / 1e9)} GFLOP/s")
     elif timing.bytes:
-        figures.append(f"{_figure(timing.bytes / timing.seconds / 1e9)} GB/s")
+        figures.append(f"{figure(timing.bytes / timing.seconds / 1e9)} GB/s")
     if timing.speedup:
         figures.append(f"{timing.speedup:.2f}× the speed of {timing.baseline}")
     elif timing.baseline:

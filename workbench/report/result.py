@@ -9,6 +9,7 @@ import torch
 
 from tilelang_core import JITKernel
 
+from ..schema import DetailData, ReportData
 from . import render
 from .contents import unpack
 
@@ -31,13 +32,13 @@ class Result:
     #: For each line with bank conflicts, the most ways. Empty unless the simulator ran.
     bank_conflicts: dict[int, int]
     #: The whole cell's report, as it is saved in the notebook.
-    report: dict[str, Any] = field(repr=False)
+    report: ReportData = field(repr=False)
     _text: str = field(repr=False)
 
     @property
-    def detail(self) -> dict[str, Any]:
+    def detail(self) -> DetailData:
         """The packed part of this kernel's report: passes, code, layouts, notes and charts."""
-        return dict(unpack(self.report["kernels"][-1]["detail"]))
+        return unpack(self.report["kernels"][-1]["detail"])
 
     def figure(self, title: str) -> Any:
         """One of the report's charts as a plotly figure: "Distribution", "Roofline", "Tuning" and so on."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import tilelang_core as tilelang
 
 from ..run.timing import Timing
+from ..schema import Bound
 
 _USUAL_RIDGE = 16  # Operations for each byte above which a kernel counts as bound by arithmetic, with no roof known.
 
@@ -34,8 +35,8 @@ def roof(timing: Timing, target: str) -> Roof | None:
     return Roof(device.name, per_clock * device.multiprocessors * device.clock_hz, device.memory_bytes_per_second)
 
 
-def bound(timing: Timing, target: str) -> str:
-    """Which roof is the lower one for this work: "compute" or "memory". With no count of bytes, only one is known."""
+def bound(timing: Timing, target: str) -> Bound:
+    """Which roof is the lower one for this work. With no count of bytes, only one is known."""
     limits = roof(timing, target)
     ridge = limits.flops / limits.bytes if limits else _USUAL_RIDGE
     return "compute" if timing.flops and timing.flops > ridge * (timing.bytes or 0) else "memory"

@@ -6,9 +6,8 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import Any
 
-from ..cell.body import Body
+from ..schema import Line, SourceData
 
 Origin = tuple[str | None, int | None]
 _CONTEXT = 2  # Lines shown around an excerpt.
@@ -18,16 +17,16 @@ _GAP = 25  # Lines that are further apart get an excerpt each.
 class Sources:
     """The cell, and excerpts of whatever else the given lines lie in."""
 
-    def __init__(self, body: Body, origins: Iterable[Origin]) -> None:
-        self.entries: list[dict[str, Any]] = []
-        self._numbers: dict[Origin, int] = {}
+    def __init__(self, cell_filename: str, cell_text: str, origins: Iterable[Origin]) -> None:
+        self.entries: list[SourceData] = []
+        self._numbers: dict[Origin, Line] = {}
         by_file: dict[str, set[int]] = defaultdict(set)
         for filename, lineno in set(origins):
             if filename and lineno:
                 by_file[filename].add(lineno)
-        if by_file.pop(body.filename, None) or not by_file:
-            own = body.text.lstrip("\n")
-            self._add(body.filename, "This cell", 2 + len(body.text) - len(own), own.split("\n"), cell=True)
+        if by_file.pop(cell_filename, None) or not by_file:
+            own = cell_text.lstrip("\n")
+            self._add(cell_filename, "This cell", 2 + len(cell_text) - len(own), own.split("\n"), cell=True)
         for filename in sorted(by_file):
             lines = linecache.getlines(filename)
             is_cell = filename.startswith("<") or "ipykernel" in filename
@@ -35,16 +34,18 @@ class Sources:
                 text = [line.rstrip("\r\n") for line in lines[first - 1 : last]]
                 self._add(filename, "Another cell" if is_cell else PurePath(filename).name, first, text)
 
-    def _add(self, filename: str, name: str, first: int, lines: list[str], **more: Any) -> None:
+    def _add(self, filename: str, name: str, first: int, lines: list[str], cell: bool = False) -> None:
         if lines:
             start = sum(entry["text"].count("\n") + 1 for entry in self.entries) + 1
             self._numbers.update({(filename, first + offset): start + offset for offset in range(len(lines))})
-            self.entries.append({"name": name, "first": first, "text": "\n".join(lines), **more})
+            self.entries.append({"name": name, "first": first, "text": "\n".join(lines)})
+            if cell:
+                self.entries[-1]["cell"] = True
 
-    def line(self, filename: str | None, lineno: int | None) -> int:
+    def line(self, filename: str | None, lineno: int | None) -> Line:
         return self._numbers.get((filename, lineno), 0)
 
-    def lines(self, origins: Iterable[Origin]) -> list[int]:
+    def lines(self, origins: Iterable[Origin]) -> list[Line]:
         return [self._numbers.get((filename, lineno), 0) for filename, lineno in origins]
 
 

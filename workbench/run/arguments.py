@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from tilelang_core import JITKernel, KernelParam, checking
 from tilelang_core.errors import TileError
 
-from ..cell.subject import _is_number, _size
+from .subject import as_size, is_number
 
 _COPIES = 2
 
@@ -42,8 +42,8 @@ def arguments_for(kernel: JITKernel, values: Mapping[str, Any], device: torch.de
 
 
 def _all_sizes(kernel: JITKernel, values: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in values.items() if _is_number(value)}
-    sizes = {name: _size(name, values[name]) for name in kernel.sizes if name in values}
+    given = {name: value for name, value in values.items() if is_number(value)}
+    sizes = {name: as_size(name, values[name]) for name in kernel.sizes if name in values}
     return {**_sizes_of(kernel, _supplied(kernel, values)), **given, **sizes}
 
 

@@ -11,14 +11,14 @@ from IPython.core.error import UsageError
 from tilelang_core import JITKernel, checking
 from tilelang_core.errors import OutOfBounds, TileError
 
-from ..cell.settings import Settings, is_array
-from ..cell.subject import Subject
 from ..errors import WrongResult, at_declaration, without_our_caller
+from ..options.settings import Settings, is_array
 from . import reference
 from .arguments import advice_on_integers, arguments_for
-from .outcome import Outcome, shown
+from .outcome import KernelOutcome, shown
 from .running import Call, device_for
 from .simulating import Progress
+from .subject import Subject
 
 #: For each pair, the position of its value.
 Picks = tuple[int, ...]
@@ -49,11 +49,11 @@ class Bench:
         candidate: JITKernel | None = None,
         on_copies: bool = False,
         is_timed: bool = True,
-    ) -> tuple[Outcome, Call | None]:
+    ) -> tuple[KernelOutcome, Call | None]:
         """A failure is left in the outcome. A search gives its `candidate`."""
         values = self.values(picks)
         shown = {name: value for name, value in values.items() if not is_array(value)}
-        outcome, call = Outcome(self.subject.name, target or "auto", shown), None
+        outcome, call = KernelOutcome(self.subject.name, target or "auto", shown), None
         try:
             start = time.perf_counter()
             kernel = candidate or self.subject.compile(values, target)

@@ -15,7 +15,7 @@ import torch
 import tilelang_core as tilelang
 from tilelang_core import JITKernel, checking
 
-from ..cell.settings import Peer
+from ..options.settings import Peer
 from .reference import inputs_of
 
 #: For each second, on one core.

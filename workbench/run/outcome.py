@@ -9,6 +9,9 @@ import torch
 
 from tilelang_core import JITKernel
 
+from ..errors import WrongResult
+from ..schema import CheckData, RunKind
+from .reference import describe
 from .simulating import Simulated
 from .timing import Timing
 
@@ -16,7 +19,7 @@ _LONGEST_VALUE = 40
 
 
 @dataclass
-class Outcome:
+class KernelOutcome:
     """It holds no tensors, so the controls of an old cell keep no device memory alive."""
 
     name: str
@@ -26,13 +29,13 @@ class Outcome:
     searched: dict[str, str] = field(default_factory=dict)
     kernel: JITKernel | None = None
     compile_seconds: float | None = None
-    run: str = "none"  #: As in the report: "device", "simulated" or "none".
+    run: RunKind = "none"
     where: str = ""  #: The device, or what the simulator ran.
     launches: list[Any] = field(default_factory=list)
     #: For each tensor that the kernel writes, its dtype and shape.
     outputs: dict[str, str] = field(default_factory=dict)
     reference: str | None = None
-    checks: list[dict[str, Any]] = field(default_factory=list)
+    checks: list[CheckData] = field(default_factory=list)
     #: If only part of the result was compared: what was, what is known of the rest, and how to check it all.
     partly: str | None = None
     timing: Timing | None = None
@@ -52,6 +55,11 @@ class Outcome:
             self.clean += f", or in {simulated.shortened} with shortened loops"
 
     @property
+    def failure(self) -> Exception | None:
+        """The error, unless it is only that the result is wrong."""
+        return None if isinstance(self.error, WrongResult) else self.error
+
+    @property
     def passed(self) -> bool | None:
         """None if nothing was compared, or only a part."""
         if self.error is not None or not all(check["passed"] for check in self.checks):
@@ -62,7 +70,7 @@ class Outcome:
 def shown(value: Any) -> str:
     """A parameter's value, short and the same in every run."""
     if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return describe(value)
     text = str(getattr(value, "__name__", value))
     text = type(value).__name__ if " at 0x" in text else text
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tilelang_core import JITKernel, checking
 from tilelang_core.errors import TileError
 
-from ..cell.settings import Peer, Settings
 from ..errors import WrongResult, user_line
+from ..options.settings import Peer, Settings
+from ..schema import CheckData, ElementData
 
 
 def inputs_of(kernel: JITKernel, peer: Peer | None) -> list[str]:
@@ -59,8 +60,7 @@ def for_call(kernel: JITKernel, before: Mapping[str, Any], peer: Peer, settings:
     return checking.Reference(function, before, takes, limits_of(settings), peer.name)
 
 
-def reported(check: checking.Check) -> dict[str, Any]:
-    """A `Check` of the report."""
+def reported(check: checking.Check) -> CheckData:
     return {
         "output": check.output,
         "shape": list(check.shape),
@@ -76,7 +76,7 @@ def reported(check: checking.Check) -> dict[str, Any]:
         "tolerance": str(check.tolerance),
         "basis": check.tolerance.basis,
         "bias": check.bias,
-        "worst": check.worst,
+        "worst": cast(ElementData | None, check.worst),
         "map": check.picture,
     }
 

@@ -15,10 +15,10 @@ import tilelang_core as tilelang
 from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import TileError
 
-from ..cell.settings import Settings
+from ..options.settings import Settings
 from . import reference, simulating, timing, trials
 from .effort import Effort
-from .outcome import Outcome
+from .outcome import KernelOutcome
 from .simulating import CPU, USUAL_GPU, Progress, Simulated
 from .verdict import Verdict
 
@@ -44,7 +44,7 @@ class Call:
         self,
         kernel: JITKernel,
         settings: Settings,
-        outcome: Outcome,
+        outcome: KernelOutcome,
         progress: Progress,
         generated: Collection[str] | None,
         has_target: bool,

@@ -15,7 +15,7 @@ import torch
 import tilelang_core as tilelang
 from tilelang_core import Contender, JITKernel, Times, checking
 
-from ..cell.settings import Peer
+from ..options.settings import Peer
 from . import reference
 
 _MOST_RUNS = 100
@@ -106,3 +106,16 @@ def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, 
         device = next((each.device for each in bound.values() if isinstance(each, torch.Tensor)), None)
         flush = max(_FLUSH_MEGABYTES, 2 * tilelang.device_info().l2_bytes / 2**20)
         return tilelang.time_in_turns(contenders, device, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=1)
+
+
+def unit_for(seconds: float) -> tuple[float, str]:
+    return (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+
+
+def duration(seconds: float) -> str:
+    scale, unit = unit_for(seconds)
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 from IPython.core.error import UsageError
 
 from tilelang_core import JITKernel, autotuner
 
 from ..errors import WrongResult
-from ..report import charts
-from ..report.render import duration
 from . import reference
 from .bench import Bench, Picks
+from .simulating import Progress
+from .timing import duration
 
 _FAILURES_LISTED = 8
 
 
-class Search(autotuner.SearchLoop):
+class PairSearch(autotuner.SearchLoop):
     """Only combinations with tensors of the same shapes compete. The others make a sweep over sizes."""
 
-    def __init__(self, bench: Bench, target: str | None, progress: Callable[[str, int, int], None]) -> None:
+    def __init__(self, bench: Bench, target: str | None, progress: Progress) -> None:
         combinations = list(itertools.product(*(range(len(pair.choices)) for pair in bench.pairs)))
         super().__init__(combinations, reference.limits_of(bench.settings.knowing(bench.values(combinations[0]))))
         self.bench, self.target, self.progress = bench, target, progress
@@ -103,10 +102,10 @@ class Search(autotuner.SearchLoop):
         """What the cell goes on to show: the last problem's winner, or else something that ran or failed."""
         return (self.winners[-1:] or self.untimed or list(self.failures) or self.configs)[0]
 
-    def charts(self) -> list[charts.Chart]:
+    def labelled_times(self) -> dict[str, float]:
+        """Those of the last problem."""
         times = list(self.times.values())[-1] if self.times else {}
-        labelled = {self.bench.written(picks, True): seconds for picks, seconds in times.items()}
-        return [charts.tuning(labelled)] if len(labelled) > 1 else []
+        return {self.bench.written(picks, True): seconds for picks, seconds in times.items()}
 
     def summary(self) -> list[str]:
         total = len(self.configs)

@@ -11,9 +11,9 @@ import torch
 from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import SimulationError, TileError
 
-from ..cell.settings import Settings
+from ..options.settings import Settings
 from . import culprit, reference, trials
-from .outcome import Outcome
+from .outcome import KernelOutcome
 from .simulating import CPU, Progress, Simulated, glance, peek
 
 Tensors = Mapping[str, torch.Tensor]
@@ -32,7 +32,7 @@ class Verdict:
         kernel: JITKernel,
         before: Mapping[str, Any],
         settings: Settings,
-        outcome: Outcome,
+        outcome: KernelOutcome,
         progress: Progress,
         simulated: Simulated | None,
     ) -> None:

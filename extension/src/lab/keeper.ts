@@ -11,11 +11,10 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
 import { KernelMessage, type Kernel } from '@jupyterlab/services';
 import type { Standing } from '../model/verdict';
-import type { Metadata } from '../report';
+import type { ControlsData } from '../report';
 import { coalesced, metadataOf, outputsOf, standingOf } from './outputs';
 
 type Display = KernelMessage.IDisplayDataMsg['content'];
-type Controls = NonNullable<Metadata['controls']>;
 
 const WIDGET_TYPE = 'application/vnd.jupyter.widget-view+json';
 
@@ -146,7 +145,7 @@ export class Keeper {
     if (next.controls !== standing.value.controls || next.outdated !== standing.value.outdated) standing.set(next);
   }
 
-  private stateOf({ row }: Controls): Standing['controls'] {
+  private stateOf({ row }: ControlsData): Standing['controls'] {
     if (!this.kernel || this.kernel.status === 'dead') return 'gone';
     return this.latest.has(seriesOf(row)) ? 'live' : (this.asked.get(row) ?? 'awaited');
   }

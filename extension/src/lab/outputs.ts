@@ -3,11 +3,11 @@ import type { ICodeCellModel } from '@jupyterlab/cells';
 import type { IOutputModel, IRenderMime } from '@jupyterlab/rendermime';
 import { Store } from '../model/store';
 import type { Standing } from '../model/verdict';
-import { MIME_TYPE, type Metadata, type Report } from '../report';
+import { MIME_TYPE, type Metadata, type ReportData } from '../report';
 
 type Output = IRenderMime.IMimeModel;
 
-const reports = new WeakMap<Output, Report | undefined>();
+const reports = new WeakMap<Output, ReportData | undefined>();
 const standings = new WeakMap<Output, Store<Standing>>();
 
 export function outputsOf({ outputs }: ICodeCellModel): IOutputModel[] {
@@ -15,8 +15,8 @@ export function outputsOf({ outputs }: ICodeCellModel): IOutputModel[] {
 }
 
 /** It is the same object each time, whereas an output copies its data whenever asked. */
-export function reportOf(output: Output): Report | undefined {
-  if (!reports.has(output)) reports.set(output, output.data[MIME_TYPE] as unknown as Report | undefined);
+export function reportOf(output: Output): ReportData | undefined {
+  if (!reports.has(output)) reports.set(output, output.data[MIME_TYPE] as unknown as ReportData | undefined);
   return reports.get(output);
 }
 

@@ -4,12 +4,11 @@ import type { Message } from '@lumino/messaging';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
 import { isTileCell } from '../model/selection';
-import { createView } from '../model/state';
 import type { Standing } from '../model/verdict';
-import type { Report as ReportData } from '../report';
+import type { ReportData } from '../report';
 import type { Host } from '../views/context';
 import { KEY_EVENT } from '../views/Passes';
-import { Report } from '../views/Report';
+import { createView, Report } from '../views/Report';
 import { showSelectedLine } from './editor';
 import { coalesced, outputsOf, reportOf, standingOf } from './outputs';
 

@@ -1,10 +1,9 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
-import { createView, type View } from '../model/state';
-import { MIME_TYPE, type Report as ReportData } from '../report';
+import { MIME_TYPE, type ReportData } from '../report';
 import type { Host } from '../views/context';
-import { Report } from '../views/Report';
+import { createView, Report, type View } from '../views/Report';
 import { metadataOf, standingOf } from './outputs';
 
 /** Running a cell replaces its outputs. The reader's place is kept with the cell, so that it survives an edit. */

@@ -1,7 +1,5 @@
 /** Colours one line of code. A line stands alone, so that only the lines on screen need be read. */
-import type { Code } from '../report';
-
-export type Language = Code['language'];
+import type { Language } from '../report';
 
 /** The characters from the first offset up to the second. */
 export type Span = [number, number];

@@ -1,5 +1,5 @@
 /** Works out from a layout's digits where each element lives, as `tilelang_core.layout.algebra` defines it. */
-import type { Digit, Layout, LayoutChoice } from '../report';
+import type { DigitData, LayoutData, LayoutChoiceData } from '../report';
 
 const REPLICA = -1;
 export const BANKS = 32;
@@ -15,11 +15,11 @@ export class Tile {
   readonly columns: number;
   readonly rows: number;
   readonly shared: boolean;
-  private readonly layout: Layout;
+  private readonly layout: LayoutData;
   private readonly tables: Partial<Record<Property, Int32Array>> = {};
 
   constructor(
-    readonly choice: LayoutChoice,
+    readonly choice: LayoutChoiceData,
     readonly warpSize: number,
   ) {
     const { shape } = (this.layout = choice.layout);
@@ -30,15 +30,15 @@ export class Tile {
     this.shared = choice.kind === 'shared';
   }
 
-  private digits(axis: Digit['axis']): Digit[] {
+  private digits(axis: DigitData['axis']): DigitData[] {
     return this.layout.digits.filter(digit => digit.axis === axis);
   }
 
-  private get replicas(): Digit[] {
+  private get replicas(): DigitData[] {
     return this.layout.digits.filter(digit => digit.dim === REPLICA);
   }
 
-  private table(axis: Digit['axis']): Int32Array {
+  private table(axis: DigitData['axis']): Int32Array {
     const { shape, swizzle } = this.layout;
     const table = new Int32Array(this.size);
     for (const { dim, step, size, stride } of this.digits(axis)) {
@@ -59,7 +59,7 @@ export class Tile {
   }
 
   /** How many threads, registers of a thread, or elements of shared memory the layout takes. */
-  extent(axis: Digit['axis']): number {
+  extent(axis: DigitData['axis']): number {
     return this.digits(axis).reduce((sum, digit) => sum + (digit.size - 1) * digit.stride, 1);
   }
 

@@ -1,5 +1,5 @@
 /** A kernel's detail, unpacked and indexed for the views. */
-import type { Code, Detail, Failure, Kernel, Line, Note, Packed } from '../report';
+import type { CodeData, DetailData, FailureData, KernelData, Line, NoteData } from '../report';
 import { bareLines, offsetOf, type Selection } from './selection';
 
 export interface SourceLine {
@@ -11,7 +11,7 @@ export interface SourceLine {
   source: string[];
   index: number;
   inCell: boolean;
-  notes: Note[];
+  notes: NoteData[];
 }
 
 export interface Listing {
@@ -31,26 +31,26 @@ export interface Step {
   listing: Listing;
 }
 
-export interface Program extends Detail {
+export interface Program extends DetailData {
   lines: SourceLine[];
   steps: Step[];
 }
 
-async function unpack<T extends object>(value: Packed<T>): Promise<T> {
+async function unpack(value: KernelData['detail']): Promise<DetailData> {
   if (!('gzip' in value)) return value;
   const bytes = Uint8Array.from(atob(value.gzip), character => character.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream('gzip'));
-  return (await new Response(stream).json()) as T;
+  return (await new Response(stream).json()) as DetailData;
 }
 
 /** A failure is shown against its lines too, unless the writer already put it there. */
-function withFailure(notes: Note[], failure: Failure | null | undefined): Note[] {
+function withFailure(notes: NoteData[], failure: FailureData | null | undefined): NoteData[] {
   const [line, ...otherLines] = failure?.lines ?? [];
   if (!failure || !line || notes.some(note => note.kind === 'finding' && note.line === line)) return notes;
   return [{ kind: 'finding', line, otherLines, message: failure.message }, ...notes];
 }
 
-function sourceLines(detail: Detail, notes: Note[]): SourceLine[] {
+function sourceLines(detail: DetailData, notes: NoteData[]): SourceLine[] {
   const lines: SourceLine[] = [];
   for (const { name, first, text, cell } of detail.sources) {
     const common = { file: name, source: bareLines(text), inCell: Boolean(cell) };
@@ -64,7 +64,7 @@ function sourceLines(detail: Detail, notes: Note[]): SourceLine[] {
   return lines;
 }
 
-function steps(detail: Detail): Step[] {
+function steps(detail: DetailData): Step[] {
   const runs = new Map<string, number>();
   let listing: Listing = { lines: [], origins: [] };
   return detail.passes.map(({ name, summary, seconds, lines, origins }) => {
@@ -79,7 +79,7 @@ function steps(detail: Detail): Step[] {
   });
 }
 
-export async function loadProgram(kernel: Kernel): Promise<Program> {
+export async function loadProgram(kernel: KernelData): Promise<Program> {
   const detail = await unpack(kernel.detail);
   const notes = withFailure(detail.notes, kernel.error);
   return { ...detail, notes, lines: sourceLines(detail, notes), steps: steps(detail) };
@@ -96,10 +96,10 @@ export function selectedLine(program: Program, selected: Selection | null): Line
   return 0;
 }
 
-export const isCut = (code: Code): boolean => /^The first \d+ of \d+ lines/.test(code.note ?? '');
+export const isCut = (code: CodeData): boolean => /^The first \d+ of \d+ lines/.test(code.note ?? '');
 
 /** The name of the shared tile whose bank conflicts a note counts. */
-export function conflictedTile(note: Note): string | undefined {
+export function conflictedTile(note: NoteData): string | undefined {
   return note.kind === 'bank' ? / in (.+?): /.exec(note.message)?.[1] : undefined;
 }
 

@@ -1,10 +1,5 @@
-import { Store } from './store';
-
-export type Tab = 'Summary' | 'Passes' | 'Layouts' | 'Code' | 'Pipeline' | 'Timing';
-
-/** What the reader has chosen. Things are held by name, so that the choice outlives a recompile. */
+/** What the reader has chosen within the tabs. Things are held by name, so that the choice outlives a recompile. */
 export interface ViewState {
-  tab: Tab;
   /** Null for the first that went wrong, or else the last. */
   kernel: number | null;
   pass: string | null;
@@ -20,21 +15,15 @@ export interface ViewState {
   layout: string | null;
 }
 
-export type View = Store<ViewState>;
-
-export function createView(choices: Partial<ViewState> = {}): View {
-  return new Store<ViewState>({
-    tab: 'Summary',
-    kernel: null,
-    pass: null,
-    base: null,
-    unified: null,
-    wholeProgram: false,
-    showUnchanged: false,
-    showSource: true,
-    query: '',
-    code: null,
-    layout: null,
-    ...choices,
-  });
-}
+export const FIRST_STATE: ViewState = {
+  kernel: null,
+  pass: null,
+  base: null,
+  unified: null,
+  wholeProgram: false,
+  showUnchanged: false,
+  showSource: true,
+  query: '',
+  code: null,
+  layout: null,
+};

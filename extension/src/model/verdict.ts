@@ -1,5 +1,5 @@
 /** What a report says of a kernel in a few words. `workbench/report/page.py` says the same in pages that run no script. */
-import type { Check, Kernel } from '../report';
+import type { CheckData, KernelData } from '../report';
 
 /** What the notebook around a report knows of it. */
 export interface Standing {
@@ -9,14 +9,14 @@ export interface Standing {
   controls?: 'live' | 'awaited' | 'gone';
 }
 
-export const sizeOf = (check: Check): number => check.shape.reduce((product, extent) => product * extent, 1);
-export const isSampled = (check: Check): boolean => check.compared < sizeOf(check);
+export const sizeOf = (check: CheckData): number => check.shape.reduce((product, extent) => product * extent, 1);
+export const isSampled = (check: CheckData): boolean => check.compared < sizeOf(check);
 
-export function wentWrong(kernel: Kernel): boolean {
+export function wentWrong(kernel: KernelData): boolean {
   return Boolean(kernel.error) || kernel.checks.some(check => !check.passed);
 }
 
-export function verdict(kernel: Kernel, { outdated }: Standing): { text: string; tone: string } {
+export function verdict(kernel: KernelData, { outdated }: Standing): { text: string; tone: string } {
   if (outdated) return { text: outdated === 'edited' ? 'Edited since it ran' : 'Running…', tone: 'tw-faint' };
   if (typeof kernel.culprit === 'string') return { text: '✕ The compiler is at fault', tone: 'tw-bad' };
   if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };

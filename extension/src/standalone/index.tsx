@@ -4,9 +4,8 @@
  */
 import { render } from 'preact';
 import styles from '../../style/index.css?text';
-import { createView } from '../model/state';
-import { VERSION, type Report as ReportData } from '../report';
-import { Report } from '../views/Report';
+import { VERSION, type ReportData } from '../report';
+import { createView, Report } from '../views/Report';
 
 const TAG = `tile-workbench-views-v${VERSION}`;
 

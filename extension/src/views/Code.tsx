@@ -4,7 +4,7 @@ import { classes, plural, range } from '../model/format';
 import { contains } from '../model/highlight';
 import { landing } from '../model/landing';
 import { describeLine, isCut } from '../model/program';
-import type { Code as CodeData } from '../report';
+import type { CodeData } from '../report';
 import { handleKey, isPlainClick, useScene, useSize } from './context';
 import { Choice, Highlighted, Search } from './parts';
 import { lineStyle, Source } from './Source';

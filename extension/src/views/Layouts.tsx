@@ -4,7 +4,7 @@ import { palette } from '../model/colours';
 import { bytes, clamp, classes, plural, range } from '../model/format';
 import { BANKS, Tile, type Property } from '../model/layout';
 import { conflictedTile, describeLine, type Program } from '../model/program';
-import type { LayoutChoice } from '../report';
+import type { LayoutChoiceData } from '../report';
 import { handleKey, reveal, useScene, useSize } from './context';
 import { fittedCell, Grid, WHOLE } from './Grid';
 import { Choice, Facts, NoteText, Prose, Quote } from './parts';
@@ -25,12 +25,12 @@ const GROUPS = { fragment: 'Fragments', shared: 'Shared tiles', loop: 'Parallel 
 const THREAD_PROPERTIES: Property[] = ['thread', 'warp', 'lane', 'register'];
 const SHARED_PROPERTIES: Property[] = ['bank', 'offset'];
 
-const shapeOf = (choice: LayoutChoice): string => choice.layout.shape.join('×') || 'scalar';
+const shapeOf = (choice: LayoutChoiceData): string => choice.layout.shape.join('×') || 'scalar';
 
-const hasConflicts = ({ notes }: Program, choice: LayoutChoice): boolean =>
+const hasConflicts = ({ notes }: Program, choice: LayoutChoiceData): boolean =>
   notes.some(note => conflictedTile(note) === choice.name);
 
-function LayoutList({ choices, current }: { choices: LayoutChoice[]; current: LayoutChoice }): VNode {
+function LayoutList({ choices, current }: { choices: LayoutChoiceData[]; current: LayoutChoiceData }): VNode {
   const { program, view, line } = useScene();
   const box = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => reveal(box.current, box.current?.querySelector('[aria-selected=true]')), [current]);
@@ -199,7 +199,7 @@ function ElementInput(props: { tile: Tile; element: number; onChange: (element: 
 }
 
 /** The bank conflicts of one tile, and those that belong to no tile in the list. */
-function Conflicts({ choice }: { choice: LayoutChoice }): VNode {
+function Conflicts({ choice }: { choice: LayoutChoiceData }): VNode {
   const { notes, layouts } = useScene().program;
   const others = layouts.filter(other => other !== choice).map(other => other.name);
   const own = notes.filter(note => note.kind === 'bank' && !others.includes(conflictedTile(note) ?? ''));
@@ -234,7 +234,7 @@ function arrange(tiles: Tile[], width: number, height: number): string {
 }
 
 /** One layout, after those that are converted to it. */
-function Explorer({ choice, menu }: { choice: LayoutChoice; menu: VNode | false }): VNode {
+function Explorer({ choice, menu }: { choice: LayoutChoiceData; menu: VNode | false }): VNode {
   const { program } = useScene();
   const tiles = useMemo(() => {
     const sources = program.layouts.filter(other => choice.converts?.includes(other.name));

@@ -1,7 +1,7 @@
 import type { VNode } from 'preact';
 import { distinctHue } from '../model/colours';
 import { bytes, plural, range } from '../model/format';
-import type { Pipeline as PipelineData, PipelineBuffer } from '../report';
+import type { PipelineData, PipelineBufferData } from '../report';
 import { useScene } from './context';
 import { Quote } from './parts';
 
@@ -48,7 +48,7 @@ function Roles({ title, roles }: { title: string; roles: Role[] }): VNode {
   );
 }
 
-function Flow({ buffer }: { buffer: PipelineBuffer }): VNode {
+function Flow({ buffer }: { buffer: PipelineBufferData }): VNode {
   const { name, stages, full, empty } = buffer;
   return (
     <>

@@ -3,7 +3,7 @@ import type { VNode } from 'preact';
 import { useRef } from 'preact/hooks';
 import { SERIES } from '../model/colours';
 import { range, significant } from '../model/format';
-import type { Chart, Trace } from '../report';
+import type { ChartData, TraceData } from '../report';
 import { useSize } from './context';
 
 export const CHART_HEIGHT = 260;
@@ -43,7 +43,7 @@ const plain = (text: string): string =>
   text.replace(/<[^>]*>/g, ' ').replace(/&(#?\w+);/g, (entity, name: string) => ENTITIES[name] ?? entity);
 
 const label = (value: Value): string => (typeof value === 'number' ? significant(value) : plain(value));
-const numbers = (values: Trace['x']): number[] => (values ?? []).filter(value => typeof value === 'number');
+const numbers = (values: TraceData['x']): number[] => (values ?? []).filter(value => typeof value === 'number');
 
 function shorten(text: string, pixels: number): string {
   const room = Math.max(6, Math.floor(pixels / 6.5));
@@ -58,7 +58,7 @@ function histogram(values: number[], all: number[]): [number, number][] {
   return counts.flatMap((count, bin) => (count ? [[low + (bin + 0.5) * width, count]] : []));
 }
 
-function toSeries(trace: Trace, traces: Trace[]): Series {
+function toSeries(trace: TraceData, traces: TraceData[]): Series {
   const name = trace.name ?? '';
   const series: Series = { name, points: [], line: false, dots: false, spread: false, bars: null };
   if (trace.type === 'histogram') {
@@ -66,7 +66,7 @@ function toSeries(trace: Trace, traces: Trace[]): Series {
     return { ...series, bars: 'y', points: histogram(numbers(trace.x), all) };
   }
   const spread = trace.type === 'box' || trace.type === 'violin';
-  const coordinate = (values: Trace['x'], index: number): Value | null =>
+  const coordinate = (values: TraceData['x'], index: number): Value | null =>
     values ? values[index] : spread ? name : index;
   const points = range((trace.x ?? trace.y ?? []).length)
     .map(index => [coordinate(trace.x, index), coordinate(trace.y, index)])
@@ -126,7 +126,7 @@ function Marks(props: { series: Series; colour: string; x: Scale; y: Scale; thic
   );
 }
 
-export function PlainChart({ figure }: { figure: Chart['figure'] }): VNode {
+export function PlainChart({ figure }: { figure: ChartData['figure'] }): VNode {
   const box = useRef<HTMLDivElement>(null);
   const width = useSize(box).width || 400;
   const all = figure.data.map(trace => toSeries(trace, figure.data));

@@ -3,10 +3,10 @@ import { useErrorBoundary, useLayoutEffect, useRef, useState } from 'preact/hook
 import { classes } from '../model/format';
 import { loadProgram, selectedLine, type Program } from '../model/program';
 import { selection } from '../model/selection';
-import type { Tab, View } from '../model/state';
-import { useStore } from '../model/store';
+import { FIRST_STATE, type ViewState } from '../model/state';
+import { Store, useStore } from '../model/store';
 import { verdict, wentWrong, type Standing } from '../model/verdict';
-import { VERSION, type Kernel, type Report as ReportData } from '../report';
+import { VERSION, type KernelData, type ReportData } from '../report';
 import { Code } from './Code';
 import { handleKey, SceneContext, scrollKeys, useDark, useScene, useSize, type Host, type Scene } from './context';
 import { Layouts } from './Layouts';
@@ -24,7 +24,7 @@ interface TabEntry {
 
 const ANY_GPU = '--target sm_90a needs no GPU.';
 
-const TABS: Record<Tab, TabEntry> = {
+const TABS = {
   Summary: { View: Summary, lacks: () => false },
   Passes: { View: Passes, lacks: program => !program.steps.length && 'No pass ran.' },
   Layouts: {
@@ -42,11 +42,16 @@ const TABS: Record<Tab, TabEntry> = {
     lacks: program =>
       !program.charts.length && program.history.length < 2 && 'Nothing was timed. Only a run on a device is.',
   },
-};
+} satisfies Record<string, TabEntry>;
+type Tab = keyof typeof TABS;
 const TAB_NAMES = Object.keys(TABS) as Tab[];
 
-function Tabs(): VNode {
-  const { program, state, view, host } = useScene();
+export type View = Store<ViewState & { tab: Tab }>;
+export const createView = (choices: Partial<View['value']> = {}): View =>
+  new Store({ tab: 'Summary', ...FIRST_STATE, ...choices });
+
+function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
+  const { program, host } = useScene();
   const list = useRef<HTMLDivElement>(null);
   const move = (by: number) => () => {
     const index = (TAB_NAMES.indexOf(state.tab) + by + TAB_NAMES.length) % TAB_NAMES.length;
@@ -100,11 +105,11 @@ function Tabs(): VNode {
   );
 }
 
-function Headline(props: { kernels: Kernel[]; kernel: Kernel; standing: Standing; view: View }): VNode {
+function Headline(props: { kernels: KernelData[]; kernel: KernelData; standing: Standing; view: View }): VNode {
   const { kernels, kernel, standing, view } = props;
   const { text, tone } = verdict(kernel, standing);
   const failed = standing.outdated || wentWrong(kernel) ? undefined : kernels.find(wentWrong);
-  const settings = ({ parameters }: Kernel): string => parameters.map(pair => pair.join('=')).join(' ');
+  const settings = ({ parameters }: KernelData): string => parameters.map(pair => pair.join('=')).join(' ');
   return (
     <div class="tw-headline">
       <span class={`tw-verdict ${tone}`}>{text}</span>
@@ -165,7 +170,7 @@ interface Props {
 }
 
 /** A control that adds a listing to the report was moved in order to read it. */
-function useAddedCode(kernel: Kernel, program: Program | undefined, view: View): void {
+function useAddedCode(kernel: KernelData, program: Program | undefined, view: View): void {
   const last = useRef({ identity: '', labels: [] as string[] });
   useLayoutEffect(() => {
     if (!program) return;
@@ -184,7 +189,7 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
   const { kernels } = report;
   const wanted = kernels[state.kernel ?? -1] ?? kernels.find(wentWrong) ?? kernels[kernels.length - 1];
   // The last kernel stays up while the next is unpacked, so that moving a control does not make the page jump.
-  const [loaded, setLoaded] = useState<{ kernel: Kernel; program?: Program; error?: unknown }>({ kernel: wanted });
+  const [loaded, setLoaded] = useState<{ kernel: KernelData; program?: Program; error?: unknown }>({ kernel: wanted });
   useLayoutEffect(() => {
     let current = true;
     loadProgram(wanted).then(
@@ -219,7 +224,7 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
         </FailureText>
       )}
       {kernel.partly && !wentWrong(kernel) && <div class="tw-partly">{kernel.partly}</div>}
-      <Tabs />
+      <Tabs view={view} state={state} />
       <div class="tw-body" role="tabpanel" aria-label={state.tab}>
         <Guard watch={[program, state.tab]}>{lacking ? <div class="tw-empty">{lacking}</div> : <View />}</Guard>
       </div>

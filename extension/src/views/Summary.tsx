@@ -2,7 +2,7 @@ import type { VNode } from 'preact';
 import { useLayoutEffect, useRef } from 'preact/hooks';
 import { byteRate, bytes, duration, flopRate, integer, percent, plural, significant } from '../model/format';
 import { isSampled, sizeOf } from '../model/verdict';
-import type { Check, Failure, Kernel, Resources, Timing } from '../report';
+import type { CheckData, FailureData, KernelData, ResourcesData, TimingData } from '../report';
 import { useScene } from './context';
 import { Facts, NoteText, Prose, Quote } from './parts';
 
@@ -10,7 +10,7 @@ const isKnown = (value: number | null | undefined): value is number => typeof va
 
 const NOISY = 'The times varied too much, or other programs took the processor. Run the cell again.';
 
-function rate({ flops, bytes, bound, seconds }: Timing): string | null {
+function rate({ flops, bytes, bound, seconds }: TimingData): string | null {
   if (flops && (bound !== 'memory' || !bytes)) return flopRate(flops / seconds);
   return bytes ? byteRate(bytes / seconds) : null;
 }
@@ -24,7 +24,7 @@ function Figure(props: { value: string; unit?: string; title?: string | null; ba
 }
 
 /** The figures of the one-line summary. Of several device functions it gives the worst. */
-export function Figures({ kernel }: { kernel: Kernel }): VNode {
+export function Figures({ kernel }: { kernel: KernelData }): VNode {
   const worst = (field: 'registers' | 'spillBytes' | 'sharedBytes' | 'occupancy', pick = Math.max): number | null => {
     const values = kernel.resources.map(resources => resources[field]).filter(isKnown);
     return values.length ? pick(...values) : null;
@@ -58,7 +58,7 @@ export function Figures({ kernel }: { kernel: Kernel }): VNode {
   );
 }
 
-export function FailureText({ failure, children }: { failure: Failure; children?: (VNode | null)[] }): VNode {
+export function FailureText({ failure, children }: { failure: FailureData; children?: (VNode | null)[] }): VNode {
   const [opening, ...rest] = failure.message.split(':');
   const named = opening.replace(/\W/g, '').toLowerCase() === failure.kind.toLowerCase() && rest.length > 0;
   return (
@@ -79,7 +79,7 @@ export function FailureText({ failure, children }: { failure: Failure; children?
 const MAP_SIDE = 128;
 const MAP_COLOURS: Record<string, string> = { '.': '#8882', '0': '#2ca58d70', n: '#a445d6' };
 
-function ErrorMap({ check, map }: { check: Check; map: string[] }): VNode {
+function ErrorMap({ check, map }: { check: CheckData; map: string[] }): VNode {
   const canvas = useRef<HTMLCanvasElement>(null);
   const [rows, columns] = [map.length, map[0].length];
   useLayoutEffect(() => {
@@ -121,7 +121,7 @@ function ErrorMap({ check, map }: { check: Check; map: string[] }): VNode {
   );
 }
 
-function CheckCard({ check }: { check: Check }): VNode {
+function CheckCard({ check }: { check: CheckData }): VNode {
   const { worst, map } = check;
   const size = sizeOf(check);
   return (
@@ -153,7 +153,7 @@ function CheckCard({ check }: { check: Check }): VNode {
   );
 }
 
-function RunCard({ kernel }: { kernel: Kernel }): VNode {
+function RunCard({ kernel }: { kernel: KernelData }): VNode {
   const { timing, compileSeconds } = kernel;
   return (
     <section class="tw-card">
@@ -174,7 +174,7 @@ function RunCard({ kernel }: { kernel: Kernel }): VNode {
   );
 }
 
-function LaunchCard({ resources, named }: { resources: Resources; named: boolean }): VNode {
+function LaunchCard({ resources, named }: { resources: ResourcesData; named: boolean }): VNode {
   const { grid, threads, registers, spillBytes, sharedBytes, occupancy, blocksPerUnit, limitedBy } = resources;
   const resident = [isKnown(blocksPerUnit) && plural(blocksPerUnit, 'block'), limitedBy && `limited by ${limitedBy}`];
   return (

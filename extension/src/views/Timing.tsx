@@ -3,7 +3,7 @@ import { useEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { diffLines } from '../model/diff';
 import { duration, significant } from '../model/format';
 import type { Listing } from '../model/program';
-import type { Chart, Version } from '../report';
+import type { ChartData, VersionData } from '../report';
 import { useScene } from './context';
 import { Diff } from './Diff';
 import { PlainChart } from './PlainChart';
@@ -11,14 +11,14 @@ import { PlainChart } from './PlainChart';
 /** A smaller change in time than this is not called faster or slower. */
 const NOISE = 0.02;
 
-function Plot({ figure }: { figure: Chart['figure'] }): VNode {
+function Plot({ figure }: { figure: ChartData['figure'] }): VNode {
   const { host, dark } = useScene();
   const box = useRef<HTMLDivElement>(null);
   useEffect(() => (box.current ? host.plot?.(box.current, figure, dark) : undefined), [host, figure, dark]);
   return host.plot ? <div class="tw-plot" ref={box} /> : <PlainChart figure={figure} />;
 }
 
-function Change({ before, after: { change } }: { before?: Version; after: Version }): VNode {
+function Change({ before, after: { change } }: { before?: VersionData; after: VersionData }): VNode {
   if (!change) return <span />;
   const { against, speedup } = change;
   const naming = (word: string): string => (against === before?.label ? '' : ` ${word} ${against}`);
@@ -28,7 +28,7 @@ function Change({ before, after: { change } }: { before?: Version; after: Versio
   return <span class="tw-bad">{`${significant(1 / speedup)}× slower${naming('than')}`}</span>;
 }
 
-function Edit({ before, after }: { before: Version; after: Version }): VNode {
+function Edit({ before, after }: { before: VersionData; after: VersionData }): VNode {
   const listings = useMemo(
     () => [before, after].map(({ source }): Listing => ({ lines: source.trimEnd().split('\n'), origins: [] })),
     [before, after],
@@ -38,10 +38,10 @@ function Edit({ before, after }: { before: Version; after: Version }): VNode {
   return <Diff key={after.label} before={listings[0]} after={listings[1]} rows={rows} unified />;
 }
 
-function History({ versions }: { versions: Version[] }): VNode {
-  const [chosen, setChosen] = useState<Version | null>(null);
+function History({ versions }: { versions: VersionData[] }): VNode {
+  const [chosen, setChosen] = useState<VersionData | null>(null);
   const current = chosen && versions.includes(chosen) ? versions.indexOf(chosen) : versions.length - 1;
-  const share = ({ seconds, problem }: Version): number => {
+  const share = ({ seconds, problem }: VersionData): number => {
     const peers = versions.filter(other => other.problem === problem);
     return (seconds ?? 0) / (Math.max(...peers.map(other => other.seconds ?? 0)) || 1);
   };

@@ -1,8 +1,9 @@
 import { createContext, type RefObject } from 'preact';
 import { useContext, useLayoutEffect, useState } from 'preact/hooks';
 import type { Program } from '../model/program';
-import type { View, ViewState } from '../model/state';
-import type { Chart, Kernel, Line } from '../report';
+import type { ViewState } from '../model/state';
+import type { Store } from '../model/store';
+import type { ChartData, KernelData, Line } from '../report';
 
 /** In pixels: two lines of code. */
 const SCROLL_STEP = 36;
@@ -10,7 +11,7 @@ const SCROLL_STEP = 36;
 /** What the place that shows a report can do for it. */
 export interface Host {
   /** Draws a figure with plotly into an element, and returns the function that removes it. */
-  plot?: (element: HTMLElement, figure: Chart['figure'], dark: boolean) => () => void;
+  plot?: (element: HTMLElement, figure: ChartData['figure'], dark: boolean) => () => void;
   openPanel?: () => void;
   /** Scrolls to the selected line in its cell's editor. */
   showLine?: () => void;
@@ -20,9 +21,9 @@ export interface Host {
 
 /** What every view of one kernel works from. */
 export interface Scene {
-  kernel: Kernel;
+  kernel: KernelData;
   program: Program;
-  view: View;
+  view: Store<ViewState>;
   state: ViewState;
   host: Host;
   dark: boolean;

@@ -2,9 +2,9 @@
 import type { ComponentChildren, VNode } from 'preact';
 import { useMemo } from 'preact/hooks';
 import { classes, plural } from '../model/format';
-import { occurrences, tokenize, type Language, type Span } from '../model/highlight';
+import { occurrences, tokenize, type Span } from '../model/highlight';
 import { describeLine } from '../model/program';
-import type { Line, Note } from '../report';
+import type { Language, Line, NoteData } from '../report';
 import { useScene } from './context';
 
 export function Highlighted(props: { text: string; language: Language; words?: Span[]; query?: string }): VNode {
@@ -111,7 +111,7 @@ export function Prose({ text }: { text: string }): VNode {
 
 const NOTE_LABELS = { remark: 'remark', finding: 'fault', bank: 'banks', hint: 'hint' };
 
-export function NoteText({ note }: { note: Note }): VNode {
+export function NoteText({ note }: { note: NoteData }): VNode {
   return (
     <div class={`tw-note tw-note-${note.kind}`}>
       <span class="tw-tag">{NOTE_LABELS[note.kind] ?? note.kind}</span>

@@ -14,10 +14,10 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core import JITKernel
 
-from ..run.outcome import shown
+from ..options.parsing import FLAGS, suggestion
+from ..options.settings import is_array
 from .factories import Factory
-from .options import FLAGS, suggestion
-from .settings import is_array
+from .outcome import shown
 
 
 class Subject:
@@ -75,7 +75,7 @@ class Subject:
     @property
     def defaults(self) -> dict[str, Any]:
         """The numbers that the function's own signature gives, for scalars that no pair does."""
-        own = {name: each.default for name, each in self._parameters.items() if _is_number(each.default)}
+        own = {name: each.default for name, each in self._parameters.items() if is_number(each.default)}
         return {**self._made.defaults, **own} if self._made else own
 
     def _keywords(self, values: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Subject:
         self._refuse_misspelt(values, [name for name, each in self._parameters.items() if each.default is each.empty])
         constants = [] if isinstance(self.source, Factory) else self.source.constants(**named)
         self._refuse_misspelt(values, constants)
-        return {**{name: _size(name, value) for name, value in values.items() if name in constants}, **named}
+        return {**{name: as_size(name, value) for name, value in values.items() if name in constants}, **named}
 
     def _refuse_misspelt(self, values: Mapping[str, Any], needed: Collection[str]) -> None:
         """A needed name in the wrong case would otherwise be reported only as missing."""
@@ -109,14 +109,14 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
-def _size(name: str, value: Any) -> int:
+def as_size(name: str, value: Any) -> int:
     """`1e6` and `n / 2` are floats, but may well be sizes."""
-    if _is_number(value) and math.isfinite(value) and value == int(value) and value >= 0:
+    if is_number(value) and math.isfinite(value) and value == int(value) and value >= 0:
         return int(value)
     hint = f" For several values write {name}=*{shown(value)}." if isinstance(value, list | tuple | range) else ""
     hint = " Leave out the quotes." if isinstance(value, str) else hint
     raise UsageError(f"The size {name} needs a whole number that is not negative, but it is {shown(value)}.{hint}")
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)

@@ -16,6 +16,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from ..errors import LINE_FILENAME
 from . import spelling
 
 _SWITCHES = ("--simulate", "--tune", "--no-trial")
@@ -37,8 +38,6 @@ _UNFINISHED = re.compile(r"([-+*/%@&|^~<>=:]|\b(if|else|in|not|and|or))\s*$")
 _EXPANSION = re.compile(r"\$(\w+)|\$?\{(\w+)\}")
 _NAMES = re.compile(r"(?:[^\W\d]\w*\s*=(?!=)\s*)+")
 FLAGS = (*_VALUED, *_SWITCHES)
-#: Of the code that the line's expressions become.
-FILENAME = "<the %%tile line>"
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def parse(line: str) -> Options:
 
 def free_names(text: str) -> set[str]:
     """The names that an expression of the line takes from outside itself."""
-    names, tables = set(), [symtable.symtable(text.removeprefix("*").lstrip(), FILENAME, "eval")]
+    names, tables = set(), [symtable.symtable(text.removeprefix("*").lstrip(), LINE_FILENAME, "eval")]
     for table in tables:
         names |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
         tables += table.get_children()
@@ -139,7 +138,7 @@ def evaluate(
     if _DTYPE.fullmatch(text) and text not in namespace:
         return text
     try:
-        return eval(compile(text, FILENAME, "eval"), namespace)
+        return eval(compile(text, LINE_FILENAME, "eval"), namespace)
     except NameError as error:
         unknown = error.name or text
         hint = suggestion(unknown, (name for name in namespace if not name.startswith("_")))
@@ -204,7 +203,7 @@ def _expression(text: str, what: str) -> ast.expr:
     if expansion := _EXPANSION.fullmatch(text):
         raise UsageError(f"{what}: a value is a Python expression, so write {expansion[1] or expansion[2]} for {text}.")
     try:
-        compile(text, FILENAME, "eval")
+        compile(text, LINE_FILENAME, "eval")
     except (SyntaxError, ValueError) as error:
         reason = getattr(error, "msg", str(error)).partition(";")[0]
         hint = spelling.advice(text, FLAGS) or f" Python says: {reason}." * (not reason.startswith("invalid syntax"))

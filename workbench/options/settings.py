@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from IPython.core.error import UsageError
 
-from .options import Options, Pair, evaluate, free_names
+from .parsing import Options, Pair, evaluate, free_names
 
 _LONGEST_NAME = 48
 _MOST_CHOICES = 1000

@@ -1,0 +1,272 @@
+"""The format of the report that a `%%tile` cell emits. The extension's build turns these records into its own types.
+
+Saved notebooks hold reports, so a field is never removed or given a new meaning within a version; optional fields may
+be added. Every string is plain text, never markup. Numbers are finite, since JSON has no NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+MIME_TYPE = "application/vnd.tile-workbench+json"
+VERSION = 1
+
+#: A source line: its 1-based position in the kernel's `sources` laid end to end. 0 is "no line".
+Line = int
+RunKind = Literal["device", "simulated", "none"]
+Bound = Literal["compute", "memory"]
+Language = Literal["cuda", "hip", "ptx", "sass", "amdgcn", "llvm", "python", "text"]
+#: The compiler's remark, the simulator's finding, a count of bank conflicts, or a hint about a wrong result.
+NoteKind = Literal["remark", "finding", "bank", "hint"]
+
+
+class ReportData(TypedDict):
+    version: int
+    kernels: list[KernelData]  #: Those that the cell compiled or called. One built for two targets is two entries.
+    error: NotRequired[FailureData | None]  #: A failure that belongs to no kernel, such as one while tracing.
+    #: About the whole cell, with their spacing kept: what `--tune` tried, and the winning line to paste.
+    notices: NotRequired[list[str] | None]
+
+
+class Metadata(TypedDict, total=False):
+    """Stored with the cell's output, under `MIME_TYPE`."""
+
+    raises: bool | None  #: The cell went on to raise a failure that the report showed in full.
+    superseded: bool | None  #: A control has run the cell again since, so the cell's error is not about this report.
+    source: str | None  #: The editor's text when the cell ran.
+    controls: ControlsData | None
+
+
+class ControlsData(TypedDict):
+    row: str  #: The widget that holds them. Up to its dot, it is the same for all runs of one text in one cell.
+    chosen: dict[str, int]  #: By each one's model id, its position for this report.
+    revision: int  #: It grows each time that they replace the report.
+
+
+class KernelData(TypedDict):
+    name: str
+    target: str  #: As the user would write it: "sm_90a", "gfx942", "cpu".
+    parameters: list[list[str]]  #: The compile-time values, as text: [["M", "4096"], ["stages", "3"]].
+    run: RunKind  #: A simulated run has no `timing`.
+    runNote: NotRequired[str | None]  #: The device's name, or what the simulator sampled, or why nothing ran.
+    compileSeconds: NotRequired[float | None]
+    error: NotRequired[FailureData | None]  #: Why compiling or running stopped. `detail` has the passes up to there.
+    checks: list[CheckData]  #: One for each output compared with the reference. Empty when there is no reference.
+    #: Why only a part of the result was compared, and what is known of the rest. `checks` may then be empty.
+    partly: NotRequired[str | None]
+    clean: NotRequired[str | None]  #: Where the simulator looked and found no fault: "all 8 blocks on sm_90a".
+    culprit: NotRequired[str | None]  #: If the compiler is at fault: the name of the pass, or "" if that is not known.
+    timing: NotRequired[TimingData | None]
+    resources: list[ResourcesData]  #: One for each device function that a call launches.
+    detail: DetailData | PackedData  #: A notebook file spends a line on every array element, so this is stored packed.
+
+
+class PackedData(TypedDict):
+    gzip: str  #: A value's JSON, gzipped and in base64.
+
+
+class FailureData(TypedDict):
+    kind: str  #: The exception's class: "TileError", "DataRace".
+    message: str
+    fix: NotRequired[str | None]
+    lines: NotRequired[list[Line] | None]  #: The line at fault, then any others involved.
+
+
+class CheckData(TypedDict):
+    output: str
+    shape: list[int]
+    passed: bool
+    compared: int
+    wrong: int  #: Of the elements compared, those outside the tolerance.
+    #: Those that are NaN in the reference too. They count as right, but so would an element that was never written.
+    nans: NotRequired[int | None]
+    maxError: float | None  #: The largest absolute difference, or None if it is not finite.
+    rtol: float
+    atol: float
+    tolerance: NotRequired[str | None]  #: In words, where `rtol` and `atol` do not tell all of it.
+    basis: NotRequired[str | None]  #: Why it has that tolerance: "it is computed in bfloat16 at line 12".
+    #: A steady error that makes it wrong, even if no one element is: "its values are 3% too large on average".
+    bias: NotRequired[str | None]
+    unwritten: NotRequired[int | None]  #: Of the wrong elements, those that hold what an output starts as.
+    dtype: NotRequired[str | None]
+    worst: NotRequired[ElementData | None]
+    #: Where the errors lie, with the leading dimensions folded into rows and shrunk to at most 64 x 64 cells. One
+    #: string for each row, one character for each cell: "." not compared, "0" right, "1" to "9" the share of its
+    #: elements that are wrong (rounded up), "n" some element is NaN or was never written.
+    map: NotRequired[list[str] | None]
+
+
+class ElementData(TypedDict):
+    index: list[int]
+    actual: str  #: Values are text, so that "nan" can travel.
+    expected: str
+
+
+class TimingData(TypedDict):
+    seconds: float  #: The median time of one call.
+    flops: NotRequired[float | None]  #: The work of one call.
+    bytes: NotRequired[int | None]
+    bound: NotRequired[Bound | None]  #: The rate shown is this one's, or else FLOP/s if there are `flops`.
+    baseline: NotRequired[BaselineData | None]
+    method: NotRequired[str | None]  #: How it was measured: "median of 100 runs, L2 flushed".
+    noisy: NotRequired[bool | None]  #: The times varied too much for a ratio.
+
+
+class BaselineData(TypedDict):
+    name: str
+    seconds: float
+
+
+class ResourcesData(TypedDict):
+    name: str
+    grid: NotRequired[list[str] | None]  #: As text, since a size may be known only at launch: "ceildiv(n, 128)".
+    threads: NotRequired[int | None]
+    registers: NotRequired[int | None]
+    spillBytes: NotRequired[int | None]
+    sharedBytes: NotRequired[int | None]
+    occupancy: NotRequired[float | None]  #: Resident warps over the most that a multiprocessor holds, from 0 to 1.
+    blocksPerUnit: NotRequired[int | None]  #: Resident blocks for each multiprocessor.
+    limitedBy: NotRequired[str | None]  #: What limits those: "registers", "shared memory".
+
+
+class DetailData(TypedDict):
+    #: The cell first, if it defines the kernel, then excerpts of other cells or files that lines point into.
+    sources: list[SourceData]
+    irLines: list[str]  #: Every distinct line of IR once, without its newline. Passes share them.
+    passes: list[PassData]
+    code: list[CodeData]
+    warpSize: int
+    layouts: list[LayoutChoiceData]
+    pipelines: list[PipelineData]
+    notes: list[NoteData]
+    charts: list[ChartData]
+    history: list[VersionData]  #: This cell's runs of this kernel, from the oldest to the present. Empty at first.
+
+
+class SourceData(TypedDict):
+    name: str
+    first: int  #: The number beside its first line. For the cell it is the editor's: 2 if `text` leaves out `%%tile`.
+    text: str  #: Its lines, with no final newline.
+    cell: NotRequired[bool | None]  #: True for the cell that emitted the report, whose editor is linked to the views.
+
+
+class PassData(TypedDict):
+    name: str
+    summary: str
+    seconds: float
+    #: The IR that it left, as indices into `irLines`. Left out, with `origins`, if the pass changed nothing. If it was
+    #: too long to store, its last line starts "# The last 120 lines are left out here."
+    lines: NotRequired[list[int] | None]
+    origins: NotRequired[list[Line] | None]  #: For each of `lines`, the source line that it came from.
+
+
+class CodeData(TypedDict):
+    label: str  #: On its button: "CUDA", "PTX", "HIP (gfx942)".
+    language: Language
+    filename: str  #: The name offered when saving.
+    text: str  #: Empty if `note` says why there is none.
+    origins: NotRequired[list[Line] | None]
+    #: Shown above the text: "No disassembler was found". "The first 73 of 555 lines" says that the text is cut.
+    note: NotRequired[str | None]
+
+
+class LayoutChoiceData(TypedDict):
+    name: str
+    kind: Literal["fragment", "shared", "loop"]
+    dtype: str | None
+    bits: int | None  #: The size of an element, which places it in a bank.
+    layout: LayoutData  #: What `Layout.to_data` gives.
+    line: Line  #: The line that decided it.
+    reason: str
+    converts: NotRequired[list[str] | None]  #: The layouts that are converted to this one, drawn as before and after.
+
+
+class LayoutData(TypedDict):
+    shape: list[int]
+    digits: list[DigitData]
+    swizzle: SwizzleData | None
+
+
+class DigitData(TypedDict):
+    dim: int  #: -1 counts replicas.
+    step: int
+    size: int
+    axis: Literal["thread", "register", "offset"]
+    stride: int  #: What each unit of `index[dim] // step % size` adds to its axis.
+
+
+class SwizzleData(TypedDict):
+    unit: int
+    ways: int
+    period: int
+
+
+class PipelineData(TypedDict):
+    line: Line  #: That of the loop.
+    kind: Literal["specialized", "tma", "cp.async", "registers", "serial"]
+    iterations: NotRequired[int | None]  #: How often the loop runs, if the compiler knows.
+    roles: list[RoleData]
+    buffers: list[PipelineBufferData]
+
+
+class RoleData(TypedDict):
+    name: str  #: A producer's starts with "producer".
+    first: int  #: Its threads are `count` from this number.
+    count: int
+
+
+class PipelineBufferData(TypedDict):
+    name: str
+    stages: int
+    bytes: int  #: Of one stage.
+    line: Line  #: The line that fills it.
+    readers: list[Line]
+    full: str | None  #: The barrier that says that a stage is filled.
+    empty: str | None  #: The one that says that it is free again.
+
+
+class NoteData(TypedDict):
+    kind: NoteKind
+    line: Line  #: It is shown against this. With no line it is about the whole run.
+    message: str  #: That of bank conflicts starts "32-way bank conflicts in tile:", with the name of the tile's layout.
+    otherLines: NotRequired[list[Line] | None]
+
+
+class ChartData(TypedDict):
+    title: str
+    caption: NotRequired[str | None]  #: One sentence under the title on how to read it.
+    #: `Figure.to_plotly_json()` with plain lists, and with no template, title, size or colours: the views add those to
+    #: suit the theme. Plotly reads tags in text, so the writer escapes the user's names.
+    figure: FigureData
+
+
+class FigureData(TypedDict):
+    data: list[TraceData]
+    layout: NotRequired[dict[str, Any]]  #: Without plotly there is one pair of linear, logarithmic or category axes.
+
+
+class TraceData(TypedDict, total=False):
+    type: str  #: Without plotly only scatter, bar, histogram and box traces are drawn.
+    name: str
+    mode: str
+    orientation: str
+    boxpoints: str
+    x: Sequence[float | str | None]
+    y: Sequence[float | str | None]
+
+
+class VersionData(TypedDict):
+    label: str  #: "version 3"
+    source: str  #: The whole cell as it was then. The views diff each version against the one before.
+    seconds: float | None
+    passed: bool | None
+    error: NotRequired[str | None]  #: The name of the error, if it gave no result.
+    problem: NotRequired[str | None]  #: Its tensors and its target. Only times of the same problem compare.
+    noisy: NotRequired[bool | None]
+    change: NotRequired[ChangeData | None]
+
+
+class ChangeData(TypedDict):
+    against: str  #: The label of an earlier version.
+    speedup: float | None  #: Over that one, or None if either was too noisy.
