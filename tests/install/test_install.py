@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -71,11 +72,23 @@ def new_environment(home):
     return home / "bin" / "python"
 
 
+def wheel_in(folder):
+    run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT)
+    return next(folder.glob("*-py3-none-any.whl"))
+
+
+def test_the_wheel_holds_every_file(tmp_path):
+    """A source folder that has the name of an ignored one, such as `build`, would be left out in silence."""
+    paths = (path for package in ("tilelang_core", "workbench") for path in (ROOT / package).rglob("*"))
+    sources = {str(path.relative_to(ROOT)) for path in paths if path.is_file() and "__pycache__" not in path.parts}
+    assert "tilelang_core/compat/paths.py" in sources
+    assert sources - set(zipfile.ZipFile(wheel_in(tmp_path)).namelist()) == set()
+
+
 @pytest.fixture(params=["wheel", "git"])
 def package(request, tmp_path):
     if request.param == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
-        return next(tmp_path.glob("*-py3-none-any.whl"))
+        return wheel_in(tmp_path)
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     return f"git+{ROOT.as_uri()}"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
-from ..runtime.timing.work import count_work
+from ..runtime.timing.work import work_of
 
 
 @dataclass(frozen=True)
@@ -19,5 +18,5 @@ class Analyzer:
     @staticmethod
     def analysis(func: Any, device: Any = None) -> AnalysisResult:
         """The work that one call of a `T.prim_func` does. It is the same on every device."""
-        work = count_work(SimpleNamespace(prim_func=func), {})  # type: ignore[arg-type]
+        work = work_of(getattr(func, "func", func), {})
         return AnalysisResult(work.flops, work.bytes)

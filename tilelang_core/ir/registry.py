@@ -167,6 +167,20 @@ def kind_of(node: Any) -> Kind | None:
 
 
 @by_node
+def operands(node: Any) -> list[Any]:
+    """The values that an expression is computed from. An index is not among them."""
+    kind = type(node)
+    if kind in n.BINARY:
+        return [node.a, node.b]
+    if kind is n.Cast:
+        return [node.value]
+    if kind in (n.Not, n.BitwiseNot):
+        return [node.a]
+    if kind is n.Select:
+        return [node.condition, node.true_value, node.false_value]
+    return list(node.args) if kind is n.Call else []
+
+
 def args(node: Any) -> list[Any]:
     """The operands of a call, or of the statement that evaluates one."""
     return list((node.value if type(node) is n.Evaluate else node).args)

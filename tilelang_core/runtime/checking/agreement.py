@@ -10,6 +10,7 @@ import torch
 
 from ..compiling.compiled import CompiledKernel
 from ..launch import tensors
+from .calling import written_tensors
 from .reference import check_against
 from .tolerance import Limits
 
@@ -29,8 +30,7 @@ class _Camp:
 
 def _results_of(kernel: CompiledKernel, after: Mapping[str, Any]) -> list[str]:
     """The tensors that are the point of a call. Beside those, what it writes may be scratch that suits its tiles."""
-    written = [each for each in kernel.params if each.written or each.is_output]
-    written = [each for each in written if isinstance(after.get(each.name), torch.Tensor)]
+    written = written_tensors(kernel, after)
     chosen = [each for each in written if each.is_output] or [each for each in written if not each.read] or written
     return [each.name for each in chosen]
 

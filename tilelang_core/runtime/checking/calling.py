@@ -31,6 +31,12 @@ def inputs_of(
     return next((params for params in lists if function is None or _accepts(function, params)), lists[0])
 
 
+def written_tensors(kernel: CompiledKernel, bound: Mapping[str, Any]) -> list[KernelParam]:
+    """The tensors of a bound call that it writes or allocates."""
+    params = (each for each in kernel.params if each.written or each.is_output)
+    return [each for each in params if isinstance(bound.get(each.name), torch.Tensor)]
+
+
 def _accepts(function: Any, params: list[KernelParam]) -> bool:
     """torch's built-in functions have no signature, so they are tried on empty tensors."""
     try:

@@ -17,7 +17,6 @@ from ...ir import ops
 from ..compiling.compiled import CompiledKernel
 from ..launch import tensors
 from ..trials import worker
-from .flow import written_program
 
 _SECONDS = 20
 
@@ -30,7 +29,7 @@ def never_written(
     kernel: CompiledKernel, bound: Mapping[str, Any], names: Collection[str]
 ) -> dict[str, torch.Tensor] | None:
     """For these tensors of a call on the CPU, a mask of the elements that no block writes. None if that is unknown."""
-    func = written_program(kernel)
+    func = kernel._func
     try:
         body = _Slice(func, {param for param in func.params if param.name in names}).body()
         skeleton = kernel._compile(ir.with_body(func, body, outputs=None), target="cpu")

@@ -12,15 +12,11 @@ from ..compiling.compiled import CompiledKernel
 _ASSUMED_REPEATS = 256  # Of a loop whose length the data decides.
 
 
-def written_program(kernel: CompiledKernel) -> ir.PrimFunc:
-    return getattr(kernel.prim_func, "func", kernel.prim_func)
-
-
 class Flow:
     """`numbers` has the run-time sizes and scalars that are known, by name."""
 
     def __init__(self, kernel: CompiledKernel, numbers: Mapping[str, Any]) -> None:
-        func = self.func = written_program(kernel)
+        func = self.func = kernel._func
         self.root = ir.Storage(func.body).of
         names = (name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name))
         self._first = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int)}
@@ -73,20 +69,6 @@ def _value(expr: ir.Expr, values: Mapping[ir.Var, int]) -> int | None:
         return int(ir.tabulate(ir.replace(expr, ir.Load, lambda load: ir.const(0, ir.dtype_of(load))), values))
     except (KeyError, OverflowError, ValueError):
         return None
-
-
-def operands(node: Any) -> list[Any]:
-    """The values that an expression is computed from. An index is not among them."""
-    kind = type(node)
-    if kind in ir.BINARY:
-        return [node.a, node.b]
-    if kind is ir.Cast:
-        return [node.value]
-    if kind in (ir.Not, ir.BitwiseNot):
-        return [node.a]
-    if kind is ir.Select:
-        return [node.condition, node.true_value, node.false_value]
-    return list(node.args) if kind is ir.Call else []
 
 
 def is_choice(node: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import dtypes, ops
-from .flow import Flow, is_choice, operands
+from .flow import Flow, is_choice
 
 _ROUNDS = 3  # Of following values through variables that are read before they are written.
 _BITWISE = (ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor, ir.BitwiseNot, ir.LShift, ir.RShift)
@@ -150,7 +150,7 @@ class _Follower:
             self.index(node.source, node.indices if kind is ir.Load else ir.starts(node))
         if kind in (ir.Var, ir.Load, ir.Region):
             return self.held[self.flow.root(node if kind is ir.Var else node.source)]
-        parts = [self.of(each) for each in operands(node)]
+        parts = [self.of(each) for each in ir.operands(node)]
         traces: set[_Trace] = set().union(*parts[is_choice(node) :])
         if kind in ir.COMPARISONS:
             self.compared(node.a, parts[0], node.b, kind)

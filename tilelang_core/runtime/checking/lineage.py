@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import dtypes, ops
-from .flow import Flow, is_choice, operands
+from .flow import Flow, is_choice
 
 
 class Cause(enum.Enum):
@@ -86,7 +86,7 @@ class _Tracer:
             return _NOTHING if abs(node.value) <= 16 and node.value % 0.125 == 0 else self.rounded(ir.dtype_of(node))
         if kind is ir.Call and ir.op_of(node) not in (*ops.MATH.values(), ops.IF_THEN_ELSE, ops.IEEE, *_EXACT):
             return self.operation(node)
-        parts = [self.of(each) for each in operands(node)[is_choice(node) :]]
+        parts = [self.of(each) for each in ir.operands(node)[is_choice(node) :]]
         if not parts or kind in ir.COMPARISONS:
             return _NOTHING
         facts, dtype, op = _NOTHING.union(*parts), ir.dtype_of(node), ir.op_of(node)
@@ -143,7 +143,7 @@ class _Tracer:
         value = store.value.value if type(store.value) is ir.Cast else store.value
         if type(value) is not ir.Add or ir.scope_of(store.buffer) == "global":
             return _NOTHING
-        loads = (each for term in operands(value) for each in (term, *operands(term)) if type(each) is ir.Load)
+        loads = (each for term in ir.operands(value) for each in (term, *ir.operands(term)) if type(each) is ir.Load)
         if not any(load.source.same_as(store.buffer) for load in loads):
             return _NOTHING
         is_long = self.repeats // self.flow.spread(store.indices) > _SHORT_SUM

@@ -17,7 +17,7 @@ from ..compiling.compiled import CompiledKernel
 from ..compiling.scope import observe
 from ..launch import tensors
 from . import partial
-from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products
+from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products, written_tensors
 from .compare import Check, Part, compare, take
 from .flow import Flow
 from .indices import checked_indices
@@ -92,7 +92,7 @@ class Reference:
         They may be accumulators, so they cannot be poisoned. The reference does not take them, so they can be zeroed.
         """
         given = {name: value for name, value in self.bound.items() if isinstance(value, torch.Tensor)}
-        written = [each for each in kernel.params if (each.written or each.is_output) and each.name in given]
+        written = written_tensors(kernel, given)
         suspects = [
             each.name
             for each in written

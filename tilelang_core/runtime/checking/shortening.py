@@ -11,7 +11,6 @@ from typing import TypeVar
 from ... import ir
 from ...ir import dtypes, ops
 from ..compiling.compiled import CompiledKernel
-from .flow import written_program
 
 _ITERATIONS = 2
 _Kernel = TypeVar("_Kernel", bound=CompiledKernel)
@@ -19,7 +18,7 @@ _Kernel = TypeVar("_Kernel", bound=CompiledKernel)
 
 def shortened(kernel: _Kernel) -> _Kernel | None:
     """The kernel with short loops, for the simulator. None if no loop can be cut."""
-    func = with_short_loops(written_program(kernel))
+    func = with_short_loops(kernel._func)
     return None if func is None else kernel._as_gpu_kernel(func)
 
 

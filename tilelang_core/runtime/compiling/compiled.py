@@ -33,6 +33,7 @@ class CompiledKernel(abc.ABC):
 
     def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> Self:
         self.prim_func, self._request, self._given = prim_func, request, given
+        self._func = request.func  #: The IR of the program as it was written.
         self._signature = planning.signature_of(request.func, outputs, request.places)
         self._shown = Variant(request, Traits())
         if self._shown.plan is not None and not request.stands_in:

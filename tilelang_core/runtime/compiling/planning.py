@@ -28,25 +28,16 @@ def _encode(node: ir.Expr, names: dict[ir.Var, str]) -> Expression:
         return float(node.value)
     if kind is ir.Var and node in names:
         return ["var", dtype, names[node]]
-    operator, operands = kind.__name__, []
-    if kind in ir.BINARY:
-        operands = [node.a, node.b]
-    elif kind in (ir.Not, ir.BitwiseNot):
-        operands = [node.a]
-    elif kind is ir.Cast:
-        operands = [node.value]
-    elif kind is ir.Select:
-        operands = [node.condition, node.true_value, node.false_value]
-    elif op := ir.op_of(node):
-        operator, operands = "Select" if op is ops.IF_THEN_ELSE else op.name, ir.args(node)
+    op = ir.op_of(node)
+    operator = "Select" if op is ops.IF_THEN_ELSE else op.name if op else kind.__name__
     if operator not in expressions.OPERATORS:
         raise ir.error(
             f"`{ir.show(node)}` cannot be computed outside a kernel: the host knows only sizes and scalar arguments",
             fix="move it inside `T.Kernel`, or pass its value as a scalar argument",
         )
-    encoded = [_encode(operand, names) for operand in operands]
+    encoded = [_encode(operand, names) for operand in ir.operands(node)]
     if operator == "reinterpret":  # The operand must say its dtype, which a bare number does not.
-        encoded = [["Cast", ir.dtype_of(operands[0]), encoded[0]]]
+        encoded = [["Cast", ir.dtype_of(ir.operands(node)[0]), encoded[0]]]
     return [operator, dtype, *encoded]
 
 

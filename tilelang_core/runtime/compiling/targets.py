@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import re
@@ -36,8 +35,9 @@ def resolve(target: Any = None) -> Target:
         return target
     kind, arch = (devices.gpu_kind() or "cpu", None) if target == "auto" else _parse(target)
     if kind == "cpu":
-        host: Target = importlib.import_module("...targets.cpu", __package__).host_target()
-        return host
+        from ...targets.cpu import host_target
+
+        return host_target()
     family = "hip" if kind == "hip" else "cuda"
     if arch is None:
         arch = _nearest(devices.gpu_arch()) if devices.is_present(family) else _USUAL[family]

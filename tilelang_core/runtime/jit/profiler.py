@@ -9,18 +9,15 @@ from typing import Any
 import torch
 
 from ..checking.assert_close import torch_assert_close
-from ..checking.calling import inputs_of
+from ..checking.calling import inputs_of, written_tensors
 from ..checking.reference import Reference
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits
 from ..compiling.compiled import CompiledKernel
 from ..launch import devices, tensors
 from ..launch.blame import at_caller, entry_point
+from ..launch.tensors import listed
 from ..timing import timer
-
-
-def _as_list(result: Any) -> list[Any]:
-    return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
 
 
 class Profiler:
@@ -46,8 +43,7 @@ class Profiler:
     ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         """The call before a run, and what the run wrote. Both are copies."""
         before = self.func.bind(*inputs)
-        written = [param.name for param in self.params if param.written or param.is_output]
-        written = [name for name in written if isinstance(before[name], torch.Tensor)]
+        written = [param.name for param in written_tensors(self.func, before)]
         before = tensors.copied(before, written)
         prepare(self.func, before, takes, written if is_generated else ())
         after = tensors.copied(before, written)
@@ -91,7 +87,7 @@ class Profiler:
         if manual_check_prog is None:
             raise at_caller("manual_assert_close needs a manual_check_prog", "or use assert_allclose")
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        manual_check_prog(self._outputs(inputs), _as_list(reference_program(*inputs)))
+        manual_check_prog(self._outputs(inputs), listed(reference_program(*inputs)))
 
     @entry_point
     def assert_consistent(self, repeat: int = 10) -> None:

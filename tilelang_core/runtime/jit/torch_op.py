@@ -14,6 +14,7 @@ from ...errors import TileError
 from ..launch import binding, devices, expressions
 from ..launch.blame import at_caller, caller, entry_point
 from ..launch.plan import KernelParam
+from ..launch.tensors import listed
 from .kernel import JITKernel
 
 _GRADIENT_PREFIXES = ("d", "grad_")
@@ -68,10 +69,6 @@ def _returned(tensors: Sequence[torch.Tensor]) -> Any:
     return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
 
-def _listed(result: Any) -> list[Any]:
-    return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
-
-
 def _as_declared(param: KernelParam, value: Any) -> Any:
     """Autograd and `torch.compile` choose the strides of what they pass."""
     needs_copy = param.is_tensor and value is not None and param.stride_expressions is None and not param.written
@@ -100,7 +97,7 @@ class _Forward:
         return self.source if isinstance(self.source, JITKernel) else self.source.compile(*args, **self.constants)
 
     def run(self, *args: Any) -> Any:
-        return _returned(_listed(self.source(*map(_as_declared, self.inputs, args), **self.constants)))
+        return _returned(listed(self.source(*map(_as_declared, self.inputs, args), **self.constants)))
 
     def fake(self, *args: Any) -> Any:
         """The outputs, with no data. Run-time sizes stay symbolic, so one graph serves them all."""
@@ -128,7 +125,7 @@ def _parameter_names(function: Any) -> tuple[list[str], list[str]]:
         return [param.name for param in function.params if not param.is_output], []
     parameters = (getattr(function, "signature", None) or inspect.signature(function)).parameters.values()
     tunable = {
-        name for config in _listed(getattr(function, "configs", None)) if isinstance(config, dict) for name in config
+        name for config in listed(getattr(function, "configs", None)) if isinstance(config, dict) for name in config
     }
     free = [each for each in parameters if each.name not in tunable]
     required = [each.name for each in free if each.default is each.empty]
@@ -176,12 +173,12 @@ class _Backward:
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         """Keep only the tensors that the backward kernel takes, and the shapes of the gradients."""
-        values = dict(zip(self.params, (*inputs, *_listed(output)), strict=True))
+        values = dict(zip(self.params, (*inputs, *listed(output)), strict=True))
         needed = {name: values[name] for name in self.names if name in values}
         ctx.tensor_names = [name for name, value in needed.items() if isinstance(value, torch.Tensor)]
         ctx.save_for_backward(*(needed.pop(name) for name in ctx.tensor_names))
         ctx.others, ctx.sizes = needed, [size for name in self.wanted for size in values[name].shape]
-        ctx.outputs = [(each.shape, each.dtype, each.device) for each in _listed(output)]
+        ctx.outputs = [(each.shape, each.dtype, each.device) for each in listed(output)]
         ctx.set_materialize_grads(False)
 
     def backward(self, ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
@@ -191,7 +188,7 @@ class _Backward:
                 outputs[name] = torch.zeros(shape, dtype=dtype, device=device)
         values = {name: outputs[param.name] for name, param in self.gradients.items()}
         values.update(ctx.others, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)))
-        results = _listed(self.operator(*map(values.get, self.names), *map(outputs.get, self.left_out), ctx.sizes))
+        results = listed(self.operator(*map(values.get, self.names), *map(outputs.get, self.left_out), ctx.sizes))
         found = dict(zip(self.wanted, results, strict=True))
         return tuple(found.get(param.name) for param in self.forward.inputs)
 
@@ -210,7 +207,7 @@ class _Backward:
         ]
         count = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[count:], strict=True))
-        results, shapes = _listed(self.function(*values[:count], **keywords)), self._shapes(sizes)
+        results, shapes = listed(self.function(*values[:count], **keywords)), self._shapes(sizes)
         if (found := [list(getattr(result, "shape", ())) for result in results]) != shapes:
             raise at_caller(
                 f"the backward kernel must return the gradients of {', '.join(self.wanted)}, of shapes {shapes}, "

@@ -22,6 +22,7 @@ from . import expressions
 from .blame import at_caller
 from .expressions import Expression, evaluate
 from .plan import WIDE, KernelParam, Signature, Traits
+from .tensors import span_of
 
 #: A value for each parameter, outputs included, and for each run-time size.
 Bound = dict[str, Any]
@@ -364,13 +365,6 @@ def address(value: Any) -> Any:
     return value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value
 
 
-def span(tensor: torch.Tensor) -> int:
-    """The elements from a tensor's first to its last."""
-    if tensor.is_contiguous():
-        return int(tensor.numel())
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def is_dynamic(param: KernelParam) -> bool:
     return any(isinstance(size, list) for size in (*param.size_expressions, *(param.stride_expressions or ())))
 
@@ -380,8 +374,7 @@ def traits_of(signature: Signature, bound: Mapping[str, Any]) -> Traits:
     memory = [param for param in signature.params if param.kind != "scalar" and param.is_used]
     tensors = [(param, bound[param.name]) for param in memory if isinstance(bound[param.name], torch.Tensor)]
     ranges = [
-        (param, tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size())
-        for param, tensor in tensors
+        (param, tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.itemsize) for param, tensor in tensors
     ]
     aliased = any(
         param is not other and start < other_end and other_start < end
@@ -390,7 +383,7 @@ def traits_of(signature: Signature, bound: Mapping[str, Any]) -> Traits:
         for other, other_start, other_end in ranges
     )
     counts = [bound[name] for name in signature.sizes] + [evaluate(extent, bound) for extent in signature.extents]
-    counts += [span(tensor) * param.packing for param, tensor in tensors if is_dynamic(param)]
+    counts += [span_of(tensor) * param.packing for param, tensor in tensors if is_dynamic(param)]
     return Traits(
         misaligned=frozenset(param.name for param in memory if address(bound[param.name]) % 16),
         ragged=frozenset(name for name, multiple in signature.multiples.items() if bound.get(name, 0) % multiple),

@@ -16,6 +16,7 @@ from .binding import SizeSlot
 from .devices import Device, Module
 from .expressions import Expression
 from .plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Signature, Traits
+from .tensors import span_of
 from .writes import increment_versions, note_writes
 
 Call = Callable[[Sequence[Any]], Any]
@@ -197,7 +198,7 @@ class _CallWriter(PythonWriter):
             for param in self.tensors
             if param.is_tensor and not binding.is_dynamic(param) and param.stride_expressions is None
         ]
-        self.scope.update(Miss=_Miss, device=device.torch_device, span=binding.span, scalar=binding.scalar)
+        self.scope.update(Miss=_Miss, device=device.torch_device, span=span_of, scalar=binding.scalar)
         self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes, bump=increment_versions)
 
     def write(self, host: Callable[..., None], otherwise: Call) -> Call:
@@ -327,9 +328,9 @@ class _CallWriter(PythonWriter):
         self.require(f"{name} >= 0")
 
     def span(self, param: KernelParam) -> str:
-        """Source for `binding.span` of a parameter."""
+        """Source for `span_of` of a parameter."""
         if param.is_tensor and not binding.is_dynamic(param):
-            return str(binding.span(self.example[param.name]))
+            return str(span_of(self.example[param.name]))
         if param.is_tensor and param.stride_expressions is None:
             return f"{self.local(param.name)}.numel()"
         return f"span({self.local(param.name)})"

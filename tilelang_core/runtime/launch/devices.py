@@ -128,9 +128,9 @@ def _generation(arch: str) -> int:
 
 def runs_binary(device_arch: str, arch: str) -> bool:
     """Whether a GPU can load code that was built for `arch`."""
-    if device_arch == arch or not (arch.startswith("sm_") and device_arch.startswith("sm_")) or arch.endswith("a"):
-        return device_arch == arch
-    return _generation(arch) // 10 == _generation(device_arch) // 10 and _generation(arch) <= _generation(device_arch)
+    if device_arch == arch:
+        return True
+    return runs_source(device_arch, arch) and _generation(arch) // 10 == _generation(device_arch) // 10
 
 
 def runs_source(device_arch: str, arch: str) -> bool:

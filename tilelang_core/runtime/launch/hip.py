@@ -39,7 +39,6 @@ _FIXES = {
     "hipErrorCooperativeLaunchTooLarge": "T.sync_grid needs all blocks resident at once: launch fewer of them",
     "hipErrorLaunchOutOfResources": "use fewer threads or smaller tiles",
 }
-#: HIP counts an axis of the grid in threads, in 32 bits.
 #: Unloading waits for the device, so it is done for this many modules at a time.
 _UNLOAD_BATCH = 16
 

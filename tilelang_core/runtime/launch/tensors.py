@@ -11,18 +11,29 @@ _ALIGNMENT = 16
 _POISON = 0xA5
 
 
+def listed(result: Any) -> list[Any]:
+    """What a function returned, as a list of its values."""
+    return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
+
+
 def span(shape: Collection[int], strides: Collection[int]) -> int:
+    """The elements from a tensor's first to its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def span_of(tensor: torch.Tensor) -> int:
+    """It may be on the path of every call, so the usual tensor is answered first."""
+    return int(tensor.numel()) if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory from a tensor's first element to its last."""
-    return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,)).view(torch.uint8)
+    return tensor.detach().as_strided((span_of(tensor),), (1,)).view(torch.uint8)
 
 
 def duplicate(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """A copy with the same strides and the same misalignment, so that it runs the same variant of a kernel."""
-    source, skew = _bytes(tensor), tensor.data_ptr() % _ALIGNMENT // tensor.itemsize * tensor.itemsize
+    source, skew = bytes_of(tensor), tensor.data_ptr() % _ALIGNMENT // tensor.itemsize * tensor.itemsize
     memory = torch.empty(skew + len(source), dtype=torch.uint8, device=device or tensor.device)[skew:]
     return memory.copy_(source).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
@@ -47,13 +58,13 @@ def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def poison(tensor: torch.Tensor) -> None:
     """NaN, or an unlikely integer, so that an element that the kernel never writes cannot pass for right."""
     name = str(tensor.dtype)
-    _bytes(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name and "float4" not in name else _POISON)
+    bytes_of(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name and "float4" not in name else _POISON)
 
 
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_floating_point() and "float4" not in str(tensor.dtype):
         return (tensor.float() if tensor.itemsize == 1 else tensor).isnan()
-    return as_bits(tensor) == int.from_bytes(bytes([_POISON]) * tensor.itemsize, "little", signed=True)
+    return as_bits(tensor) == int.frombytes_of(bytes([_POISON]) * tensor.itemsize, "little", signed=True)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,11 +72,11 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def clear(tensor: torch.Tensor) -> None:
-    _bytes(tensor).zero_()
+    bytes_of(tensor).zero_()
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.data_ptr() < b.data_ptr() + len(_bytes(b)) and b.data_ptr() < a.data_ptr() + len(_bytes(a))
+    return a.data_ptr() < b.data_ptr() + len(bytes_of(b)) and b.data_ptr() < a.data_ptr() + len(bytes_of(a))
 
 
 def is_shared(name: str, bound: Mapping[str, Any]) -> bool:

@@ -159,16 +159,10 @@ def _chosen(points: Points, by_data: bool) -> Points:
 
 
 def _operands(node: Any) -> list[Any]:
-    kind = type(node)
-    if kind in ir.BINARY:
-        return [node.a, node.b]
-    if kind is ir.Select:
-        return [node.condition, node.true_value, node.false_value]
-    if kind is ir.Region:
+    """Here indices count too."""
+    if type(node) is ir.Region:
         return [*ir.starts(node), *ir.extents(node)]
-    if kind in (ir.Load, ir.Call):
-        return list(node.indices if kind is ir.Load else node.args)
-    return [node.value] if kind is ir.Cast else [node.a] if kind in (ir.Not, ir.BitwiseNot) else []
+    return list(node.indices) if type(node) is ir.Load else ir.operands(node)
 
 
 def _amounts(func: ir.PrimFunc, steering: Steering, start: Points) -> dict[Hashable, Bounds]:
@@ -209,7 +203,10 @@ def count_work(kernel: CompiledKernel, bound: Mapping[str, Any]) -> Work:
     Tiles count whole, their padding included. Where the data decides a loop, a branch or an index, the call's tensors
     are read, so they must be as they were before the run.
     """
-    func = getattr(kernel.prim_func, "func", kernel.prim_func)
+    return work_of(kernel._func, bound)
+
+
+def work_of(func: ir.PrimFunc, bound: Mapping[str, Any]) -> Work:
     numbers = {ir.MULTIPROCESSORS: 1, **bound}  # However many share the work, its total is the same.
     names = [name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name)]
     values = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int | float)}

@@ -13,10 +13,10 @@ import torch
 
 from ... import ir
 from ...ir import dtypes, ops
+from ..launch.tensors import as_bits
 
 _MOST_POINTS = 1 << 18
 _MOST_STEPS = 256
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Jump(enum.IntEnum):
@@ -194,5 +194,5 @@ def _elements(tensor: torch.Tensor, indices: Sequence[Any], dtype: str) -> Any:
     inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, tensor.shape, strict=True)], axis=0)
     found = np.zeros(inside.shape, dtypes.to_numpy(dtype))
     places = tuple(torch.from_numpy(index[inside]).to(tensor.device) for index in indices)
-    found[inside] = tensor.detach().view(_WORDS[tensor.itemsize])[places].cpu().numpy().view(found.dtype)
+    found[inside] = as_bits(tensor.detach())[places].cpu().numpy().view(found.dtype)
     return found

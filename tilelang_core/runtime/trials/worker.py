@@ -260,12 +260,11 @@ class Trial:
 
 def uses_addresses(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
     """Whether a call reaches memory through bare addresses, so that it cannot be made on copies."""
-    func = getattr(kernel.prim_func, "func", kernel.prim_func)
     copied = {param.name for param in kernel.params if isinstance(bound[param.name], torch.Tensor)}
     pointers = [param.name for param in kernel.params if param.kind == "pointer"]
     if any(name not in copied and bound[name] for name in pointers):
         return True
-    addresses = [ir.args(call)[1] for call in ir.calls(func.body, ir.ops.FROM_ADDRESS)]
+    addresses = [ir.args(call)[1] for call in ir.calls(kernel._func.body, ir.ops.FROM_ADDRESS)]
     return not all(type(address) is ir.Var and address.name in pointers for address in addresses)
 
 

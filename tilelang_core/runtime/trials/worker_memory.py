@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import TileError
-from ..launch import binding
+from ..launch.tensors import bytes_of, span_of
 
 _ALIGNMENT = 1024
 _HANDLE_BYTES = 64
 
 
-class TensorPlace(NamedTuple):
+class Extent(NamedTuple):
     """Where one tensor lies in the block."""
 
     start: int
@@ -51,30 +51,22 @@ class Arrangement:
         shift, run_end = 0, -1  # Tensors that overlap form a run, which moves as one.
         tensors = [(name, value) for name, value in bound.items() if isinstance(value, torch.Tensor)]
         for name, tensor in sorted(tensors, key=lambda item: item[1].data_ptr()):
-            start, length = tensor.data_ptr(), _bytes_spanned(tensor)
+            start, length = tensor.data_ptr(), span_of(tensor) * tensor.itemsize
             if start >= run_end:
                 shift = size + -size % _ALIGNMENT + start % _ALIGNMENT - start
             run_end = max(run_end, start + length)
             size = run_end + shift
-            values[name] = TensorPlace(
-                start + shift, start + shift + length, tensor.dtype, tuple(tensor.shape), tensor.stride()
-            )
+            start += shift
+            values[name] = Extent(start, start + length, tensor.dtype, tuple(tensor.shape), tensor.stride())
         return Arrangement(values, size + _ALIGNMENT - size % _ALIGNMENT)
 
     def bound(self, block: torch.Tensor) -> dict[str, Any]:
-        return {
-            name: value.within(block) if type(value) is TensorPlace else value for name, value in self.values.items()
-        }
+        return {name: value.within(block) if type(value) is Extent else value for name, value in self.values.items()}
 
     def fill(self, block: torch.Tensor, bound: Mapping[str, Any]) -> None:
         for name, place in self.values.items():
-            if type(place) is TensorPlace and place.end > place.start:
-                tensor = bound[name].detach()
-                block[place.start : place.end] = tensor.as_strided([binding.span(tensor)], [1]).view(torch.uint8)
-
-
-def _bytes_spanned(tensor: torch.Tensor) -> int:
-    return binding.span(tensor) * tensor.element_size() if tensor.numel() else 0
+            if type(place) is Extent and place.end > place.start:
+                block[place.start : place.end] = bytes_of(bound[name])
 
 
 class SharedBlock(NamedTuple):

@@ -17,8 +17,7 @@ from ... import ir
 from ...errors import TileError
 from ...language import dtype
 from ...targets.waiting import result_of
-from ..checking.calling import inputs_of
-from ..checking.flow import written_program
+from ..checking.calling import inputs_of, written_tensors
 from ..checking.reference import Reference, returned_names
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits
@@ -27,6 +26,7 @@ from ..jit.kernel import JITKernel
 from ..launch import devices, tensors
 from ..launch.binding import Bound
 from ..launch.plan import Program
+from ..launch.tensors import listed
 from ..timing.timer import do_bench
 from ..trials import worker, worker_memory
 from ..trials.worker_memory import Arrangement
@@ -115,13 +115,9 @@ class ProfileArgs:
         return 10 * self.timeout + (self.warmup + self.rep) / 1000  # Timing repeats even the slowest kernel.
 
 
-def _listed(values: Any) -> list[Any]:
-    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
-
-
 def sizing_scalars(kernel: JITKernel) -> list[str]:
     """The scalar arguments on which a grid or a loop's length may depend. They are run-time sizes in all but name."""
-    func = written_program(kernel)
+    func = kernel._func
     on_host = [stmt.value for stmt in ir.statements(func.body) if type(stmt) is ir.Bind]
     sizing = set(ir.variables([*on_host, *(list(each.grid) for each in ir.kernels(func))]))
     for stmt in reversed(list(ir.walk(func.body))):
@@ -137,9 +133,9 @@ class Problem:
     def __init__(self, kernel: JITKernel, profile: ProfileArgs, given: Sequence[Any] | None) -> None:
         self.profile = profile
         bound = kernel.bind(*(self._inputs(kernel) if given is None else given))
-        written = [param for param in kernel.params if param.written or param.is_output]
-        self.written = [param.name for param in written if isinstance(bound[param.name], torch.Tensor)]
-        self.bound = worker_memory.copies_of(bound) if not all(param.is_output for param in written) else bound
+        self.written = [param.name for param in written_tensors(kernel, bound)]
+        changes_inputs = any(param.written and not param.is_output for param in kernel.params)
+        self.bound = worker_memory.copies_of(bound) if changes_inputs else bound
         takes = [param.name for param in inputs_of(kernel, profile.ref_prog, prefers_all=profile.ref_prog is not None)]
         prepare(kernel, self.bound, takes, self.written if given is None and profile.supply_prog is None else ())
         self.reference = profile.ref_prog and Reference(profile.ref_prog, self.bound, takes, profile.limits)
@@ -150,7 +146,7 @@ class Problem:
     def _inputs(self, kernel: JITKernel) -> list[Any]:
         params = [param for param in kernel.params if not param.is_output]
         if self.profile.supply_prog is not None:
-            return _listed(self.profile.supply_prog([replace(each, dtype=dtype(each.dtype)) for each in params]))
+            return listed(self.profile.supply_prog([replace(each, dtype=dtype(each.dtype)) for each in params]))
         if kernel.sizes or any(param.kind == "pointer" for param in params):
             raise TileError(
                 f"inputs cannot be generated for {kernel.name}, which has run-time sizes or pointers",
@@ -174,7 +170,7 @@ class Problem:
             complaints = self.reference.complaints(kernel, results)
         else:
             returned, left = self.reference.answer()
-            expected = _listed(returned) or [left[name] for name in self.written if name in left]
+            expected = listed(returned) or [left[name] for name in self.written if name in left]
             names = returned_names(kernel, self.written, len(expected))
             try:
                 complaints = []
