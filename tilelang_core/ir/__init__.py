@@ -28,7 +28,21 @@ from .numeric import apply_binary, tabulate
 from .ops import if_then_else
 from .options import AllocationOptions, FunctionOptions, KernelOptions, LoopOptions
 from .printer import Listing, listing, show
-from .registry import OPERATIONS, Effect, Kind, Op, any_attr, args, attrs, does, effects_of, kind_of, may, op_of, operands
+from .registry import (
+    OPERATIONS,
+    Effect,
+    Kind,
+    Op,
+    any_attr,
+    args,
+    attrs,
+    does,
+    effects_of,
+    kind_of,
+    may,
+    op_of,
+    operands,
+)
 from .structure import MULTIPROCESSORS, Kernel, ParallelLoop, ThreadGroup
 from .traverse import *
 from .verify import construct_names, constructs, verify

@@ -23,13 +23,13 @@ def _sum_error(terms: int) -> float:
     return (terms + 16) * _FLOAT32
 
 
-def _product_error(o: SimpleNamespace) -> float:
+def _gemm_error(o: SimpleNamespace) -> float:
     # Hopper's FP8 tensor cores keep 14 bits of the accumulator, and cut off the rest after every 32 terms.
     return _sum_error(o.K) + (math.ceil(o.K / 32 + 8) * 2.0**-13 if "float8" in o.dtype else 0)
 
 
 def _attention_error(o: SimpleNamespace) -> float:
-    # The weights are rounded to the operands' dtype before their product. Each error is at most half an epsilon and
+    # The weights are rounded to the operands' dtype before their GEMM. Each error is at most half an epsilon and
     # they add in quadrature, which leaves this bound some ten standard deviations away.
     return 3 * torch.finfo(getattr(torch, o.dtype)).eps
 
@@ -81,7 +81,7 @@ def _packed_weights(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
     return [draw.normal(o.dtype, o.K), packed, draw.normal(o.dtype, o.N, o.K // o.group)]
 
 
-def _product_flops(o: SimpleNamespace) -> float:
+def _gemm_flops(o: SimpleNamespace) -> float:
     return 2 * o.M * o.N * o.K
 
 
@@ -97,7 +97,7 @@ def _convolution_flops(o: SimpleNamespace) -> float:
 
 _ROWS = {"M": 32768, "N": 8192}
 _CUBE = {"M": 4096, "N": 4096, "K": 4096}
-_COMPACT_PRODUCT = {"block_M": 128, "block_N": 128, "block_K": 32, "stages": 2}
+_COMPACT_GEMM = {"block_M": 128, "block_N": 128, "block_K": 32, "stages": 2}
 
 
 def _row_entries() -> list[Entry]:
@@ -136,7 +136,7 @@ def _row_entries() -> list[Entry]:
             references.topk_routing,
             {"tokens": 20, "experts": 60, "k": 3},
             {"tokens": 65536, "experts": 256, "k": 8},
-            # Logits that came from a bfloat16 product have ties.
+            # Logits that came from a bfloat16 GEMM have ties.
             lambda o, draw: [draw.normal("bfloat16", o.tokens, o.experts).float()],
             lambda o: _SHORT_CHAIN,
         ),
@@ -161,10 +161,10 @@ def _row_entries() -> list[Entry]:
     ]
 
 
-def _product_entries() -> list[Entry]:
+def _gemm_entries() -> list[Entry]:
     small = {"M": 136, "N": 120, "K": 272}
     fp8 = {"dtype": "float8_e4m3fn", "block_K": 128}
-    rating = (_product_error, _product_flops, _COMPACT_PRODUCT)
+    rating = (_gemm_error, _gemm_flops, _COMPACT_GEMM)
     return [
         Entry("gemm", gemm, references.gemm, small, _CUBE, _operands, *rating),
         Entry(
@@ -183,9 +183,9 @@ def _product_entries() -> list[Entry]:
             {"M": 72, "N": 120, "K": 144, **fp8},
             {"M": 8192, "N": 8192, "K": 8192, **fp8},
             _operands,
-            _product_error,
-            _product_flops,
-            {**_COMPACT_PRODUCT, "block_K": 64},
+            _gemm_error,
+            _gemm_flops,
+            {**_COMPACT_GEMM, "block_K": 64},
         ),
         Entry(
             "split_k_gemm",
@@ -212,9 +212,9 @@ def _product_entries() -> list[Entry]:
             {"M": 72, "N": 136, "K": 400},
             {"M": 4096, "N": 4096, "K": 8192},
             _sparse_operands,
-            _product_error,
-            lambda o: _product_flops(o) / 2,
-            _COMPACT_PRODUCT,
+            _gemm_error,
+            lambda o: _gemm_flops(o) / 2,
+            _COMPACT_GEMM,
         ),
         Entry(
             "conv2d",
@@ -225,7 +225,7 @@ def _product_entries() -> list[Entry]:
             _images,
             lambda o: _sum_error(o.window**2 * o.channels),
             _convolution_flops,
-            _COMPACT_PRODUCT,
+            _COMPACT_GEMM,
         ),
     ]
 
@@ -275,7 +275,7 @@ CATALOGUE: dict[str, Entry] = {
     entry.name: entry
     for entry in (
         *_row_entries(),
-        *_product_entries(),
+        *_gemm_entries(),
         *_attention_entries("", causal=False),
         *_attention_entries("_causal", causal=True),
         _MLA_DECODE,

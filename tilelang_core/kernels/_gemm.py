@@ -1,4 +1,4 @@
-"""Matrix products, and the convolution that is one in disguise. All accumulate in float32."""
+"""GEMMs, and the convolution that is one in disguise. All accumulate in float32."""
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
@@ -191,7 +191,7 @@ def conv2d(
     stages: int = 3,
     threads: int = 256,
 ) -> T.PrimFunc:
-    """A convolution of NHWC images, as a product whose left operand is gathered a tile at a time."""
+    """A convolution of NHWC images, as a GEMM whose left operand is gathered a tile at a time."""
     reach = dilation * (window - 1) + 1
     out_height, out_width = ((side + 2 * padding - reach) // stride + 1 for side in (height, width))
     pixels, depth = batch * out_height * out_width, window * window * channels

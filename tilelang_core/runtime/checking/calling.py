@@ -15,7 +15,7 @@ from ..compiling.compiled import CompiledKernel
 from ..launch.plan import KernelParam
 
 HALVES = (torch.float16, torch.bfloat16)
-_PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
+_GEMMS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
 
 
 def inputs_of(
@@ -55,7 +55,7 @@ def _accepts(function: Any, params: list[KernelParam]) -> bool:
 class _WideProducts(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(function, "__name__", "") in _PRODUCTS and "out" not in kwargs:
+        if getattr(function, "__name__", "") in _GEMMS and "out" not in kwargs:
             kinds = {each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
             if len(kinds) == 1 and (dtype := kinds.pop()) in HALVES:
                 args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))

@@ -18,7 +18,7 @@ class Cause(enum.Enum):
     MULTIPLIED = "such a rounding, whose result was the operand of a GEMM"
     ACCUMULATED = "the narrow accumulator of a GEMM, or of a long sum on the chip"
     GATHERED = "a sum of atomic additions in a narrow float"
-    PRODUCT = "a GEMM of this dtype, over so many terms"
+    GEMM = "a GEMM of this dtype, over so many terms"
     AMPLIFIED = "a power of such a GEMM, which turns its absolute error into a relative one"
     SUM = "a sum of so many terms"
     DIFFERENCE = "a subtraction, which may cancel"
@@ -42,7 +42,7 @@ def _functions(names: str) -> frozenset[ir.Op]:
     return frozenset(ops.MATH[name] for name in names.split())
 
 
-_PRODUCTS = (ops.GEMM, ops.MMA, ops.MFMA, ops.WGMMA)
+_GEMMS = (ops.GEMM, ops.MMA, ops.MFMA, ops.WGMMA)
 _EXACT = _functions("abs neg copysign max_nan min_nan") | {ops.REINTERPRET, ops.SHUFFLE, ops.ADDRESS_OF}
 _TO_WHOLE = _functions("floor ceil trunc rint round")
 _APPROXIMATED = _functions("tanh erf sin cos tan") | {ops.CALL_EXTERN}
@@ -95,7 +95,7 @@ class _Tracer:
         if not dtypes.is_float(dtype) or kind in (ir.Min, ir.Max) or is_choice(node) or op in _EXACT:
             return facts
         if op in _POWERS | _APPROXIMATED:
-            facts |= {fact._replace(cause=Cause.AMPLIFIED) for fact in facts if fact.cause is Cause.PRODUCT}
+            facts |= {fact._replace(cause=Cause.AMPLIFIED) for fact in facts if fact.cause is Cause.GEMM}
         if op in _POWERS:
             facts = frozenset(fact for fact in facts if fact.cause is not Cause.DIFFERENCE)
         steps = {
@@ -114,15 +114,13 @@ class _Tracer:
             return _NOTHING
         sources = [each for at, each in enumerate(ir.args(call)) if type(each) is not ir.Region or op.effect(at) == "r"]
         facts, kinds = _NOTHING.union(*map(self.of, sources)), {ir.dtype_of(each) for each in sources}
-        if op in _PRODUCTS:
+        if op in _GEMMS:
             multiplied = {ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])}
             axis = -2 if ir.any_attr(call, "transpose_a") else -1
             depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
             repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
             terms = repeats * (self.flow.last(depth) or 1)
-            facts = _used(facts, Cause.MULTIPLIED) | {
-                Fact(Cause.PRODUCT, each, self.lineno, terms) for each in multiplied
-            }
+            facts = _used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, each, self.lineno, terms) for each in multiplied}
             facts |= _used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)
         elif ir.any_attr(call, "combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
             dim = ir.any_attr(call, "dim")

@@ -2,7 +2,7 @@
 
 When the simulator has run three blocks of a thousand, the reference would take far longer than the kernel did. So it
 is first run on tensors with no data, which records its operations. The wanted indices are then pulled back through
-them: rows and columns of a product need only those rows and columns of its factors, and so on. An operation with no
+them: rows and columns of a GEMM need only those rows and columns of its factors, and so on. An operation with no
 rule here is computed whole, so the values are always the reference's own. The kernel has no say in what is read.
 """
 
@@ -178,13 +178,13 @@ def _expand(node: Deferred, wanted: Indices) -> torch.Tensor:
     return node.args[0].part(_broadcast(wanted, node.args[0])).expand(_sizes(node, wanted))
 
 
-def _product(node: Deferred, wanted: Indices) -> torch.Tensor:
+def _gemm(node: Deferred, wanted: Indices) -> torch.Tensor:
     *bias, a, b = node.args
     *batch, rows, columns = wanted
     factors = a.part([*batch, rows, None]), b.part([*batch, None, columns])
     operands = [*(each.part(_broadcast(wanted, each)) for each in bias), *factors]
     dtype = factors[0].dtype
-    if dtype in (torch.float16, torch.bfloat16):  # As a GPU does, and much faster than a CPU's own narrow product.
+    if dtype in (torch.float16, torch.bfloat16):  # As a GPU does, and much faster than a CPU's own narrow GEMM.
         return node.op(*(operand.float() for operand in operands), **node.kwargs).to(dtype)
     return node.op(*operands, **node.kwargs)
 
@@ -244,7 +244,7 @@ def _runs(before: Sequence[int], after: Sequence[int]) -> list[tuple[slice, slic
 
 
 _RULES = {
-    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _product),
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _gemm),
     **dict.fromkeys(("t", "transpose", "permute"), _permutation),
     "expand": _expand,
 }

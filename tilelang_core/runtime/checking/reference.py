@@ -298,7 +298,7 @@ class _Judge:
         if not any(each.is_tensor and each.read and not each.is_output for each in self.kernel.params if each != param):
             return None
         steps = self.lineage(name)
-        is_short = not any(fact.cause in (Cause.PRODUCT, Cause.WHOLE) or fact.terms > _SHORT_SUM for fact in steps)
+        is_short = not any(fact.cause in (Cause.GEMM, Cause.WHOLE) or fact.terms > _SHORT_SUM for fact in steps)
         return _comparable(self.bound[name]) if is_short else None
 
     def checks(self, expected: Tensors, limits: Limits) -> list[Check]:

@@ -19,7 +19,7 @@ class Tolerance:
     """An element is right if `|actual - expected| <= rtol * |expected| + atol + share * (its row's median size)`.
 
     A sum that cancels to nearly zero keeps the rounding errors of its terms, so the absolute part has to follow the
-    scale of the data. A fixed one would excuse every element of a softmax and fail a long product.
+    scale of the data. A fixed one would excuse every element of a softmax and fail a long GEMM.
     """
 
     rtol: float = 0.0
@@ -89,7 +89,7 @@ def _errors(lineage: Lineage, output: str, expected: str, is_lenient: bool) -> l
             errors.append(_Error(_UNITS["float32"], 0))
         elif fact.cause is Cause.SUM and output != "float64":
             errors.append(_Error(2.0**-24 * math.sqrt(fact.terms), 0, f"it is a sum of {fact.terms} terms"))
-        elif fact.cause is Cause.PRODUCT and "float" in fact.dtype and fact.dtype != "float64":
+        elif fact.cause is Cause.GEMM and "float" in fact.dtype and fact.dtype != "float64":
             # Tensor cores cut sums off where others round. They cut float32 operands to TF32, and sum 8-bit ones in
             # a shortened accumulator.
             size = min(fact.terms * 2.0**-27, 2.0**-9)
@@ -115,9 +115,9 @@ def _is_inner(fact: Fact, output: str) -> bool:
 
 
 def _is_excused(fact: Fact, lineage: Lineage, output: str, expected: str) -> bool:
-    """A kernel may compute in a dtype that this output has or comes from, and round the operands of a product."""
+    """A kernel may compute in a dtype that this output has or comes from, and round the operands of a GEMM."""
     if fact.cause is Cause.ACCUMULATED:  # Only float16 is commonly summed in itself, as tensor cores can.
-        sources = {each.dtype for each in lineage if each.cause in (Cause.INPUT, Cause.PRODUCT)}
+        sources = {each.dtype for each in lineage if each.cause in (Cause.INPUT, Cause.GEMM)}
         return fact.dtype == "float16" and "float16" in sources
     inputs = (each.dtype for each in lineage if each.cause is Cause.INPUT)
     is_allowed = fact.dtype in _UNITS and _unit(fact.dtype) <= max(map(_unit, (output, expected, *inputs)))

@@ -18,7 +18,7 @@ from .work_points import Jump, Points
 from .work_steering import Steering, has_work, is_flop
 from .work_traffic import Bounds, Rows, Tally, total
 
-_PRODUCTS, _ARITHMETIC = "products", "arithmetic"
+_GEMMS, _ARITHMETIC = "gemms", "arithmetic"
 _DOUBT = 0.02  # A count is given if its bounds are this close.
 
 
@@ -26,11 +26,11 @@ _DOUBT = 0.02  # A count is given if its bounds are this close.
 class Work:
     """What one call does. A count is None if it depends on values that could not be followed."""
 
-    #: Of the matrix products if there are any, else of all float arithmetic.
+    #: Of the GEMMs if there are any, else of all float arithmetic.
     flops: int | None
     #: The least that must cross the memory bus: no element counts more than once for reading and once for writing.
     bytes: int | None
-    #: The dtypes that matrix products multiply.
+    #: The dtypes that GEMMs multiply.
     operands: frozenset[str]
 
 
@@ -122,7 +122,7 @@ class _Counter:
         if op is ops.GEMM:
             a, _, c = operands[:3]
             depth = ir.extents(a)[-2 if ir.attrs(call).transpose_a else -1]
-            self.tally.add(_PRODUCTS, total(points, [2, *ir.extents(c), depth]))
+            self.tally.add(_GEMMS, total(points, [2, *ir.extents(c), depth]))
         elif op in (ops.REDUCE, ops.SCAN) and dtypes.is_float(ir.dtype_of(operands[0])):
             self.tally.add(_ARITHMETIC, total(points, ir.extents(operands[0])))
 
@@ -169,8 +169,8 @@ def _amounts(func: ir.PrimFunc, steering: Steering, start: Points) -> dict[Hasha
     """The operations of each kind, and the bytes that are read and written in each tensor."""
     counter = _Counter(steering)
     counter.block(func.body, start, 1)
-    amounts = {kind: counter.tally.bounds(kind) for kind in (*counter.tally.kinds, _PRODUCTS, _ARITHMETIC)}
-    for kind in amounts.keys() - {_PRODUCTS, _ARITHMETIC}:
+    amounts = {kind: counter.tally.bounds(kind) for kind in (*counter.tally.kinds, _GEMMS, _ARITHMETIC)}
+    for kind in amounts.keys() - {_GEMMS, _ARITHMETIC}:
         size, width = total(start, ir.shape_of(kind[0])).most, dtypes.bits(ir.dtype_of(kind[0])) / 8
         amounts[kind] = Bounds(*(min(each, size) * width for each in amounts[kind]))
     return amounts
@@ -180,8 +180,8 @@ def _counts(amounts: Mapping[Hashable, Bounds]) -> tuple[int | None, int | None]
     def settled(amount: Bounds) -> int | None:
         return round(amount.most) if amount.least >= (1 - _DOUBT) * amount.most else None
 
-    moved = (amount for kind, amount in amounts.items() if kind not in (_PRODUCTS, _ARITHMETIC))
-    flops = amounts[_PRODUCTS if amounts[_PRODUCTS].most else _ARITHMETIC]
+    moved = (amount for kind, amount in amounts.items() if kind not in (_GEMMS, _ARITHMETIC))
+    flops = amounts[_GEMMS if amounts[_GEMMS].most else _ARITHMETIC]
     return settled(flops), settled(functools.reduce(Bounds.plus, moved, Bounds()))
 
 
