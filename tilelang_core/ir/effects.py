@@ -40,6 +40,9 @@ class Access(NamedTuple):
 @by_node
 def accesses(root: Any) -> list[Access]:
     """Every access in a node or list of nodes, in the order of evaluation."""
+    if type(root) in (list, n.SeqStmt, n.For, n.IfThenElse):  # By parts, of which a pass leaves most as they were.
+        parts = root if type(root) is list else [*traverse.own_exprs(root), *traverse.blocks_of(root)]
+        return [access for part in parts for access in accesses(part)]
     return [access for node in traverse.find(root, (n.Load, n.Store, n.Call)) for access in _own_accesses(node)]
 
 
@@ -100,6 +103,7 @@ def shared_work(body: build.Body) -> list[n.Stmt]:
     return found
 
 
+@by_node
 def has_jump(body: build.Body) -> bool:
     """Whether control can leave these statements other than at their end."""
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ... import ir
+from ...ir.memo import by_node
 from ..building import allocations
 
 Group = tuple[int, int]
@@ -33,6 +34,7 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
         yield from leaves(ir.blocks_of(stmt), (inner.first, inner.count) if inner else group)
 
 
+@by_node
 def owners(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
     uses: dict[ir.Buffer, set[_GroupUse]] = defaultdict(set)

@@ -8,12 +8,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ... import ir
+from ...ir.memo import by_node
 from ...layout.algebra import OFFSET, Layout
 
 
+@by_node
 def declared(body: ir.Body, *scopes: str) -> dict[ir.Buffer, ir.AllocationOptions]:
     """The annotations of each buffer of these scopes, in order of allocation."""
-    found = ir.find(ir.statements(body), ir.AllocBuffer)
+    found = ir.find(ir.seq(body), ir.AllocBuffer)
     return {stmt.buffer: ir.attrs(stmt) for stmt in found if ir.scope_of(stmt.buffer) in scopes}
 
 

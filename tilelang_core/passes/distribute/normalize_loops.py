@@ -23,8 +23,10 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if loop := ir.ParallelLoop.of(stmt):
-            loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
-            return _with_constant_extents(loop, here)
+            body = inline_indices(loop.body, set(loop.indices))
+            is_constant = all(ir.dtype_of(n) == "int32" and 0 < (ir.as_int(n) or 0) < 2**30 for n in loop.extents)
+            is_normal = is_constant and body is loop.body
+            return stmt if is_normal else _with_constant_extents(dataclasses.replace(loop, body=body), here)
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.VECTORIZED:
             body = ir.rewrite_knowing(inline_indices(stmt.body, {stmt.loop_var}), here.inside(stmt), visit)
             return ir.map_blocks(stmt, lambda _: body)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import Effect, ops
+from ...ir.memo import by_node
 from ..analysis.ordering import is_proxied, late_accesses, surely_has, synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation
@@ -21,6 +22,7 @@ from .hazards import overlap
 
 _BARRIERS = Effect.WARP_BARRIER | Effect.GROUP_BARRIER | Effect.BLOCK_BARRIER | Effect.CLUSTER_BARRIER
 _SIGNALS = _BARRIERS | Effect.SIGNALS | Effect.EXITS  #: After these, another thread may start an asynchronous access.
+_SIGNALS_OR_STARTS = _SIGNALS | Effect.ATOMIC | Effect.ASYNC_PROXY
 _NOT_ORDINARY = Effect.ASYNC_PROXY | Effect.AWAITS_GEMMS | Effect.STARTS_COPY
 
 
@@ -92,6 +94,7 @@ class _SharedFences:
 
     def __init__(self, kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> None:
         self.kernel, self.storage, self.spans = kernel, ir.Storage(body), allocations.spans(body)
+        self.ordinary = by_node(self._ordinary)  # A loop is gone through several times.
         self.copied = self.uses(late_accesses(body, Effect.AWAITS_COPIES))
         self.waits_for_copies = surely_has(body, Effect.AWAITS_COPIES)
         self.signalled = ir.variables(ir.calls_that_may(body, Effect.ARRIVES_AFTER_COPIES))
@@ -109,7 +112,7 @@ class _SharedFences:
         started = ir.accesses(ir.calls_that_may(root, Effect.ASYNC_PROXY))
         return self.uses(access for access in started if ir.may(access.call, Effect.ASYNC_PROXY))
 
-    def ordinary(self, root: Any) -> _ByteSet:
+    def _ordinary(self, root: Any) -> _ByteSet:
         """A thread's asynchronous copy is an ordinary write, which happens at the wait for it."""
         if type(root) is ir.For and ir.attrs(root).asynchronous and self.waits_for_copies:
             return self.uses(access for access in ir.accesses(root) if not access.writes)
@@ -119,7 +122,7 @@ class _SharedFences:
         return made | self.copied if landed else made
 
     def signals(self, root: Any) -> list[ir.Call]:
-        found = ir.calls_that_may(root, _SIGNALS | Effect.ATOMIC)
+        found = ir.calls_that_may(root, _SIGNALS_OR_STARTS)
         return [call for call in found if ir.may(call, _SIGNALS) or (self.has_flags and ir.op_of(call) is ops.ATOMIC)]
 
     def block(self, body: ir.Body, ahead: _Ahead, jumped: _Ahead, whole: bool) -> tuple[list[ir.Body], _Ahead]:
@@ -149,6 +152,8 @@ class _SharedFences:
 
     def before(self, root: Any, ahead: _Ahead, whole: bool) -> _Ahead:
         """What lies ahead of a statement or expressions that run once."""
+        if not ir.calls_that_may(root, _SIGNALS_OR_STARTS):
+            return ahead
         started = self.asynchronous(root)
         exposed, unguarded = ahead.exposed | started, ahead.unguarded | started
         for signal in self.signals(root):
