@@ -1,18 +1,16 @@
-"""What statements read and write, and what differs between threads.
+"""What statements read and write.
 
 Pipelining, the placement of waits and barriers, and the reuse of shared memory all start from here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from . import build, ops, traverse
 from . import nodes as n
 from .memo import by_node
-from .registry import Effect, Kind, Op, args, kind_of, may, op_of
-from .structure import Kernel, ParallelLoop, ThreadGroup
+from .registry import Effect, Kind, Op, args, kind_of, op_of
 
 ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
 PRIVATE = ("local", "var")
@@ -130,94 +128,3 @@ def defined_in(root: Any) -> list[n.Var]:
         elif op_of(node) in (ops.VIEW, ops.FROM_ADDRESS):
             names.append(node.args[0])
     return names
-
-
-class Divergence:
-    """The variables and private buffers of a kernel whose values may differ between the threads that see them."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.thread = kernel.thread
-        self.varying: set[n.Var] = {kernel.thread}
-        self._storage = Storage(kernel.body)
-        self.varying |= self._left_by_groups(kernel)
-        known = 0
-        while known != len(self.varying):
-            known = len(self.varying)
-            self._visit(build.seq(kernel.body), False)
-
-    def _left_by_groups(self, kernel: Kernel) -> set[n.Buffer]:
-        """The private buffers that one group of threads writes, and that its threads and others then read together."""
-        uses: dict[n.Buffer, set[tuple[bool, range]]] = {}
-
-        def visit(stmt: n.Stmt, threads: range) -> None:
-            if group := ThreadGroup.of(stmt):
-                threads = range(group.first, group.first + group.count)
-            inner = traverse.blocks_of(stmt)
-            for access in accesses(traverse.own_exprs(stmt) if inner else stmt):
-                if access.scope in PRIVATE:
-                    effects = {(False, threads)} if access.reads else set()
-                    effects |= {(True, threads)} if access.writes else set()
-                    uses.setdefault(self._storage.of(access.buffer), set()).update(effects)
-            for child in inner:
-                visit(child, threads)
-
-        def straddles(readers: range, writers: range) -> bool:
-            return any(edge in readers[1:] for edge in (writers.start, writers.stop))
-
-        if traverse.find(kernel.body, n.AttrStmt):
-            visit(build.seq(kernel.body), range(kernel.threads))
-        return {
-            buffer
-            for buffer, found in uses.items()
-            if any(straddles(a, b) for is_write, a in found if not is_write for writes, b in found if writes)
-        }
-
-    def varies(self, root: Any) -> bool:
-        """Whether anything that these nodes use may differ between threads."""
-        return any(
-            may(node, Effect.VARIES) or self._storage.of(node) in self.varying
-            for node in traverse.find(root, (n.Var, n.Call))
-        )
-
-    def shows_in(self, loop: n.Stmt, ignoring: Iterable[n.Var] | None = None) -> bool:
-        """Whether a parallel loop can tell which thread runs an iteration, by default `ignoring` what it writes."""
-        own = {*defined_in(loop), *(self._storage.written(loop) if ignoring is None else ignoring)}
-        return bool((traverse.variables(loop) - own) & self.varying or traverse.calls_that_may(loop, Effect.CROSS_LANE))
-
-    def splits(self, stmt: n.Stmt) -> bool:
-        """Whether threads may take different paths at this branch or loop."""
-        if self.varies(traverse.own_exprs(stmt)):
-            return True
-        return type(stmt) in (n.For, n.While) and self._leaves_unevenly(stmt.body, False)
-
-    def _leaves_unevenly(self, stmt: n.Stmt, uneven: bool) -> bool:
-        if type(stmt) in (n.Break, n.Continue, n.For, n.While):
-            return uneven and type(stmt) in (n.Break, n.Continue)
-        uneven = uneven or type(stmt) is n.AttrStmt or (type(stmt) is n.IfThenElse and self.varies(stmt.condition))
-        return any(self._leaves_unevenly(child, uneven) for child in traverse.blocks_of(stmt))
-
-    def _visit(self, stmt: n.Stmt, uneven: bool) -> None:
-        kind = type(stmt)
-        if kind is n.Bind and self.varies(stmt.value):
-            self.varying.add(stmt.var)
-        if kind in (n.Store, n.Evaluate, n.Bind):
-            for access in accesses(stmt):
-                if access.writes and access.scope in PRIVATE and (uneven or self.varies(stmt)):
-                    self.varying.add(self._storage.of(access.buffer))
-            if op_of(stmt) is ops.FROM_ADDRESS and self.varies(stmt):
-                self.varying.add(stmt.value.args[0])
-            return
-        if loop := ParallelLoop.of(stmt):
-            self.varying.update(loop.indices)
-            uneven = True
-        elif kind is not n.SeqStmt and (self.splits(stmt) or is_branch(ThreadGroup.of(stmt))):
-            uneven = True
-        for child in traverse.blocks_of(stmt):
-            self._visit(child, uneven)
-
-
-def is_branch(group: ThreadGroup | None) -> bool:
-    """Whether a group is a branch on the thread index, rather than a role with its own control flow."""
-    return group is not None and not any(
-        is_collective(stmt) or op_of(stmt) is ops.MBARRIER_WAIT for stmt in traverse.walk(group.body)
-    )

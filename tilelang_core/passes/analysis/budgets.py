@@ -14,6 +14,7 @@ from ... import ir
 from ...hardware.target import Target
 from ...ir import ops
 from ..driver import Compilation
+from .divergence import Divergence
 from .gemm import Gemm
 
 WORKING_REGISTERS = 32  #: What a thread needs beside its tiles. ptxas refuses a WGMMA that leaves it fewer.
@@ -142,7 +143,7 @@ def _with_registers_traded(kernel: ir.Kernel, compilation: Compilation) -> ir.Ke
     """Plays the program's T.set_max_nreg through. Each becomes an increase or a decrease as its count demands."""
     steps, calls = _Steps(kernel), ir.calls(kernel.body, ops.SET_MAX_REGISTERS)
     if len(steps.conditions) > _MOST_CONDITIONS or (
-        steps.conditions and ir.Divergence(kernel).varies(steps.conditions)
+        steps.conditions and Divergence.of(kernel).varies(steps.conditions)
     ):
         compilation.remark(
             "T.set_max_nreg is left out, since a wrong count would hang and only a run can tell which warp groups "

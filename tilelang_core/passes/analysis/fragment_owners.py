@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ... import ir
 from ...ir.memo import by_node
 from ..building import allocations
+from .divergence import Divergence
 
 Group = tuple[int, int]
 
@@ -63,7 +64,7 @@ def _owners_for(uses: set[_GroupUse], block: Group) -> list[Group]:
     return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
 
 
-def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, divergence: ir.Divergence) -> None:
+def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, divergence: Divergence) -> None:
     """A fragment loses its annotated layout. The loops that would have followed that must not depend on it."""
     storage = ir.Storage(body)
     for stmt in ir.shared_work(body):
@@ -77,7 +78,7 @@ def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, dive
             )
 
 
-def in_shared(body: ir.Stmt, shared: dict[ir.Buffer, ir.Buffer], divergence: ir.Divergence, group: Group) -> ir.Stmt:
+def in_shared(body: ir.Stmt, shared: dict[ir.Buffer, ir.Buffer], divergence: Divergence, group: Group) -> ir.Stmt:
     """With shared buffers in the place of fragments. A store that every thread made to its own copy is made by one."""
     buffers = set(shared.values())
 

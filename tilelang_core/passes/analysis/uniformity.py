@@ -2,7 +2,7 @@
 
 A value is described by a partition of the threads. It is followed through names, variables, branches, loops, shuffles
 and votes, so `T.shfl_sync(x, 0)` is uniform within a warp, and a variable that one role sets is uniform in that role.
-`ir.Divergence` is the quick and coarser form, which passes ask first.
+`Divergence` is the quick and coarser form, which passes ask first.
 """
 
 from __future__ import annotations

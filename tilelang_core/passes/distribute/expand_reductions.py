@@ -14,6 +14,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 from ..building import regions
 from ..building.combiners import combine
 from ..driver import Compilation, kernel_pass
@@ -86,7 +87,7 @@ def _split_reducers(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
     if not ir.calls(kernel.body, ops.REDUCE_UPDATE, ops.FINALIZE_REDUCER):
         return kernel.body
     partials: dict[ir.Buffer, list[tuple[ir.Buffer, Any]]] = defaultdict(list)
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
 
     def redirect(stmt: ir.Stmt) -> ir.Body:
         if ir.op_of(stmt) is not ops.REDUCE_UPDATE:

@@ -13,7 +13,7 @@ from ...layout import distribute
 from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from ...layout.fit import split
 from ...layout.shared import swizzled
-from ..analysis.early_returns import returns_unevenly
+from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import Group, contains, in_shared, owners
 from ..analysis.lane_exchanges import shuffled_digits
 from ..analysis.ordering import synchronizes_by_hand
@@ -56,8 +56,8 @@ class _Converter:
         self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.reduces}
 
     @functools.cached_property
-    def divergence(self) -> ir.Divergence:
-        return ir.Divergence(self.kernel)
+    def divergence(self) -> Divergence:
+        return Divergence.of(self.kernel)
 
     @functools.cached_property
     def owners(self) -> dict[ir.Buffer, list[Group]]:
@@ -131,7 +131,7 @@ class _Converter:
                 f"this needs elements of the fragment `{next(iter(staged)).name}` from threads that may have returned",
                 "copy it to a T.alloc_shared tile before the return, or put this code under an `if` instead",
             )
-        if ir.calls(stmt, ops.THREAD_RETURN) and returns_unevenly(stmt, self.divergence):
+        if ir.calls(stmt, ops.THREAD_RETURN) and self.divergence.returns_unevenly(stmt):
             self.some_returned = True
         if not staged:
             return stmt

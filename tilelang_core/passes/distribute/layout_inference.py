@@ -17,6 +17,7 @@ from collections import defaultdict
 from ... import ir
 from ...layout import distribute, transfer
 from ...layout.algebra import REGISTER, THREAD, Layout
+from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import leaves, owners, refuse_if_layout_shows
 from ..analysis.vector_widths import Widths
 from ..building import allocations
@@ -50,7 +51,7 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
         solver.pin(buffer, layout)
         if buffer not in solver.fragments and buffer not in solver.partials:
             reason = f"has a layout for {layout.extent(THREAD)} threads, not {threads[buffer]}"
-            refuse_if_layout_shows(buffer, reason, kernel.body, ir.Divergence(kernel))
+            refuse_if_layout_shows(buffer, reason, kernel.body, Divergence.of(kernel))
     for part, _, collective in leaves(kernel.body, facts.group):
         for buffer in () if collective else storage.touched(part) & set(threads):
             shape = ir.static_shape(buffer)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 from ..analysis.lane_exchanges import may_move_matrices
 from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations
@@ -127,8 +128,9 @@ class Hazards:
         return names.isdisjoint(self.divergence.varying)
 
     @functools.cached_property
-    def divergence(self) -> ir.Divergence:
-        return ir.Divergence(self.kernel)
+    def divergence(self) -> Divergence:
+        """Its own, since predication adds variables to it."""
+        return Divergence(self.kernel.body, self.kernel.thread, self.kernel.threads)
 
     def conflict(self, earlier: SharedAccess, later: SharedAccess) -> bool:
         """Whether two accesses may reach the same bytes from different threads, and one of them writes."""

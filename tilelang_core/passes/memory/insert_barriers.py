@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from ... import ir
 from ...ir import Effect, ops
+from ..analysis.divergence import Divergence
 from ..analysis.ordering import is_barrier, late_accesses, surely_has
 from ..driver import Compilation, kernel_pass
 from .hazards import Hazards, SharedAccess
@@ -205,7 +206,7 @@ def _is_for_all(stmt: ir.Stmt) -> bool:
     return any(ir.is_collective(inner) or is_barrier(inner) for inner in ir.walk(stmt))
 
 
-def _predicated(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
+def _predicated(stmt: ir.Stmt, divergence: Divergence) -> ir.Body:
     """The same work with the condition on each simple statement and not around them all; None if there is no gain."""
     if type(stmt) not in (ir.IfThenElse, ir.AttrStmt) or ir.has_jump(stmt):
         return None
@@ -228,7 +229,7 @@ def _predicated(stmt: ir.Stmt, divergence: ir.Divergence) -> ir.Body:
 class _Predicator:
     """Puts a condition on each statement that does something, so that all threads reach the points between them."""
 
-    def __init__(self, divergence: ir.Divergence, group: ir.ThreadGroup | None) -> None:
+    def __init__(self, divergence: Divergence, group: ir.ThreadGroup | None) -> None:
         self.divergence, self.group = divergence, group
         self.taken = self.new_condition()  #: The outermost one, which stands for `group` if there is one.
 

@@ -22,6 +22,7 @@ import numpy as np
 
 from ... import ir
 from ...ir import Effect, ops
+from ..analysis.divergence import Divergence
 from ..analysis.uniformity import Spread, Uniformity
 from ..building import regions
 from ..building.copy_loops import as_loop
@@ -99,7 +100,7 @@ def _corners(work: ir.Stmt, threads: int) -> list[ir.Var]:
 
 
 def _may_disagree(kernel: ir.Kernel) -> bool:
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
 
     def search(stmt: ir.Stmt) -> bool:
         if ir.is_collective(stmt):

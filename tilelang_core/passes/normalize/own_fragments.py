@@ -11,6 +11,7 @@ import numpy as np
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 from ..analysis.uniformity import Uniformity
 from ..building import allocations
 from ..building.combiners import as_update
@@ -34,7 +35,7 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
     """The fragments in which threads store values of their own at the same index. Each must have its own copy."""
     if not allocations.declared(kernel.body, "fragment"):
         return {}
-    storage, divergence = ir.Storage(kernel.body), ir.Divergence(kernel)
+    storage, divergence = ir.Storage(kernel.body), Divergence.of(kernel)
     found: dict[ir.Buffer, ir.Span] = {}
     shared: set[ir.Buffer] = set()
 
@@ -64,7 +65,7 @@ def _per_thread_fragments(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Span]:
     return {buffer: where for buffer, where in found.items() if buffer not in shared}
 
 
-def _is_own_copy(copy: ir.Stmt, divergence: ir.Divergence) -> bool:
+def _is_own_copy(copy: ir.Stmt, divergence: Divergence) -> bool:
     """Whether each thread copies or fills a few elements of its own into the same place of a fragment."""
     source, target = ir.args(copy) if ir.op_of(copy) is ops.COPY else ir.args(copy)[::-1]
     is_small = ir.scope_of(target.source) == "fragment" and math.prod(ir.static_shape(target.source)) <= _FEW

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import Group, contains, in_shared, is_within, leaves, owners, refuse_if_layout_shows
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
@@ -23,7 +24,7 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     if not allocations.declared(body, "fragment"):
         return body
     if ir.find(body, ir.AttrStmt):
-        body, divergence = _demote(body, _pooled(body, block), kernel, compilation), ir.Divergence(kernel)
+        body, divergence = _demote(body, _pooled(body, block), kernel, compilation), Divergence.of(kernel)
         for _ in range(8):
             if body is (body := confined_to_owners(body, owners(body, block), block, divergence)):
                 break
@@ -82,7 +83,7 @@ def _demote(body: ir.Stmt, moved: _Reasons, kernel: ir.Kernel, compilation: Comp
     """With these fragments, and their views, as shared buffers."""
     if not moved:
         return body
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
     for buffer, (reason, where) in moved.items():
         if buffer in allocations.layouts(body, "fragment"):
             refuse_if_layout_shows(buffer, reason, body, divergence)

@@ -14,6 +14,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import Group, contains, is_within, leaves, owners
 from ..driver import Compilation, kernel_pass
 from .bind_target import LANGUAGE_WARP
@@ -28,7 +29,7 @@ def separate_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     held = _several_owners(body, block, ir.Storage(body).read)
     if not held:
         return body
-    return one_for_each_owner(confined_to_owners(body, held, block, ir.Divergence(kernel)), held, block, compilation)
+    return one_for_each_owner(confined_to_owners(body, held, block, Divergence.of(kernel)), held, block, compilation)
 
 
 def _several_owners(body: ir.Stmt, block: Group, used: Callable[[Any], set[ir.Buffer]]) -> dict[ir.Buffer, list[Group]]:
@@ -42,7 +43,7 @@ def _several_owners(body: ir.Stmt, block: Group, used: Callable[[Any], set[ir.Bu
 
 
 def confined_to_owners(
-    body: ir.Stmt, held: dict[ir.Buffer, list[Group]], block: Group, divergence: ir.Divergence
+    body: ir.Stmt, held: dict[ir.Buffer, list[Group]], block: Group, divergence: Divergence
 ) -> ir.Stmt:
     """With shared work on a fragment that a smaller group holds given to that group. That may narrow more owners."""
     storage = ir.Storage(body)

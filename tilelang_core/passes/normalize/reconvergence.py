@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ... import ir
 from ...ir import ops
-from ..analysis.early_returns import is_return, returns_unevenly
+from ..analysis.divergence import Divergence
 from ..driver import Compilation, kernel_pass
 
 IsJump = Callable[[ir.Stmt], bool]
@@ -21,7 +21,7 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     """Turns `continue` and returns that only some threads take into branches, where the threads share tiles."""
     if not ir.find(kernel.body, ir.Continue) and not ir.calls(kernel.body, ops.THREAD_RETURN):
         return kernel.body
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
 
     def is_uneven(stmt: ir.Stmt, is_jump: IsJump) -> bool:
         splits = type(stmt) is ir.AttrStmt or divergence.varies(ir.own_exprs(stmt))
@@ -42,7 +42,7 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         return ir.map_blocks(stmt, lambda body: branched(ir.rewrite(body, visit), _is_continue))
 
     stmts = ir.statements(ir.rewrite(kernel.body, visit))
-    first = next((at for at, stmt in enumerate(stmts) if returns_unevenly(stmt, divergence)), len(stmts))
+    first = next((at for at, stmt in enumerate(stmts) if divergence.returns_unevenly(stmt)), len(stmts))
     # A barrier does not wait for threads that have returned, but their part of a tile is gone with them.
     if _shares_after_return(stmts[first:], False):  # `settle_threads` decides what the remaining threads can share.
         is_needed = True
@@ -50,7 +50,7 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         rest = stmts[first + 1 :]
         is_needed = "fragment" in _scopes(rest) and ir.Kind.SYNC not in map(ir.kind_of, ir.walk(rest))
     if is_needed:
-        return ir.seq([stmts[:first], branched(stmts[first:], is_return)])
+        return ir.seq([stmts[:first], branched(stmts[first:], _is_return)])
     return ir.seq(stmts)
 
 
@@ -67,6 +67,10 @@ def _shares_after_return(stmts: list[ir.Stmt], returned: bool) -> bool:
                 return True
         returned = returned or returns
     return False
+
+
+def _is_return(stmt: ir.Stmt) -> bool:
+    return ir.op_of(stmt) is ops.THREAD_RETURN
 
 
 def _is_continue(stmt: ir.Stmt) -> bool:
@@ -93,9 +97,9 @@ def _breaking(loop: ir.Stmt, goes_on: ir.Buffer) -> ir.Stmt:
         )
 
     def visit(stmt: ir.Stmt) -> ir.Body:
-        if is_return(stmt):
+        if _is_return(stmt):
             return [ir.store(goes_on, [0], False), ir.Break(stmt.span)]
-        if type(stmt) in (ir.For, ir.While) and _jumps(stmt, is_return):
+        if type(stmt) in (ir.For, ir.While) and _jumps(stmt, _is_return):
             return [_breaking(stmt, goes_on), ir.if_then(ir.negate(ir.load(goes_on, [0])), ir.Break(stmt.span))]
         return stmt if type(stmt) in (ir.For, ir.While) else None
 

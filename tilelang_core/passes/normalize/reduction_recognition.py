@@ -20,6 +20,7 @@ import numpy as np
 from ... import ir
 from ...ir import ops
 from ...layout import distribute, transfer
+from ..analysis.divergence import Divergence
 from ..building import regions
 from ..building.combiners import as_update
 from ..building.inlining import inline_indices
@@ -40,7 +41,7 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
             return None
         loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
         summed, before, after = _summed_indices(loop, here), list[ir.Body](), list[ir.Body]()
-        if (in_memory := _summed_in_memory(loop)) and not ir.Divergence(kernel).shows_in(stmt):
+        if (in_memory := _summed_in_memory(loop)) and not Divergence.of(kernel).shows_in(stmt):
             return _serialized(loop, in_memory.union(*summed.values()), compilation).stmt()
         if not summed:
             return stmt
@@ -51,7 +52,7 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 del summed[fragment]
         serial = set().union(*summed.values())
         keeps_lanes = loop.options.layout or (serial >= set(loop.indices) and ir.calls(stmt, ops.SHUFFLE))
-        if serial and keeps_lanes and ir.Divergence(kernel).shows_in(stmt):
+        if serial and keeps_lanes and Divergence.of(kernel).shows_in(stmt):
             raise ir.error(
                 "this loop depends on which thread runs an iteration, but its iterations must run in order, "
                 f"since they update one element of `{min(each.name for each in summed)}`",

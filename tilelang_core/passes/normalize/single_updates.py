@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import ir
 from ...ir import ops
-from ..analysis.early_returns import returns_unevenly
+from ..analysis.divergence import Divergence
 from ..analysis.uniformity import Uniformity
 
 
@@ -34,7 +34,7 @@ class _Elector:
     """`active` has the threads that come here together."""
 
     def __init__(self, kernel: ir.Kernel, updates: set[ir.Stmt], warp_size: int) -> None:
-        self.updates, self.uniformity, self.divergence = updates, Uniformity(kernel, warp_size), ir.Divergence(kernel)
+        self.updates, self.uniformity, self.divergence = updates, Uniformity(kernel, warp_size), Divergence.of(kernel)
 
     def block(self, body: ir.Body, active: Any) -> tuple[ir.Stmt, Any]:
         """The statements, and the threads that reach their end; None if run-time values pick those."""
@@ -54,7 +54,7 @@ class _Elector:
             return stmt, active
         if type(stmt) not in (ir.For, ir.While):
             return self.branch(stmt, active)
-        if returns_unevenly(stmt, self.divergence):
+        if self.divergence.returns_unevenly(stmt):
             return stmt, None
         if self.uniformity.trips(stmt).differs(active):
             return stmt, active

@@ -7,6 +7,7 @@ import functools
 
 from ... import ir
 from ...ir import ops
+from ..analysis.divergence import Divergence
 
 
 def plainly(func: ir.PrimFunc, in_runs: bool) -> ir.PrimFunc:
@@ -22,7 +23,7 @@ def plainly(func: ir.PrimFunc, in_runs: bool) -> ir.PrimFunc:
 
 
 def _kernel(kernel: ir.Kernel, in_runs: bool) -> ir.Stmt:
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
 
     def block(body: ir.Body, first: int, count: int) -> ir.Body:
         barrier = ops.SYNC_THREADS.stmt()

@@ -19,6 +19,7 @@ from ... import ir, simulator
 from ...errors import DataRace, Deadlock, OutOfBounds, TileError, UninitializedRead
 from ...ir import Effect, ops
 from ...passes import order
+from ...passes.analysis.divergence import Divergence
 from ...passes.driver import Step
 from ...passes.thread.plain_lowering import plainly
 from ...simulator.comparison import copies, written_by
@@ -97,7 +98,7 @@ class _Case:
     def depends_on_layouts(self) -> bool:
         """Whether the program can tell which thread runs an iteration of T.Parallel."""
         for kernel in ir.kernels(self.steps[0].func):
-            divergence = ir.Divergence(kernel)
+            divergence = Divergence.of(kernel)
             if any(type(stmt) is ir.For and divergence.shows_in(stmt, ()) for stmt in ir.shared_work(kernel.body)):
                 return True
         return False

@@ -10,6 +10,7 @@ from typing import Any
 from ... import ir
 from ...errors import TileError
 from ...ir import Effect, ops
+from ...passes.analysis.divergence import Divergence
 from ...passes.building.roundings import without_roundings
 from ...passes.driver import Compilation, kernel_pass
 
@@ -67,7 +68,7 @@ def shows_its_layouts(kernel: ir.Kernel) -> bool:
     pinned = [call.args[0] for call in ir.calls(kernel.body, ops.ANNOTATE_LAYOUT)]
     if not any(loop.options.layout for loop in loops) and "fragment" not in map(ir.scope_of, pinned):
         return False
-    divergence = ir.Divergence(kernel)
+    divergence = Divergence.of(kernel)
     return any(divergence.shows_in(loop.body, loop.indices) for loop in loops)
 
 
