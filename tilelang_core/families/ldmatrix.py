@@ -42,7 +42,7 @@ class _MatrixMove(Family):
 
     def variant(self, node: ir.Call, count: int) -> tuple[str, str]:
         """The instruction for so many matrices, and the name of its helper."""
-        form = f"x{count}{'.trans' if ir.attrs(node).get('transpose') else ''}"
+        form = f"x{count}{'.trans' if ir.attrs(node).transpose else ''}"
         return f"{self.name}.sync.aligned.m8n8.{form}.shared.b16", f"{self.name}_{form.replace('.', '_')}"
 
 

@@ -35,7 +35,7 @@ class Mfma(WarpGemm):
 
 def _mfma_name(node: ir.Call) -> str:
     a, b, c = map(ir.dtype_of, node.args)
-    shape, count = "x".join(map(str, ir.attrs(node)["shape"])), length(node.args[0])
+    shape, count = "x".join(map(str, ir.attrs(node).shape)), length(node.args[0])
     if a in _FLOAT8:
         factors = f"_{_FLOAT8[a]}_{_FLOAT8[b]}"
     elif count == 4:

@@ -69,24 +69,25 @@ class Wgmma(GemmFamily):
         if gemm := Gemm.of(stmt):
             return _group(gemm, lowering, facts) if gemm.family(lowering.compilation.target) is self else None
         held = [region.source for region in ir.args(stmt) if ir.scope_of(region.source) == "fragment"]
-        return self.wait.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt))
+        return self.wait.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt).given)
 
     def op_wgmma(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         a, _, c, _ = node.args
         options, in_registers = ir.attrs(node), type(a) is ir.Region
-        a_dtype, b_dtype, c_dtype = options["a_dtype"], options["b_dtype"], ir.dtype_of(c)
+        a_dtype, b_dtype, c_dtype = options.a_dtype, options.b_dtype, ir.dtype_of(c)
         result, left = accumulator(c), factor("a", a) if in_registers else ['"l"(a)']
         after = len(result) + len(left)
         operands = [ptx.vector(0, len(result)), ptx.vector(len(result), 4) if in_registers else f"%{len(result)}"]
         operands += [f"%{after}", "keep", *["1", "1"] * dtypes.is_float(a_dtype)]
-        majors = [side for side in ("b" if in_registers else "ab") if dtypes.bits(a_dtype) == 16]
-        operands += [str(int(bool(options.get(f"{side}_mn_major")))) for side in majors]
+        majors = {"b": options.b_mn_major} if in_registers else {"a": options.a_mn_major, "b": options.b_mn_major}
+        majors = majors if dtypes.bits(a_dtype) == 16 else {}
+        operands += [str(int(is_transposed)) for is_transposed in majors.values()]
         types = f"{ptx.TYPES[c_dtype]}.{ptx.operand_type(a_dtype)}.{ptx.operand_type(b_dtype)}"
         text = f"wgmma.mma_async.sync.aligned.{ptx.shape_name(node)}.{types} {', '.join(operands)};"
         text = f"{{ .reg .pred keep; setp.ne.b32 keep, %{after + 1}, 0; {text} }}"
         body = ptx.asm(text, result, [*left, '"l"(b)', '"r"(int(accumulate))'], memory=False)
         name = helper_name("wgmma", node, a_dtype, b_dtype, c_dtype) + "_rs" * in_registers
-        name += "".join(f"_t{side}" for side in majors if options.get(f"{side}_mn_major"))
+        name += "".join(f"_t{side}" for side, is_transposed in majors.items() if is_transposed)
         parameters = f"{'const void*' if in_registers else 'uint64_t'} a, uint64_t b, {TYPES[c_dtype]}* c"
         return call(emitter.define(name, "void", f"{parameters}, bool accumulate", body), *emitter.arguments(node))
 
@@ -95,14 +96,14 @@ class Wgmma(GemmFamily):
         buffer, index = start.source, ir.starts(start)[0] if type(start) is ir.Region else start.indices[0]
         offset = _divided(index, 128 // dtypes.bits(ir.dtype_of(buffer)))
         offset = ir.substitute(offset, {emitter.kernel.thread: emitter.warp_start})  # A warp's lanes must agree anyway.
-        sizes = ", ".join(str(int(options.get(key, 0))) for key in ("swizzle", "leading", "stride"))
+        sizes = f"{options.swizzle}, {options.leading}, {options.stride}"
         return call(f"tl::descriptor<{sizes}>", emitter.name(buffer), emitter.index(offset))
 
     def op_wgmma_fence(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         return Code(";\n".join([*_held(node, emitter), "tl::wgmma_fence()"]))
 
     def op_wgmma_wait(self, node: ir.Call, emitter: CudaEmitter) -> Code:
-        wait = f"tl::wgmma_wait<{int(ir.attrs(node).get('pending', 0))}>()"
+        wait = f"tl::wgmma_wait<{ir.attrs(node).pending}>()"
         return Code(";\n".join([wait, *_held(node, emitter)]))
 
     def op_wgmma_commit(self, node: ir.Call, emitter: CudaEmitter) -> Code:
@@ -131,7 +132,7 @@ def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmP
 
 def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """The whole GEMM as one group of instructions, committed but not waited for."""
-    (m, n, k), (down, across), (a_dtype, b_dtype) = gemm.size, gemm.warps, gemm.options["types"]
+    (m, n, k), (down, across), (a_dtype, b_dtype) = gemm.size, gemm.warps, gemm.options.types
     depth, strip = 256 // dtypes.bits(a_dtype), n // across
     spare = budgets.wgmma_registers(lowering.kernel) - budgets.WORKING_REGISTERS
     most = min(_MOST_COLUMNS, spare * 64 // dtypes.bits(ir.dtype_of(gemm.c.buffer)))

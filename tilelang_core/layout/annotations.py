@@ -33,7 +33,7 @@ def _tabulate(function: Callable[..., Any], shape: Sequence[int]) -> list[Table]
         return list(np.array(rows, np.int64).T.reshape(-1, *shape))
 
 
-class Layout:
+class ProgramLayout:
     """Maps the indices of a shared tile to physical ones, which are laid out row-major."""
 
     def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
@@ -53,23 +53,23 @@ class Layout:
     def __call__(self, *indices: Any) -> list[Any]:
         return self.map_forward_index(indices)
 
-    def is_equal(self, other: Layout) -> bool:
+    def is_equal(self, other: ProgramLayout) -> bool:
         """Whether both put every element in the same place."""
         if type(self) is not type(other) or self._sizes() != other._sizes():
             return False
         mine, theirs = self._places(), other._places()
         return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
 
-    def expand(self, leading_shape: Any) -> Layout:
+    def expand(self, leading_shape: Any) -> ProgramLayout:
         """One such tile for each index of some new first axes."""
         leading = _as_list(leading_shape)
         rank = len(leading)
-        return Layout([*leading, *self.shape], lambda *index: [*index[:rank], *self(*index[rank:])])
+        return ProgramLayout([*leading, *self.shape], lambda *index: [*index[:rank], *self(*index[rank:])])
 
-    def reshape(self, shape: Any) -> Layout:
+    def reshape(self, shape: Any) -> ProgramLayout:
         """The same places for the elements, which are numbered row-major in another shape."""
         original = self._reindexing(_as_list(shape))
-        return Layout(shape, lambda *index: self(*original(index)))
+        return ProgramLayout(shape, lambda *index: self(*original(index)))
 
     def _reindexing(self, shape: list[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         """From the indices of an element in another shape to those in this one."""
@@ -98,10 +98,13 @@ class Layout:
         return self._digits
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={self.shape})"
+        return f"{type(self).__name__.removeprefix('Program')}(shape={self.shape})"
 
 
-class Fragment(Layout):
+Layout = ProgramLayout  #: As programs spell it. The compiler turns one into an `algebra.Layout`.
+
+
+class Fragment(ProgramLayout):
     """Maps the indices of a tile to a thread and a register.
 
     `forward_fn` gives both, the thread first; or `forward_thread_fn` and `forward_index_fn` give one each. With
@@ -195,7 +198,7 @@ def layout_text(layout: Any, shape: Sequence[int | None], threads: int | None) -
     if layout is None:
         return None, None
     wanted = "a Layout" if threads is None else "a Fragment"
-    if not isinstance(layout, Layout) or isinstance(layout, Fragment) == (threads is None):
+    if not isinstance(layout, ProgramLayout) or isinstance(layout, Fragment) == (threads is None):
         raise ir.error(f"the layout here must be {wanted}, but is {layout!r}")
     if layout._sizes() != list(shape):
         return None, f"the layout is ignored: its shape is {layout.shape}, not {tuple(shape)}"
@@ -207,43 +210,43 @@ def layout_text(layout: Any, shape: Sequence[int | None], threads: int | None) -
     return str(digits), None
 
 
-def _of_digits(digits: algebra.Layout) -> Layout:
-    made = Layout(digits.shape, lambda *index: digits.position(algebra.OFFSET, index))
+def _of_digits(digits: algebra.Layout) -> ProgramLayout:
+    made = ProgramLayout(digits.shape, lambda *index: digits.position(algebra.OFFSET, index))
     made._digits = digits
     return made
 
 
-def _swizzled(buffer: Any, width: int | None) -> Layout:
+def _swizzled(buffer: Any, width: int | None) -> ProgramLayout:
     shape, bits = [int(size) for size in buffer.shape], buffer.dtype.bits
     if width and width > shared.swizzle_bytes(shape, bits):
         width = None
     return _of_digits(shared.swizzled(shape, bits, width))
 
 
-def make_swizzled_layout(buffer: Any, k_major: bool = True, allow_pad: bool = True) -> Layout:
+def make_swizzled_layout(buffer: Any, k_major: bool = True, allow_pad: bool = True) -> ProgramLayout:
     """The layout of a shared tile that avoids bank conflicts along both rows and columns."""
     return _swizzled(buffer, None)
 
 
-def make_wgmma_swizzled_layout(buffer: Any, continuity: int | None = None, k_major: bool = True) -> Layout:
+def make_wgmma_swizzled_layout(buffer: Any, continuity: int | None = None, k_major: bool = True) -> ProgramLayout:
     """The layout that Hopper's tensor cores read."""
     return _swizzled(buffer, None)
 
 
-def make_full_bank_swizzled_layout(buffer: Any) -> Layout:
+def make_full_bank_swizzled_layout(buffer: Any) -> ProgramLayout:
     """A swizzle over 128 bytes, or the widest that fits the tile. So are the next two, over 64 and 32."""
     return _swizzled(buffer, 128)
 
 
-def make_half_bank_swizzled_layout(buffer: Any) -> Layout:
+def make_half_bank_swizzled_layout(buffer: Any) -> ProgramLayout:
     return _swizzled(buffer, 64)
 
 
-def make_quarter_bank_swizzled_layout(buffer: Any) -> Layout:
+def make_quarter_bank_swizzled_layout(buffer: Any) -> ProgramLayout:
     return _swizzled(buffer, 32)
 
 
-def make_linear_layout(buffer: Any) -> Layout:
+def make_linear_layout(buffer: Any) -> ProgramLayout:
     """Row-major."""
     return _of_digits(shared.row_major([int(size) for size in buffer.shape]))
 

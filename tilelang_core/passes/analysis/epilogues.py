@@ -1,4 +1,4 @@
-"""Reads a parallel loop that stores a tile of results as a computation in registers and then a copy."""
+"""GEMM epilogues: reads a parallel loop that stores a tile of results as a computation in registers and then a copy."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Epilogue:
 def find(stmt: ir.Stmt, facts: ir.Facts, guarded: bool) -> Epilogue | None:
     """If loads are `guarded`, the store may stand under a test of the tensor's own bounds, which a copy makes too."""
     loop = ir.ParallelLoop.of(stmt)
-    if loop is None or len(loop.indices) != 2 or loop.options or not ir.is_pure(stmt):
+    if loop is None or len(loop.indices) != 2 or loop.options.given or not ir.is_pure(stmt):
         return None
     facts = facts.inside(stmt).inside(stmt.body)
     binds, tests, pending, names = [], [], ir.statements(loop.body), dict[ir.Var, ir.Expr]()

@@ -51,18 +51,23 @@ class Gemm:
     b: GemmOperand
     c: GemmOperand
     accumulate: ir.Expr
-    options: dict[str, Any]
+    options: Any  #: The attributes of `ops.GEMM`.
 
     @staticmethod
     def of(stmt: Any) -> Gemm | None:
         if ir.op_of(stmt) is not ir.ops.GEMM:
             return None
         (a, b, c, accumulate), options = ir.args(stmt), ir.attrs(stmt)
-        a, b = GemmOperand(a, not options.get("transpose_a")), GemmOperand(b, bool(options.get("transpose_b")))
+        a, b = GemmOperand(a, not options.transpose_a), GemmOperand(b, options.transpose_b)
         return Gemm(a, b, GemmOperand(c, True), accumulate, options)
 
     def stmt(self, **changes: Any) -> ir.Stmt:
-        options = {**self.options, "transpose_a": not self.a.depth_last, "transpose_b": self.b.depth_last, **changes}
+        options = {
+            **self.options.given,
+            "transpose_a": not self.a.depth_last,
+            "transpose_b": self.b.depth_last,
+            **changes,
+        }
         return ir.ops.GEMM.stmt(self.a.region, self.b.region, self.c.region, self.accumulate, **options)
 
     @property
@@ -73,19 +78,19 @@ class Gemm:
 
     @property
     def warps(self) -> Warps:
-        down, across = self.options["warps"]
+        down, across = self.options.warps
         return down, across
 
     @property
     def in_background(self) -> bool:
         """Whether its family is asynchronous. The option `asynchronous` says more: that its wait is in the program."""
-        return bool(self.options.get("background"))
+        return bool(self.options.background)
 
     def family(self, target: Target) -> GemmFamily:
-        return next(each for each in target.families_of(GemmFamily) if each.feature == self.options["instruction"])
+        return next(each for each in target.families_of(GemmFamily) if each.feature == self.options.instruction)
 
     def instruction(self, target: Target) -> MatrixInstruction:
-        found = self.family(target).instruction((*self.options["types"], ir.dtype_of(self.c.region)))
+        found = self.family(target).instruction((*self.options.types, ir.dtype_of(self.c.region)))
         assert found is not None
         return found
 

@@ -35,7 +35,7 @@ def expand_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
                 continue
             held = compilation.scratch(f"{operand.buffer.name}_operand", layout.shape, dtype, "fragment")
             compilation.record(held, layout, f"the {family.name} GEMM needs it")
-            loads += [ir.allocate(held, layout=str(layout)), operand.load_into(held, first)]
+            loads += [ir.allocate(held, layout=layout), operand.load_into(held, first)]
             operands.append(GemmOperand(ir.whole(held), True))
         part = dataclasses.replace(gemm, a=operands[0], b=operands[1], accumulate=ir.expr(True)).stmt()
         zero = ir.const(0, instruction.dtypes[2])

@@ -1,4 +1,7 @@
-"""Writes the chosen layouts into the program, and goes through shared memory wherever they do not agree."""
+"""Layout conversion: writes the chosen layouts into the program, and goes through shared memory where they disagree.
+
+for i, j in parallel: y[i, j] = x[j, i]    becomes    x_converted = x;  for i, j: y[i, j] = x_converted[j, i]
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ...layout import distribute
 from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from ...layout.fit import split
@@ -68,9 +71,9 @@ class _Converter:
             return self.loop(*next(self.decisions))
         if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
             return self.finalize(stmt, facts)
-        if ir.is_collective(stmt) or ir.op_of(stmt) in (ops.WGMMA_WAIT, ops.WGMMA_FENCE):
+        if ir.is_collective(stmt) or ir.does(stmt, Effect.AWAITS_GEMMS | Effect.FENCES_GEMMS):
             return stmt
-        is_shared = any(ir.is_collective(inner) or ir.op_of(inner) is ops.WGMMA_WAIT for inner in ir.walk(stmt))
+        is_shared = any(ir.is_collective(inner) or ir.does(inner, Effect.AWAITS_GEMMS) for inner in ir.walk(stmt))
         if not is_shared and not self.holds_an_owner(stmt, facts.group):
             # A jump would pass by the return of what was written, so the conversions go inside.
             jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
@@ -154,8 +157,7 @@ class _Converter:
             return self.loop(rule, single, "each iteration must run once", where)
         name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
         self.compilation.record(name, layout, reason, where, list(dict.fromkeys(use.buffer.name for use in astray)))
-        options = {**rule.loop.options, "name": name, "layout": str(layout)}
-        loop = dataclasses.replace(rule.loop, body=body, options=options)
+        loop = dataclasses.replace(rule.loop, body=body).with_options(name=name, layout=layout)
         inner = loop.stmt() if banded is None else self.in_bands(loop, banded, banded.buffer in needed)
         return self.around(inner, staged, needed, written)
 
@@ -191,7 +193,7 @@ class _Converter:
             held, staged = (fragment, at), (shared, within(at))
             source, target = (held, staged) if outward else (staged, held)
             body = guarded(at, ir.store(*target, ir.load(*source)))
-            return ir.ParallelLoop(tuple(at), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
+            return ir.ParallelLoop(tuple(at), shape, body, ir.LoopOptions(layout=self.fragments[fragment])).stmt()
 
         def redirect(node: Any) -> Any:
             is_store = type(node) is ir.Store
@@ -232,14 +234,14 @@ class _Converter:
     def declare(self, shared: ir.Buffer) -> ir.Stmt:
         layout = swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
         self.compilation.record(shared, layout, "a conversion goes through it")
-        return ir.allocate(shared, layout=str(layout))
+        return ir.allocate(shared, layout=layout)
 
     def transfer(self, fragment: ir.Buffer, shared: ir.Buffer, outward: bool) -> ir.Stmt:
         source, target = (fragment, shared) if outward else (shared, fragment)
         shape = ir.static_shape(fragment)
         indices = regions.counters(shape)
         body = ir.store(target, indices, ir.load(source, indices))
-        return ir.ParallelLoop(tuple(indices), shape, body, {"layout": str(self.fragments[fragment])}).stmt()
+        return ir.ParallelLoop(tuple(indices), shape, body, ir.LoopOptions(layout=self.fragments[fragment])).stmt()
 
     def finalize(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Say which threads hold parts of one result: copies of the partial that ran different iterations."""
@@ -250,7 +252,7 @@ class _Converter:
         copies = [digit for digit in split(loop.on(THREAD)) if digit.dim != REPLICA]
         parts = [digit for digit in copies if layout.replica(digit.stride) == digit.stride]
         near, far = shuffled_digits(parts, facts.group, self.compilation.target.warp_size)
-        options = {**ir.attrs(stmt), "across": [number for digit in parts for number in (digit.size, digit.stride)]}
+        options = ir.attrs(stmt).replace(across=[each for digit in parts for each in (digit.size, digit.stride)]).given
         if not far:
             return ops.FINALIZE_REDUCER.stmt(region, **options)
         writers, registers = facts.group[1] // 2 ** len(near), layout.extent(REGISTER)

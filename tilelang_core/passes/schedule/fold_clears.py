@@ -1,4 +1,7 @@
-"""WGMMA can overwrite its accumulator, which saves setting it to zero."""
+"""Accumulator initialisation (beta = 0): an asynchronous GEMM can overwrite its accumulator, which saves clearing it.
+
+clear(C); for k: gemm(A, B, C)    becomes    for k: gemm(A, B, C, accumulate=k > 0)
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,15 @@ from ..driver import Compilation, kernel_pass
 
 @kernel_pass
 def fold_clears(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Folds the clearing of an accumulator into the first WGMMA GEMM that adds to it."""
+    """Folds the clearing of an accumulator into the first asynchronous GEMM that adds to it."""
     if not asynchronous_family(compilation.target) or not ir.calls(kernel.body, ops.GEMM):
         return kernel.body
-    return _Folder(ir.Storage(kernel.body)).block(kernel.body, facts)
+    return _Folder(ir.Storage(kernel.body), compilation).block(kernel.body, facts)
 
 
 class _Folder:
-    def __init__(self, storage: ir.Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
+        self.storage, self.compilation = storage, compilation
 
     def block(self, body: ir.Stmt, facts: ir.Facts) -> ir.Body:
         pending, result = ir.statements(body), []
@@ -31,8 +34,13 @@ class _Folder:
             masked = type(stmt) is ir.IfThenElse and stmt.else_case is not None and ir.is_arithmetic(stmt.condition)
             buffer = _cleared(stmt.else_case if masked else stmt)
             accumulate = stmt.condition if masked else ir.expr(False)
-            rest = None if buffer is None else self.first_use(pending, buffer, accumulate, facts)
-            if rest is None:
+            is_spare = buffer is not None and self.is_first_added_to(buffer, pending)
+            rest = self.first_use(pending, buffer, accumulate, facts) if is_spare else None
+            if isinstance(rest, str):
+                self.compilation.remark(
+                    f"`{buffer.name}` is cleared here, and not by its first GEMM: {rest}", stmt.span
+                )
+            if not isinstance(rest, list):
                 result.append(stmt if ir.is_collective(stmt) else ir.descend(stmt, facts, self.block))
             else:
                 pending = rest
@@ -41,34 +49,37 @@ class _Folder:
             facts = facts.after(stmt)
         return result
 
+    def is_first_added_to(self, buffer: ir.Buffer, stmts: list[ir.Stmt]) -> bool:
+        """Whether nothing reads the zeros before an asynchronous GEMM adds to them."""
+        uses = (each for stmt in stmts for each in ir.accesses(stmt) if self.storage.of(each.buffer).same_as(buffer))
+        gemm = next((Gemm.of(each.call) for each in uses), None)
+        return bool(gemm and gemm.in_background and gemm.c.buffer.same_as(buffer) and ir.as_int(gemm.accumulate) == 1)
+
     def first_use(
         self, stmts: list[ir.Stmt], buffer: ir.Buffer, accumulate: ir.Expr, facts: ir.Facts
-    ) -> list[ir.Stmt] | None:
-        """The statements with their first use of `buffer` adding only if `accumulate`; None if that is no GEMM."""
-        for at, stmt in enumerate(stmts):
-            if buffer in self.storage.touched(stmt) or ir.has_jump(stmt):
-                user = self.folded(stmt, buffer, accumulate, facts)
-                return None if user is None else [*stmts[:at], user, *stmts[at + 1 :]]
-        return None
-
-    def folded(self, stmt: ir.Stmt, buffer: ir.Buffer, accumulate: ir.Expr, facts: ir.Facts) -> ir.Stmt | None:
-        """The same for one statement: the GEMM itself, or a loop that is sure to reach it."""
+    ) -> list[ir.Stmt] | str:
+        """The statements with that GEMM adding only if `accumulate`, or why it may not be the first to run."""
+        at, stmt = next(
+            (at, stmt) for at, stmt in enumerate(stmts) if buffer in self.storage.touched(stmt) or ir.has_jump(stmt)
+        )
         if gemm := Gemm.of(stmt):
-            fits = gemm.in_background and gemm.c.buffer.same_as(buffer) and ir.as_int(gemm.accumulate) == 1
             with ir.at(stmt.span):
-                return dataclasses.replace(gemm, accumulate=accumulate).stmt() if fits else None
-        if type(stmt) is not ir.For or ir.is_collective(stmt):
-            return None
-        if facts.exact(stmt.extent).low < 1 or ir.has_jump(stmt.body):
-            return None
+                return [*stmts[:at], dataclasses.replace(gemm, accumulate=accumulate).stmt(), *stmts[at + 1 :]]
+        is_loop = type(stmt) is ir.For and not ir.is_collective(stmt)
+        if ir.has_jump(stmt.body if is_loop else stmt):
+            return "a break, continue or return may skip that GEMM"
+        if not is_loop:
+            return "that GEMM runs under a condition"
+        if facts.exact(stmt.extent).low < 1:
+            return f"the loop at line {ir.location(stmt.span)[1]} may run no iteration; T.assume can rule that out"
         accumulate = ir.binary(ir.Or, accumulate, ir.lt(0, stmt.loop_var))
         body = self.first_use(ir.statements(stmt.body), buffer, accumulate, facts.inside(stmt))
-        return None if body is None else ir.map_blocks(stmt, lambda _: body)
+        return body if isinstance(body, str) else [*stmts[:at], ir.map_blocks(stmt, lambda _: body), *stmts[at + 1 :]]
 
 
 def _cleared(stmt: ir.Stmt) -> ir.Buffer | None:
     """The fragment that a statement sets wholly to zero."""
-    if ir.op_of(stmt) is not ops.FILL or ir.attrs(stmt):
+    if ir.op_of(stmt) is not ops.FILL or ir.attrs(stmt).given:
         return None
     region, value = ir.args(stmt)
     is_zero = type(value) in (ir.IntImm, ir.FloatImm) and value.value == 0

@@ -1,56 +1,61 @@
-"""WGMMA reads a shared left operand again for every GEMM. One that a loop never changes can stay in registers."""
+"""Loop-invariant code motion for GEMM operands. An asynchronous GEMM reads a shared left operand anew each time.
+
+for k: gemm(Q_shared, K_shared, S)    becomes    Q_held = Q_shared; for k: gemm(Q_held, K_shared, S)
+"""
 
 from __future__ import annotations
 
 import dataclasses
 
 from ... import ir
+from ...hardware.target import Target
 from ..analysis import loads
 from ..analysis.gemm import Gemm, GemmOperand, asynchronous_family
 from ..building import regions
 from ..driver import Compilation, kernel_pass
+from .place_waits import synchronizations
 from .warp_specialization import MOST_REGISTERS, registers_needed
 
-_TWO_BLOCKS = 112  # With more registers than this, two warp groups have a multiprocessor to themselves anyway.
+_THREADS = 256  # Two warp groups, which is the only size of block that it is tuned for.
 _LEAST_ITERATIONS = 4
 
 
 @kernel_pass
 def hold_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Loads a left operand that a pipelined loop never changes into registers once, if there are some to spare."""
-    needed = registers_needed(kernel, kernel.threads)
-    is_alone = kernel.threads == 256 and needed > _TWO_BLOCKS and kernel.options.get("min_blocks", 1) == 1
-    if not is_alone or not asynchronous_family(compilation.target) or compilation.configs.get("tile.disable_hold"):
+    family = asynchronous_family(compilation.target)
+    if family is None or not ir.calls(kernel.body, ir.ops.GEMM) or compilation.configs.get("tile.disable_hold"):
         return kernel.body
-    storage, spare = ir.Storage(kernel.body), MOST_REGISTERS - needed
+    storage, needed = ir.Storage(kernel.body), registers_needed(kernel, kernel.threads)
+    spare = MOST_REGISTERS - needed
 
     def hoist(loop: ir.Stmt, here: ir.Facts) -> ir.Body:
         if not loads.stages_of(loop):
             return loop if type(loop) is ir.AttrStmt else None
-        if not ir.is_arithmetic(loop.extent) or any(
-            ir.kind_of(call) is ir.Kind.SYNC for call in ir.find(loop, ir.Call)
-        ):
-            return loop  # The operand may not have landed before the loop's own wait.
-        if here.exact(loop.extent).high < _LEAST_ITERATIONS:
-            return loop
-        runs = here.decide(ir.lt(0, loop.extent))
         changing, before = storage.written(loop) | set(ir.defined_in(loop)), []
 
         def hold(stmt: ir.Stmt) -> ir.Body:
             nonlocal spare
             gemm = Gemm.of(stmt)
-            if gemm is None or not gemm.in_background or not _is_steady(gemm, changing, storage):
+            if gemm is None or not gemm.in_background or not _is_invariant(gemm.a, changing, storage):
                 return stmt
-            registers = ir.bytes_of(gemm.a.buffer) // (4 * kernel.threads)
-            if registers > spare:
+            name, registers = gemm.a.buffer.name, ir.bytes_of(gemm.a.buffer) // (4 * kernel.threads)
+            reason = _crowding(kernel, needed, compilation.target) or _obstacle(loop, gemm, here)
+            if reason is None and registers > spare:
+                reason = f"it would take {registers} registers of each thread, and {max(spare, 0)} are spare"
+            if reason:
+                compilation.remark(
+                    f"`{name}` does not change in this loop, yet each iteration reads it again: {reason}"
+                )
                 return stmt
             spare -= registers
             instruction = gemm.instruction(compilation.target)
             layout = instruction.tiled(gemm.size, gemm.warps, kernel.threads)[0]
-            held = compilation.scratch(f"{gemm.a.buffer.name}_held", layout.shape, instruction.dtypes[0], "fragment")
-            compilation.record(held, layout, f"the {gemm.family(compilation.target).name} GEMM needs it")
-            compilation.remark(f"`{gemm.a.buffer.name}` does not change in this loop, so it is kept in registers")
-            before.extend([ir.allocate(held, layout=str(layout)), ir.if_then(runs, gemm.a.load_into(held))])
+            held = compilation.scratch(f"{name}_held", layout.shape, instruction.dtypes[0], "fragment")
+            compilation.record(held, layout, f"the {family.name} GEMM needs it")
+            compilation.remark(f"`{name}` does not change in this loop, so it is kept in registers")
+            runs = here.decide(ir.lt(0, loop.extent))
+            before.extend([ir.allocate(held, layout=layout), ir.if_then(runs, gemm.a.load_into(held))])
             return dataclasses.replace(gemm, a=GemmOperand(ir.whole(held), True)).stmt()
 
         rewritten = ir.map_blocks(loop, lambda body: ir.rewrite(body, hold))
@@ -59,8 +64,32 @@ def hold_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     return ir.rewrite_knowing(kernel.body, facts, hoist)
 
 
-def _is_steady(gemm: Gemm, changing: set[ir.Buffer], storage: ir.Storage) -> bool:
-    """Whether the left operand is a whole shared tile that stays the same, with no two warps on one row."""
-    a = gemm.a
-    is_tile = ir.scope_of(a.buffer) == "shared" and regions.is_whole(a.region)
-    return is_tile and storage.of(a.buffer) not in changing and gemm.warps[1] == 1
+def _is_invariant(a: GemmOperand, changing: set[ir.Var], storage: ir.Storage) -> bool:
+    is_fixed = regions.is_whole(a.region) or not ir.variables(a.region) & changing
+    return ir.scope_of(a.buffer) == "shared" and storage.of(a.buffer) not in changing and is_fixed
+
+
+def _crowding(kernel: ir.Kernel, needed: int, target: Target) -> str | None:
+    """Why more registers would cost this kernel something. They are free if a block has its multiprocessor anyway."""
+    if kernel.threads != _THREADS:
+        return f"only a block of {_THREADS} threads holds operands in registers, and this has {kernel.threads}"
+    if (kernel.options.min_blocks or 1) != 1:
+        return "T.annotate_min_blocks_per_sm rations the registers that would hold it"
+    two_blocks = 2 * (kernel.threads + target.warp_size)  # Threads, with a producer warp each.
+    if needed <= target.register_file // two_blocks // target.register_unit * target.register_unit:
+        return "two blocks share a multiprocessor, and with more registers only one might fit"
+    return None
+
+
+def _obstacle(loop: ir.For, gemm: Gemm, facts: ir.Facts) -> str | None:
+    if not regions.is_whole(gemm.a.region):
+        return "the GEMM takes a slice of it, and only a whole tile is held"
+    if gemm.warps[1] != 1:
+        return "both warp groups need each of its rows; with 64 or more rows for each they would not"
+    if not ir.is_arithmetic(loop.extent):
+        return "the loop's extent reads memory; read it into a plain variable first"
+    if synchronizations(loop):
+        return "the loop has a barrier or a wait, before which it may not have landed"
+    if facts.exact(loop.extent).high < _LEAST_ITERATIONS:
+        return f"fewer than {_LEAST_ITERATIONS} iterations do not repay the load"
+    return None

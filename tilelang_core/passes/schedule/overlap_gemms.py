@@ -1,4 +1,4 @@
-"""Keeps the tensor cores busy while threads work between two GEMMs, as in attention's softmax.
+"""Software pipelining of two GEMMs: keeps the tensor cores busy during the work between them, as in attention.
 
 A loop of the form  head (first GEMM); middle; tail (last GEMM)  becomes
 
@@ -16,70 +16,107 @@ from __future__ import annotations
 from ... import ir
 from ...ir import ops
 from ..analysis import loads
-from ..analysis.gemm import Gemm
+from ..analysis.gemm import Gemm, asynchronous_family
+from ..analysis.ordering import synchronizes_by_hand
 from ..driver import Compilation, kernel_pass
-from .place_waits import is_automatic, released_by, remember
+from .place_waits import is_automatic, released_by, remember, synchronizations
 from .warp_specialization import MOST_REGISTERS, registers_needed
+
+_MOST_THREADS = 256  # Two warp groups. More would have too few registers each for two GEMMs in flight.
+_Parts = tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]]
 
 
 @kernel_pass
 def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Moves a loop's last GEMM into the next iteration, where it runs under the work between the GEMMs."""
-    threads = kernel.options.get("consumers")
-    has_registers = threads and threads <= 256 and registers_needed(kernel, threads) <= MOST_REGISTERS
-    if not has_registers or compilation.configs.get("tile.disable_overlap"):
+    family = asynchronous_family(compilation.target)
+    if family is None or len(ir.calls(kernel.body, ops.GEMM)) < 2 or compilation.configs.get("tile.disable_overlap"):
         return kernel.body
     storage = ir.Storage(kernel.body)
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-        parts = _split(stmt, storage) if loads.stages_of(stmt) > 1 else None
-        return None if parts is None else _rotated(stmt, *parts, here, storage, compilation)
+        if type(stmt) is not ir.For or not any(map(is_automatic, ir.statements(stmt.body))):
+            return None
+        parts = _shortage(stmt, kernel) or _split(stmt, storage, family.name)
+        if not isinstance(parts, str):
+            return _rotated(stmt, *parts, here, storage, compilation)
+        if _works_between_gemms(stmt) and not synchronizes_by_hand(kernel, compilation):
+            compilation.remark(f"this loop's GEMMs do not overlap with the work between them: {parts}")
+        return None
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def _split(loop: ir.For, storage: ir.Storage) -> tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]] | None:
-    """Head, middle and tail, if the tail may change places with the next head."""
+def _works_between_gemms(loop: ir.For) -> bool:
+    """Whether there is anything to gain: threads compute between two GEMMs of a loop, and no inner loop has one."""
+    stmts = ir.statements(loop.body)
+    gemms = [position for position, stmt in enumerate(stmts) if ir.calls(stmt, ops.GEMM)]
+    between = [stmt for stmt in stmts[gemms[0] : gemms[-1]] if not ir.calls(stmt, ops.GEMM)]
+    is_innermost = not any(ir.calls(inner, ops.GEMM) for inner in ir.find(stmts, ir.For))
+    return is_innermost and any(access.scope == "fragment" for access in ir.accesses(between))
+
+
+def _shortage(loop: ir.For, kernel: ir.Kernel) -> str | None:
+    """What the kernel lacks for a GEMM to stay in flight into the loop's next iteration."""
+    threads = kernel.options.consumers
+    if not threads or loads.stages_of(loop) <= 1:
+        return "that needs a T.Pipelined loop of two or more stages, whose tiles a producer warp loads"
+    if threads > _MOST_THREADS:
+        return f"that needs at most {_MOST_THREADS} threads, and this block has {threads}"
+    if (needed := registers_needed(kernel, threads)) > MOST_REGISTERS:
+        return f"the fragments need about {needed} registers a thread, of {MOST_REGISTERS}; try smaller tiles"
+    return None
+
+
+def _split(loop: ir.For, storage: ir.Storage, family: str) -> _Parts | str:
+    """Head, middle and tail, or why the tail may not change places with the next head."""
     stmts = ir.statements(loop.body)
     gemms = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
-    if len(gemms) != 2 or len(ir.calls(loop, ops.GEMM)) != 2:
-        return None
-    if ir.has_jump(stmts) or not ir.is_arithmetic(loop.extent):
-        return None
+    if (count := len(ir.calls(loop, ops.GEMM))) != 2:
+        return f"that needs exactly two GEMMs, and the loop has {count}"
+    if len(gemms) != 2:
+        return f"both must be a T.gemm that uses {family}, and neither may be under a condition"
+    if ir.has_jump(stmts):
+        return "the loop has a break, continue or return"
+    if not ir.is_arithmetic(loop.extent):
+        return "the loop's extent reads memory; read it into a plain variable first"
     end, start = gemms[0] + 1, gemms[1]
-    while released_by(stmts[end]):
+    while released_by(stmts[end]) is not None:
         end += 1
     head, middle, tail = stmts[:end], stmts[end:start], stmts[start:]
-    if not _can_be_late(tail):
-        return None
     own = {name for name in ir.defined_in(stmts) if ir.is_buffer(name)}
-    if own & storage.touched(tail) or _clash(head, tail, storage):
-        return None
+    if reason := _why_not_late(head, tail, own, storage):
+        return reason
     result = storage.written(tail[0])
     while middle and ir.op_of(middle[-1]) is ops.MBARRIER_WAIT:
         tail.insert(0, middle.pop())
     for position, stmt in reversed(list(enumerate(middle))):
         in_registers = all(ir.scope_of(each) == "fragment" for each in storage.touched(stmt))
         prepares = in_registers and storage.written(stmt) == result and not own & storage.touched(stmt)
-        if prepares and not _synchronizes(stmt) and not _clash([stmt], [*middle[position + 1 :], *head], storage):
+        if prepares and not synchronizations(stmt) and not _clash([stmt], [*middle[position + 1 :], *head], storage):
             tail.insert(0, middle.pop(position))
-    return (head, middle, tail) if middle else None
+    return (head, middle, tail) if middle else "all of that work prepares the second GEMM's accumulator"
 
 
-def _clash(a: list[ir.Stmt], b: list[ir.Stmt], storage: ir.Storage) -> bool:
-    """Whether one writes what the other touches."""
-    return bool(storage.written(a) & storage.touched(b) or storage.written(b) & storage.touched(a))
+def _clash(a: list[ir.Stmt], b: list[ir.Stmt], storage: ir.Storage) -> set[ir.Buffer]:
+    """What one writes and the other touches."""
+    return storage.written(a) & storage.touched(b) | storage.written(b) & storage.touched(a)
 
 
-def _synchronizes(stmt: ir.Stmt) -> bool:
-    return any(ir.kind_of(call) is ir.Kind.SYNC for call in ir.find(stmt, ir.Call))
-
-
-def _can_be_late(tail: list[ir.Stmt]) -> bool:
-    """Whether a tail is a GEMM from registers, and then only releases of rings that have a stage to spare."""
-    gemm = Gemm.of(tail[0])
-    from_registers = gemm is not None and ir.scope_of(gemm.a.buffer) == "fragment"
-    return from_registers and all(released_by(stmt).get("depth", 1) != 1 for stmt in tail[1:])
+def _why_not_late(head: list[ir.Stmt], tail: list[ir.Stmt], own: set[ir.Buffer], storage: ir.Storage) -> str | None:
+    """A tail can be late if it is a GEMM from registers, and then only releases of rings that have a stage to spare."""
+    gemm, releases = Gemm.of(tail[0]), [released_by(stmt) for stmt in tail[1:]]
+    if gemm is None or ir.scope_of(gemm.a.buffer) != "fragment":
+        return "the second GEMM must take its left operand from a fragment"
+    if any(release is None for release in releases):
+        return "the second GEMM must be the last statement of the loop"
+    if any(release.depth == 1 for release in releases):
+        return "the second GEMM reads a tile that has only one stage"
+    if names := sorted(buffer.name for buffer in own & storage.touched(tail)):
+        return f"each iteration makes `{names[0]}` anew; allocate the operands before the loop, in the GEMM's dtypes"
+    if names := sorted(buffer.name for buffer in _clash(head, tail, storage)):
+        return f"the second GEMM and the statements up to the first both use `{names[0]}`"
+    return None
 
 
 def _rotated(
@@ -107,12 +144,12 @@ def _rotated(
 def _interleaved(middle: list[ir.Stmt], late: list[ir.Stmt], storage: ir.Storage) -> ir.Body:
     """The tail and then the middle. The tail's releases go before the first statement that needs its GEMM done.
 
-    ptxas hoists a WGMMA wait to the top of its basic block, which would undo the overlap. So the tail's mbarrier wait
-    is repeated ahead of the releases: it passes at once, and ends a block.
+    ptxas hoists the wait for a GEMM to the top of its basic block, which would undo the overlap. So the tail's mbarrier
+    wait is repeated ahead of the releases: it passes at once, and ends a block.
     """
     waits = [stmt for stmt in late if ir.op_of(stmt) is ops.MBARRIER_WAIT]
     gemms = list(filter(is_automatic, late))
-    may_release = (at for at, stmt in enumerate(middle) if _synchronizes(stmt) or _clash([stmt], gemms, storage))
+    may_release = (at for at, stmt in enumerate(middle) if synchronizations(stmt) or _clash([stmt], gemms, storage))
     first = next(may_release, len(middle))
     end = late.index(gemms[-1]) + 1
     return [late[:end], middle[:first], waits[-1:], late[end:], middle[first:]]

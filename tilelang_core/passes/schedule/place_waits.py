@@ -1,4 +1,6 @@
-"""WGMMA runs while its threads go on. Each wait goes just before the first statement that needs the GEMM done.
+"""Wait placement for asynchronous GEMMs: each wait goes just before the first statement that needs the GEMM done.
+
+    gemm(A, B, C); other work; read C    becomes    start gemm(A, B, C); other work; wait; read C
 
 The release of a pipeline stage waits with the GEMM that reads the stage. In a loop where nothing else needs them,
 the GEMMs stay in flight into the next iteration, and their stages are released there.
@@ -11,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ... import ir
-from ...ir import ops
+from ...ir import Effect, ops
 from ..analysis.gemm import Gemm, asynchronous_family
 from ..driver import Compilation, kernel_pass
 
-_HARMLESS = (ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.FENCE, ops.SYNC_WARP)
+#: A GEMM may stay in flight across an operation that orders threads, if that has no effects but these.
+_HARMLESS = Effect.WAITS_FOR_GROUP | Effect.COMMITS_COPIES | Effect.AWAITS_COPIES | Effect.FENCES | Effect.WARP_BARRIER
 
 
 @dataclass
@@ -31,25 +34,30 @@ class _InFlight:
         return [self.result, *sorted(self.operands, key=lambda buffer: buffer.name)]
 
 
-def released_by(stmt: ir.Stmt) -> dict[str, Any]:
-    """If the statement hands pipeline stages back, the buffers that it `frees` and the `depth` of their ring."""
+def released_by(stmt: ir.Stmt) -> Any:
+    """If the statement hands pipeline stages back, what says which buffers it `frees` and the `depth` of their ring."""
     if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
         stmt = stmt.then_case
     elif type(stmt) is not ir.For:
-        return {}
-    return options if "frees" in (options := ir.attrs(stmt)) else {}
+        return None
+    return options if (options := ir.attrs(stmt)).frees else None
+
+
+def synchronizations(root: ir.Stmt) -> list[ir.Call]:
+    """The calls that order threads or asynchronous work, or that do not say."""
+    return [call for call in ir.find(root, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, Effect.UNKNOWN)]
 
 
 def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     """Whether holding these releases back would leave some ring fewer than `spare` stages."""
-    held = Counter((tuple(each["frees"]), each["depth"]) for each in map(released_by, releases))
+    held = Counter((tuple(each.frees), each.depth) for each in map(released_by, releases))
     return any(count + spare > stages for (_, stages), count in held.items())
 
 
 def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
-    """A WGMMA GEMM that the program does not wait for itself."""
+    """An asynchronous GEMM that the program does not wait for itself."""
     gemm = Gemm.of(stmt)
-    return gemm if gemm and gemm.in_background and not gemm.options.get("asynchronous") else None
+    return gemm if gemm and gemm.in_background and not gemm.options.asynchronous else None
 
 
 def is_automatic(stmt: ir.Stmt) -> bool:
@@ -58,7 +66,7 @@ def is_automatic(stmt: ir.Stmt) -> bool:
 
 @kernel_pass
 def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Lets each WGMMA GEMM run until its result or its operands are needed."""
+    """Lets each asynchronous GEMM run until its result or its operands are needed."""
     family = asynchronous_family(compilation.target)
     if family is None or not ir.calls(kernel.body, ops.GEMM):
         return kernel.body
@@ -68,7 +76,7 @@ def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
 
 def _name_waited(body: ir.Stmt, wait: ir.Op) -> ir.Stmt:
     """Tell each of the program's own waits which GEMMs it may finish: all but the latest `pending`."""
-    started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).get("asynchronous")]
+    started = [call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).asynchronous]
     if not started:
         return body
     visible = _visible_throughout(body)
@@ -82,7 +90,7 @@ def _name_waited(body: ir.Stmt, wait: ir.Op) -> ir.Stmt:
             recent.append(stmt)
         if ir.op_of(stmt) is not wait:
             return None
-        pending = ir.attrs(stmt).get("pending", 0)
+        pending = ir.attrs(stmt).pending
         latest = ir.accesses(recent[-pending:] if pending else [])
         running = {access.buffer for access in latest if access.scope == "fragment"}
         done = [buffer for buffer in used if buffer not in running]
@@ -95,7 +103,7 @@ def _visible_throughout(body: ir.Stmt) -> set[ir.Var]:
     """The names from outside a block, and what it declares at its top level, except a copy made for one GEMM."""
     declared = [stmt for stmt in ir.statements(body) if type(stmt) is ir.AllocBuffer]
     outer = ir.variables(body) - set(ir.defined_in(body))
-    return outer | {stmt.buffer for stmt in declared if not ir.attrs(stmt).get("operand_copy")}
+    return outer | {stmt.buffer for stmt in declared if not ir.attrs(stmt).operand_copy}
 
 
 class _Scheduler:
@@ -117,8 +125,8 @@ class _Scheduler:
         return result
 
     def statement(self, stmt: ir.Stmt, facts: ir.Facts, flying: list[_InFlight]) -> ir.Body:
-        if release := released_by(stmt):
-            readers = [group for group in flying if any(buffer.name in release["frees"] for buffer in group.operands)]
+        if (release := released_by(stmt)) is not None:
+            readers = [group for group in flying if any(buffer.name in release.frees for buffer in group.operands)]
             if not readers:
                 return stmt
             readers[-1].releases.append(stmt)
@@ -138,15 +146,14 @@ class _Scheduler:
         """How many of the oldest GEMMs must finish before a statement."""
         if not flying:
             return 0
-        syncs = [ir.op_of(call) for call in ir.find(stmt, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC]
-        if ir.has_jump(stmt) or any(op not in _HARMLESS for op in syncs):
+        if ir.has_jump(stmt) or any(ir.may(call, ~_HARMLESS) for call in synchronizations(stmt)):
             return len(flying)
         touched, written = self.storage.touched(stmt) - {accumulator}, self.storage.written(stmt)
         blocking = [
             count for count, group in enumerate(flying, 1) if group.result in touched or group.operands & written
         ]
         count = max(blocking, default=0)
-        if ir.calls(stmt, ops.MBARRIER_WAIT):  # The load that it waits for may need a stage that is being held.
+        if ir.calls_that_may(stmt, Effect.WAITS_FOR_GROUP):  # The load that it waits for may need a stage held back.
             while _starves([release for group in flying[count:] for release in group.releases], spare=1):
                 count += 1
         return count
@@ -171,7 +178,7 @@ class _Scheduler:
         for stmt in ir.statements(loop.body):
             gemm = automatic_gemm(stmt)
             accumulator = gemm.c.buffer if gemm else None
-            if not released_by(stmt) and self.needed(stmt, flying, accumulator):
+            if released_by(stmt) is None and self.needed(stmt, flying, accumulator):
                 return None
         if any(buffer in inner for group in flying for buffer in group.buffers):
             return None

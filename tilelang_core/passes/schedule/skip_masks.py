@@ -1,4 +1,9 @@
-"""A mask costs a comparison for each element, yet most tiles lie wholly on one side of it."""
+"""Loop versioning for masks: a mask costs a comparison for each element, yet most tiles lie wholly on one side of it.
+
+    for i, j: S[i, j] = 0 if row + i >= column + j else -inf
+
+becomes  if row >= column + N - 1: fill(S, 0)  else: the same loop.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,13 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         if loop is None:
             return None
         mask = _mask(inline_indices(loop.body, set(loop.indices)))
-        is_static = all(ir.as_int(extent) is not None for extent in loop.extents)
-        if mask is None or mask.store.buffer not in accumulators or not is_static:
+        if mask is None or mask.store.buffer not in accumulators:
             return stmt
-        untouched = _throughout(mask.condition, mask.holds, loop, here)
+        is_static = all(ir.as_int(extent) is not None for extent in loop.extents)
+        untouched = _throughout(mask.condition, mask.holds, loop, here) if is_static else None
         if untouched is None:
+            if reason := _obstacle(mask.condition, loop, is_static):
+                compilation.remark(f"this mask is applied to every tile, even to those that it does not cut: {reason}")
             return stmt
         plain = _unmasked(loop, mask, compilation)
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)
@@ -60,6 +67,18 @@ def _mask(body: ir.Stmt) -> _Mask | None:
     holds = weights[0] < weights[1]
     value = ir.cast(arms[0] if holds else arms[1], ir.dtype_of(body.buffer))
     return _Mask(body, condition, holds, value) if max(weights) >= 0 else None
+
+
+def _obstacle(condition: ir.Expr, loop: ir.ParallelLoop, is_static: bool) -> str | None:
+    """Why a tile cannot be tested as a whole. None if the condition is about the data, and not about positions."""
+    loads, indices = ir.find(condition, ir.Load), set(loop.indices)
+    if not ir.variables(condition) & indices or ir.variables(loads) & indices:
+        return None
+    if not is_static:
+        return "the extents of its loop are not constants"
+    if loads:
+        return f"its condition reads `{loads[0].source.name}`; read that into a plain variable before the loop"
+    return "what it keeps must be given by <, <=, > or >= on sums of multiples of the indices, joined by `and`"
 
 
 def _unmasked(loop: ir.ParallelLoop, mask: _Mask, compilation: Compilation) -> ir.Body:

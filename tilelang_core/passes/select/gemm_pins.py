@@ -48,7 +48,7 @@ class GemmPins:
             for across in range(1, warps // down + 1)
             if warps % (down * across) == 0 and m % (down * unit_m) == 0 and n % (across * unit_n) == 0
         ]
-        policy, current = gemm.options.get("policy"), self.pinned.get(gemm.c.buffer)
+        policy, current = gemm.options.policy, self.pinned.get(gemm.c.buffer)
 
         def cost(option: Warps) -> tuple[float, ...]:
             down, across = option

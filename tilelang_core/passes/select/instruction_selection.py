@@ -91,7 +91,7 @@ class _Chooser:
     def empty_group(self, gemm: Gemm) -> ir.Body:
         """A GEMM that the program waits for by counting groups must be one, even if it has finished."""
         family = asynchronous_family(self.target)
-        return family.commit.stmt() if family and gemm.options.get("asynchronous") else []
+        return family.commit.stmt() if family and gemm.options.asynchronous else []
 
     def first_family(self, gemm: Gemm, dtypes: tuple[str, ...], facts: ir.Facts) -> ir.Body:
         """The GEMM by the first family that applies. A remark says why each faster one does not."""
@@ -101,7 +101,7 @@ class _Chooser:
             warps = family.arrange(gemm, instruction, self.pins, facts) if instruction else f"it takes no {dtypes[0]}"
             if instruction and not isinstance(warps, str):
                 if family.passed_over:
-                    declined[family.passed_over] = "this compiler cannot emit that, so the card's peak is out of reach"
+                    declined[family.passed_over] = "this compiler does not emit that newer instruction"
                 for name, reason in declined.items():
                     self.compilation.remark(f"this GEMM uses {family.name}, not {name}: {reason}")
                 return self.chosen(gemm, family, instruction, warps, facts)
@@ -121,7 +121,7 @@ class _Chooser:
         self.pins.start(f"the {family.name} GEMM needs it, with {warps[0]}x{warps[1]} warps")
         placed = family.place(gemm, instruction, instruction.tiled(gemm.size, warps, facts.group[1]), self.pins, facts)
         after = [] if placed.c is gemm.c else [ops.COPY.stmt(placed.c.region, gemm.c.region)]
-        waited = bool(family.asynchronous and not after and gemm.options.get("asynchronous"))
+        waited = bool(family.asynchronous and not after and gemm.options.asynchronous)
         choices = {"instruction": family.feature, "warps": warps, "types": instruction.dtypes[:2]}
         stmt = placed.stmt(**choices, background=family.asynchronous, asynchronous=waited)
         return [self.pins.copies, stmt, after, [] if waited else self.empty_group(gemm)]

@@ -1,4 +1,7 @@
-"""Layouts for the shared tiles that no GEMM or annotation has pinned."""
+"""Swizzling against bank conflicts, for the shared tiles whose layout no GEMM or annotation has pinned.
+
+tile = shared(64, 64);  for i, j in parallel: B[i, j] = tile[j, i]    gives `tile` a swizzled layout
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     storage, chosen = ir.Storage(kernel.body), allocations.layouts(kernel.body, "shared")
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
     by_columns = _walked_by_columns(kernel.body)
-    # GEMMs and TMA know only the hardware's own swizzles.
-    is_free = not ir.calls(kernel.body, ops.GEMM, ops.TMA_COPY) and not any(
+    # GEMMs and bulk copies know only the hardware's own swizzles.
+    is_free = not ir.calls(kernel.body, ops.GEMM, ops.BULK_COPY) and not any(
         map(stages_of, ir.find(kernel.body, ir.For))
     )
     for buffer in allocations.declared(kernel.body, "shared"):

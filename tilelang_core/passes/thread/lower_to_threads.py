@@ -1,4 +1,7 @@
-"""From the block's program to one thread's: the pass itself. Its parts are in `lowering`."""
+"""Lowering from the block's program to one thread's (SIMT). The families lower their own operations.
+
+for i in parallel(512): y[i] = x[i]    becomes, with 128 threads,    for e in 0..4: y[thread * 4 + e] = x[e]
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def _initialize_barriers(kernel: ir.Kernel) -> ir.Body:
         return kernel.body
     rest = ir.rewrite(kernel.body, lambda stmt: [] if stmt in barriers else None)
     with ir.at(barriers[0].span):
-        clustered = "cluster" in kernel.options
+        clustered = kernel.options.cluster is not None
         fence = ops.FENCE.stmt(kind="barrier_init") if clustered or ir.calls(rest, ops.TMA_COPY) else None
         publish = ops.SYNC_CLUSTER.stmt(relaxed=True) if clustered else ops.SYNC_THREADS.stmt()
         declarations = allocations.annotate(barriers, {stmt.buffer: {"counts": None} for stmt in barriers})
@@ -52,7 +55,7 @@ def _initialize(allocation: ir.AllocBuffer) -> ir.Body:
     def init(index: ir.Value, count: int) -> ir.Stmt:
         return ops.MBARRIER_INIT.stmt(ir.region(allocation.buffer, [index]), count)
 
-    counts, i = ir.attrs(allocation)["counts"], ir.var("i")
+    counts, i = ir.attrs(allocation).counts, ir.var("i")
     with ir.at(allocation.span):
         if len(counts) > 1 and len(set(counts)) == 1:
             return ir.loop(i, len(counts), init(i, counts[0]), ir.ForKind.UNROLLED)
@@ -89,7 +92,7 @@ class _Lowerer:
             place = lowering.place(stmt.buffer, lowering.nested(stmt.indices, facts), facts)
             return ir.store(*place, lowering.value(stmt.value, facts))
         if type(stmt) is ir.AllocBuffer and lowering.is_tile(stmt.buffer):
-            return ir.allocate(lowering.physical(stmt.buffer), offset=ir.attrs(stmt).get("offset"))
+            return ir.allocate(lowering.physical(stmt.buffer), offset=ir.attrs(stmt).offset)
         lowered = ir.map_exprs(ir.descend(stmt, facts, self.block), lambda node: lowering.value(node, facts))
         if type(lowered) is ir.IfThenElse:
             return ir.if_then(lowered.condition, lowered.then_case, lowered.else_case)

@@ -21,18 +21,11 @@ _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
-#: COperations that are a call of the helper of the same name, with `pending` as its template argument.
+#: Operations that are a call of the helper of the same name, with `pending` as its template argument.
 _DIRECT = (
     ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT,
     ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.PREFETCH_TENSOR_MAP,
 )  # fmt: skip
-_FEATURES = {
-    **dict.fromkeys((ops.WGMMA, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.MATRIX_DESCRIPTOR), "wgmma"),
-    **dict.fromkeys((ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE, ops.PREFETCH_TENSOR_MAP), "tma"),
-    **dict.fromkeys((ops.CLUSTER_RANK, ops.SYNC_CLUSTER), "clusters"),
-    ops.SET_MAX_REGISTERS: "setmaxnreg",
-    ops.STMATRIX: "stmatrix",
-}
 
 
 class CudaEmitter(CEmitter):
@@ -66,9 +59,9 @@ class CudaEmitter(CEmitter):
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         # A stated number of blocks invites ptxas to use every register, and only setmaxnreg needs that.
-        blocks = kernel.options.get("min_blocks") or (1 if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
+        blocks = kernel.options.min_blocks or (1 if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
-        cluster = kernel.options.get("cluster")
+        cluster = kernel.options.cluster
         if not cluster or (math.prod(cluster) == 1 and "clusters" not in self.target.features):
             return bounds
         if "clusters" not in self.target.features:
@@ -77,14 +70,14 @@ class CudaEmitter(CEmitter):
 
     def coordinates(self) -> dict[ir.Var, str]:
         self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
-        self.has_wgmma = bool(ir.calls(self.kernel.body, ops.WGMMA))
+        self.has_descriptors = bool(ir.calls_that_may(self.kernel.body, ir.Effect.STARTS_GEMM))
         self.ranges.set(self.warp_start, self.ranges.of(self.kernel.thread))
         return {**super().coordinates(), self.warp_start: "__shfl_sync(0xffffffffu, threadIdx.x, 0)"}
 
     def selector(self, group: ir.ThreadGroup) -> ir.Var:
-        """Once a branch on the thread index holds a barrier, ptxas keeps no WGMMA descriptor in uniform registers."""
+        """Once a branch on the thread index holds a barrier, ptxas keeps no GEMM's descriptor in uniform registers."""
         whole_warps = group.first % 32 == 0 and group.count % 32 == 0
-        return self.warp_start if whole_warps and self.has_wgmma else self.kernel.thread
+        return self.warp_start if whole_warps and self.has_descriptors else self.kernel.thread
 
     def math_function(self, name: str, dtype: str) -> str:
         return name if dtype == "float64" else f"{name}f"
@@ -100,14 +93,14 @@ class CudaEmitter(CEmitter):
 
     def operation(self, node: ir.Call, use: Purpose) -> Code:
         op = ir.op_of(node)
-        if op in _FEATURES and _FEATURES[op] not in self.target.features:
+        if op and op.needs and op.needs not in self.target.features:
             raise ir.error(f"`{op.name}` is not available on {self.target}.", "Compile for sm_90a.")
         return super().operation(node, use)
 
     def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
         if op not in _DIRECT:
             return super().other_operation(op, node)
-        pending = f"<{int(ir.attrs(node).get('pending', 0))}>" if op is ops.CP_ASYNC_WAIT else ""
+        pending = f"<{ir.attrs(node).pending}>" if op is ops.CP_ASYNC_WAIT else ""
         return self.helper(op.name + pending, *self.arguments(node))
 
     def helper(self, name: str, *arguments: Code | int) -> Code:
@@ -124,24 +117,24 @@ class CudaEmitter(CEmitter):
         return self.expr(node) if known is None else integer(known & 0xFFFFFFFF, "uint32")
 
     def op_ieee(self, node: ir.Call) -> Code:
-        name, single = ir.attrs(node)["operation"], ir.dtype_of(node) == "float32"
+        name, single = ir.attrs(node).operation, ir.dtype_of(node) == "float32"
         stem = ("fmaf" if single else "fma") if name == "fma" else ("f" if single else "d") + name
-        return call(f"__{stem}_{ir.attrs(node)['rounding']}", *map(self.expr, node.args))
+        return call(f"__{stem}_{ir.attrs(node).rounding}", *map(self.expr, node.args))
 
     def op_shuffle(self, node: ir.Call) -> Code:
         value, lane, width, mask = node.args
         rest = [self.index(lane)] + ([] if ir.as_int(width) == 32 else [self.index(width)])
-        function = _SHUFFLES[ir.attrs(node)["mode"]]
+        function = _SHUFFLES[ir.attrs(node).mode]
         return self.as_word(value, lambda word: call(function, self._mask(mask), word, *rest))
 
     def op_vote(self, node: ir.Call) -> Code:
         predicate, mask = node.args
-        vote = call(f"__{ir.attrs(node)['mode']}_sync", self._mask(mask), self.expr(predicate))
+        vote = call(f"__{ir.attrs(node).mode}_sync", self._mask(mask), self.expr(predicate))
         return call(TYPES[ir.dtype_of(node)], vote)
 
     def op_match(self, node: ir.Call) -> Code:
         value, mask = node.args
-        function = "__match_any_sync" if ir.attrs(node)["mode"] == "any" else "tl::match_all"
+        function = "__match_any_sync" if ir.attrs(node).mode == "any" else "tl::match_all"
         return call(TYPES[ir.dtype_of(node)], call(function, self._mask(mask), self.word_of(value)))
 
     def op_active_mask(self, node: ir.Call) -> Code:
@@ -153,7 +146,7 @@ class CudaEmitter(CEmitter):
         return call("__syncthreads")
 
     def op_sync_count(self, node: ir.Call) -> Code:
-        mode = ir.attrs(node)["mode"]
+        mode = ir.attrs(node).mode
         result = call(f"__syncthreads_{mode}", self.expr(ir.cast(node.args[0], "bool")))
         return call(TYPES[ir.dtype_of(node)], result if mode == "count" else infix(result, "!=", integer(0)))
 
@@ -161,34 +154,34 @@ class CudaEmitter(CEmitter):
         return call("__syncwarp", *([] if ir.as_int(node.args[0]) == -1 else [self._mask(node.args[0])]))
 
     def op_named_barrier(self, node: ir.Call) -> Code:
-        return self.helper("barrier_sync" if ir.attrs(node).get("wait") else "barrier_arrive", *self.arguments(node))
+        return self.helper("barrier_sync" if ir.attrs(node).wait else "barrier_arrive", *self.arguments(node))
 
     def op_sync_cluster(self, node: ir.Call) -> Code:
-        if ir.attrs(node).get("relaxed"):
+        if ir.attrs(node).relaxed:
             return self.helper("cluster_sync_relaxed")
-        return self.helper(f"cluster_{ir.attrs(node).get('only', 'sync')}")
+        return self.helper(f"cluster_{ir.attrs(node).only or 'sync'}")
 
     def op_fence(self, node: ir.Call) -> Code:
-        kind = ir.attrs(node)["kind"]
+        kind = ir.attrs(node).kind
         return call("__threadfence") if kind == "device" else self.helper(f"fence_{kind}")
 
     def op_mbarrier_arrive(self, node: ir.Call) -> Code:
         return self.helper("mbarrier_arrive" if len(node.args) == 1 else "mbarrier_arrive_in", *self.arguments(node))
 
     def op_mbarrier_expect(self, node: ir.Call) -> Code:
-        name = "mbarrier_expect_and_arrive" if ir.attrs(node).get("arrive") else "mbarrier_expect"
+        name = "mbarrier_expect_and_arrive" if ir.attrs(node).arrive else "mbarrier_expect"
         return self.helper(name, *self.arguments(node))
 
     def op_bulk_wait(self, node: ir.Call) -> Code:
         options = ir.attrs(node)
-        return self.helper(f"bulk_wait{'_read' if options.get('read') else ''}<{int(options.get('pending', 0))}>")
+        return self.helper(f"bulk_wait{'_read' if options.read else ''}<{options.pending}>")
 
     def op_set_max_registers(self, node: ir.Call) -> Code:
         options = ir.attrs(node)
-        return self.helper(f"{'raise' if options.get('increase') else 'lower'}_registers<{options['count']}>")
+        return self.helper(f"{'raise' if options.increase else 'lower'}_registers<{options.count}>")
 
     def op_dependent_launch(self, node: ir.Call) -> Code:
-        return self.helper(f"dependent_launch_{ir.attrs(node)['mode']}")
+        return self.helper(f"dependent_launch_{ir.attrs(node).mode}")
 
     # Atomics
 

@@ -67,10 +67,10 @@ class HipEmitter(CEmitter):
         return macros, ["uint", "ushort", "uchar", "rsqrtf", *_math_helpers()]
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
-        if math.prod(kernel.options.get("cluster") or ()) > 1:
+        if math.prod(kernel.options.cluster or ()) > 1:
             raise ir.error(f"Clusters of blocks are NVIDIA's, and {self.target} has none.", "Use T.Kernel.")
         attributes = [f"amdgpu_flat_work_group_size(1, {kernel.threads})"]
-        if blocks := kernel.options.get("min_blocks"):
+        if blocks := kernel.options.min_blocks:
             waves = math.ceil(blocks * math.ceil(kernel.threads / self.target.warp_size) / _SIMDS)
             attributes.append(f"amdgpu_waves_per_eu({min(waves, 8)})")
         return f"__attribute__(({', '.join(attributes)}))"
@@ -92,14 +92,14 @@ class HipEmitter(CEmitter):
 
     def op_shuffle(self, node: ir.Call) -> Code:
         value, lane, width, _ = node.args
-        function = f"tl::shuffle_{ir.attrs(node)['mode']}"
+        function = f"tl::shuffle_{ir.attrs(node).mode}"
         return self.as_word(value, lambda word: call(function, word, self.index(lane), self.index(width)))
 
     def op_vote(self, node: ir.Call) -> Code:
-        return call(f"tl::{ir.attrs(node)['mode']}", self.expr(node.args[0]), self._mask(node.args[1]))
+        return call(f"tl::{ir.attrs(node).mode}", self.expr(node.args[0]), self._mask(node.args[1]))
 
     def op_match(self, node: ir.Call) -> Code:
-        lanes = call(f"tl::match_{ir.attrs(node)['mode']}", self.word_of(node.args[0]), self._mask(node.args[1]))
+        lanes = call(f"tl::match_{ir.attrs(node).mode}", self.word_of(node.args[0]), self._mask(node.args[1]))
         return call(TYPES[ir.dtype_of(node)], lanes)
 
     def op_active_mask(self, node: ir.Call) -> Code:
@@ -117,13 +117,13 @@ class HipEmitter(CEmitter):
         return call("tl::sync_grid")
 
     def op_sync_count(self, node: ir.Call) -> Code:
-        mode, predicate = ir.attrs(node)["mode"], ir.cast(node.args[0], "bool")
+        mode, predicate = ir.attrs(node).mode, ir.cast(node.args[0], "bool")
         count = call("tl::sync_count", self.expr(ir.negate(predicate) if mode == "and" else predicate))
         result = count if mode == "count" else infix(count, "==" if mode == "and" else "!=", integer(0))
         return call(TYPES[ir.dtype_of(node)], result)
 
     def op_fence(self, node: ir.Call) -> Code:
-        return call("tl::device_fence") if ir.attrs(node)["kind"] == "device" else self.other_operation(ops.FENCE, node)
+        return call("tl::device_fence") if ir.attrs(node).kind == "device" else self.other_operation(ops.FENCE, node)
 
     # Atomics
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .... import ir
-from ....ir import ops
-from ....layout.algebra import REGISTER, Layout
+from ....layout.algebra import REGISTER
 from .context import Lowering, unrolled
 
 _MOST_UNROLLED = 16  # Rounds of a loop that touches no fragment; a longer one is unrolled in part.
-_ONCE = (ops.ATOMIC, ops.ATOMIC_STORE, ops.PRINT, ops.CALL_EXTERN)
 Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
 
 
 def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
     """Rounds of vector loops over this thread's iterations, masked where the layout is padded or replicated."""
-    layout = Layout.parse(loop.options["layout"])
+    layout = loop.options.layout
     for family in lowering.compilation.target.families:
         if (whole := family.lower_loop(loop, layout, lowering, facts)) is not None:
             return whole
@@ -42,7 +40,7 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
             checks.insert(0, first)
     body = lower(ir.if_then(ir.all_of(checks), body), facts)
     if width > 1:
-        asynchronous = loop.options.get("asynchronous")
+        asynchronous = loop.options.asynchronous
         body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
     if rounds > _MOST_UNROLLED and not any(access.scope == "fragment" for access in found):
         return ir.loop(outer, rounds, body, unroll_factor=4)
@@ -51,4 +49,8 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
 
 def _is_effect(stmt: ir.Stmt) -> bool:
     """Whether a statement must be done by only one of the threads that run its iteration."""
-    return ir.scope_of(stmt.buffer) in ("global", "shared") if type(stmt) is ir.Store else ir.op_of(stmt) in _ONCE
+    return (
+        ir.scope_of(stmt.buffer) in ("global", "shared")
+        if type(stmt) is ir.Store
+        else ir.may(stmt, ir.Effect.OBSERVABLE)
+    )

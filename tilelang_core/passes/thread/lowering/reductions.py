@@ -18,7 +18,7 @@ from .loops import Lower
 def lower_finalize(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """Leaves the total in every thread that holds a part. All fold in one order, so their totals are equal."""
     (region, *scratch), options = ir.args(stmt), ir.attrs(stmt)
-    partial, across = lowering.physical(region.source), options.get("across", ())
+    partial, across = lowering.physical(region.source), options.across
     digits = [Digit(REPLICA, 1, size, THREAD, stride) for size, stride in zip(across[::2], across[1::2], strict=True)]
     near, far = shuffled_digits(digits, facts.group, lowering.warp_size)
     return [
@@ -28,7 +28,7 @@ def lower_finalize(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Bod
 
 
 def _within_warps(
-    partial: ir.Buffer, digits: list[Digit], options: dict[str, Any], lowering: Lowering, facts: ir.Facts
+    partial: ir.Buffer, digits: list[Digit], options: Any, lowering: Lowering, facts: ir.Facts
 ) -> ir.Stmt:
     """A butterfly: each lane folds in the lane that differs from it in one digit."""
     (registers,) = ir.static_shape(partial)
@@ -45,7 +45,7 @@ def _between_warps(
     scratch: ir.Buffer,
     near: list[Digit],
     far: list[Digit],
-    options: dict[str, Any],
+    options: Any,
     lowering: Lowering,
     facts: ir.Facts,
 ) -> ir.Stmt:
@@ -72,7 +72,7 @@ def _between_warps(
     publish = ir.store(shared, [(row * writers + column(thread)).expr()], ir.load(partial, mine))
     total = combine(options, ir.load(partial, mine), ir.load(shared, [(row * writers + peer).expr()]))
     gather = [
-        ir.store(partial, mine, ir.dtypes.identity(options["combiner"], ir.dtype_of(partial))),
+        ir.store(partial, mine, ir.dtypes.identity(options.combiner, ir.dtype_of(partial))),
         ir.loop(w, peers, ir.store(partial, mine, total), ir.ForKind.UNROLLED if peers <= 32 else ir.ForKind.SERIAL),
     ]
     steps = [
@@ -86,7 +86,7 @@ def _between_warps(
 
 def lower_scan(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
     """A warp takes each line, unless there are enough lines side by side to give each thread its own."""
-    source, dim = ir.args(stmt)[0], ir.attrs(stmt)["dim"]
+    source, dim = ir.args(stmt)[0], ir.attrs(stmt).dim
     axes, extents = regions.long_axes(source), ir.extents(source)
     lines = ir.Index.of(math.prod(facts.exact(extents[axis]) for axis in axes if axis != dim))
     (first, threads), lanes = facts.group, lowering.warp_size
@@ -106,11 +106,11 @@ def lower_scan(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts, lower: Lower)
 def _scan_line(stmt: ir.Stmt, line: ir.Var, lane: ir.Expr, lanes: int, lowering: Lowering) -> ir.Body:
     """A team of `lanes` scans a line, one element a lane at a time, and carries the total along."""
     (source, target), options = ir.args(stmt), ir.attrs(stmt)
-    length, dtype = ir.extents(source)[options["dim"]], ir.dtypes.working(ir.dtype_of(target))
+    length, dtype = ir.extents(source)[options.dim], ir.dtypes.working(ir.dtype_of(target))
     piece, step = ir.var("piece"), ir.var("step")
-    along = ir.sub(ir.sub(length, 1), step) if options.get("reverse") else step
-    at = _offsets(source, options["dim"], line, along)
-    identity = ir.const(ir.dtypes.identity(options["combiner"], dtype), dtype)
+    along = ir.sub(ir.sub(length, 1), step) if options.reverse else step
+    at = _offsets(source, options.dim, line, along)
+    identity = ir.const(ir.dtypes.identity(options.combiner, dtype), dtype)
     carry, running = (lowering.compilation.scratch(name, [1], dtype, "var") for name in ("carry", "running"))
     total, valid = ir.load(running, [0]), ir.lt(step, length)
     value = ir.cast(ir.load(source.source, regions.element(source, at)), dtype)
