@@ -71,7 +71,8 @@ class _Folder:
         if not is_loop:
             return "that GEMM runs under a condition"
         if facts.exact(stmt.extent).low < 1:
-            return f"the loop at line {ir.location(stmt.span)[1]} may run no iteration; T.assume can rule that out"
+            line = ir.location(stmt.span)[1]
+            return f"the loop at line {line} may not run; if it always does, use clear_accum in its first iteration"
         accumulate = ir.binary(ir.Or, accumulate, ir.lt(0, stmt.loop_var))
         body = self.first_use(ir.statements(stmt.body), buffer, accumulate, facts.inside(stmt))
         return body if isinstance(body, str) else [*stmts[:at], ir.map_blocks(stmt, lambda _: body), *stmts[at + 1 :]]
