@@ -42,8 +42,12 @@ def attention(form="", threads=256, rows=128, columns=128, depth=64, width=128, 
             wide = T.alloc_fragment((rows, 2 * columns), "float16") if form == "copied" else p
             T.fill(wide, 1)
             T.copy(Q, q[:, :depth])
+            if form == "rescale only":
+                T.fill(v, 1)
             T.fill(acc, 1)
-            for step in T.Pipelined(steps, num_stages=stages):
+            for step in T.Pipelined(Count[0] if form == "counted" else steps, num_stages=stages):
+                if form == "jump" and step == Count[0]:
+                    continue
                 if form == "early read":
                     for i, j in T.Parallel(rows, width):
                         acc[i, j] *= 2
@@ -56,7 +60,8 @@ def attention(form="", threads=256, rows=128, columns=128, depth=64, width=128, 
                         acc[i, j] *= 2
                 else:
                     T.copy(s, wide[:, :columns])
-                T.copy(V[step * columns, 0], v)
+                if form != "rescale only":
+                    T.copy(V[step * columns, 0], v)
                 if form != "conditional" or step > 0:
                     T.gemm(wide[:, :columns], v, acc, policy=BY_ROWS)
                 if form == "third":
@@ -85,6 +90,7 @@ def test_schedules_that_apply_and_a_plain_gemm_leave_no_such_remark():
         ({"form": "slice"}, "a slice"),
         ({"rows": 64, "columns": 256, "width": 64}, "both warp groups"),
         ({"form": "barrier"}, "a barrier"),
+        ({"form": "counted"}, "extent reads memory"),
         ({"steps": 3}, "fewer than 4 iterations"),
         ({"columns": 64, "width": 256, "depth": 128}, "32 registers of each thread, and 24 are spare"),
     ],
@@ -101,6 +107,8 @@ def test_why_an_operand_is_not_held(options, reason):
         ({"width": 256}, "try smaller tiles"),
         ({"form": "third"}, "exactly two GEMMs, and the loop has 3"),
         ({"form": "conditional"}, "under a condition"),
+        ({"form": "jump"}, "a break, continue or return"),
+        ({"form": "counted"}, "extent reads memory"),
         ({"form": "shared"}, "from a fragment"),
         ({"form": "more"}, "the last statement"),
         ({"form": "copied", "columns": 64}, "each iteration makes `wide_operand`"),
