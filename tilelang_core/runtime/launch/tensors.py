@@ -64,7 +64,7 @@ def poison(tensor: torch.Tensor) -> None:
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_floating_point() and "float4" not in str(tensor.dtype):
         return (tensor.float() if tensor.itemsize == 1 else tensor).isnan()
-    return as_bits(tensor) == int.frombytes_of(bytes([_POISON]) * tensor.itemsize, "little", signed=True)
+    return as_bits(tensor) == int.from_bytes(bytes([_POISON]) * tensor.itemsize, "little", signed=True)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
