@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from ..errors import TileError
     from ..hardware.target import Target
     from ..passes.driver import Compilation, Pass
 
@@ -74,6 +75,9 @@ class Backend:
     disassemble: Callable[[bytes], str]  #: Raises `TileError` if no disassembler is installed.
     own_passes: Sequence[Pass] = ()
     takes_gpu_passes: bool = True  #: They go before its own.
+    #: What a pass raises for a program that only the simulator can run.
+    declines: tuple[type[TileError], ...] = ()
+    warm_up: str = ""  #: A source to build ahead of time, if the compiler is slow to start.
 
     @property
     def passes(self) -> Sequence[Pass]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
-import importlib
 import re
 import sys
 import threading
@@ -118,9 +117,7 @@ class Variant:
             similar = difflib.get_close_matches(key, options.HONOURED, 1, 0.9)
             hint = f" Did you mean {similar[0]}?" if similar else ""
             compilation.remark(f"The option {key} has no effect in this compiler.{hint}", request.func.span)
-        declining: Any = ()
         if not request.target.is_gpu:
-            declining = importlib.import_module("...targets.cpu", __package__).NeedsThreads
             code_size.check_for_cpu(request.func)
         func = request.func
         if request.has_gpu_limits:
@@ -128,7 +125,7 @@ class Variant:
             func = code_size.roll_long_loops(func, compilation)
         try:
             run_passes(func, self.backend.passes, compilation)
-        except declining as reason:
+        except self.backend.declines as reason:
             compilation.remarks.append(Remark(reason.filename, reason.lineno, reason.message))
             self._declined = True
         except NoBarrier as error:
@@ -196,5 +193,5 @@ def warm_up(target: Any = None) -> None:
         resolved = resolve(target)
         backend = backend_for(resolved)
         cache.compiler_digest(), backend.passes, backend.version()
-        if resolved.kind == "cuda":
-            backend.build('extern "C" __global__ void warm_up() {}', resolved)
+        if backend.warm_up:
+            backend.build(backend.warm_up, resolved)

@@ -13,7 +13,7 @@ from .pack_gemm import pack_gemm_operands
 from .reductions import expand_reductions
 from .single_thread import NeedsThreads, use_one_thread
 
-__all__ = ["BACKEND", "HostModule", "NeedsThreads", "host_target"]
+__all__ = ["BACKEND", "HostModule", "host_target"]
 
 _SERIAL = "the program of one thread"
 _NAMED = "tile operations whose scalar operands have no effects, and read no result"
@@ -35,4 +35,12 @@ STAGE = Stage(
     ],
     removes=["copy", "fill", "reduce", "scan", "remark", "annotate_layout", "warp_size"],
 )
-BACKEND = Backend(emitter.emit, host.build, host.version, host.assembly, STAGE.passes, takes_gpu_passes=False)
+BACKEND = Backend(
+    emitter.emit,
+    host.build,
+    host.version,
+    host.assembly,
+    STAGE.passes,
+    takes_gpu_passes=False,
+    declines=(NeedsThreads,),
+)

@@ -1,4 +1,4 @@
-"""The product of two on-chip tiles, a few rows of two vectors at a time, with those sums held in registers."""
+"""The GEMM of two on-chip tiles, a few rows of two vectors at a time, with those sums held in registers."""
 
 from __future__ import annotations
 

@@ -4,4 +4,5 @@ from ..backends import Backend
 from .dialect import CudaEmitter
 from .toolchain import compile_cubin, disassemble, version
 
-BACKEND = Backend(CudaEmitter.emit, compile_cubin, version, disassemble)
+_EMPTY_KERNEL = 'extern "C" __global__ void warm_up() {}'
+BACKEND = Backend(CudaEmitter.emit, compile_cubin, version, disassemble, warm_up=_EMPTY_KERNEL)

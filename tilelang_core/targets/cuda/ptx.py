@@ -30,7 +30,7 @@ def generation(arch: str) -> int:
 
 
 def operand_type(dtype: str) -> str:
-    """The type of a factor of a matrix product."""
+    """The type of an operand of a GEMM."""
     return "tf32" if dtype == "float32" else TYPES[dtype]
 
 
