@@ -121,3 +121,12 @@ def test_another_process_unpickles_a_function_by_either_module():
     by_its_home, by_its_path = pickle.dumps(tilelang_core.math.cdiv), b"ctilelang_core.math\ncdiv\n."
     code = "import pickle, sys; print([pickle.load(sys.stdin.buffer)(7, 2) for _ in range(2)])"
     assert in_a_new_process(code, by_its_path + by_its_home) == "[4, 4]"
+
+
+def test_the_analyzer_counts_a_traced_function():
+    from tilelang_core.tools import Analyzer
+
+    from tilelang_core.kernels import gemm
+
+    found = Analyzer.analysis(gemm.get_tir(M=256, N=256, K=256))
+    assert (found.total_flops, found.total_global_bytes) == (2 * 256**3, 3 * 2 * 256**2)

@@ -18,7 +18,7 @@ import tilelang_core.language as T
 from tilelang_core.errors import TileError
 
 pytestmark = pytest.mark.gpu
-nvidia = pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")
+nvidia = pytest.mark.gpu("cuda")
 
 
 def random(*shape):

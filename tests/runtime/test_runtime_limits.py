@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import time
 
 import pytest
 import torch
@@ -120,19 +119,20 @@ def test_a_loop_that_is_too_long_to_unroll_stays_a_loop(kind, kept):
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "gfx942"])
 def test_an_interrupt_does_not_wait_for_the_device_compiler(target, empty_cache, monkeypatch):
-    kernel, release = tilelang.compile(gridded((1,)), target=target), threading.Event()
+    kernel, release, ended = tilelang.compile(gridded((1,)), target=target), threading.Event(), threading.Event()
 
     def build(*args):
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)
         assert threading.current_thread() is not threading.main_thread()
-        release.wait(20)
+        release.wait(120)
+        ended.set()
 
     monkeypatch.setattr(backend_for(kernel.target), "build", build)
-    previous, start = signal.signal(signal.SIGINT, signal.default_int_handler), time.monotonic()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             kernel.binary  # noqa: B018
-        assert time.monotonic() - start < 2
+        assert not ended.is_set()
     finally:
         release.set()
         signal.signal(signal.SIGINT, previous)

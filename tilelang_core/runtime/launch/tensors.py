@@ -26,14 +26,14 @@ def span_of(tensor: torch.Tensor) -> int:
     return int(tensor.numel()) if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory from a tensor's first element to its last."""
     return tensor.detach().as_strided((span_of(tensor),), (1,)).view(torch.uint8)
 
 
 def duplicate(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """A copy with the same strides and the same misalignment, so that it runs the same variant of a kernel."""
-    source, skew = bytes_of(tensor), tensor.data_ptr() % _ALIGNMENT // tensor.itemsize * tensor.itemsize
+    source, skew = memory_of(tensor), tensor.data_ptr() % _ALIGNMENT // tensor.itemsize * tensor.itemsize
     memory = torch.empty(skew + len(source), dtype=torch.uint8, device=device or tensor.device)[skew:]
     return memory.copy_(source).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
@@ -58,7 +58,7 @@ def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def poison(tensor: torch.Tensor) -> None:
     """NaN, or an unlikely integer, so that an element that the kernel never writes cannot pass for right."""
     name = str(tensor.dtype)
-    bytes_of(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name and "float4" not in name else _POISON)
+    memory_of(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name and "float4" not in name else _POISON)
 
 
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,11 +72,11 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def clear(tensor: torch.Tensor) -> None:
-    bytes_of(tensor).zero_()
+    memory_of(tensor).zero_()
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.data_ptr() < b.data_ptr() + len(bytes_of(b)) and b.data_ptr() < a.data_ptr() + len(bytes_of(a))
+    return a.data_ptr() < b.data_ptr() + len(memory_of(b)) and b.data_ptr() < a.data_ptr() + len(memory_of(a))
 
 
 def is_shared(name: str, bound: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import TileError
-from ..launch.tensors import bytes_of, span_of
+from ..launch.tensors import memory_of, span_of
 
 _ALIGNMENT = 1024
 _HANDLE_BYTES = 64
@@ -66,7 +66,7 @@ class Arrangement:
     def fill(self, block: torch.Tensor, bound: Mapping[str, Any]) -> None:
         for name, place in self.values.items():
             if type(place) is Extent and place.end > place.start:
-                block[place.start : place.end] = bytes_of(bound[name])
+                block[place.start : place.end] = memory_of(bound[name])
 
 
 class SharedBlock(NamedTuple):
