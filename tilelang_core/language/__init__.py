@@ -9,11 +9,11 @@ import typing as _typing
 
 from ..layout import Fragment, Layout
 from .ops import arithmetic as _arithmetic
-from .tracer import diagnostics as _diagnostics
+from .program import diagnostics as _diagnostics
 from . import dtypes, fp8
 from .ops import intrinsics as _intrinsics
-from .tracer import keywords as _keywords
-from .tracer import unsupported as _unsupported
+from .program import keywords as _keywords
+from .program import unsupported as _unsupported
 from .ops.allocation import (
     alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
     alloc_var, make_tensor, reshape, view,
@@ -33,20 +33,23 @@ from .ops.atomics import (
 from .ops.bits import Cast, cast, reinterpret
 from .ops.copies import clear, copy, fill, im2col, transpose
 from .dtypes import dtype
-from .ops.external import access_ptr, address_of, call_extern, device_assert, import_source, print
-from .tracer.functions import PrimFunc, macro, prim_func
+from .values.buffers import access_ptr
+from .ops.external import address_of, call_extern, device_assert, import_source, print
+from .tracer.functions import PrimFunc, prim_func
+from .syntax.macros import macro
 from .ops.hints import (
     annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
     annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
     annotate_safe_value, dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
 )  # fmt: skip
 from .control.launch import (
-    ClusterKernel, Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
+    ClusterKernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
     get_cluster_dims, get_cluster_extent, get_cluster_extents, get_cluster_id, get_cluster_ids, get_cluster_size,
     get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, ws,
 )  # fmt: skip
+from .control.launch import KernelLaunch as Kernel
 from .control.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
-from .values.parameters import (
+from .ops.parameters import (
     Buffer, FragmentBuffer, LocalBuffer, Ref, SharedBuffer, StridedTensor, Tensor, const, dynamic, empty, ptr,
 )  # fmt: skip
 from .ops.gemm import GemmWarpPolicy, dp4a, gemm, gemm_sp, wgmma_gemm
@@ -55,7 +58,7 @@ from .ops.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
     reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
 )  # fmt: skip
-from .control.scheduling import PersistentTileScheduler
+from .ops.scheduling import PersistentTileScheduler
 from .ops.script_forms import (
     Broadcast, IntImm, Ramp, Var, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer,
     reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,

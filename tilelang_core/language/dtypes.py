@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from .. import ir
-from .tracer.diagnostics import describe, reject
-from .tracer.keywords import check_keywords
+from .program.diagnostics import describe, reject
+from .program.keywords import check_keywords
 
 _ALIASES = {
     "float": "float32", "half": "float16", "double": "float64", "int": "int32", "uint": "uint32", "short": "int16",
@@ -47,6 +47,7 @@ class dtype(str):
 
     element: str  #: The name of one lane's type.
     lanes: builtins.int
+    _construct: Any  #: Values have dtypes, so `values.vectors` supplies this method.
 
     def __new__(cls, source: Any) -> dtype:
         if isinstance(source, dtype):
@@ -98,10 +99,8 @@ class dtype(str):
         return "int" in self
 
     def __call__(self, *values: Any, **keywords: Any) -> Any:
-        from .values.vectors import construct  # Values have dtypes, so they cannot be imported first.
-
         check_keywords(self, keywords, ())
-        return construct(self, values)
+        return self._construct(values)
 
     def __or__(self, other: Any) -> dtype:
         return self  # `T.int32 | None` in an annotation.

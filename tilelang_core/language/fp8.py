@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from . import dtypes
-from .tracer.diagnostics import describe, reject
+from .program.diagnostics import describe, reject
 
 
 def _uses_fnuz() -> bool:

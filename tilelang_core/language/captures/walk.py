@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from ...errors import TileError
-from ..tracer.functions import Macro
+from ..syntax.macros import Macro
 from . import libraries
 from .frozen import ATOMS, MISSING, contents, freeze, is_compiled
 from .guards import Guards, Place, cell_value

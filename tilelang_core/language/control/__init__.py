@@ -1,1 +1,1 @@
-"""Launches, loops and tile schedulers."""
+"""Launches and loops."""

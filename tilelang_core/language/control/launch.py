@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ... import ir
-from ..tracer import limits
-from ..tracer.builder import Block, Builder, Launch, current, in_kernel
-from ..tracer.diagnostics import describe, reject
-from ..tracer.dropped_layouts import check_addresses
-from ..values.scalars import Value, constant, convert, index, is_pure, logical, scalar, static_int
+from ..program import limits
+from ..program.builder import Block, Builder, OpenKernel, current, in_kernel, is_pure
+from ..program.diagnostics import describe, reject
+from ..program.dropped_layouts import check_addresses
+from ..program.keywords import suggesting
+from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
 WARP_GROUP = 128
 
@@ -36,9 +38,10 @@ def _three(sizes: Any, what: str) -> tuple[int, ...]:
     return tuple(static_int(size, what, 1) for size in given) + (1,) * (3 - len(given))
 
 
-class Kernel:
-    """A launch over a grid of up to three axes, x first. The `with` block yields the block's indices."""
+class KernelLaunch:
+    """`T.Kernel`: a launch over a grid of up to three axes, x first. The `with` block yields the block's indices."""
 
+    @functools.partial(suggesting, "Kernel")
     def __init__(
         self,
         *blocks: Any,
@@ -94,7 +97,7 @@ class Kernel:
         builder.launches += 1
         name = f"{builder.name}_kernel" + (f"_{builder.launches - 1}" if builder.launches > 1 else "")
         options = {"name": self._name or name, "cluster": self._cluster}
-        builder.open_launch = Launch(root, blocks, sizes, thread, self._shape, options)
+        builder.open_launch = OpenKernel(root, blocks, sizes, thread, self._shape, options)
         return BlockIndex(blocks[0].expr) if rank == 1 else tuple(blocks[:rank])
 
     def __exit__(self, kind: Any, *_: Any) -> None:
@@ -117,9 +120,9 @@ class Kernel:
 
 def ClusterKernel(
     *blocks: Any, cluster_dims: Any, threads: Any = None, prelude: str | None = None, name: str | None = None
-) -> Kernel:
+) -> KernelLaunch:
     """A launch whose blocks run in clusters."""
-    return Kernel(*blocks, threads=threads, prelude=prelude, cluster_dims=cluster_dims, name=name)
+    return KernelLaunch(*blocks, threads=threads, prelude=prelude, cluster_dims=cluster_dims, name=name)
 
 
 def _axis(dim: Any) -> int:

@@ -11,11 +11,10 @@ import numpy as np
 
 from ... import ir
 from ...layout.annotations import layout_text
-from ..tracer import dropped_layouts, limits
-from ..tracer.builder import Block, Builder, current, in_kernel
-from ..tracer.diagnostics import reject
-from ..values.indexing import position
-from ..values.scalars import Value, binary, choose, constant, convert, index, is_pure, static_int
+from ..program import dropped_layouts, limits
+from ..program.builder import CONDITIONAL, Block, Builder, current, in_kernel, is_pure
+from ..program.diagnostics import reject
+from ..values.scalars import Value, binary, choose, constant, convert, index, position, static_int
 
 _SHORT_STEP = 2**16
 
@@ -327,3 +326,21 @@ def lanes(count: Any) -> Any:
 
 def nested(*extents: Any) -> Any:
     return _expanded(Grid(extents))
+
+
+def emit_jump(word: str) -> None:
+    """A device "break", "continue" or "return"."""
+    builder = in_kernel(f"`{word}` in a device loop")
+    if word == "return":
+        if builder.inside("parallel"):
+            raise reject("a thread cannot return from inside T.Parallel", "put the rest of the body under an `if`")
+        builder.append(ir.ops.THREAD_RETURN.stmt())
+    else:
+        kernel = builder.stack[builder.stack.index(builder.launch.root) :]
+        loops = [block.kind for block in kernel if block.kind in ("loop", "parallel")]
+        if not loops:
+            raise reject(f"`{word}` is not inside a loop")
+        if word == "break" and loops[-1] == "parallel":
+            builder.remark("the iterations of T.Parallel have no order, so this ends only the one that reaches it")
+        builder.append((ir.Break if word == "break" else ir.Continue)(ir.current_span.get()))
+    builder.block.has_jumped = builder.block.kind in CONDITIONAL

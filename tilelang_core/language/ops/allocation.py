@@ -8,11 +8,11 @@ from typing import Any
 
 from ... import ir
 from .. import dtypes
-from ..tracer import limits
-from ..tracer.builder import Block, Builder, current, in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program import limits
+from ..program.builder import Block, Builder, current, in_kernel, is_pure
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Variable, shape_text
-from ..values.scalars import Value, constant, convert, index, is_pure, scalar, static_int
+from ..values.scalars import Value, constant, convert, index, scalar, static_int
 
 _SPACES = {
     "shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment", "local": "local", "global": "global",

@@ -11,10 +11,22 @@ from typing import Any
 
 from ... import ir
 from .. import dtypes
-from ..tracer.builder import Builder, current, in_kernel, is_symbol, once
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import Builder, current, in_kernel, is_pure, is_symbol
+from ..program.diagnostics import describe, reject
 from ..values import scalars
-from ..values.scalars import Value, binary, call, constant, convert, elementwise, is_literal, scalar, simplest, unify
+from ..values.scalars import (
+    Value,
+    binary,
+    call,
+    constant,
+    convert,
+    elementwise,
+    is_literal,
+    once,
+    scalar,
+    simplest,
+    unify,
+)
 
 _TESTS = ("isnan", "isinf", "isfinite")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint", "round")
@@ -261,5 +273,5 @@ def _for_the_host(builder: Builder, condition: ir.Expr) -> ir.Expr | None:
 
 def evaluate(value: Any) -> None:
     """Make an expression a statement."""
-    if isinstance(value, Value) and not scalars.is_pure(value.expr, loads=True):
+    if isinstance(value, Value) and not is_pure(value.expr, loads=True):
         in_kernel("T.evaluate").emit(ir.evaluate(value.expr))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ir
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import describe, reject
-from ..values.buffers import Region, element_of, region_of
+from ..program.builder import in_kernel
+from ..program.diagnostics import describe, reject
+from ..values.buffers import Address, Region, element_of, region_of
 from ..values.scalars import Value, constant, convert, index, static_int, truth
 from .copies import emit_copy, pair, tile_operation
-from .external import Address
 from .warps import synchronize
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ... import ir
 from ..control.loops import lanes
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Element, Region, element_of, region_of
 from ..values.scalars import Value, call, constant, convert, scalar
 from ..values.vectors import Vector

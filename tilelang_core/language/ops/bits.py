@@ -9,10 +9,10 @@ import numpy as np
 
 from ... import ir
 from .. import dtypes
-from ..tracer.builder import active_builder, once
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import active_builder
+from ..program.diagnostics import describe, reject
 from ..values import scalars
-from ..values.scalars import Value, call, choose, convert, scalar
+from ..values.scalars import Value, call, choose, convert, once, scalar
 from ..values.vectors import Vector, is_vector
 
 

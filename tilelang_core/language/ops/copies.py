@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ... import ir
 from ...layout.annotations import layout_text
 from ..control.loops import nested, parallel
-from ..tracer.builder import Builder, current, in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import Builder, current, in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Element, Region, region_of, shape_text
 from ..values.scalars import Value, binary, choose, constant, convert, index, simplest, static_int
 

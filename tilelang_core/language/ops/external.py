@@ -9,45 +9,13 @@ from ... import ir
 from .. import dtypes
 from ..control.launch import WARP_GROUP, flat_thread
 from ..control.loops import nested
-from ..tracer.builder import current, in_kernel
-from ..tracer.diagnostics import describe, reject
-from ..values.buffers import Buffer, Element, Region, region_of
-from ..values.scalars import Value, call, constant, index, is_literal, is_symbolic, scalar, truth
+from ..program.builder import current, in_kernel
+from ..program.diagnostics import describe, reject
+from ..values.buffers import Address, Buffer, Region, access_ptr, region_of
+from ..values.scalars import Value, call, constant, is_literal, is_symbolic, scalar, truth
 from ..values.vectors import Vector
 from .allocation import scratch
 from .copies import copy
-
-
-class Address(Value):
-    """A pointer for external code. Its region is all that the code may touch."""
-
-    def __init__(self, region: Region, access: str) -> None:
-        super().__init__(ir.ops.ADDRESS_OF(region.place(), dtype="handle", access=access))
-        self.region = region
-
-
-def access_ptr(
-    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
-) -> Address:
-    """The address of a buffer, a slice or an element, `offset` elements further on."""
-    region = region_of(base, "the operand of T.access_ptr")
-    access = {1: "r", 2: "w", 3: "rw"}.get(access_type, access_type)
-    if access not in ("r", "w", "rw"):
-        raise reject(f"the access of T.access_ptr cannot be {describe(access_type)}", 'use "r", "w" or "rw"')
-    if region.buffer.space == "fragment":
-        raise reject(f"`{region.buffer.name}` is spread over threads, so it has no address", "use T.alloc_local")
-    starts, sizes = list(region.starts), list(region.extents)
-    if constant(offset) != 0:
-        shape = region.buffer.whole().extents
-        carry = index(offset, "an offset")
-        for axis in reversed(range(len(starts))):
-            moved = starts[axis] + carry
-            starts[axis], carry = (moved % shape[axis], moved // shape[axis]) if axis else (moved, carry)
-        sizes = [1] * len(starts)
-    given = [*extents] or [extent] * (extent is not None)
-    if given and (isinstance(base, Element) or constant(offset) != 0):
-        sizes = [*sizes, *given][-len(sizes) :]
-    return Address(Region(region.buffer, starts, sizes).fixed(), access)
 
 
 def address_of(base: Any) -> Address:

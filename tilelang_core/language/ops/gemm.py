@@ -7,8 +7,8 @@ from typing import Any
 
 from ... import ir
 from ..control.loops import parallel
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Element, Region, element_of, region_of, shape_text
 from ..values.scalars import call, choose, constant, convert, logical_not, static_int
 from .allocation import scratch

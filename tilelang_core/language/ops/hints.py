@@ -7,11 +7,11 @@ from typing import Any
 
 from ... import ir
 from ...layout.annotations import Fragment, Layout, layout_text
-from ..tracer.builder import current, in_kernel
-from ..tracer.diagnostics import describe, reject
-from ..values.arrangements import arrange
+from ..program.builder import current, in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer
 from ..values.scalars import convert, static_int
+from .arrangements import arrange
 
 
 def _by_buffer(mapping: Any, what: str) -> list[tuple[Buffer, Any]]:

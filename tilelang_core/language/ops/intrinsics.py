@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import ir
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Region, region_of
 from ..values.scalars import Value, as_float, call, choose, convert, scalar, truth, unify
 from ..values.vectors import Vector

@@ -8,8 +8,8 @@ from typing import Any
 from ... import ir
 from ..control.launch import flat_thread
 from ..control.loops import nested
-from ..tracer.builder import Builder, in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import Builder, in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.scalars import Value, choose, convert
 from .allocation import variable
 from .arithmetic import FUNCTIONS

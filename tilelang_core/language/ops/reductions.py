@@ -6,8 +6,8 @@ from typing import Any
 
 from ... import ir
 from ..control.loops import nested, parallel
-from ..tracer.builder import current, in_kernel
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import current, in_kernel
+from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Element, Region, region_of, shape_text
 from ..values.scalars import Value, binary, constant, convert, logical, logical_not, scalar, static_int, truth
 from .allocation import scratch, variable
@@ -120,7 +120,7 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
         raise reject(f"replication cannot be {describe(replication)}", "leave it out, or use 'all' or 'none'")
     made = scratch(in_kernel("T.alloc_reducer").hint("reducer"), shape, dtype, "fragment")
     check_combiner(op, made.dtype, "a reducer")
-    made.combiner, made.accumulating = op, True
+    made.combiner, made.accumulating, made.update = op, True, update_by_assignment
     current().launch.state.setdefault("reducers", []).append(made)
     return made
 

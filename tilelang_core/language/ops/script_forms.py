@@ -13,16 +13,15 @@ import numpy as np
 from ... import ir
 from .. import dtypes
 from ..control.launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
-from ..control.loops import Loop, nested
-from ..syntax.frame import emit_jump
-from ..tracer.builder import current, in_kernel
-from ..tracer.diagnostics import describe, reject
-from ..tracer.keywords import check_keywords
+from ..control.loops import Loop, emit_jump, nested
+from ..program.builder import current, in_kernel
+from ..program.diagnostics import describe, reject
+from ..program.keywords import check_keywords
 from ..values.buffers import Buffer, element_of
-from ..values.parameters import dynamic
 from ..values.scalars import Value, choose, constant, index, scalar, static_int
 from ..values.vectors import Vector, spread
 from .allocation import make_buffer, make_tensor, scratch, sizes_of, variable
+from .parameters import dynamic
 from .warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ... import ir
 from ..control.launch import flat_thread
-from ..syntax.frame import emit_jump
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import reject
+from ..control.loops import emit_jump
+from ..program.builder import in_kernel
+from ..program.diagnostics import reject
 from ..values.scalars import Value, call, constant, convert, elementwise, index, scalar, static_int, truth
 from .reductions import check_combiner
 

@@ -11,10 +11,10 @@ from typing import Any
 from ... import ir
 from .. import dtypes
 from ..control.launch import Branch
-from ..control.loops import Loop, serial
-from ..tracer import limits, moments
-from ..tracer.builder import CONDITIONAL, Block, Builder, in_kernel
-from ..tracer.diagnostics import describe, reject, reject_as
+from ..control.loops import Loop, emit_jump, serial
+from ..program import limits, moments
+from ..program.builder import CONDITIONAL, Block, Builder, in_kernel, is_pure
+from ..program.diagnostics import describe, reject, reject_as
 from ..values import scalars
 from ..values.buffers import Buffer, Element, Region
 from ..values.scalars import Value, is_symbolic, scalar, simplest
@@ -175,7 +175,7 @@ class Frame(Expressions):
         return [self._capture_item(name, item) for item in items]
 
     def _capture_item(self, name: str, item: Any) -> Any:
-        if isinstance(item, Value) and scalars.is_pure(item.expr):
+        if isinstance(item, Value) and is_pure(item.expr):
             return item
         return self.capture(name, item)
 
@@ -185,7 +185,7 @@ class Frame(Expressions):
         if is_place(old) and not is_new and self.builder.is_live(old.buffer.var):
             old.store(value)
             return old
-        if name == "_" and isinstance(value, Value) and scalars.is_pure(value.expr, loads=True):
+        if name == "_" and isinstance(value, Value) and is_pure(value.expr, loads=True):
             return self.names.write(name, value)
         value = self.capture(name, value)
         if is_place(value):
@@ -247,12 +247,12 @@ class Frame(Expressions):
         if not isinstance(old, Element | Region) or isinstance(container, list | dict):
             old = reading(old)
             return lambda value: self.store(self.combine(old, symbol, value), container, key)
-        place = old.fixed() if isinstance(old, Element) and not scalars.is_pure(old.expr, loads=True) else old
+        place = old.fixed() if isinstance(old, Element) and not is_pure(old.expr, loads=True) else old
         old = reading(place)
         return lambda value: place.store(self.combine(old, symbol, value))
 
     def evaluate(self, value: Any) -> None:
-        if isinstance(value, Value) and not scalars.is_pure(value.expr, loads=True):
+        if isinstance(value, Value) and not is_pure(value.expr, loads=True):
             in_kernel(f"`{value}`").emit(ir.evaluate(value.expr))
 
     # Control flow
@@ -363,21 +363,3 @@ class Frame(Expressions):
             self.builder.emit(ir.ops.DEVICE_ASSERT.stmt(test.expr, message=str(message())))
         elif isinstance(test, Value):
             self.builder.emit(ir.ops.ASSUME.stmt(test.expr))
-
-
-def emit_jump(word: str) -> None:
-    """A device "break", "continue" or "return"."""
-    builder = in_kernel(f"`{word}` in a device loop")
-    if word == "return":
-        if builder.inside("parallel"):
-            raise reject("a thread cannot return from inside T.Parallel", "put the rest of the body under an `if`")
-        builder.append(ir.ops.THREAD_RETURN.stmt())
-    else:
-        kernel = builder.stack[builder.stack.index(builder.launch.root) :]
-        loops = [block.kind for block in kernel if block.kind in ("loop", "parallel")]
-        if not loops:
-            raise reject(f"`{word}` is not inside a loop")
-        if word == "break" and loops[-1] == "parallel":
-            builder.remark("the iterations of T.Parallel have no order, so this ends only the one that reaches it")
-        builder.append((ir.Break if word == "break" else ir.Continue)(ir.current_span.get()))
-    builder.block.has_jumped = builder.block.kind in CONDITIONAL

@@ -11,11 +11,11 @@ from types import CellType, FunctionType
 from typing import Any
 
 from ... import ir
-from ..tracer.builder import CONDITIONAL, Block, Builder
-from ..tracer.diagnostics import reject
+from ..program.builder import CONDITIONAL, Block, Builder
+from ..program.containers import is_same
+from ..program.diagnostics import reject
 from ..values.buffers import Buffer
 from ..values.scalars import Value, is_symbolic
-from .containers import is_same
 
 _FIX = "declare it with `{} = T.alloc_var(dtype)` before the branch or loop, so that assignments store into it"
 #: How each operation moves with its two operands.

@@ -15,7 +15,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from ...errors import TileError
-from ..tracer.diagnostics import describe, reject
+from ..program.diagnostics import describe, reject
 from .rewrite import FRAME, Rewriter, own_nodes, parameters, positional
 from .scopes import outer_variables
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..tracer import moments
+from ..program import moments
 from ..values.buffers import Element, Region, Variable
 from ..values.scalars import Value
 from ..values.vectors import Vector

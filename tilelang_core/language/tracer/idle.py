@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ... import ir
-from .builder import is_symbol
+from ..program.builder import is_symbol
 
 
 def without_idle(body: list[ir.Stmt], outputs: list[ir.Buffer]) -> ir.Body:

@@ -15,11 +15,11 @@ from ...errors import TileError
 from ..captures.frozen import freeze
 from ..captures.walk import Captures
 from ..control.launch import SignatureKnown
+from ..ops.parameters import NamedSize, TensorType, run_time_type
+from ..program.builder import symbol
+from ..program.diagnostics import describe, reject, reject_as
 from ..syntax.parsing import Definition, check_function
-from ..values.parameters import NamedSize, TensorType, run_time_type
 from ..values.scalars import Value, constant
-from .builder import symbol
-from .diagnostics import describe, reject, reject_as
 from .functions import PrimFunc, Trace
 
 

@@ -1,1 +1,1 @@
-"""What a kernel's names hold: scalars, vectors, buffers and parameters."""
+"""What a kernel's names hold: scalars, vectors and buffers."""

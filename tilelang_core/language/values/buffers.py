@@ -8,11 +8,10 @@ from typing import Any
 
 from ... import ir
 from .. import dtypes
-from ..tracer.builder import current, in_kernel, once
-from ..tracer.diagnostics import describe, reject
+from ..program.builder import current, in_kernel, is_pure
+from ..program.diagnostics import describe, reject
 from . import fragments
-from .indexing import position
-from .scalars import Operand, Value, binary, choose, constant, convert, index, is_pure, scalar, simplest
+from .scalars import Operand, Value, binary, choose, constant, convert, index, once, position, scalar, simplest
 from .vectors import Vector, is_vector, spread
 
 
@@ -35,6 +34,8 @@ class Buffer:
         self.space = ir.scope_of(var)
         self.combiner: str | None = None  #: How a reducer combines its updates.
         self.accumulating = False  #: Whether a reducer is between its initialisation and its end.
+        #: For a reducer, what takes a store as an update. It says whether it did.
+        self.update: Callable[[Element, Value], bool] | None = None
         self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
         self.used_whole: ir.Span | None = None  #: The last line that relied on where this fragment ends.
         #: For a tensor with an annotated layout, where the element at some indices lies.
@@ -58,8 +59,6 @@ class Buffer:
         return {"fragment": "local.fragment", "shared": "shared.dyn", "var": "local.var"}.get(self.space, self.space)
 
     def access_ptr(self, access_mask: Any = "rw", *_: Any, offset: Any = 0, extent: Any = None) -> Value:
-        from ..ops.external import access_ptr  # Addresses are built on buffers.
-
         return access_ptr(self, access_mask, offset=offset, extent=extent)
 
     def whole(self) -> Region:
@@ -177,11 +176,8 @@ class Element(Value):
             raise reject(f"the barrier `{self.buffer.name}` cannot be assigned", "use T.mbarrier_arrive")
         if self.buffer.space == "fragment" and builder.inside("parallel"):
             fragments.make_room(builder, self.buffer, self.indices)
-        if self.buffer.accumulating:
-            from ..ops.reductions import update_by_assignment  # Reducers are built on buffers.
-
-            if update_by_assignment(self, scalar(value)):
-                return
+        if self.buffer.accumulating and self.buffer.update and self.buffer.update(self, scalar(value)):
+            return
         if self.buffer.space == "local":
             self._check_private()
         builder.emit(ir.store(self.buffer.var, [entry.expr for entry in self.indices], convert(value, self.held).expr))
@@ -307,9 +303,7 @@ class Region(Operand):
         return self.as_vector().lanewise(function, *operands)
 
     def store(self, value: Any) -> None:
-        from .slices import assign  # Slice assignment expands into loops and tile operations.
-
-        assign(self, value)
+        in_kernel("a store to a slice").assign_slice(self, value)
 
     def __bool__(self) -> bool:
         raise reject(f"{self} is used as a condition", "use T.any_of or T.all_of")
@@ -341,3 +335,35 @@ def element_of(operand: Any, what: str) -> Element:
 def lanes_of(value: Any, count: int) -> list[Value]:
     vector = spread(value, count) if is_vector(value) or count > 1 else Vector.of([value])
     return [scalar(vector.lane(lane)) for lane in range(count)]
+
+
+class Address(Value):
+    """A pointer for external code. Its region is all that the code may touch."""
+
+    def __init__(self, region: Region, access: str) -> None:
+        super().__init__(ir.ops.ADDRESS_OF(region.place(), dtype="handle", access=access))
+        self.region = region
+
+
+def access_ptr(
+    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
+) -> Address:
+    """The address of a buffer, a slice or an element, `offset` elements further on."""
+    region = region_of(base, "the operand of T.access_ptr")
+    access = {1: "r", 2: "w", 3: "rw"}.get(access_type, access_type)
+    if access not in ("r", "w", "rw"):
+        raise reject(f"the access of T.access_ptr cannot be {describe(access_type)}", 'use "r", "w" or "rw"')
+    if region.buffer.space == "fragment":
+        raise reject(f"`{region.buffer.name}` is spread over threads, so it has no address", "use T.alloc_local")
+    starts, sizes = list(region.starts), list(region.extents)
+    if constant(offset) != 0:
+        shape = region.buffer.whole().extents
+        carry = index(offset, "an offset")
+        for axis in reversed(range(len(starts))):
+            moved = starts[axis] + carry
+            starts[axis], carry = (moved % shape[axis], moved // shape[axis]) if axis else (moved, carry)
+        sizes = [1] * len(starts)
+    given = [*extents] or [extent] * (extent is not None)
+    if given and (isinstance(base, Element) or constant(offset) != 0):
+        sizes = [*sizes, *given][-len(sizes) :]
+    return Address(Region(region.buffer, starts, sizes).fixed(), access)

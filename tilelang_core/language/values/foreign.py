@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ... import ir
-from ..tracer.diagnostics import reject
+from ..program.diagnostics import reject
 
 # Kernels annotate such helpers with the name that earlier releases of TVM gave to expressions.
 vars(sys.modules["tvm.tirx"]).setdefault("PrimExpr", ir.Expr)

@@ -7,22 +7,27 @@ could mean either size, and is refused.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from ... import ir
 from ...errors import TileError
-from ..tracer import limits
-from ..tracer.builder import Builder, active_builder
-from ..tracer.diagnostics import reject
+from ..program import limits
+from ..program.builder import Builder, active_builder
+from ..program.diagnostics import reject
 from .scalars import Value
 
-if TYPE_CHECKING:
-    from .buffers import Buffer
+
+class _Enlargeable(Protocol):
+    """What is needed here of a `Buffer`."""
+
+    var: ir.Buffer
+    is_aliased: bool
+    used_whole: ir.Span | None
 
 
-def make_room(builder: Builder, fragment: Buffer, indices: list[Value]) -> None:
+def make_room(builder: Builder, fragment: _Enlargeable, indices: list[Value]) -> None:
     """Enlarge a fragment to hold what this store is certain to reach."""
     shape = builder.launch.grown.get(fragment.var, list(ir.static_shape(fragment.var)))
     needed = [_needed(builder, entry.expr, size) for entry, size in zip(indices, shape, strict=True)]
@@ -38,7 +43,7 @@ def make_room(builder: Builder, fragment: Buffer, indices: list[Value]) -> None:
     builder.remark(f"this loop stores past the end of {fragment}, which is enlarged to {tuple(needed)}")
 
 
-def use_whole(fragment: Buffer) -> None:
+def use_whole(fragment: _Enlargeable) -> None:
     """Note that the current line relies on where a fragment ends."""
     builder = active_builder.get()
     if builder and builder.open_launch and (needed := builder.launch.grown.get(fragment.var)):
@@ -46,7 +51,7 @@ def use_whole(fragment: Buffer) -> None:
     fragment.used_whole = ir.current_span.get()
 
 
-def _too_small(fragment: Buffer, needed: list[int], reason: str) -> TileError:
+def _too_small(fragment: _Enlargeable, needed: list[int], reason: str) -> TileError:
     return reject(
         f"a T.Parallel loop stores past the end of {fragment}, which cannot be enlarged since {reason}",
         f"allocate it with the shape {tuple(needed)}, or shorten that loop",

@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import ir
 from ..dtypes import promote
-from ..tracer.diagnostics import reject
+from ..program.diagnostics import reject
 
 Number = int | float
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from ... import ir
 from .. import dtypes
-from ..tracer import limits, moments
-from ..tracer.diagnostics import describe, reject
+from ..program import limits, moments
+from ..program.builder import current, is_pure
+from ..program.diagnostics import describe, reject
 from . import literals
 from .foreign import from_tvm
 
@@ -79,8 +80,6 @@ class Operand:
         return elementwise(functools.partial(_whole, "ceil"), self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        from ..tracer.builder import once  # Statements are built on values.
-
         a, b = once(self), once(other)
         return a // b, a % b
 
@@ -131,6 +130,14 @@ class Value(Operand):
     @property
     def name(self) -> str:
         return str(self)
+
+    def held_in(self, name: ir.Var, is_stable: bool) -> Value:
+        """This value once it is bound to a name. It `is_stable` if evaluating it again would give the same."""
+        named = Value(name)
+        named.nominal, named.untyped = self.nominal, self.untyped
+        if self.condition is not None and is_stable:
+            named.condition = self.condition
+        return named
 
     def __tvm_ffi_object__(self) -> ir.Expr:
         return ir.cast(self.expr, self.nominal)
@@ -523,10 +530,13 @@ def choose(condition: Any, then: Any, otherwise: Any, *, lazy: bool = True) -> A
     return elementwise(pick, condition, then, otherwise)
 
 
-def is_pure(expr: ir.Expr, *, loads: bool = False) -> bool:
-    """Whether evaluating an expression has no effect and, unless `loads` are allowed, reads no memory."""
-    for node in ir.find(expr, ir.Call if loads else (ir.Call, ir.Load)):
-        op = ir.op_of(node)
-        if op is None or op.kind is not ir.Kind.PURE:
-            return False
-    return True
+def once(value: Any) -> Any:
+    """An operand that an expression may repeat: under a name if evaluating it has an effect, as an atomic does."""
+    has_effect = isinstance(value, Value) and not is_pure(value.expr, loads=True)
+    return current().bind("value", value) if has_effect else value
+
+
+def position(value: Any, what: str) -> Value:
+    """An index or a bound, as an int32 if that holds every value of its type and else as an int64."""
+    held = scalar(value)
+    return convert(held, "int64") if held.held == "uint32" and constant(held) is None else index(held, what)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import dtypes
-from ..tracer.builder import active_builder, once, symbol
-from ..tracer.diagnostics import reject
-from .scalars import Operand, Value, cast, convert, is_literal, scalar
+from ..program.builder import active_builder, symbol
+from ..program.diagnostics import reject
+from .scalars import Operand, Value, cast, convert, is_literal, once, scalar
 
 _unnamed = itertools.count()
 
@@ -82,3 +82,6 @@ def construct(dtype: dtypes.dtype, values: tuple[Any, ...]) -> Any:
     if not values or dtype.lanes not in (1, len(values)):
         raise reject(f"T.{dtype} takes {dtype.lanes} value{'s' * (dtype.lanes > 1)}, but got {len(values)}")
     return Vector.of([convert(value, dtype.held) for value in values])
+
+
+dtypes.dtype._construct = construct

@@ -8,19 +8,12 @@ from typing import Any
 
 from ... import ir
 from ...ir.intervals import Interval, ordered
-from .scalars import Value, constant, convert, index, scalar
 
 #: A sum of products: each sorted tuple of factors (named by their text) with its coefficient.
 Polynomial = dict[tuple[str, ...], int]
 _ANY: Interval = (-math.inf, math.inf)
 _MOST_TERMS = 64
 _MOST_STEPS = 8
-
-
-def position(value: Any, what: str) -> Value:
-    """An index or a bound, as an int32 if that holds every value of its type and else as an int64."""
-    held = scalar(value)
-    return convert(held, "int64") if held.held == "uint32" and constant(held) is None else index(held, what)
 
 
 class TracedIntegers:

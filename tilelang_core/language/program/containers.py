@@ -31,7 +31,7 @@ import numpy as np
 
 from ... import ir
 from ...errors import TileError
-from ..tracer.diagnostics import reject
+from .diagnostics import reject
 
 _LIBRARIES = sys.stdlib_module_names | {"tilelang_core", "torch", "numpy", "tvm", "tvm_ffi", "IPython", "ipykernel"}
 _ITERATORS: tuple[Any, ...] = tuple(type(iter(each)) for each in ([0], (0,), range(1), "0", {0: 0}, {0}))

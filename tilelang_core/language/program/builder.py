@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from ... import ir
-from ..syntax.containers import Containers
-from ..values.indexing import TracedIntegers
-from ..values.scalars import Value, is_pure
 from . import limits, moments
+from .containers import Containers
 from .diagnostics import reject
+from .integers import TracedIntegers
 
 CONDITIONAL = ("branch", "loop", "parallel")
 
@@ -37,11 +36,11 @@ class Block(moments.Log):
 
 
 @dataclass(eq=False)
-class Launch:
+class OpenKernel:
     """The kernel that is being traced."""
 
     root: Block
-    blocks: list[Value]
+    blocks: list[Any]
     grid: list[Any]
     thread: ir.Var
     shape: tuple[int, ...]  #: The threads along x, y and z.
@@ -99,17 +98,12 @@ def in_kernel(what: str) -> Builder:
     return builder
 
 
-def once(value: Any) -> Any:
-    """An operand that an expression may repeat: under a name if evaluating it has an effect, as an atomic does."""
-    has_effect = isinstance(value, Value) and not is_pure(value.expr, loads=True)
-    return current().bind("value", value) if has_effect else value
-
-
 class Builder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, assign_slice: Callable[[Any, Any], None]) -> None:
         self.name = name
+        self.assign_slice = assign_slice  #: It expands into loops and tile operations, which are built on this.
         self.stack = [Block("host", ir.current_span.get())]
-        self.open_launch: Launch | None = None
+        self.open_launch: OpenKernel | None = None
         self.launches = 0
         self.attributes: dict[str, Any] = {}
         self.facts = TracedIntegers()
@@ -194,7 +188,7 @@ class Builder:
         return self.stack[-1]
 
     @property
-    def launch(self) -> Launch:
+    def launch(self) -> OpenKernel:
         assert self.open_launch is not None
         return self.open_launch
 
@@ -237,7 +231,7 @@ class Builder:
         return block.statements
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Any) -> Iterator[None]:
         """A device branch, for operations that expand into plain statements."""
         test = self.adopt(condition.expr)
         block = self.open("branch")
@@ -264,8 +258,8 @@ class Builder:
     def remark(self, message: str) -> None:
         self.append(ir.ops.REMARK.stmt(message=message))
 
-    def bind(self, name: str, value: Value) -> Value:
-        """A value as it is now. Outside kernels nothing can change, so expressions stay whole and can be shapes."""
+    def bind(self, name: str, value: Any) -> Any:
+        """A `Value` as it is now. Outside kernels nothing can change, so expressions stay whole and can be shapes."""
         if type(value.expr) in (ir.Var, ir.IntImm, ir.FloatImm):
             return value
         if self.open_launch is None:
@@ -280,11 +274,7 @@ class Builder:
         if is_pure(expr):
             self.facts.define(bound, expr)
         self.append(ir.bind(bound, expr))
-        named = Value(bound)
-        named.nominal, named.untyped = value.nominal, value.untyped
-        if value.condition is not None and is_pure(expr):
-            named.condition = value.condition
-        return named
+        return value.held_in(bound, is_pure(expr))
 
     def sources(self, expr: ir.Expr) -> list[ir.Expr]:
         """An expression, and the values of all the names that it depends on."""
@@ -296,6 +286,15 @@ class Builder:
             found += [self.bound[name] for name in names if name in self.bound]
         return found
 
-    def settle(self, name: str, value: Value) -> Value:
+    def settle(self, name: str, value: Any) -> Any:
         """A value that may be used later and many times: bound only if it reads memory or has an effect."""
         return value if is_pure(value.expr) else self.bind(name, value)
+
+
+def is_pure(expr: ir.Expr, *, loads: bool = False) -> bool:
+    """Whether evaluating an expression has no effect and, unless `loads` are allowed, reads no memory."""
+    for node in ir.find(expr, ir.Call if loads else (ir.Call, ir.Load)):
+        op = ir.op_of(node)
+        if op is None or op.kind is not ir.Kind.PURE:
+            return False
+    return True

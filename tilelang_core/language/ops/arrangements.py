@@ -8,11 +8,11 @@ from typing import Any
 
 from ... import ir
 from ...layout.annotations import Layout
-from ..ops.allocation import make_buffer
-from ..tracer.builder import Builder, current, once
-from ..tracer.diagnostics import describe, reject
-from .buffers import Buffer, Element
-from .scalars import Value, choose, constant, index, logical, simplest
+from ..program.builder import Builder, current
+from ..program.diagnostics import describe, reject
+from ..values.buffers import Buffer, Element
+from ..values.scalars import Value, choose, constant, index, logical, once, simplest
+from .allocation import make_buffer
 
 
 def arrange(tensor: Buffer, layout: Any) -> None:

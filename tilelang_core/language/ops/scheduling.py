@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..ops.allocation import variable
-from ..tracer.builder import in_kernel
-from ..tracer.diagnostics import reject
+from ..control.launch import get_block_extents
+from ..control.loops import ceiling, in_strips
+from ..program.builder import in_kernel
+from ..program.diagnostics import reject
 from ..values.scalars import index, static_int
-from .launch import get_block_extents
-from .loops import ceiling, in_strips
+from .allocation import variable
 
 
 class PersistentTileScheduler:

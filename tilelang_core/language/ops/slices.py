@@ -6,18 +6,18 @@ from typing import Any
 
 from ... import ir
 from ..control.loops import lanes, parallel
-from ..ops.allocation import scratch
-from ..ops.copies import copy, fill
-from ..tracer.builder import in_kernel
-from .buffers import Buffer, Region
-from .scalars import constant, scalar
-from .vectors import Vector, is_vector, spread
+from ..program.builder import current
+from ..values.buffers import Buffer, Region
+from ..values.scalars import constant, scalar
+from ..values.vectors import Vector, is_vector, spread
+from .allocation import scratch
+from .copies import copy, fill
 
 _LONGEST_VECTOR = 32
 
 
 def assign(target: Region, value: Any) -> None:
-    builder = in_kernel("a store to a slice")
+    builder = current()
     value = value.whole() if isinstance(value, Buffer) else value
     shape = target.long_shape()
     if len(shape) > 1 or (shape and constant(shape[0]) is None):

@@ -11,13 +11,13 @@ from typing import Any, Union, get_args, get_origin
 
 from ... import ir
 from .. import dtypes
-from ..ops.allocation import make_buffer, make_tensor, sizes_of
-from ..tracer.builder import check_name, count_as_symbol, current, symbol
-from ..tracer.diagnostics import describe, reject
-from ..tracer.keywords import check_keywords, suggesting
-from .buffers import Buffer as TracedBuffer
-from .buffers import shape_text
-from .scalars import Value, constant, is_symbolic
+from ..program.builder import check_name, count_as_symbol, current, symbol
+from ..program.diagnostics import describe, reject
+from ..program.keywords import check_keywords, suggesting
+from ..values.buffers import Buffer as TracedBuffer
+from ..values.buffers import shape_text
+from ..values.scalars import Value, constant, is_symbolic
+from .allocation import make_buffer, make_tensor, sizes_of
 
 _MISSING: Any = object()
 
