@@ -148,9 +148,8 @@ def test_division_of_negative_numbers(where):
 
 
 @pytest.mark.parametrize("operator", [lambda a, b: a % b, lambda a, b: a // b], ids=["%", "//"])
-def test_floor_division_of_floats_is_a_value_or_a_plain_error(where, operator):
-    a = torch.arange(-16, 16) / 4
-    try:
+def test_floor_division_of_floats_is_refused_with_what_to_write_instead(operator):
+    with pytest.raises(TileError, match=r"(?s)needs integers.*float32.*T.floor\(a / b\) or T.fmod") as caught:
 
         @T.prim_func
         def kernel(A: T.Tensor((32,), "float32"), B: T.Tensor((32,), "float32")):

@@ -5,7 +5,7 @@ import torch
 
 import tilelang_core.language as T
 from tests.places import assert_same, integers, line_of
-from tilelang_core.errors import SimulationError, TileError
+from tilelang_core.errors import TileError
 
 
 def test_a_name_keeps_the_value_from_before_a_store(where):
@@ -72,9 +72,8 @@ def test_a_literal_assigned_under_a_symbolic_condition_is_rejected():
     assert caught.value.lineno in (line_of("value = 0.0"), line_of("B[tx] = value"))
 
 
-def test_the_else_clause_of_a_device_loop(where):
-    a = integers(32, 4, dtype="int32", limit=2)
-    try:
+def test_the_else_clause_of_a_device_loop_that_breaks_is_refused():
+    with pytest.raises(TileError, match=r"(?s)cannot have an `else` clause.*T.alloc_var") as caught:
 
         @T.prim_func
         def kernel(A: T.Tensor((32, 4), "int32"), B: T.Tensor((32,), "int32")):
@@ -87,11 +86,7 @@ def test_the_else_clause_of_a_device_loop(where):
                 else:
                     B[tx] = -1
 
-    except TileError as error:
-        assert "else" in error.message
-        assert line_of("for k in") <= error.lineno <= line_of("B[tx] = -1")
-    else:
-        assert_same(where.run(kernel, a), [row.index(0) if 0 in row else -1 for row in a.tolist()])
+    assert caught.value.lineno == line_of("  break")
 
 
 def test_an_exchange_through_shared_memory_in_divergent_code(where):
@@ -106,14 +101,7 @@ def test_an_exchange_through_shared_memory_in_divergent_code(where):
                     B[k, tx // 4] = box[(tx + 68) % 128]
 
     a = torch.randn(3, 128)
-    try:
-        result = where.run(kernel, a)
-    except TileError as error:
-        # A real GPU has no simulator to object, so only the compiler's own refusal will do.
-        assert not isinstance(error, SimulationError)
-        assert line_of("if tx % 4") <= error.lineno <= line_of("B[k, tx // 4]")
-    else:
-        assert_same(result, a.roll(-68, 1)[:, ::4])
+    assert_same(where.run(kernel, a), a.roll(-68, 1)[:, ::4])
 
 
 def test_every_thread_adds_to_a_whole_one_element_buffer(where):
