@@ -11,8 +11,37 @@ os.environ["TILELANG_VERIFY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """A test for another machine is deselected. So a skip means that this one lacks a tool or memory."""
+    config.hook.pytest_deselected(items=[item for item in items if not _is_for_this_machine(item)])
+    items[:] = filter(_is_for_this_machine, items)
+
+
+def _is_for_this_machine(item):
     if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        return not item.get_closest_marker("gpu")
+    targets = [target for mark in item.iter_markers("gpu") for target in mark.args]
+    return not item.get_closest_marker("no_gpu") and all(map(_gpu_runs, targets))
+
+
+def _gpu_runs(target):
+    if torch.version.hip:
+        return torch.cuda.get_device_properties(0).gcnArchName.startswith(target)
+    major = torch.cuda.get_device_capability()[0]
+    return {"cuda": True, "sm_80": major >= 8, "cutedsl": major >= 8, "sm_90a": major == 9}.get(target, False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    """No file finds the kernels and the remembered times of another, so their order changes nothing."""
+    import tilelang_core
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILELANG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        tilelang_core.clear_cache()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -80,23 +80,9 @@ PLACES = {
 }
 
 
-def why_absent(place):
-    """Why the attached GPU cannot be this place, or None if it can."""
-    if place.device == "cpu":
-        return None
-    if place.target == "cutedsl" and not importlib.util.find_spec("cutlass"):
-        return "needs the extra [cutedsl]"
-    if torch.version.hip:
-        present = torch.cuda.get_device_properties(0).gcnArchName.startswith(place.target)
-    else:
-        major = torch.cuda.get_device_capability()[0]
-        present = {"sm_80": major >= 8, "cutedsl": major >= 8, "sm_90a": major == 9}.get(place.target, False)
-    return None if present else f"this GPU does not run {place.target} code"
-
-
 def _cases(targets):
     return [
-        pytest.param(place, id=place.name, marks=[pytest.mark.gpu] * (place.device == "cuda"))
+        pytest.param(place, id=place.name, marks=[pytest.mark.gpu(place.target)] * (place.device == "cuda"))
         for place in PLACES.values()
         if not targets or place.target in targets
     ]
@@ -105,9 +91,8 @@ def _cases(targets):
 @pytest.fixture(params=_cases(()))
 def where(request):
     """Each place in turn."""
-    if reason := why_absent(request.param):
-        pytest.skip(reason)
-    torch.manual_seed(0)
+    if request.param.target == "cutedsl" and not importlib.util.find_spec("cutlass"):
+        pytest.skip("needs the extra [cutedsl]")
     return request.param
 
 

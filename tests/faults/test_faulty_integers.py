@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilelang_core.language as T
-from tests.places import PLACES, assert_same, integers, line_of, why_absent
+from tests.places import PLACES, assert_same, integers, line_of
 from tilelang_core.errors import TileError
 
 SIZES = {"static": 2**32, "int64": T.dynamic("n", "int64"), "plain": T.dynamic("n")}
@@ -26,13 +26,12 @@ def filling(size, by_fill):
 each_fill = pytest.mark.parametrize("by_fill", [False, True], ids=["Parallel", "fill"])
 
 
-@pytest.mark.gpu
 @each_fill
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("place", ["gpu_sm_80", "gpu_sm_90a", "gpu_gfx942"])
+@pytest.mark.parametrize(
+    "place", [pytest.param(f"gpu_{arch}", marks=pytest.mark.gpu(arch)) for arch in ("sm_80", "sm_90a", "gfx942")]
+)
 def test_filling_four_billion_elements(place, size, by_fill):
-    if reason := why_absent(PLACES[place]):
-        pytest.skip(reason)
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 9 << 30:
         pytest.skip("needs 9 GiB of free GPU memory")
@@ -157,8 +156,4 @@ def test_floor_division_of_floats_is_refused_with_what_to_write_instead(operator
                 for i in T.Parallel(32):
                     B[i] = operator(A[i], 1.5)
 
-    except TileError as error:
-        assert "float32" in error.message
-        assert error.lineno in (line_of("lambda a, b"), line_of("B[i] ="))
-    else:
-        assert_same(where.run(kernel, a), operator(a, 1.5))
+    assert caught.value.lineno == line_of("B[i] =")

@@ -66,11 +66,8 @@ def test_double_buffering_with_async_copy(where):
     check_product(where, kernel)
 
 
-@on("cpu", "sm_80", "sm_90a")
-@pytest.mark.parametrize("by_barrier", [False, True])
-def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where, by_barrier):
-    if by_barrier and where.target == "sm_80":
-        pytest.skip("mbarriers need Hopper")
+def own_runs(by_barrier):
+    """Each thread copies its own runs into a swizzled tile."""
 
     @T.prim_func
     def kernel(A: Left, B: Right, C: Result):
@@ -91,7 +88,17 @@ def test_each_thread_copies_its_own_runs_into_a_swizzled_tile(where, by_barrier)
             T.gemm(a, b, c, clear_accum=True)
             T.copy(c, C)
 
-    check_product(where, kernel)
+    return kernel
+
+
+@on("cpu", "sm_80", "sm_90a")
+def test_each_thread_copies_its_own_runs_and_waits_for_its_group(where):
+    check_product(where, own_runs(by_barrier=False))
+
+
+@on("cpu", "sm_90a")
+def test_each_thread_copies_its_own_runs_and_waits_at_a_barrier(where):
+    check_product(where, own_runs(by_barrier=True))
 
 
 @on("cpu", "sm_90a")

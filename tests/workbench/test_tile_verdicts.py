@@ -13,8 +13,6 @@ from workbench import WrongResult
 from workbench.run.outcome import KernelOutcome
 from workbench.run.verdict import Verdict
 
-no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-
 SPLIT_K = """\
 @tilelang.jit
 def matmul(A, B, C):
@@ -76,7 +74,7 @@ def too_large(monkeypatch, short_simulations):
     monkeypatch.setattr("workbench.run.effort._MOST_SECONDS", 0)
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_a_large_product_is_compared_whole(notebook, short_simulations):
     ran = notebook.run("--ref torch.matmul M=N=1024 K=10240 block=128 -o kept", MATMUL)
     assert notebook.names["kept"].passed and (ran.kernel["target"], ran.kernel["checks"][0]["compared"]) == (
@@ -85,7 +83,7 @@ def test_a_large_product_is_compared_whole(notebook, short_simulations):
     )
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_what_is_too_large_is_partly_checked(notebook, too_large):
     ran = notebook.run("--ref torch.matmul M=N=1000 K=128 -o kept", MATMUL)
     assert notebook.names["kept"].passed is None and 0 < ran.kernel["checks"][0]["compared"] < 1000**2
@@ -93,19 +91,19 @@ def test_what_is_too_large_is_partly_checked(notebook, too_large):
     assert "Partly checked" in ran.text and "matches" not in ran.text
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_a_sample_does_not_hide_a_grid_that_is_too_small(notebook, too_large):
     body = MATMUL.replace("T.ceildiv(M, block)", "M // block")
     error = notebook.run("--ref torch.matmul M=N=1000 K=128", body, fails=True).error
     assert isinstance(error, WrongResult) and "no block writes 40000 elements of C" in error.fix
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_a_reference_that_is_compared_with_nothing_fails(notebook, too_large):
     assert "nothing was compared" in notebook.run("--ref torch.matmul", SPLIT_K, fails=True).error.message
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_the_simulator_looks_for_races_by_default(notebook, short_simulations):
     ran = notebook.run("--ref torch.add N=1000", ADD)
     assert ran.kernel["clean"] == "all 8 blocks on sm_90a" and "found no race in all 8 blocks" in ran.text
@@ -117,7 +115,7 @@ def test_the_simulator_looks_for_races_by_default(notebook, short_simulations):
     assert isinstance(notebook.run("", racing, fails=True).error, DataRace)
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_a_kernel_too_large_for_the_gpu_is_still_checked_on_the_cpu(notebook):
     ran = notebook.run("--ref torch.matmul M=N=K=512 block=512 stages=4", MATMUL)
     assert ran.kernel["clean"] is None and any("could not look for races" in n["message"] for n in ran.detail["notes"])
@@ -141,7 +139,7 @@ def test_a_search_with_no_reference_compares_its_candidates(notebook):
 
 
 @pytest.mark.parametrize(("is_cleared", "kind"), [(True, WrongResult), (False, UninitializedRead)])
-@pytest.mark.parametrize("target", [pytest.param("", marks=no_gpu), "--target sm_90a --simulate"])
+@pytest.mark.parametrize("target", [pytest.param("", marks=pytest.mark.no_gpu), "--target sm_90a --simulate"])
 def test_a_faulty_pass_is_named(notebook, monkeypatch, request, target, is_cleared, kind):
     tilelang_core.disable_cache()
     request.addfinalizer(tilelang_core.enable_cache)
@@ -166,7 +164,7 @@ def test_a_product_on_tensor_cores_matches_torch(notebook, sizes, dtype):
     assert notebook.run(f"--ref torch.matmul {sizes} dtype={dtype}", MATMUL).kernel["checks"][0]["passed"]
 
 
-@no_gpu
+@pytest.mark.no_gpu
 def test_a_race_beyond_a_long_loop_is_found_and_is_not_blamed_on_the_compiler(notebook, short_simulations):
     body = (
         SPLIT_K.replace("(512, 256)", "(64, 65536)").replace("(256, 512)", "(65536, 64)").replace("512, 512", "64, 64")
