@@ -6,7 +6,8 @@ import nbformat
 
 MIME_TYPE = "application/vnd.tile-workbench+json"
 KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
-SLOW = 180_000  # milliseconds, for a kernel that imports torch on a busy machine
+#: The milliseconds that any one wait may take: enough for a kernel that imports torch on a busy machine.
+SLOW = 180_000
 
 
 class Lab:
@@ -30,7 +31,7 @@ class Lab:
     def open(self, name, kernel=True):
         """Load the page afresh, and open a notebook in it."""
         self.page.goto(f"{self.url}/lab?reset&token={self.token}")
-        self.page.wait_for_selector(".jp-Launcher", timeout=SLOW)
+        self.page.wait_for_selector(".jp-Launcher")
         self.page.evaluate("() => jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         preference = {"shouldStart": kernel, "canStart": kernel, "autoStartDefault": kernel}
         self.command("docmanager:open", path=name, kernelPreference=preference)
@@ -41,7 +42,7 @@ class Lab:
     def reload(self, name):
         """Load the page again, with its workspace and its kernels."""
         self.page.goto(f"{self.url}/lab/tree/{name}")
-        self.cell(0).wait_for(timeout=SLOW)
+        self.cell(0).wait_for()
         self.page.evaluate("() => jupyterapp.restored")
         self.wait_until_idle()
 
@@ -52,7 +53,7 @@ class Lab:
 
     def wait_until_idle(self):
         idle = "() => jupyterapp.shell.widgets('main').some(w => w.sessionContext?.kernelDisplayStatus === 'idle')"
-        self.page.wait_for_function(idle, timeout=SLOW)
+        self.page.wait_for_function(idle)
 
     def command(self, name, **arguments):
         self.page.evaluate(
@@ -93,11 +94,12 @@ class Lab:
         before = prompt.inner_text()
         self.start(index)
         done = "([prompt, before]) => /\\d/.test(prompt.textContent) && prompt.textContent !== before"
-        self.page.wait_for_function(done, arg=[prompt.element_handle(), before], timeout=SLOW)
+        self.page.wait_for_function(done, arg=[prompt.element_handle(), before])
 
 
 def show(report, tab):
     report.get_by_role("tab", name=tab).click()
+    report.page.evaluate("new Promise(requestAnimationFrame)")  # The view takes the keyboard at the next frame.
     return report.get_by_role("tabpanel", name=tab)
 
 

@@ -11,14 +11,16 @@ import time
 from pathlib import Path
 
 import pytest
-from browser_lab import Lab
+from browser_lab import SLOW, Lab
 
 ROOT = Path(__file__).resolve().parents[2]
 LAPTOP = {"width": 1366, "height": 860}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # A busy machine may take more than the usual second to complete a name.
-    "@jupyterlab/completer-extension/manager": {"providerTimeout": 30_000},
+    "@jupyterlab/completer-extension/manager": {"providerTimeout": SLOW},
+    # Some tests need changes that are not saved, however long they take.
+    "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
     # Every cell stays in the page, wherever the notebook is scrolled to.
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
@@ -38,7 +40,7 @@ def browser(chromium):
     # Not for the whole session: Playwright keeps an event loop running, which other tests would meet.
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=SLOW)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
         yield browser
@@ -49,6 +51,7 @@ def browser(chromium):
 def context(browser):
     """It reaches nothing but loopback, and notes in `.outside` what else was asked for."""
     context = browser.new_context(viewport=LAPTOP, permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(SLOW)
     context.outside = []
 
     def refuse(route):
@@ -87,7 +90,7 @@ def server(chromium, tmp_path_factory):
         command = [sys.executable, "-m", "jupyterlab", *options]
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + SLOW / 1000
         while "is running at" not in log.read_text():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)

@@ -5,7 +5,7 @@ import re
 
 import nbconvert
 import pytest
-from browser_lab import MIME_TYPE, SLOW, hover_element, show
+from browser_lab import MIME_TYPE, hover_element, show
 from playwright.sync_api import expect
 
 GEMM = """\
@@ -154,7 +154,7 @@ def test_moving_a_control_recompiles_and_keeps_the_view(live):
     accumulator = view.get_by_role("option", name=re.compile(r"^acc\b")).first
     expect(accumulator).to_contain_text("64×64")
     live.cell(1).get_by_label("block_N").select_option("128")
-    expect(accumulator).to_contain_text("64×128", timeout=SLOW)
+    expect(accumulator).to_contain_text("64×128")
     expect(live.report(1).locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*block_N=128"))
 
 
@@ -165,13 +165,13 @@ def test_a_failure_is_shown_once_and_goes_when_a_control_mends_it(live):
     expect(traceback).to_be_attached()
     expect(traceback).to_be_hidden()
     live.cell(3).get_by_label("N", exact=True).select_option("256")
-    expect(live.report(3).locator(".tw-headline")).to_contain_text("✓ Right", timeout=SLOW)
+    expect(live.report(3).locator(".tw-headline")).to_contain_text("✓ Right")
     expect(traceback).to_have_count(0)
 
 
 def test_code_for_another_gpu_is_added_and_shown(live):
     live.cell(2).get_by_label("Add code").select_option("HIP (gfx942)")
-    expect(live.report(2).get_by_role("button", name="HIP (gfx942)", pressed=True)).to_be_visible(timeout=SLOW)
+    expect(live.report(2).get_by_role("button", name="HIP (gfx942)", pressed=True)).to_be_visible()
     expect(live.report(2).locator(".tw-code")).to_contain_text("__global__")
 
 
@@ -181,7 +181,7 @@ def test_timing_is_drawn_by_plotly_in_both_themes(live):
     for theme in ["Dark", "Light"]:
         live.theme(theme)
         expect(live.cell(2).locator(".tw-dark")).to_have_count(int(theme == "Dark"))
-        expect(view.locator(".js-plotly-plot .point").first).to_be_attached(timeout=SLOW)
+        expect(view.locator(".js-plotly-plot .point").first).to_be_attached()
         colours.append(live.report(2).evaluate("root => getComputedStyle(root).color"))
     assert colours == ["rgb(227, 230, 234)", "rgb(28, 33, 39)"]
 
@@ -197,7 +197,7 @@ def test_the_cell_keeps_python_highlighting_and_completion(live):
     live.page.keyboard.press("End")
     live.page.keyboard.type(typed := "; T.alloc_")
     live.page.keyboard.press("Tab")
-    expect(live.page.locator(".jp-Completer-item", has_text="alloc_fragment")).to_be_visible(timeout=40_000)
+    expect(live.page.locator(".jp-Completer-item", has_text="alloc_fragment")).to_be_visible()
     live.page.keyboard.press("Escape")
     for _ in typed:
         live.page.keyboard.press("Backspace")

@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from browser_lab import SLOW, show
+from browser_lab import show
 from playwright.sync_api import expect
 
 SETUP = """\
@@ -140,7 +140,7 @@ def test_a_report_follows_its_control_after_a_reload(live):
     live.reload(NAME)
     expect(live.verdict(add)).to_have_text("✓ Right")
     live.control(add, "block").select_option("128")
-    expect(live.verdict(add)).to_have_text("✕ Wrong", timeout=SLOW)
+    expect(live.verdict(add)).to_have_text("✕ Wrong")
 
     # The file still says "Right", and the kernel's control 128.
     live.reload(NAME)
@@ -148,7 +148,7 @@ def test_a_report_follows_its_control_after_a_reload(live):
     expect(live.control(add, "block")).to_have_value("128")
     assert live.verdict(add).inner_text() == "✕ Wrong"
     live.control(add, "block").select_option("64")
-    expect(live.verdict(add)).to_have_text("✓ Right", timeout=SLOW)
+    expect(live.verdict(add)).to_have_text("✓ Right")
 
 
 def test_an_interrupted_control_goes_back_and_says_so(live):
@@ -157,7 +157,7 @@ def test_an_interrupted_control_goes_back_and_says_so(live):
     expect(live.verdict(add)).to_have_text("Running…")
     expect(live.cell(add).locator(".widget-hprogress")).to_be_visible()
     live.command("notebook:interrupt-kernel")
-    expect(live.report(add)).to_contain_text("The run was interrupted", timeout=SLOW)
+    expect(live.report(add)).to_contain_text("The run was interrupted")
     expect(live.control(add, "block")).to_have_value("64")
     expect(live.report(add).locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*block=64"))
     expect(live.cell(add).locator(".widget-hprogress")).to_be_hidden()
@@ -166,9 +166,9 @@ def test_an_interrupted_control_goes_back_and_says_so(live):
 def test_an_interrupted_cell_leaves_no_bar(live):
     (live.folder / "hold").touch()
     live.start(slow_body)
-    expect(live.cell(slow_body).locator(".widget-hprogress")).to_be_visible(timeout=SLOW)
+    expect(live.cell(slow_body).locator(".widget-hprogress")).to_be_visible()
     live.command("notebook:interrupt-kernel")
-    expect(live.cell(slow_body).locator(".jp-OutputArea")).to_contain_text("KeyboardInterrupt", timeout=SLOW)
+    expect(live.cell(slow_body).locator(".jp-OutputArea")).to_contain_text("KeyboardInterrupt")
     expect(live.cell(slow_body).locator(".widget-hprogress")).to_be_hidden()
 
 
@@ -176,19 +176,19 @@ def test_a_control_keeps_its_own_cells_reference(live):
     live.run(later)
     for block, verdict in [("128", "✕ Wrong"), ("64", "✓ Right")]:
         live.control(add, "block").select_option(block)
-        expect(live.verdict(add)).to_have_text(verdict, timeout=SLOW)
+        expect(live.verdict(add)).to_have_text(verdict)
     live.run(0)
 
 
 def test_the_default_export_is_a_readable_report_with_no_stale_error(live):
     expect(live.verdict(failing)).to_have_text("✕ Wrong")
     live.control(failing, "block").select_option("64")
-    expect(live.verdict(failing)).to_have_text("✓ Right", timeout=SLOW)
+    expect(live.verdict(failing)).to_have_text("✓ Right")
     live.page.get_by_role("menuitem", name="File", exact=True).click()
     for item in ["Save and Export Notebook As", "HTML"]:
         live.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
     expect(live.page.locator(".jp-Dialog").get_by_role("checkbox")).to_be_checked()
-    with live.page.expect_download(timeout=SLOW) as download:
+    with live.page.expect_download() as download:
         live.page.locator(".jp-Dialog .jp-mod-accept").click()
     download.value.save_as(file := live.folder / "export.html")
 
@@ -207,8 +207,12 @@ def test_each_of_eight_kernels_is_saved_copied_and_compared_whole(live):
     view = show(report, "Code")
     with live.page.expect_download() as download:
         view.get_by_role("button", name="Save").click()
-    view.get_by_role("button", name="Copy").click()
-    expect(view.get_by_role("button", name="Copied")).to_be_visible()
+    copy = view.get_by_role("button", name="Copy")
+    # Its label changes only for a moment.
+    copy.evaluate("""button => new MutationObserver(() => { window.answer ??= button.textContent })
+        .observe(button, {subtree: true, childList: true, characterData: true})""")
+    copy.click()
+    assert live.page.wait_for_function("window.answer").json_value() == "Copied"
     assert download.value.path().read_text() == whole == live.page.evaluate("navigator.clipboard.readText()")
 
     view = show(report, "Passes")
@@ -304,7 +308,7 @@ def test_the_panel_names_its_cell_and_drops_a_verdict_that_no_longer_holds(live)
     live.start(add)
     expect(verdict).to_have_text("Running…")
     (live.folder / "hold").unlink()
-    expect(verdict).to_have_text("✓ Right", timeout=SLOW)
+    expect(verdict).to_have_text("✓ Right")
     live.command("notebook:clear-cell-output")
     expect(live.panel.locator(".tw-hint")).to_contain_text("Run this cell")
 
@@ -330,11 +334,11 @@ def test_a_reopened_notebook_shows_runs_that_were_not_saved_with_their_controls(
         live.close_tab(NAME)
         live.page.get_by_role("button", name="Discard").click()
         live.command("docmanager:open", path=NAME)
-        expect(live.control(add, "block")).to_be_visible(timeout=SLOW)
+        expect(live.control(add, "block")).to_be_visible()
         expect(live.verdict(add)).to_have_text(verdict)
     expect(live.cell(add)).not_to_contain_text("WrongResult")
     live.control(add, "block").select_option("128")
-    expect(live.verdict(add)).to_have_text("✕ Wrong", timeout=SLOW)
+    expect(live.verdict(add)).to_have_text("✕ Wrong")
 
 
 def test_after_a_restart_no_control_is_left_to_disagree(live):
@@ -343,6 +347,6 @@ def test_after_a_restart_no_control_is_left_to_disagree(live):
     expect(live.control(add, "block")).to_be_visible()
     live.page.get_by_role("button", name="Restart the kernel", exact=True).click()
     live.page.locator(".jp-Dialog .jp-mod-accept").click()
-    expect(live.report(add)).to_contain_text("Run the cell to bring back its controls", timeout=SLOW)
+    expect(live.report(add)).to_contain_text("Run the cell to bring back its controls")
     expect(live.control(add, "block")).to_be_hidden()
     expect(live.report(add).locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*block=64"))

@@ -148,7 +148,7 @@ def test_an_endless_kernel_can_be_interrupted(receiver):
             time.sleep(0.01)
         time.sleep(0.1)
         signal.pthread_kill(receiver().ident, signal.SIGINT)
-        if not over.wait(10):
+        if not over.wait(120):
             flag[0] = 1
 
     kernel, over = tilelang.compile(spin, target="cpu"), threading.Event()

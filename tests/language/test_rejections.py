@@ -3,7 +3,6 @@
 import ast
 import linecache
 import random
-import time
 import traceback
 import warnings
 
@@ -11,9 +10,11 @@ import pytest
 from kernel_text import cell, traced
 
 import tilelang_core.language as T
+from tests.costs import Calls
 from tilelang_core import ir
 from tilelang_core.errors import TileError
 from tilelang_core.ir.verify import verify
+from tilelang_core.language.tracer import limits
 
 TILES = """\
 s = T.alloc_shared((16, 8), "float16")
@@ -71,23 +72,25 @@ BAD = [
     ("assert s.shape[1] == 4, 'narrow'  #!", "narrow"),
     ("T.alloc_shared((2**20, 2**20), 'int8')  #!", "may have 1048576"),
     ("while bx is not None: pass  #!", "without an end"),
-    ("for n in list(range(10**5)): Out[0] = n  #!", "more than 20000 statements"),
+    ("for n in list(range(10**5)): Out[0] = n  #!", "more than 2000 statements"),
     ("Out[0] = sum(A[n % 8] for n in range(10**6))  #!", "too large"),
     ("Out[0] = __import__('functools').reduce(lambda x, _: x * x, range(99), A[0])  #!", "too large"),
 ]
 
 
 @pytest.mark.parametrize(("body", "words"), BAD, ids=[words for _, words in BAD])
-def test_a_bad_statement_is_refused_at_its_line(body, words):
-    started = time.process_time()
-    with pytest.raises(TileError) as caught:
+def test_a_bad_statement_is_refused_at_its_line(body, words, monkeypatch):
+    """And soon: with a tenth of the limits on a trace's length, in a tenth of ten seconds."""
+    monkeypatch.setattr(limits, "STEPS", limits.STEPS // 10)
+    monkeypatch.setattr(limits, "STATEMENTS", limits.STATEMENTS // 10)
+    with pytest.raises(TileError) as caught, Calls() as calls:
         traced(TILES + body, threads=128)
     error = caught.value
     assert "#!" in linecache.getline(error.filename, error.lineno)
     assert words in str(error).replace(linecache.getline(error.filename, error.lineno).strip(), "")
     ours = [frame.name for frame in traceback.extract_tb(error.__traceback__) if "tilelang_core" in frame.filename]
     assert ours == ["prim_func", "run"]
-    assert time.process_time() - started < 10
+    assert calls.count < 2_000_000  # About as many as the tracer makes in a second.
 
 
 @pytest.mark.parametrize(

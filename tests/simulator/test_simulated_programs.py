@@ -1,7 +1,7 @@
 """Kernels in the language: faults at their lines, sampling, and running the program as each pass left it."""
 
 import dataclasses
-import time
+import gc
 import tracemalloc
 
 import pytest
@@ -9,6 +9,7 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
+from tests.costs import Calls
 from tests.places import line_of
 from tilelang_core import ir, simulator
 from tilelang_core.errors import DataRace, Deadlock, OutOfBounds, TileError, UninitializedRead
@@ -168,12 +169,12 @@ def test_the_first_pass_that_changes_the_result_is_found():
 
 
 @nvidia
-def test_a_product_of_256_cubed_takes_under_five_seconds(target):
+def test_a_product_of_256_cubed_takes_a_few_seconds_at_most(target):
     kernel, (a, b, expected) = tilelang.compile(matmul(256, 256, 256), -1, target=target), operands(256, 256, 256)
     assert kernel.trace
-    start = time.process_time()
-    actual = kernel.simulate(a, b)
-    assert time.process_time() - start < 5
+    with Calls() as calls:
+        actual = kernel.simulate(a, b)
+    assert calls.count < 900_000  # The simulator makes about 350,000 a second on a core.
     assert torch.equal(actual, expected)
 
 
@@ -183,16 +184,18 @@ def test_ten_times_the_blocks_take_ten_times_the_steps_in_the_same_memory(target
     trace, bound = kernel.trace, {**kernel.bind(a, b), ir.MULTIPROCESSORS: 132}
 
     def cost(blocks):
+        gc.collect()  # So that the next collections come at the same points, whatever ran before.
         tracemalloc.start()
-        start = time.process_time()
-        steps = simulator.run(trace[-1].func, kernel.target, bound, blocks=blocks).steps
-        seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
+        with Calls() as calls:
+            steps = simulator.run(trace[-1].func, kernel.target, bound, blocks=blocks).steps
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return steps, seconds, peak
+        return steps, calls.count, peak
 
-    (steps, seconds, peak), (more_steps, more_seconds, higher_peak) = cost(2), cost(20)
+    cost(1)  # It fills the caches.
+    (steps, calls, peak), (more_steps, more_calls, higher_peak) = cost(2), cost(20)
     assert more_steps == 10 * steps
-    assert more_seconds < 12 * seconds
+    assert more_calls <= 10 * calls
     assert higher_peak < 1.2 * peak
 
 

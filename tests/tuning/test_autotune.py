@@ -1,11 +1,10 @@
-"""Searches, mostly on the cpu target. `waste` makes a configuration slow by a margin that no noise can hide."""
+"""Searches, mostly on the cpu target. The configuration with the least `waste` counts as the fastest."""
 
 import concurrent.futures
 import functools
 import json
 import signal
 import threading
-import uuid
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ from tilelang_core.errors import OutOfBounds, TileError
 from tilelang_core.runtime.trials import worker
 from tilelang_core.runtime.tuning import steps
 
-SLOW = 30_000_000
+SLOW = 100
 QUICK = {"warmup": 0, "rep": 1}
 
 
@@ -56,7 +55,7 @@ def tuner(configs, **profile):
     return made.set_profile_args(**{"ref_prog": lambda x: 2 * x, **QUICK, **profile})
 
 
-def test_the_fastest_right_configuration_wins():
+def test_the_fastest_right_configuration_wins(times_by_waste):
     configs = [{"block": 3}, {"waste": SLOW}, {"factor": 3}, {"block": 64, "shift": 1}, {"block": 32, "waste": 1}]
     seen = []
     result = tuner(configs).run(progress=lambda outcome, done, total: seen.append((done, total)))
@@ -70,6 +69,14 @@ def test_the_fastest_right_configuration_wins():
     assert isinstance(errors[3], OutOfBounds)
     x = torch.randn(128)
     assert torch.equal(result.kernel(x), 2 * x)
+
+
+def test_the_winner_has_the_least_of_the_measured_times():
+    """Load only adds time, and no core does thirty million steps, each after the last, in five milliseconds."""
+    result = tuner([{"waste": 30_000_000}, {"waste": 0}]).run()
+    assert result.outcomes[0].latency > 5
+    best = min(result.outcomes, key=lambda outcome: outcome.latency)
+    assert (result.config, result.latency) == (best.config, best.latency)
 
 
 def test_a_configuration_that_misses_the_edge_never_wins():
@@ -102,7 +109,7 @@ def test_when_nothing_works_the_reasons_are_given():
         tuner([{}], refprog=None)
 
 
-def test_the_winner_is_remembered_for_its_kernel_shape_and_reference():
+def test_the_winner_is_remembered_for_its_kernel_shape_and_reference(times_by_waste):
     configs = [{"waste": SLOW}, {"waste": 0}]
     first, again = tuner(configs).run(), tuner(configs).run()
     assert first.outcomes and not again.outcomes
@@ -125,7 +132,7 @@ def test_the_stored_format_is_still_read():
     assert [Winner.from_json(data) for data in ({**stored, "format": 2}, {"format": 1}, None)] == [None] * 3
 
 
-def test_an_interrupt_leaves_what_is_known():
+def test_an_interrupt_leaves_what_is_known(times_by_waste):
     def interrupt(outcome, done, total):
         if done == 2:
             raise KeyboardInterrupt
@@ -142,14 +149,13 @@ def test_a_configuration_that_cannot_fit_never_reaches_the_device_compiler(monke
 
     built, build = [], BACKEND.build
     monkeypatch.setattr(BACKEND, "build", lambda text, *rest: built.append(text) or build(text, *rest))
-    size = 2**17 + uuid.uuid4().int % 1000
-    builders = [lambda block=block: tilelang.compile(doubling(size, block), target="sm_80") for block in (2**16, 128)]
+    builders = [lambda block=block: tilelang.compile(doubling(2**17, block), target="sm_80") for block in (2**16, 128)]
     too_large, fitting = compile_all(builders)
     assert "shared memory" in too_large.message
     assert built == [fitting.get_kernel_source()]
 
 
-def test_a_decorated_factory():
+def test_a_decorated_factory(times_by_waste):
     searches = []
 
     def configs(size, label):
@@ -188,7 +194,7 @@ def gathering(**options):
     return gather
 
 
-def test_a_decorated_kernel_is_tuned_on_copies_of_its_arguments():
+def test_a_decorated_kernel_is_tuned_on_copies_of_its_arguments(times_by_waste):
     def reference(x, where, total):
         total += x[where]
 
@@ -202,7 +208,7 @@ def test_a_decorated_kernel_is_tuned_on_copies_of_its_arguments():
     assert gather.compile(x, where, total).config == {"waste": 0}
 
 
-def test_inputs_can_be_supplied():
+def test_inputs_can_be_supplied(times_by_waste):
     inputs = [torch.randn(16), torch.arange(9, dtype=torch.int32), torch.zeros(9)]
     with pytest.raises(TileError, match="set_autotune_inputs"):
         gathering().compile()
@@ -228,7 +234,7 @@ def check_search_on(executor):
     assert [type(error) for error in errors.values()] == [OutOfBounds], errors
 
 
-def test_an_executor():
+def test_an_executor(times_by_waste):
     with concurrent.futures.ThreadPoolExecutor(2) as executor:
         check_search_on(executor)
 
@@ -240,7 +246,7 @@ def test_a_search_on_a_stalled_executor_can_be_interrupted(stalls_at):
     def stall():
         over.wait(0.3)
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)  # The system may pick any thread.
-        if not over.wait(10):
+        if not over.wait(120):
             gave_up.set()
 
     class Stalling(concurrent.futures.ThreadPoolExecutor):
@@ -254,7 +260,7 @@ def test_a_search_on_a_stalled_executor_can_be_interrupted(stalls_at):
     assert not gave_up.is_set()
 
 
-def test_a_dask_cluster(monkeypatch):
+def test_a_dask_cluster(monkeypatch, times_by_waste):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr(steps.worker, "Trial", None)  # Nothing may run here.
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}

@@ -12,8 +12,9 @@ import tilelang_core.language as T
 from tilelang_core.errors import TileError
 
 QUICK = {"warmup": 0, "rep": 1}
-SLOW = {"block": 1, "waste": 50_000}
+SLOW = {"block": 1, "waste": 100}
 FACTOR = {"now": 2}
+pytestmark = pytest.mark.usefixtures("times_by_waste")
 
 
 @pytest.fixture(autouse=True)

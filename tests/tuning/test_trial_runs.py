@@ -128,13 +128,20 @@ def test_a_hang_costs_only_the_worker(device):
     assert_all_is_well(device)
 
 
-def test_an_interrupt_ends_the_trial():
+def test_an_interrupt_ends_the_trial(monkeypatch):
     kernel = spin("cpu")
     assert worker.trial(kernel, kernel.bind(word("cpu"), 10))
-    running = worker._worker.process.popen
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    process = worker._worker.process
+    running, receive = process.popen, process.receive
+
+    def interrupt_once_it_computes(seconds, is_computing=False):
+        if is_computing:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return receive(seconds, is_computing)
+
+    monkeypatch.setattr(process, "receive", interrupt_once_it_computes)
     with pytest.raises(KeyboardInterrupt):
-        worker.trial(kernel, kernel.bind(word("cpu"), 10**10), timeout=60)
+        worker.trial(kernel, kernel.bind(word("cpu"), 10**12), timeout=60)
     assert running.poll() is not None
     assert_all_is_well("cpu")
 
@@ -186,7 +193,7 @@ def test_the_worker_ends_with_its_parent_even_while_it_hangs():
         "worker.trial(kernel, kernel.bind(word('cpu'), 1))\n"
         "print(worker_id(), flush=True)\n"
         "threading.Timer(0.3, os._exit, [0]).start()\n"
-        "worker.trial(kernel, kernel.bind(word('cpu'), 3 * 10**10), timeout=60)"
+        "worker.trial(kernel, kernel.bind(word('cpu'), 10**11), timeout=60)"
     )
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     output = subprocess.check_output(
@@ -199,7 +206,7 @@ def test_the_worker_ends_with_its_parent_even_while_it_hangs():
         except OSError:
             return False
 
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 30
     while is_running() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not is_running()

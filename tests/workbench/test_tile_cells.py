@@ -12,16 +12,16 @@ import workbench
 from tilelang_core.errors import TileError
 
 
-def test_generated_inputs_are_checked_and_timed(notebook):
+def test_generated_inputs_are_checked_and_timed(notebook, times):
     ran = notebook.run("--ref torch.add N=1000 -o kept", ADD)
     first, verdict, place = ran.text.split("\n")
     assert first == "add(block=128, N=1000)"
     assert verdict == "  C: float32[1000] matches torch.add within rtol 2e-05, atol 4e-05 × the row's median"
-    assert place.startswith("  ran on ") and place.endswith("× the speed of torch.add")
+    assert place.startswith("  ran on ") and place.endswith("2.00× the speed of torch.add")
     timing = ran.kernel["timing"]
     assert (timing["bytes"], timing["flops"], timing["bound"]) == (12000, 1024, "memory")
     kept = notebook.names["kept"]
-    assert kept.passed and kept.seconds == timing["seconds"] > 0 and kept.report is ran.report
+    assert kept.passed and kept.seconds == timing["seconds"] == 1e-3 and kept.report is ran.report
     assert torch.equal(kept.outputs[0], kept.inputs[0] + kept.inputs[1])
     assert torch.equal(kept.kernel(*kept.inputs), kept.outputs[0])
     assert not torch.equal(*kept.inputs)

@@ -15,7 +15,7 @@ def compiles(monkeypatch):
     return done
 
 
-def test_a_control_recompiles_and_builds_a_sweep(notebook):
+def test_a_control_recompiles_and_builds_a_sweep(notebook, times):
     ran = notebook.run("--ref torch.add N=1000, 2000, 4000 block=64,128 -o kept", ADD)
     assert ran.text.startswith("add(block=64, N=1000)")
     ran.control("N").value = "4000"
@@ -51,7 +51,7 @@ def test_an_unchanged_cell_compiles_nothing(notebook, compiles):
     assert not compiles
 
 
-def test_earlier_versions_of_a_cell(notebook):
+def test_earlier_versions_of_a_cell(notebook, times):
     assert notebook.run("N=512", ADD, cell_id="edited").detail["history"] == []
     edited = ADD.replace("threads=64", "threads=32")
     notebook.run("N=512", edited, cell_id="edited")

@@ -71,7 +71,7 @@ def test_the_stored_sample_fits_the_schema():
     assert misfits({**SAMPLE, "kernels": [{**SAMPLE["kernels"][0], "run": "nowhere"}]}) == ["the report"]
 
 
-def test_the_format_still_has_every_field_of_the_stored_sample(notebook):
+def test_the_format_still_has_every_field_of_the_stored_sample(notebook, times):
     made = json.loads(json.dumps(sample_cell(notebook), allow_nan=False))
     assert misfits(made) == []
     assert made["version"] == SAMPLE["version"] == 1
@@ -145,7 +145,7 @@ def test_the_users_text_stays_text(notebook):
     assert not re.search(r"""(src|href)=["']?http""", render.page(SAMPLE, ""))
 
 
-def test_charts_are_plotly_figures(notebook):
+def test_charts_are_plotly_figures(notebook, times):
     notebook.run("--ref torch.add --tune N=256,512 block=64,128 -o kept", ADD)
     kept = notebook.names["kept"]
     titles = [chart["title"] for chart in kept.detail["charts"]]
