@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import ir
-from ..hardware.family import Family
+from ..hardware.copies import ThreadCopies
 from ..ir import ops
 from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import Code, call
@@ -12,9 +12,13 @@ from ..targets.ranges import Purpose
 from ..targets.writer import size
 
 
-class CpAsync(Family):
+class CpAsync(ThreadCopies):
     name, feature = "cp.async", "cp_async"
     spells = (ops.CP_ASYNC,)
+    op, commit, least_bits = ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, 32
+
+    def wait(self, pending: int) -> ir.Stmt:
+        return ops.CP_ASYNC_WAIT.stmt(pending=pending)
 
     def op_cp_async(self, node: ir.Call, emitter: CEmitter) -> Code:
         target, source, valid = node.args

@@ -43,9 +43,10 @@ class Wgmma(GemmFamily):
             return "it is turned off"
         if first % _THREADS or threads % _THREADS:
             return f"it needs whole groups of {_THREADS} threads, and this has threads {first} to {first + threads - 1}"
-        if (budget := budgets.wgmma_registers(pins.kernel)) < self.least_registers:
+        target = pins.compilation.target
+        if (budget := budgets.instruction_registers(pins.kernel, target)) < self.least_registers:
             return f"it needs {self.least_registers} registers a thread, and the budget is {budget}"
-        if (needed := budgets.registers_to_hold(gemm, threads)) > (most := budgets.most_registers(pins.kernel)):
+        if (needed := budgets.registers_to_hold(gemm, threads)) > (most := budgets.most_registers(pins.kernel, target)):
             return f"its accumulator spills: it needs {needed} registers a thread, of {min(most, 255)}"
         warps = pins.split(gemm, instruction, self.warps, threads)
         if not warps or warps[0] * warps[1] * 32 != threads:
@@ -134,7 +135,7 @@ def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """The whole GEMM as one group of instructions, committed but not waited for."""
     (m, n, k), (down, across), (a_dtype, b_dtype) = gemm.size, gemm.warps, gemm.options.types
     depth, strip = 256 // dtypes.bits(a_dtype), n // across
-    spare = budgets.wgmma_registers(lowering.kernel) - budgets.WORKING_REGISTERS
+    spare = budgets.instruction_registers(lowering.kernel, lowering.compilation.target) - budgets.WORKING_REGISTERS
     most = min(_MOST_COLUMNS, spare * 64 // dtypes.bits(ir.dtype_of(gemm.c.buffer)))
     width = _width(gemm.b, strip, most, b_dtype, lowering)
     rows, columns, steps = m // (16 * down), strip // width, k // depth

@@ -51,6 +51,11 @@ class Target:
         return self.kind != "cpu"
 
     @property
+    def warp_group(self) -> int:
+        """The threads of one warp on each scheduler. They trade registers together."""
+        return self.schedulers * self.warp_size
+
+    @property
     def register_file(self) -> int:
         """The registers of a multiprocessor."""
         return self.schedulers * self.registers_per_lane * self.warp_size

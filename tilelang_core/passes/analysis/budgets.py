@@ -1,62 +1,96 @@
-"""What a block may take of a multiprocessor, and whether the program's hints about that can be met."""
+"""The resource model: the registers and shared memory that a block may take of a multiprocessor.
+
+Instruction selection and the schedules all judge by it, so they agree on what fits. A count of registers is one
+thread's. `stage_bytes` is the shared memory of all the stages that a producer fills.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ... import ir
+from ...hardware.copies import BulkCopies
 from ...hardware.target import Target
 from ...ir import ops
-from ..driver import Compilation
-from .divergence import Divergence
+from ..building import allocations
 from .gemm import Gemm
 
-WORKING_REGISTERS = 32  #: What a thread needs beside its tiles. ptxas refuses a WGMMA that leaves it fewer.
-LEAST_FOR_WGMMA = 64  #: With these, an instruction can take the 64 columns of one swizzled row.
+WORKING_REGISTERS = 32  #: What a thread needs beside its tiles. The assembler refuses a GEMM that leaves it fewer.
 _LEAST_WORKING = 24
-_GROUP = 128
-_MOST_CONDITIONS = 6
+_MARGIN = 40  # The registers by which `registers_needed` may fall short.
+_PADDING = 1024  # The shared memory that a block's barriers and alignment may take.
 
 
-def launch_registers(threads: int, blocks: int | None) -> int:
-    """The most registers that each thread of an NVIDIA GPU can start with, if so many blocks are resident."""
-    warps = -(-threads // 32) * (blocks or 1)
-    return min(Target.registers_per_lane // -(-warps // Target.schedulers) // 8 * 8, 256)
+class ProducerBudget(NamedTuple):
+    threads: int  #: Of the producer.
+    blocks: int | None  #: On one multiprocessor, if that is to be promised.
+    consumer: int | None = None  #: The registers of each thread, if they move from the producer to the consumers.
+    producer: int | None = None
 
 
-def wgmma_registers(kernel: ir.Kernel) -> int:
-    """The registers within which each WGMMA must fit: those of the launch, even in a warp group that takes more."""
-    at_launch = launch_registers(kernel.threads, kernel.options.get("min_blocks"))
-    return min(at_launch, kernel.options.get("product_registers", at_launch))
+def launch_registers(threads: int, blocks: int | None, target: Target) -> int:
+    """The most registers that each thread can start with, if so many blocks are resident."""
+    warps = -(-threads // target.warp_size) * (blocks or 1)
+    return min(_share(target.registers_per_lane, -(-warps // target.schedulers), target), target.most_registers)
 
 
-def most_registers(kernel: ir.Kernel) -> int:
+def _share(registers: int, among: int, target: Target) -> int:
+    return registers // among // target.register_unit * target.register_unit
+
+
+def instruction_registers(kernel: ir.Kernel, target: Target) -> int:
+    """The registers within which each instruction must fit: those of the launch, even in a group that takes more."""
+    at_launch = launch_registers(kernel.threads, kernel.options.min_blocks, target)
+    return min(at_launch, kernel.options.product_registers or at_launch)
+
+
+def most_registers(kernel: ir.Kernel, target: Target) -> int:
     """The most that any of the program's threads has."""
-    asked = [ir.attrs(call)["count"] for call in ir.calls(kernel.body, ops.SET_MAX_REGISTERS)]
-    return max([launch_registers(kernel.threads, kernel.options.get("min_blocks")), *asked])
+    asked = [ir.attrs(call).count for call in ir.calls(kernel.body, ops.SET_MAX_REGISTERS)]
+    return max([launch_registers(kernel.threads, kernel.options.min_blocks, target), *asked])
 
 
-def registers_to_hold(product: Gemm, threads: int) -> int:
-    """With fewer than these a product's accumulator spills, and ptxas may never finish a WGMMA whose does."""
-    m, n, _ = product.size
-    return m * n * ir.dtypes.bits(ir.dtype_of(product.c.buffer)) // (32 * threads) + _LEAST_WORKING
+def most_planned(target: Target) -> int:
+    """What a consumer may plan to use: its share when two warp groups run beside a producer that has enough."""
+    bulk = BulkCopies.of(target)
+    return _share(target.registers_per_lane - (bulk.ample_registers if bulk else 0), 2, target)
+
+
+def registers_needed(kernel: ir.Kernel, threads: int) -> int:
+    """A rough count for each thread: its share of the fragments, and some to work with."""
+    fragments = sum(ir.bytes_of(buffer) for buffer in allocations.declared(kernel.body, "fragment"))
+    return WORKING_REGISTERS + fragments // (4 * threads)
+
+
+def registers_to_hold(gemm: Gemm, threads: int) -> int:
+    """With fewer than these an accumulator spills, and the assembler may never finish if its GEMM is asynchronous."""
+    m, n, _ = gemm.size
+    return m * n * ir.dtypes.bits(ir.dtype_of(gemm.c.buffer)) // (32 * threads) + _LEAST_WORKING
+
+
+def _background_gemms(kernel: ir.Kernel) -> list[Gemm]:
+    return [each for each in map(Gemm.of, ir.calls(kernel.body, ops.GEMM)) if each and each.in_background]
+
+
+def _registers_of_widest(kernel: ir.Kernel, target: Target) -> int:
+    """What a thread must be launched with for the widest instructions; 0 if no GEMM is asynchronous."""
+    gemms, held = _background_gemms(kernel), []
+    for gemm in gemms:
+        columns = gemm.size[1] // gemm.warps[1]
+        held.append(gemm.family(target).accumulator_registers(columns, ir.dtype_of(gemm.c.buffer)))
+    return WORKING_REGISTERS + max(held) if gemms else 0
 
 
 def hint_line(kernel: ir.Kernel, option: str) -> ir.Span | None:
     """Where the program set one of the kernel's options, if it did."""
     assumed = (stmt for stmt in ir.find(kernel.body, ir.Evaluate) if ir.op_of(stmt) is ops.ASSUME)
-    marks = [stmt for stmt in assumed if ir.attrs(stmt).get("hint") == option]
+    marks = [stmt for stmt in assumed if ir.attrs(stmt).hint == option]
     return marks[-1].span if marks else None
 
 
 def unmet_residency(kernel: ir.Kernel, reason: str, fix: str) -> Exception:
-    message = f"T.annotate_min_blocks_per_sm({kernel.options['min_blocks']}) cannot be met: {reason}"
+    message = f"T.annotate_min_blocks_per_sm({kernel.options.min_blocks}) cannot be met: {reason}"
     return ir.error(message, fix, hint_line(kernel, "min_blocks"))
 
 
@@ -65,157 +99,70 @@ def most_blocks(threads: int, target: Target) -> int:
     return min(target.resident_warps // -(-threads // target.warp_size), target.resident_blocks)
 
 
-def settle_budgets(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
-    """Refuses what would not be resident or would wait for registers for ever."""
-    target = compilation.target
-    if kernel.options.get("min_blocks", 1) > max(most := most_blocks(kernel.threads, target), 1):
-        reason = f"a multiprocessor of {target} holds at most {most} blocks of {kernel.threads} threads"
-        raise unmet_residency(kernel, reason, f"ask for {most} or fewer, or use fewer threads")
-    return _with_registers_traded(kernel, compilation) if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else kernel
+def spare_bytes(kernel: ir.Kernel, target: Target, stages: Mapping[ir.Buffer, int]) -> int:
+    """The shared memory that a block has left with all its tiles live, once some of them have so many `stages`."""
+    tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
+    used = sum(ir.bytes_of(tile) * stages.get(tile, 1) for tile in tiles)
+    return target.shared_bytes // (kernel.options.min_blocks or 1) - used - _PADDING
 
 
-class _Step(NamedTuple):
-    """A change of registers or a product, and who comes to it."""
-
-    stmt: ir.Stmt
-    threads: Any  #: A mask.
-    given: tuple[tuple[int, bool], ...]  #: The conditions that only a run decides, by number, and their values.
-
-
-class _Steps:
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self.numbers = np.arange(kernel.threads)
-        self.values: dict[ir.Var, Any] = {kernel.thread: self.numbers}
-        self.conditions: list[ir.Expr] = []
-        self.found = list(self.search(kernel.body, np.ones(kernel.threads, bool), ()))
-
-    def table(self, node: ir.Expr) -> Any:
-        """The value in each thread. Raises `KeyError` if only a run can tell."""
-
-        def broadcast(call: ir.Call) -> ir.Expr:
-            if ir.op_of(call) is not ops.SHUFFLE or ir.attrs(call)["mode"] != "idx" or ir.as_int(call.args[2]) != 32:
-                return call
-            value, lane = (np.broadcast_to(self.table(each), self.numbers.shape) for each in call.args[:2])
-            name = ir.var("lane", ir.dtype_of(call))
-            self.values[name] = value.take(self.numbers // 32 * 32 + lane % 32, mode="clip")
-            return name
-
-        with np.errstate(all="ignore"):
-            return ir.tabulate(ir.replace(node, ir.Call, broadcast), self.values)
-
-    def search(self, body: ir.Body, threads: Any, given: tuple[tuple[int, bool], ...]) -> Iterator[_Step]:
-        for stmt in ir.statements(body):
-            if type(stmt) is ir.Bind:
-                with contextlib.suppress(KeyError):
-                    self.values[stmt.var] = self.table(stmt.value)
-            elif ir.op_of(stmt) in (ops.SET_MAX_REGISTERS, ops.GEMM):
-                yield _Step(stmt, threads, given)
-            elif group := ir.ThreadGroup.of(stmt):
-                inside = (self.numbers >= group.first) & (self.numbers < group.first + group.count)
-                yield from self.search(group.body, threads & inside, given)
-            elif type(stmt) is ir.IfThenElse:
-                yield from self.branch(stmt, threads, given)
-            else:
-                yield from self.search(ir.blocks_of(stmt), threads, given)
-
-    def branch(self, stmt: ir.IfThenElse, threads: Any, given: tuple[tuple[int, bool], ...]) -> Iterator[_Step]:
-        arms = zip(ir.blocks_of(stmt), (True, False), strict=False)
-        try:
-            taken = self.table(stmt.condition)
-        except KeyError:
-            if ir.calls(stmt, ops.SET_MAX_REGISTERS):
-                self.conditions.append(stmt.condition)
-            known = (at for at, each in enumerate(self.conditions) if ir.same(each, stmt.condition))
-            number = next(known, None)
-            for arm, holds in arms:
-                yield from self.search(arm, threads, given if number is None else (*given, (number, holds)))
-        else:
-            for arm, holds in arms:
-                yield from self.search(arm, threads & (taken == holds), given)
-
-    def paths(self) -> Iterator[list[_Step]]:
-        """The steps of each way through the conditions that only a run decides."""
-        for values in itertools.product((True, False), repeat=len(self.conditions)):
-            yield [step for step in self.found if all(values[number] == holds for number, holds in step.given)]
+def fills_multiprocessor(kernel: ir.Kernel, stage_bytes: int, bulk: BulkCopies, target: Target) -> bool:
+    """Whether a block and its producer are all that a multiprocessor holds."""
+    registers = registers_needed(kernel, kernel.threads) * (kernel.threads + target.warp_group)
+    is_large = 2 * stage_bytes > target.shared_bytes or registers > target.register_file * 3 // 4
+    return is_large and (kernel.options.min_blocks or 1) == 1 and not _is_halved(kernel, stage_bytes, bulk, target)
 
 
-def _with_registers_traded(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
-    """Plays the program's T.set_max_nreg through. Each becomes an increase or a decrease as its count demands."""
-    steps, calls = _Steps(kernel), ir.calls(kernel.body, ops.SET_MAX_REGISTERS)
-    if len(steps.conditions) > _MOST_CONDITIONS or (
-        steps.conditions and Divergence.of(kernel).varies(steps.conditions)
-    ):
-        compilation.remark(
-            "T.set_max_nreg is left out, since a wrong count would hang and only a run can tell which warp groups "
-            "come here; call it under a test of the thread's index alone",
-            next(step.stmt.span for step in steps.found if step.given),
+def _is_halved(kernel: ir.Kernel, stage_bytes: int, bulk: BulkCopies, target: Target) -> bool:
+    """Whether a lone warp group's registers are rationed, so that a second block computes while the first waits."""
+    group, producer = target.warp_group, kernel.options.producer_registers or bulk.least_registers
+    at_launch = launch_registers(2 * group, 2, target)
+    two_fit = 2 * (stage_bytes + _PADDING + target.reserved_bytes) < target.shared_bytes
+    two_fit &= (kernel.options.consumer_registers or 0) + producer <= 2 * at_launch
+    two_fit &= producer < at_launch and _registers_of_widest(kernel, target) <= at_launch
+    return kernel.threads == group and at_launch < registers_needed(kernel, group) <= most_planned(target) and two_fit
+
+
+def producer_budget(kernel: ir.Kernel, stage_bytes: int, bulk: BulkCopies, target: Target) -> ProducerBudget:
+    """One more warp, unless consumers would run short of registers. Only a whole warp group can give its own up."""
+    threads, options, warp, group = kernel.threads, kernel.options, target.warp_size, target.warp_group
+    needed, blocks, planned = registers_needed(kernel, threads), options.min_blocks, most_planned(target)
+    one_warp = ProducerBudget(warp, blocks)
+    if ops.SET_MAX_REGISTERS.needs not in target.features or threads % group or options.keep_registers:
+        return one_warp
+    if not blocks and _is_halved(kernel, stage_bytes, bulk, target):
+        blocks = 2
+    at_launch = launch_registers(threads + group, blocks, target)
+    is_roomy = threads == 2 * group and (blocks or 1) == 1 and needed + WORKING_REGISTERS < planned
+    is_roomy &= (options.consumer_registers or 0) <= planned
+    producer = options.producer_registers or (bulk.ample_registers if is_roomy else bulk.least_registers)
+    left = _share(at_launch * (threads + group) - producer * group, threads, target)
+    most = _share(target.registers_per_lane - bulk.least_registers, 2, target)
+    consumer = options.consumer_registers or min(most, left)
+    untraded = launch_registers(threads + warp, blocks, target)
+    if producer > at_launch and options.producer_registers:
+        message = f"the producer cannot keep {producer} registers, since each thread starts with {at_launch}"
+        raise ir.error(message, f"ask for {at_launch} or fewer", hint_line(kernel, "producer_registers"))
+    if consumer > max(left, untraded):
+        raise ir.error(
+            f"{threads} threads cannot have {consumer} registers each beside a producer that keeps {producer}",
+            f"ask for {max(left, untraded)} or fewer",
+            hint_line(kernel, "consumer_registers"),
         )
-        body = ir.rewrite(kernel.body, lambda stmt: [] if ir.op_of(stmt) is ops.SET_MAX_REGISTERS else None)
-        return dataclasses.replace(kernel, body=body)
-    # ptxas launches with no more than the largest increase.
-    largest = max((ir.attrs(call)["count"], bool(ir.attrs(call).get("increase"))) for call in calls)
-    at_launch = launch_registers(kernel.threads, kernel.options.get("min_blocks"))
-    pool = _Pool(kernel, min(at_launch, largest[0]) if largest[1] else at_launch)
-    for path in steps.paths():
-        pool.play(path)
-
-    def directed(stmt: ir.Stmt) -> ir.Body:
-        if ir.op_of(stmt) is not ops.SET_MAX_REGISTERS:
-            return None
-        if stmt not in pool.reached:
-            return []
-        options = ir.attrs(stmt)
-        increase = pool.increases.get(stmt, options.get("increase"))
-        return ops.SET_MAX_REGISTERS.stmt(count=options["count"], increase=bool(increase))
-
-    options = {**kernel.options, "product_registers": pool.at_products}
-    return dataclasses.replace(kernel, body=ir.rewrite(kernel.body, directed), options=options)
+    warps = allocations.round_up((threads // warp + 1) * (blocks or 1), target.schedulers)
+    if needed + _MARGIN <= target.register_file // (warp * warps) or not producer <= at_launch < consumer <= left:
+        return one_warp
+    return ProducerBudget(group, blocks, consumer, producer)
 
 
-class _Pool:
-    """A block owns only the registers that it was launched with, and an increase waits until others give some up."""
-
-    def __init__(self, kernel: ir.Kernel, at_launch: int) -> None:
-        self.kernel, self.at_launch = kernel, at_launch
-        self.groups = -(-kernel.threads // _GROUP)
-        self.at_products = at_launch  #: The fewest that a warp group has at a product.
-        self.increases: dict[ir.Stmt, bool] = {}
-        self.reached: set[ir.Stmt] = set()
-
-    def play(self, path: list[_Step]) -> None:
-        queues = [[step.stmt for step in path if self.runs(group, step)] for group in range(self.groups)]
-        held = [self.at_launch] * self.groups
-
-        def wanted(group: int) -> int:
-            stmt = queues[group][0]
-            return held[group] if ir.op_of(stmt) is ops.GEMM else int(ir.attrs(stmt)["count"])
-
-        while waiting := [group for group in range(self.groups) if queues[group]]:
-            group = min(waiting, key=lambda each: wanted(each) - held[each])
-            before, held[group] = held[group], wanted(group)
-            stmt, grows = queues[group].pop(0), held[group] > before
-            self.reached.add(stmt)
-            if ir.op_of(stmt) is ops.GEMM:
-                self.at_products = min(self.at_products, before)
-            elif sum(held) > self.groups * self.at_launch:
-                raise self.exhausted(stmt, held)
-            elif held[group] != before and self.increases.setdefault(stmt, grows) != grows:
-                message = "this T.set_max_nreg raises the registers of one warp group and lowers another's"
-                raise ir.error(message, "give each its own call", stmt.span)
-
-    def runs(self, group: int, step: _Step) -> bool:
-        count = np.count_nonzero(step.threads[group * _GROUP : (group + 1) * _GROUP])
-        if 0 < count < _GROUP and ir.op_of(step.stmt) is ops.SET_MAX_REGISTERS:
-            message = f"T.set_max_nreg needs all {_GROUP} threads of a warp group, and only {count} run it here"
-            raise ir.error(message, "call it before the branch that splits the warp group", step.stmt.span)
-        return bool(count)
-
-    def exhausted(self, stmt: ir.Stmt, held: list[int]) -> Exception:
-        blocks = self.kernel.options.get("min_blocks", 1)
-        shared = f", with T.annotate_min_blocks_per_sm({blocks})" if blocks > 1 else ""
-        return ir.error(
-            f"this T.set_max_nreg would wait for ever: the warp groups would have {' + '.join(map(str, held))} "
-            f"registers a thread, and the block has only {self.groups} x {self.at_launch}{shared}",
-            f"choose counts that add up to {self.groups * self.at_launch} or less",
-            stmt.span,
-        )
+def can_afford(kernel: ir.Kernel, budget: ProducerBudget, target: Target) -> bool:
+    """Whether the blocks that the program asks for stay resident beside producers, and keep the registers they need."""
+    blocks, threads, gemms = kernel.options.min_blocks or 1, kernel.threads + budget.threads, _background_gemms(kernel)
+    at_launch, alone = (launch_registers(each, blocks, target) for each in (threads, kernel.threads))
+    has = budget.consumer or at_launch
+    is_enough = all(has >= registers_to_hold(gemm, kernel.threads) for gemm in gemms)
+    if blocks > 1:
+        widest = max([_registers_of_widest(kernel, target), *(gemm.family(target).least_registers for gemm in gemms)])
+        is_enough &= has >= min(registers_needed(kernel, kernel.threads), alone) and at_launch >= min(widest, alone)
+        is_enough &= blocks <= most_blocks(threads, target)
+    return is_enough

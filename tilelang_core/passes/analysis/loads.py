@@ -6,6 +6,7 @@ one load's contents to the next, so each can have a stage of its own.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from ...layout.algebra import Layout
 from ..building import allocations, regions
 from ..driver import Compilation
 
+_STAGE_ALIGNMENT = 128  # In bytes, so that every stage suits a bulk copy and meets the banks as the first does.
+
 
 @dataclass
-class Site:
+class Filling:
     """One filling of a stream: its loads, then its readers, as positions in a block."""
 
     buffer: ir.Buffer
@@ -34,13 +37,47 @@ class Site:
         return [stmts[position] for position in positions]
 
     @property
+    def copies(self) -> list[ir.Stmt]:
+        return self.statements(self.loads)
+
+    @property
     def loop(self) -> ir.Stmt | None:
         """The nearest pipelined loop around it."""
         return next((stmt for stmt in reversed(self.around) if stages_of(stmt)), None)
 
 
+Streams = dict[ir.Buffer, list[Filling]]
+Declined = tuple[Filling, str]  #: A load that cannot run ahead, and why.
+
+
 def stages_of(stmt: ir.Stmt | None) -> int:
-    return ir.attrs(stmt).get("stages", 0) if type(stmt) is ir.For else 0
+    return ir.attrs(stmt).stages if type(stmt) is ir.For else 0
+
+
+def pipelined(body: ir.Body) -> list[ir.For]:
+    return [loop for loop in ir.find(body, ir.For) if stages_of(loop)]
+
+
+def loading_loop(body: ir.Body) -> ir.For | None:
+    """The first pipelined loop that loads a shared tile."""
+    return next(
+        (loop for loop in pipelined(body) if any(loaded_tile(each) is not None for each in ir.walk(loop))), None
+    )
+
+
+def first_call(body: ir.Body, effects: ir.Effect) -> str | None:
+    """The first call that may have one of these effects, as a remark names it."""
+    for stmt in ir.walk(body) if ir.calls_that_may(body, effects) else ():
+        calls = ir.calls_that_may(stmt, effects)
+        if calls and not ir.calls_that_may(ir.blocks_of(stmt), effects) and (op := ir.op_of(calls[0])):
+            return f"`{op.name}` at line {ir.location(stmt.span)[1]}"
+    return None
+
+
+def copied_bytes(copy: ir.Stmt) -> int:
+    """Of a copy whose size is constant."""
+    target = ir.args(copy)[1]
+    return math.prod(extent.value for extent in ir.extents(target)) * ir.dtypes.bits(ir.dtype_of(target)) // 8
 
 
 def loaded_tile(stmt: ir.Stmt) -> ir.Buffer | None:
@@ -56,7 +93,7 @@ def _copied_tile(copy: ir.Stmt) -> ir.Buffer | None:
     if (ir.scope_of(source.source), ir.scope_of(target.source)) != ("global", "shared"):
         return None
     fixed = all(ir.as_int(each) is not None for each in (*ir.starts(target), *ir.extents(target)))
-    plain = not ir.attrs(copy).keys() & {"combiner", "asynchronous"}
+    plain = not ir.attrs(copy).combiner and not ir.attrs(copy).asynchronous
     return target.source if fixed and plain else None
 
 
@@ -72,23 +109,23 @@ def _gathered_tile(loop: ir.ParallelLoop) -> ir.Buffer | None:
     return store.buffer if replaces and from_global else None
 
 
-def find_streams(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, list[Site]]:
-    """The shared tiles that are streams, each with the places where it is filled."""
-    sites: dict[ir.Buffer, list[Site]] = defaultdict(list)
+def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined]]:
+    """The shared tiles that are streams, each with the places where it is filled; and the loads of other tiles."""
+    fillings: Streams = defaultdict(list)
     covered: Counter[ir.Buffer] = Counter()
 
     def search(block: ir.Stmt, around: tuple[ir.Stmt, ...], here: ir.Facts) -> None:
-        current: dict[ir.Buffer, Site] = {}
+        current: dict[ir.Buffer, Filling] = {}
         for position, stmt in enumerate(ir.statements(block)):
             tile = loaded_tile(stmt)
             if tile is not None and (tile not in current or current[tile].readers):
-                current[tile] = Site(tile, block, around, here, [], [])
-                sites[tile].append(current[tile])
+                current[tile] = Filling(tile, block, around, here, [], [])
+                fillings[tile].append(current[tile])
             for access in ir.accesses(stmt) if current else ():
-                site = current.get(access.buffer)
-                if site and (access.buffer.same_as(tile) or not access.writes):
+                filling = current.get(access.buffer)
+                if filling and (access.buffer.same_as(tile) or not access.writes):
                     covered[access.buffer] += 1
-                    positions = site.loads if access.writes else site.readers
+                    positions = filling.loads if access.writes else filling.readers
                     if position not in positions:
                         positions.append(position)
             if tile is None and not ir.is_collective(stmt):
@@ -99,16 +136,30 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, list[Site]]:
     search(body, (), facts)
     total, storage = Counter(access.buffer for access in ir.accesses(body)), ir.Storage(body)
 
-    def is_stream(buffer: ir.Buffer, found: list[Site]) -> bool:
-        loads = [stmt for site in found for stmt in site.statements(site.loads)]
-        replaced = len(found) == 1 or all(type(stmt) is ir.For or regions.is_whole(ir.args(stmt)[1]) for stmt in loads)
-        jumps = any(
-            not site.readers or ir.has_jump(site.statements(range(site.loads[0], site.readers[-1] + 1)))
-            for site in found
-        )
-        return covered[buffer] == total[buffer] and replaced and not jumps and not storage.is_viewed(buffer)
+    def why_not(buffer: ir.Buffer, found: list[Filling]) -> str | None:
+        copies = [stmt for filling in found for stmt in filling.copies]
+        if storage.is_viewed(buffer):
+            return "a view shares its memory"
+        if covered[buffer] != total[buffer]:
+            return "something else writes it, or reads what an earlier iteration or another branch loaded"
+        if len(found) > 1 and not all(type(stmt) is ir.For or regions.is_whole(ir.args(stmt)[1]) for stmt in copies):
+            return "it is loaded in several places, and not whole in each"
+        if not all(filling.readers for filling in found):
+            return "nothing reads what one of its loads brings"
+        if any(ir.has_jump(each.statements(range(each.loads[0], each.readers[-1] + 1))) for each in found):
+            return "a break, continue or return lies between its load and its last reader"
+        return None
 
-    return {buffer: found for buffer, found in sites.items() if is_stream(buffer, found)}
+    reasons = {buffer: why for buffer, found in fillings.items() if (why := why_not(buffer, found))}
+    streams = {buffer: found for buffer, found in fillings.items() if buffer not in reasons}
+    return streams, [(filling, why) for buffer, why in reasons.items() for filling in fillings[buffer]]
+
+
+def remark_declined(declined: Iterable[Declined], compilation: Compilation) -> None:
+    """Only in a loop of several stages does the program ask for its loads to run ahead."""
+    for filling, why in declined:
+        if stages_of(filling.loop) > 1:
+            compilation.remark(f"`{filling.buffer.name}` is not loaded ahead: {why}", filling.copies[0].span)
 
 
 class Slicer:
@@ -181,14 +232,14 @@ class Slicer:
         return ir.rewrite(self.region, lambda stmt: replaced.get(stmt, None if stmt in kept else []))
 
 
-def versioned(buffer: ir.Buffer, layout: Layout, stages: int, compilation: Compilation, **notes: object) -> ir.Stmt:
+def versioned(buffer: ir.Buffer, layout: Layout, stages: int, produced: bool = False) -> ir.Stmt:
     """The allocation of a stream with a stage axis in front. Its pipeline orders its accesses itself."""
     size, alignment = allocations.footprint(buffer, layout)
-    stage_bytes = allocations.round_up(size, max(alignment, 128))
+    stage_bytes = allocations.round_up(size, max(alignment, _STAGE_ALIGNMENT))
     stacked = layout.stacked(stages, stage_bytes * 8 // ir.dtypes.bits(ir.dtype_of(buffer)))
     with ir.at(buffer.span):
         ring = ir.buffer(buffer.name, stacked.shape, ir.dtype_of(buffer), "shared")
-        return ir.allocate(ring, layout=str(stacked), stages=stages, managed=True, **notes)
+        return ir.allocate(ring, layout=stacked, stages=stages, managed=True, produced=produced)
 
 
 def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]]) -> ir.Stmt:
@@ -208,7 +259,7 @@ def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]
     def axis(call: ir.Call) -> ir.Expr:
         op, options = ir.op_of(call), ir.attrs(call)
         if op in (ops.REDUCE, ops.SCAN) and call.args[0].source in stages:
-            return op(*call.args, **{**options, "dim": options["dim"] + 1})
+            return op(*call.args, **options.replace(dim=options.dim + 1).given)
         return call
 
     return ir.replace(ir.replace(root, ir.Call, axis), (ir.Load, ir.Store, ir.Region), access)
@@ -220,14 +271,14 @@ def describe_loop(loop: ir.For, kind: str, roles: list[Any], buffers: list[Any])
     return {"lineno": line, "kind": kind, "iterations": iterations, "roles": roles, "buffers": buffers}
 
 
-def describe(site: Site, stages: int, full: ir.Buffer | None, empty: ir.Buffer | None) -> dict[str, object]:
+def describe(filling: Filling, stages: int, full: ir.Buffer | None, empty: ir.Buffer | None) -> dict[str, object]:
     """A stream as `Compilation.pipelines` lists it."""
-    lines = [ir.location(stmt.span)[1] for stmt in site.statements([site.loads[0], *site.readers])]
+    lines = [ir.location(stmt.span)[1] for stmt in filling.statements([filling.loads[0], *filling.readers])]
     names = [None if barrier is None else str(barrier.name) for barrier in (full, empty)]
     return {
-        "name": str(site.buffer.name),
+        "name": str(filling.buffer.name),
         "stages": stages,
-        "bytes": ir.bytes_of(site.buffer),
+        "bytes": ir.bytes_of(filling.buffer),
         "lineno": lines[0],
         "full": names[0],
         "empty": names[1],

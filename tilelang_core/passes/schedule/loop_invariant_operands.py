@@ -9,12 +9,11 @@ import dataclasses
 
 from ... import ir
 from ...hardware.target import Target
-from ..analysis import loads
+from ..analysis import budgets, loads
 from ..analysis.gemm import Gemm, GemmOperand, asynchronous_family
 from ..building import regions
 from ..driver import Compilation, kernel_pass
 from .place_waits import synchronizations
-from .warp_specialization import MOST_REGISTERS, registers_needed
 
 _THREADS = 256  # Two warp groups, which is the only size of block that it is tuned for.
 _LEAST_ITERATIONS = 4
@@ -26,8 +25,8 @@ def hold_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     family = asynchronous_family(compilation.target)
     if family is None or not ir.calls(kernel.body, ir.ops.GEMM) or compilation.configs.get("tile.disable_hold"):
         return kernel.body
-    storage, needed = ir.Storage(kernel.body), registers_needed(kernel, kernel.threads)
-    spare = MOST_REGISTERS - needed
+    storage, needed = ir.Storage(kernel.body), budgets.registers_needed(kernel, kernel.threads)
+    spare = budgets.most_planned(compilation.target) - needed
 
     def hoist(loop: ir.Stmt, here: ir.Facts) -> ir.Body:
         if not loads.stages_of(loop):

@@ -14,13 +14,13 @@ themselves; making them alternate with named barriers measured slower.
 from __future__ import annotations
 
 from ... import ir
+from ...hardware.target import Target
 from ...ir import ops
-from ..analysis import loads
+from ..analysis import budgets, loads
 from ..analysis.gemm import Gemm, asynchronous_family
 from ..analysis.ordering import synchronizes_by_hand
 from ..driver import Compilation, kernel_pass
 from .place_waits import is_automatic, released_by, remember, synchronizations
-from .warp_specialization import MOST_REGISTERS, registers_needed
 
 _MOST_THREADS = 256  # Two warp groups. More would have too few registers each for two GEMMs in flight.
 _Parts = tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]]
@@ -37,7 +37,7 @@ def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if type(stmt) is not ir.For or not any(map(is_automatic, ir.statements(stmt.body))):
             return None
-        parts = _shortage(stmt, kernel) or _split(stmt, storage, family.name)
+        parts = _shortage(stmt, kernel, compilation.target) or _split(stmt, storage, family.name)
         if not isinstance(parts, str):
             return _rotated(stmt, *parts, here, storage, compilation)
         if _works_between_gemms(stmt) and not synchronizes_by_hand(kernel, compilation):
@@ -56,15 +56,15 @@ def _works_between_gemms(loop: ir.For) -> bool:
     return is_innermost and any(access.scope == "fragment" for access in ir.accesses(between))
 
 
-def _shortage(loop: ir.For, kernel: ir.Kernel) -> str | None:
+def _shortage(loop: ir.For, kernel: ir.Kernel, target: Target) -> str | None:
     """What the kernel lacks for a GEMM to stay in flight into the loop's next iteration."""
     threads = kernel.options.consumers
     if not threads or loads.stages_of(loop) <= 1:
         return "that needs a T.Pipelined loop of two or more stages, whose tiles a producer warp loads"
     if threads > _MOST_THREADS:
         return f"that needs at most {_MOST_THREADS} threads, and this block has {threads}"
-    if (needed := registers_needed(kernel, threads)) > MOST_REGISTERS:
-        return f"the fragments need about {needed} registers a thread, of {MOST_REGISTERS}; try smaller tiles"
+    if (needed := budgets.registers_needed(kernel, threads)) > (most := budgets.most_planned(target)):
+        return f"the fragments need about {needed} registers a thread, of {most}; try smaller tiles"
     return None
 
 

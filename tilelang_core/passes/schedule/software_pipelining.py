@@ -1,89 +1,100 @@
-"""Software pipelines, in which the threads that compute also load: iteration k starts the loads of a later one."""
+"""Software pipelining, in which the threads that compute also load: iteration k starts the loads of a later one.
+
+    for k: load(k); use(k)      becomes      start load(0), load(1);  for k: wait(k); start load(k + 2); use(k)
+
+Each load takes the best way that applies: a bulk copy, the threads' own asynchronous copies, or, on a device with
+neither, a wait in registers. What none of them suits stays in its place.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 
 from ... import ir
-from ...ir import ops
+from ...hardware.copies import BulkCopies, ThreadCopies
+from ...ir import Effect, ops
 from ...layout.algebra import Layout
-from ..analysis import loads, tma
+from ..analysis import loads
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 
-_BY_HAND = (
-    ops.MBARRIER_WAIT,
-    ops.NAMED_BARRIER,
-    ops.CP_ASYNC_WAIT,
-    ops.CP_ASYNC_COMMIT,
-    ops.SYNC_GRID,
-    ops.SYNC_CLUSTER,
-    ops.ATOMIC_LOAD,
-)
+_WAITS = Effect.WAITS_FOR_GROUP | Effect.WAITS_FOR_BLOCKS | Effect.CLUSTER_BARRIER  # For what a load may then read.
+_COUNTS_COPIES = Effect.COMMITS_COPIES | Effect.AWAITS_COPIES  # The pipeline's groups would upset the count.
 
 
 @kernel_pass
 def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Starts the loads of each remaining pipelined loop early, by TMA, cp.async or through registers."""
+    """Starts the loads of each remaining pipelined loop early, by asynchronous copies or through registers."""
     body = ir.seq(kernel.body)
-    pipelined = [loop for loop in ir.find(body, ir.For) if loads.stages_of(loop)]
-    if not pipelined:
+    if not (pipelined := loads.pipelined(body)):
         return body
-    streams = {} if "consumers" in kernel.options else loads.find_streams(body, facts)
-    pipeliner = _Pipeliner(body, streams, compilation)
+    streams, declined = ({}, []) if kernel.options.consumers else loads.find_streams(body, facts)
+    pipeliner = _Pipeliner(body, compilation)
+    for fillings in streams.values():
+        declined += pipeliner.take(fillings)
+    loads.remark_declined([(each, why) for each, why in declined if not _why_serial(each.loop)], compilation)
     body = ir.rewrite_knowing(body, facts, pipeliner.visit)
     for loop in pipelined:
         line = ir.location(loop.span)[1]
         if not any(entry["lineno"] == line for entry in compilation.pipelines):
             compilation.pipelines.append(loads.describe_loop(loop, "serial", [], []))
             if loads.stages_of(loop) > 1:
-                compilation.remark(
-                    "this loop runs serially: it has no load of a shared tile that can run ahead", loop.span
-                )
+                why = _why_serial(loop) if any(loop.same_as(each.loop) for each, _ in declined) else None
+                why = why or "it has no load of a shared tile that can run ahead"
+                compilation.remark(f"this loop runs serially: {why}", loop.span)
     return [pipeliner.barriers, body]
 
 
-def _can_run_ahead(loop: ir.For) -> bool:
-    """Whether a loop is an innermost pipeline, with a known number of iterations and no waits of its own."""
-    if loads.stages_of(loop) < 2 or any(loads.stages_of(inner) > 1 for inner in ir.find(loop.body, ir.For)):
-        return False
-    return ir.is_pure(loop.extent) and not ir.has_jump(loop.body) and not ir.calls(loop, *_BY_HAND)
+def _why_serial(loop: ir.For | None) -> str | None:
+    """Only an innermost pipeline runs ahead, with a known number of iterations and no waits of its own."""
+    if loop is None or loads.stages_of(loop) < 2:
+        return "it is in no loop of several stages"
+    if any(loads.stages_of(inner) > 1 for inner in loads.pipelined(loop.body)):
+        return "it holds another pipelined loop, and only the innermost loads ahead"
+    if not ir.is_pure(loop.extent) or ir.has_jump(loop.body):
+        return "its iterations are not known ahead, for a break, continue or return, or an effect in its bound"
+    call = loads.first_call(loop, _WAITS | _COUNTS_COPIES)
+    return call and f"no load may move ahead of {call}"
 
 
 class _Pipeliner:
     """Decides which streams of a kernel are loaded ahead, and rewrites their loops and allocations."""
 
-    def __init__(self, body: ir.Stmt, streams: dict[ir.Buffer, list[loads.Site]], compilation: Compilation) -> None:
+    def __init__(self, body: ir.Stmt, compilation: Compilation) -> None:
         self.compilation, self.storage = compilation, ir.Storage(body)
         self.layouts: dict[ir.Buffer, Layout] = allocations.layouts(body, "shared")
-        self.in_registers = not compilation.has("cp_async")
-        self.sites: dict[ir.Stmt, list[loads.Site]] = defaultdict(list)
+        self.copies = ThreadCopies.of(compilation.target)
+        self.loops: dict[ir.Stmt, list[loads.Filling]] = defaultdict(list)
         self.slicers: dict[ir.Stmt, loads.Slicer] = {}
         self.versions: dict[ir.Buffer, ir.Stmt] = {}
         self.barriers: list[ir.Stmt] = []
-        for buffer, sites in streams.items():
-            if len({site.loop for site in sites}) == len(sites) and all(map(self.can_lead, sites)):
-                for site in sites:
-                    self.sites[site.loop].append(site)
-                if not self.in_registers:
-                    stages = max(loads.stages_of(site.loop) for site in sites)
-                    self.versions[buffer] = loads.versioned(buffer, self.layouts[buffer], stages, compilation)
 
-    def can_lead(self, site: loads.Site) -> bool:
-        """Whether these loads can run iterations ahead of their readers."""
-        loop = site.loop
-        if loop is None or not _can_run_ahead(loop):
-            return False
-        if any(type(stmt) is not ir.IfThenElse for stmt in site.around[site.around.index(loop) + 1 :]):
-            return False
+    def take(self, fillings: list[loads.Filling]) -> list[loads.Declined]:
+        """Has a stream loaded ahead in all its loops, or says why it is in none."""
+        for filling in fillings:
+            if why := self.why_late(filling, fillings):
+                elsewhere = f"it is also loaded at line {ir.location(filling.copies[0].span)[1]}, where {why}"
+                return [(each, why if each.loop is filling.loop else elsewhere) for each in fillings]
+        for filling in fillings:
+            self.loops[filling.loop].append(filling)
+        if self.copies:
+            buffer, stages = fillings[0].buffer, max(loads.stages_of(filling.loop) for filling in fillings)
+            self.versions[buffer] = loads.versioned(buffer, self.layouts[buffer], stages)
+        return []
+
+    def why_late(self, filling: loads.Filling, fillings: list[loads.Filling]) -> str | None:
+        """Why these loads cannot run iterations ahead of their readers."""
+        loop = filling.loop
+        if why := _why_serial(loop):
+            return why
+        if sum(loop.same_as(each.loop) for each in fillings) > 1:
+            return "it is loaded twice in one iteration; give each load a tile of its own"
+        if any(type(stmt) is not ir.IfThenElse for stmt in filling.around[filling.around.index(loop) + 1 :]):
+            return "its load is inside another loop or a group of threads; move it directly into the pipelined loop"
         if loop not in self.slicers:
             self.slicers[loop] = self.slicer(loop)
-        copies = site.statements(site.loads)
-        needed = self.slicers[loop].needed(copies)
-        if isinstance(needed, str):
-            self.compilation.remark(f"`{site.buffer.name}` is not loaded ahead: {needed}", copies[0].span)
-        return not isinstance(needed, str)
+        needed = self.slicers[loop].needed(filling.copies)
+        return needed if isinstance(needed, str) else None
 
     def slicer(self, loop: ir.For) -> loads.Slicer:
         written, own = self.storage.written(loop), set(ir.defined_in(loop))
@@ -104,19 +115,21 @@ class _Pipeliner:
             return self.versions.get(stmt.buffer)
         if not loads.stages_of(stmt):
             return None
-        if stmt not in self.sites:
+        if stmt not in self.loops:
             body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
             return ir.loop(stmt.loop_var, stmt.extent, body, stages=loads.stages_of(stmt), rolled=True)
-        return (_RegisterLoop if self.in_registers else _StagedLoop)(stmt, self, facts).lower()
+        return (
+            _StagedLoop(stmt, self, facts, self.copies) if self.copies else _RegisterLoop(stmt, self, facts)
+        ).lower()
 
 
-class _Loop:
+class _PipelinedLoop:
     """What both kinds of pipeline need: the slice of a loop that loads, and a way to run it for another iteration."""
 
     def __init__(self, loop: ir.For, owner: _Pipeliner, facts: ir.Facts) -> None:
         self.loop, self.owner, self.facts, self.compilation = loop, owner, facts, owner.compilation
-        self.sites, self.slicer = owner.sites[loop], owner.slicers[loop]
-        self.loads = {stmt: site for site in self.sites for stmt in site.statements(site.loads)}
+        self.fillings, self.slicer = owner.loops[loop], owner.slicers[loop]
+        self.loads = {stmt: filling for filling in self.fillings for stmt in filling.copies}
         kept = self.slicer.needed(list(self.loads))
         assert not isinstance(kept, str)
         self.kept, self.count, self.setup = kept, loop.extent, []
@@ -141,21 +154,26 @@ class _Loop:
 
     def report(self, kind: str, stages: int, full: ir.Buffer | None = None) -> None:
         roles = [{"name": "all", "first": self.facts.group[0], "count": self.facts.group[1]}]
-        buffers = [loads.describe(site, stages, full, None) for site in self.sites]
+        buffers = [loads.describe(filling, stages, full, None) for filling in self.fillings]
         self.compilation.pipelines.append(loads.describe_loop(self.loop, kind, roles, buffers))
 
 
-class _RegisterLoop(_Loop):
+class _RegisterLoop(_PipelinedLoop):
     """Without asynchronous copies the next tile waits in registers, and one shared tile is enough."""
 
     def lower(self) -> ir.Body:
         fetch, deliver = {}, {}
-        for stmt, site in self.loads.items():
-            fetch[stmt], deliver[stmt] = self.halves(stmt, site.buffer)
+        for stmt, filling in self.loads.items():
+            fetch[stmt], deliver[stmt] = self.halves(stmt, filling.buffer)
         k, stmts = self.loop.loop_var, ir.statements(self.loop.body)
         end = max(count for count, stmt in enumerate(stmts, 1) if not self.loads.keys().isdisjoint(ir.walk(stmt)))
         body = [ir.rewrite(stmts[:end], deliver.get), self.ahead(ir.add(k, 1), fetch), stmts[end:]]
         self.report("registers", 1)
+        if (stages := loads.stages_of(self.loop)) > 2:
+            self.compilation.remark(
+                f"{self.compilation.target} has no asynchronous copies, so in place of {stages} stages "
+                "only the next tile is loaded ahead, into registers"
+            )
         return [self.setup, self.ahead(ir.const(0, ir.dtype_of(k)), fetch), ir.loop(k, self.count, body, rolled=True)]
 
     def halves(self, load: ir.Stmt, tile: ir.Buffer) -> tuple[ir.Stmt, ir.Stmt]:
@@ -169,42 +187,41 @@ class _RegisterLoop(_Loop):
             return fetch, ops.COPY.stmt(ir.whole(held), target)
 
 
-class _StagedLoop(_Loop):
-    """Each stream has a ring of stages, which TMA fills where it can and cp.async elsewhere."""
+class _StagedLoop(_PipelinedLoop):
+    """Each stream has a ring of stages, which bulk copies fill where they can and the threads' own copies elsewhere."""
 
-    def __init__(self, loop: ir.For, owner: _Pipeliner, facts: ir.Facts) -> None:
+    def __init__(self, loop: ir.For, owner: _Pipeliner, facts: ir.Facts, copies: ThreadCopies) -> None:
         super().__init__(loop, owner, facts)
-        self.stages = loads.stages_of(loop)
-        self.bulk = {stmt for stmt, site in self.loads.items() if self.goes_by_tma(stmt, site)}
-        self.has_cp_async = len(self.bulk) < len(self.loads)
+        self.stages, self.copies, self.engine = loads.stages_of(loop), copies, BulkCopies.of(self.compilation.target)
+        self.bulk = {stmt for stmt, filling in self.loads.items() if self.goes_in_bulk(stmt, filling)}
+        self.by_threads = len(self.bulk) < len(self.loads)
         self.full = self.done = None
         if self.bulk:  # Phases go on from one run of the loop to the next, so its iterations are counted across runs.
-            name = self.sites[0].buffer.name
+            name = self.fillings[0].buffer.name
             full = self.full = self.compilation.scratch(f"{name}_full", [self.stages], "uint64", "barrier")
             done = self.done = self.compilation.scratch(f"{name}_count", [1], "uint32", "var")
             owner.barriers += [ir.allocate(full, counts=[1] * self.stages), ir.allocate(done), ir.store(done, [0], 0)]
 
-    def goes_by_tma(self, load: ir.Stmt, site: loads.Site) -> bool:
-        transfer: tma.Transfer | str = "it gathers its elements"
-        if ir.op_of(load) is ops.COPY:
-            transfer = tma.plan(load, self.owner.layouts, site.facts, self.compilation)
-        if isinstance(transfer, str) and self.compilation.has("tma"):
-            self.compilation.remark(f"threads load `{site.buffer.name}`, not TMA: {transfer}", load.span)
-        return isinstance(transfer, tma.Transfer)
+    def goes_in_bulk(self, load: ir.Stmt, filling: loads.Filling) -> bool:
+        if not self.engine:
+            return False
+        if why := self.engine.refusal(load, self.owner.layouts, filling.facts, self.compilation):
+            self.compilation.remark(f"threads load `{filling.buffer.name}`, not {self.engine.name}: {why}", load.span)
+        return not why
 
     def lower(self) -> ir.Body:
         k, stages = self.loop.loop_var, self.stages
         early, stage = ir.var("early", ir.dtype_of(k)), ir.var("stage")
-        phase = ir.cast(ir.floormod(ir.floordiv(self.filling(k), stages), 2), "int32")
-        lead = stages - 1 if self.has_cp_async else stages
+        phase = ir.cast(ir.floormod(ir.floordiv(self.number(k), stages), 2), "int32")
+        lead = stages - 1 if self.by_threads else stages
         refill = [ops.SYNC_THREADS.stmt(), self.start(ir.add(k, lead))]
-        if self.has_cp_async and not ir.calls(self.loop, ops.GEMM):
+        if self.by_threads and not ir.calls(self.loop, ops.GEMM):
             # Bound by memory, so a second barrier is a fair price for one more stage in flight.
-            top, bottom = [refill, ops.CP_ASYNC_WAIT.stmt(pending=stages - 1), ops.SYNC_THREADS.stmt()], None
-        elif self.has_cp_async:  # The barrier says that this stage has landed for all, and that the one before is free.
-            top, bottom = [ops.CP_ASYNC_WAIT.stmt(pending=stages - 2), refill], None
-        else:  # TMA needs no barrier to land, so a stage is refilled once it is free: a release, for `place_waits`.
-            names = [site.buffer.name for site in self.sites]
+            top, bottom = [refill, self.copies.wait(stages - 1), ops.SYNC_THREADS.stmt()], None
+        elif self.by_threads:  # The barrier says that this stage has landed for all, and that the one before is free.
+            top, bottom = [self.copies.wait(stages - 2), refill], None
+        else:  # A bulk copy lands without a barrier, so a stage is refilled once free: a release, for `place_waits`.
+            names = [filling.buffer.name for filling in self.fillings]
             top, bottom = None, ir.loop(ir.var("once"), 1, refill, ir.ForKind.UNROLLED, frees=names, depth=stages)
         body = [
             ir.bind(stage, self.stage_of(k)),
@@ -214,28 +231,30 @@ class _StagedLoop(_Loop):
             bottom,
         ]
         repeated = any(
-            type(stmt) in (ir.For, ir.While) and not stmt.same_as(self.loop) for stmt in self.sites[0].around
+            type(stmt) in (ir.For, ir.While) and not stmt.same_as(self.loop) for stmt in self.fillings[0].around
         )
-        self.report("tma" if self.bulk else "cp.async", stages, self.full)
+        self.report((self.engine if self.engine and self.bulk else self.copies).name.lower(), stages, self.full)
         return [
             self.setup,
-            ops.SYNC_THREADS.stmt() if repeated or len(self.owner.sites) > 1 else None,  # Stages may still be in use.
+            ops.SYNC_THREADS.stmt() if repeated or len(self.owner.loops) > 1 else None,  # Stages may still be in use.
             ir.loop(early, lead, self.start(early), ir.ForKind.UNROLLED),
             ir.loop(k, self.count, body, rolled=True),
-            ir.store(self.done, [0], self.filling(ir.maximum(self.count, 0))) if self.bulk else None,
+            ir.store(self.done, [0], self.number(ir.maximum(self.count, 0))) if self.bulk else None,
         ]
 
-    def filling(self, iteration: ir.Expr) -> ir.Expr:
+    def number(self, iteration: ir.Expr) -> ir.Expr:
         """How many fillings of the ring come before this iteration's."""
-        number = ir.cast(iteration, "uint32")
-        return ir.add(ir.load(self.done, [0]), number) if self.bulk else number
+        within = ir.cast(iteration, "uint32")
+        return ir.add(ir.load(self.done, [0]), within) if self.bulk else within
 
     def stage_of(self, iteration: ir.Expr) -> ir.Expr:
-        return ir.cast(ir.floormod(self.filling(iteration), self.stages), "int32")
+        return ir.cast(ir.floormod(self.number(iteration), self.stages), "int32")
 
     def at_stage(self, stmt: ir.Stmt, stage: ir.Var) -> ir.Stmt:
         rings = self.owner.versions
-        return loads.at_stage(stmt, {site.buffer: (rings[site.buffer].buffer, stage) for site in self.sites})
+        return loads.at_stage(
+            stmt, {filling.buffer: (rings[filling.buffer].buffer, stage) for filling in self.fillings}
+        )
 
     def start(self, iteration: ir.Expr) -> ir.Body:
         """Issue the loads of an iteration. A group is committed even if it is empty, since waits count groups."""
@@ -248,13 +267,13 @@ class _StagedLoop(_Loop):
         return [
             ir.bind(stage, self.stage_of(iteration)),
             self.ahead(iteration, replaced, arrive),
-            ops.CP_ASYNC_COMMIT.stmt() if self.has_cp_async else None,
+            self.copies.commit.stmt() if self.by_threads else None,
         ]
 
     def asynchronous(self, load: ir.Stmt, stage: ir.Var) -> ir.Stmt:
         with ir.at(load.span):
             if load in self.bulk:
-                return ops.TMA_COPY.stmt(*ir.args(load), ir.region(self.full, [stage]), automatic=True)
+                return ops.BULK_COPY.stmt(*ir.args(load), ir.region(self.full, [stage]), automatic=True)
             if gather := ir.ParallelLoop.of(load):
-                return dataclasses.replace(gather, options={**gather.options, "asynchronous": True}).stmt()
-            return ops.COPY.stmt(*ir.args(load), **ir.attrs(load), asynchronous=True)
+                return gather.with_options(asynchronous=True).stmt()
+            return ops.COPY.stmt(*ir.args(load), **ir.attrs(load).given, asynchronous=True)

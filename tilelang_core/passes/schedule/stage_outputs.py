@@ -1,4 +1,6 @@
-"""Results leave by TMA, which writes whole rows and lets the threads go on.
+"""The epilogue: results leave by bulk copies, which write whole rows and let the threads go on.
+
+    copy(accumulator, C[...])      becomes      copy(accumulator, staging); sync_threads(); bulk_copy(staging, C[...])
 
 An accumulator gives each thread only pairs of neighbours, so it is staged in shared memory first: whole if that fits
 beside the pipeline's stages, otherwise in pieces through two buffers. In a persistent kernel each warp group stores
@@ -8,78 +10,93 @@ its own rows, so that one can start the next tile while another finishes the las
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 
 from ... import ir
-from ...ir import ops
+from ...hardware.copies import BulkCopies
+from ...ir import Effect, ops
 from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
-from ...layout.shared import swizzled
-from ..analysis import budgets, epilogues, tma
+from ..analysis import budgets, epilogues, loads
 from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 
 #: A kernel with one of these may count on its stores having landed, or may end before it has waited for them.
-_ORDERING = (ops.THREAD_RETURN, ops.SYNC_GRID, ops.BULK_WAIT, ops.ATOMIC_STORE, ops.DEPENDENT_LAUNCH)
-_GROUP, _BAND = 128, 64  # The threads of a warp group, and the rows of one WGMMA.
-_PIECE_BYTES = (128, 64)  # The rows of a piece, best first. Each is the width of a swizzle.
+_OBSTACLES = Effect.PUBLISHES | Effect.EXITS | Effect.AWAITS_BULK_COPIES
+_BAND = 64  # The rows of an accumulator that a warp group holds together. A tile with fewer is not worth staging.
+_MOST_ADDED = 16384  # The shared memory that staging may add to a block that shares its multiprocessor.
 
 
-def _scopes(stmt: ir.Stmt) -> tuple[str, ...]:
-    return tuple(ir.scope_of(region.source) for region in ir.args(stmt)) if ir.op_of(stmt) is ops.COPY else ()
+class _Outputs:
+    """Which of a kernel's stores a bulk copy can do."""
 
+    def __init__(self, kernel: ir.Kernel, bulk: BulkCopies, compilation: Compilation) -> None:
+        self.kernel, self.bulk, self.compilation = kernel, bulk, compilation
+        self.storage = ir.Storage(kernel.body)
+        self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
+        self.obstacle = None
+        if call := loads.first_call(kernel.body, _OBSTACLES):
+            self.obstacle = f"{call} may need the store to have landed"
+        elif synchronizes_by_hand(kernel, compilation):
+            self.obstacle = "the kernel orders its threads with barriers of its own"
+        elif compilation.variant.aliased:
+            self.obstacle = "in this call, a tensor that the kernel writes overlaps another"
 
-def _is_plain_store(stmt: ir.Stmt, outputs: set[ir.Buffer]) -> bool:
-    """Whether a statement copies to one of these tensors, and lets TMA do it."""
-    if ir.op_of(stmt) is not ops.COPY or ir.attrs(stmt).keys() & {"combiner", "disable_tma"}:
-        return False
-    return ir.args(stmt)[1].source in outputs
+    @classmethod
+    def of(cls, kernel: ir.Kernel, compilation: Compilation) -> Self | None:
+        bulk = BulkCopies.of(compilation.target)
+        applies = bulk and not bulk.is_off(compilation) and ir.calls(kernel.body, ops.GEMM)
+        return cls(kernel, bulk, compilation) if bulk and applies else None
+
+    def is_plain_store(self, stmt: ir.Stmt) -> bool:
+        is_store = ir.op_of(stmt) is ops.COPY and ir.scope_of(ir.args(stmt)[1].source) == "global"
+        return is_store and not ir.attrs(stmt).combiner and not self.bulk.is_off(self.compilation, stmt)
+
+    def why_ordered(self, tensor: ir.Buffer) -> str | None:
+        """The kernel cannot observe when a tensor is written if one statement writes it and none reads."""
+        is_alone = self.uses[self.storage.of(tensor)] == 1
+        return self.obstacle or (None if is_alone else "another statement reads or writes that tensor")
+
+    def why_unstaged(self, source: ir.Region, target: ir.Region, facts: ir.Facts) -> str | None:
+        shape, dtype = ir.static_shape(source.source), ir.dtype_of(target)
+        if len(shape) != 2 or not regions.is_whole(source) or shape[0] < _BAND:
+            return f"it is not a whole fragment with two axes and at least {_BAND} rows"
+        if not (layout := self.bulk.staging_layout(shape, dtype)).swizzle:
+            return f"no swizzle fits a tile of {shape[0]} x {shape[1]} {dtype}"
+        tile = ir.buffer("staging", shape, dtype, "shared")
+        return self.bulk.refusal(ops.COPY.stmt(ir.whole(tile), target), {tile: layout}, facts, self.compilation)
 
 
 def _relays(first: ir.Stmt, second: ir.Stmt) -> bool:
     """Whether the second copy only passes on what the first took from registers to shared memory."""
-    if _scopes(first) != ("fragment", "shared") or ir.attrs(first).get("combiner"):
+    if ir.op_of(first) is not ops.COPY or ir.attrs(first).combiner:
         return False
-    middle, (again, target) = ir.args(first)[1], ir.args(second)
-    return ir.same(middle, again) and ir.dtype_of(middle) == ir.dtype_of(target)
-
-
-def _is_stageable(source: ir.Region, target: ir.Region, compilation: Compilation, facts: ir.Facts) -> bool:
-    shape, dtype = ir.static_shape(source.source), ir.dtype_of(target)
-    layout = swizzled(shape, ir.dtypes.bits(dtype))
-    if len(shape) != 2 or not regions.is_whole(source) or shape[0] < 64 or not layout.swizzle:
-        return False
-    tile = ir.buffer("staging", shape, dtype, "shared")
-    return isinstance(tma.plan(ops.COPY.stmt(ir.whole(tile), target), {tile: layout}, facts, compilation), tma.Transfer)
-
-
-def _outputs(kernel: ir.Kernel, compilation: Compilation) -> set[ir.Buffer]:
-    """The tensors whose order of writing the kernel cannot observe: one statement writes them and none reads."""
-    if not compilation.has("tma") or not ir.calls(kernel.body, ops.GEMM) or compilation.variant.aliased:
-        return set()
-    ordered = any(ir.attrs(call).get("order", "relaxed") != "relaxed" for call in ir.calls(kernel.body, ops.ATOMIC))
-    if ordered or ir.calls(kernel.body, *_ORDERING) or synchronizes_by_hand(kernel, compilation):
-        return set()
-    storage = ir.Storage(kernel.body)
-    uses = Counter(storage.of(access.buffer) for access in ir.accesses(kernel.body))
-    written = [access.buffer for access in ir.accesses(kernel.body) if access.writes and access.scope == "global"]
-    return {buffer for buffer in written if uses[storage.of(buffer)] == 1}
+    (source, middle), (again, target) = ir.args(first), ir.args(second)
+    to_shared = (ir.scope_of(source.source), ir.scope_of(middle.source)) == ("fragment", "shared")
+    return to_shared and ir.same(middle, again) and ir.dtype_of(middle) == ir.dtype_of(target)
 
 
 @kernel_pass
 def forward_outputs(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Joins a copy from registers to shared memory with the copy that takes it on, so that it can be staged better."""
-    outputs, stmts = _outputs(kernel, compilation), ir.statements(kernel.body)
-    storage = ir.Storage(kernel.body)
+    if not (outputs := _Outputs.of(kernel, compilation)):
+        return kernel.body
+    stmts, storage = ir.statements(kernel.body), outputs.storage
     result: list[ir.Stmt] = []
     for position, stmt in enumerate(stmts):
         facts = facts.after(stmt)
-        if result and _is_plain_store(stmt, outputs) and _relays(result[-1], stmt):
+        if result and outputs.is_plain_store(stmt) and _relays(result[-1], stmt):
             source, (middle, target) = ir.args(result[-1])[0], ir.args(stmt)
-            read_later = storage.of(middle.source) in storage.read(stmts[position + 1 :])
-            if not read_later and _is_stageable(source, target, compilation, facts):
+            if outputs.why_ordered(target.source) or outputs.why_unstaged(source, target, facts):
+                pass  # `stage_outputs` has a look at the second copy, and says why if threads do it.
+            elif storage.of(middle.source) in storage.read(stmts[position + 1 :]):
+                message = f"the result stays staged in `{middle.source.name}`, since that is read again later"
+                compilation.remark(message, stmt.span)
+            else:
                 with ir.at(stmt.span):
                     result[-1] = ops.COPY.stmt(source, target)
                 continue
@@ -89,12 +106,11 @@ def forward_outputs(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
 
 @kernel_pass
 def stage_outputs(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Stores result tiles by TMA, staging those that are in registers through shared memory."""
-    outputs = _outputs(kernel, compilation)
-    if not outputs:
+    """Stores result tiles by bulk copies, staging those that are in registers through shared memory."""
+    if not (outputs := _Outputs.of(kernel, compilation)):
         return kernel.body
-    stager = _Stager(kernel, outputs, compilation)
-    if "consumers" not in kernel.options:
+    stager = _Stager(outputs)
+    if not kernel.options.consumers:
         return stager.role(kernel.body, facts)
 
     def in_consumers(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt:
@@ -105,14 +121,15 @@ def stage_outputs(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
 
 
 class _Stager:
-    def __init__(self, kernel: ir.Kernel, outputs: set[ir.Buffer], compilation: Compilation) -> None:
-        self.kernel, self.outputs, self.compilation = kernel, outputs, compilation
+    def __init__(self, outputs: _Outputs) -> None:
+        self.outputs, self.bulk, self.compilation = outputs, outputs.bulk, outputs.compilation
+        kernel = self.kernel = outputs.kernel
+        self.group = self.compilation.target.warp_group
         self.layouts = allocations.layouts(kernel.body, "shared")
         self.fragments = allocations.layouts(kernel.body, "fragment")
+        self.room = budgets.spare_bytes(kernel, self.compilation.target, {})
         tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
-        limit = compilation.target.shared_bytes // kernel.options.get("min_blocks", 1)
-        self.room = limit - sum(map(ir.bytes_of, tiles)) - 1024
-        self.in_stages = sum(ir.bytes_of(tile) for tile, notes in tiles.items() if notes.get("stages"))
+        self.in_stages = sum(ir.bytes_of(tile) for tile, notes in tiles.items() if notes.stages)
         self.declarations: list[ir.Stmt] = []
 
     def role(self, body: ir.Stmt, facts: ir.Facts) -> ir.Body:
@@ -120,61 +137,73 @@ class _Stager:
         guarded = not self.compilation.configs.get("tl.disable_safe_memory_legalize")
 
         def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-            is_tile_loop = self.kernel.options.get("persistent") and stmt in ir.statements(body)
+            is_tile_loop = self.kernel.options.persistent and stmt in ir.statements(body)
             if epilogue := epilogues.find(stmt, here, guarded):
-                return self.split(epilogue, here) or stmt
+                return self.unless_declined(epilogue.target, lambda: self.split(epilogue, here)) or stmt
             if ir.blocks_of(stmt) and type(stmt) is not ir.IfThenElse and not is_tile_loop:
+                for store in filter(self.outputs.is_plain_store, ir.walk(stmt)):
+                    with ir.at(store.span):
+                        self.unless_declined(ir.args(store)[1], lambda: "it is inside a loop or a group of threads")
                 return stmt
-            if not _is_plain_store(stmt, self.outputs):
+            if not self.outputs.is_plain_store(stmt):
                 return None
-            source, target = ir.args(stmt)
-            scope = ir.scope_of(source.source)
-            if scope == "fragment" and _is_stageable(source, target, self.compilation, here):
-                return self.staged(stmt)
-            if scope == "shared" and isinstance(tma.plan(stmt, self.layouts, here, self.compilation), tma.Transfer):
-                return [ops.TMA_COPY.stmt(*ir.args(stmt), automatic=True), ops.BULK_WAIT.stmt(pending=0, read=True)]
-            return None
+            return self.unless_declined(ir.args(stmt)[1], lambda: self.stored(stmt, here))
 
         staged = ir.rewrite_knowing(body, facts, visit)
-        return [self.declarations, staged, ops.BULK_WAIT.stmt(pending=0, read=True) if self.declarations else None]
+        return [self.declarations, staged, self.bulk.wait(0) if self.declarations else None]
 
-    def split(self, epilogue: epilogues.Epilogue, facts: ir.Facts) -> ir.Body:
-        """The loop into registers of the accumulator's layout, and their staged copy; None if they cannot have one."""
+    def unless_declined(self, target: ir.Region, rewrite: Callable[[], ir.Body | str]) -> ir.Body:
+        """What `rewrite` makes of a store. If that is a reason, it leaves a remark, unless the tile is too small."""
+        result = self.outputs.why_ordered(target.source) or rewrite()
+        if not isinstance(result, str):
+            return result
+        sizes = [ir.as_int(size) or 0 for size in regions.tile_shape(target)]
+        if len(sizes) > 1 and sizes[-2] >= _BAND:
+            self.compilation.remark(f"threads store `{target.source.name}`, not {self.bulk.name}: {result}")
+        return None
+
+    def stored(self, copy: ir.Stmt, facts: ir.Facts) -> ir.Body | str:
+        source, target = ir.args(copy)
+        if ir.scope_of(source.source) == "fragment":
+            return self.outputs.why_unstaged(source, target, facts) or self.staged(source, target)
+        if ir.scope_of(source.source) != "shared":
+            return None
+        refusal = self.bulk.refusal(copy, self.layouts, facts, self.compilation)
+        return refusal or [ops.BULK_COPY.stmt(source, target, automatic=True), self.bulk.wait(0)]
+
+    def split(self, epilogue: epilogues.Epilogue, facts: ir.Facts) -> ir.Body | str:
+        """The loop into registers of the accumulator's layout, and their staged copy."""
         tensor, layout = epilogue.target.source, self.fragments.get(epilogue.accumulator)
-        if tensor not in self.outputs or layout is None:
-            return None
+        if layout is None:
+            return f"`{epilogue.accumulator.name}` has no layout from a GEMM; store it with T.copy"
         values = self.compilation.scratch(f"{tensor.name}_values", layout.shape, ir.dtype_of(tensor), "fragment")
-        if not _is_stageable(ir.whole(values), epilogue.target, self.compilation, facts):
-            return None
-        self.fragments[values] = layout
-        if (copy := self.staged(ops.COPY.stmt(ir.whole(values), epilogue.target))) is None:
-            return None
+        self.fragments[values], source = layout, ir.whole(values)
+        copy = self.outputs.why_unstaged(source, epilogue.target, facts) or self.staged(source, epilogue.target)
+        if isinstance(copy, str):
+            return copy
         self.compilation.record(values, layout, f"it follows `{epilogue.accumulator.name}`")
-        return [ir.allocate(values, layout=str(layout)), epilogue.into(values), copy]
+        return [ir.allocate(values, layout=layout), epilogue.into(values), copy]
 
-    def staged(self, stmt: ir.Stmt) -> ir.Body:
-        source, target = ir.args(stmt)
+    def staged(self, source: ir.Region, target: ir.Region) -> ir.Body | str:
         (rows, columns), dtype = ir.static_shape(source.source), ir.dtype_of(target)
-        bits, persistent = ir.dtypes.bits(dtype), self.kernel.options.get("persistent")
-        room = self.room if persistent else max(min(self.room, 16384), self.in_stages)  # Finished stages can be reused.
+        bits, persistent = ir.dtypes.bits(dtype), self.kernel.options.persistent
+        room = self.room if persistent else max(min(self.room, _MOST_ADDED), self.in_stages)  # Stages can be reused.
         width, slots = columns, 1
-        if rows * columns * bits // 8 > room:
-            if budgets.hint_line(
-                self.kernel, "min_blocks"
-            ):  # Pieces may need a conversion, for which there is no room.
-                return None
+        if (size := rows * columns * bits // 8) > room:
             slots = 2
-            fitting = (size * 8 // bits for size in _PIECE_BYTES if slots * rows * size <= room)
-            if not (width := next((each for each in fitting if columns % (slots * each) == 0), 0)):
-                return None
+            fitting = (row * 8 // bits for row in self.bulk.staging_rows if slots * rows * row <= room)
+            width = next((each for each in fitting if columns % (slots * each) == 0), 0)
+            # Pieces may need a conversion, for which a block with promised neighbours has no room.
+            if not width or budgets.hint_line(self.kernel, "min_blocks"):
+                return f"staging it takes {size} bytes of shared memory, and only {max(room, 0)} are spare"
         if persistent:
             self.room -= slots * rows * width * bits // 8
         else:
             self.in_stages -= slots * rows * width * bits // 8
         tile = self.compilation.scratch(f"{target.source.name}_staging", [slots, rows, width], dtype, "shared")
-        layout = swizzled((slots, rows, width), bits)
-        self.compilation.record(tile, layout, "TMA stores the result from it")
-        self.declarations.append(ir.allocate(tile, layout=str(layout), managed=True))
+        layout = self.bulk.staging_layout((slots, rows, width), dtype)
+        self.compilation.record(tile, layout, f"{self.bulk.name} stores the result from it")
+        self.declarations.append(ir.allocate(tile, layout=layout, managed=True))
         piece = ir.var("piece") if slots > 1 else ir.const(0)
         slot, column = ir.floormod(piece, slots), ir.mul(piece, width)
 
@@ -183,41 +212,40 @@ class _Stager:
             for axis, extent in zip(regions.long_axes(target), (count, width), strict=True):
                 extents[axis] = extent
             there = ir.region(target.source, regions.element(target, [first, column]), extents)
-            return ops.TMA_COPY.stmt(ir.region(tile, [slot, first, 0], [1, count, width]), there, automatic=True)
+            return ops.BULK_COPY.stmt(ir.region(tile, [slot, first, 0], [1, count, width]), there, automatic=True)
 
         until_free: list[ir.Body] = [ops.SYNC_THREADS.stmt()]
         stores: list[ir.Body] = [ops.SYNC_THREADS.stmt(), store(0, rows)]
-        pending, hints = slots - 1, {}
-        if persistent and (by_rows := self.by_rows(source.source, width)):
-            groups = by_rows.extent(THREAD) // _GROUP
+        pending, by_rows = slots - 1, self.by_rows(source.source, width) if persistent else None
+        if by_rows:
+            groups = by_rows.extent(THREAD) // self.group
             bands = [range(group * _BAND, rows, groups * _BAND) for group in range(groups)]
-            until_free = [_in_group(group, until_free) for group in range(groups)]
+            until_free = [self.in_group(group, until_free) for group in range(groups)]
             stores = [
-                _in_group(group, [ops.SYNC_THREADS.stmt(), [store(first, _BAND) for first in firsts]])
+                self.in_group(group, [ops.SYNC_THREADS.stmt(), [store(first, _BAND) for first in firsts]])
                 for group, firsts in enumerate(bands)
             ]
-            pending, hints = pending * len(bands[0]), {"layout": str(by_rows)}
+            pending *= len(bands[0])
         held = ir.region(tile, [slot, 0, 0], [1, rows, width])
         steps = [
-            [ops.BULK_WAIT.stmt(pending=pending, read=True), until_free] if persistent or slots > 1 else None,
-            ops.COPY.stmt(ir.region(source.source, [0, column], [rows, width]), held, **hints),
+            [self.bulk.wait(pending), until_free] if persistent or slots > 1 else None,
+            ops.COPY.stmt(ir.region(source.source, [0, column], [rows, width]), held, layout=by_rows),
             stores,
         ]
         return ir.loop(piece, columns // width, steps, ir.ForKind.UNROLLED) if slots > 1 else steps
 
     def by_rows(self, fragment: ir.Buffer, width: int) -> Layout | None:
         """The layout of `width` columns of a fragment, if the consumers' warp groups take bands of its rows in turn."""
-        layout, threads = self.fragments.get(fragment), self.kernel.options["consumers"]
-        if layout is None or layout.replicas or layout.extent(THREAD) != threads or threads <= _GROUP:
+        layout, threads = self.fragments.get(fragment), self.kernel.options.consumers
+        if layout is None or layout.replicas or layout.extent(THREAD) != threads or threads <= self.group:
             return None
         rows, columns = layout.shape
         row, column = np.indices((rows, columns), sparse=True)
-        in_turn = layout.position(THREAD, [row, column]) // _GROUP == row // _BAND % (threads // _GROUP)
-        if rows % (threads // _GROUP * _BAND) or not np.all(in_turn):
+        in_turn = layout.position(THREAD, [row, column]) // self.group == row // _BAND % (threads // self.group)
+        if rows % (threads // self.group * _BAND) or not np.all(in_turn):
             return None
         part = transfer.pull(layout, transfer.IndexMap(list), (rows, width), 1, fill=False)
         return part if part and not part.replicas and transfer.is_local(part, transfer.IndexMap(list), layout) else None
 
-
-def _in_group(number: int, body: ir.Body) -> ir.Stmt:
-    return ir.ThreadGroup(number * _GROUP, _GROUP, body).stmt()
+    def in_group(self, number: int, body: ir.Body) -> ir.Stmt:
+        return ir.ThreadGroup(number * self.group, self.group, body).stmt()

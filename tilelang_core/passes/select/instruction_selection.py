@@ -13,11 +13,11 @@ import itertools
 from ... import ir
 from ...hardware.gemm import GemmFamily, MatrixInstruction, Warps
 from ...ir import ops
-from ..analysis import budgets
 from ..analysis.gemm import Gemm, asynchronous_family
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 from .gemm_pins import GemmPins
+from .register_trades import settle_budgets
 
 #: Wider types that hold every value of a type, for when no instruction takes the type itself.
 _WIDER = {
@@ -30,7 +30,7 @@ _WIDER = {
 @kernel_pass
 def choose_instructions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
     """Chooses the matrix instruction for each GEMM, and pins the layouts of its operands."""
-    kernel = budgets.settle_budgets(kernel, compilation)
+    kernel = settle_budgets(kernel, compilation)
     chooser = _Chooser(kernel, compilation)
     body = ir.rewrite_knowing(kernel.body, facts, chooser.visit)
     return dataclasses.replace(kernel, body=allocations.with_layouts(body, chooser.pins.pinned))

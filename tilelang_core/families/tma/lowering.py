@@ -1,33 +1,34 @@
-"""Copies by the copy engine, which one thread starts."""
+"""A bulk copy as the instructions that one thread issues: one for each box, or one for a single row."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from .... import ir
-from ....ir import ops
-from ....layout.algebra import OFFSET
-from ...analysis import tma
-from ...building import regions
-from .context import Lowering, unrolled
+from ... import ir
+from ...ir import ops
+from ...layout.algebra import OFFSET
+from ...passes.building import regions
+from ...passes.thread.lowering.context import Lowering, unrolled
+from .transfers import LONGEST_AXIS, Transfer, plan
 
 
-def lower_tma_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
-    transfer = tma.plan(stmt, lowering.layouts, facts, lowering.compilation)
-    assert isinstance(transfer, tma.Transfer), transfer
+def lower_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    transfer = plan(stmt, lowering.layouts, facts, lowering.compilation)
+    assert isinstance(transfer, Transfer), transfer
     options, barrier = ir.attrs(stmt), [lowering.value(region, facts) for region in ir.args(stmt)[2:]]
-    expect = ops.MBARRIER_EXPECT.stmt(barrier[0], transfer.bytes) if barrier and not options.get("expected") else None
+    expect = ops.MBARRIER_EXPECT.stmt(barrier[0], transfer.bytes) if barrier and not options.expected else None
     if transfer.box is None:
         body = _one_run(transfer, barrier, expect, lowering, facts)
     else:
-        body = [expect, _boxes(transfer, list(transfer.box), barrier, options, lowering, facts)]
-    fence = ops.FENCE.stmt(kind="proxy_global") if options.get("fenced") else None
+        body = [expect, _boxes(transfer, barrier, options, lowering, facts)]
+    fence = ops.FENCE.stmt(kind="proxy_global") if options.fenced else None
     body = [fence, body, None if barrier else ops.BULK_COMMIT.stmt()]
     return body if facts.group[1] == 1 else ir.ThreadGroup(facts.group[0], 1, body).stmt()
 
 
 def _one_run(
-    transfer: tma.Transfer, barrier: list[ir.Region], expect: ir.Body, lowering: Lowering, facts: ir.Facts
+    transfer: Transfer, barrier: list[ir.Region], expect: ir.Body, lowering: Lowering, facts: ir.Facts
 ) -> ir.Body:
     """A single row, without a tensor map. If it lies outside the tensor, the thread writes the zeros itself."""
     tensor, (length,) = lowering.value(transfer.tensor, facts), transfer.shape
@@ -42,21 +43,15 @@ def _one_run(
     return ir.if_then(inside, load, [zeros, ops.FENCE.stmt(kind="proxy_shared")])
 
 
-def _boxes(
-    transfer: tma.Transfer,
-    box: list[int],
-    barrier: list[ir.Region],
-    options: dict[str, object],
-    lowering: Lowering,
-    facts: ir.Facts,
-) -> ir.Body:
+def _boxes(transfer: Transfer, barrier: list[ir.Region], options: Any, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """One instruction for each box of the tile. A copy with a barrier is a load."""
+    box = list(transfer.box or ())
     counts = [size // part for size, part in zip(transfer.shape, box, strict=True)]
     counters = [facts.counter("box", count) for count in counts]
     offsets = [index * part for (_, index), part in zip(counters, box, strict=True)]
-    blocks = options.get("cluster_mask") or 0
-    if options.get("multicast"):  # Each block loads its share of the rows for all.
-        size = math.prod(lowering.kernel.options["cluster"])
+    blocks = options.cluster_mask
+    if options.multicast:  # Each block loads its share of the rows for all.
+        size = math.prod(lowering.kernel.options.cluster or ())
         rank = facts.index(ops.CLUSTER_RANK(dtype="int32")) % size
         box[-2], blocks = box[-2] // size, 2**size - 1
         offsets[-2] += rank * box[-2]
@@ -86,7 +81,7 @@ def _boxes(
     if barrier:
         body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates)
     else:
-        body = ops.TMA_STORE.stmt(memory, name, *coordinates, combiner=options.get("combiner"))
+        body = ops.TMA_STORE.stmt(memory, name, *coordinates, combiner=options.combiner)
     for (index, _), count in zip(counters, counts, strict=True):
         body = unrolled(index, count, body)
     return body
@@ -96,7 +91,7 @@ def _coordinate(start: ir.Index, is_wide: bool) -> ir.Expr:
     """The engine takes 32 bits, so a 64-bit index beyond them moves to one that is outside the tensor too."""
     if not is_wide:
         return start.expr()
-    near = start.extreme(ir.Min, ir.Index.of(tma.LONGEST_AXIS)).extreme(ir.Max, ir.Index.of(-tma.LONGEST_AXIS))
+    near = start.extreme(ir.Min, ir.Index.of(LONGEST_AXIS)).extreme(ir.Max, ir.Index.of(-LONGEST_AXIS))
     return ir.cast(near.expr("int64"), "int32")
 
 

@@ -1,15 +1,16 @@
-"""Whether the copy engine can do a copy, and in which boxes."""
+"""Whether TMA can do a copy, and in which boxes."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ... import ir
 from ...layout.algebra import OFFSET, Layout
 from ...layout.shared import row_major, swizzled
-from ..building import regions
-from ..driver import Compilation
+from ...passes.building import regions
+from ...passes.driver import Compilation
 
 _MOST_BOX, _MOST_BOXES, _MOST_AXES = 256, 64, 5
 LONGEST_AXIS = 2**31 - 2**16  #: Coordinates have 32 bits, and a box may start past the end.
@@ -34,20 +35,23 @@ class Transfer:
         return math.prod(self.shape) * ir.dtypes.bits(ir.dtype_of(self.tile)) // 8
 
 
-def plan(stmt: ir.Stmt, layouts: dict[ir.Buffer, Layout], facts: ir.Facts, compilation: Compilation) -> Transfer | str:
+def is_explicit(stmt: ir.Stmt) -> bool:
+    """Whether it is the program's own T.tma_copy."""
+    return ir.op_of(stmt) is ir.ops.BULK_COPY and not ir.attrs(stmt).automatic
+
+
+def plan(
+    stmt: ir.Stmt, layouts: Mapping[ir.Buffer, Layout], facts: ir.Facts, compilation: Compilation
+) -> Transfer | str:
     """How TMA does a copy between global and shared memory, or why it cannot."""
-    (source, target), options = ir.args(stmt)[:2], ir.attrs(stmt)
+    source, target = ir.args(stmt)[:2]
     is_load = ir.scope_of(source.source) == "global"
     tensor, tile = (source, target) if is_load else (target, source)
-    explicit = ir.op_of(stmt) is ir.ops.TMA_COPY and not options.get("automatic")
-    turned_off = options.get("disable_tma") or compilation.configs.get("tl.disable_tma_lower")
-    if not compilation.has("tma") or (turned_off and not explicit):
-        return "TMA is absent or turned off"
     if (ir.scope_of(tensor.source), ir.scope_of(tile.source)) != ("global", "shared") or tile.source not in layouts:
         return "it is not between a tensor and a shared tile"
     if refusal := _operand_refusal(tensor, tile, compilation):
         return refusal
-    copy = _Copy(tensor, tile, layouts[tile.source], facts, explicit)
+    copy = _StaticCopy(tensor, tile, layouts[tile.source], facts, is_explicit(stmt))
     return copy.row_refusal() or copy.bounds_refusal(is_load) or copy.layout_refusal() or copy.one_run() or copy.boxes()
 
 
@@ -68,8 +72,8 @@ def _operand_refusal(tensor: ir.Region, tile: ir.Region, compilation: Compilatio
     return None
 
 
-class _Copy:
-    """A copy of constant size, held against the engine's rules. An `explicit` one is the program's own T.tma_copy."""
+class _StaticCopy:
+    """A copy of constant size, held against the engine's rules."""
 
     def __init__(self, tensor: ir.Region, tile: ir.Region, layout: Layout, facts: ir.Facts, explicit: bool) -> None:
         self.tensor, self.tile, self.layout, self.facts, self.explicit = tensor, tile, layout, facts, explicit

@@ -1,0 +1,116 @@
+"""TMA: Hopper's engine for bulk copies between global and shared memory.
+
+`transfers` decides whether it can do a copy and in which boxes, and `lowering` turns those into instructions.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ... import ir
+from ...hardware.copies import BulkCopies
+from ...ir import dtypes, ops
+from ...layout.algebra import Layout
+from ...layout.shared import swizzled
+from ...passes.driver import Compilation
+from ...passes.thread.lowering.context import Lowering
+from ...targets.cfamily.emitter import CEmitter
+from ...targets.cfamily.syntax import Code, call
+from ...targets.cuda import ptx
+from .lowering import lower_copy
+from .transfers import Transfer, is_explicit, plan
+
+_Layouts = Mapping[ir.Buffer, Layout]
+
+
+class Tma(BulkCopies):
+    name, feature, switch = "TMA", "tma", "tl.disable_tma_lower"
+    lowers = (ops.BULK_COPY,)
+    spells = (ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE)
+    alignment = 128
+    staging_rows = (128, 64)  # Each is the width of a swizzle.
+    least_registers, ample_registers = 24, 40
+
+    def is_off(self, compilation: Compilation, copy: ir.Stmt | None = None) -> bool:
+        return bool(compilation.configs.get(self.switch) or ir.any_attr(copy, "disable_tma"))
+
+    def refusal(self, copy: ir.Stmt, layouts: _Layouts, facts: ir.Facts, compilation: Compilation) -> str:
+        if ir.op_of(copy) is None:
+            return "it gathers its elements"
+        if self.is_off(compilation, copy) and not is_explicit(copy):
+            return "TMA is turned off"
+        transfer = plan(copy, layouts, facts, compilation)
+        if isinstance(transfer, str):
+            return transfer
+        needs_map = ir.any_attr(copy, "combiner") or ir.any_attr(copy, "cluster_mask")
+        return "it is a single row" if needs_map and not transfer.box else ""
+
+    def can_halve(self, copy: ir.Stmt, layouts: _Layouts, facts: ir.Facts, compilation: Compilation) -> bool:
+        """Each block takes half the rows of a box, and a swizzle repeats every eight."""
+        transfer = plan(copy, layouts, facts, compilation)
+        box = transfer.box or () if isinstance(transfer, Transfer) and transfer.swizzle else ()
+        return len(box) > 1 and box[-2] % 16 == 0
+
+    def staging_layout(self, shape: Sequence[int], dtype: str) -> Layout:
+        return swizzled(shape, dtypes.bits(dtype))
+
+    def wait(self, pending: int) -> ir.Stmt:
+        return ops.BULK_WAIT.stmt(pending=pending, read=True)
+
+    def with_stores_awaited(self, body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
+        """If the kernel uses a tensor that it stores by TMA again, a wait lasts until the store has landed."""
+        storage = ir.Storage(body)
+        tensors = [access for access in ir.accesses(body) if access.scope == "global"]
+        uses = Counter(storage.of(access.buffer) for access in tensors)
+        stored = [storage.of(access.buffer) for access in tensors if access.writes and access.op is ops.BULK_COPY]
+        if not any(uses[buffer] > 1 or compilation.variant.aliased for buffer in stored):
+            return body
+
+        def visit(stmt: ir.Stmt) -> ir.Body:
+            if ir.op_of(stmt) is not ops.BULK_WAIT:
+                return None
+            return [ops.BULK_WAIT.stmt(pending=ir.attrs(stmt).pending), ops.FENCE.stmt(kind="proxy_global")]
+
+        return ir.rewrite(body, visit)
+
+    def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+        return lower_copy(stmt, lowering, facts)
+
+    def op_tma_load(self, node: ir.Call, emitter: CEmitter) -> Code:
+        target, tensor_map, barrier, blocks, *coordinates = emitter.arguments(node)
+        rank, multicast = len(coordinates), ir.as_int(node.args[3]) != 0
+        names = [f"x{axis}" for axis in range(rank)]
+        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += f"{'.multicast::cluster' * multicast} [%0], [%1, {ptx.vector(3, rank)}], [%2]"
+        inputs = [ptx.shared("to"), '"l"(&map)', ptx.shared("barrier"), *(f'"r"({name})' for name in names)]
+        parameters = ["void* to", "const TensorMap& map", "uint64_t* barrier", *(f"int {name}" for name in names)]
+        if multicast:
+            text += f", %{len(inputs)}"
+            inputs.append('"h"(blocks)')
+            parameters.append("uint16_t blocks")
+        name = f"tma_load_{rank}d{'_multicast' * multicast}"
+        helper = emitter.define(name, "void", ", ".join(parameters), ptx.asm(f"{text};", (), inputs))
+        return call(helper, target, tensor_map, barrier, *coordinates, *[blocks] * multicast)
+
+    def op_tma_store(self, node: ir.Call, emitter: CEmitter) -> Code:
+        rank, adds = len(node.args) - 2, ir.attrs(node).combiner == "sum"
+        names = [f"x{axis}" for axis in range(rank)]
+        text = f"cp{'.reduce' * adds}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' * adds}.bulk_group"
+        inputs = ['"l"(&map)', ptx.shared("from"), *(f'"r"({name})' for name in names)]
+        body = ptx.asm(f"{text} [%0, {ptx.vector(2, rank)}], [%1];", (), inputs)
+        parameters = ", ".join(["const void* from", "const TensorMap& map", *(f"int {name}" for name in names)])
+        helper = emitter.define(f"tma_{'add' if adds else 'store'}_{rank}d", "void", parameters, body)
+        return call(helper, *emitter.arguments(node))
+
+    def _bytes(self, region: ir.Region, emitter: CEmitter) -> Code:
+        return emitter.index(ir.floordiv(ir.mul(ir.extents(region)[0], dtypes.bits(ir.dtype_of(region))), 8))
+
+    def op_bulk_load(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::bulk_load", *emitter.arguments(node), self._bytes(node.args[0], emitter))
+
+    def op_bulk_store(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::bulk_store", *emitter.arguments(node), self._bytes(node.args[0], emitter))
+
+
+TMA = Tma()

@@ -1,0 +1,64 @@
+"""How the work of a block depends on its place in the grid."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import ir
+from ...ir import ops
+from . import loads
+
+
+class GridDependence:
+    """Which axes of the grid an expression depends on."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.values = {stmt.var: stmt.value for stmt in ir.find(kernel.body, ir.Bind)}
+        self.extents = [loop.extent for loop in loads.pipelined(kernel.body)]
+        #: The axes along which the trip counts of pipelined loops differ.
+        self.uneven = self.axes([_when_running(extent) for extent in self.extents])
+        #: Whether they differ along the first axis alone, and by arithmetic, not data.
+        self.is_sloped = self.uneven == {0} and not any(map(ir.is_buffer, self.expanded(self.extents)))
+
+    def expanded(self, node: Any) -> set[ir.Var]:
+        names: set[ir.Var] = set()
+        pending = [node]
+        while pending:
+            for name in ir.variables(pending.pop()) - names:
+                names.add(name)
+                pending += [self.values[name]] if name in self.values else []
+        return names
+
+    def axes(self, node: Any) -> set[int]:
+        names = self.expanded(node)
+        unknown = any(ir.is_buffer(name) and ir.scope_of(name) in (*ir.PRIVATE, "fragment") for name in names)
+        return {
+            axis
+            for axis, block in enumerate(self.kernel.blocks)
+            if (unknown or block in names) and ir.as_int(self.kernel.grid[axis]) != 1
+        }
+
+    def loads_cross(self) -> bool:
+        """Whether one tile is loaded by a whole row of blocks and another by a whole column, as in a GEMM."""
+        copies = [stmt for stmt in ir.walk(self.kernel.body) if loads.loaded_tile(stmt) is not None]
+        axes = [self.axes(copy) & {0, 1} for copy in copies]
+        return {0} in axes and {1} in axes
+
+    def growth(self) -> int:
+        """How much trip counts rise along the first axis, judged at its start for large run-time sizes."""
+        extent = self.extents[0]
+        while bound := ir.variables(extent) & self.values.keys():
+            extent = ir.substitute(extent, {name: self.values[name] for name in bound})
+        known = dict.fromkeys(ir.variables(extent), 2**16)
+        try:
+            first, later = (ir.tabulate(extent, {**known, self.kernel.blocks[0]: block}) for block in (0, 8))
+        except KeyError:
+            return 0
+        return int(later) - int(first)
+
+
+def _when_running(extent: ir.Expr) -> ir.Expr:
+    """A trip count without the test that switches a tile off. Such tiles are few, and do not upset the balance."""
+    is_switch = ir.op_of(extent) is ops.IF_THEN_ELSE and ir.as_int(ir.args(extent)[2]) == 0
+    return ir.args(extent)[1] if is_switch else extent

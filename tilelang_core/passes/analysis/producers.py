@@ -1,0 +1,98 @@
+"""What a producer warp can load for a kernel, or why there can be none. Persistence depends on the answer too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ... import ir
+from ...hardware.copies import BulkCopies
+from ...hardware.target import Target
+from ...ir import Effect
+from ..building import allocations
+from ..driver import Compilation
+from . import budgets, loads
+
+#: What would go wrong beside added threads, or shows that the program moves its tiles itself.
+_OBSTACLES = Effect.COUNTS_THREADS | Effect.EXITS | Effect.STARTS_BULK_COPY | Effect.AWAITS_COPIES
+_WORTH_PIPELINING = 4096  # The bytes of a load that no producer can do, from which it is better to have none.
+
+
+@dataclass
+class ProducerPlan:
+    """The streams that the producer loads, and the statements that it must run to do so."""
+
+    family: BulkCopies
+    slicer: loads.Slicer
+    left: list[loads.Declined]  #: The tiles that the consumers must load themselves.
+    streams: loads.Streams = field(default_factory=dict)
+    stages: dict[ir.Buffer, int] = field(default_factory=dict)
+    kept: set[ir.Stmt] = field(default_factory=set)
+
+    @property
+    def bytes(self) -> int:
+        return sum(stages * ir.bytes_of(buffer) for buffer, stages in self.stages.items())
+
+
+def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ProducerPlan | str | None:
+    """What a producer would load, or why there can be none. None if one has nothing to do, or is turned off."""
+    bulk = BulkCopies.of(compilation.target)
+    if not bulk or bulk.is_off(compilation) or compilation.configs.get("tl.disable_warp_specialized"):
+        return None
+    if loads.loading_loop(kernel.body) is None:
+        return None
+    if reason := _obstacle(kernel, compilation):
+        return reason
+    body, storage = ir.seq(kernel.body), ir.Storage(kernel.body)
+    written, layouts = storage.written(body), allocations.layouts(body, "shared")
+
+    def is_stable(name: ir.Var) -> bool:
+        if not ir.is_buffer(name):
+            return not name.same_as(kernel.thread)
+        return ir.scope_of(name) in ir.PRIVATE or (ir.scope_of(name) == "global" and storage.of(name) not in written)
+
+    streams, others = loads.find_streams(body, facts)
+    found = ProducerPlan(bulk, loads.Slicer(body, storage, is_stable), others)
+    for buffer, fillings in streams.items():
+        feeds_pipeline = all(loads.pipelined(ir.statements(each.block)[each.readers[0] :]) for each in fillings)
+        if all(each.loop is None for each in fillings) and not feeds_pipeline:
+            continue
+        copies = [(copy, each.facts) for each in fillings for copy in each.copies]
+        refusal = next(filter(None, (bulk.refusal(copy, layouts, here, compilation) for copy, here in copies)), None)
+        needed = refusal or found.slicer.needed([copy for copy, _ in copies])
+        stages = max(loads.stages_of(each.loop) or 1 for each in fillings)
+        if not isinstance(needed, str):
+            found.streams[buffer], found.stages[buffer] = fillings, stages
+            found.kept |= needed
+        elif ir.bytes_of(buffer) >= _WORTH_PIPELINING and stages > 1:
+            return _cannot_load(buffer, bulk, needed)
+        else:
+            found.left += [(each, needed) for each in fillings]
+    if all(each.loop is None for fillings in found.streams.values() for each in fillings):
+        return next((_cannot_load(each.buffer, bulk, why) for each, why in found.left if each.loop is not None), None)
+    return _shortage(kernel, found, compilation.target) or found
+
+
+def _cannot_load(tile: ir.Buffer, bulk: BulkCopies, why: str) -> str:
+    return f"it could not load `{tile.name}` by {bulk.name}, since {why}"
+
+
+def _obstacle(kernel: ir.Kernel, compilation: Compilation) -> str | None:
+    target = compilation.target
+    most = target.most_threads - target.warp_group
+    if kernel.threads % target.warp_size or kernel.threads > most:
+        return f"it needs a block of whole warps and at most {most} threads, and this has {kernel.threads}"
+    if call := loads.first_call(kernel.body, _OBSTACLES):
+        return f"the kernel manages its own threads or copies, with {call}"
+    if barriers := allocations.declared(kernel.body, "barrier"):
+        return f"the kernel manages its own threads or copies, with the barrier `{next(iter(barriers)).name}`"
+    return "in this call, a tensor that the kernel writes overlaps another" if compilation.variant.aliased else None
+
+
+def _shortage(kernel: ir.Kernel, found: ProducerPlan, target: Target) -> str | None:
+    if found.bytes > target.shared_bytes:
+        return f"all its stages would take {found.bytes} bytes of shared memory, and a block has {target.shared_bytes}"
+    if budgets.can_afford(kernel, budgets.producer_budget(kernel, found.bytes, found.family, target), target):
+        return None
+    if (blocks := kernel.options.min_blocks or 1) > 1:
+        return f"a multiprocessor has no room for it beside the {blocks} blocks of T.annotate_min_blocks_per_sm"
+    return "its registers would make an accumulator spill; use a smaller tile"

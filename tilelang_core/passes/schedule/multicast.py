@@ -1,0 +1,70 @@
+"""Multicast: where L2 is the limit, two persistent blocks that load the same tile form a cluster and load half each.
+
+copy(A[by, k], tile)      becomes      copy(A[by, k], tile, multicast=True), in a cluster of blocks bx and bx + 1
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from ... import ir
+from ...ir import ops
+from ..analysis import loads
+from ..analysis.grids import GridDependence
+from ..analysis.producers import ProducerPlan
+from ..building import allocations
+from ..driver import Compilation
+
+_MANY_TILES = 128
+
+
+def pair_blocks(
+    kernel: ir.Kernel, plan: ProducerPlan, uses: GridDependence, compilation: Compilation
+) -> tuple[ir.Kernel, int | None]:
+    """The kernel with its shared loads marked, and the axis of the grid along which neighbours share the most."""
+    even = [axis for axis in (0, 1) if (ir.as_int(kernel.grid[axis]) or 1) % 2 == 0]
+    choices = [(axis, _shared_loads(kernel, plan, uses, axis, compilation)) for axis in even]
+    axis, shared = max(choices, key=lambda choice: sum(map(loads.copied_bytes, choice[1])), default=(0, []))
+    is_large = math.prod(ir.as_int(size) or 1 for size in kernel.grid) >= _MANY_TILES
+    # Only rows that straddle cache lines in a large grid make L2 limit the loads.
+    strained = is_large and any(_straddles_lines(ir.args(copy)[0].source, compilation) for copy in shared)
+    asked = compilation.configs.get("tile.multicast")
+    if shared and compilation.configs.get("tile.multicast", strained):
+        marked = {copy: _marked(copy) for copy in shared}
+        kernel = dataclasses.replace(kernel, body=ir.rewrite(kernel.body, marked.get))
+        return kernel.with_options(cluster=(2, 1, 1), multicast=True), axis
+    if asked or (asked is None and is_large and uses.loads_cross()):
+        reason = "no tile that two neighbours both load, in the same iterations, can be halved"
+        if shared:
+            reason = "that pays only where rows straddle cache lines; `tile.multicast` pairs them anyway"
+        elif not even:
+            reason = "neither of the grid's first two axes has an even, constant size"
+        compilation.remark(f"blocks form no clusters to multicast their loads: {reason}")
+    return kernel, None
+
+
+def _marked(copy: ir.Stmt) -> ir.Stmt:
+    with ir.at(copy.span):
+        return ops.COPY.stmt(*ir.args(copy), **ir.attrs(copy).given, multicast=True)
+
+
+def _straddles_lines(tensor: ir.Buffer, compilation: Compilation) -> bool:
+    pitch = (ir.as_int(ir.strides_of(tensor)[-2]) or 0) * ir.dtypes.bits(ir.dtype_of(tensor))
+    return pitch % (8 * compilation.target.cache_line_bytes) != 0
+
+
+def _shared_loads(
+    kernel: ir.Kernel, plan: ProducerPlan, uses: GridDependence, axis: int, compilation: Compilation
+) -> list[ir.Stmt]:
+    """The pipelined loads that two neighbours along an axis both make. They must run in step."""
+    control = [expr for stmt in plan.kept if ir.blocks_of(stmt) for expr in ir.own_exprs(stmt)]
+    if axis in uses.axes(control):
+        return []
+    layouts, found = allocations.layouts(kernel.body, "shared"), []
+    for filling, *others in plan.streams.values():
+        copy, *more = filling.copies
+        is_common = not others and not more and filling.loop is not None and axis not in uses.axes(copy)
+        if is_common and plan.family.can_halve(copy, layouts, filling.facts, compilation):
+            found.append(copy)
+    return found
