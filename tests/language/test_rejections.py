@@ -14,7 +14,7 @@ from tests.costs import Calls
 from tilelang_core import ir
 from tilelang_core.errors import TileError
 from tilelang_core.ir.verify import verify
-from tilelang_core.language import limits
+from tilelang_core.language.program import limits
 
 TILES = """\
 s = T.alloc_shared((16, 8), "float16")
