@@ -2,6 +2,7 @@
 
 import tilelang_core.language as T
 from tests.passes.listings import Vector, assert_leaves_alone, assert_rewrites, gemm
+from tilelang_core import ir
 
 
 def test_plan_shared_reuses_the_memory_of_a_tile_that_is_finished():
@@ -62,3 +63,25 @@ def test_insert_barriers_fences_the_writes_of_threads_before_a_bulk_copy_reads_t
           tma_copy(C_staging, ...)
     """
     assert_rewrites("sm_90a", "insert_barriers", gemm(), diff)
+
+
+def test_insert_barriers_does_not_rely_on_a_barrier_that_declares_nothing(monkeypatch):
+    def exchange():
+        @T.prim_func
+        def exchange(A: Vector, B: Vector):
+            with T.Kernel(1):
+                tile, tx = T.alloc_shared((128,), "float32"), T.get_thread_binding()
+                tile[tx] = A[tx]
+                T.sync_grid()
+                B[tx] = tile[127 - tx]
+
+        return exchange
+
+    assert_leaves_alone("sm_80", "insert_barriers", exchange())
+    monkeypatch.setitem(vars(ir.ops.SYNC_GRID), "effects", ~ir.Effect.NONE)
+    diff = """
+          sync_grid()
+        + sync_threads()
+          B[tx] = tile[127 - tx]
+    """
+    assert_rewrites("sm_80", "insert_barriers", exchange(), diff)

@@ -38,7 +38,7 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     body = allocations.without_unused(kernel.body)
     by_hand = synchronizes_by_hand(kernel, compilation) or compilation.configs.get("tl.disable_thread_storage_sync")
     ranges = _live_ranges(body, bool(by_hand), compilation)
-    blocks = kernel.options.min_blocks if budgets.hint_line(kernel, "min_blocks") else 1
+    blocks = (kernel.options.min_blocks or 1) if budgets.hint_line(kernel, "min_blocks") else 1
     limit = compilation.target.shared_bytes_among(blocks)
     total = _place(ranges, _WORTH_SHARING)
     if total > limit and (total := _place(ranges, 0)) > compilation.target.shared_bytes:
