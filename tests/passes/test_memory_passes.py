@@ -66,22 +66,22 @@ def test_insert_barriers_fences_the_writes_of_threads_before_a_bulk_copy_reads_t
 
 
 def test_insert_barriers_does_not_rely_on_a_barrier_that_declares_nothing(monkeypatch):
-    def exchange():
+    def exchange(scale):
         @T.prim_func
         def exchange(A: Vector, B: Vector):
             with T.Kernel(1):
                 tile, tx = T.alloc_shared((128,), "float32"), T.get_thread_binding()
-                tile[tx] = A[tx]
+                tile[tx] = scale * A[tx]
                 T.sync_grid()
                 B[tx] = tile[127 - tx]
 
         return exchange
 
-    assert_leaves_alone("sm_80", "insert_barriers", exchange())
+    assert_leaves_alone("sm_80", "insert_barriers", exchange(2))
     monkeypatch.setitem(vars(ir.ops.SYNC_GRID), "effects", ~ir.Effect.NONE)
     diff = """
           sync_grid()
         + sync_threads()
           B[tx] = tile[127 - tx]
     """
-    assert_rewrites("sm_80", "insert_barriers", exchange(), diff)
+    assert_rewrites("sm_80", "insert_barriers", exchange(3), diff)  # Another program, which no cache has.

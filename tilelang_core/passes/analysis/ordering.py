@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from ... import ir
@@ -44,20 +43,3 @@ def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
 def is_proxied(access: ir.Access) -> bool:
     """Whether an engine makes this access. It does not read the indices of its own operands."""
     return ir.does(access.call, Effect.ASYNC_PROXY)
-
-
-def with_stores_awaited(body: ir.Stmt, compilation: Compilation) -> ir.Stmt:
-    """If the kernel uses a tensor that it stores in bulk again, waiting for the store lasts until that has landed."""
-    storage = ir.Storage(body)
-    tensors = [access for access in ir.accesses(body) if access.scope == "global"]
-    uses = Counter(storage.of(access.buffer) for access in tensors)
-    stored = [storage.of(access.buffer) for access in tensors if access.writes and is_proxied(access)]
-    if not any(uses[buffer] > 1 or compilation.variant.aliased for buffer in stored):
-        return body
-
-    def visit(stmt: ir.Stmt) -> ir.Body:
-        if ir.op_of(stmt) is not ops.BULK_WAIT:
-            return None
-        return [ops.BULK_WAIT.stmt(pending=ir.attrs(stmt).get("pending", 0)), ops.FENCE.stmt(kind="proxy_global")]
-
-    return ir.rewrite(body, visit)

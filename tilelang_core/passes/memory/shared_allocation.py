@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 from ... import ir
+from ...hardware.copies import BulkCopies
 from ...ir import Effect, ops
 from ..analysis import budgets
 from ..analysis.ordering import late_accesses, synchronizes_by_hand
@@ -52,10 +53,12 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
 
 def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list[_LiveRange]:
     moved = {access.buffer for access in ir.accesses(ir.calls(body, ops.BULK_COPY)) if access.scope == "shared"}
-    declared, ranges = allocations.declared(body, "shared", "barrier"), {}
+    declared, bulk, ranges = allocations.declared(body, "shared", "barrier"), BulkCopies.of(compilation.target), {}
     for buffer, notes in declared.items():
         size, alignment = allocations.footprint(buffer, notes.layout)
-        ranges[buffer] = _LiveRange(buffer, size, max(alignment, 128 if buffer in moved else 0), notes.stages)
+        ranges[buffer] = _LiveRange(
+            buffer, size, max(alignment, bulk.alignment if bulk and buffer in moved else 0), notes.stages
+        )
     _Liveness(ranges, body).visit(body)
     for buffer, live in ranges.items():
         if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):

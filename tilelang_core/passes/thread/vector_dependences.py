@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import ir
+from ...hardware.copies import ThreadCopies
 from ..analysis.vector_widths import Widths
 from ..driver import Compilation
 
@@ -17,7 +18,7 @@ class VectorLanes:
     lane: ir.Var
     count: int
     ordered: bool  #: A lane may depend on an earlier one, as those of a parallel loop never do.
-    asynchronous: bool
+    copier: ThreadCopies | None  #: The family that may do its copies to shared memory asynchronously.
 
     def shared(self, condition: Any, facts: ir.Facts) -> ir.Expr:
         """The condition with each comparison that no run straddles taken at the first lane."""

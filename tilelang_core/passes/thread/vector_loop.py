@@ -128,11 +128,11 @@ class VectorLoop:
         if target is None or source is None or not target.length == source.length == self.count:
             return None
         scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
-        is_early = self.lanes.asynchronous and scopes == ("global", "shared")
-        if is_early and source.buffer.name not in self.compilation.safe_values:
+        copier = self.lanes.copier if scopes == ("global", "shared") else None
+        if copier and source.buffer.name not in self.compilation.safe_values:
             width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
-            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= 32:
-                return self.moves(target, source, ops.CP_ASYNC, True, width=width)
+            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= copier.least_bits:
+                return self.moves(target, source, copier.op, True, width=width)
         if "local" not in scopes:
             held = self.registers(source)
             return [self.before, self.moves(held, source), self.moves(target, held)]

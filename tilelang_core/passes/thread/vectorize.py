@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 from ... import ir
+from ...hardware.copies import ThreadCopies
 from ...ir import ops
 from ..analysis.vector_widths import Widths
 from ..building.inlining import inline_indices
@@ -54,10 +55,8 @@ class _Vectorizer:
                 stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL if count is None else ir.ForKind.UNROLLED
             )
         else:
-            asynchronous = ir.attrs(stmt).asynchronous and self.compilation.has("cp_async")
-            result = self.loop(
-                VectorLanes(stmt.loop_var, count, is_written, asynchronous), stmt.body, facts.inside(stmt)
-            )
+            copier = ThreadCopies.of(self.compilation.target) if ir.attrs(stmt).asynchronous else None
+            result = self.loop(VectorLanes(stmt.loop_var, count, is_written, copier), stmt.body, facts.inside(stmt))
         if is_written and count != 1 and _has_runs(stmt.body, stmt.loop_var) and not _is_widened(result):
             reason = obstacle or "its accesses are not known to be adjacent, aligned and independent of each other"
             self.compilation.remark(f"this loop is not vectorized: {reason}")
@@ -80,13 +79,13 @@ class _Vectorizer:
         if not runs:
             return None
         if count <= _SHORT and count * runs <= _MOST_HELD:
-            result = ir.seq(self.loop(VectorLanes(lane, count, True, False), body, facts.inside(loop)))
+            result = ir.seq(self.loop(VectorLanes(lane, count, True, None), body, facts.inside(loop)))
         elif (length := math.gcd(count, _STRIP)) == 1 or ir.attrs(loop).unroll_factor:
             return None
         else:
             (outer, strip), (inner, step) = facts.counter("strip", count // length), facts.counter(lane.name, length)
             body = ir.substitute(body, {lane: (strip * length + step).expr(ir.dtype_of(lane))})
-            body = self.loop(VectorLanes(inner, length, True, False), body, facts)
+            body = self.loop(VectorLanes(inner, length, True, None), body, facts)
             result = ir.loop(outer, count // length, body, ir.ForKind.UNROLLED if count <= 2 * _SHORT else loop.kind)
         return result if _is_widened(result) else None
 
