@@ -58,11 +58,11 @@ def run(
     start = time.perf_counter()
     program = Survey(func)
     deadline = None if seconds is None else start + seconds
-    synchronized = bool(program.attributes.get("synchronized"))
+    synchronized = program.attributes.synchronized
     state = Run(target, Tensors(), _checked_choice(blocks), step_limit, progress, deadline, synchronized, work_limit)
     compiler = Compiler(state, program)
     compiler.location = ir.location(func.span)
-    outputs = {func.params[int(position)].name for position in program.attributes.get("outputs", ())}
+    outputs = {func.params[position].name for position in program.attributes.outputs}
     with np.errstate(all="ignore"):
         body = statements.as_action(statements.block(compiler, func.body), compiler.site("program"))
         host = _host(compiler)
@@ -106,9 +106,7 @@ def _bind_scalars(compiler: Compiler, func: ir.PrimFunc, arguments: Mapping[str,
             continue
         value, dtype = given.get(variable.name), ir.dtype_of(variable)
         if isinstance(value, torch.Tensor):
-            value = (
-                value.data_ptr() if variable.name in compiler.program.attributes.get("pointers", ()) else value.item()
-            )
+            value = value.data_ptr() if variable.name in compiler.program.attributes.pointers else value.item()
         value = value or 0  # A size that only absent tensors carry has no value, and nothing that runs needs it.
         value = dtypes.wrap(int(value), dtype) if dtypes.is_integer(dtype) else value
         host.values[compiler.slot(variable)] = dtypes.convert(value, dtype)[()]

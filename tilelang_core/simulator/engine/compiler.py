@@ -54,7 +54,6 @@ class Compiler:
         #: Whether stores to shared memory are the threads' own asynchronous copies.
         self.asynchronous = False
         self.location: tuple[str | None, int | None] = (None, None)
-        self.safe_values: dict[str, Any] = dict(program.attributes.get("safe_values", {}))
         #: Steps that must run before the statement being compiled, for the barriers within its expressions.
         self.prelude: list[Any] = []
         self._slots: dict[Any, int] = {}
@@ -214,7 +213,7 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.IEEE)
 def _ieee(compiler: Compiler, call: ir.Call) -> Expression:
-    name, rounding = ir.attrs(call)["operation"], ir.attrs(call)["rounding"]
+    name, rounding = ir.attrs(call).operation, ir.attrs(call).rounding
     if rounding != "rn":
         fix = 'use "rn", or run on an NVIDIA GPU'
         raise TileError(f"the simulator has no rounding {rounding!r}", *compiler.location, fix)
@@ -242,8 +241,7 @@ def _cluster_rank(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.CHECKED)
 def _checked(compiler: Compiler, call: ir.Call) -> Expression:
-    options = ir.attrs(call)
-    name, shape = options["name"], tuple(int(size) for size in options["shape"])
+    name, shape = ir.attrs(call).name, ir.attrs(call).shape
     offset, *indices = (compiler.defined(operand, f"is used to index {name}") for operand in call.args)
     site = compiler.site("access", name)
 

@@ -139,7 +139,7 @@ def _assume(compiler: Compiler, call: ir.Call) -> Action | None:
     if compiler.kernel is not None:
         return None
     condition, site = compiler.defined(call.args[0], "is assumed"), compiler.site("assumption")
-    message = ir.attrs(call).get("message") or f"`{ir.show(call.args[0])}` does not hold"
+    message = ir.attrs(call).message or f"`{ir.show(call.args[0])}` does not hold"
 
     def check(lanes: Lanes) -> None:
         if not np.all(condition(lanes)):

@@ -72,7 +72,7 @@ class LaunchState:
         self.proxied = proxied if survey.is_proxied else ()
         self.run, self.survey, self.options, self.threads = run, survey, kernel.options, kernel.threads
         self.grid = tuple(max(size, 0) for size in [*grid, 1, 1][:3])
-        self.cluster_shape = tuple(int(size) for size in kernel.options.get("cluster", (1, 1, 1)))
+        self.cluster_shape = kernel.options.cluster or (1, 1, 1)
         self._clusters = tuple(size // each for size, each in zip(self.grid, self.cluster_shape, strict=True))
         self._total = math.prod(self._clusters)
         #: With a work limit, the cells written since a block last started with no other running.

@@ -27,7 +27,7 @@ class BufferOperand:
         self.slot = compiler.slot(buffer)
         self.site = compiler.site(action, self.name)
         self.starts = [compiler.defined(start, f"is used to index {self.name}") for start in starts]
-        safe = compiler.safe_values.get(self.name, 0)
+        safe = compiler.program.attributes.safe_values.get(self.name, 0)
         #: What a read outside the buffer gives, where that is allowed.
         self.safe = dtypes.convert(getattr(safe, "value", safe), self.dtype)
 
@@ -77,7 +77,7 @@ class LaneOperand(BufferOperand):
         #: The length of the run, or 0 if only the lanes know it.
         self.length = 1 if extents is None else ir.as_int(extents[-1]) or 0
         self._length = compiler.integer(extents[-1]) if extents and not self.length else None
-        self.guarded = self.scope == "global" and not compiler.program.attributes.get("guarded")
+        self.guarded = self.scope == "global" and not compiler.program.attributes.guarded
         self._traffic = compiler.run.traffic if self.scope in ("global", "shared") and compiler.kernel else None
         #: The bytes to which the instruction needs the address aligned.
         self.alignment = 1

@@ -119,7 +119,7 @@ class LaunchScheduler(LaunchState):
             storage.history = None
         self._settle(earlier)
         blocks = (block for number in self._finished for block in self.blocks_of(number))
-        name = str(self.options.get("name", "kernel"))
+        name = self.options.name or "kernel"
         self.run.launches.append(LaunchRecord(name, self.grid, tuple(sorted(blocks, key=lambda block: block[::-1]))))
 
     @property
@@ -199,7 +199,7 @@ class LaunchScheduler(LaunchState):
         """The likeliest to race with the first. A persistent kernel's tiles have one axis, whose halves may pair up."""
         columns, rows, layers = self._clusters
         along = [step for step, size in ((columns * rows, layers), (columns, rows), (1, columns)) if size > 1]
-        return along + [self._total // 2] * bool(self.options.get("persistent"))
+        return along + [self._total // 2] * self.options.persistent
 
     def _sample(self, count: int) -> list[int]:
         """The first, the last, the edges (last along one axis, midway along the others), then an even spread."""

@@ -289,7 +289,7 @@ def _parallel(compiler: Compiler, loop: ir.ParallelLoop) -> Compiled:
     extents, site = declarations.sizes(compiler, loop.extents), compiler.site("loop")
     indices = [(compiler.slot(index), dtypes.to_numpy(ir.dtype_of(index))) for index in loop.indices]
     outer = compiler.in_parallel_loop, compiler.asynchronous
-    compiler.in_parallel_loop, compiler.asynchronous = True, bool(loop.options.get("asynchronous"))
+    compiler.in_parallel_loop, compiler.asynchronous = True, loop.options.asynchronous
     body, steps = as_action(block(compiler, loop.body), site), _weight(loop.body)
     compiler.in_parallel_loop, compiler.asynchronous = outer
     in_rounds = _needs_own_threads(loop.body)

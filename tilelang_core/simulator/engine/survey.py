@@ -41,7 +41,7 @@ class Survey:
     """Facts about the whole program."""
 
     def __init__(self, func: ir.PrimFunc) -> None:
-        self.attributes = ir.attrs(func)
+        self.attributes: ir.FunctionOptions = ir.attrs(func)
         self.calls: dict[Any, list[ir.Call]] = defaultdict(list)
         for call in ir.find(func.body, ir.Call):
             self.calls[ir.op_of(call)].append(call)
@@ -80,9 +80,10 @@ class KernelSurvey:
         #: Whether work remains that is not yet divided among the threads.
         self.has_tiles = parallel or any(op.kind is ir.Kind.TILE for op in used)
         self.writes, self.reads = (program.globals(accessed(kernel.body, effect)) for effect in "wr")
-        orders = [ir.attrs(call) for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD, ops.FENCE)]
+        orders = {ir.attrs(call).order for call in calls if ir.op_of(call) in (ops.ATOMIC, ops.ATOMIC_LOAD)}
+        fences = {ir.attrs(call).kind for call in calls if ir.op_of(call) is ops.FENCE}
         #: Whether a thread can learn what another has released.
-        self.acquires = any(each.get("order") in ACQUIRING or each.get("kind") == "device" for each in orders)
+        self.acquires = "device" in fences or not orders.isdisjoint(ACQUIRING)
         #: Whether a block may wait for another, so that none can be left out.
         self.cooperative = ops.SYNC_GRID in used or any(map(polls, ir.find(kernel.body, ir.While)))
         self.threads_copy = False  #: Whether threads have asynchronous copies of their own.
@@ -108,10 +109,10 @@ class KernelSurvey:
     def _place(self, kernel: ir.Kernel) -> None:
         """A buffer that has no offset yet gets bytes of its own; matrices first, since descriptors have 18 bits."""
         allocations = [each for each in ir.find(kernel.body, ir.AllocBuffer) if _in_arena(each.buffer)]
-        offsets = {each.buffer: ir.attrs(each).get("offset") for each in allocations}
+        offsets = {each.buffer: ir.attrs(each).offset for each in allocations}
         for buffer in sorted(offsets, key=lambda each: (offsets[each] is None, each not in self.matrices)):
             fresh = -(-self.arena_bytes // _ARENA_ALIGNMENT) * _ARENA_ALIGNMENT
-            self.offsets[buffer] = fresh if offsets[buffer] is None else int(offsets[buffer])  # type: ignore[arg-type]
+            self.offsets[buffer] = fresh if offsets[buffer] is None else offsets[buffer]
             self.arena_bytes = max(self.arena_bytes, self.offsets[buffer] + ir.bytes_of(buffer))
 
 

@@ -114,8 +114,8 @@ def _acquire(lanes: Lanes, array: Array, cells: Any, order: str | None) -> None:
 @handles(ops.ATOMIC)
 def _atomic(compiler: Compiler, call: ir.Call) -> Expression:
     options, place = ir.attrs(call), LaneOperand(compiler, call.args[0], "atomic", run=False)
-    value, order = compiler.expression(ir.cast(call.args[1], place.dtype)), options.get("order")
-    fold = None if options["combiner"] == "exchange" else arithmetic.combiner(options["combiner"])
+    value, order = compiler.expression(ir.cast(call.args[1], place.dtype)), options.order
+    fold = None if options.combiner == "exchange" else arithmetic.combiner(options.combiner)
     compiler.may_taint()
 
     def atomic(lanes: Lanes) -> Any:
@@ -145,7 +145,7 @@ def _atomic_vector(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.ATOMIC_LOAD)
 def _atomic_load(compiler: Compiler, call: ir.Call) -> Expression:
-    place, order = LaneOperand(compiler, call.args[0], "atomic load", run=False), ir.attrs(call).get("order")
+    place, order = LaneOperand(compiler, call.args[0], "atomic load", run=False), ir.attrs(call).order
     compiler.may_taint()
 
     def load_inside(lanes: Lanes) -> Any:
@@ -172,7 +172,7 @@ def _atomic_load(compiler: Compiler, call: ir.Call) -> Expression:
 
 @handles(ops.ATOMIC_STORE)
 def _atomic_store(compiler: Compiler, call: ir.Call) -> Action:
-    place, order = LaneOperand(compiler, call.args[0], "atomic store", run=False), ir.attrs(call).get("order")
+    place, order = LaneOperand(compiler, call.args[0], "atomic store", run=False), ir.attrs(call).order
     value = compiler.expression(ir.cast(call.args[1], place.dtype))
 
     def store(lanes: Lanes) -> None:
@@ -192,7 +192,7 @@ def _atomic_store(compiler: Compiler, call: ir.Call) -> Action:
 def _reduce_update(compiler: Compiler, call: ir.Call) -> Action:
     options, place = ir.attrs(call), LaneOperand(compiler, call.args[0], "reduction", run=False)
     value = compiler.expression(ir.cast(call.args[1], place.dtype))
-    fold, once = arithmetic.combiner(options["combiner"], options.get("nan", False)), not compiler.in_parallel_loop
+    fold, once = arithmetic.combiner(options.combiner, options.nan), not compiler.in_parallel_loop
 
     def reduce(lanes: Lanes) -> None:
         lanes = lanes.first() if once else lanes
@@ -205,7 +205,7 @@ def _reduce_update(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.FENCE)
 def _fence(compiler: Compiler, call: ir.Call) -> Action:
-    kind = ir.attrs(call)["kind"]
+    kind = ir.attrs(call).kind
 
     def fence(lanes: Lanes) -> None:
         block, clocks = lanes.block, lanes.block.cluster.clocks

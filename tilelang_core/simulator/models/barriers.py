@@ -176,7 +176,7 @@ def _sync_threads(compiler: Compiler, call: ir.Call) -> Code | None:
 @handles(ops.SYNC_COUNT)
 def _sync_count(compiler: Compiler, call: ir.Call) -> Expression:
     predicate = compiler.defined(call.args[0], "is counted at a barrier")
-    mode, numpy_type = ir.attrs(call)["mode"], dtypes.to_numpy(ir.dtype_of(call))
+    mode, numpy_type = ir.attrs(call).mode, dtypes.to_numpy(ir.dtype_of(call))
     key, slot = ("count", compiler.group), compiler.slot()
 
     def cast_vote(path: ExecutionPath) -> None:
@@ -208,7 +208,7 @@ class _Ballot:
 @handles(ops.NAMED_BARRIER)
 def _named_barrier(compiler: Compiler, call: ir.Call) -> Code | None:
     number, count = (compiler.defined(operand, "chooses a barrier") for operand in call.args)
-    wait, site = bool(ir.attrs(call).get("wait")), compiler.site("a named barrier")
+    wait, site = ir.attrs(call).wait, compiler.site("a named barrier")
 
     def step(path: ExecutionPath) -> None:
         barriers = path.lanes.block.state(BlockBarriers)
@@ -248,7 +248,7 @@ def _sync_warp(compiler: Compiler, call: ir.Call) -> Code | None:
 
 @handles(ops.SYNC_CLUSTER)
 def _sync_cluster(compiler: Compiler, call: ir.Call) -> Code:
-    only, site = ir.attrs(call).get("only"), compiler.site("the cluster's barrier")
+    only, site = ir.attrs(call).only, compiler.site("the cluster's barrier")
 
     def step(path: ExecutionPath) -> None:
         barrier = path.lanes.block.cluster.state(ClusterBarrier)

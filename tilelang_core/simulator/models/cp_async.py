@@ -47,7 +47,7 @@ def _commit(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.CP_ASYNC_WAIT)
 def _wait(compiler: Compiler, call: ir.Call) -> Action:
-    pending = int(ir.attrs(call).get("pending", 0))
+    pending = ir.attrs(call).pending
 
     def wait(lanes: Lanes) -> None:
         cluster, agents = lanes.block.cluster, lanes.agents

@@ -21,7 +21,7 @@ def _text(value: Any) -> str:
 
 @handles(ops.PRINT)
 def _print(compiler: Compiler, call: ir.Call) -> Action:
-    pieces, operands = ir.attrs(call)["pieces"], [compiler.expression(operand) for operand in call.args]
+    pieces, operands = ir.attrs(call).pieces, [compiler.expression(operand) for operand in call.args]
 
     def show(lanes: Lanes) -> None:
         columns = [lanes.spread(operand(lanes)) for operand in operands]
@@ -36,7 +36,7 @@ def _print(compiler: Compiler, call: ir.Call) -> Action:
 @handles(ops.DEVICE_ASSERT)
 def _device_assert(compiler: Compiler, call: ir.Call) -> Action:
     condition, site = compiler.defined(call.args[0], "is asserted"), compiler.site("assertion")
-    message = ir.attrs(call).get("message") or f"`{ir.show(call.args[0])}` does not hold"
+    message = ir.attrs(call).message or f"`{ir.show(call.args[0])}` does not hold"
 
     def check(lanes: Lanes) -> None:
         holds = condition(lanes)
@@ -49,6 +49,7 @@ def _device_assert(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.CALL_EXTERN, ops.ADDRESS_OF)
 def _external(compiler: Compiler, call: ir.Call) -> Action:
-    function = ir.attrs(call).get("function")
-    what = f"call the C function {function}" if function else "take an address for C code"
+    what = "take an address for C code"
+    if ir.op_of(call) is ops.CALL_EXTERN:
+        what = f"call the C function {ir.attrs(call).function}"
     raise TileError(f"the simulator cannot {what}", *compiler.location, "run this kernel on a GPU")

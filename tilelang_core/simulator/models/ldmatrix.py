@@ -53,7 +53,7 @@ def _move_matrices(compiler: Compiler, call: ir.Call) -> Action:
         compiler, ir.region(row.source, ir.starts(row), extents), "ldmatrix" if loads else "stmatrix"
     ).aligned()
     matrices = registers.bytes // 4
-    order = _matrix_bytes(matrices, bool(ir.attrs(call).get("transpose")))
+    order = _matrix_bytes(matrices, ir.attrs(call).transpose)
     inverse = np.argsort(order)
 
     def addressing(lanes: Lanes) -> Lanes:

@@ -157,7 +157,7 @@ class MBarrier:
 @allocates("barrier")
 def _allocate(compiler: Compiler, stmt: ir.AllocBuffer) -> None:
     """A block's barriers are made on first use, which may be by another block of its cluster."""
-    buffer, counts = stmt.buffer, ir.attrs(stmt).get("counts")
+    buffer, counts = stmt.buffer, ir.attrs(stmt).counts
     names = [indexed(buffer.name, index) for index in np.ndindex(*ir.static_shape(buffer))]
     site = compiler.site("initialisation", buffer.name)
 
@@ -244,7 +244,7 @@ def _mbarrier_arrive(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.MBARRIER_EXPECT)
 def _mbarrier_expect(compiler: Compiler, call: ir.Call) -> Action:
-    arrives = ir.attrs(call).get("arrive")
+    arrives = ir.attrs(call).arrive
     operand = BarrierOperand(compiler, call.args[0], "arrival" if arrives else "expectation")
     size = compiler.defined(call.args[1], "is used as a count of bytes")
 

@@ -28,5 +28,5 @@ def _operands(size: int, k: int, bits: int) -> tuple[Fragments, Fragments, Fragm
 
 @handles(ops.MFMA)
 def _mfma(compiler: Compiler, call: ir.Call) -> Action:
-    m, _, k = (int(size) for size in ir.attrs(call)["shape"])
+    m, _, k = ir.attrs(call).shape
     return warp_gemm(compiler, call, _operands(m, k, dtypes.bits(ir.dtype_of(call.args[2]))), "MFMA", tf32=False)

@@ -45,6 +45,6 @@ def nvidia_c(m: int, n: int) -> Fragments:
 
 @handles(ops.MMA)
 def _mma(compiler: Compiler, call: ir.Call) -> Action:
-    m, n, k = (int(size) for size in ir.attrs(call)["shape"])
+    m, n, k = ir.attrs(call).shape
     a_bits, b_bits, _ = (dtypes.bits(ir.dtype_of(region)) for region in call.args)
     return warp_gemm(compiler, call, (nvidia_a(m, k, a_bits), nvidia_b(k, b_bits), nvidia_c(m, n)), "MMA", tf32=True)

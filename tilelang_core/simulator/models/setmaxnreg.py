@@ -20,7 +20,7 @@ class _RegisterPool:
     """A block owns only the registers that it was launched with, and an increase waits for them."""
 
     def __init__(self, block: ThreadBlock) -> None:
-        threads = block.threads * int(block.cluster.launch.options.get("min_blocks", 1))
+        threads = block.threads * (block.cluster.launch.options.min_blocks or 1)
         rounded = -(-threads // 128) * 128  # Each of the four schedulers has a quarter of the file.
         self._registers = np.full(block.threads, min(_REGISTER_FILE // rounded // 8 * 8, 256))
         self._spare = 0
@@ -44,7 +44,7 @@ class _RegisterPool:
 
 @handles(ops.SET_MAX_REGISTERS)
 def _set_max_registers(compiler: Compiler, call: ir.Call) -> Code:
-    count, site = int(ir.attrs(call)["count"]), compiler.site("setmaxnreg")
+    count, site = ir.attrs(call).count, compiler.site("setmaxnreg")
 
     def step(path: ExecutionPath) -> None:
         if count % 8 or not 24 <= count <= 256:

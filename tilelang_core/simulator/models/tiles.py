@@ -96,18 +96,18 @@ def _leader(lanes: Lanes) -> Lanes:
     return lanes.pick(np.zeros(1, np.intp), iterations=True)
 
 
-def _writer(options: dict[str, Any], target: Tile) -> Callable[[Lanes, Any, Any], None]:
-    if "combiner" in options:
-        fold = arithmetic.combiner(options["combiner"])
-        return lambda lanes, values, taint: target.update(lanes, values, taint, fold, options.get("order"))
-    if options.get("asynchronous") and target.scope == "shared":
+def _writer(options: Any, target: Tile, is_asynchronous: bool = False) -> Callable[[Lanes, Any, Any], None]:
+    if options.combiner:
+        fold = arithmetic.combiner(options.combiner)
+        return lambda lanes, values, taint: target.update(lanes, values, taint, fold, options.order)
+    if is_asynchronous and target.scope == "shared":
         return lambda lanes, values, taint: target.write(lanes, values, taint, lanes.copier())
     return target.write
 
 
 @surveys(ops.COPY, ops.FILL, ops.TMA_COPY)
 def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
-    if "combiner" in ir.attrs(call):  # A copy that combines reads its destination too.
+    if ir.attrs(call).combiner:  # A copy that combines reads its destination too.
         kernel.reads |= kernel.program.globals([call.args[0 if ir.op_of(call) is ops.FILL else 1].source])
 
 
@@ -115,8 +115,8 @@ def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
 def _copy(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
     source = Tile(compiler, call.args[0], "read", clips=True)
-    target = Tile(compiler, call.args[1], "atomic" if "combiner" in options else "write", clips=True)
-    cast, write = arithmetic.caster(source.dtype, target.dtype), _writer(options, target)
+    target = Tile(compiler, call.args[1], "atomic" if options.combiner else "write", clips=True)
+    cast, write = arithmetic.caster(source.dtype, target.dtype), _writer(options, target, options.asynchronous)
 
     def copy(lanes: Lanes) -> None:
         values, taint = source.read(lanes)
@@ -128,7 +128,7 @@ def _copy(compiler: Compiler, call: ir.Call) -> Compiled:
 @handles(ops.FILL)
 def _fill(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
-    target = Tile(compiler, call.args[0], "atomic" if "combiner" in options else "write")
+    target = Tile(compiler, call.args[0], "atomic" if options.combiner else "write")
     value, write = compiler.expression(ir.cast(call.args[1], target.dtype)), _writer(options, target)
     return shared_out(compiler, [target], lambda lanes: write(lanes, value(lanes), lanes.take_taint()))
 
@@ -147,8 +147,8 @@ def tile_gemm(compiler: Compiler, call: ir.Call, reader: Callable[[Lanes], Actor
 
     def gemm(lanes: Lanes) -> None:
         actor = reader(lanes) if reader else None
-        left, left_taint = matrix(lanes, a, options.get("transpose_a"), actor)
-        right, right_taint = matrix(lanes, b, options.get("transpose_b"), actor)
+        left, left_taint = matrix(lanes, a, options.transpose_a, actor)
+        right, right_taint = matrix(lanes, b, options.transpose_b, actor)
         old, old_taint = matrix(lanes, c) if accumulate(lanes) else (None, None)
         values = matrices.multiply(left, right, old, c.dtype, tf32)
         c.write(lanes, values, matrices.gemm_taint(left_taint, right_taint, old_taint, values.shape))
@@ -160,17 +160,17 @@ def tile_gemm(compiler: Compiler, call: ir.Call, reader: Callable[[Lanes], Actor
 def _reduce(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
     source, target = Tile(compiler, call.args[0], "reduction"), Tile(compiler, call.args[1], "reduction")
-    axis, working = int(options.get("dim", 0)) % len(source.starts) + 1, arithmetic.working_type(target.dtype)
-    fold = arithmetic.combiner(options["combiner"], options.get("nan", False))
+    axis, working = options.dim % len(source.starts) + 1, arithmetic.working_type(target.dtype)
+    fold = arithmetic.combiner(options.combiner, options.nan)
     widen, narrow = arithmetic.caster(source.dtype, working), arithmetic.caster(working, target.dtype)
-    identity = dtypes.identity(options["combiner"], working)
+    identity = dtypes.identity(options.combiner, working)
 
     def reduce(lanes: Lanes) -> None:
         values, taint = source.read(lanes)
-        values = np.abs(widen(values)) if options.get("absolute") else widen(values)
+        values = np.abs(widen(values)) if options.absolute else widen(values)
         values = fold.reduce(values, axis, dtype=values.dtype, initial=identity)
         taint = None if taint is None else taint.max(axis)
-        if not options.get("clear"):
+        if not options.clear:
             old, old_taint = target.read(lanes)
             values = fold(old.astype(values.dtype), values.reshape(old.shape))
             taint = worst(old_taint, None if taint is None else taint.reshape(old.shape))
@@ -183,10 +183,10 @@ def _reduce(compiler: Compiler, call: ir.Call) -> Compiled:
 def _scan(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
     source, target = Tile(compiler, call.args[0], "read"), Tile(compiler, call.args[1], "write")
-    axis, working = int(options.get("dim", 0)) % len(source.starts) + 1, arithmetic.working_type(target.dtype)
+    axis, working = options.dim % len(source.starts) + 1, arithmetic.working_type(target.dtype)
     widen, narrow = arithmetic.caster(source.dtype, working), arithmetic.caster(working, target.dtype)
-    fold = arithmetic.combiner(options["combiner"], options.get("nan", False))
-    flipped = (axis,) * bool(options.get("reverse"))
+    fold = arithmetic.combiner(options.combiner, options.nan)
+    flipped = (axis,) * options.reverse
 
     def running(values: Any, ufunc: Any) -> Any:
         return np.flip(ufunc.accumulate(np.flip(values, flipped), axis, dtype=values.dtype), flipped)

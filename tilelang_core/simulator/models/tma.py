@@ -49,7 +49,7 @@ def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
     kernel.copied |= mapped
     if op is ops.TMA_STORE:
         kernel.writes |= mapped
-    if op is ops.TMA_LOAD or "combiner" in ir.attrs(call):
+    if op is ops.TMA_LOAD or ir.attrs(call).combiner:
         kernel.reads |= mapped
 
 
@@ -89,7 +89,7 @@ class TensorMap:
 def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
     slot, options = compiler.slot(buffer_of(call.args[0])), ir.attrs(call)
     numbers = declarations.sizes(compiler, call.args[1:])
-    box, swizzle, site = [int(size) for size in options["box"]], int(options.get("swizzle", 0)), compiler.site("map")
+    box, swizzle, site = list(options.box), options.swizzle, compiler.site("map")
 
     def encode(lanes: Lanes) -> Any:
         array, values = lanes.values[slot], numbers(lanes)
@@ -206,7 +206,7 @@ def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
 @handles(ops.TMA_STORE)
 def _tma_store(compiler: Compiler, call: ir.Call) -> Action:
     tile, handle, *corner = call.args
-    box, combiner = _Box(compiler, tile, handle, corner, "TMA store"), ir.attrs(call).get("combiner")
+    box, combiner = _Box(compiler, tile, handle, corner, "TMA store"), ir.attrs(call).combiner
 
     def store(everyone: Lanes) -> None:
         for lanes in one_by_one(everyone):
@@ -266,7 +266,7 @@ def _bulk_load(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.BULK_STORE)
 def _bulk_store(compiler: Compiler, call: ir.Call) -> Action:
-    (target, source), combiner = _runs(compiler, call, "bulk store"), ir.attrs(call).get("combiner")
+    (target, source), combiner = _runs(compiler, call, "bulk store"), ir.attrs(call).combiner
 
     def store(everyone: Lanes) -> None:
         for lanes in one_by_one(everyone):
@@ -297,7 +297,7 @@ def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
     def load(lanes: Lanes) -> None:
         assert operand is not None
         position = single(operand.position(lanes))
-        blocks = receivers(lanes, int(options.get("cluster_mask", 0)), source.site)
+        blocks = receivers(lanes, options.cluster_mask, source.site)
         barriers = [operand.get(lanes, position, block) for block in blocks]
         values, taint = source.read(lanes, loader(lanes, barriers[0]))
         index, inside = target.locate(lanes)
@@ -306,7 +306,7 @@ def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
         values, taint = chosen(paired(cast(values), index), inside), chosen(paired(taint, index), inside)
         for barrier in barriers:
             barrier.check_ready(lanes, operand.site)
-            if not options.get("expected"):
+            if not options.expected:
                 barrier.expect(size, operand.site)
             land(lanes, target, index[inside], values, taint, barrier, size)
 
@@ -318,7 +318,7 @@ def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
         if inside.any():
             values, taint = chosen(paired(cast(values), index), inside), chosen(paired(taint, index), inside)
             array, writer = target.array(lanes), writer if waited else Actor(reader.rows, reader.rows)
-            deliver(lanes, target.site, array, index[inside], values, taint, options.get("combiner"), writer)
+            deliver(lanes, target.site, array, index[inside], values, taint, options.combiner, writer)
         lanes.block.cluster.commit("bulk", lanes.agents)
 
     if compiler.in_parallel_loop:
@@ -333,8 +333,8 @@ def _commit(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.BULK_WAIT)
 def _bulk_wait(compiler: Compiler, call: ir.Call) -> Action:
-    pending = int(ir.attrs(call).get("pending", 0))
-    kinds = ("bulk read",) if ir.attrs(call).get("read") else ("bulk read", "bulk write")
+    pending = ir.attrs(call).pending
+    kinds = ("bulk read",) if ir.attrs(call).read else ("bulk read", "bulk write")
 
     def wait(lanes: Lanes) -> None:
         clocks, times = lanes.block.cluster.clocks, lanes.block.cluster.groups["bulk"].finished(lanes.agents, pending)

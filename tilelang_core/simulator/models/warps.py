@@ -60,7 +60,7 @@ def _own_taint(lanes: Lanes, value: Expression) -> tuple[Any, Any]:
 
 @handles(ops.SHUFFLE)
 def _shuffle(compiler: Compiler, call: ir.Call) -> Expression:
-    value, mode, size = compiler.expression(call.args[0]), ir.attrs(call)["mode"], compiler.run.warp_size
+    value, mode, size = compiler.expression(call.args[0]), ir.attrs(call).mode, compiler.run.warp_size
     operand, width = (compiler.defined(each, "chooses a lane") for each in call.args[1:3])
     site = compiler.site("shuffle", "lane")
     site.shape = (size,)
@@ -97,7 +97,7 @@ def _source_lane(mode: str, lane: Any, operand: Any, width: Any) -> Any:
 @handles(ops.VOTE)
 def _vote(compiler: Compiler, call: ir.Call) -> Expression:
     predicate, mask = compiler.defined(call.args[0], "is voted on"), lane_masks(compiler, call.args[1])
-    mode, numpy_type = ir.attrs(call)["mode"], dtypes.to_numpy(ir.dtype_of(call))
+    mode, numpy_type = ir.attrs(call).mode, dtypes.to_numpy(ir.dtype_of(call))
 
     def vote(lanes: Lanes) -> Any:
         ayes = predicate(lanes) != 0
@@ -110,7 +110,7 @@ def _vote(compiler: Compiler, call: ir.Call) -> Expression:
 @handles(ops.MATCH)
 def _match(compiler: Compiler, call: ir.Call) -> Expression:
     value, mask = compiler.defined(call.args[0], "is matched"), lane_masks(compiler, call.args[1])
-    mode, numpy_type, size = ir.attrs(call)["mode"], dtypes.to_numpy(ir.dtype_of(call)), compiler.run.warp_size
+    mode, numpy_type, size = ir.attrs(call).mode, dtypes.to_numpy(ir.dtype_of(call)), compiler.run.warp_size
 
     def match(lanes: Lanes) -> Any:
         bits, warps = arithmetic.bits_of(lanes.spread(value(lanes))), lanes.threads // size
@@ -132,7 +132,7 @@ def _active_mask(compiler: Compiler, call: ir.Call) -> Expression:
 @handles(ops.WARP_REDUCE)
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Expression:
     value, dtype = compiler.expression(call.args[0]), ir.dtype_of(call)
-    fold, working = arithmetic.combiner(ir.attrs(call)["combiner"]), arithmetic.working_type(dtype)
+    fold, working = arithmetic.combiner(ir.attrs(call).combiner), arithmetic.working_type(dtype)
     widen, narrow = arithmetic.caster(dtype, working), arithmetic.caster(working, dtype)
 
     def reduce(lanes: Lanes) -> Any:

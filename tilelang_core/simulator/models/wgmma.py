@@ -114,10 +114,10 @@ class _Registers:
 def _matrix_descriptor(compiler: Compiler, call: ir.Call) -> Expression:
     options = ir.attrs(call)
     place = LaneOperand(compiler, call.args[0], "matrix descriptor", run=False).uncounted().aligned(16)
-    leading, stride = (int(options.get(name, 0)) for name in ("leading", "stride"))
+    leading, stride = options.leading, options.stride
     if (leading | stride) & ~0x3FFF0:
         raise place.site.error(SimulationError, f"a descriptor cannot hold the offsets {leading} and {stride}")
-    fields = np.uint64(leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_CODES[int(options.get("swizzle", 0))] << 62)
+    fields = np.uint64(leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_CODES[options.swizzle] << 62)
 
     def descriptor(lanes: Lanes) -> Any:
         array, index, _ = place.locate(lanes)
@@ -177,8 +177,8 @@ class _SharedMatrix:
 class _WarpGroupGemm:
     def __init__(self, compiler: Compiler, call: ir.Call) -> None:
         options, (a, b, c, accumulate) = ir.attrs(call), call.args
-        m, n, k = (int(size) for size in options["shape"])
-        a_dtype, b_dtype = options["a_dtype"], options["b_dtype"]
+        m, n, k = options.shape
+        a_dtype, b_dtype = options.a_dtype, options.b_dtype
         self._site = compiler.site("WGMMA")
         if m != 64 or n % 8 or not 8 <= n <= 256 or k * dtypes.bits(a_dtype) != 256:
             raise self._site.error(SimulationError, f"there is no WGMMA of shape {(m, n, k)} for {a_dtype}")
@@ -186,9 +186,9 @@ class _WarpGroupGemm:
         self._a: LaneOperand | _SharedMatrix = (
             operand_registers(compiler, a, self._a_table, "WGMMA")
             if type(a) is ir.Region
-            else _SharedMatrix(compiler, a, m, k, a_dtype, bool(options.get("a_mn_major")))
+            else _SharedMatrix(compiler, a, m, k, a_dtype, options.a_mn_major)
         )
-        self._b = _SharedMatrix(compiler, b, n, k, b_dtype, bool(options.get("b_mn_major")))
+        self._b = _SharedMatrix(compiler, b, n, k, b_dtype, options.b_mn_major)
         self._c = operand_registers(compiler, c, self._c_table, "WGMMA")
         self._accumulate = compiler.defined(accumulate, "decides whether a product accumulates")
 
@@ -240,7 +240,7 @@ def _commit(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.WGMMA_WAIT)
 def _wait(compiler: Compiler, call: ir.Call) -> Action:
-    pending = int(ir.attrs(call).get("pending", 0))
+    pending = ir.attrs(call).pending
 
     def wait(lanes: Lanes) -> None:
         cluster = lanes.block.cluster
@@ -257,7 +257,7 @@ def _wgmma_fence(compiler: Compiler, call: ir.Call) -> Action:
     return fence
 
 
-@handles(ops.GEMM, when=lambda call: ir.attrs(call).get("asynchronous"))
+@handles(ops.GEMM, when=lambda call: ir.attrs(call).asynchronous)
 def _asynchronous_tile_gemm(compiler: Compiler, call: ir.Call) -> Compiled:
     """Each is a commit group. Its wait may not have been placed yet."""
 
