@@ -269,3 +269,18 @@ def test_a_table_of_pointers_is_followed_safely():
     for address, words in ((4096, "no CPU tensor"), (short.data_ptr(), "past the end")):
         with pytest.raises(TileError, match=words):
             kernel.simulate(torch.tensor([address] * 2))
+
+
+def test_an_ieee_sum_of_float64_is_rounded_once():
+    @tilelang.jit(target="sm_80")
+    def add(A, B):
+        A: T.Tensor((2,), T.float64)
+        B: T.Tensor((2,), T.float64)
+        C = T.empty((2,), T.float64)
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(2):
+                C[i] = T.ieee_add(A[i], B[i])
+        return C
+
+    a, b = (torch.tensor(each, dtype=torch.float64) for each in ([1.0, 0.1], [2.0**-53 + 2.0**-70, 0.2]))
+    assert add.compile(a, b).simulate(a, b).tolist() == [1 + 2.0**-52, 0.1 + 0.2]

@@ -19,7 +19,7 @@ from ..options.settings import Peer
 from .reference import inputs_of
 
 #: For each second, on one core.
-_PRODUCT_FLOPS, _OTHER_FLOPS, _BYTES_CHECKED, _BYTES_MADE = 75e9, 2e9, 15e7, 2e9
+_GEMM_FLOPS, _OTHER_FLOPS, _BYTES_CHECKED, _BYTES_MADE = 75e9, 2e9, 15e7, 2e9
 _SLOWER_IF_SIMULATED = 100
 _MOST_SECONDS, _BRIEF_SECONDS = 20, 0.5
 _COPIES = 6  # Of the tensors: the call's, the trial's and the reference's, the last also in float32.
@@ -35,7 +35,7 @@ class Effort:
     def of(kernel: JITKernel, bound: Mapping[str, Any]) -> Effort:
         work = tilelang.count_work(kernel, bound)
         size = sum(each.nbytes for each in bound.values() if isinstance(each, torch.Tensor))
-        seconds = (work.flops or 0) / (_PRODUCT_FLOPS if work.operands else _OTHER_FLOPS)
+        seconds = (work.flops or 0) / (_GEMM_FLOPS if work.operands else _OTHER_FLOPS)
         if kernel.is_simulated:
             seconds = _SLOWER_IF_SIMULATED * (seconds + size / _BYTES_MADE)
         return Effort(seconds, size / _BYTES_CHECKED, size)

@@ -1,11 +1,11 @@
 /** Of the many lines that one source line became, finds the one that does its work. */
 
-/** A product in the IR, C, PTX, machine code or LLVM, and not the fences that are named after one. */
-const PRODUCT = /(?:mf?ma|\bgemm)\(|mma_(?:m\d|async)|(?:mfma|wmma)_[fi]\d|mma\.sync|MMA\.|llvm\.(?:fmuladd|fma)\./;
+/** A GEMM in the IR, C, PTX, machine code or LLVM, and not the fences that are named after one. */
+const GEMM = /(?:mf?ma|\bgemm)\(|mma_(?:m\d|async)|(?:mfma|wmma)_[fi]\d|mma\.sync|MMA\.|llvm\.(?:fmuladd|fma)\./;
 const HOUSEKEEPING = /barrier|fence|sync_|commit|wait|descriptor|^\s*(?:[#{}]|(?:for|if|else|while)\b)/;
 
 function rank(text: string): number {
-  const kind = PRODUCT.test(text) ? 2 : HOUSEKEEPING.test(text) ? 0 : 1;
+  const kind = GEMM.test(text) ? 2 : HOUSEKEEPING.test(text) ? 0 : 1;
   // What was hoisted out of a loop is indented less than what stayed.
   return kind * 1000 + text.length - text.trimStart().length;
 }

@@ -41,7 +41,7 @@ class LineTraffic:
 class Traffic:
     def __init__(self, warp_size: int) -> None:
         self._warp_size = warp_size
-        self._totals: dict[tuple[SourceSite, str], list[int]] = {}
+        self._totals: dict[tuple[Any, ...], list[int]] = {}
         self._patterns: dict[tuple[Any, ...], tuple[int, int, int, int]] = {}
 
     def count(self, site: SourceSite, scope: str, threads: Any, addresses: Any, width: int) -> None:
@@ -55,7 +55,7 @@ class Traffic:
                 self._patterns.clear()
             measure = self._passes if scope == "shared" else self._sectors
             cost = self._patterns[key] = measure(threads, addresses - (int(addresses.min()) & -_BANKS * _WORD), width)
-        total = self._totals.setdefault((site, scope), [0, 0, 0, 1])
+        total = self._totals.setdefault((site.filename, site.lineno, site.buffer, scope), [0, 0, 0, 1])
         total[:] = total[0] + cost[0], total[1] + cost[1], total[2] + cost[2], max(total[3], cost[3])
 
     def _passes(self, threads: Any, addresses: Any, width: int) -> tuple[int, int, int, int]:
@@ -76,9 +76,5 @@ class Traffic:
         return int(np.count_nonzero(distinct)), sectors, int((-(-distinct * width // _SECTOR)).sum()), 1
 
     def lines(self) -> tuple[LineTraffic, ...]:
-        merged: dict[tuple[Any, ...], list[int]] = {}
-        for (site, scope), cost in self._totals.items():
-            total = merged.setdefault((site.filename, site.lineno, site.buffer, scope), [0, 0, 0, 1])
-            total[:] = total[0] + cost[0], total[1] + cost[1], total[2] + cost[2], max(total[3], cost[3])
-        lines = [LineTraffic(*key, *total) for key, total in merged.items()]  # type: ignore[call-arg]
+        lines = [LineTraffic(*key, *total) for key, total in self._totals.items()]  # type: ignore[call-arg]
         return tuple(sorted(lines, key=lambda line: (line.filename or "", line.lineno or 0, line.buffer)))
