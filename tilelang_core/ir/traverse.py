@@ -170,6 +170,7 @@ def kernels(func: n.PrimFunc) -> list[Kernel]:
     return search(func.body)
 
 
+@by_node
 def symbols(func: n.PrimFunc) -> list[Var]:
     """The run-time sizes: variables that the function uses but neither takes nor defines, in order of appearance."""
     defined = set(func.params)

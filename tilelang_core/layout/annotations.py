@@ -193,8 +193,8 @@ def _required(function: Callable[..., Any]) -> int:
     return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
-def layout_text(layout: Any, shape: Sequence[int | None], threads: int | None) -> tuple[str | None, str | None]:
-    """A user's layout as the IR writes it; or None and why it is dropped. `threads` is None for shared memory."""
+def accepted(layout: Any, shape: Sequence[int | None], threads: int | None) -> tuple[algebra.Layout | None, str | None]:
+    """A user's layout as the IR holds it; or None and why it is dropped. `threads` is None for shared memory."""
     if layout is None:
         return None, None
     wanted = "a Layout" if threads is None else "a Fragment"
@@ -207,7 +207,7 @@ def layout_text(layout: Any, shape: Sequence[int | None], threads: int | None) -
         return None, "the layout is ignored, and one is inferred: it is not a regular arrangement of the elements"
     if threads is not None and digits.extent(algebra.THREAD) > threads:
         raise ir.error(f"the layout uses {digits.extent(algebra.THREAD)} threads, but the block has {threads}")
-    return str(digits), None
+    return digits, None
 
 
 def _of_digits(digits: algebra.Layout) -> ProgramLayout:

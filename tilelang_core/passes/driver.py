@@ -14,6 +14,7 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..layout.algebra import Layout
+from .records import LayoutChoice, PipelineRecord, Remark, Step
 from .stage import Pass, check_exit, check_order
 from .traits import Traits
 
@@ -35,51 +36,13 @@ class NoBarrier(TileError):
     group: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Remark:
-    """What the compiler chose or declined at a line, and why."""
-
-    filename: str | None
-    lineno: int | None
-    message: str
-
-
-@dataclass(frozen=True)
-class LayoutChoice:
-    """The layout of a buffer or parallel loop, and the line that decided it."""
-
-    name: str
-    kind: str  #: "fragment", "shared" or "loop"
-    dtype: str | None
-    layout: Layout
-    filename: str | None
-    lineno: int | None
-    reason: str
-    #: For a loop that needed a conversion, the fragments whose elements it takes through shared memory.
-    converts: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Step:
-    """One pass of a trace and the program that it left."""
-
-    name: str
-    summary: str
-    seconds: float
-    func: ir.PrimFunc = field(repr=False)
-
-    @functools.cached_property
-    def listing(self) -> ir.Listing:
-        return ir.listing(self.func)
-
-    @property
-    def ir(self) -> str:
-        return self.listing.text
-
-
 @dataclass
 class Compilation:
-    """What the passes are told, and what they leave beside the IR."""
+    """What the passes are told, and what they leave beside the IR.
+
+    Its tables go by a buffer's name. A pass that reshapes a buffer makes a new node, but keeps the name, and `fresh`
+    keeps names unique.
+    """
 
     target: Target
     configs: Mapping[str, Any] = field(default_factory=dict)  #: By key, such as "tl.enable_fast_math".
@@ -89,17 +52,14 @@ class Compilation:
     trace: list[Step] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     layouts: dict[str, LayoutChoice] = field(default_factory=dict)
-    #: One entry for each pipelined loop: {"lineno", "kind": "specialized" | "tma" | "cp.async" | "registers" |
-    #: "serial", "iterations", "roles": [{"name", "first", "count"}], "buffers": [{"name", "stages", "bytes", "lineno",
-    #: "full", "empty", "readers": [lineno]}]}. "full" and "empty" name the barriers, or are None.
-    pipelines: list[dict[str, Any]] = field(default_factory=list)
+    pipelines: list[PipelineRecord] = field(default_factory=list)
     sizes: list[ir.Var] = field(default_factory=list)  #: The run-time sizes.
     own_buffers: set[str] = field(default_factory=set)  #: The buffers that passes added.
     _names: set[str] = field(default_factory=set)
     _uses: dict[str, int] = field(default_factory=dict)
-    _owners: dict[str, str] = field(default_factory=dict)
-    _unmappable: set[str] = field(default_factory=set)
-    _addressed: set[str] = field(default_factory=set)
+    _owners: dict[str, str] = field(default_factory=dict)  #: The buffer whose memory each view shares.
+    _unmappable: set[str] = field(default_factory=set)  #: The views that the launch cannot describe.
+    _addressed: set[str] = field(default_factory=set)  #: The tensors made from an address, which may be any.
 
     @property
     def func(self) -> ir.PrimFunc:
@@ -128,7 +88,7 @@ class Compilation:
 
     @property
     def safe_values(self) -> Mapping[str, Any]:
-        return ir.attrs(self.trace[0].func).get("safe_values", {})
+        return ir.attrs(self.trace[0].func).safe_values
 
     def is_aligned(self, buffer: ir.Buffer) -> bool:
         """Whether a buffer is known to start on a multiple of 16 bytes."""

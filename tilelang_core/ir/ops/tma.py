@@ -6,97 +6,48 @@ from .threads import Combiner
 _STARTS = Effect.STARTS_BULK_COPY | Effect.ASYNC_PROXY
 
 BULK_COPY = TMA_COPY = define(
-    "tma_copy",
-    Kind.TILE,
-    "src:r dst:w barrier?",
+    "tma_copy", Kind.TILE, "src:r dst:w barrier?",
     """A `copy` between global and shared memory that the group's first thread starts and nobody waits for. A load adds
     its bytes to what the barrier expects (unless `expected` already) and does not arrive. A store, perhaps with a
     `combiner`, commits a bulk group. With `multicast`, every block of the cluster does the same load and they share
     the work. With `cluster_mask`, the load lands in each of those blocks. If `fenced`, a proxy fence for
     global memory comes first. It is `automatic` if a schedule made it, and orders it.""",
-    _STARTS,
-    combiner=Combiner | None,
-    expected=bool,
-    multicast=bool,
-    cluster_mask=(int, 0),
-    fenced=bool,
+    _STARTS, combiner=Combiner | None, expected=bool, multicast=bool, cluster_mask=(int, 0), fenced=bool,
     automatic=bool,
-)
+)  # fmt: skip
 TENSOR_MAP = define(
-    "tensor_map",
-    Kind.PURE,
-    "buffer *sizes_then_strides",
+    "tensor_map", Kind.PURE, "buffer *sizes_then_strides",
     """Bound to a handle outside the kernels: a tiled tensor map of a global buffer, with zero fill. It takes a size for
     each axis, innermost first, then the element stride of each axis after the first. `box` is the tile, innermost
     first, and `swizzle` is 0, 32, 64 or 128 bytes.""",
-    lowered=True,
-    box=tuple[int, ...],
-    swizzle=(int, 0),
-)
+    lowered=True, box=tuple[int, ...], swizzle=(int, 0),
+)  # fmt: skip
 PREFETCH_TENSOR_MAP = define(
-    "prefetch_tensor_map",
-    Kind.THREAD,
-    "map",
-    "Starts fetching the map's descriptor.",
-    Effect.NONE,
-    needs="tma",
-    lowered=True,
-)
+    "prefetch_tensor_map", Kind.THREAD, "map", "Starts fetching the map's descriptor.",
+    Effect.NONE, needs="tma", lowered=True,
+)  # fmt: skip
 TMA_LOAD = define(
-    "tma_load",
-    Kind.THREAD,
-    "dst:w map barrier blocks *coordinates",
+    "tma_load", Kind.THREAD, "dst:w map barrier blocks *coordinates",
     "Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.",
-    _STARTS,
-    needs="tma",
-    lowered=True,
-)
+    _STARTS, needs="tma", lowered=True,
+)  # fmt: skip
 TMA_STORE = define(
-    "tma_store",
-    Kind.THREAD,
-    "src:r map *coordinates",
-    'Stores one box, or adds it if `combiner` is "sum".',
-    _STARTS,
-    needs="tma",
-    lowered=True,
-    combiner=Combiner | None,
-)
+    "tma_store", Kind.THREAD, "src:r map *coordinates", 'Stores one box, or adds it if `combiner` is "sum".',
+    _STARTS, needs="tma", lowered=True, combiner=Combiner | None,
+)  # fmt: skip
 BULK_LOAD = define(
-    "bulk_load",
-    Kind.THREAD,
-    "dst:w src:r barrier",
-    "cp.async.bulk of one run, global to shared.",
-    _STARTS,
-    needs="tma",
-    lowered=True,
-)
+    "bulk_load", Kind.THREAD, "dst:w src:r barrier", "cp.async.bulk of one run, global to shared.",
+    _STARTS, needs="tma", lowered=True,
+)  # fmt: skip
 BULK_STORE = define(
-    "bulk_store",
-    Kind.THREAD,
-    "dst:w src:r",
-    "cp.async.bulk of one run, shared to global.",
-    _STARTS,
-    needs="tma",
-    lowered=True,
-    combiner=Combiner | None,
-)
+    "bulk_store", Kind.THREAD, "dst:w src:r", "cp.async.bulk of one run, shared to global.",
+    _STARTS, needs="tma", lowered=True, combiner=Combiner | None,
+)  # fmt: skip
 BULK_COMMIT = define(
-    "bulk_commit",
-    Kind.SYNC,
-    "",
-    "Closes this thread's group of bulk stores.",
-    Effect.COMMITS_BULK_COPIES,
-    needs="tma",
-    optional=True,
-)
+    "bulk_commit", Kind.SYNC, "", "Closes this thread's group of bulk stores.",
+    Effect.COMMITS_BULK_COPIES, needs="tma", optional=True,
+)  # fmt: skip
 BULK_WAIT = define(
-    "bulk_wait",
-    Kind.SYNC,
-    "",
-    "Waits until at most `pending` groups remain, or remain to be `read`.",
-    Effect.AWAITS_BULK_COPIES,
-    needs="tma",
-    optional=True,
-    pending=(int, 0),
-    read=bool,
-)
+    "bulk_wait", Kind.SYNC, "", "Waits until at most `pending` groups remain, or remain to be `read`.",
+    Effect.AWAITS_BULK_COPIES, needs="tma", optional=True, pending=(int, 0), read=bool,
+)  # fmt: skip

@@ -20,31 +20,20 @@ def if_then_else(condition: nodes.Expr, a: nodes.Expr, b: build.Value) -> nodes.
 
 REINTERPRET = define("reinterpret", Kind.PURE, "value", "The same bits as another dtype of that width.")
 IEEE = define(
-    "ieee",
-    Kind.PURE,
-    "*values",
-    "One `operation` with this `rounding`, never fused or approximated.",
-    operation=str,
-    rounding=Literal["rn", "rz", "ru", "rd"],
-)
+    "ieee", Kind.PURE, "*values", "One `operation` with this `rounding`, never fused or approximated.",
+    operation=str, rounding=Literal["rn", "rz", "ru", "rd"],
+)  # fmt: skip
 WARP_SIZE = define("warp_size", Kind.PURE, "", "The lanes in a warp; a constant once the target is known.")
 CLUSTER_RANK = define("cluster_rank", Kind.PURE, "", "This block's number within its cluster.", needs="clusters")
 CHECKED = define(
-    "checked",
-    Kind.PURE,
-    "offset *indices",
+    "checked", Kind.PURE, "offset *indices",
     "`offset`, which came from these indices into the buffer `name` of this `shape`. The simulator checks them.",
-    lowered=True,
-    name=str,
-    shape=tuple[int, ...],
-)
+    lowered=True, name=str, shape=tuple[int, ...],
+)  # fmt: skip
 ADDRESS_OF = define(
-    "address_of",
-    Kind.PURE,
-    "region:rw",
-    "A handle to the region's first element, for external code.",
+    "address_of", Kind.PURE, "region:rw", "A handle to the region's first element, for external code.",
     access=(Literal["r", "w", "rw"], "rw"),
-)
+)  # fmt: skip
 
 _ARITY = {
     **dict.fromkeys(("exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf"), 1),
@@ -70,13 +59,10 @@ FROM_ADDRESS = define(
     "from_address", Kind.DECLARATION, "buffer address", "Declares a global buffer at an int64 address."
 )
 ASSUME = define(
-    "assume",
-    Kind.DECLARATION,
-    "condition",
+    "assume", Kind.DECLARATION, "condition",
     "A fact from here on. Outside kernels, the launch checks it. "
     "With a `hint`, it only marks the line that set that option of the kernel.",
-    hint=str | None,
-    message=(str, ""),
-)
+    hint=str | None, message=(str, ""),
+)  # fmt: skip
 ANNOTATE_LAYOUT = define("annotate_layout", Kind.DECLARATION, "buffer", "Asks for this `layout`.", layout=AnyLayout)
 REMARK = define("remark", Kind.DECLARATION, "", "Leaves a `message` for the user at this line.", message=str)

@@ -3,57 +3,28 @@
 from ..registry import Effect, Kind, define
 
 MATRIX_DESCRIPTOR = define(
-    "matrix_descriptor",
-    Kind.PURE,
-    "start",
+    "matrix_descriptor", Kind.PURE, "start",
     "The uint64 descriptor of a shared matrix at this element. `swizzle`, `leading` and `stride` are in bytes.",
-    needs="wgmma",
-    lowered=True,
-    swizzle=(int, 0),
-    leading=int,
-    stride=int,
-)
+    needs="wgmma", lowered=True, swizzle=(int, 0), leading=int, stride=int,
+)  # fmt: skip
 WGMMA = define(
-    "wgmma",
-    Kind.THREAD,
-    "a:r b c:rw accumulate",
+    "wgmma", Kind.THREAD, "a:r b c:rw accumulate",
     """wgmma.mma_async of this `shape` (64, n, k) on `a_dtype` and `b_dtype`. `b` is a descriptor, `a` a descriptor or
     registers. An operand is K-major unless `a_mn_major` or `b_mn_major`.""",
-    Effect.STARTS_GEMM | Effect.ASYNC_PROXY,
-    needs="wgmma",
-    lowered=True,
-    shape=tuple[int, ...],
-    a_dtype=str,
-    b_dtype=str,
-    a_mn_major=bool,
-    b_mn_major=bool,
-)
+    Effect.STARTS_GEMM | Effect.ASYNC_PROXY, needs="wgmma", lowered=True, shape=tuple[int, ...], a_dtype=str,
+    b_dtype=str, a_mn_major=bool, b_mn_major=bool,
+)  # fmt: skip
 WGMMA_FENCE = define(
-    "wgmma_fence",
-    Kind.SYNC,
-    "*registers:rw",
-    "Orders earlier register accesses before later `wgmma`s.",
-    Effect.FENCES_GEMMS,
-    needs="wgmma",
-    optional=True,
-)
+    "wgmma_fence", Kind.SYNC, "*registers:rw", "Orders earlier register accesses before later `wgmma`s.",
+    Effect.FENCES_GEMMS, needs="wgmma", optional=True,
+)  # fmt: skip
 WGMMA_COMMIT = define(
-    "wgmma_commit",
-    Kind.SYNC,
-    "",
-    "Closes the warp group's group of `wgmma`s.",
-    Effect.COMMITS_GEMMS,
-    needs="wgmma",
-    optional=True,
-)
+    "wgmma_commit", Kind.SYNC, "", "Closes the warp group's group of `wgmma`s.",
+    Effect.COMMITS_GEMMS, needs="wgmma", optional=True,
+)  # fmt: skip
 WGMMA_WAIT = define(
-    "wgmma_wait",
-    Kind.SYNC,
-    "*operands:r",
+    "wgmma_wait", Kind.SYNC, "*operands:r",
     """Waits until at most `pending` groups remain. The regions are what the finished products used: the device compiler
     must not move accesses of those registers across it.""",
-    Effect.AWAITS_GEMMS,
-    needs="wgmma",
-    optional=True,
-    pending=(int, 0),
-)
+    Effect.AWAITS_GEMMS, needs="wgmma", optional=True, pending=(int, 0),
+)  # fmt: skip

@@ -96,7 +96,7 @@ class KernelLaunch:
         blocks = [convert(Value(name), size.held) for name, size in zip(root.indices, sizes, strict=True)]
         builder.launches += 1
         name = f"{builder.name}_kernel" + (f"_{builder.launches - 1}" if builder.launches > 1 else "")
-        options = {"name": self._name or name, "cluster": self._cluster}
+        options = ir.KernelOptions(name=self._name or name, cluster=self._cluster)
         builder.open_launch = OpenKernel(root, blocks, sizes, thread, self._shape, options)
         return BlockIndex(blocks[0].expr) if rank == 1 else tuple(blocks[:rank])
 
@@ -112,7 +112,7 @@ class KernelLaunch:
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]
         if self._prelude and self._prelude not in builder.prelude:
             builder.prelude.insert(0, self._prelude)
-        options = ir.KernelOptions(**launch.options, prelude="\n".join(builder.prelude) or None)
+        options = launch.options.replace(prelude="\n".join(builder.prelude) or None)
         builder.prelude = []
         indices = tuple(launch.root.indices)
         builder.append(ir.Kernel(indices, self._sizes, launch.thread, launch.threads, body, options).stmt())
@@ -177,7 +177,7 @@ def get_block_extents() -> list[Any]:
 
 def get_cluster_dims() -> list[int]:
     """The blocks of one cluster along each axis."""
-    return list(in_kernel("T.get_cluster_dims").launch.options["cluster"] or (1, 1, 1))
+    return list(in_kernel("T.get_cluster_dims").launch.options.cluster or (1, 1, 1))
 
 
 def get_cluster_size() -> int:

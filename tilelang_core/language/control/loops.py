@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ... import ir
-from ...layout.annotations import layout_text
+from ...layout.annotations import accepted
 from ..program import dropped_layouts, limits
 from ..program.builder import CONDITIONAL, Block, Builder, current, in_kernel, is_pure
 from ..program.diagnostics import reject
@@ -126,7 +126,7 @@ class Parallel(Loop):
         builder = in_kernel("T.Parallel")
         extents = [builder.settle("extent", extent) for extent in self.extents]
         counts = tuple(builder.adopt(extent.expr) for extent in extents)
-        layout, declined = layout_text(self.layout, [constant(n) for n in extents], builder.launch.threads)
+        layout, declined = accepted(self.layout, [constant(n) for n in extents], builder.launch.threads)
         is_outermost = not builder.inside("parallel")
         block = builder.open("parallel")
         names = [builder.hint("ijkl"[axis % 4]) for axis in range(len(extents))]
@@ -163,15 +163,17 @@ def _over_one_index(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.
     if sizes != layout.shape or not dropped_layouts.shows_threads(builder, loop.body):
         return None
     count, number = math.prod(layout.shape), ir.var("number")
-    text, _ = layout_text(layout.reshape(count), [count], builder.launch.threads)
-    options = loop.options.replace(layout=text)
-    return ir.ParallelLoop((number,), (ir.const(count),), [_split(number, loop), loop.body], options) if text else None
+    digits, _ = accepted(layout.reshape(count), [count], builder.launch.threads)
+    options = loop.options.replace(layout=digits)
+    return (
+        ir.ParallelLoop((number,), (ir.const(count),), [_split(number, loop), loop.body], options) if digits else None
+    )
 
 
 def _one_each(builder: Builder, loop: ir.ParallelLoop) -> ir.Stmt:
     """A loop with a barrier as plain code for each thread. All its iterations must run at once, one on each."""
     sizes, active = [ir.as_int(extent) or 0 for extent in loop.extents], np.flatnonzero(builder.block.active)
-    is_plain = "layout" not in loop.options and not ir.calls(loop.body, ir.ops.REDUCE_UPDATE)
+    is_plain = loop.options.layout is None and not ir.calls(loop.body, ir.ops.REDUCE_UPDATE)
     if not is_plain or math.prod(sizes) != len(active) or active[-1] - active[0] >= len(active):
         barrier = next(stmt for stmt in ir.walk(loop.body) if ir.op_of(stmt) is ir.ops.SYNC_THREADS)
         raise reject(
@@ -187,7 +189,7 @@ def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:
     """Merge the parallel loop that ends this one's body into it, and make any other inner one serial."""
     *before, last = ir.statements(loop.body)
     inner = ir.ParallelLoop.of(last)
-    is_pinned = "layout" in loop.options and dropped_layouts.shows_threads(builder, loop.body)
+    is_pinned = loop.options.layout is not None and dropped_layouts.shows_threads(builder, loop.body)
     if inner and not is_pinned and _can_merge(loop, before, inner):
         options = inner.options.replace(**{"layout": None, **loop.options.given})
         merged = ir.ParallelLoop(

@@ -69,7 +69,7 @@ def tma_copy(
         raise reject("a load by T.tma_copy needs a barrier to wait on", "pass barrier=T.alloc_barrier(...)")
     waits = [_barrier(barrier, "T.tma_copy")] if spaces[0] == "global" else []
     mask = None if cluster_mask is None else static_int(cluster_mask, "cluster_mask", 0) or None
-    builder.emit(ir.ops.TMA_COPY.stmt(source.place(), target.place(), *waits, cluster_mask=mask))
+    builder.emit(ir.ops.BULK_COPY.stmt(source.place(), target.place(), *waits, cluster_mask=mask))
 
 
 def tma_store_arrive() -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ... import ir
-from ...layout.annotations import layout_text
+from ...layout.annotations import accepted
 from ..control.loops import nested, parallel
 from ..program.builder import Builder, current, in_kernel
 from ..program.diagnostics import describe, reject
@@ -233,11 +233,11 @@ def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any =
         with _each_element(what, source, target) as at:
             _write(target.at(at), source.at(at), attributes.get("combiner"), attributes.get("order"))
         return
-    text, declined = layout_text(layout, list(map(constant, source.long_shape())), builder.launch.threads)
+    digits, declined = accepted(layout, list(map(constant, source.long_shape())), builder.launch.threads)
     if declined:
         builder.remark(declined)
     width = None if width is None else static_int(width, "coalesced_width", 1)
-    builder.emit(ir.ops.COPY.stmt(source.place(), target.place(), coalesced_width=width, layout=text, **attributes))
+    builder.emit(ir.ops.COPY.stmt(source.place(), target.place(), coalesced_width=width, layout=digits, **attributes))
 
 
 def copy(

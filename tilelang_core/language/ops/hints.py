@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import ir
-from ...layout.annotations import Fragment, Layout, layout_text
+from ...layout.annotations import Fragment, Layout, accepted
 from ..program.builder import current, in_kernel
 from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer
@@ -36,14 +36,14 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
         if is_reshaped and buffer.space == "fragment" and isinstance(layout, Fragment) and layout.shape == buffer.shape:
             buffer, layout = buffer.base, layout.reshape(buffer.base.shape)
         threads = in_kernel("T.annotate_layout").launch.threads if buffer.space == "fragment" else None
-        text, declined = layout_text(layout, ir.static_shape(buffer.var), threads)
+        digits, declined = accepted(layout, ir.static_shape(buffer.var), threads)
         if buffer.var in builder.launch.grown:
             builder.remark(f"the layout of `{buffer.name}` is ignored, since a loop stores past its end")
-        elif text is not None:
+        elif digits is not None:
             buffer.is_aliased = True
             if isinstance(layout, Fragment):
                 builder.launch.first_threads[buffer.var] = layout.first_thread()
-            builder.emit(ir.ops.ANNOTATE_LAYOUT.stmt(buffer.var, layout=text))
+            builder.emit(ir.ops.ANNOTATE_LAYOUT.stmt(buffer.var, layout=digits))
         elif declined:
             builder.launch.dropped_layouts[buffer.base.var] = declined
             builder.remark(f"for `{buffer.name}`, {declined}")
@@ -66,8 +66,8 @@ def use_swizzle(panel_size: Any, order: str = "row", enable: bool = True) -> Non
     if order not in ("row", "column", "col"):
         raise reject(f"the order of T.use_swizzle cannot be {describe(order)}", 'use "row" or "column"')
     if enable:
-        launch.options["panel"] = static_int(panel_size, "panel_size", 1)
-        launch.options["panel_order"] = "row" if order == "row" else "column"
+        panel = static_int(panel_size, "panel_size", 1)
+        launch.options = launch.options.replace(panel=panel, panel_order="row" if order == "row" else "column")
 
 
 def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
@@ -85,7 +85,7 @@ def annotate_compile_flags(flags: Any) -> None:
 def _budget(what: str, option: str, value: int) -> None:
     """Set an option of the kernel, and leave a statement at this line for the pass that may have to refuse it."""
     builder = in_kernel(what)
-    builder.launch.options[option] = value
+    builder.launch.options = builder.launch.options.replace(**{option: value})
     builder.emit(ir.ops.ASSUME.stmt(ir.expr(True), hint=option))
 
 
@@ -133,4 +133,5 @@ def annotate_consumer_reg_alloc(reg_count: Any = 240) -> None:
 
 def disable_warp_group_reg_alloc() -> None:
     """Do not move registers between warp groups automatically."""
-    in_kernel("T.disable_warp_group_reg_alloc").launch.options["keep_registers"] = True
+    launch = in_kernel("T.disable_warp_group_reg_alloc").launch
+    launch.options = launch.options.replace(keep_registers=True)

@@ -187,7 +187,7 @@ def cluster_wait() -> None:
 
 def block_rank_in_cluster() -> Value:
     launch = in_kernel("T.block_rank_in_cluster").launch
-    if launch.options["cluster"]:
+    if launch.options.cluster:
         return call(ir.ops.CLUSTER_RANK, dtype="int32")
     return Value(launch.root.indices[0]) * 0  # Not a constant, or `A[rank - 1]` would count from the end.
 

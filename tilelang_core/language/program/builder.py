@@ -44,7 +44,7 @@ class OpenKernel:
     grid: list[Any]
     thread: ir.Var
     shape: tuple[int, ...]  #: The threads along x, y and z.
-    options: dict[str, Any]
+    options: ir.KernelOptions
     #: The fragments that a parallel loop stores past the end of, with the shapes that it needs.
     grown: dict[ir.Buffer, list[int]] = field(default_factory=dict)
     dropped_layouts: dict[ir.Buffer, str] = field(default_factory=dict)  #: Why each annotated one is not kept.

@@ -11,7 +11,6 @@ from ...layout.shared import row_major
 from .builder import Builder
 from .diagnostics import reject
 
-_BETWEEN_LANES = (ops.SHUFFLE, ops.VOTE, ops.MATCH, ops.WARP_REDUCE)
 _FIX = "give a layout of the same shape that rearranges the digits of the indices, or remove it if any will do"
 
 
@@ -23,7 +22,7 @@ def shows_threads(builder: Builder, body: ir.Body) -> bool:
     kept = {name for name in ir.variables(used) - own if ir.is_buffer(name) and ir.scope_of(name) in ir.PRIVATE}
     for stmt in ir.find([block.statements for block in builder.stack], ir.Store) if kept else ():
         used += builder.sources(stmt.value) if stmt.buffer in kept else []
-    return builder.launch.thread in ir.variables(used) or bool(ir.calls(body, *_BETWEEN_LANES))
+    return builder.launch.thread in ir.variables(used) or bool(ir.calls_that_may(body, ir.Effect.CROSS_LANE))
 
 
 def check_loop(builder: Builder, loop: ir.ParallelLoop, layout: Fragment | None, declined: str | None) -> None:
@@ -58,7 +57,7 @@ def check_addresses(dropped: dict[ir.Buffer, str], body: ir.Body) -> None:
     storage, reasons = ir.Storage(body), dict(dropped)
     for call in ir.calls(body, ops.ANNOTATE_LAYOUT):
         tile = call.args[0]
-        if storage.is_viewed(tile) and ir.attrs(call)["layout"] != str(row_major(ir.static_shape(tile))):
+        if storage.is_viewed(tile) and ir.attrs(call).layout != row_major(ir.static_shape(tile)):
             reasons[storage.of(tile)] = "the layout is ignored, since a view shares its memory"
     for stmt in ir.walk(body):
         for address in ir.calls(ir.calls(ir.own_exprs(stmt), ops.CALL_EXTERN), ops.ADDRESS_OF):

@@ -17,6 +17,7 @@ from ...ir import ops
 from ...layout.algebra import Layout
 from ..building import allocations, regions
 from ..driver import Compilation
+from ..records import PipelineRecord
 
 _STAGE_ALIGNMENT = 128  # In bytes, so that every stage suits a bulk copy and meets the banks as the first does.
 
@@ -265,7 +266,7 @@ def at_stage(root: ir.Stmt, stages: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Expr]
     return ir.replace(ir.replace(root, ir.Call, axis), (ir.Load, ir.Store, ir.Region), access)
 
 
-def describe_loop(loop: ir.For, kind: str, roles: list[Any], buffers: list[Any]) -> dict[str, Any]:
+def describe_loop(loop: ir.For, kind: str, roles: list[Any], buffers: list[Any]) -> PipelineRecord:
     """An entry of `Compilation.pipelines`."""
     line, iterations = ir.location(loop.span)[1], ir.as_int(loop.extent)
     return {"lineno": line, "kind": kind, "iterations": iterations, "roles": roles, "buffers": buffers}

@@ -12,7 +12,7 @@ from ... import ir
 from ...errors import TileError
 from ...hardware import occupancy
 from ...hardware.target import Target
-from ...passes.driver import LayoutChoice, Remark, Step
+from ...passes.records import LayoutChoice, PipelineRecord, Remark, Step
 from ...targets.backends import Origin, Resources
 from ..launch import binding, codegen, devices, grids
 from ..launch.binding import Bound
@@ -100,7 +100,7 @@ class CompiledKernel(abc.ABC):
         return self._shown.compilation.layouts
 
     @property
-    def pipelines(self) -> list[dict[str, Any]]:
+    def pipelines(self) -> list[PipelineRecord]:
         return self._shown.compilation.pipelines
 
     @property

@@ -14,7 +14,8 @@ from typing import Any
 from ... import ir
 from ...errors import TileError
 from ...hardware.target import Target
-from ...passes.driver import Compilation, NoBarrier, Remark, run_passes
+from ...passes.driver import Compilation, NoBarrier, run_passes
+from ...passes.records import Remark
 from ...targets.backends import Binary, Origin, Resources, backend_for
 from ...targets.waiting import interruptibly
 from ..launch.plan import Plan, Traits

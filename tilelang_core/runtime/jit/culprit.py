@@ -20,7 +20,7 @@ from ...errors import DataRace, Deadlock, OutOfBounds, TileError, UninitializedR
 from ...ir import Effect, ops
 from ...passes import order
 from ...passes.analysis.divergence import Divergence
-from ...passes.driver import Step
+from ...passes.records import Step
 from ...passes.thread.plain_lowering import plainly
 from ...simulator.comparison import copies, written_by
 from ..checking.shortening import with_short_loops

@@ -15,7 +15,7 @@ import torch
 
 from ... import ir
 from ...hardware import occupancy
-from ...passes.driver import Step
+from ...passes.records import Step
 from ..checking.supply import TensorSupplyType
 from ..compiling import cache, options
 from ..compiling.compiled import SIMULATED, CompiledKernel
