@@ -16,6 +16,7 @@ from ..passes.thread.lowering.context import Lowering, unrolled
 class WarpGemm(GemmFamily):
     """The one operation that it `spells` takes a, b and c."""
 
+    lowers = (ir.ops.GEMM,)
     swapped = False  #: The operation computes the transpose of b @ a, so its operands change places.
 
     def arrange(self, gemm: Gemm, instruction: MatrixInstruction, pins: GemmPins, facts: ir.Facts) -> Warps:

@@ -66,7 +66,6 @@ class GemmFamily(Family):
     #: A faster family that the card has and this compiler does not use, for a remark.
     passed_over: str | None = None
 
-    lowers = (ir.ops.GEMM,)
     warps: ClassVar[int] = 1  #: How many warps issue one instruction together.
     #: It reads operands from shared memory itself. For any other, they are loaded into registers a step at a time.
     reads_shared: ClassVar[bool] = False

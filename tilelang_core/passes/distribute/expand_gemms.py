@@ -1,7 +1,7 @@
 """Register tiling of GEMMs, for the instructions that read their operands from registers: one step of k at a time.
 
-gemm(A_shared, B_shared, C)    becomes    for step in unroll(K / 16):
-                                              a = A_shared[:, step]; b = B_shared[step, :]; gemm(a, b, C)
+Before:  gemm(A_shared, B_shared, C)
+After:   for step in unroll(K / 16): a = A_shared[:, step]; b = B_shared[step, :]; gemm(a, b, C)
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Layout conversion: writes the chosen layouts into the program, and goes through shared memory where they disagree.
 
-for i, j in parallel: y[i, j] = x[j, i]    becomes    x_converted = x;  for i, j: y[i, j] = x_converted[j, i]
+Before:  for i, j in parallel: y[i, j] = x[j, i]
+After:   x_converted = x, in shared memory; for i, j in parallel: y[i, j] = x_converted[j, i]
 """
 
 from __future__ import annotations

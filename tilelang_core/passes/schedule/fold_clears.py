@@ -1,6 +1,7 @@
 """Accumulator initialisation (beta = 0): an asynchronous GEMM can overwrite its accumulator, which saves clearing it.
 
-clear(C); for k: gemm(A, B, C)    becomes    for k: gemm(A, B, C, accumulate=k > 0)
+Before:  clear(C); for k: gemm(A, B, C)
+After:   for k: gemm(A, B, C, accumulate=k > 0)
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class _Folder:
             accumulate = stmt.condition if masked else ir.expr(False)
             is_spare = buffer is not None and self.is_first_added_to(buffer, pending)
             rest = self.first_use(pending, buffer, accumulate, facts) if is_spare else None
-            if isinstance(rest, str):
+            if buffer is not None and isinstance(rest, str):
                 self.compilation.remark(
                     f"`{buffer.name}` is cleared here, and not by its first GEMM: {rest}", stmt.span
                 )

@@ -1,6 +1,7 @@
 """Loop-invariant code motion for GEMM operands. An asynchronous GEMM reads a shared left operand anew each time.
 
-for k: gemm(Q_shared, K_shared, S)    becomes    Q_held = Q_shared; for k: gemm(Q_held, K_shared, S)
+Before:  for k: gemm(Q_shared, K_shared, S)
+After:   Q_held = Q_shared; for k: gemm(Q_held, K_shared, S)
 """
 
 from __future__ import annotations

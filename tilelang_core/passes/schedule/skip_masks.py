@@ -1,8 +1,7 @@
 """Loop versioning for masks: a mask costs a comparison for each element, yet most tiles lie wholly on one side of it.
 
-    for i, j: S[i, j] = 0 if row + i >= column + j else -inf
-
-becomes  if row >= column + N - 1: fill(S, 0)  else: the same loop.
+Before:  for i, j: S[i, j] = 0 if row + i >= column + j else -inf
+After:   if row < column + N - 1: the same loop;  else: fill(S, 0)
 """
 
 from __future__ import annotations

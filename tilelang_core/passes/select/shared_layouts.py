@@ -1,6 +1,7 @@
 """Swizzling against bank conflicts, for the shared tiles whose layout no GEMM or annotation has pinned.
 
-tile = shared(64, 64);  for i, j in parallel: B[i, j] = tile[j, i]    gives `tile` a swizzled layout
+Before:  tile = shared(64, 64); for i, j in parallel: B[i, j] = tile[j, i]
+After:   the same, and `tile` has a swizzled layout
 """
 
 from __future__ import annotations

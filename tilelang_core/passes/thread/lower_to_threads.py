@@ -1,6 +1,7 @@
 """Lowering from the block's program to one thread's (SIMT). The families lower their own operations.
 
-for i in parallel(512): y[i] = x[i]    becomes, with 128 threads,    for e in 0..4: y[thread * 4 + e] = x[e]
+Before:  for i in parallel(512): y[i] = x[i]
+After:   for e in 0..4: y[thread * 4 + e] = x[e], if x is a fragment of 128 threads
 """
 
 from __future__ import annotations
