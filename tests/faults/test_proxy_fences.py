@@ -23,7 +23,7 @@ def fences(kernel):
 def assert_fences_needed(kernel, kind, *arguments):
     func = kernel.trace[-1].func
     body = ir.rewrite(
-        func.body, lambda stmt: [] if ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt)["kind"] == kind else None
+        func.body, lambda stmt: [] if ir.op_of(stmt) is ops.FENCE and ir.attrs(stmt).kind == kind else None
     )
     with pytest.raises(DataRace, match="no proxy fence"):
         simulator.run(ir.with_body(func, body), kernel.target, kernel.bind(*arguments))

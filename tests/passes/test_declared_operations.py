@@ -27,6 +27,7 @@ HARMLESS = define("test_harmless", ir.Kind.THREAD, "tile?:r", "Says that it has 
         (lambda: ir.KernelOptions(persistant=True), "`persistant`; did you mean `persistent`"),
         (lambda: ir.KernelOptions().replace(cluster=2), "`cluster` of KernelOptions must be tuple"),
         (lambda: ir.loop(ir.var("i"), 4, [], roled=True), "`roled`; did you mean `rolled`"),
+        (lambda: ir.LoopOptions(layout="4: 4t1"), "`layout` of LoopOptions must be .*a Layout"),
         (lambda: ir.allocate(ir.buffer("b", [4], "int32", "shared"), manged=True), "did you mean `managed`"),
         (lambda: ir.function([], [], garded=True), "did you mean `guarded`"),
     ],

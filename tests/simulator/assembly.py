@@ -115,7 +115,8 @@ class Program:
 
     def run(self, **options):
         blocks = self.block.node, ir.var("y"), ir.var("z")
-        kernel = ir.Kernel(blocks, (self.blocks, 1, 1), self.thread.node, self.threads, self.bodies[0], self.options)
+        given = ir.KernelOptions(**self.options)
+        kernel = ir.Kernel(blocks, (self.blocks, 1, 1), self.thread.node, self.threads, self.bodies[0], given)
         func = ir.function(self.params, [self.host, kernel.stmt()], guarded=True, synchronized=True)
         return simulator.run(func, GPUS[self.arch], self.arguments, **options)
 

@@ -29,7 +29,7 @@ def _test(kind: Any) -> Callable[[Any], bool]:
     """Whether a value has this type. A list will do for a tuple."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind == AnyLayout:
-        return lambda value: isinstance(value, _layout | str)
+        return lambda value: isinstance(value, _layout)
     if origin is Literal:
         return parts.__contains__
     if origin in (typing.Union, types.UnionType):
@@ -74,8 +74,6 @@ class Attributes:
                 kind = inspect.formatannotation(self.declared[name])
                 raise TypeError(f"the attribute `{name}` of {owner} must be {kind}, but is {value!r}")
             held[name] = tuple(value) if type(value) is list else value
-        if type(held.get("layout")) is str:
-            held["layout"] = _layout.parse(held["layout"])
         if missing := [name for name in self._required if name not in held]:
             raise TypeError(f"{owner} needs the attribute `{missing[0]}`")
 
@@ -102,8 +100,9 @@ class Attributes:
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
-    def __hash__(self) -> int:
-        return hash(frozenset(vars(self)))
+    def __bool__(self) -> bool:
+        """Whether any was given."""
+        return bool(vars(self))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.stored().items())})"
@@ -115,29 +114,3 @@ class Attributes:
 
         def __getattr__(self, name: str) -> Any:
             raise AttributeError(no_attribute(type(self).__name__, name, self.declared))
-
-    # Reading by key, until every reader uses the names.
-
-    def _known(self, name: str) -> str:
-        everywhere = {name for each in Attributes.__subclasses__() for name in each.declared}
-        if name not in everywhere:
-            raise AttributeError(no_attribute(type(self).__name__, name, self.declared))
-        return name
-
-    def keys(self) -> Any:
-        return vars(self).keys()
-
-    def items(self) -> Any:
-        return self.stored().items()
-
-    def __len__(self) -> int:
-        return len(vars(self))
-
-    def __contains__(self, name: str) -> bool:
-        return (name if name in self.declared else self._known(name)) in vars(self)
-
-    def __getitem__(self, name: str) -> Any:
-        return str(vars(self)[name]) if name == "layout" else vars(self)[name]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401

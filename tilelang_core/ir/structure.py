@@ -28,10 +28,6 @@ class Kernel:
     options: KernelOptions = field(default_factory=KernelOptions)
     span: Span | None = None
 
-    def __post_init__(self) -> None:
-        if type(self.options) is dict:
-            object.__setattr__(self, "options", KernelOptions(**self.options))
-
     def with_options(self, **changes: Any) -> Kernel:
         return replace(self, options=self.options.replace(**changes))
 
@@ -80,10 +76,6 @@ class ParallelLoop:
     body: Any
     options: LoopOptions = field(default_factory=LoopOptions)
     span: Span | None = None
-
-    def __post_init__(self) -> None:
-        if type(self.options) is dict:
-            object.__setattr__(self, "options", LoopOptions(**self.options))
 
     def with_options(self, **changes: Any) -> ParallelLoop:
         return replace(self, options=self.options.replace(**changes))

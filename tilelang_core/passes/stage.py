@@ -70,7 +70,7 @@ def check_order(passes: Sequence[Pass]) -> None:
 
 def check_exit(func: ir.PrimFunc, stage: Stage, stages: Collection[Stage]) -> None:
     """Raise if the program holds something that may not leave this stage, which is one of `stages`."""
-    banned = {}
+    banned: dict[str, str] = {}
     for other in stages:
         if other.number <= stage.number:
             banned |= dict.fromkeys(other.removes, f"the stage {other.name} removes")

@@ -5,7 +5,7 @@ from .threads import Combiner
 
 _STARTS = Effect.STARTS_BULK_COPY | Effect.ASYNC_PROXY
 
-BULK_COPY = TMA_COPY = define(
+BULK_COPY = define(
     "tma_copy", Kind.TILE, "src:r dst:w barrier?",
     """A `copy` between global and shared memory that the group's first thread starts and nobody waits for. A load adds
     its bytes to what the barrier expects (unless `expected` already) and does not arrive. A store, perhaps with a

@@ -284,7 +284,7 @@ def _bulk_store(compiler: Compiler, call: ir.Call) -> Action:
     return store
 
 
-@handles(ops.TMA_COPY)
+@handles(ops.BULK_COPY)
 def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
     """The copy of a whole tile, before it is cut into boxes."""
     options, loads = ir.attrs(call), ir.scope_of(call.args[0].source) == "global"
