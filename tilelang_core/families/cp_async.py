@@ -5,6 +5,8 @@ from __future__ import annotations
 from .. import ir
 from ..hardware.copies import ThreadCopies
 from ..ir import ops
+from ..layout.algebra import OFFSET
+from ..passes.thread.lowering.context import Lowering
 from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import Code, call
 from ..targets.cuda import ptx
@@ -14,11 +16,27 @@ from ..targets.writer import size
 
 class CpAsync(ThreadCopies):
     name, feature = "cp.async", "cp_async"
-    spells = (ops.CP_ASYNC,)
+    lowers = (ops.CP_ASYNC,)
+    spells = (ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.CP_ASYNC_ARRIVE)
     op, commit, least_bits = ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, 32
 
     def wait(self, pending: int) -> ir.Stmt:
         return ops.CP_ASYNC_WAIT.stmt(pending=pending)
+
+    def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+        """The program's own instruction fills a run along a shared tile's last axis, which must lie in one piece."""
+        run = ir.args(stmt)[0]
+        if not lowering.is_tile(run.source):
+            return None
+        layout, length = lowering.layout(run.source), ir.extents(run)[-1].value
+        row = [0] * (len(layout.shape) - 1)
+        if any(layout.position(OFFSET, [*row, step]) != step for step in range(length)):
+            raise ir.error(
+                f"the layout of `{run.source.name}` separates the {length} elements that this copies at once",
+                "remove its annotated layout, or use T.async_copy",
+            )
+        target, *others = (lowering.value(operand, facts) for operand in ir.args(stmt))
+        return ops.CP_ASYNC.stmt(ir.region(target.source, ir.starts(target), [int(length)]), *others)
 
     def op_cp_async(self, node: ir.Call, emitter: CEmitter) -> Code:
         target, source, valid = node.args
@@ -33,6 +51,15 @@ class CpAsync(ThreadCopies):
         body = ptx.asm(f"{name}, %2;", (), [*inputs, f'"r"(valid ? {count} : 0)'])
         helper = emitter.define(f"cp_async{count}_or_zero", "void", f"{parameters}, bool valid", body)
         return call(helper, *pointers, emitter.expr(valid, Purpose.GUARD))
+
+    def op_cp_async_commit(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::cp_async_commit")
+
+    def op_cp_async_wait(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call(f"tl::cp_async_wait<{ir.attrs(node).pending}>")
+
+    def op_cp_async_arrive(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::cp_async_arrive", *emitter.arguments(node))
 
 
 CP_ASYNC = CpAsync()

@@ -28,6 +28,10 @@ class Family:
         """One thread's part in a statement, or None to leave it to another family."""
         return None
 
+    def prologue(self, lowering: Any) -> ir.Body:
+        """What a kernel does first, once all its statements are lowered."""
+        return None
+
     def lower_loop(self, loop: ir.ParallelLoop, layout: Layout, lowering: Any, facts: ir.Facts) -> ir.Body:
         """One thread's part in a parallel loop, if these instructions can do the whole loop; otherwise None."""
         return None

@@ -27,7 +27,15 @@ _Layouts = Mapping[ir.Buffer, Layout]
 class Tma(BulkCopies):
     name, feature, switch = "TMA", "tma", "tl.disable_tma_lower"
     lowers = (ops.BULK_COPY,)
-    spells = (ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE)
+    spells = (
+        ops.TMA_LOAD,
+        ops.TMA_STORE,
+        ops.BULK_LOAD,
+        ops.BULK_STORE,
+        ops.BULK_COMMIT,
+        ops.BULK_WAIT,
+        ops.PREFETCH_TENSOR_MAP,
+    )
     alignment = 128
     staging_rows = (128, 64)  # Each is the width of a swizzle.
     least_registers, ample_registers = 24, 40
@@ -77,6 +85,15 @@ class Tma(BulkCopies):
     def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         return lower_copy(stmt, lowering, facts)
 
+    def prologue(self, lowering: Lowering) -> ir.Body:
+        """The last thread fetches the tensor maps, while the first sets up the barriers."""
+        maps = [made.var for made in lowering.on_host if ir.op_of(made.value) is ops.TENSOR_MAP]
+        fetches = [ops.PREFETCH_TENSOR_MAP.stmt(name) for name in maps]
+        return ir.ThreadGroup(lowering.kernel.threads - 1, 1, fetches).stmt() if maps else None
+
+    def op_prefetch_tensor_map(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::prefetch_tensor_map", *emitter.arguments(node))
+
     def op_tma_load(self, node: ir.Call, emitter: CEmitter) -> Code:
         target, tensor_map, barrier, blocks, *coordinates = emitter.arguments(node)
         rank, multicast = len(coordinates), ir.as_int(node.args[3]) != 0
@@ -111,6 +128,12 @@ class Tma(BulkCopies):
 
     def op_bulk_store(self, node: ir.Call, emitter: CEmitter) -> Code:
         return call("tl::bulk_store", *emitter.arguments(node), self._bytes(node.args[0], emitter))
+
+    def op_bulk_commit(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call("tl::bulk_commit")
+
+    def op_bulk_wait(self, node: ir.Call, emitter: CEmitter) -> Code:
+        return call(f"tl::bulk_wait{'_read' * ir.attrs(node).read}<{ir.attrs(node).pending}>")
 
 
 TMA = Tma()

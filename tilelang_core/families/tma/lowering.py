@@ -101,9 +101,9 @@ def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int
     pitches = [ir.expr(16) if ir.as_int(shape[axis]) == 1 else strides[axis] for axis in axes[1:]]
     sizes = [shape[axis] for axis in axes]
     call = ops.TENSOR_MAP(lowering.storage.of(buffer), *sizes, *pitches, dtype="handle", box=box, swizzle=swizzle)
-    for made in lowering.tensor_maps:
+    for made in lowering.on_host:
         if ir.same(made.value, call):
             return made.var
     name = ir.var(lowering.compilation.fresh(f"{buffer.name}_map"), "handle")
-    lowering.tensor_maps.append(ir.bind(name, call))
+    lowering.on_host.append(ir.bind(name, call))
     return name

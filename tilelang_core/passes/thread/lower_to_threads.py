@@ -28,12 +28,9 @@ def lower_to_threads(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc
             return None
         lowering = Lowering(kernel, storage, compilation)
         body = _Lowerer(lowering).block(_initialize_barriers(kernel), facts.in_kernel(kernel))
-        maps = [ops.PREFETCH_TENSOR_MAP.stmt(made.var) for made in lowering.tensor_maps]
-        prefetch = ir.ThreadGroup(kernel.threads - 1, 1, maps).stmt() if maps else None
-        return [
-            lowering.tensor_maps,
-            dataclasses.replace(kernel, body=[*lowering.preamble.values(), prefetch, body]).stmt(),
-        ]
+        prologues = [family.prologue(lowering) for family in compilation.target.families]
+        lowered = dataclasses.replace(kernel, body=[*lowering.preamble.values(), prologues, body])
+        return [lowering.on_host, lowered.stmt()]
 
     return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
 

@@ -21,11 +21,8 @@ _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
-#: Operations that are a call of the helper of the same name, with `pending` as its template argument.
-_DIRECT = (
-    ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT,
-    ops.CP_ASYNC_ARRIVE, ops.BULK_COMMIT, ops.PREFETCH_TENSOR_MAP,
-)  # fmt: skip
+#: Operations that are a call of the helper of the same name.
+_DIRECT = (ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT)
 
 
 class CudaEmitter(CEmitter):
@@ -98,10 +95,7 @@ class CudaEmitter(CEmitter):
         return super().operation(node, use)
 
     def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
-        if op not in _DIRECT:
-            return super().other_operation(op, node)
-        pending = f"<{ir.attrs(node).pending}>" if op is ops.CP_ASYNC_WAIT else ""
-        return self.helper(op.name + pending, *self.arguments(node))
+        return self.helper(op.name, *self.arguments(node)) if op in _DIRECT else super().other_operation(op, node)
 
     def helper(self, name: str, *arguments: Code | int) -> Code:
         """A call of a helper that only some generations have."""
@@ -171,10 +165,6 @@ class CudaEmitter(CEmitter):
     def op_mbarrier_expect(self, node: ir.Call) -> Code:
         name = "mbarrier_expect_and_arrive" if ir.attrs(node).arrive else "mbarrier_expect"
         return self.helper(name, *self.arguments(node))
-
-    def op_bulk_wait(self, node: ir.Call) -> Code:
-        options = ir.attrs(node)
-        return self.helper(f"bulk_wait{'_read' if options.read else ''}<{options.pending}>")
 
     def op_set_max_registers(self, node: ir.Call) -> Code:
         options = ir.attrs(node)

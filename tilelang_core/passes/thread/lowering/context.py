@@ -21,7 +21,7 @@ class Lowering:
         self.kernel, self.storage, self.compilation = kernel, storage, compilation
         self.warp_size = compilation.target.warp_size
         self.layouts = allocations.layouts(kernel.body, "fragment", "shared")
-        self.tensor_maps: list[ir.Stmt] = []
+        self.on_host: list[ir.Stmt] = []  #: What families bind before the launch.
         self.preamble: dict[str, ir.Stmt] = {}  #: What families compute once, at the start, by its purpose.
         self._physical: dict[ir.Buffer, ir.Buffer] = {}
         taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
@@ -78,25 +78,11 @@ class Lowering:
             return facts.simplify(node) if facts.is_defined(node) else node
         if kind in ir.COMPARISONS and ir.as_int(known := facts.decide(node)) is not None and ir.is_pure(node):
             return known
-        if ir.op_of(node) is ops.CP_ASYNC and self.is_tile(node.args[0].source):
-            target, *others = (self.value(operand, facts) for operand in node.args)
-            return ops.CP_ASYNC(ir.region(target.source, ir.starts(target), [self._adjacent(node.args[0])]), *others)
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             condition, a, b = node.args
             arms = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
             return ir.if_then_else(self.value(condition, facts), *arms)
         return ir.map_operands(node, lambda operand: self.value(operand, facts))
-
-    def _adjacent(self, run: ir.Region) -> int:
-        """The length of a run along a shared tile's last axis, which its layout must keep in one piece."""
-        layout, length = self.layout(run.source), ir.extents(run)[-1].value
-        row = [0] * (len(layout.shape) - 1)
-        if any(layout.position(OFFSET, [*row, step]) != step for step in range(length)):
-            raise ir.error(
-                f"the layout of `{run.source.name}` separates the {length} elements that this copies at once",
-                "remove its annotated layout, or use T.async_copy",
-            )
-        return int(length)
 
     def nested(self, indices: Any, facts: ir.Facts) -> list[ir.Expr]:
         """Indices with the loads inside them lowered."""
