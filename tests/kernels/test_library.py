@@ -33,7 +33,7 @@ def test_attention_over_several_heads_with_whole_tiles(where):
 @pytest.mark.parametrize(
     ("name", "options", "schedule"),
     [
-        ("gemm", {"M": 264, "N": 400, "K": 136}, "multicast"),
+        ("gemm", {"M": 264, "N": 400, "K": 136}, "by multicast"),
         ("attention_causal", {"batch": 1, "heads": 3, "length": 200, "dim": 128, "causal": True}, "in pairs"),
     ],
     ids=["gemm", "attention"],

@@ -75,11 +75,11 @@ def _background_gemms(kernel: ir.Kernel) -> list[Gemm]:
 
 def _registers_of_widest(kernel: ir.Kernel, target: Target) -> int:
     """What a thread must be launched with for the widest instructions; 0 if no GEMM is asynchronous."""
-    gemms, held = _background_gemms(kernel), []
-    for gemm in gemms:
-        columns = gemm.size[1] // gemm.warps[1]
-        held.append(gemm.family(target).accumulator_registers(columns, ir.dtype_of(gemm.c.buffer)))
-    return WORKING_REGISTERS + max(held) if gemms else 0
+    held = [
+        gemm.family(target).accumulator_registers(gemm.size[1] // gemm.warps[1], ir.dtype_of(gemm.c.buffer))
+        for gemm in _background_gemms(kernel)
+    ]
+    return WORKING_REGISTERS + max(held) if held else 0
 
 
 def hint_line(kernel: ir.Kernel, option: str) -> ir.Span | None:

@@ -51,10 +51,11 @@ def _why_serial(loop: ir.For | None) -> str | None:
         return "it is in no loop of several stages"
     if any(loads.stages_of(inner) > 1 for inner in loads.pipelined(loop.body)):
         return "it holds another pipelined loop, and only the innermost loads ahead"
-    if not ir.is_pure(loop.extent) or ir.has_jump(loop.body):
-        return "its iterations are not known ahead, for a break, continue or return, or an effect in its bound"
-    call = loads.first_call(loop, _WAITS | _COUNTS_COPIES)
-    return call and f"no load may move ahead of {call}"
+    if call := loads.first_call(loop, _WAITS | _COUNTS_COPIES):
+        return f"no load may move ahead of {call}"
+    if ir.has_jump(loop.body):
+        return "a break, continue or return means that its iterations are not known ahead"
+    return None if ir.is_pure(loop.extent) else "its bound has an effect; compute it before the loop"
 
 
 class _Pipeliner:
