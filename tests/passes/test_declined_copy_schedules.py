@@ -14,7 +14,7 @@ from tilelang_core.passes.driver import Compilation, run_passes
 from tilelang_core.passes.traits import Traits
 
 NO_PRODUCER, LATE, SERIAL = "no producer warp", "is not loaded ahead", "runs serially"
-NOT_PERSISTENT, NO_CLUSTERS, BY_THREADS = "not made persistent", "no clusters", "threads store"
+NOT_PERSISTENT, NO_CLUSTERS, BY_THREADS = "not made persistent", "no multicast", "threads store"
 LOOP, LOAD, LAUNCH, STORE = "T.Pipelined", "# The load.", "T.Kernel", "# The store."
 LARGE = {"rows": 128, "columns": 256, "threads": 256}  # One such block fills a multiprocessor.
 

@@ -46,9 +46,7 @@ def two_outputs(written_before):
 
 @pytest.fixture
 def tiles_are_confused(monkeypatch):
-    monkeypatch.setattr(
-        stage_outputs, "_relays", lambda first, _: stage_outputs._scopes(first) == ("fragment", "shared")
-    )
+    monkeypatch.setattr(stage_outputs, "_relays", lambda first, _: stage_outputs._is_staging(first))
 
 
 def compiled(func, **options):

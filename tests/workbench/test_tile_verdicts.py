@@ -143,9 +143,7 @@ def test_a_search_with_no_reference_compares_its_candidates(notebook):
 def test_a_faulty_pass_is_named(notebook, monkeypatch, request, target, is_cleared, kind):
     tilelang_core.disable_cache()
     request.addfinalizer(tilelang_core.enable_cache)
-    monkeypatch.setattr(
-        stage_outputs, "_relays", lambda first, _: stage_outputs._scopes(first) == ("fragment", "shared")
-    )
+    monkeypatch.setattr(stage_outputs, "_relays", lambda first, _: stage_outputs._is_staging(first))
     ran = notebook.run(f"--ref lambda a: (a @ a, a @ a.T) is_cleared={is_cleared} {target}", TWO_PRODUCTS, fails=True)
     assert isinstance(ran.error, kind) and ran.kernel["culprit"] == "forward_outputs"
     assert "the compiler is at fault, in the pass forward_outputs" in ran.text

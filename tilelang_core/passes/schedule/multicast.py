@@ -21,8 +21,8 @@ _MANY_TILES = 128
 
 def pair_blocks(
     kernel: ir.Kernel, plan: ProducerPlan, uses: GridDependence, compilation: Compilation
-) -> tuple[ir.Kernel, int | None]:
-    """The kernel with its shared loads marked, and the axis of the grid along which neighbours share the most."""
+) -> tuple[ir.Kernel, int | None, str]:
+    """The kernel with its shared loads marked, the axis on which blocks pair up, and what a remark should say of it."""
     even = [axis for axis in (0, 1) if (ir.as_int(kernel.grid[axis]) or 1) % 2 == 0]
     choices = [(axis, _shared_loads(kernel, plan, uses, axis, compilation)) for axis in even]
     axis, shared = max(choices, key=lambda choice: sum(map(loads.copied_bytes, choice[1])), default=(0, []))
@@ -33,15 +33,19 @@ def pair_blocks(
     if shared and compilation.configs.get("tile.multicast", strained):
         marked = {copy: _marked(copy) for copy in shared}
         kernel = dataclasses.replace(kernel, body=ir.rewrite(kernel.body, marked.get))
-        return kernel.with_options(cluster=(2, 1, 1), multicast=True), axis
-    if asked or (asked is None and is_large and uses.loads_cross()):
-        reason = "no tile that two neighbours both load, in the same iterations, can be halved"
-        if shared:
-            reason = "that pays only where rows straddle cache lines; `tile.multicast` pairs them anyway"
-        elif not even:
-            reason = "neither of the grid's first two axes has an even, constant size"
-        compilation.remark(f"blocks form no clusters to multicast their loads: {reason}")
-    return kernel, None
+        return (
+            kernel.with_options(cluster=(2, 1, 1), multicast=True),
+            axis,
+            "pairs of blocks share their common loads by multicast",
+        )
+    if not asked and not (asked is None and is_large and uses.loads_cross()):
+        return kernel, None, ""
+    reason = "no tile that two neighbours both load, in the same iterations, can be halved"
+    if shared:
+        reason = "it pays only where rows straddle cache lines"
+    elif not even:
+        reason = "neither of the grid's first two axes has an even, constant size"
+    return kernel, None, f"there is no multicast, since {reason}"
 
 
 def _marked(copy: ir.Stmt) -> ir.Stmt:

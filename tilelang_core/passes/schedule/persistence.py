@@ -35,7 +35,7 @@ def waves(kernel: ir.Kernel, compilation: Compilation) -> float:
     return tiles / (compilation.target.tuned_for or compilation.target.multiprocessors)
 
 
-def would_pay(kernel: ir.Kernel, plan: ProducerPlan | str | None, compilation: Compilation) -> TypeGuard[ProducerPlan]:
+def would_pay(plan: ProducerPlan | str | None, kernel: ir.Kernel, compilation: Compilation) -> TypeGuard[ProducerPlan]:
     """Whether a kernel has GEMMs and a producer, and no second block beside it to fill the time between its tiles."""
     if not isinstance(plan, ProducerPlan) or compilation.configs.get("tile.disable_persistent"):
         return False
@@ -67,7 +67,7 @@ def persistent(
 ) -> ir.Kernel:
     """The kernel as a loop over tiles that all take as long, walked first along the axis on which blocks pair up."""
     grid = [ir.expr(size) for size in kernel.grid]
-    kernel, paired = multicast.pair_blocks(kernel, plan, uses, compilation)
+    kernel, paired, note = multicast.pair_blocks(kernel, plan, uses, compilation)
     narrow = int(bool(panel) and kernel.options.panel_order != "column") if paired is None else paired
     plane = ir.mul(grid[0], grid[1])
 
@@ -78,8 +78,9 @@ def persistent(
             return {0: x, 1: y, 2: layer}
         return {narrow: ir.floormod(number, grid[narrow]), 1 - narrow: ir.floordiv(number, grid[narrow]), 2: layer}
 
-    pairs = "" if paired is None else "; pairs of blocks share their common loads by multicast"
-    compilation.remark(f"one block fills a multiprocessor, so each stays and takes tile after tile{pairs}")
+    compilation.remark(
+        f"one block fills a multiprocessor, so each stays and takes tile after tile{note and '; '}{note}"
+    )
     return _deepened(_tile_loop(kernel, ir.mul(plane, grid[2]), 1, locate, compilation), plan, compilation)
 
 

@@ -31,12 +31,12 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     if reason := _why_order_matters(kernel):
         if kernel.options.panel:
             compilation.remark(f"T.use_swizzle is ignored: {reason}")
-        if persistence.would_pay(kernel, plan, compilation):
+        if persistence.would_pay(plan, kernel, compilation):
             persistence.decline(kernel, reason, compilation)
         return kernel
     grid, uses, panel = [ir.expr(size) for size in kernel.grid], GridDependence(kernel), kernel.options.panel or 0
     best_panel = _PANEL if isinstance(plan, producers.ProducerPlan) and uses.loads_cross() else 0
-    if persistence.would_pay(kernel, plan, compilation) and persistence.is_possible(kernel, plan, compilation):
+    if persistence.would_pay(plan, kernel, compilation) and persistence.is_possible(kernel, plan, compilation):
         if not uses.uneven:
             return persistence.persistent(kernel, plan, uses, max(panel, best_panel), compilation)
         if folded := persistence.folded(kernel, uses, compilation):

@@ -86,7 +86,7 @@ class _Pipeliner:
     def why_late(self, filling: loads.Filling, fillings: list[loads.Filling]) -> str | None:
         """Why these loads cannot run iterations ahead of their readers."""
         loop = filling.loop
-        if why := _why_serial(loop):
+        if (why := _why_serial(loop)) or loop is None:
             return why
         if sum(loop.same_as(each.loop) for each in fillings) > 1:
             return "it is loaded twice in one iteration; give each load a tile of its own"

@@ -71,13 +71,15 @@ class _Outputs:
         return self.bulk.refusal(ops.COPY.stmt(ir.whole(tile), target), {tile: layout}, facts, self.compilation)
 
 
+def _is_staging(stmt: ir.Stmt) -> bool:
+    is_copy = ir.op_of(stmt) is ops.COPY and not ir.attrs(stmt).combiner
+    return is_copy and [ir.scope_of(region.source) for region in ir.args(stmt)] == ["fragment", "shared"]
+
+
 def _relays(first: ir.Stmt, second: ir.Stmt) -> bool:
     """Whether the second copy only passes on what the first took from registers to shared memory."""
-    if ir.op_of(first) is not ops.COPY or ir.attrs(first).combiner:
-        return False
-    (source, middle), (again, target) = ir.args(first), ir.args(second)
-    to_shared = (ir.scope_of(source.source), ir.scope_of(middle.source)) == ("fragment", "shared")
-    return to_shared and ir.same(middle, again) and ir.dtype_of(middle) == ir.dtype_of(target)
+    middle, target = ir.args(second)
+    return _is_staging(first) and ir.same(ir.args(first)[1], middle) and ir.dtype_of(middle) == ir.dtype_of(target)
 
 
 @kernel_pass

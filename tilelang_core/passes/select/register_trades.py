@@ -114,7 +114,7 @@ def _with_registers_traded(kernel: ir.Kernel, compilation: Compilation) -> ir.Ke
     # ptxas launches with no more than the largest increase.
     largest = max((ir.attrs(call).count, ir.attrs(call).increase) for call in calls)
     at_launch = budgets.launch_registers(kernel.threads, kernel.options.min_blocks, target)
-    pool = _RegisterPool(kernel, min(at_launch, largest[0]) if largest[1] else at_launch, target.warp_group)
+    pool = _BlockRegisters(kernel, min(at_launch, largest[0]) if largest[1] else at_launch, target.warp_group)
     for path in steps.paths():
         pool.play(path)
 
@@ -130,7 +130,7 @@ def _with_registers_traded(kernel: ir.Kernel, compilation: Compilation) -> ir.Ke
     return dataclasses.replace(kernel, body=ir.rewrite(kernel.body, directed))
 
 
-class _RegisterPool:
+class _BlockRegisters:
     """A block owns only the registers that it was launched with, and an increase waits until others give some up."""
 
     def __init__(self, kernel: ir.Kernel, at_launch: int, size: int) -> None:
