@@ -1,0 +1,18 @@
+"""What the import contracts in pyproject.toml cannot say about the source."""
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SOURCES = [path for package in ("tilelang_core", "workbench") for path in sorted((ROOT / package).rglob("*.py"))]
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(str(path.relative_to(ROOT)))
+    assert "JITKernel" in homes
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
