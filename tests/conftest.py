@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -9,6 +10,8 @@ os.environ["TILELANG_CACHE_DIR"] = tempfile.mkdtemp(prefix="tile-test-cache-")
 os.environ["TILELANG_VERIFY"] = "1"
 # A shell starts its background jobs with SIGINT ignored, and some tests interrupt themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The passes make many short-lived objects. At the usual threshold, looking for cycles takes a fifth of the time.
+gc.set_threshold(10_000)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,6 +43,13 @@ def own_cache(tmp_path_factory):
         patch.setenv("TILELANG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         tilelang_core.clear_cache()
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap(own_cache):
+    """Otherwise each full collection walks all of torch and of pytest's items, for half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
