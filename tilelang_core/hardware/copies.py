@@ -34,7 +34,6 @@ class ThreadCopies(CopyFamily):
 class BulkCopies(CopyFamily):
     """One thread has an engine copy a whole tile. A load completes on an mbarrier, and a store in a group."""
 
-    switch: ClassVar[str]  #: The option that turns it off.
     alignment: ClassVar[int]  #: Of a tile in shared memory, in bytes.
     staging_rows: ClassVar[tuple[int, ...]]  #: The bytes in a row of a narrow tile that it stores well, best first.
     #: The registers of each thread in a warp group that only starts these copies: the fewest, and enough for comfort.

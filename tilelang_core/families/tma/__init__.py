@@ -25,7 +25,7 @@ _Layouts = Mapping[ir.Buffer, Layout]
 
 
 class Tma(BulkCopies):
-    name, feature, switch = "TMA", "tma", "tl.disable_tma_lower"
+    name, feature = "TMA", "tma"
     lowers = (ops.BULK_COPY,)
     spells = (
         ops.TMA_LOAD,
@@ -41,13 +41,13 @@ class Tma(BulkCopies):
     least_registers, ample_registers = 24, 40
 
     def is_off(self, compilation: Compilation, copy: ir.Stmt | None = None) -> bool:
-        return bool(compilation.configs.get(self.switch) or ir.any_attr(copy, "disable_tma"))
+        return bool(compilation.configs.get("tl.disable_tma_lower") or ir.any_attr(copy, "disable_tma"))
 
     def refusal(self, copy: ir.Stmt, layouts: _Layouts, facts: ir.Facts, compilation: Compilation) -> str:
         if ir.op_of(copy) is None:
             return "it gathers its elements"
         if self.is_off(compilation, copy) and not is_explicit(copy):
-            return "TMA is turned off"
+            return "an option or the copy's `disable_tma` turns it off"
         transfer = plan(copy, layouts, facts, compilation)
         if isinstance(transfer, str):
             return transfer

@@ -93,15 +93,13 @@ def forward_outputs(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         facts = facts.after(stmt)
         if result and outputs.is_plain_store(stmt) and _relays(result[-1], stmt):
             source, (middle, target) = ir.args(result[-1])[0], ir.args(stmt)
-            if outputs.why_ordered(target.source) or outputs.why_unstaged(source, target, facts):
-                pass  # `stage_outputs` has a look at the second copy, and says why if threads do it.
-            elif storage.of(middle.source) in storage.read(stmts[position + 1 :]):
-                message = f"the result stays staged in `{middle.source.name}`, since that is read again later"
-                compilation.remark(message, stmt.span)
-            else:
+            # If threads must do the store, `stage_outputs` says why.
+            if not outputs.why_ordered(target.source) and not outputs.why_unstaged(source, target, facts):
                 with ir.at(stmt.span):
-                    result[-1] = ops.COPY.stmt(source, target)
-                continue
+                    if storage.of(middle.source) not in storage.read(stmts[position + 1 :]):
+                        result[-1] = ops.COPY.stmt(source, target)
+                        continue
+                    compilation.remark(f"the result stays staged in `{middle.source.name}`, which is read again later")
         result.append(stmt)
     return ir.seq(result)
 
