@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -15,12 +17,15 @@ from ._quantized import per_token_cast, w4a16_gemv
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
 
 _FLOAT32 = 2.0**-24
-#: A few dozen float32 operations, an approximate exponential of an argument up to about 20 among them.
-_SHORT_CHAIN = 64 * _FLOAT32
 
 
 def _sum_error(terms: int) -> float:
     return (terms + 16) * _FLOAT32
+
+
+def _chain_error(o: SimpleNamespace) -> float:
+    """A few dozen float32 operations, an approximate exponential of an argument up to about 20 among them."""
+    return 64 * _FLOAT32
 
 
 def _gemm_error(o: SimpleNamespace) -> float:
@@ -95,189 +100,137 @@ def _convolution_flops(o: SimpleNamespace) -> float:
     return 2 * o.batch * pixels * o.window**2 * o.channels * o.filters
 
 
-_ROWS = {"M": 32768, "N": 8192}
+def _entry(name: str, factory: Any, *fields: Any) -> Entry:
+    """An entry whose reference has its name."""
+    return Entry(name, factory, getattr(references, name), *fields)
+
+
+def _variant(entry: Entry, name: str, **options: Any) -> Entry:
+    """The same kernel at the same sizes, with other options."""
+    return replace(entry, name=name, small={**entry.small, **options}, large={**entry.large, **options})
+
+
+_ROWS = {"M": 3, "N": 1000}, {"M": 32768, "N": 8192}
+_SQUARE = {"M": 8192, "N": 8192}
 _CUBE = {"M": 4096, "N": 4096, "K": 4096}
+_FP8 = {"dtype": "float8_e4m3fn", "block_K": 128}
 _COMPACT_GEMM = {"block_M": 128, "block_N": 128, "block_K": 32, "stages": 2}
-
-
-def _row_entries() -> list[Entry]:
-    return [
-        Entry(
-            "add",
-            add,
-            references.add,
-            {"M": 6, "N": 600},
-            {"M": 8192, "N": 8192},
-            lambda o, draw: _matrix(o, draw) + _matrix(o, draw),
-            lambda o: _FLOAT32,
-        ),
-        Entry("softmax", softmax, references.softmax, {"M": 3, "N": 1000}, _ROWS, _matrix, lambda o: _SHORT_CHAIN),
-        Entry(
-            "rms_norm",
-            rms_norm,
-            references.rms_norm,
-            {"M": 3, "N": 1000},
-            _ROWS,
-            lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)],
-            lambda o: _SHORT_CHAIN,
-        ),
-        Entry(
-            "cumsum",
-            cumsum,
-            references.cumsum,
-            {"M": 6, "N": 700},
-            {"M": 8192, "N": 8192},
-            _matrix,
-            lambda o: _sum_error(o.N),
-        ),
-        Entry(
-            "topk_routing",
-            topk_routing,
-            references.topk_routing,
-            {"tokens": 20, "experts": 60, "k": 3},
-            {"tokens": 65536, "experts": 256, "k": 8},
-            # Logits that came from a bfloat16 GEMM have ties.
-            lambda o, draw: [draw.normal("bfloat16", o.tokens, o.experts).float()],
-            lambda o: _SHORT_CHAIN,
-        ),
-        Entry(
-            "per_token_cast",
-            per_token_cast,
-            references.per_token_cast,
-            {"M": 40, "N": 208, "out_dtype": "float8_e4m3fn"},
-            {"M": 16384, "N": 7168, "out_dtype": "float8_e4m3fn"},
-            _matrix,
-            lambda o: 8 * _FLOAT32,
-        ),
-        Entry(
-            "w4a16_gemv",
-            w4a16_gemv,
-            references.w4a16_gemv,
-            {"N": 6, "K": 4224},
-            {"N": 8192, "K": 8192},
-            _packed_weights,
-            lambda o: _sum_error(o.K),
-        ),
-    ]
-
-
-def _gemm_entries() -> list[Entry]:
-    small = {"M": 136, "N": 120, "K": 272}
-    fp8 = {"dtype": "float8_e4m3fn", "block_K": 128}
-    rating = (_gemm_error, _gemm_flops, _COMPACT_GEMM)
-    return [
-        Entry("gemm", gemm, references.gemm, small, _CUBE, _operands, *rating),
-        Entry(
-            "gemm_kn",
-            gemm,
-            references.gemm,
-            {**small, "transpose_B": False},
-            {**_CUBE, "transpose_B": False},
-            _operands,
-            *rating,
-        ),
-        Entry(
-            "fp8_gemm",
-            gemm,
-            references.gemm,
-            {"M": 72, "N": 120, "K": 144, **fp8},
-            {"M": 8192, "N": 8192, "K": 8192, **fp8},
-            _operands,
-            _gemm_error,
-            _gemm_flops,
-            {**_COMPACT_GEMM, "block_K": 64},
-        ),
-        Entry(
-            "split_k_gemm",
-            split_k_gemm,
-            references.gemm,
-            {"M": 40, "N": 72, "K": 200, "splits": 2},
-            {"M": 512, "N": 1024, "K": 32768},
-            _operands,
-            *rating,
-        ),
-        Entry(
-            "grouped_gemm",
-            grouped_gemm,
-            references.grouped_gemm,
-            {"M": 150, "N": 72, "K": 72, "groups": 3},
-            {"M": 16384, "N": 4096, "K": 4096, "groups": 8},
-            _grouped_operands,
-            *rating,
-        ),
-        Entry(
-            "block_sparse_gemm",
-            block_sparse_gemm,
-            references.block_sparse_gemm,
-            {"M": 72, "N": 136, "K": 400},
-            {"M": 4096, "N": 4096, "K": 8192},
-            _sparse_operands,
-            _gemm_error,
-            lambda o: _gemm_flops(o) / 2,
-            _COMPACT_GEMM,
-        ),
-        Entry(
-            "conv2d",
-            conv2d,
-            references.conv2d,
-            {"batch": 2, "height": 9, "width": 11, "channels": 16, "filters": 24, "stride": 2},
-            {"batch": 64, "height": 56, "width": 56, "channels": 128, "filters": 128},
-            _images,
-            lambda o: _sum_error(o.window**2 * o.channels),
-            _convolution_flops,
-            _COMPACT_GEMM,
-        ),
-    ]
-
-
-def _attention_entries(suffix: str, causal: bool) -> list[Entry]:
-    small = {"batch": 1, "heads": 1, "length": 168, "dim": 64, "causal": causal}
-    large = {"batch": 4, "heads": 32, "length": 4096, "dim": 128, "causal": causal}
-    return [
-        Entry(
-            f"attention{suffix}",
-            attention,
-            references.attention,
-            small,
-            large,
-            _queries_keys_values,
-            _attention_error,
-            _attention_flops,
-            {"block_M": 64, "block_N": 32, "threads": 128},
-        ),
-        Entry(
-            f"attention_backward{suffix}",
-            attention_backward,
-            references.attention_backward,
-            small,
-            large,
-            _forward_pass,
-            _attention_error,
-            lambda o: 2.5 * _attention_flops(o),
-            {"block_M": 32, "block_N": 64, "stages": 1, "threads": 256},
-        ),
-    ]
-
-
-_MLA_DECODE = Entry(
-    "mla_decode",
-    mla_decode,
-    references.mla_decode,
-    {"batch": 1, "heads": 16, "length": 150, "dim": 128},
-    {"batch": 128, "heads": 128, "length": 4096},
-    _latent_cache,
-    _attention_error,
-    lambda o: 2 * o.batch * o.heads * o.length * (2 * o.dim + o.rope_dim),
-    {"block_H": 16, "block_N": 32, "stages": 1, "threads": 128},
+_GEMM_RATING = (_gemm_error, _gemm_flops, _COMPACT_GEMM)
+_HEADS = (
+    {"batch": 1, "heads": 1, "length": 168, "dim": 64, "causal": False},
+    {"batch": 4, "heads": 32, "length": 4096, "dim": 128, "causal": False},
 )
 
-CATALOGUE: dict[str, Entry] = {
-    entry.name: entry
-    for entry in (
-        *_row_entries(),
-        *_gemm_entries(),
-        *_attention_entries("", causal=False),
-        *_attention_entries("_causal", causal=True),
-        _MLA_DECODE,
-    )
-}
+_GEMM = _entry("gemm", gemm, {"M": 136, "N": 120, "K": 272}, _CUBE, _operands, *_GEMM_RATING)
+_ATTENTION = _entry(
+    "attention",
+    attention,
+    *_HEADS,
+    _queries_keys_values,
+    _attention_error,
+    _attention_flops,
+    {"block_M": 64, "block_N": 32, "threads": 128},
+)
+_BACKWARD = _entry(
+    "attention_backward",
+    attention_backward,
+    *_HEADS,
+    _forward_pass,
+    _attention_error,
+    lambda o: 2.5 * _attention_flops(o),
+    {"block_M": 32, "block_N": 64, "stages": 1, "threads": 256},
+)
+
+_ENTRIES = (
+    _entry(
+        "add", add, {"M": 6, "N": 600}, _SQUARE, lambda o, draw: _matrix(o, draw) + _matrix(o, draw), lambda o: _FLOAT32
+    ),
+    _entry("softmax", softmax, *_ROWS, _matrix, _chain_error),
+    _entry("rms_norm", rms_norm, *_ROWS, lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)], _chain_error),
+    _entry("cumsum", cumsum, {"M": 6, "N": 700}, _SQUARE, _matrix, lambda o: _sum_error(o.N)),
+    _entry(
+        "topk_routing",
+        topk_routing,
+        {"tokens": 20, "experts": 60, "k": 3},
+        {"tokens": 65536, "experts": 256, "k": 8},
+        # Logits that came from a bfloat16 GEMM have ties.
+        lambda o, draw: [draw.normal("bfloat16", o.tokens, o.experts).float()],
+        _chain_error,
+    ),
+    _entry(
+        "per_token_cast",
+        per_token_cast,
+        {"M": 40, "N": 208, "out_dtype": "float8_e4m3fn"},
+        {"M": 16384, "N": 7168, "out_dtype": "float8_e4m3fn"},
+        _matrix,
+        lambda o: 8 * _FLOAT32,
+    ),
+    _entry(
+        "w4a16_gemv",
+        w4a16_gemv,
+        {"N": 6, "K": 4224},
+        {"N": 8192, "K": 8192},
+        _packed_weights,
+        lambda o: _sum_error(o.K),
+    ),
+    _GEMM,
+    _variant(_GEMM, "gemm_kn", transpose_B=False),
+    replace(
+        _GEMM,
+        name="fp8_gemm",
+        small={"M": 72, "N": 120, "K": 144, **_FP8},
+        large={"M": 8192, "N": 8192, "K": 8192, **_FP8},
+        compact={**_COMPACT_GEMM, "block_K": 64},
+    ),
+    replace(
+        _GEMM,
+        name="split_k_gemm",
+        factory=split_k_gemm,
+        small={"M": 40, "N": 72, "K": 200, "splits": 2},
+        large={"M": 512, "N": 1024, "K": 32768},
+    ),
+    _entry(
+        "grouped_gemm",
+        grouped_gemm,
+        {"M": 150, "N": 72, "K": 72, "groups": 3},
+        {"M": 16384, "N": 4096, "K": 4096, "groups": 8},
+        _grouped_operands,
+        *_GEMM_RATING,
+    ),
+    _entry(
+        "block_sparse_gemm",
+        block_sparse_gemm,
+        {"M": 72, "N": 136, "K": 400},
+        {"M": 4096, "N": 4096, "K": 8192},
+        _sparse_operands,
+        _gemm_error,
+        lambda o: _gemm_flops(o) / 2,
+        _COMPACT_GEMM,
+    ),
+    _entry(
+        "conv2d",
+        conv2d,
+        {"batch": 2, "height": 9, "width": 11, "channels": 16, "filters": 24, "stride": 2},
+        {"batch": 64, "height": 56, "width": 56, "channels": 128, "filters": 128},
+        _images,
+        lambda o: _sum_error(o.window**2 * o.channels),
+        _convolution_flops,
+        _COMPACT_GEMM,
+    ),
+    _ATTENTION,
+    _BACKWARD,
+    _variant(_ATTENTION, "attention_causal", causal=True),
+    _variant(_BACKWARD, "attention_backward_causal", causal=True),
+    _entry(
+        "mla_decode",
+        mla_decode,
+        {"batch": 1, "heads": 16, "length": 150, "dim": 128},
+        {"batch": 128, "heads": 128, "length": 4096},
+        _latent_cache,
+        _attention_error,
+        lambda o: 2 * o.batch * o.heads * o.length * (2 * o.dim + o.rope_dim),
+        {"block_H": 16, "block_N": 32, "stages": 1, "threads": 128},
+    ),
+)
+
+CATALOGUE: dict[str, Entry] = {entry.name: entry for entry in _ENTRIES}

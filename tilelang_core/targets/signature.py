@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from .. import ir
 from ..ir import ops
 from .backends import Argument, EntryPoint
@@ -20,10 +22,9 @@ class KernelInterface:
     """The arguments of one kernel's device function."""
 
     def __init__(self, func: ir.PrimFunc, kernel: ir.Kernel) -> None:
-        self.kernel = kernel
+        self.func, self.kernel = func, kernel
         self.host = host_statements(func.body)
-        self.calls = [(ir.op_of(call), call) for call in ir.find(kernel.body, ir.Call)]
-        self.ops = {op for op, _ in self.calls}
+        self.ops = set(map(ir.op_of, ir.find(kernel.body, ir.Call)))
         used = ir.variables(kernel.body)
         #: The host's views and buffers at an address that the kernel uses. It declares them again for itself.
         self.declarations: list[ir.Stmt] = []
@@ -34,26 +35,14 @@ class KernelInterface:
         self.sizes = ir.symbols(func)
         defined = [name for stmt in self.host if (name := _defined(stmt)) is not None]
         self.arguments = [name for name in dict.fromkeys([*func.params, *defined, *self.sizes]) if name in used]
-        self.written = self._written()
 
-    def _written(self) -> set[ir.Var]:
+    @functools.cached_property
+    def written(self) -> set[ir.Var]:
         """The buffers whose storage the kernel may write, through any view or tensor map."""
-        written = {store.buffer for store in ir.find(self.kernel.body, ir.Store)}
+        storage, body = ir.Storage(self.func.body), self.kernel.body
         maps = {stmt.var: stmt.value for stmt in self.host if type(stmt) is ir.Bind}
-        for op, call in self.calls:
-            assert op is not None
-            for position, operand in enumerate(call.args):
-                if type(operand) is ir.Region and "w" in op.effect(position):
-                    written.add(operand.source)
-            if op is ops.TMA_STORE:
-                written.add(maps[call.args[1]].args[0])
-        views = [
-            ir.args(each) for each in (*self.host, *(call for _, call in self.calls)) if ir.op_of(each) is ops.VIEW
-        ]
-        for view, base in reversed(views):
-            if view in written:
-                written.add(base)
-        return written
+        mapped = (maps[call.args[1]].args[0] for call in ir.calls(body, ops.TMA_STORE))
+        return storage.written(body).union(map(storage.of, mapped))
 
     def is_exclusive(self, buffer: ir.Buffer) -> bool:
         """Whether this thread's accesses may be reordered freely, given that no other argument overlaps the buffer."""
@@ -71,7 +60,7 @@ class KernelInterface:
             self.kernel.threads,
             self.kernel.options.shared_bytes,
             cooperative=ops.SYNC_GRID in self.ops,
-            dependent=any(op is ops.DEPENDENT_LAUNCH and ir.attrs(call).mode == "wait" for op, call in self.calls),
+            dependent=any(ir.attrs(call).mode == "wait" for call in ir.calls(self.kernel.body, ops.DEPENDENT_LAUNCH)),
         )
 
 

@@ -18,6 +18,8 @@ Line = tuple[str, Origin]
 NOWHERE: Origin = (None, None)
 #: On truth values, NumPy's sum and maximum are `or`, and its product and minimum `and`.
 LOGIC = {ir.Add: "|", ir.Max: "|", ir.Mul: "&", ir.Min: "&", ir.Sub: "^"}
+#: What the atomics of every device call each combiner.
+VERBS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
 
 
 @dataclass
@@ -26,10 +28,6 @@ class Symbol:
 
     name: str
     use: Purpose | None = None  #: The least trusted of its uses so far.
-
-    @property
-    def trust(self) -> Purpose:
-        return Purpose.DATA if self.use is None else self.use
 
 
 class SourceWriter:

@@ -17,7 +17,6 @@ from ..ranges import Purpose
 from ..signature import kind_of
 from ..statements import LINE_WIDTH, StatementWalker, unroll_factor
 from ..writer import NOWHERE, Line, Symbol
-from .headers import read_helpers
 from .operations import COperations
 from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, storage_type
 
@@ -44,7 +43,7 @@ class CEmitter(COperations, StatementWalker):
         self.externs = [ir.attrs(call).function for call in ir.calls(compilation.func.body, ops.CALL_EXTERN)]
         self.uses_foreign_code = bool(self.preludes or self.externs)
         for path in (Path(__file__).with_name("common.h"), *self.helper_files()):
-            self.helpers.update(read_helpers(path))
+            self.helpers.update(library.read_helpers(path))
 
     def helper_files(self) -> list[Path]:
         """Files of helpers. A definition replaces an earlier one of the same name."""
@@ -132,7 +131,8 @@ class CEmitter(COperations, StatementWalker):
 
     def declaration(self, stmt: ir.Stmt, symbol: Symbol) -> str:
         if type(stmt) is ir.Bind:
-            return f"const {TYPES[ir.dtype_of(stmt.var)]} {symbol.name} = {self.expr(stmt.value, symbol.trust)};"
+            value = self.expr(stmt.value, symbol.use or Purpose.DATA)
+            return f"const {TYPES[ir.dtype_of(stmt.var)]} {symbol.name} = {value};"
         return (self._allocation if type(stmt) is ir.AllocBuffer else self._alias)(stmt, symbol.name)
 
     def effect(self, stmt: ir.Stmt) -> str:

@@ -29,12 +29,14 @@ _FLOOR_HELPERS = {ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
 
 
 class CExpressions(SourceWriter):
+    library_prefix = ""  #: What the dialect puts before the name of a function of C's own library.
+
     def operation(self, node: ir.Call, use: Purpose) -> Code:
         raise NotImplementedError
 
     def math_function(self, name: str, dtype: str) -> str:
-        """How the dialect spells a function of C's math library, for float32 or float64."""
-        raise NotImplementedError
+        """A function of C's math library, for float32 or float64."""
+        return self.library_prefix + (name if dtype == "float64" else f"{name}f")
 
     def narrow_arithmetic(self, kind: type, dtype: str) -> str | None:
         """A helper that does this operator on narrow floats directly, and rounds as float32 and a cast would."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ... import ir
 from ...ir import dtypes, ops
 from ..ranges import Purpose
-from ..writer import Symbol, element, size
+from ..writer import Symbol, element, length, size
 from .expressions import CExpressions
 from .syntax import ATOM, TYPES, Code, bits_type, call, infix, integer, prefix, storage_type, string
 
@@ -24,6 +24,7 @@ RELEASING = ("release", "acq_rel", "seq_cst")
 class COperations(CExpressions):
     #: Functions of float32 that have an approximate helper `fast_<name>`.
     fast_functions: frozenset[str]
+    fixed_code: Mapping[ir.Op, str]  #: Of operations that are always written the same way.
 
     def operation(self, node: ir.Call, use: Purpose) -> Code:
         op = ir.op_of(node)
@@ -35,6 +36,8 @@ class COperations(CExpressions):
             return self.choice(condition, a, b, use)
         if op.name in ops.MATH:
             return self._math(op.name, node)
+        if op in self.fixed_code:
+            return Code(self.fixed_code[op])
         name = f"op_{op.name}"
         if family := next((each for each in self.target.families if op in each.spells), None):
             code: Code = getattr(family, name)(node, self)
@@ -228,20 +231,21 @@ class COperations(CExpressions):
 
     def op_atomic_vector(self, node: ir.Call) -> Code:
         target = node.args[0]
-        dtype, scope, count = ir.dtype_of(target), ir.scope_of(target.source), ir.extents(target)[0].value
-        add = self.atomic_helper("sum", dtype, scope, "relaxed", returns=False)
+        dtype, scope, body = ir.dtype_of(target), ir.scope_of(target.source), self.vector_sum(target)
         parameters = f"{TYPES[dtype]}* address, const {TYPES[dtype]}* values"
-        body = f"#pragma unroll\nfor (int i = 0; i < {count}; ++i) {add}(address + i, values[i]);"
-        return call(self.define(f"atomic_sum_{dtype}x{count}_{scope}", "void", parameters, body), *self.arguments(node))
+        helper = self.define(f"atomic_sum_{dtype}x{length(target)}_{scope}", "void", parameters, body)
+        return call(helper, *self.arguments(node))
+
+    def vector_sum(self, target: ir.Region) -> str:
+        """The body of a helper that adds `values` to the elements from `address` on, each atomically."""
+        add = self.atomic_helper("sum", ir.dtype_of(target), ir.scope_of(target.source), "relaxed", returns=False)
+        return f"#pragma unroll\nfor (int i = 0; i < {length(target)}; ++i) {add}(address + i, values[i]);"
 
     # Debugging
 
     def op_print(self, node: ir.Call) -> Code:
-        calls = printf_calls(node, self._printed)
-        return Code("; ".join(call(self.printf(), string(form), *values).text for form, values in calls))
-
-    def printf(self) -> str:
-        return "printf"
+        printf, calls = f"{self.library_prefix}printf", printf_calls(node, self._printed)
+        return Code("; ".join(call(printf, string(form), *values).text for form, values in calls))
 
     def _printed(self, node: ir.Expr) -> tuple[str, Code]:
         dtype, value = ir.dtype_of(node), self.widened(node)

@@ -18,7 +18,7 @@ from ..backends import Argument, EntryPoint, Source
 from ..signature import arguments_of, kernel_name
 from . import arithmetic, gemm, memory
 from .builder import SSA, THIS_LINE, Function, Labels, LlvmModule, constant, identifier, llvm_type
-from .frame import FrameSlot
+from .loader import FrameSlot
 from .vectors import may_vectorise
 
 _ALIGNMENT = 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import ctypes
+import enum
 import json
 import math
 import os
@@ -17,10 +18,22 @@ from ...errors import OutOfBounds, TileError
 from ..backends import Origin
 from ..waiting import result_of
 from . import host
-from .frame import FrameSlot
 
 _TURNS_PER_THREAD = 16
 _caller = threading.local()
+
+
+class FrameSlot(enum.IntEnum):
+    """The array of 64-bit words that the threads of one launch share."""
+
+    NEXT_BLOCK = 0  #: The first block that no thread has taken. It has a cache line to itself.
+    STOP = 16  #: Set after a fault or an interrupt.
+    BLOCKS_PER_TURN = 17
+    GRID = 18  #: Three sizes.
+    FAULT_LINE = 21  #: The line of the LLVM text at which the first fault was found, or 0.
+    FAULT_TEXT = 22  #: The address of its description, in JSON.
+    FAULT_INDEX = 23
+    ARGUMENTS = 24  #: The address of each buffer, and the bits of each scalar.
 
 
 def _pool(size: int) -> concurrent.futures.Executor:

@@ -9,11 +9,11 @@ from pathlib import Path
 from ... import ir
 from ...ir import dtypes, ops
 from ..cfamily.emitter import CEmitter
-from ..cfamily.headers import read_helpers
 from ..cfamily.operations import ACQUIRING
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
+from ..library import read_helpers
 from ..ranges import Purpose
-from ..writer import length, size
+from ..writer import size
 from . import ptx
 
 _HERE = Path(__file__).parent
@@ -35,6 +35,7 @@ class CudaEmitter(CEmitter):
     kernel_qualifiers = 'extern "C" __global__ void'
     tensor_map_type = "const __grid_constant__ tl::TensorMap"
     arena_declaration = "extern __shared__ __align__(1024) uint8_t %s[];"
+    fixed_code = {ops.ACTIVE_MASK: "uint64_t(__activemask())", ops.SYNC_THREADS: "__syncthreads()"}
     fast_functions = frozenset(
         {"exp", "exp2", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sqrt", "rsqrt", "divide"}
     )
@@ -75,9 +76,6 @@ class CudaEmitter(CEmitter):
         """Once a branch on the thread index holds a barrier, ptxas keeps no GEMM's descriptor in uniform registers."""
         whole_warps = group.first % 32 == 0 and group.count % 32 == 0
         return self.warp_start if whole_warps and self.has_descriptors else self.kernel.thread
-
-    def math_function(self, name: str, dtype: str) -> str:
-        return name if dtype == "float64" else f"{name}f"
 
     def narrow_arithmetic(self, kind: type, dtype: str) -> str | None:
         if kind not in _ARITHMETIC or not (dtype == "float16" or (dtype == "bfloat16" and self.generation >= 90)):
@@ -131,13 +129,7 @@ class CudaEmitter(CEmitter):
         function = "__match_any_sync" if ir.attrs(node).mode == "any" else "tl::match_all"
         return call(TYPES[ir.dtype_of(node)], call(function, self._mask(mask), self.word_of(value)))
 
-    def op_active_mask(self, node: ir.Call) -> Code:
-        return Code("uint64_t(__activemask())")
-
     # Synchronisation
-
-    def op_sync_threads(self, node: ir.Call) -> Code:
-        return call("__syncthreads")
 
     def op_sync_count(self, node: ir.Call) -> Code:
         mode = ir.attrs(node).mode
@@ -198,8 +190,7 @@ class CudaEmitter(CEmitter):
         load = ptx.asm(f"{access}.u{width} %0, [%1];", [f'"={constraint}"(value)'], ['"l"(address)'])
         return f"{register} value;\n{load}\nreturn value;"
 
-    def op_atomic_vector(self, node: ir.Call) -> Code:
-        target = node.args[0]
+    def vector_sum(self, target: ir.Region) -> str:
         dtype, scope, words = ir.dtype_of(target), ir.scope_of(target.source), size(target) // 4
         wide = "vector_atomics" in self.target.features and scope == "global" and words in (2, 4)
         if dtype == "float32" and wide:
@@ -207,17 +198,14 @@ class CudaEmitter(CEmitter):
         elif dtypes.bits(dtype) == 16 and dtypes.is_float(dtype) and ptx.atomic_name("sum", dtype, self.target.arch):
             kind = "add.noftz"
         else:
-            return super().op_atomic_vector(node)
+            return super().vector_sum(target)
         element = "f32" if dtype == "float32" else f"{ptx.TYPES[dtype]}x2"
         name = f"red.relaxed.{'cta.shared' if scope == 'shared' else 'gpu.global'}.{kind}"
         if wide:
             text = f"{name}.v{words}.{element} [%0], {ptx.vector(1, words)};"
         else:
             text = " ".join(f"{name}.{element} [%0 + {4 * word}], %{word + 1};" for word in range(words))
-        body = ptx.asm(text, inputs=[_address(scope), *ptx.registers("values", dtype, words)])
-        parameters = f"{TYPES[dtype]}* address, const {TYPES[dtype]}* values"
-        helper = self.define(f"atomic_sum_{dtype}x{length(target)}_{scope}", "void", parameters, body)
-        return call(helper, *self.arguments(node))
+        return ptx.asm(text, inputs=[_address(scope), *ptx.registers("values", dtype, words)])
 
 
 def _address(scope: str) -> str:

@@ -6,21 +6,13 @@ import textwrap
 from collections.abc import Sequence
 
 from ... import ir
+from ..writer import VERBS
 
 TYPES = {
     "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2", "int8": "s8", "uint8": "u8", "int32": "s32", "uint32": "u32", "int64": "s64",
     "uint64": "u64",
 }  # fmt: skip
-_ATOMICS = {
-    "sum": "add",
-    "max": "max",
-    "min": "min",
-    "bitand": "and",
-    "bitor": "or",
-    "bitxor": "xor",
-    "exchange": "exch",
-}
 _WIDTH = 100
 
 
@@ -45,7 +37,7 @@ def mma_name(node: ir.Call) -> str:
 
 def atomic_name(combiner: str, dtype: str, arch: str) -> str | None:
     """The operation and type of `atom` and `red`, if there is such an instruction."""
-    width, operation = ir.dtypes.bits(dtype), _ATOMICS[combiner]
+    width, operation = ir.dtypes.bits(dtype), "exch" if combiner == "exchange" else VERBS[combiner]
     if combiner == "sum" and (dtype == "float16" or (dtype == "bfloat16" and generation(arch) >= 90)):
         return f"add.noftz.{TYPES[dtype]}"
     if width < 32 or (combiner in ("max", "min") and ir.dtypes.is_float(dtype)):

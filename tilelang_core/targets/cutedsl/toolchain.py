@@ -17,6 +17,11 @@ from ..backends import Binary, Origin, Resources
 from ..diagnostics import compile_error
 
 _PACKAGE = "nvidia-cutlass-dsl"
+#: Compiles `kernel.py` of the current folder, and leaves a cubin and PTX there.
+_SCRIPT = """import sys
+sys.path.insert(0, "")
+import kernel
+kernel.cute.compile(kernel.launch, *kernel.EXAMPLE, options=sys.argv[1])"""
 _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F  # Attributes in a cubin's .nv.info section.
 
 
@@ -37,7 +42,7 @@ def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins:
         folder, arch = Path(name), target.arch
         (folder / "kernel.py").write_text(text, encoding="utf-8")
         options = f"--gpu-arch {arch} --keep-cubin --keep-ptx" + " --enable-assertions" * ("testing.assert_" in text)
-        command = [sys.executable, "-P", str(Path(__file__).with_name("compile_file.py")), options]
+        command = [sys.executable, "-P", "-c", _SCRIPT, options]
         environment = {**os.environ, "CUTE_DSL_ARCH": arch, "CUTE_DSL_DUMP_DIR": name, "CUTE_DSL_CACHE_DIR": name}
         result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         cubins = list(folder.glob("*.cubin"))

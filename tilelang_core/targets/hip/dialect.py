@@ -11,15 +11,12 @@ from ...ir import dtypes, ops
 from ...passes.driver import Compilation
 from ..cfamily.emitter import CEmitter
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
+from ..writer import VERBS
 
 #: Functions that the compiler expands by itself, with full accuracy. The rest come from ROCm's math library.
 _BUILTIN = ("fabs", "fmin", "fmax", "fma", "copysign", "sqrt", "floor", "ceil", "trunc", "rint", "round")
 _BUILTIN_FOR_FLOAT = ("exp", "exp2", "log", "log2", "log10")
 _OPERATORS = ("neg", "abs", "popcount", "clz", "isnan", "isinf", "isfinite", "max_nan", "min_nan", "divide", "dp4a")
-_ATOMICS = {
-    "sum": "fetch_add", "max": "fetch_max", "min": "fetch_min", "bitand": "fetch_and", "bitor": "fetch_or",
-    "bitxor": "fetch_xor", "exchange": "exchange",
-}  # fmt: skip
 _SIMDS = 4  # In a compute unit.
 
 
@@ -52,6 +49,9 @@ class HipEmitter(CEmitter):
     block_indices = tuple(f"__builtin_amdgcn_workgroup_id_{axis}()" for axis in "xyz")
     kernel_qualifiers = 'extern "C" __global__ void'
     arena_declaration = "extern __shared__ uint8_t %s[] __attribute__((aligned(16)));"
+    library_prefix = "tl::"
+    fixed_code = {op: f"tl::{op.name}()" for op in (ops.SYNC_THREADS, ops.SYNC_WARP, ops.SYNC_GRID)}
+    fixed_code[ops.ACTIVE_MASK] = "tl::ballot(true)"
     fast_functions = frozenset({"exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "divide"})
 
     def __init__(self, compilation: Compilation) -> None:
@@ -75,12 +75,6 @@ class HipEmitter(CEmitter):
             attributes.append(f"amdgpu_waves_per_eu({min(waves, 8)})")
         return f"__attribute__(({', '.join(attributes)}))"
 
-    def math_function(self, name: str, dtype: str) -> str:
-        return f"tl::{name}" if dtype == "float64" else f"tl::{name}f"
-
-    def printf(self) -> str:
-        return "tl::printf"
-
     def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
         fix = "Leave it out for AMD GPUs: T.copy, T.gemm and T.Pipelined work on every target."
         raise ir.error(f"`{op.name}` needs an NVIDIA GPU, and the target is {self.target}.", fix)
@@ -102,19 +96,7 @@ class HipEmitter(CEmitter):
         lanes = call(f"tl::match_{ir.attrs(node).mode}", self.word_of(node.args[0]), self._mask(node.args[1]))
         return call(TYPES[ir.dtype_of(node)], lanes)
 
-    def op_active_mask(self, node: ir.Call) -> Code:
-        return call("tl::ballot", "true")
-
     # Synchronisation
-
-    def op_sync_threads(self, node: ir.Call) -> Code:
-        return call("tl::sync_threads")
-
-    def op_sync_warp(self, node: ir.Call) -> Code:
-        return call("tl::sync_warp")
-
-    def op_sync_grid(self, node: ir.Call) -> Code:
-        return call("tl::sync_grid")
 
     def op_sync_count(self, node: ir.Call) -> Code:
         mode, predicate = ir.attrs(node).mode, ir.cast(node.args[0], "bool")
@@ -130,7 +112,8 @@ class HipEmitter(CEmitter):
     def native_atomic(self, combiner: str, dtype: str, scope: str, order: str, returns: bool) -> str | None:
         if dtypes.bits(dtype) < 32 or (dtypes.is_float(dtype) and combiner in ("max", "min")):
             return None
-        atomic = call(f"__hip_atomic_{_ATOMICS[combiner]}", "address", "value", *_ordering(order, scope))
+        name = combiner if combiner == "exchange" else f"fetch_{VERBS[combiner]}"
+        atomic = call(f"__hip_atomic_{name}", "address", "value", *_ordering(order, scope))
         return f"{'return ' * returns}{atomic};"
 
     def ordered_access(self, width: int, order: str, stores: bool) -> str:
