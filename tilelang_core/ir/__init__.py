@@ -10,7 +10,7 @@ from .affine import Index
 from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing
 from .attributes import Attributes, layout_class
 from .build import *
-from .effects import ATOMICS, PRIVATE, Access, Storage, accesses, defined_in, has_jump, is_collective, shared_work
+from .effects import *
 from .nodes import *
 from .numeric import apply_binary, tabulate
 from .ops import if_then_else

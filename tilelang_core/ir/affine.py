@@ -9,29 +9,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from . import build, intervals
 from . import nodes as n
 
 
+@dataclass(eq=False, slots=True)
 class Atom:
     """A term that does not split further: an expression of the program, or an operator on two indices."""
 
-    __slots__ = ("high", "key", "kind", "low", "multiple", "operands", "variables")
-
-    def __init__(
-        self,
-        kind: Any,
-        operands: Any,
-        key: Any,
-        variables: frozenset[n.Var],
-        low: float,
-        high: float,
-        multiple: int = 1,
-    ) -> None:
-        self.kind, self.operands, self.key, self.variables = kind, operands, key, variables
-        self.low, self.high, self.multiple = low, high, multiple
+    kind: Any
+    operands: Any
+    key: Any
+    variables: frozenset[n.Var]
+    low: float
+    high: float
+    multiple: int = 1
 
     def __hash__(self) -> int:
         return hash(self.key)

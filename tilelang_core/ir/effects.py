@@ -101,17 +101,19 @@ def shared_work(body: build.Body) -> list[n.Stmt]:
     return found
 
 
+def jumps(stmt: n.Stmt) -> set[type]:
+    """Which of `Break` and `Continue` can leave a statement."""
+    if type(stmt) in (n.Break, n.Continue):
+        return {type(stmt)}
+    inner = [] if type(stmt) in (n.For, n.While) else traverse.blocks_of(stmt)
+    return {kind for child in inner for kind in jumps(child)}
+
+
 @by_node
 def has_jump(body: build.Body) -> bool:
     """Whether control can leave these statements other than at their end."""
-
-    def escapes(stmt: n.Stmt) -> bool:
-        if type(stmt) in (n.Break, n.Continue):
-            return True
-        return type(stmt) not in (n.For, n.While) and any(map(escapes, traverse.blocks_of(stmt)))
-
     stmts = build.statements(body)
-    return any(map(escapes, stmts)) or bool(traverse.calls_that_may(stmts, Effect.EXITS))
+    return any(map(jumps, stmts)) or bool(traverse.calls_that_may(stmts, Effect.EXITS))
 
 
 @by_node

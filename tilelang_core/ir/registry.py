@@ -64,9 +64,8 @@ class Effect(enum.Flag):
     STARTS_GEMM = enum.auto()
     COMMITS_GEMMS = enum.auto()
     AWAITS_GEMMS = enum.auto()
-    ASYNC_PROXY = (
-        enum.auto()
-    )  #: An engine accesses its memory, so a fence must come between that and a thread's access.
+    #: An engine accesses its memory, so a fence must come between that and a thread's access.
+    ASYNC_PROXY = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,11 +36,11 @@ class COperations(CExpressions):
             return self.choice(condition, a, b, use)
         if op.name in ops.MATH:
             return self._math(op.name, node)
-        if op in self.fixed_code:
-            return Code(self.fixed_code[op])
         name = f"op_{op.name}"
         if family := next((each for each in self.target.families if op in each.spells), None):
             code: Code = getattr(family, name)(node, self)
+        elif op in self.fixed_code:
+            code = Code(self.fixed_code[op])
         else:
             code = getattr(self, name)(node) if hasattr(self, name) else self.other_operation(op, node)
         return code

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
@@ -21,8 +22,18 @@ _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
-#: Operations that are a call of the helper of the same name.
-_DIRECT = (ops.CLUSTER_RANK, ops.SYNC_GRID, ops.MBARRIER_INIT, ops.MBARRIER_WAIT)
+#: Operations that are a call of a helper with their operands: its name, given their attributes.
+_HELPERS: dict[ir.Op, Callable[[Any], str]] = {
+    ops.CLUSTER_RANK: lambda _: "cluster_rank",
+    ops.SYNC_GRID: lambda _: "sync_grid",
+    ops.SYNC_CLUSTER: lambda sync: "cluster_sync_relaxed" if sync.relaxed else f"cluster_{sync.only or 'sync'}",
+    ops.NAMED_BARRIER: lambda barrier: "barrier_sync" if barrier.wait else "barrier_arrive",
+    ops.MBARRIER_INIT: lambda _: "mbarrier_init",
+    ops.MBARRIER_WAIT: lambda _: "mbarrier_wait",
+    ops.MBARRIER_EXPECT: lambda expect: "mbarrier_expect_and_arrive" if expect.arrive else "mbarrier_expect",
+    ops.SET_MAX_REGISTERS: lambda trade: f"{'raise' if trade.increase else 'lower'}_registers<{trade.count}>",
+    ops.DEPENDENT_LAUNCH: lambda launch: f"dependent_launch_{launch.mode}",
+}
 
 
 class CudaEmitter(CEmitter):
@@ -93,7 +104,9 @@ class CudaEmitter(CEmitter):
         return super().operation(node, use)
 
     def other_operation(self, op: ir.Op, node: ir.Call) -> Code:
-        return self.helper(op.name, *self.arguments(node)) if op in _DIRECT else super().other_operation(op, node)
+        if op not in _HELPERS:
+            return super().other_operation(op, node)
+        return self.helper(_HELPERS[op](ir.attrs(node)), *self.arguments(node))
 
     def helper(self, name: str, *arguments: Code | int) -> Code:
         """A call of a helper that only some generations have."""
@@ -139,31 +152,12 @@ class CudaEmitter(CEmitter):
     def op_sync_warp(self, node: ir.Call) -> Code:
         return call("__syncwarp", *([] if ir.as_int(node.args[0]) == -1 else [self._mask(node.args[0])]))
 
-    def op_named_barrier(self, node: ir.Call) -> Code:
-        return self.helper("barrier_sync" if ir.attrs(node).wait else "barrier_arrive", *self.arguments(node))
-
-    def op_sync_cluster(self, node: ir.Call) -> Code:
-        if ir.attrs(node).relaxed:
-            return self.helper("cluster_sync_relaxed")
-        return self.helper(f"cluster_{ir.attrs(node).only or 'sync'}")
-
     def op_fence(self, node: ir.Call) -> Code:
         kind = ir.attrs(node).kind
         return call("__threadfence") if kind == "device" else self.helper(f"fence_{kind}")
 
     def op_mbarrier_arrive(self, node: ir.Call) -> Code:
         return self.helper("mbarrier_arrive" if len(node.args) == 1 else "mbarrier_arrive_in", *self.arguments(node))
-
-    def op_mbarrier_expect(self, node: ir.Call) -> Code:
-        name = "mbarrier_expect_and_arrive" if ir.attrs(node).arrive else "mbarrier_expect"
-        return self.helper(name, *self.arguments(node))
-
-    def op_set_max_registers(self, node: ir.Call) -> Code:
-        options = ir.attrs(node)
-        return self.helper(f"{'raise' if options.increase else 'lower'}_registers<{options.count}>")
-
-    def op_dependent_launch(self, node: ir.Call) -> Code:
-        return self.helper(f"dependent_launch_{ir.attrs(node).mode}")
 
     # Atomics
 

@@ -10,7 +10,7 @@ def remove_jumps(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     """Replace break and continue by flags that guard the rest of their loop."""
 
     def visit(stmt: ir.Stmt) -> ir.Body:
-        if type(stmt) not in (ir.For, ir.While) or not _jumps(stmt.body):
+        if type(stmt) not in (ir.For, ir.While) or not ir.jumps(stmt.body):
             return None
         return _flagged(stmt, ir.rewrite(stmt.body, visit), compilation)
 
@@ -20,20 +20,12 @@ def remove_jumps(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     return ir.with_body(func, ir.rewrite(func.body, in_kernel))
 
 
-def _jumps(stmt: ir.Stmt) -> set[type]:
-    """The kinds of jump in a statement that leave it."""
-    if type(stmt) in (ir.Break, ir.Continue):
-        return {type(stmt)}
-    inner = [] if type(stmt) in (ir.For, ir.While) else ir.blocks_of(stmt)
-    return {kind for child in inner for kind in _jumps(child)}
-
-
 def _flagged(loop: ir.Stmt, body: ir.Stmt, compilation: Compilation) -> ir.Body:
     def variable(stem: str, value: ir.Value, dtype: str = "bool") -> tuple[ir.Buffer, ir.Body]:
         name = ir.buffer(compilation.fresh(stem), [1], dtype, "var")
         return name, [ir.allocate(name), ir.store(name, [0], value)]
 
-    kinds = _jumps(body)
+    kinds = ir.jumps(body)
     looping, start = variable("looping", True) if ir.Break in kinds else (None, None)
     active, reset = variable("active", True) if ir.Continue in kinds else (looping, None)
     body = ir.seq(reset, _guarded(body, active, looping))
@@ -61,7 +53,7 @@ def _guarded(body: ir.Stmt, active: ir.Buffer, looping: ir.Buffer | None) -> ir.
             if type(stmt) in (ir.Break, ir.Continue):
                 flags = dict.fromkeys([active, looping if type(stmt) is ir.Break else active])
                 return [before, *(ir.store(flag, [0], False) for flag in flags)]
-            if _jumps(stmt):
+            if ir.jumps(stmt):
                 jumping = ir.map_blocks(stmt, lambda block: _guarded(block, active, looping))
                 after = ir.if_then(ir.load(active, [0]), _guarded(ir.seq(rest), active, looping)) if rest else None
                 return [before, jumping, after]
