@@ -40,11 +40,11 @@ def assert_rewrites(target, name, func, diff, **options):
     marked = [(line[0], line[2:]) for line in textwrap.dedent(diff).strip("\n").splitlines()]
     old, new = ([line for mark, line in marked if mark in (" ", sign)] for sign in "-+")
     shown = f"\n\nBefore {name}:\n{before}\n\nAfter it:\n{after}"
-    assert _has(before, old), f"{name} was given another program{shown}"
-    assert _has(after, new), f"{name} left another program{shown}"
-    assert not (_has(before, new) and _has(after, old)), f"the diff does not tell the two programs apart{shown}"
+    assert has_lines(before, old), f"{name} was given another program{shown}"
+    assert has_lines(after, new), f"{name} left another program{shown}"
+    assert not (has_lines(before, new) and has_lines(after, old)), f"the diff fits both programs{shown}"
     for line in set(map(str.strip, old)) - set(map(str.strip, new)):
-        assert not _has(after, [line]), f"{name} left `{line}`{shown}"
+        assert not has_lines(after, [line]), f"{name} left `{line}`{shown}"
 
 
 def assert_leaves_alone(target, name, func, **options):
@@ -58,7 +58,7 @@ def _around(target, name, func, **options):
     return trace[position - 1].ir, trace[position].ir
 
 
-def _has(listing, wanted):
+def has_lines(listing, wanted):
     lines = listing.splitlines()
     patterns = [re.compile(".*".join(map(re.escape, line.strip().split("...")))) for line in wanted]
 
