@@ -12,7 +12,6 @@ from .ops import arithmetic as _arithmetic
 from .program import diagnostics as _diagnostics
 from . import dtypes, fp8
 from .ops import intrinsics as _intrinsics
-from .program import keywords as _keywords
 from .program import unsupported as _unsupported
 from .ops.allocation import (
     alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
@@ -85,7 +84,7 @@ WarpSpecialize, cluster_arrive_relaxed, break_loop, inline = ws, cluster_arrive,
 
 globals().update(_arithmetic.FUNCTIONS | _arithmetic.OPERATORS | _intrinsics.INTRINSICS)
 globals().update({_name: dtype(_name) for _name in dtypes.NAMES})
-_keywords.suggest_keywords(globals())
+_diagnostics.suggest_keywords(globals())
 
 
 def __getattr__(name: str) -> _typing.Any:

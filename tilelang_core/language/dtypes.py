@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from .. import ir
-from .program.diagnostics import describe, reject
-from .program.keywords import check_keywords
+from .program.diagnostics import check_keywords, describe, reject
 
 _ALIASES = {
     "float": "float32", "half": "float16", "double": "float64", "int": "int32", "uint": "uint32", "short": "int16",

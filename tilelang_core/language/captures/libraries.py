@@ -45,7 +45,7 @@ TENSOR_FACTS = frozenset(
 )
 
 
-def _nothing() -> None:
+def no_state() -> None:
     return None
 
 
@@ -67,7 +67,7 @@ _STATE: dict[int, Callable[[], Any]] = {
     **{id(each): _environment for each in (os.environ, os.getenv)},
     **{id(getattr(torch.cuda, name)): _gpu for name in _QUERIES.split()},
     **{id(each): each for each in _MODES},
-    **{id(each): _nothing for each in _TORCH_TYPES},
+    **{id(each): no_state for each in _TORCH_TYPES},
     **{id(each): torch.get_default_dtype for each in _TENSOR_MAKERS},
 }
 
@@ -110,18 +110,14 @@ def state_of(value: Any) -> Callable[[], Any] | None:
     module, name = home(value), getattr(value, "__name__", None)
     package = module.partition(".")[0].lstrip("_")
     if only_reports(value) or (package, name) == ("warnings", "warn"):
-        return _nothing
+        return no_state
     if package not in _PURE or name in _IMPURE.get(package, ()) or module.startswith("numpy.random"):
         return None
     if isinstance(value, ModuleType) and (package in _IMPURE or module == f"{_OURS}.compat.env"):
-        return _nothing if module.startswith("tvm.tirx") else None
+        return no_state if module.startswith("tvm.tirx") else None
     is_plain = (is_language(value) and not module.endswith(".fp8")) or module == f"{_OURS}.compat.math"
     # The rest of our own code can ask for the GPU. They can ask for the target too, which is in every key.
-    return _gpu if package == _OURS and not is_plain and not isinstance(value, enum.EnumMeta) else _nothing
-
-
-def is_stateless(state: Callable[[], Any]) -> bool:
-    return state is _nothing
+    return _gpu if package == _OURS and not is_plain and not isinstance(value, enum.EnumMeta) else no_state
 
 
 def is_constant(value: Any) -> bool:

@@ -6,13 +6,13 @@ import ast
 import dis
 import enum
 import functools
-import inspect
 import linecache
-import tokenize
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..syntax.parsing import parse_block
+from ..syntax.scopes import inner_code
 from .frozen import Identity
 
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -54,11 +54,7 @@ class Import(NamedTuple):
 class Uses(NamedTuple):
     uses: list[Use]
     imports: list[Import]
-    mentioned: frozenset[str]  #: Every attribute, global and constant string.
-
-
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOP")]
+    mentioned: set[str]  #: Every attribute, global and constant string.
 
 
 def _starts(following: Sequence[dis.Instruction], *names: str) -> bool:
@@ -110,11 +106,11 @@ def _imports(steps: Sequence[dis.Instruction], position: int) -> Iterator[Import
         yield Import(module, level, None, variable(store), line)
 
 
-def _scan(code: CodeType, found: Uses, mentioned: set[str], is_outermost: bool) -> None:
-    steps = _instructions(code)
+def _scan(code: CodeType, found: Uses, is_outermost: bool) -> None:
+    steps = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOP")]
     imports = [each for at, step in enumerate(steps) if step.opname == "IMPORT_NAME" for each in _imports(steps, at)]
     found.imports.extend(imports)
-    mentioned.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+    found.mentioned.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
     for position, step in enumerate(steps):
         if step.opname in _GLOBAL or step.opname in _CELL:
             found.uses.append(_use(steps, position, step.argval, "global" if step.opname in _GLOBAL else "variable"))
@@ -123,36 +119,27 @@ def _scan(code: CodeType, found: Uses, mentioned: set[str], is_outermost: bool) 
             uses = [Use(name, "variable", (), Manner.READ, None) for name in others]
             uses.append(_use(steps, position, last, "variable"))
             found.uses.extend(use for use in uses if is_outermost or any(use.name == i.variable for i in imports))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            _scan(constant, found, mentioned, False)
+    for inner in inner_code(code):
+        _scan(inner, found, False)
 
 
 def _annotations(code: CodeType) -> Iterator[ast.expr]:
     """Python compiles few annotations, but a trace evaluates them. What has no source cannot be traced."""
-    try:
-        linecache.checkcache(code.co_filename)
-        first = code.co_firstlineno
-        lines = inspect.getblock(
-            [line.rstrip("\r\n") + "\n" for line in linecache.getlines(code.co_filename)[first - 1 :]]
-        )
-        is_nested = lines[0][0] in " \t"
-        tree = ast.parse("\n" * (first - 1 - is_nested) + "if 1:\n" * is_nested + "".join(lines))
-    except (SyntaxError, tokenize.TokenError, IndexError):
-        return
-    for node in ast.walk(tree):
+    linecache.checkcache(code.co_filename)
+    tree = parse_block(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :], code.co_firstlineno)
+    for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation is not None:
             yield node.annotation
 
 
-def _scan_annotation(node: ast.expr, found: Uses, mentioned: set[str]) -> None:
+def _scan_annotation(node: ast.expr, found: Uses) -> None:
     text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ast.unparse(node)
     try:
         code = compile(text, "", "eval", dont_inherit=True)
     except SyntaxError:
         return
-    own = Uses([], [], frozenset())
-    _scan(code, own, mentioned, False)
+    own = Uses([], [], found.mentioned)
+    _scan(code, own, False)
     for use in own.uses:
         manner = Manner.NAMED if "(" not in text and use.manner is Manner.READ else use.manner
         found.uses.append(use._replace(scope="either", manner=manner, line=node.lineno))
@@ -166,10 +153,9 @@ def uses_of(function: FunctionType) -> Uses:
 
 @functools.lru_cache(maxsize=1024)
 def _uses_of(identity: Identity) -> Uses:
-    found = Uses([], [], frozenset())
-    mentioned: set[str] = set()
-    _scan(identity.target, found, mentioned, True)
+    found = Uses([], [], set())
+    _scan(identity.target, found, True)
     for annotation in _annotations(identity.target):
-        _scan_annotation(annotation, found, mentioned)
+        _scan_annotation(annotation, found)
     distinct: dict[Any, Use] = {use[:-1]: use for use in reversed(found.uses)}
-    return Uses(list(distinct.values())[::-1], found.imports, frozenset(mentioned))
+    return found._replace(uses=list(distinct.values())[::-1])

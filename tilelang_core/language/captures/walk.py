@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import abc
 import collections
-import contextlib
 import copy
 import dataclasses
 import enum
@@ -40,6 +39,7 @@ _MOST_STEPS = 5000
 _STEPS_IN_VAIN = 60
 _CACHED = type(functools.cache(len))
 _METHODS = (FunctionType, classmethod, staticmethod)
+_BOUND = (types.MethodType, types.MethodWrapperType, types.BuiltinFunctionType)
 _TUPLE_FIELD = type(vars(Item)["key"])
 _C_DESCRIPTORS = (
     types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType,
@@ -70,7 +70,7 @@ class Captures:
         #: What the survey could not account for, and where it is used; None if the survey is complete.
         self.unknown = survey.unknown
         #: The addresses of the arguments that are watched, so that passing one of them again needs no other check.
-        self.watched = {id(value) for value in survey.kept}
+        self.watched = {id(value) for value in arguments.values() if not isinstance(value, torch.Tensor)}
         #: Whether everything that the survey found is as it was.
         self.holds = survey.test(list(survey.guards))
         self._is_settled = survey.test(survey.settled)
@@ -90,7 +90,6 @@ class _Survey(Guards):
         super().__init__()
         self.settled: list[str] = []  #: Conditions that must hold just after the trace.
         self.unknown: str | None = None
-        self.kept: list[Any] = []
         self._seen: dict[Any, Any] = {}
         self._work: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
         self._where = ""
@@ -100,7 +99,6 @@ class _Survey(Guards):
     def start(
         self, function: FunctionType, arguments: Mapping[str, Any], hidden: Mapping[str, Any], wrapper: Any
     ) -> None:
-        self.kept = [value for value in arguments.values() if not isinstance(value, torch.Tensor)]
         # The call's key covers the facts of a tensor, which must not be kept alive.
         given = {name: Place("", value) for name, value in arguments.items()}
         given |= {name: self.fixed(value) for name, value in arguments.items() if not isinstance(value, torch.Tensor)}
@@ -198,15 +196,12 @@ class _Survey(Guards):
         module = Place(f"{self.name(sys.modules)}[{name!r}]", sys.modules[name])
         return module if statement.name is None else self.attribute(module, statement.name)
 
-    def follow(self, start: Place, use: Use) -> None:
-        place: Place | None = start
-        steps = use.steps[:-1] if use.manner is Manner.WRITTEN else use.steps
-        for step in steps:
-            assert place is not None
-            place = self.item(place, step.key) if isinstance(step, Item) else self.attribute(place, step)
-            if place is None:
+    def follow(self, place: Place, use: Use) -> None:
+        for step in use.steps[:-1] if use.manner is Manner.WRITTEN else use.steps:
+            onward = self.item(place, step.key) if isinstance(step, Item) else self.attribute(place, step)
+            if onward is None:
                 return
-        assert place is not None
+            place = onward
         if use.manner is Manner.TESTED:
             self.guard(f"{place.source or 'M'} is {'' if place.value is None else 'not '}None")
         elif use.manner is Manner.NAMED and isinstance(place.value, type):
@@ -251,23 +246,18 @@ class _Survey(Guards):
         if isinstance(owner, enum.EnumMeta) and name in owner.__members__:
             return Place(f"{source}.{name}", owner.__members__[name])
         is_python = isinstance(owner, type | FunctionType) or contents(owner) is not None
-        if (
-            not is_python
-            or kind in ATOMS
-            or kind.__getattribute__ not in _PLAIN_LOOKUPS
-            or libraries.is_constant(owner)
-        ):
-            self.read(place)
-            return None
-        return self._own_attribute(place, name)
+        is_plain = is_python and kind not in ATOMS and kind.__getattribute__ in _PLAIN_LOOKUPS
+        if is_plain and not libraries.is_constant(owner):
+            return self._own_attribute(place, name)
+        self.read(place)
+        return None
 
     def _module_attribute(self, place: Place, name: str) -> Place | None:
         source, module = place
         if libraries.is_library(module):
-            value = MISSING
-            with contextlib.suppress(AttributeError, TileError):
+            try:
                 value = getattr(module, name)
-            if value is MISSING:
+            except (AttributeError, TileError):
                 self.guard(f"{name!r} not in vars({source})")
                 return None
             if libraries.is_language(module) and libraries.is_language(value):
@@ -342,9 +332,7 @@ class _Survey(Guards):
 
     def _examine(self, value: Any) -> None:
         kind = type(value)
-        if kind in (types.MethodType, types.MethodWrapperType, types.BuiltinFunctionType) and not isinstance(
-            value.__self__, ModuleType | None
-        ):
+        if kind in _BOUND and not isinstance(value.__self__, ModuleType | None):
             self.meet(value.__self__)
             self.meet(getattr(value, "__func__", None))
         elif isinstance(value, Macro):
@@ -386,7 +374,7 @@ class _Survey(Guards):
         state = libraries.state_of(value)
         if state is None:
             self.give_up(f"`{getattr(value, '__qualname__', libraries.home(value))}` of {libraries.home(value)}")
-        elif not libraries.is_stateless(state):
+        elif state is not libraries.no_state:
             now = state()
             self.guard(f"{self.name(state)}() == {self.name(dict(now) if isinstance(now, Mapping) else now)}")
         self._mentioned |= {getattr(value, "__name__", "")} & libraries.REFLECTION

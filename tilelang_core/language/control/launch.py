@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ... import ir
 from ..program import limits
-from ..program.builder import Block, Builder, OpenKernel, current, in_kernel, is_pure
-from ..program.diagnostics import describe, reject
+from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
+from ..program.diagnostics import describe, named, reject, suggesting
 from ..program.dropped_layouts import check_addresses
-from ..program.keywords import suggesting
 from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
 WARP_GROUP = 128
@@ -146,16 +145,8 @@ def get_thread_binding(dim: int = 0) -> Value:
     return along if math.prod(shape[axis + 1 :]) == 1 else along % shape[axis]
 
 
-def get_thread_bindings() -> list[Value]:
-    return [get_thread_binding(axis) for axis in range(3)]
-
-
 def get_thread_extent(dim: int = 0) -> int:
     return in_kernel("T.get_thread_extent").launch.shape[_axis(dim)]
-
-
-def get_thread_extents() -> list[int]:
-    return [get_thread_extent(axis) for axis in range(3)]
 
 
 def get_block_binding(dim: int = 0) -> Value:
@@ -163,16 +154,8 @@ def get_block_binding(dim: int = 0) -> Value:
     return in_kernel("T.get_block_binding").launch.blocks[_axis(dim)]
 
 
-def get_block_bindings() -> list[Value]:
-    return [get_block_binding(axis) for axis in range(3)]
-
-
 def get_block_extent(dim: int = 0) -> Any:
     return in_kernel("T.get_block_extent").launch.grid[_axis(dim)]
-
-
-def get_block_extents() -> list[Any]:
-    return [get_block_extent(axis) for axis in range(3)]
 
 
 def get_cluster_dims() -> list[int]:
@@ -189,16 +172,20 @@ def get_cluster_id(dim: int = 0) -> Value:
     return get_block_binding(dim) // get_cluster_dims()[_axis(dim)]
 
 
-def get_cluster_ids() -> list[Value]:
-    return [get_cluster_id(axis) for axis in range(3)]
-
-
 def get_cluster_extent(dim: int = 0) -> Any:
     return get_block_extent(dim) // get_cluster_dims()[_axis(dim)]
 
 
-def get_cluster_extents() -> list[Any]:
-    return [get_cluster_extent(axis) for axis in range(3)]
+def _for_each_axis(single: Callable[[int], Any]) -> Callable[[], list[Any]]:
+    def function() -> list[Any]:
+        return [single(axis) for axis in range(3)]
+
+    return named(f"{single.__name__}s", f"`{single.__name__}` along x, y and z.", function)
+
+
+get_thread_bindings, get_thread_extents = map(_for_each_axis, (get_thread_binding, get_thread_extent))
+get_block_bindings, get_block_extents = map(_for_each_axis, (get_block_binding, get_block_extent))
+get_cluster_ids, get_cluster_extents = map(_for_each_axis, (get_cluster_id, get_cluster_extent))
 
 
 def _conjuncts(builder: Builder, test: ir.Expr, budget: int = 6) -> list[ir.Expr]:
@@ -225,7 +212,7 @@ class Branch:
         self.chosen: Any = None  #: The threads that the condition leaves, if it says.
         self.rest: list[ir.Expr] = []
         self.arms: list[Block] = []
-        if builder.open_launch and not builder.inside("parallel") and is_pure(self.test, loads=True):
+        if builder.open_launch and not builder.inside("parallel") and ir.is_pure(self.test):
             self._split(has_else)
 
     def _split(self, has_else: bool) -> None:
@@ -240,14 +227,13 @@ class Branch:
         if not (rest and has_else):
             self.chosen, self.rest = chosen, rest
 
-    def enter(self) -> Block:
+    def enter(self) -> None:
         """Open the first arm, then the second."""
         if self.arms:
             self.builder.close(self.arms[0])
         mask = self.active & ~self.chosen if self.arms and self.chosen is not None else self.chosen
         self.arms.append(self.builder.open("branch", mask))
         self.arms[-1].arm = self.test, len(self.arms) == 1
-        return self.arms[-1]
 
     def finish(self) -> None:
         self.builder.close(self.arms[-1])

@@ -12,7 +12,7 @@ import numpy as np
 from ... import ir
 from ...layout.annotations import accepted
 from ..program import dropped_layouts, limits
-from ..program.builder import CONDITIONAL, Block, Builder, current, in_kernel, is_pure
+from ..program.builder import CONDITIONAL, Block, Builder, current, in_kernel
 from ..program.diagnostics import reject
 from ..values.scalars import Value, binary, choose, constant, convert, index, position, static_int
 
@@ -207,7 +207,7 @@ def _flatten(builder: Builder, loop: ir.ParallelLoop) -> ir.ParallelLoop:
 
 
 def _can_merge(loop: ir.ParallelLoop, before: list[ir.Stmt], inner: ir.ParallelLoop) -> bool:
-    if not all(type(stmt) is ir.Bind and is_pure(stmt.value, loads=True) for stmt in before):
+    if not all(type(stmt) is ir.Bind and ir.is_pure(stmt.value) for stmt in before):
         return False
     written = {store.buffer for store in ir.find(inner.body, ir.Store)}
     written.update(region.source for region in ir.find(inner.body, ir.Region))

@@ -9,7 +9,7 @@ from typing import Any
 from ... import ir
 from .. import dtypes
 from ..program import limits
-from ..program.builder import Block, Builder, current, in_kernel, is_pure
+from ..program.builder import Block, Builder, current, in_kernel, is_stable
 from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Variable, shape_text
 from ..values.scalars import Value, constant, convert, index, scalar, static_int
@@ -107,11 +107,10 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
     kind, initial = dtypes.dtype(dtype), given[0] if given else 0
     name = in_kernel("T.alloc_var").hint("variable")
     if kind.lanes > 1:
-        vector = scratch(name, [1], kind, "local")[0]
-        vector.store(initial)
-        vector.is_named = False
-        return vector
-    made = variable(name, kind, initial)
+        made = scratch(name, [1], kind, "local")[0]
+        made.store(initial)
+    else:
+        made = variable(name, kind, initial)
     made.is_named = False
     return made
 
@@ -122,10 +121,8 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
     sizes = sizes_of(shape)
     host = builder.stack[0]
     inner = {name for block in builder.stack[1:] for name in block.declared}
-    if any(
-        isinstance(size, Value) and not (is_pure(size.expr) and inner.isdisjoint(ir.variables(size.expr)))
-        for size in sizes
-    ):
+    symbolic = [size.expr for size in sizes if isinstance(size, Value)]
+    if not all(map(is_stable, symbolic)) or inner & ir.variables(symbolic):
         raise reject(f"the shape {shape_text(sizes)} is not known before the launch", "use sizes of the parameters")
     made = make_buffer(builder.unique(builder.hint("scratch")), sizes, dtypes.dtype(dtype), "global")
     builder.append(ir.allocate(builder.declare(made.var, host)), host)

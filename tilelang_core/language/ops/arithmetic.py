@@ -11,8 +11,8 @@ from typing import Any
 
 from ... import ir
 from .. import dtypes
-from ..program.builder import Builder, current, in_kernel, is_pure, is_symbol
-from ..program.diagnostics import describe, reject
+from ..program.builder import Builder, current, in_kernel, is_symbol
+from ..program.diagnostics import describe, named, reject
 from ..values import scalars
 from ..values.scalars import (
     Value,
@@ -50,9 +50,7 @@ def _function(name: str, op: str | None = None, **attributes: Any) -> Callable[.
             raise reject(f"T.{name} takes {len(definition.operands)} operands, but got {len(operands)}")
         return elementwise(functools.partial(scalars.computed, apply), *operands)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"The function {definition.name}, as in C."
-    return function
+    return named(name, f"The function {definition.name}, as in C.", function)
 
 
 _PLAIN = (
@@ -273,5 +271,5 @@ def _for_the_host(builder: Builder, condition: ir.Expr) -> ir.Expr | None:
 
 def evaluate(value: Any) -> None:
     """Make an expression a statement."""
-    if isinstance(value, Value) and not is_pure(value.expr, loads=True):
+    if isinstance(value, Value) and not ir.is_pure(value.expr):
         in_kernel("T.evaluate").emit(ir.evaluate(value.expr))

@@ -7,10 +7,10 @@ from typing import Any
 from ... import ir
 from ..program.builder import in_kernel
 from ..program.diagnostics import describe, reject
-from ..values.buffers import Address, Region, element_of, region_of
+from ..values.buffers import Address, element_of, region_of
 from ..values.scalars import Value, constant, convert, index, static_int, truth
 from .copies import emit_copy, pair, tile_operation
-from .warps import synchronize
+from .warps import bare, synchronize
 
 
 def _barrier(operand: Any, what: str) -> ir.Region:
@@ -72,11 +72,6 @@ def tma_copy(
     builder.emit(ir.ops.BULK_COPY.stmt(source.place(), target.place(), *waits, cluster_mask=mask))
 
 
-def tma_store_arrive() -> None:
-    """Close this thread's group of bulk stores."""
-    synchronize("T.tma_store_arrive", ir.ops.BULK_COMMIT)
-
-
 def tma_store_wait(count: Any = 0, read: bool = True) -> None:
     """Wait until at most `count` groups of stores are still reading their source, or without `read` still running."""
     synchronize("T.tma_store_wait", ir.ops.BULK_WAIT, pending=static_int(count, "count", 0), read=bool(read))
@@ -99,20 +94,13 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predi
     if not isinstance(dst, Address) or not isinstance(src, Address):
         raise reject(f"T.ptx_cp_async takes addresses, but got {describe(dst)} and {describe(src)}", "use T.access_ptr")
     length = static_int(num_elems, "the length of T.ptx_cp_async", 1)
-    target, source = (
-        Region(each.region.buffer, each.region.starts, [*[1] * (len(each.region.starts) - 1), length])
-        for each in (dst, src)
-    )
+    target, source = dst.region.run(length), src.region.run(length)
     if (source.buffer.space, target.buffer.space) != ("global", "shared") or source.dtype.held != target.dtype.held:
         raise reject("T.ptx_cp_async copies elements of one dtype from global to shared memory")
     if length * source.dtype.bits not in (32, 64, 128):
         raise reject(f"T.ptx_cp_async copies 4, 8 or 16 bytes, not {length} elements of {source.dtype}")
     valid = truth(True if predicate is None else predicate)
     in_kernel("T.ptx_cp_async").emit(ir.ops.CP_ASYNC.stmt(target.place(), source.place(), valid.expr))
-
-
-def ptx_commit_group() -> None:
-    synchronize("T.ptx_commit_group", ir.ops.CP_ASYNC_COMMIT)
 
 
 def ptx_wait_group(num: Any) -> None:
@@ -126,22 +114,18 @@ def cp_async_barrier_noinc(barrier: Any) -> None:
 
 
 def wait_wgmma(id: Any) -> None:
-    """Wait until at most `id` of the products started by `T.wgmma_gemm` remain."""
+    """Wait until at most `id` of the GEMMs started by `T.wgmma_gemm` remain."""
     if constant(id) is None or not 0 <= id <= 7:
         raise reject(f"T.wait_wgmma takes a compile-time count from 0 to 7, but got {describe(id)}")
     synchronize("T.wait_wgmma", ir.ops.WGMMA_WAIT, pending=int(id))
 
 
+tma_store_arrive = bare("tma_store_arrive", ir.ops.BULK_COMMIT, "Close this thread's group of bulk stores.")
+ptx_commit_group = bare("ptx_commit_group", ir.ops.CP_ASYNC_COMMIT)
+pdl_trigger = bare("pdl_trigger", ir.ops.DEPENDENT_LAUNCH, "Let the next kernel of the stream start.", mode="trigger")
+pdl_sync = bare("pdl_sync", ir.ops.DEPENDENT_LAUNCH, "Wait for the stream's previous kernel to finish.", mode="wait")
+
+
 def fence_proxy_async() -> None:
     """Order earlier accesses of shared and global memory before those of TMA and the tensor cores."""
     synchronize("T.fence_proxy_async", ir.ops.FENCE, kind="proxy_async")
-
-
-def pdl_trigger() -> None:
-    """Let the next kernel of the stream start."""
-    synchronize("T.pdl_trigger", ir.ops.DEPENDENT_LAUNCH, mode="trigger")
-
-
-def pdl_sync() -> None:
-    """Wait for the previous kernel of the stream to finish."""
-    synchronize("T.pdl_sync", ir.ops.DEPENDENT_LAUNCH, mode="wait")

@@ -32,10 +32,6 @@ def _check_place(buffer: Buffer, what: str) -> None:
         )
 
 
-def _is_tile(operand: Any) -> bool:
-    return isinstance(operand, Buffer | Region) and bool(region_of(operand, "").long_axes())
-
-
 def _is_corner(value: Any, target: Region) -> bool:
     """An element stands for the tile that starts there, as in a copy, if its buffer has room for one."""
     if not isinstance(value, Element) or value.buffer.ndim < len(target.long_axes()):
@@ -51,7 +47,7 @@ def _atomic(what: str, combiner: str, dst: Any, value: Any, memory_order: Any, r
     order = _order(memory_order)
     if isinstance(value, Vector):
         return _by_lanes(what, combiner, dst, value, value.count, order, return_prev)
-    if isinstance(value, Buffer | Region) or _is_tile(dst):
+    if isinstance(value, Buffer | Region) or target.long_axes():
         if return_prev:
             raise reject(f"{what} on a tile cannot return the old values", "apply it to one element")
         if isinstance(value, Buffer | Region) or _is_corner(value, target):
@@ -76,8 +72,7 @@ def _run(operand: Any, count: int, what: str) -> Any:
     """The `count` adjacent elements that start at an element, or the lanes of a vector."""
     if isinstance(operand, Vector):
         return operand
-    region = region_of(operand, f"an operand of {what}").fixed()
-    return Region(region.buffer, region.starts, [*[1] * (len(region.starts) - 1), count]).as_vector()
+    return region_of(operand, f"an operand of {what}").fixed().run(count).as_vector()
 
 
 def _by_lanes(what: str, combiner: str, dst: Any, value: Any, count: int, order: Any, return_prev: bool) -> Any:

@@ -56,15 +56,10 @@ def _from_corner(corner: Region, other: Region, what: str) -> Region:
             f"{what} pairs {other} with a point of {corner.buffer}, which has too few axes", "slice both operands"
         )
     extents = [1] * (rank - len(extents)) + extents
-    if corner.buffer.space != "global" and any(
-        n > size for n, size in zip(map(_or_one, extents), corner.buffer.shape, strict=False)
-    ):
+    pairs = zip(extents, corner.buffer.shape, strict=False)
+    if corner.buffer.space != "global" and any((constant(n) or 1) > size for n, size in pairs):
         raise reject(f"{what} pairs {other} with a point of {corner.buffer}, which is smaller", "slice both operands")
     return _resized(corner, extents)
-
-
-def _or_one(extent: Any) -> int:
-    return constant(extent) or 1
 
 
 class Pairing(NamedTuple):
@@ -87,9 +82,9 @@ def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
 
 def _paired(src: Any, dst: Any, what: str) -> Pairing:
     source, target = region_of(src, f"the source of {what}"), region_of(dst, f"the destination of {what}")
-    if _is_point(src) != _is_point(dst):
-        if _is_point(src):
-            return Pairing(_from_corner(source, target, what), target)
+    if _is_point(src) and not _is_point(dst):
+        return Pairing(_from_corner(source, target, what), target)
+    if _is_point(dst) and not _is_point(src):
         return Pairing(source, _from_corner(target, source, what))
     if same_shape(source.long_shape(), target.long_shape()):
         return Pairing(source, target)

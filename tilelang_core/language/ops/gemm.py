@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""GEMMs and dot products."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _matrix(operand: Any, role: str, spaces: tuple[str, ...], transposed: Any = 
     return (region, columns, rows) if transposed else (region, rows, columns)
 
 
-def _product(
+def _gemm(
     A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any, **attributes: Any
 ) -> None:
     a, m, k = _matrix(A, "A", ("shared", "fragment"), transpose_A)
@@ -85,7 +85,7 @@ def gemm(
     if mbar is not None:
         raise reject("`mbar` of T.gemm is for Blackwell's tensor memory, which is not supported", "leave it out")
     packed = static_int(k_pack, "k_pack", 1)
-    _product(A, B, C, transpose_A, transpose_B, policy, clear_accum, k_pack=packed if packed > 1 else None)
+    _gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, k_pack=packed if packed > 1 else None)
 
 
 def wgmma_gemm(
@@ -98,8 +98,8 @@ def wgmma_gemm(
     clear_accum: Any = False,
     annotations: Any = None,
 ) -> None:
-    """Start a product that may finish as late as `T.wait_wgmma`."""
-    _product(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
+    """Start a GEMM that may finish as late as `T.wait_wgmma`."""
+    _gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
 
 
 def gemm_sp(
@@ -116,7 +116,7 @@ def gemm_sp(
     wg_wait: int = 0,
     annotations: Any = None,
 ) -> None:
-    """A product whose left operand keeps two of every four elements (one of two, if they have 32 bits).
+    """A GEMM whose left operand keeps two of every four elements (one of two, if they have 32 bits).
 
     Each group has four bits of `E`, the first group lowest: two bits for the place of each element that was kept.
     """
@@ -155,6 +155,5 @@ def dp4a(A: Any, B: Any, C: Any) -> None:
         region = region_of(operand, "an operand of T.dp4a")
         if region.dtype != "int8" or total.held != "int32":
             raise reject(f"T.dp4a adds int8 products into int32, not {region.dtype} into {total.held}")
-        quarter = Region(region.buffer, region.starts, [*[1] * (len(region.starts) - 1), 4])
-        words.append(reinterpret(quarter, "int32"))
+        words.append(reinterpret(region.run(4), "int32"))
     total.store(call(ir.ops.MATH["dp4a"], *words, total, dtype="int32"))

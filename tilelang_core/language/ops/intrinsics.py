@@ -24,7 +24,7 @@ def _run(operand: Any, bits: int, space: str, what: str) -> Region:
     region = region_of(operand, f"the operand of {what}").fixed()
     if region.buffer.space != space or bits % region.dtype.bits:
         raise reject(f"{what} moves {bits} bits of {space} memory, which {operand} of {region.dtype} does not start")
-    return Region(region.buffer, region.starts, [*[1] * (len(region.starts) - 1), bits // region.dtype.bits])
+    return region.run(bits // region.dtype.bits)
 
 
 def _only_if(condition: Any, what: str) -> contextlib.AbstractContextManager[None]:

@@ -12,8 +12,7 @@ from typing import Any, Union, get_args, get_origin
 from ... import ir
 from .. import dtypes
 from ..program.builder import check_name, count_as_symbol, current, symbol
-from ..program.diagnostics import describe, reject
-from ..program.keywords import check_keywords, suggesting
+from ..program.diagnostics import check_keywords, describe, reject, suggesting
 from ..values.buffers import Buffer as TracedBuffer
 from ..values.buffers import shape_text
 from ..values.scalars import Value, constant, is_symbolic

@@ -7,7 +7,7 @@ from typing import Any
 from ... import ir
 from ..control.loops import nested, parallel
 from ..program.builder import current, in_kernel
-from ..program.diagnostics import describe, reject
+from ..program.diagnostics import describe, named, reject
 from ..values.buffers import Buffer, Element, Region, region_of, shape_text
 from ..values.scalars import Value, binary, constant, convert, logical, logical_not, scalar, static_int, truth
 from .allocation import scratch, variable
@@ -79,9 +79,8 @@ def _reduction(kind: str) -> Any:
     ) -> None:
         reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
 
-    function.__name__ = function.__qualname__ = f"reduce_{kind}"
-    function.__doc__ = f"Fold axis `dim` by {kind} into `out`; unless `clear`, what `out` held counts once."
-    return function
+    doc = f"Fold axis `dim` by {kind} into `out`; unless `clear`, what `out` held counts once."
+    return named(f"reduce_{kind}", doc, function)
 
 
 reduce_sum, reduce_max, reduce_min, reduce_absmax = map(_reduction, ("sum", "max", "min", "absmax"))

@@ -15,8 +15,7 @@ from .. import dtypes
 from ..control.launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
 from ..control.loops import Loop, emit_jump, nested
 from ..program.builder import current, in_kernel
-from ..program.diagnostics import describe, reject
-from ..program.keywords import check_keywords
+from ..program.diagnostics import check_keywords, describe, reject
 from ..values.buffers import Buffer, element_of
 from ..values.scalars import Value, choose, constant, index, scalar, static_int
 from ..values.vectors import Vector, spread

@@ -9,7 +9,7 @@ from ... import ir
 from ..control.launch import flat_thread
 from ..control.loops import emit_jump
 from ..program.builder import in_kernel
-from ..program.diagnostics import reject
+from ..program.diagnostics import named, reject
 from ..values.scalars import Value, call, constant, convert, elementwise, index, scalar, static_int, truth
 from .reductions import check_combiner
 
@@ -81,9 +81,8 @@ def _warp_reduction(combiner: str) -> Callable[[Any], Value]:
         check_combiner(combiner, held.held, f"T.warp_reduce_{combiner}")
         return call(ir.ops.WARP_REDUCE, held, dtype=held.held, combiner=combiner)
 
-    function.__name__ = function.__qualname__ = f"warp_reduce_{combiner}"
-    function.__doc__ = f"The {combiner} over each run of 32 lanes, in every one of them."
-    return function
+    doc = f"The {combiner} over each run of 32 lanes, in every one of them."
+    return named(f"warp_reduce_{combiner}", doc, function)
 
 
 warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("sum", "max", "min"))
@@ -168,21 +167,19 @@ def sync_warp(mask: Any = None) -> None:
     synchronize("T.sync_warp", ir.ops.SYNC_WARP, _mask(mask))
 
 
-def sync_grid() -> None:
-    """Wait for every block. They must all fit on the device at once."""
-    synchronize("T.sync_grid", ir.ops.SYNC_GRID)
+def bare(name: str, op: ir.Op, doc: str | None = None, **attributes: Any) -> Callable[[], None]:
+    """The function `T.<name>()`, which is one synchronizing statement without operands."""
+
+    def function() -> None:
+        synchronize(f"T.{name}", op, **attributes)
+
+    return named(name, doc, function)
 
 
-def cluster_sync() -> None:
-    synchronize("T.cluster_sync", ir.ops.SYNC_CLUSTER)
-
-
-def cluster_arrive() -> None:
-    synchronize("T.cluster_arrive", ir.ops.SYNC_CLUSTER, only="arrive")
-
-
-def cluster_wait() -> None:
-    synchronize("T.cluster_wait", ir.ops.SYNC_CLUSTER, only="wait")
+sync_grid = bare("sync_grid", ir.ops.SYNC_GRID, "Wait for every block. They must all fit on the device at once.")
+cluster_sync = bare("cluster_sync", ir.ops.SYNC_CLUSTER)
+cluster_arrive = bare("cluster_arrive", ir.ops.SYNC_CLUSTER, only="arrive")
+cluster_wait = bare("cluster_wait", ir.ops.SYNC_CLUSTER, only="wait")
 
 
 def block_rank_in_cluster() -> Value:

@@ -263,7 +263,7 @@ class Builder:
         if type(value.expr) in (ir.Var, ir.IntImm, ir.FloatImm):
             return value
         if self.open_launch is None:
-            if not is_pure(value.expr):
+            if not is_stable(value.expr):
                 raise reject(f"`{value}` is evaluated outside `with T.Kernel(...)`", "move it inside the kernel")
             return value
         if value.held in ("void", "handle"):
@@ -271,10 +271,10 @@ class Builder:
         expr = self.adopt(value.expr)
         bound = self.scalar(name, value.held)
         self.bound[bound] = expr
-        if is_pure(expr):
+        if is_stable(expr):
             self.facts.define(bound, expr)
         self.append(ir.bind(bound, expr))
-        return value.held_in(bound, is_pure(expr))
+        return value.held_in(bound, is_stable(expr))
 
     def sources(self, expr: ir.Expr) -> list[ir.Expr]:
         """An expression, and the values of all the names that it depends on."""
@@ -288,13 +288,9 @@ class Builder:
 
     def settle(self, name: str, value: Any) -> Any:
         """A value that may be used later and many times: bound only if it reads memory or has an effect."""
-        return value if is_pure(value.expr) else self.bind(name, value)
+        return value if is_stable(value.expr) else self.bind(name, value)
 
 
-def is_pure(expr: ir.Expr, *, loads: bool = False) -> bool:
-    """Whether evaluating an expression has no effect and, unless `loads` are allowed, reads no memory."""
-    for node in ir.find(expr, ir.Call if loads else (ir.Call, ir.Load)):
-        op = ir.op_of(node)
-        if op is None or op.kind is not ir.Kind.PURE:
-            return False
-    return True
+def is_stable(expr: ir.Expr) -> bool:
+    """Whether evaluating an expression again would give the same: it has no effect and reads no memory."""
+    return all(ir.kind_of(node) is ir.Kind.PURE for node in ir.find(expr, (ir.Call, ir.Load)))

@@ -38,19 +38,9 @@ _ITERATORS: tuple[Any, ...] = tuple(type(iter(each)) for each in ([0], (0,), ran
 _ITERATORS += tuple(type(each) for each in (reversed([0]), reversed((0,)), iter({0: 0}.values()), iter({0: 0}.items())))
 #: Iterators whose state lies in other iterators.
 _ADAPTERS = (map, filter, zip, enumerate, itertools.chain, itertools.islice, itertools.cycle, itertools.accumulate)
-_HOLDERS: tuple[Any, ...] = (
-    list,
-    tuple,
-    dict,
-    set,
-    deque,
-    SimpleNamespace,
-    FunctionType,
-    MethodType,
-    BuiltinMethodType,
-    GeneratorType,
-)
-_HOLDERS += (functools.partial, itertools.count, np.ndarray, type, ModuleType, *_ITERATORS, *_ADAPTERS)
+_DATA = (list, tuple, dict, set, deque, SimpleNamespace, np.ndarray)
+_CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, type, ModuleType)
+_HOLDERS: tuple[Any, ...] = (*_DATA, *_CODE, GeneratorType, itertools.count, *_ITERATORS, *_ADAPTERS)
 _ADDERS = ("append", "extend", "add")
 _FIX = "keep it in a T.alloc_var or a T.alloc_local array, or loop over a Python list, which is unrolled"
 _WHOLE, _ABSENT = object(), object()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import difflib
 import dis
 import functools
+import inspect
 import sys
-from types import FrameType, TracebackType
+from collections.abc import Callable, Collection, Iterable
+from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
 from ... import ir
 from ...errors import TileError
 
 _OURS = (*(f"tilelang_core.{part}" for part in ("language", "ir", "layout", "compat.formats")), "tvm", "tvm_ffi")
+_LIBRARIES = ("contextlib", "inspect", "enum", "functools", "numpy")
 _SLIPS = (NameError, TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 LOST_NAME = (
     "with `from __future__ import annotations`, a name of an outer function that has already returned is lost "
@@ -75,7 +79,7 @@ def presentable(error: Exception) -> Exception:
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
-    theirs = [entry for entry in entries if not is_ours(entry.tb_frame) and not _is_library(entry)]
+    theirs = [entry for entry in entries if not is_ours(entry.tb_frame) and not _is_library(entry.tb_frame)]
     if isinstance(error, RecursionError):
         error = reject("the kernel's helpers call each other too deeply", "give the recursion a compile-time end")
     elif not isinstance(error, TileError):
@@ -91,15 +95,9 @@ def presentable(error: Exception) -> Exception:
     return error.with_traceback(traceback)
 
 
-def _is_library(entry: TracebackType) -> bool:
-    module = str(entry.tb_frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in (
-        "contextlib",
-        "inspect",
-        "enum",
-        "functools",
-        "numpy",
-    ) or entry.tb_frame.f_code.co_filename.endswith((".pxi", ".cc", ".h"))
+def _is_library(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _LIBRARIES or frame.f_code.co_filename.endswith((".pxi", ".cc", ".h"))
 
 
 def _is_raise(entry: TracebackType) -> bool:
@@ -113,3 +111,44 @@ def _from_inside(error: Exception) -> TileError:
         "this statement has an operand of the wrong kind" + (f" ({detail})" if plain else ""),
         "compare its arguments with the language reference, docs/language.md",
     )
+
+
+def check_keywords(name: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the first keyword that `T.<name>` does not take."""
+    for keyword in (each for each in given if each not in known):
+        lowered = {each.lower(): each for each in known}
+        close = difflib.get_close_matches(keyword.lower(), lowered, 1)
+        fix = f"its keywords are {', '.join(known)}" if known else "pass its operands by position"
+        fix = f"did you mean `{lowered[close[0]]}`?" if close else fix
+        raise reject_as(TypeError, f"T.{name} has no keyword `{keyword}`", fix) from None
+
+
+def suggesting(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            params = inspect.signature(function).parameters.values()
+            if not any(param.kind is param.VAR_KEYWORD for param in params):
+                named = [p.name for p in params if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+                check_keywords(name, kwargs, [each for each in named if each != "self"])
+            raise
+
+    return checked
+
+
+def suggest_keywords(namespace: dict[str, Any]) -> None:
+    """Make the functions and classes of a module suggest the keyword that was meant."""
+    for name, value in list(namespace.items()):
+        if isinstance(value, FunctionType) and not name.endswith("__") and value.__name__ not in ("prim_func", "macro"):
+            namespace[name] = suggesting(name, value)
+        elif isinstance(value, type) and name == value.__name__ and "__init__" in vars(value):
+            value.__init__ = suggesting(name, value.__init__)  # type: ignore[misc]
+
+
+def named(name: str, doc: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that another has made, with the name that errors and `help` are to show."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function

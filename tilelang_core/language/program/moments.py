@@ -104,9 +104,8 @@ def note(node: ir.Expr) -> None:
 
 def cancel(root: ir.Expr) -> None:
     """An expression turned out not to be evaluated."""
-    log = open_log.get()
-    for node in ir.find(root, _KINDS) if log else ():
-        if log and _effects(node):
+    if log := open_log.get():
+        for node in filter(_effects, ir.find(root, _KINDS)):
             log.evaluations.pop(_address(node), None)
 
 
@@ -156,9 +155,8 @@ class _Pinning:
         return ir.Storage([stmt for log in [*self.around, self.log] for stmt in log.statements])
 
     def _owner(self, access: ir.Access) -> Any:
-        return (
-            "global" if access.scope == "global" else _address(self._storage.of(access.buffer))
-        )  # Tensors may overlap.
+        """All tensors count as one, since they may overlap."""
+        return "global" if access.scope == "global" else _address(self._storage.of(access.buffer))
 
     def _touched(self, node: ir.Expr) -> set[Any]:
         accesses = ir.accesses(node)

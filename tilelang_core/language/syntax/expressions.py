@@ -12,7 +12,7 @@ from typing import Any
 from ... import ir
 from ..control.loops import serial
 from ..ops.allocation import variable
-from ..program.builder import Builder, is_pure
+from ..program.builder import Builder, is_stable
 from ..program.diagnostics import describe, reject
 from ..values import scalars
 from ..values.buffers import Buffer
@@ -101,7 +101,7 @@ class Expressions:
         """An operand that is not always evaluated, and the statements that it needs first."""
         block = self.builder.open("branch")
         result = operand()
-        if not isinstance(result, Value) or is_pure(result.expr):
+        if not isinstance(result, Value) or is_stable(result.expr):
             return result, self.builder.close(block)
         if result.held not in ir.dtypes.NAMES:
             raise reject(f"`{result}` is not a number", "put it under an `if` statement")

@@ -13,7 +13,7 @@ from .. import dtypes
 from ..control.launch import Branch
 from ..control.loops import Loop, emit_jump, serial
 from ..program import limits, moments
-from ..program.builder import CONDITIONAL, Block, Builder, in_kernel, is_pure
+from ..program.builder import CONDITIONAL, Block, Builder, in_kernel, is_stable
 from ..program.diagnostics import describe, reject, reject_as
 from ..values import scalars
 from ..values.buffers import Buffer, Element, Region
@@ -28,22 +28,6 @@ _UPDATES = {
     "FloorDiv": operator.ifloordiv, "Pow": operator.ipow, "LShift": operator.ilshift, "RShift": operator.irshift,
     "BitAnd": operator.iand, "BitOr": operator.ior, "BitXor": operator.ixor, "MatMult": operator.imatmul,
 }  # fmt: skip
-
-
-class _Key:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-
-    def __getitem__(self, key: Any) -> Any:
-        return tuple(map(self._entry, key)) if type(key) is tuple else self._entry(key)
-
-    def _entry(self, entry: Any) -> Any:
-        """Loads that look alike cancel in the length of a slice, which is right only if they are of one moment."""
-        if type(entry) is slice and isinstance(entry.start, Value) and isinstance(entry.stop, Value):
-            start, stop = (moments.places_of(end.expr, self._builder.stack) for end in (entry.start, entry.stop))
-            if start and stop and start != stop:
-                return slice(self._builder.bind("start", entry.start), entry.stop, entry.step)
-        return entry
 
 
 class _StaticBranch:
@@ -63,7 +47,7 @@ class _StaticBranch:
 class _DeviceBranch:
     def __init__(self, branch: Branch, names: Names) -> None:
         self.branch, self.names = branch, names
-        self.before = names.before_branch()
+        self.before = dict(names.bindings)
         self.first: dict[str, Any] = {}
         launch = branch.builder.open_launch
         self.reducers = [(each, each.accumulating) for each in (launch.state.get("reducers", ()) if launch else ())]
@@ -97,7 +81,7 @@ class Frame(Expressions):
     def __init__(self, builder: Builder, filename: str, declare: Callable[[str, Any], Any] | None = None) -> None:
         self.builder, self.filename = builder, filename
         self.names = Names(builder)
-        self.read, self.key = self.names.read, _Key(builder)
+        self.read = self.names.read
         self._declare = declare
         self._depth = len(builder.stack)
         self._loops: list[_OpenLoop] = []
@@ -127,6 +111,18 @@ class Frame(Expressions):
         """What a subscript is about to be applied to. `entry` follows, with the key."""
         self._opened.append(container)
         return container
+
+    def __getitem__(self, key: Any) -> Any:
+        """What stands between the brackets of a subscript."""
+        return tuple(map(self._bounds, key)) if type(key) is tuple else self._bounds(key)
+
+    def _bounds(self, entry: Any) -> Any:
+        """Loads that look alike cancel in the length of a slice, which is right only if they are of one moment."""
+        if type(entry) is slice and isinstance(entry.start, Value) and isinstance(entry.stop, Value):
+            start, stop = (moments.places_of(end.expr, self.builder.stack) for end in (entry.start, entry.stop))
+            if start and stop and start != stop:
+                return slice(self.builder.bind("start", entry.start), entry.stop, entry.step)
+        return entry
 
     def entry(self, key: Any) -> Any:
         self.builder.containers.read_entry(self._opened.pop(), key)
@@ -175,9 +171,7 @@ class Frame(Expressions):
         return [self._capture_item(name, item) for item in items]
 
     def _capture_item(self, name: str, item: Any) -> Any:
-        if isinstance(item, Value) and is_pure(item.expr):
-            return item
-        return self.capture(name, item)
+        return item if isinstance(item, Value) and is_stable(item.expr) else self.capture(name, item)
 
     def assign(self, name: str, value: Any, outer: Thunk | None = None) -> Any:
         old = self.names.value(name) if outer is None else outer()
@@ -185,7 +179,7 @@ class Frame(Expressions):
         if is_place(old) and not is_new and self.builder.is_live(old.buffer.var):
             old.store(value)
             return old
-        if name == "_" and isinstance(value, Value) and is_pure(value.expr, loads=True):
+        if name == "_" and isinstance(value, Value) and ir.is_pure(value.expr):
             return self.names.write(name, value)
         value = self.capture(name, value)
         if is_place(value):
@@ -221,14 +215,12 @@ class Frame(Expressions):
         return value if declared is None else self.names.write(name, declared)
 
     def store(self, value: Any, container: Any, key: Any) -> None:
-        if isinstance(container, list | dict):
-            is_there = key in container if isinstance(container, dict) else isinstance(key, int)
-            if is_there and is_place(container[key]):
-                container[key].store(value)
-            else:
-                self.builder.containers.store(container, key, self.capture("item", value))
-        else:
+        if not isinstance(container, list | dict):
             container[key] = value
+        elif (key in container if isinstance(container, dict) else isinstance(key, int)) and is_place(container[key]):
+            container[key].store(value)
+        else:
+            self.builder.containers.store(container, key, self.capture("item", value))
 
     def store_attribute(self, value: Any, owner: Any, name: str) -> None:
         if not is_place(getattr(owner, name, None)):
@@ -247,12 +239,12 @@ class Frame(Expressions):
         if not isinstance(old, Element | Region) or isinstance(container, list | dict):
             old = reading(old)
             return lambda value: self.store(self.combine(old, symbol, value), container, key)
-        place = old.fixed() if isinstance(old, Element) and not is_pure(old.expr, loads=True) else old
+        place = old.fixed() if isinstance(old, Element) and not ir.is_pure(old.expr) else old
         old = reading(place)
         return lambda value: place.store(self.combine(old, symbol, value))
 
     def evaluate(self, value: Any) -> None:
-        if isinstance(value, Value) and not is_pure(value.expr, loads=True):
+        if isinstance(value, Value) and not ir.is_pure(value.expr):
             in_kernel(f"`{value}`").emit(ir.evaluate(value.expr))
 
     # Control flow
@@ -272,9 +264,8 @@ class Frame(Expressions):
         on_device, outer = isinstance(source, Loop), len(self._loops)
         line = ir.location(ir.current_span.get())[1] or 0
         for item in source.run() if on_device else source:
-            self._loops.append(
-                _OpenLoop(len(self.builder.stack), on_device, not on_device or source.allows_break, has_else)
-            )
+            allows_break = not on_device or source.allows_break
+            self._loops.append(_OpenLoop(len(self.builder.stack), on_device, allows_break, has_else))
             yield item
             del self._loops[outer:]
             self.at(line)

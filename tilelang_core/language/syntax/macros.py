@@ -10,8 +10,7 @@ from ... import ir
 from ..ops.parameters import Ref
 from ..program import limits
 from ..program.builder import current
-from ..program.diagnostics import describe, reject, reject_as
-from ..program.keywords import check_keywords
+from ..program.diagnostics import check_keywords, describe, reject, reject_as
 from ..syntax.frame import Frame
 from ..syntax.parsing import Definition, check_function
 from ..values.buffers import Buffer, Element, Region, Variable

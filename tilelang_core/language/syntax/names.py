@@ -100,7 +100,8 @@ class Names:
         is_contested = False
         if old is not None and block.kind in CONDITIONAL:
             is_contested = old.is_contested or (old.block is not block and not is_same(old.value, value))
-            if not old.block.is_open and not is_symbolic(value) and _is_gone(old):
+            # Nothing can have meant to keep a scalar of a block that has ended.
+            if not (old.block.is_open or old.is_contested or is_symbolic(value)) and isinstance(old.value, Value):
                 is_contested = False
         self.bindings[name] = Binding(value, block, ir.current_span.get(), is_contested)
         self._in_python[name] = value
@@ -150,15 +151,10 @@ class Names:
         trends = {part and part * sign for part, sign in zip(parts, signs, strict=True)} - {0}
         return None if len(trends) > 1 else next(iter(trends), 0)
 
-    def before_branch(self) -> dict[str, Binding]:
-        return dict(self.bindings)
-
     def start_second_arm(self, before: dict[str, Binding]) -> dict[str, Binding]:
         """Give names their values from before the branch again. Returns what the first arm made of them."""
         first = {name: binding for name, binding in self.bindings.items() if before.get(name) is not binding}
-        for name in first:
-            if name in before:
-                self.bindings[name] = before[name]
+        self.bindings |= {name: before[name] for name in first if name in before}
         return first
 
     def join(self, before: dict[str, Binding], first: dict[str, Binding]) -> None:
@@ -168,8 +164,3 @@ class Names:
                 self.bindings[name] = binding
             elif second is not binding:
                 self.bindings[name] = replace(second, is_contested=not is_same(binding.value, second.value))
-
-
-def _is_gone(binding: Binding) -> bool:
-    """Whether a name held only a scalar of a block that has ended, which nothing can have meant to keep."""
-    return isinstance(binding.value, Value) and not binding.is_contested

@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import inspect
 import linecache
 import re
@@ -17,7 +18,7 @@ from typing import Any
 from ...errors import TileError
 from ..program.diagnostics import describe, reject
 from .rewrite import FRAME, Rewriter, own_nodes, parameters, positional
-from .scopes import outer_variables
+from .scopes import inner_code, outer_variables
 
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _PYTHON_TYPES = ("int", "float", "bool", "str", "list", "tuple", "dict")
@@ -38,18 +39,20 @@ class Parsed:
 _parsed: dict[int, Parsed] = {}  # By identity: equal code objects may differ in their annotations.
 
 
-def parse(function: Any) -> Parsed:
-    code = function.__code__
-    if id(code) not in _parsed:
-        _parsed[id(code)] = _analyse(_definition(function), code)
-        weakref.finalize(code, _parsed.pop, id(code), None)
-    return _parsed[id(code)]
-
-
 def check_function(function: Any, what: str) -> FunctionType:
     if not isinstance(function, FunctionType):
         raise reject(f"{what} takes a Python function, but got {describe(function)}", "put it right above a `def`")
     return function
+
+
+def parse_block(lines: list[str], first: int) -> ast.AST | None:
+    """The statement that these lines, numbered from `first`, start with. None if they hold none."""
+    with contextlib.suppress(SyntaxError, tokenize.TokenError, IndexError):
+        text = "".join(inspect.getblock([line.lstrip("\ufeff").rstrip("\r\n") + "\n" for line in lines]))
+        is_nested = text[0] in " \t"
+        node: Any = ast.parse("\n" * (first - 1 - is_nested) + "if 1:\n" * is_nested + text).body[0]
+        return node.body[0] if is_nested else node
+    return None
 
 
 def _definition(function: FunctionType) -> ast.FunctionDef:
@@ -65,15 +68,7 @@ def _definition(function: FunctionType) -> ast.FunctionDef:
             *where,
             fix="define the kernel in a file, a notebook cell or IPython",
         )
-    node: Any = None
-    try:
-        lines = [line.lstrip("\ufeff").rstrip("\r\n") + "\n" for line in lines]
-        text = "".join(inspect.getblock(lines))
-        is_nested = text[0] in " \t"
-        node = ast.parse("\n" * (code.co_firstlineno - 1 - is_nested) + "if 1:\n" * is_nested + text).body[0]
-        node = node.body[0] if is_nested else node
-    except (SyntaxError, tokenize.TokenError, IndexError):
-        pass
+    node = parse_block(lines, code.co_firstlineno)
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         raise TileError(
             f"the source of `{code.co_name}` no longer matches the function: the file changed after it was loaded",
@@ -136,13 +131,9 @@ def _analyse(node: ast.FunctionDef, code: CodeType) -> Parsed:
     except (RecursionError, SyntaxError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
         raise TileError(f"`{code.co_name}` cannot be traced: {reason}", code.co_filename, node.lineno) from None
-    twin = _inner(_inner(compiled)).replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    twin = inner_code(inner_code(compiled)[0])[0].replace(co_name=code.co_name, co_qualname=code.co_qualname)
     places = lines | {each.target.id: each.lineno for each in bare if isinstance(each.target, ast.Name)}
     return Parsed(twin, node.lineno, lines, frozenset(declared), frozenset(mentioned), places)
-
-
-def _inner(code: CodeType) -> CodeType:
-    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 def _names_in(text: str) -> set[str]:
@@ -166,18 +157,17 @@ class Definition:
         texts = [written for written in function.__annotations__.values() if type(written) is str]
         names = {name for text in texts for name in _names_in(text)}
         if function.__code__.co_flags & _LAZY_ANNOTATIONS:
-            names |= self._annotation_names()
+            with contextlib.suppress(TileError):  # A factory needs no source; a kernel says so when it is traced.
+                names |= self.parsed.annotation_names
         self.hidden, self._lost = outer_variables(function, names)
-
-    def _annotation_names(self) -> frozenset[str]:
-        try:
-            return self.parsed.annotation_names
-        except TileError:  # A factory needs no source; a kernel reports its lack when it is traced.
-            return frozenset()
 
     @property
     def parsed(self) -> Parsed:
-        return parse(self.function)
+        code = self.function.__code__
+        if id(code) not in _parsed:
+            _parsed[id(code)] = _analyse(_definition(self.function), code)
+            weakref.finalize(code, _parsed.pop, id(code), None)
+        return _parsed[id(code)]
 
     def _cells(self) -> dict[str, CellType]:
         own = dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
@@ -186,7 +176,7 @@ class Definition:
     def annotation(self, name: str) -> Any:
         """The annotation of a parameter, evaluated if it is text."""
         written = self.function.__annotations__.get(name)
-        if not isinstance(written, str) or type(written) is not str:
+        if type(written) is not str:
             return written
         if lost := sorted(_names_in(written) & self._lost):
             raise NameError(f"`{lost[0]}` belongs to an outer function that has returned", name=lost[0])

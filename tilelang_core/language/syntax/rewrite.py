@@ -80,10 +80,10 @@ class _Expressions(ast.NodeTransformer):
         """An expression of which only a part is wanted."""
         if isinstance(node, ast.Name):
             value: ast.expr = node
-            if node.id in self.names:
-                value = (
-                    _hook("recall", node.id, _thunk(node)) if node.id in self.inline else _hook("read", node.id, node)
-                )
+            if node.id in self.names and node.id in self.inline:
+                value = _hook("recall", node.id, _thunk(node))
+            elif node.id in self.names:
+                value = _hook("read", node.id, node)
             return ast.copy_location(_hook("named", node.id, value), node)
         if isinstance(node, ast.Attribute):
             node.value = self.holder(node.value)
@@ -95,7 +95,7 @@ class _Expressions(ast.NodeTransformer):
 
     def key(self, node: ast.Subscript) -> ast.expr:
         """What stands between the brackets, as a value."""
-        return ast.Subscript(ast.Attribute(_name(FRAME), "key", ast.Load()), self.visit(node.slice), ast.Load())
+        return ast.Subscript(_name(FRAME), self.visit(node.slice), ast.Load())
 
     def _used(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.expr:
         if not isinstance(node.ctx, ast.Load):
@@ -178,13 +178,8 @@ class Rewriter:
         self.outer = {name for node in nodes if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
         inline = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
         expressions = _Expressions(stored, inline, filename)
-        self.expr, self.test, self.holder, self.key = (
-            expressions.visit,
-            expressions.test,
-            expressions.holder,
-            expressions.key,
-        )
-        self.filename = filename
+        self.expr, self.test = expressions.visit, expressions.test
+        self.holder, self.key = expressions.holder, expressions.key
         self.temporaries = 0
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -288,8 +283,7 @@ class Rewriter:
         source, item = stmt.iter, self._temporary()
         is_range = isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range"
         items = _hook("loop", self.expr(source), bool(stmt.orelse))
-        if is_range:
-            assert isinstance(source, ast.Call)
+        if is_range and isinstance(source, ast.Call):
             source.func = _hook("builtin", source.func)
         fresh = ast.Expr(_hook("iterate", *_targets(stmt.target)))
         body = [fresh, *self._store(stmt.target, _name(item)), *self.block(stmt.body)]
@@ -297,15 +291,13 @@ class Rewriter:
 
     def _While(self, stmt: ast.While) -> list[ast.stmt]:
         turns = _hook("repeat", isinstance(stmt.test, ast.Constant), _thunk(self.test(stmt.test)), bool(stmt.orelse))
-        return [
-            ast.For(ast.Name(self._temporary(), ast.Store()), turns, self.block(stmt.body), self.block(stmt.orelse))
-        ]
+        turn = ast.Name(self._temporary(), ast.Store())
+        return [ast.For(turn, turns, self.block(stmt.body), self.block(stmt.orelse))]
 
-    def _Break(self, stmt: ast.Break) -> list[ast.stmt]:
-        return [ast.If(_hook("jump", "break"), [stmt], [])]
+    def _Break(self, stmt: ast.Break | ast.Continue) -> list[ast.stmt]:
+        return [ast.If(_hook("jump", ast.unparse(stmt)), [stmt], [])]
 
-    def _Continue(self, stmt: ast.Continue) -> list[ast.stmt]:
-        return [ast.If(_hook("jump", "continue"), [stmt], [])]
+    _Continue = _Break
 
     def _Return(self, stmt: ast.Return) -> list[ast.stmt]:
         value = None if stmt.value is None else _hook("result", self.expr(stmt.value))

@@ -13,12 +13,12 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 
-def _inner(code: CodeType) -> list[CodeType]:
+def inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
 def _encloses(outer: CodeType, code: CodeType) -> bool:
-    return any(each is code or _encloses(each, code) for each in _inner(outer))
+    return any(each is code or _encloses(each, code) for each in inner_code(outer))
 
 
 def _place(code: CodeType) -> tuple[str, int]:
@@ -34,7 +34,7 @@ def _compiled(text: str) -> CodeType | None:
 
 def _path(outer: CodeType, code: CodeType) -> list[CodeType] | None:
     """The code objects from just around `code` out to `outer`."""
-    for each in _inner(outer):
+    for each in inner_code(outer):
         inside = [] if _place(each) == _place(code) else _path(each, code)
         if inside is not None:
             return [*inside, outer]

@@ -14,8 +14,7 @@ from ..ops.allocation import make_buffer
 from ..ops.parameters import TensorType, run_time_type
 from ..program import moments
 from ..program.builder import Builder, active_builder, check_name
-from ..program.diagnostics import LOST_NAME, describe, presentable, reject
-from ..program.keywords import check_keywords
+from ..program.diagnostics import LOST_NAME, check_keywords, describe, presentable, reject
 from ..syntax.frame import Frame
 from ..syntax.parsing import Definition, check_function
 from ..values.buffers import Buffer
@@ -33,9 +32,7 @@ class PrimFunc:
     def name(self) -> str:
         return str(ir.attrs(self.func).name)
 
-    @property
-    def __name__(self) -> str:
-        return self.name
+    __name__ = name
 
     @property
     def attrs(self) -> dict[str, Any]:

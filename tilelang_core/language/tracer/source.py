@@ -19,6 +19,7 @@ from ..ops.parameters import NamedSize, TensorType, run_time_type
 from ..program.builder import symbol
 from ..program.diagnostics import describe, reject, reject_as
 from ..syntax.parsing import Definition, check_function
+from ..syntax.scopes import inner_code
 from ..values.scalars import Value, constant
 from .functions import PrimFunc, Trace
 
@@ -29,7 +30,6 @@ class _Absent:
 
 
 ABSENT = _Absent()  #: In place of a run-time argument that a call left out.
-_MEMORY = ("empty", "make_tensor")
 _STAND_IN = 4096
 _MOST_PLANS = 1024
 _SURVEYS_KEPT = 8  #: For one set of arguments, so that a global may go back and forth between a few values.
@@ -121,9 +121,9 @@ def _read_size(tensor: Any, axis: int, is_stride: bool, dtype: Any) -> int:
     return int(size)
 
 
-def _mentions(code: CodeType, name: str) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return name in code.co_names or name in code.co_freevars or any(_mentions(each, name) for each in inner)
+def _mentions(code: CodeType, *names: str) -> bool:
+    is_here = any(name in code.co_names or name in code.co_freevars for name in names)
+    return is_here or any(_mentions(inner, *names) for inner in inner_code(code))
 
 
 class KernelSource:
@@ -132,16 +132,14 @@ class KernelSource:
     def __init__(self, function: Any) -> None:
         self.function = function
         self._definition = None
-        if isinstance(function, PrimFunc):
-            self.signature = inspect.Signature()
-        else:
+        if not isinstance(function, PrimFunc):
             self._definition = Definition(check_function(inspect.unwrap(function), "@tilelang.jit"))
         self._read_signature()
 
     def _read_signature(self) -> None:
+        self.signature = inspect.Signature()
         if self._definition is not None:
-            function = self._definition.function
-            self.signature = inspect.signature(function, follow_wrapped=False)
+            function, self.signature = self._definition.function, self._definition.signature
             self._edition = function.__code__, function.__defaults__, dict(function.__kwdefaults__ or {})
         for name in ("_run_time", "_compile_time"):
             vars(self).pop(name, None)
@@ -172,14 +170,14 @@ class KernelSource:
         if definition is None or _mentions(definition.function.__code__, "prim_func"):
             return None
         names = {name for name in self.signature.parameters if self._is_annotated(definition, name)}
-        launches = any(_mentions(definition.function.__code__, name) for name in ("Kernel", "ClusterKernel"))
+        launches = _mentions(definition.function.__code__, "Kernel", "ClusterKernel")
         try:
             names |= definition.parsed.declared
         except TileError:
             if names or launches:
                 raise
         # With no tensor to work on, a function whose parameters are only annotated with dtypes is a factory.
-        has_memory = any(_mentions(definition.function.__code__, name) for name in _MEMORY)
+        has_memory = _mentions(definition.function.__code__, "empty", "make_tensor")
         is_kernel = launches or any(has_memory or not self._is_number(definition, name) for name in names)
         return frozenset(names) if is_kernel else None
 
@@ -220,10 +218,8 @@ class KernelSource:
         return arguments
 
     def _misfit(self, problem: str) -> TileError:
-        return reject_as(TypeError, f"`{self.function.__name__}` {problem}", f"its parameters are {self._listed()}")
-
-    def _listed(self) -> str:
-        return ", ".join(self.signature.parameters) or "none"
+        listed = ", ".join(self.signature.parameters) or "none"
+        return reject_as(TypeError, f"`{self.function.__name__}` {problem}", f"its parameters are {listed}")
 
     def _others(self, arguments: Mapping[str, Any]) -> list[str]:
         return sorted(arguments.keys() - self._defaults.keys()) if len(arguments) > len(self._defaults) else []
@@ -279,11 +275,10 @@ class KernelSource:
 
     def _wrong_rank(self, name: str, rank: int, tensor: Any) -> TileError:
         assert self._definition is not None
-        parsed = self._definition.parsed
         return TileError(
             f"`{name}` must be a tensor of rank {rank}, but is {describe(tensor)}",
             self._definition.function.__code__.co_filename,
-            parsed.declared_at.get(name, parsed.lines[name]),
+            self._definition.parsed.declared_at[name],
             fix=f"pass such a tensor, or correct the shape in the annotation of `{name}`",
         )
 

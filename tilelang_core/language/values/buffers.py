@@ -8,11 +8,11 @@ from typing import Any
 
 from ... import ir
 from .. import dtypes
-from ..program.builder import current, in_kernel, is_pure
+from ..program.builder import current, in_kernel, is_stable
 from ..program.diagnostics import describe, reject
 from . import fragments
 from .scalars import Operand, Value, binary, choose, constant, convert, index, once, position, scalar, simplest
-from .vectors import Vector, is_vector, spread
+from .vectors import Vector
 
 
 def size_of(expr: ir.Expr) -> Any:
@@ -134,14 +134,11 @@ class Buffer:
                 f"{chosen} is outside axis {axis} of {self}", f"stay within 0:{self.shape[axis]}, or enlarge the buffer"
             )
 
-    def as_scalar(self) -> Value:
+    def as_scalar(self, *_: Any) -> Value:
         raise reject(f"{self} is used where one value is needed", "index it, in a T.Parallel loop for the whole tile")
 
-    def _no_arithmetic(self, *_: Any) -> Value:
-        return self.as_scalar()
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
-    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __floordiv__ = __mod__ = __matmul__ = _no_arithmetic
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = as_scalar
+    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __floordiv__ = __mod__ = __matmul__ = as_scalar
 
     def __iter__(self) -> Any:
         raise reject(f"{self} cannot be iterated", "loop over its indices with T.Parallel or T.serial")
@@ -185,7 +182,7 @@ class Element(Value):
     def _check_private(self) -> None:
         parallel = [name for block in current().stack if block.kind == "parallel" for name in block.indices]
         for entry in self.indices if parallel else ():
-            if is_pure(entry.expr) and not ir.variables(entry.expr).isdisjoint(parallel):
+            if is_stable(entry.expr) and not ir.variables(entry.expr).isdisjoint(parallel):
                 raise reject(
                     f"an index of T.Parallel addresses `{self.buffer.name}`, of which each thread has its own copy",
                     "allocate it with T.alloc_fragment, or loop with T.serial",
@@ -249,6 +246,10 @@ class Region(Operand):
         starts = [current().settle("start", start) for start in self.starts]
         extents = [simplest(current().settle("extent", n)) if isinstance(n, Value) else n for n in self.extents]
         return Region(self.buffer, starts, extents, self.is_vector)
+
+    def run(self, count: int) -> Region:
+        """The `count` adjacent elements that start at its corner."""
+        return Region(self.buffer, self.starts, [*[1] * (len(self.starts) - 1), count])
 
     def at(self, offsets: Sequence[Any], axes: Sequence[int] | None = None) -> Element:
         """The element this far along `axes`, by default the long ones."""
@@ -330,11 +331,6 @@ def element_of(operand: Any, what: str) -> Element:
     if region.long_axes():
         raise reject(f"{what} must be one element, but is {operand}", "index it")
     return region.at([])
-
-
-def lanes_of(value: Any, count: int) -> list[Value]:
-    vector = spread(value, count) if is_vector(value) or count > 1 else Vector.of([value])
-    return [scalar(vector.lane(lane)) for lane in range(count)]
 
 
 class Address(Value):

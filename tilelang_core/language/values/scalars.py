@@ -14,7 +14,7 @@ import numpy as np
 from ... import ir
 from .. import dtypes
 from ..program import limits, moments
-from ..program.builder import current, is_pure
+from ..program.builder import current
 from ..program.diagnostics import describe, reject
 from . import literals
 from .foreign import from_tvm
@@ -258,10 +258,6 @@ def _scalar_fix(value: Any) -> str:
     return "an operation that gives no value cannot be used as one" if value is None else "pass one number"
 
 
-def expr_of(value: Any) -> ir.Expr:
-    return scalar(value).expr
-
-
 def index(value: Any, what: str = "an index") -> Value:
     """An integer as int32 or int64."""
     held = scalar(value)
@@ -269,11 +265,8 @@ def index(value: Any, what: str = "an index") -> Value:
         return held
     if ir.dtypes.is_float(held.held):
         raise reject(f"{what} must be an integer, but `{held}` is a {held.held}", "use // or T.cast(value, T.int32)")
-    return convert(held, "int64" if held.held in ("uint32", "uint64") and _needs_64(held) else "int32")
-
-
-def _needs_64(value: Value) -> bool:
-    return value.held == "uint64" or (constant(value) or 0) >= 2**31
+    is_long = held.held == "uint64" or (held.held == "uint32" and (constant(held) or 0) >= 2**31)
+    return convert(held, "int64" if is_long else "int32")
 
 
 def static_int(value: Any, what: str, least: int | None = None) -> int:
@@ -358,10 +351,6 @@ def binary(kind: type, a: Any, b: Any) -> Any:
     return elementwise(apply, a, b)
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, Value) and value.held in ir.dtypes.NAMES and ir.dtypes.is_integer(value.held)
-
-
 def _compared(kind: type, value: Value, number: literals.Number) -> Value:
     """An integer against a finite number, exactly."""
     whole = math.ceil(number) if kind in (ir.LT, ir.GE) else math.floor(number)
@@ -386,7 +375,8 @@ def _unified_for(kind: type, left: Any, right: Any) -> list[Value]:
 
 def _binary(kind: type, left: Any, right: Any) -> Value:
     for test, value, number in ((kind, left, right), (_MIRRORED.get(kind, kind), right, left)):
-        if kind in _MIRRORED and _is_integer(value) and is_literal(number) and abs(number) < math.inf:
+        is_exact = kind in _MIRRORED and isinstance(value, Value) and is_literal(number) and abs(number) < math.inf
+        if is_exact and value.held in ir.dtypes.NAMES and ir.dtypes.is_integer(value.held):
             return _compared(test, value, literals.plain(number))
     a, b = _unified_for(kind, left, right)
     if a.held == "bool":
@@ -424,7 +414,7 @@ def _shift(kind: type, a: Value, b: Value) -> Value:
 
 def call(op: ir.Op, *operands: Any, dtype: str, **attributes: Any) -> Value:
     """An operation that gives a value. Operands are scalars or the IR's regions."""
-    held = [operand if type(operand) is ir.Region else expr_of(operand) for operand in operands]
+    held = [operand if type(operand) is ir.Region else scalar(operand).expr for operand in operands]
     return Value(op(*held, dtype=dtype, **attributes), *operands)
 
 
@@ -493,9 +483,8 @@ def power(base: Any, exponent: Any) -> Value:
         a, b = map(as_float, unify(*operands))
         return call(ir.ops.MATH["pow"], a, b, dtype=a.held)
 
-    return (
-        computed(product, scalar(base)) if known is not None and 0 <= known <= 8 else computed(general, base, exponent)
-    )
+    is_small = known is not None and 0 <= known <= 8
+    return computed(product, scalar(base)) if is_small else computed(general, base, exponent)
 
 
 def logical_not(operand: Any) -> Value:
@@ -532,7 +521,7 @@ def choose(condition: Any, then: Any, otherwise: Any, *, lazy: bool = True) -> A
 
 def once(value: Any) -> Any:
     """An operand that an expression may repeat: under a name if evaluating it has an effect, as an atomic does."""
-    has_effect = isinstance(value, Value) and not is_pure(value.expr, loads=True)
+    has_effect = isinstance(value, Value) and not ir.is_pure(value.expr)
     return current().bind("value", value) if has_effect else value
 
 

@@ -76,9 +76,8 @@ def construct(dtype: dtypes.dtype, values: tuple[Any, ...]) -> Any:
         return cast(spread(value, dtype.lanes) if dtype.lanes > 1 else value, dtype)
     if not values and dtype in ("int32", "int64"):  # A new run-time size.
         builder = active_builder.get()
-        return Value(
-            symbol(builder.hints[0] if builder and len(builder.hints) == 1 else f"size_{next(_unnamed)}", dtype.held)
-        )
+        name = builder.hints[0] if builder and len(builder.hints) == 1 else f"size_{next(_unnamed)}"
+        return Value(symbol(name, dtype.held))
     if not values or dtype.lanes not in (1, len(values)):
         raise reject(f"T.{dtype} takes {dtype.lanes} value{'s' * (dtype.lanes > 1)}, but got {len(values)}")
     return Vector.of([convert(value, dtype.held) for value in values])
