@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tilelang_core.runtime.checking import partial
+from tilelang_core.runtime.checking.calling import CheckedIndices
 from tilelang_core.runtime.checking.compare import Part, compare, take
-from tilelang_core.runtime.checking.indices import CheckedIndices
 from tilelang_core.runtime.checking.lineage import Cause, Fact
 from tilelang_core.runtime.checking.tolerance import Limits, tolerance_for
 from tilelang_core.runtime.launch import tensors
@@ -132,7 +132,7 @@ def test_the_picture_shows_where():
 def test_a_part_compares_only_what_was_written():
     expected, written = torch.randn(4, 4), torch.zeros(4, 4, dtype=torch.bool)
     written[0, :2] = written[3, 3] = True
-    part = Part.of(written.flatten().nonzero()[:, 0], (4, 4))
+    part = Part.of(written)
     actual = expected.masked_fill(~written, math.nan)
     assert check(actual, take(expected, part.indices), part).picture == ["00..", "....", "....", "...0"]
     actual[3, 3] += 1

@@ -95,6 +95,15 @@ def test_a_cooperative_launch(state, program):
     assert (state.launches, state.cooperative, list(state.grid)) == (1, 1, [2, 3, 1])
 
 
+@pytest.mark.parametrize(("changes", "waits"), [({"prints": True}, 3), ({"asserts": [("", 0)]}, 1), ({}, 0)])
+def test_a_launch_is_waited_for_if_it_may_have_something_to_say(state, program, changes, waits):
+    launch = dataclasses.replace(program.plan.launches[0], **changes)
+    run = SecondGpu(1).load(program).launcher(launch)
+    for state.capturing in (1, 0, 0, 0):
+        run(2, 3, 1, *[0] * len(launch.arguments))
+    assert (state.launches, state.synchronized, state.device) == (4, waits, 0)
+
+
 def test_failures_name_the_kernels_line(state, program):
     host = host_of(program, SecondGpu(1))
     with pytest.raises(TileError, match=r"(?s)limit of .16777215, .*with T.Kernel"):

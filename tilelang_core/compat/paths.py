@@ -67,7 +67,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "utils.target": {"backend.target": "determine_target", "cuda.target": "target_is_cuda, target_is_hopper"},
     "utils.tensor": {
         "compat.formats": "is_float8_dtype, map_torch_type",
-        "runtime.checking.assert_close": "torch_assert_close",
+        "runtime.checking.compare": "torch_assert_close",
         "runtime.checking.supply": "TensorSupplyType, get_tensor_supply",
     },
     # The public parts of our own runtime.

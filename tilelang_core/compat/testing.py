@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import operator
 import random
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime.checking.assert_close import torch_assert_close
+from ..runtime.checking.compare import torch_assert_close
 from ..runtime.launch import devices
 
 __all__ = [
@@ -75,15 +76,11 @@ def requires_cuda_compute_version(major_version: int, minor_version: int = 0, mo
     return _needs(is_met, f"an NVIDIA GPU of compute capability {_COMPARISONS[mode]} {major_version}.{minor_version}")
 
 
-def _compared(mode: str) -> Callable[..., _Decorator]:
-    return lambda major_version, minor_version=0: requires_cuda_compute_version(major_version, minor_version, mode)
-
-
-requires_cuda_compute_version_eq = _compared("eq")
-requires_cuda_compute_version_ge = _compared("ge")
-requires_cuda_compute_version_gt = _compared("gt")
-requires_cuda_compute_version_le = _compared("le")
-requires_cuda_compute_version_lt = _compared("lt")
+requires_cuda_compute_version_eq = functools.partial(requires_cuda_compute_version, mode="eq")
+requires_cuda_compute_version_ge = functools.partial(requires_cuda_compute_version, mode="ge")
+requires_cuda_compute_version_gt = functools.partial(requires_cuda_compute_version, mode="gt")
+requires_cuda_compute_version_le = functools.partial(requires_cuda_compute_version, mode="le")
+requires_cuda_compute_version_lt = functools.partial(requires_cuda_compute_version, mode="lt")
 
 
 def process_func(func: Callable[..., float], name: str | None = None, /, **kwargs: Any) -> float:

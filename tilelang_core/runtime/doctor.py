@@ -43,13 +43,8 @@ def _python() -> Finding:
 def _torch() -> Finding:
     import torch
 
-    build = (
-        f"ROCm {torch.version.hip}"
-        if torch.version.hip
-        else f"CUDA {torch.version.cuda}"
-        if torch.version.cuda
-        else "the CPU only"
-    )
+    hip, cuda = torch.version.hip, torch.version.cuda
+    build = f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU only"
     if torch.__version__ < "2.11":  # It compares as a version, not as text.
         return Finding(BROKEN, f"{torch.__version__} is too old", 'pip install "torch>=2.11"')
     return Finding(OK, f"{torch.__version__}, built for {build}")
@@ -76,9 +71,8 @@ def _gpu() -> Finding:
 
     if devices.gpu_kind():
         cards = (devices.device_info(index) for index in range(torch.cuda.device_count()))
-        return Finding(
-            OK, "; ".join(f"{card.name} ({card.arch}, {card.memory_bytes / 2**30:.0f} GiB)" for card in cards)
-        )
+        texts = (f"{card.name} ({card.arch}, {card.memory_bytes / 2**30:.0f} GiB)" for card in cards)
+        return Finding(OK, "; ".join(texts))
     if shutil.which("nvidia-smi") or os.path.exists("/dev/kfd"):
         fix = "install a torch that is built for this GPU and its driver, and check CUDA_VISIBLE_DEVICES"
         return Finding(ABSENT, "a GPU's driver is installed, but torch finds no GPU", fix)
@@ -99,7 +93,7 @@ def _driver() -> Finding:
     return Finding(OK, text)
 
 
-def _compiler(target: str, gpu_kind: str | None = None) -> Finding:
+def _compiler(target: str) -> Finding:
     """Build a kernel. Failing to is a fault only if this machine has the device."""
     from ..targets.backends import backend_for
     from .launch import devices
@@ -108,8 +102,7 @@ def _compiler(target: str, gpu_kind: str | None = None) -> Finding:
         kernel = _doubling(target)
         kernel.binary  # noqa: B018
     except TileError as error:
-        is_needed = gpu_kind is not None and devices.gpu_kind() == gpu_kind
-        return Finding(BROKEN if is_needed else ABSENT, error.message.partition("\n")[0], error.fix)
+        return Finding(BROKEN if devices.gpu_kind() == target else ABSENT, error.message.partition("\n")[0], error.fix)
     version = backend_for(kernel.target).version().split(";")[0]
     return Finding(OK, f"built a kernel for {kernel.target}" + (f" with {version}" if target != "hip" else ""))
 
@@ -117,7 +110,7 @@ def _compiler(target: str, gpu_kind: str | None = None) -> Finding:
 def _rocm() -> Finding:
     import torch
 
-    finding = _compiler("hip", "hip")
+    finding = _compiler("hip")
     if not torch.version.hip:
         return finding._replace(text=f"{finding.text}; running on an AMD GPU needs a torch that is built for ROCm")
     from .launch.hip import library_path
@@ -139,9 +132,8 @@ def _cache() -> Finding:
     try:
         tempfile.TemporaryFile(dir=cache._private_folder()).close()
     except OSError as error:
-        return Finding(
-            ABSENT, f"every kernel is compiled afresh: {error}", "set TILELANG_CACHE_DIR to a folder of your own"
-        )
+        fix = "set TILELANG_CACHE_DIR to a folder of your own"
+        return Finding(ABSENT, f"every kernel is compiled afresh: {error}", fix)
     return Finding(OK, cache.cache_dir())
 
 
@@ -158,28 +150,21 @@ def _doubling(target: str) -> Any:
     return compile(double, out_idx=1, target=target)
 
 
-def _runs(kind: str | None) -> Finding:
+def _runs(on_gpu: bool) -> Finding:
     import torch
 
     from .launch import devices
     from .trials import worker
 
-    if kind is None:
+    if (kind := devices.gpu_kind() if on_gpu else "cpu") is None:
         return Finding(ABSENT, "there is no GPU to run on")
     kernel, x = _doubling(kind), torch.randn(256, device=devices.torch_type(kind))
     if kind == (devices.gpu_kind() or "cpu"):
         worker.trial(kernel, kernel.bind(x), timeout=60)
     if not torch.equal(kernel(x), 2 * x):
-        return Finding(
-            BROKEN, f"a kernel for {kernel.target} gave a wrong result", "please report this, with this output"
-        )
+        fix = "please report this, with this output"
+        return Finding(BROKEN, f"a kernel for {kernel.target} gave a wrong result", fix)
     return Finding(OK, f"a kernel for {kernel.target.arch} gave the right result")
-
-
-def _runs_on_gpu() -> Finding:
-    from .launch import devices
-
-    return _runs(devices.gpu_kind())
 
 
 _CHECKS: dict[str, Callable[[], Finding]] = {
@@ -194,10 +179,10 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 #: These use TVM, which the wrong ffi can crash.
 _COMPILING: dict[str, Callable[[], Finding]] = {
-    "NVRTC": lambda: _compiler("cuda", "cuda"),
+    "NVRTC": lambda: _compiler("cuda"),
     "ROCm": _rocm,
-    "CPU run": lambda: _runs("cpu"),
-    "GPU run": _runs_on_gpu,
+    "CPU run": lambda: _runs(on_gpu=False),
+    "GPU run": lambda: _runs(on_gpu=True),
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..launch import tensors
@@ -63,15 +64,10 @@ class Part:
     chosen: torch.Tensor
 
     @staticmethod
-    def of(positions: torch.Tensor, shape: tuple[int, ...]) -> Part:
-        """From row-major positions."""
-        indices: list[torch.Tensor] = []
-        places: list[torch.Tensor] = []
-        for size in reversed(shape):
-            index, place = torch.unique(positions % size, return_inverse=True)
-            indices.insert(0, index)
-            places.insert(0, place)
-            positions = positions // size
+    def of(mask: torch.Tensor) -> Part:
+        """The elements that a mask marks."""
+        axes = [torch.unique(positions, return_inverse=True) for positions in mask.nonzero().unbind(1)]
+        indices, places = [index for index, _ in axes], [place for _, place in axes]
         chosen = torch.zeros([len(index) for index in indices], dtype=torch.bool)
         chosen[tuple(places)] = True
         return Part(tuple(indices), chosen)
@@ -95,7 +91,7 @@ def compare(
 ) -> Check:
     """With a `part`, `expected` holds only that much of the output. `start` is what it held before a step in place."""
     actual = output if part is None else take(output, part.indices)
-    tally = _Tally(tuple(output.shape), part, output.device)
+    tally = _Tally(tuple(output.shape), part)
     actual, expected = _as_rows(actual), _as_rows(expected.to(output.device))
     chosen = None if part is None else _as_rows(part.chosen.to(output.device))
     scales = functools.cache(lambda: Scales(expected, tolerance.cancels))
@@ -136,6 +132,40 @@ def compare(
         tally.picture() if tally.wrong or part is not None else None,
         None if tolerance.bias is None else _bias(actual, expected, chosen, tolerance, tally.wrong > 0),
     )
+
+
+def torch_assert_close(
+    tensor_a: torch.Tensor,
+    tensor_b: torch.Tensor,
+    rtol: float = 1e-2,
+    atol: float = 1e-3,
+    max_mismatched_ratio: float = 0.001,
+    verbose: bool = False,
+    equal_nan: bool = True,
+    check_device: bool = True,
+    check_dtype: bool = True,
+    check_layout: bool = True,
+    check_stride: bool = False,
+    base_name: str = "LHS",
+    ref_name: str = "RHS",
+) -> None:
+    """Raise `AssertionError` if more than a share of the elements differ by more than `atol + rtol * |b|`.
+
+    Tensors are compared by value, whatever their devices, dtypes and layouts. Pass `max_mismatched_ratio=0` to excuse
+    no element. One that is NaN in only one of the tensors is never excused.
+    """
+    if tensor_a.shape != tensor_b.shape:
+        raise AssertionError(f"{base_name} has shape {tuple(tensor_a.shape)}, but {ref_name} {tuple(tensor_b.shape)}")
+    if check_stride and tensor_a.stride() != tensor_b.stride():
+        raise AssertionError(f"{base_name} has strides {tensor_a.stride()}, but {ref_name} {tensor_b.stride()}")
+    tolerance = Tolerance(rtol, atol, excused=max_mismatched_ratio)
+    check = compare(base_name, tensor_a.detach(), tensor_b.detach(), tolerance)
+    if verbose:
+        print(f"{check.wrong} of {check.compared} elements differ by more than atol={atol}, rtol={rtol}")
+    if not check.passed:
+        raise AssertionError(check.complaint(ref_name))
+    if check.nans and not equal_nan:
+        raise AssertionError(f"{check.nans} elements are NaN in both {base_name} and {ref_name}")
 
 
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -201,8 +231,8 @@ def _bias(
 class _Tally:
     """Gathers the errors of an output, seen as rows and columns, one window at a time."""
 
-    def __init__(self, shape: tuple[int, ...], part: Part | None, device: torch.device) -> None:
-        self.shape, self.part, self.device = shape, part, device
+    def __init__(self, shape: tuple[int, ...], part: Part | None) -> None:
+        self.shape, self.part = shape, part
         self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
         self.wrong, self.unwritten, self.nans, self.max_error, self.excess = 0, 0, 0, 0.0, 0.0
         self.worst: dict[str, Any] | None = None
@@ -221,11 +251,9 @@ class _Tally:
     ) -> None:
         rows, columns = self._positions(window, actual.shape)
         count = int(wrong.count_nonzero())
-        self.wrong, self.nans, self.max_error = (
-            self.wrong + count,
-            self.nans + nans,
-            max(self.max_error, float(error.max())),
-        )
+        self.wrong += count
+        self.nans += nans
+        self.max_error = max(self.max_error, float(error.max()))
         if chosen is not None:
             self._draw(0, chosen, rows, columns)
         else:
@@ -242,8 +270,9 @@ class _Tally:
         if float(excess.max()) > self.excess:
             self.excess = float(excess.max())
             row, column = divmod(int(excess.argmax()), actual.shape[1])
+            position = int(rows[row]) * self.columns + int(columns[column])
             self.worst = {
-                "index": _unravel(int(rows[row]) * self.columns + int(columns[column]), self.shape),
+                "index": list(map(int, np.unravel_index(position, self.shape))),
                 "actual": _text(actual[row, column]),
                 "expected": _text(expected[row, column]),
             }
@@ -264,7 +293,7 @@ class _Tally:
         counts = marked.float()
         for axis, positions in enumerate((rows, columns)):
             size = [self.cells.shape[1 + axis] if each == axis else counts.shape[each] for each in (0, 1)]
-            counts = counts.new_zeros(size).index_add_(axis, self._cells(axis, positions).to(self.device), counts)
+            counts = counts.new_zeros(size).index_add_(axis, self._cells(axis, positions).to(counts.device), counts)
         self.cells[layer] += counts.cpu()
 
     def picture(self) -> list[str]:
@@ -272,10 +301,6 @@ class _Tally:
         codes = (9 * wrong / compared.clamp(min=1)).ceil().clamp(max=9).long()
         codes = codes.masked_fill(nan > 0, 10).masked_fill(compared == 0, 11)
         return ["".join("0123456789n."[code] for code in row) for row in codes.tolist()]
-
-
-def _unravel(position: int, shape: tuple[int, ...]) -> list[int]:
-    return [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
 def _text(element: torch.Tensor) -> str:

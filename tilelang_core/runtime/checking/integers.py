@@ -67,9 +67,8 @@ def _domain(param: ir.Var, uses: _Uses, flow: Flow) -> Domain:
         if uses.indices and _is_read_in_pairs(param, flow):
             return Domain(0, min(*ends, greatest), True, is_rising=True)
         low = max(*lows, least if dtypes.bits(dtype) <= 8 else 0)
-        return Domain(
-            low, max(low + 1, min(*highs, greatest + 1)), True, "store" in kinds, is_repeated="update" in kinds
-        )
+        high = max(low + 1, min(*highs, greatest + 1))
+        return Domain(low, high, True, "store" in kinds, is_repeated="update" in kinds)
     if kinds & {"count", "divisor"}:
         return Domain(int("divisor" in kinds), 8)
     if kinds == {"test"}:
@@ -81,9 +80,8 @@ def _domain(param: ir.Var, uses: _Uses, flow: Flow) -> Domain:
 
 def _is_read_in_pairs(param: ir.Var, flow: Flow) -> bool:
     """Whether a vector is read at neighbouring places, as `offsets[i]` and `offsets[i + 1]`."""
-    places = [
-        load.indices[0] for load in ir.find(flow.func.body, ir.Load) if load.source.same_as(param) and load.indices
-    ]
+    loads = (load for load in ir.find(flow.func.body, ir.Load) if load.source.same_as(param))
+    places = [load.indices[0] for load in loads if load.indices]
     steps = [(at.a, at.b) for at in places if type(at) in (ir.Add, ir.Sub) and ir.as_int(at.b) == 1]
     plain = [at for at in places if type(at) is not ir.Mul]
     return len(ir.shape_of(param)) == 1 and any(ir.same(start, at) for start, _ in steps for at in plain)
@@ -94,9 +92,7 @@ class _Follower:
         self.flow = flow
         integers = [each for each in flow.func.params if ir.is_buffer(each) and dtypes.is_integer(ir.dtype_of(each))]
         self.uses = {param: _Uses() for param in integers}
-        self.held: dict[ir.Var, set[_Trace]] = defaultdict(
-            set, {each: {_Trace(each, Fraction(1))} for each in integers}
-        )
+        self.held = defaultdict[ir.Var, set[_Trace]](set, {each: {_Trace(each, Fraction(1))} for each in integers})
         for view, base in ir.Storage(flow.func.body).bases.items():
             if base in self.uses and ir.dtype_of(view) != ir.dtype_of(base):
                 self.uses[base].kinds.add("bits")

@@ -115,12 +115,12 @@ class _Tracer:
         sources = [each for at, each in enumerate(ir.args(call)) if type(each) is not ir.Region or op.effect(at) == "r"]
         facts, kinds = _NOTHING.union(*map(self.of, sources)), {ir.dtype_of(each) for each in sources}
         if op in _GEMMS:
-            multiplied = {ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])}
+            multiplied = ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])
             axis = -2 if ir.any_attr(call, "transpose_a") else -1
             depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
             repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
             terms = repeats * (self.flow.last(depth) or 1)
-            facts = _used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, each, self.lineno, terms) for each in multiplied}
+            facts = _used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, multiplied, self.lineno, terms)}
             facts |= _used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)
         elif ir.any_attr(call, "combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
             dim = ir.any_attr(call, "dim")

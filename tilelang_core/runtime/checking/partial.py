@@ -17,14 +17,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..launch.tensors import hollow
 from .compare import take
 
 #: For each axis the sorted indices that are wanted, or None for all.
 Indices = list[torch.Tensor | None]
 
 _ELEMENTWISE = frozenset({"_to_copy", "clone", "detach", "alias", "masked_fill", "where", "lift_fresh", "silu", "gelu"})
-_RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze"})
-_ALONG_AN_AXIS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "cumsum"})
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "logsumexp", "var", "std", "any", "all"})
 
 
@@ -77,9 +76,9 @@ class Deferred:
 def defer(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """What `function(*inputs)` returns, with a `Deferred` for each tensor. Raises if it needs their values."""
     recorder = _Recorder()
-    hollow = tree_map_only(torch.Tensor, recorder.hollow, list(inputs))
+    empty = tree_map_only(torch.Tensor, recorder.hollow, list(inputs))
     with recorder:
-        returned = function(*hollow)
+        returned = function(*empty)
     return tree_map_only(torch.Tensor, recorder.deferred, returned)
 
 
@@ -95,7 +94,7 @@ class _Recorder(TorchDispatchMode):
     def hollow(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta:
             return tensor
-        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        empty = hollow(tensor)
         self.known[id(empty)] = empty, self.deferred(tensor)
         return empty
 
@@ -152,10 +151,6 @@ def _rule_for(node: Deferred) -> Callable[[Deferred, Indices], torch.Tensor] | N
         return None
     if name in _ELEMENTWISE or torch.Tag.pointwise in node.op.tags:
         return _elementwise
-    if name in _RESHAPES:
-        return _reshape
-    if name in _ALONG_AN_AXIS:
-        return _along_an_axis
     if name in _REDUCTIONS and node.option("dim") not in (None, []):
         return _reduction
     return _RULES.get(name)
@@ -246,5 +241,7 @@ def _runs(before: Sequence[int], after: Sequence[int]) -> list[tuple[slice, slic
 _RULES = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _gemm),
     **dict.fromkeys(("t", "transpose", "permute"), _permutation),
+    **dict.fromkeys(("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze"), _reshape),
+    **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "cumsum"), _along_an_axis),
     "expand": _expand,
 }

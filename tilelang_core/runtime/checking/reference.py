@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ...errors import TileError
 from ..compiling.compiled import CompiledKernel
 from ..compiling.scope import observe
 from ..launch import tensors
-from . import partial
-from .calling import HALVES, WithoutByteFloats, WithoutHalves, is_byte_float, wide_products, written_tensors
+from . import calling, partial
+from .calling import HALVES, WithoutHalves, is_byte_float, wide_products, wider, written_tensors
 from .compare import Check, Part, compare, take
 from .flow import Flow
-from .indices import checked_indices
 from .lineage import Cause, Fact, Lineage, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
 
@@ -54,29 +53,28 @@ class Reference:
     def _call(self, inputs: Mapping[str, Any], is_widened: bool) -> tuple[Any, dict[str, Any]]:
         """What it returns; and if that is nothing, its inputs as it left them."""
         given = tensors.copied(inputs, inputs)
-        with observe(None), checked_indices(given), WithoutHalves() if is_widened else wide_products(given):
+        with observe(None), calling.checked_indices(given), WithoutHalves() if is_widened else wide_products(given):
             returned = self.function(*given.values())
         return returned, given if returned is None else {}
 
     def answer(self, is_widened: bool = False) -> tuple[Any, dict[str, Any]]:
         if is_widened not in self._answers:
-            self._answers[is_widened] = self._call(_widened(self.inputs) if is_widened else self.inputs, is_widened)
+            inputs = tree_map(wider, self.inputs) if is_widened else self.inputs
+            self._answers[is_widened] = self._call(inputs, is_widened)
         return self._answers[is_widened]
 
     def check(self, kernel: CompiledKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
         """One for each output that the reference gives. `final` marks the elements to compare, if not all."""
         results = {name: _comparable(value) for name, value in results.items()}
-        parts = {
-            name: Part.of(mask.flatten().nonzero()[:, 0], tuple(mask.shape)) for name, mask in (final or {}).items()
-        }
+        parts = {name: Part.of(mask) for name, mask in (final or {}).items()}
         judge = _Judge(kernel, self.bound, results, parts, self.inputs)
-        expected = self._expected(kernel, results, parts, False)
+        expected = self._expected(judge, False)
         checks = judge.checks(expected, self.limits)
         has_halves = any(getattr(each, "dtype", None) in HALVES for each in (*self.inputs.values(), *expected.values()))
         if has_halves and not all(check.passed for check in checks):
-            checks = self._second_look(kernel, judge, expected, checks)
-        checks = [self._closer_look(kernel, judge, check, expected) for check in checks]
-        return [check if check.passed else self._settled(kernel, judge, check, expected) for check in checks]
+            checks = self._second_look(judge, expected, checks)
+        checks = [self._closer_look(judge, check, expected) for check in checks]
+        return [check if check.passed else self._settled(judge, check, expected) for check in checks]
 
     def complaints(self, kernel: CompiledKernel, results: Tensors) -> list[str]:
         """What is wrong with the whole results, in sentences."""
@@ -91,8 +89,7 @@ class Reference:
 
         They may be accumulators, so they cannot be poisoned. The reference does not take them, so they can be zeroed.
         """
-        given = {name: value for name, value in self.bound.items() if isinstance(value, torch.Tensor)}
-        written = written_tensors(kernel, given)
+        given, written = self.bound, written_tensors(kernel, self.bound)
         suspects = [
             each.name
             for each in written
@@ -104,12 +101,10 @@ class Reference:
             return [check.output for check in checks if check.passed and check.output in suspects]
         return []
 
-    def _second_look(
-        self, kernel: CompiledKernel, judge: _Judge, expected: Tensors, checks: list[Check]
-    ) -> list[Check]:
+    def _second_look(self, judge: _Judge, expected: Tensors, checks: list[Check]) -> list[Check]:
         """A reference that rounds to 16 bits at every step can be further from the truth than the kernel is."""
         try:
-            closer = self._expected(kernel, judge.results, judge.parts, True)
+            closer = self._expected(judge, True)
         except Exception:
             closer = {}
         settled = []
@@ -120,27 +115,26 @@ class Reference:
             elif name in closer and closer[name].dtype not in HALVES:
                 again = replace(judge.check(name, closer[name], self.limits), remark=_WIDENED)
                 if not again.passed and again.wrong < check.wrong:
-                    again = self._settled(kernel, judge, again, closer)
+                    again = self._settled(judge, again, closer)
             else:  # It cannot be made more exact, so its own errors have to be allowed for.
                 again = judge.check(name, expected[name], replace(self.limits, roughness=1))
             settled.append(again if again.passed else check)
         return settled
 
-    def _closer_look(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+    def _closer_look(self, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A step of an 8-bit float is too much to allow for ties, so the reference is asked for unrounded values."""
         name, lineage = check.output, judge.lineage(check.output)
         if not (check.passed and check.max_error and is_byte_float(check.dtype)) or judge.parts:
             return check
-        is_requantised = any(
-            fact.cause in (Cause.COMPUTED, Cause.MULTIPLIED) and "float8" in fact.dtype for fact in lineage
-        )
+        used = (fact.dtype for fact in lineage if fact.cause in (Cause.COMPUTED, Cause.MULTIPLIED))
+        is_requantised = any("float8" in dtype for dtype in used)
         if is_requantised or self.limits != Limits():
             return check
         try:
             if self._unrounded is None:
-                with WithoutByteFloats():
-                    self._unrounded = self._call(_widened(self.inputs), True)
-            exact = self._named(kernel, *self._unrounded, judge.results)[name]
+                with calling.WithoutByteFloats():
+                    self._unrounded = self._call(tree_map(wider, self.inputs), True)
+            exact = self._named(judge, *self._unrounded)[name]
         except Exception:
             return check
         if exact.dtype not in (torch.float32, torch.float64):
@@ -152,7 +146,7 @@ class Reference:
         again = compare(name, judge.results[name], exact, tolerance)
         return check if again.passed else again
 
-    def _settled(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: Tensors) -> Check:
+    def _settled(self, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A value that is rounded to a coarse step may lie on a tie, where the last bit before that decides.
 
         Such an element is right if the reference gives it too, on inputs that differ in their last bits.
@@ -162,7 +156,7 @@ class Reference:
         has_steps = roundings or Fact(Cause.WHOLE) in lineage
         if has_steps and not judge.parts and 0 < check.wrong <= max(4, _MOST_TIES * check.compared):
             with contextlib.suppress(Exception):
-                if (again := self._with_ties(kernel, judge, check, expected[name])).passed:
+                if (again := self._with_ties(judge, check, expected[name])).passed:
                     return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
         sums = sorted((fact for fact in lineage if fact.cause in _NARROW_SUMS), key=lambda fact: fact.lineno or 0)
         if sums and not roundings:
@@ -176,7 +170,7 @@ class Reference:
         remark = f"line {roundings[0].lineno} {how} {roundings[0].dtype}, for which the tolerance does not allow"
         return replace(check, remark=f"{remark}: use float32 there, or give a tolerance")
 
-    def _with_ties(self, kernel: CompiledKernel, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
+    def _with_ties(self, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
         actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(0)
         expected, tolerance = expected.to(actual.device).double(), judge.tolerance(check.output, expected, self.limits)
 
@@ -186,38 +180,35 @@ class Reference:
             return tensor + tensor * (torch.randn(tensor.shape, generator=generator) * _NUDGE).to(tensor.device)
 
         for _ in range(_NUDGES):
-            answer = self._call(tree_map_only(torch.Tensor, nudged, _widened(self.inputs)), False)
-            other = self._named(kernel, *answer, judge.results)[check.output].to(actual.device).double()
+            answer = self._call(tree_map_only(torch.Tensor, nudged, tree_map(wider, self.inputs)), False)
+            other = self._named(judge, *answer)[check.output].to(actual.device).double()
             expected = torch.where((other - actual).abs() < (expected - actual).abs(), other, expected)
             earlier, check = check, compare(check.output, judge.results[check.output], expected, tolerance)
             if check.passed or check.wrong == earlier.wrong > _NUDGES:
                 break
         return check
 
-    def _expected(
-        self, kernel: CompiledKernel, results: Tensors, parts: Mapping[str, Part], is_widened: bool
-    ) -> Tensors:
+    def _expected(self, judge: _Judge, is_widened: bool) -> Tensors:
         """The reference's value for each output that it gives, or for the wanted part of it."""
+        parts = judge.parts
         if parts and False not in self._answers:
             # Whatever goes wrong here happens again below, on real tensors, if it is the reference's own fault.
             with contextlib.suppress(Exception):
-                inputs = _widened(self.inputs) if is_widened else self.inputs
+                inputs = tree_map(wider, self.inputs) if is_widened else self.inputs
                 with WithoutHalves() if is_widened else contextlib.nullcontext():
                     returned = partial.defer(self.function, list(inputs.values()))
-                deferred = self._named(kernel, returned, {}, results)
+                deferred = self._named(judge, returned, {})
                 return {name: value.part(parts[name].indices) for name, value in deferred.items()}
-        named = self._named(kernel, *self.answer(is_widened), results)
+        named = self._named(judge, *self.answer(is_widened))
         return {name: take(value, parts[name].indices) if parts else value for name, value in named.items()}
 
-    def _named(
-        self, kernel: CompiledKernel, returned: Any, left: Mapping[str, Any], outputs: Tensors
-    ) -> dict[str, Any]:
+    def _named(self, judge: _Judge, returned: Any, left: Mapping[str, Any]) -> dict[str, Any]:
+        kernel, outputs = judge.kernel, judge.results
         if returned is None and any(name in left for name in outputs):  # It works in place, as the kernel does.
             returned = [left.get(name) for name in outputs]
         values = list(returned) if isinstance(returned, tuple | list) else [returned]
         names = returned_names(kernel, list(outputs), len(values))
-        if len(values) != len(names) or all(value is None for value in values):
-            is_empty = all(value is None for value in values)
+        if (is_empty := all(value is None for value in values)) or len(values) != len(names):
             count = "nothing" if is_empty else f"{len(values)} value{'s' * (len(values) > 1)}"
             raise TileError(
                 f"{self.name} returned {count}, but {kernel.name} writes {', '.join(outputs) or 'nothing'}",
@@ -240,12 +231,8 @@ class Reference:
 
 def returned_names(kernel: CompiledKernel, written: list[str], count: int) -> list[str]:
     """What so many values stand for: the outputs that the call allocates, or else all that it writes."""
-    allocated = [kernel.params[position].name for position in kernel.out_idx]
+    allocated = [param.name for param in kernel._signature.returned]
     return allocated if count == len(allocated) else written
-
-
-def _widened(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype in HALVES else each, dict(inputs)))
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
@@ -253,19 +240,15 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(torch.uint8) if "float4" in str(tensor.dtype) else tensor.detach()
 
 
+@dataclass
 class _Judge:
-    """Compares the results of one run, each under its own tolerance. The expected values come from the `known`."""
+    """Compares the results of one run, each under its own tolerance."""
 
-    def __init__(
-        self,
-        kernel: CompiledKernel,
-        bound: Mapping[str, Any],
-        results: Tensors,
-        parts: Mapping[str, Part],
-        known: Collection[str],
-    ) -> None:
-        self.known = known
-        self.kernel, self.bound, self.results, self.parts = kernel, bound, results, parts
+    kernel: CompiledKernel
+    bound: Mapping[str, Any]
+    results: Tensors
+    parts: Mapping[str, Part]
+    known: Collection[str]  #: The arguments from which the expected values come.
 
     @functools.cached_property
     def _lineages(self) -> dict[str, Lineage]:

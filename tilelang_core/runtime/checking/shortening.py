@@ -46,14 +46,8 @@ def _is_main_loop(stmt: ir.Stmt) -> bool:
     if (count := ir.as_int(stmt.extent)) is not None and count <= _ITERATIONS:
         return False
     moving = {stmt.loop_var, *(each.var for each in ir.find(stmt, ir.Bind))}
-    places = [
-        at
-        for each in ir.walk(stmt)
-        if not ir.blocks_of(each)
-        for a in ir.accesses(each)
-        if a.writes
-        for at in a.starts or ()
-    ]
+    accesses = (access for each in ir.walk(stmt) if not ir.blocks_of(each) for access in ir.accesses(each))
+    places = [at for access in accesses if access.writes for at in access.starts or ()]
     if ir.find(stmt, ir.IfThenElse) or moving & set(ir.variables(places)):  # Later iterations may write elsewhere.
         return False
     written = ir.Storage(stmt).written(stmt)

@@ -14,6 +14,7 @@ from ..compiling.compiled import CompiledKernel
 from ..launch import devices, tensors
 from ..launch.blame import at_caller
 from ..launch.plan import KernelParam
+from .calling import written_tensors
 from .flow import Flow
 from .integers import Domain, domains
 
@@ -128,13 +129,8 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
 
 def only_written(kernel: CompiledKernel, bound: Mapping[str, Any]) -> list[KernelParam]:
     """The arguments that a call writes and never reads, not even as part of another."""
-    given = {name: value for name, value in bound.items() if isinstance(value, torch.Tensor)}
-    return [
-        param
-        for param in kernel.params
-        if param.written and not (param.read or param.is_output) and param.name in given
-        if not tensors.is_shared(param.name, given)
-    ]
+    unread = (param for param in written_tensors(kernel, bound) if not (param.read or param.is_output))
+    return [param for param in unread if not tensors.is_shared(param.name, bound)]
 
 
 def prepare(

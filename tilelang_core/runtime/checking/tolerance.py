@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..launch.tensors import dtype_name
 from .lineage import Cause, Fact, Lineage
 
 #: The error that computing in a type may leave, relative to the values. The wide types allow for sums.
@@ -57,10 +58,6 @@ class Limits:
         given = rtol, atol, max_mismatched_ratio
         rtol, atol, ratio = (0.01 if each is None else each for each in given)
         return Limits() if given == (None, None, None) else Limits(rtol, atol, ratio)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _unit(dtype: str) -> float:

@@ -18,7 +18,7 @@ from ..launch import binding, codegen, devices, grids
 from ..launch.binding import Bound
 from ..launch.blame import at_caller, entry_point, shortened
 from ..launch.codegen import MISS
-from ..launch.executable import Dispatcher, LaunchShape, Rehearsal, rehearse
+from ..launch.executable import Dispatcher, LaunchShape, Rehearsal
 from ..launch.plan import KernelParam, Program, Traits
 from . import cache, planning
 from .scope import OBSERVER, observe
@@ -210,8 +210,12 @@ class CompiledKernel(abc.ABC):
     @entry_point
     def launches(self, bound: Mapping[str, Any]) -> list[LaunchShape]:
         """The launches that a bound call makes. It needs no GPU."""
-        plan = self._variant_for(self._dispatcher.traits(bound)).plan
-        return rehearse(self._signature, plan, self.target.arch, bound, self._multiprocessors()) if plan else []
+        if (plan := self._variant_for(self._dispatcher.traits(bound)).plan) is None:
+            return []
+        signature, device = self._signature, Rehearsal(self.target.arch, self._multiprocessors())
+        host = codegen.host_function(signature, plan, device, device)
+        host(*(binding.address(bound[name]) for name in signature.names))
+        return device.launches
 
     def _multiprocessors(self) -> int:
         count = devices.device_for(self.target.kind).multiprocessors if self.runnable else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -103,8 +103,8 @@ def _unconditional(func: ir.PrimFunc) -> Iterator[ir.Stmt]:
         yield from takewhile(lambda each: not ir.has_jump(each), ir.statements(kernel.body)) if kernel else [stmt]
 
 
-def _param(param: ir.Var, names: dict[ir.Var, str], is_pointer: bool, **use: bool) -> KernelParam:
-    name, dtype = str(param.name), ir.dtype_of(param)
+def _param(param: ir.Var, names: dict[ir.Var, str], pointers: Collection[str], **use: bool) -> KernelParam:
+    name, dtype, is_pointer = str(param.name), ir.dtype_of(param), param.name in pointers
     if not ir.is_buffer(param):
         return KernelParam(name, "pointer" if is_pointer else "scalar", dtype, [], None, read=True, written=is_pointer)
     with ir.at(param.span):
@@ -119,15 +119,8 @@ def signature_of(func: ir.PrimFunc, outputs: Sequence[int], places: list[Origin]
     names = {name: str(name.name) for name in (*func.params, *symbols) if not ir.is_buffer(name)}
     read, written = _accesses(func)
     params = [
-        _param(
-            param,
-            names,
-            param.name in attributes.pointers,
-            read=param in read,
-            written=param in written,
-            is_output=position in outputs,
-        )
-        for position, param in enumerate(func.params)
+        _param(param, names, attributes.pointers, read=param in read, written=param in written, is_output=at in outputs)
+        for at, param in enumerate(func.params)
     ]
     live = [each for each in read | written if ir.scope_of(each) == "global"] + [func.params[i] for i in outputs]
     mentioned = ir.variables([func.body, [[buffer.ty.shape, buffer.ty.strides] for buffer in live]])

@@ -175,9 +175,8 @@ class Variant:
     def _build(self, arch: str) -> Binary:
         """The key is the final text, so it covers whatever a callback did, and survives edits that change no code."""
         target, flags = dataclasses.replace(self.request.target, arch=arch), self.request.flags
-        key = cache.digest(
-            "binary", self.text, target.kind, arch, flags, self.backend.version(), cache.compiler_digest()
-        )
+        versions = self.backend.version(), cache.compiler_digest()
+        key = cache.digest("binary", self.text, target.kind, arch, flags, *versions)
         if self.is_closed and (entry := cache.read(key)):
             resources = {name: Resources(**used) for name, used in entry[0]["resources"].items()}
             return Binary(entry[1], **{**entry[0], "resources": resources})

@@ -198,9 +198,8 @@ class JITImpl:
         """The values of the compile-time parameters in a call."""
         parameters = self.signature.parameters
         rest = next((name for name, each in parameters.items() if each.kind is each.VAR_KEYWORD), None)
-        bound = self.signature.bind_partial(
-            *args, **{name: kwargs[name] for name in kwargs if rest or name in parameters}
-        )
+        accepted = {name: kwargs[name] for name in kwargs if rest or name in parameters}
+        bound = self.signature.bind_partial(*args, **accepted)
         bound.apply_defaults()
         values = dict(bound.arguments)
         values.update(values.pop(rest) if rest else {})

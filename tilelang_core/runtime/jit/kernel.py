@@ -214,9 +214,7 @@ class JITKernel(CompiledKernel):
 
         binding.device_of(bound, "cpu", "the simulator")
         target = self.target if self.target.is_gpu else resolve(SIMULATED)
-        arguments = {
-            name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in bound.items()
-        }
+        arguments = {name: each.detach() if torch.is_tensor(each) else each for name, each in bound.items()}
         note_writes(binding.modified(self._signature, bound), self.name)
         return simulator.run(step.func, target, arguments, **{"undefined": self._output_names(), **settings})
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..checking.assert_close import torch_assert_close
 from ..checking.calling import inputs_of, written_tensors
+from ..checking.compare import torch_assert_close
 from ..checking.reference import Reference
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits

@@ -87,8 +87,7 @@ class _Forward:
                 fix="pass what tilelang.compile or a jit factory returns, or add example=(a, b, ...)",
             )
         first = self.kernel_for(example or ())
-        self.inputs = [param for param in first.params if not param.is_output]
-        self.outputs = [first.params[position] for position in first.out_idx]
+        self.inputs, self.outputs = first._signature.inputs, first._signature.returned
         self.mutated = [_argument_name(param, position) for position, param in enumerate(self.inputs) if param.written]
         declarations = ", ".join(_declaration(param, position) for position, param in enumerate(self.inputs))
         self.schema = f"({declarations}) -> {_returns(len(self.outputs))}"
@@ -102,14 +101,14 @@ class _Forward:
     def fake(self, *args: Any) -> Any:
         """The outputs, with no data. Run-time sizes stay symbolic, so one graph serves them all."""
         kernel = self.kernel_for(args)
-        inputs = [param for param in kernel.params if not param.is_output]
+        inputs = kernel._signature.inputs
         values = {param.name: value for param, value in zip(inputs, args, strict=True)}
         tensors = [param for param in inputs if param.is_tensor and values[param.name] is not None]
         for name, slot in binding.derivations(binding.slots_of(tensors), values):
             at_zero, at_one = (expressions.evaluate(slot.declared, {**values, name: guess}) for guess in (0, 1))
             values[name] = (slot.actual(values[slot.param.name]) - at_zero) // (at_one - at_zero)
         device = values[tensors[0].name].device if tensors else devices.torch_type(kernel.target.kind)
-        return _returned([_empty(kernel.params[position], values, device) for position in kernel.out_idx])
+        return _returned([_empty(param, values, device) for param in kernel._signature.returned])
 
 
 def _empty(param: KernelParam, values: Mapping[str, Any], device: Any) -> torch.Tensor:
@@ -122,11 +121,10 @@ def _empty(param: KernelParam, values: Mapping[str, Any], device: Any) -> torch.
 def _parameter_names(function: Any) -> tuple[list[str], list[str]]:
     """The parameters that a function needs, and those that have defaults."""
     if isinstance(function, JITKernel):
-        return [param.name for param in function.params if not param.is_output], []
+        return [param.name for param in function._signature.inputs], []
     parameters = (getattr(function, "signature", None) or inspect.signature(function)).parameters.values()
-    tunable = {
-        name for config in listed(getattr(function, "configs", None)) if isinstance(config, dict) for name in config
-    }
+    configs = listed(getattr(function, "configs", None))
+    tunable = {name for config in configs if isinstance(config, dict) for name in config}
     free = [each for each in parameters if each.name not in tunable]
     required = [each.name for each in free if each.default is each.empty]
     return required, [each.name for each in free if each.name not in required]
@@ -239,7 +237,5 @@ class _Backward:
 
     def fake(self, *args: Any) -> Any:
         device = next(value.device for value in args if isinstance(value, torch.Tensor))
-        pairs = zip(self.wanted, self._shapes(args[-1]), strict=True)
-        return _returned(
-            [torch.empty(shape, dtype=self.params[name].torch_dtype, device=device) for name, shape in pairs]
-        )
+        pairs = zip(self._shapes(args[-1]), (self.params[name].torch_dtype for name in self.wanted), strict=True)
+        return _returned([torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pairs])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
 
 from ... import scalars
 from .plan import Launch
@@ -21,24 +20,14 @@ class ArgumentBlock(threading.local):
     """
 
     def __init__(self, launch: Launch) -> None:
-        layout, offsets = _layout(launch)
-        size = struct.calcsize(layout)
-        memory = ctypes.create_string_buffer(size + _MAP_ALIGNMENT)
+        layout, offsets = "<", []
+        for _, kind, dtype in launch.arguments:
+            layout += f"{-struct.calcsize(layout) % (_MAP_ALIGNMENT if kind == 'tensor_map' else 8)}x"
+            offsets.append(struct.calcsize(layout))
+            layout += {"buffer": "Q", "tensor_map": f"{_MAP_BYTES}s"}.get(kind) or scalars.struct_format(dtype)
+        self.pack_into = struct.Struct(layout).pack_into
+        memory = ctypes.create_string_buffer(struct.calcsize(layout) + _MAP_ALIGNMENT)
         start = -ctypes.addressof(memory) % _MAP_ALIGNMENT
         addresses = [ctypes.addressof(memory) + start + offset for offset in offsets]
         self._pointers = (ctypes.c_void_p * (len(addresses) + 1))(*addresses)
         self.state = memoryview(memory).cast("B"), start, ctypes.addressof(self._pointers)
-
-
-def _layout(launch: Launch) -> tuple[str, list[int]]:
-    layout, offsets = "<", []
-    for _, kind, dtype in launch.arguments:
-        layout += f"{-struct.calcsize(layout) % (_MAP_ALIGNMENT if kind == 'tensor_map' else 8)}x"
-        offsets.append(struct.calcsize(layout))
-        layout += {"buffer": "Q", "tensor_map": f"{_MAP_BYTES}s"}.get(kind) or scalars.struct_format(dtype)
-    return layout, offsets
-
-
-def packer(launch: Launch) -> Callable[..., None]:
-    """The `pack_into` for a launch's `ArgumentBlock`."""
-    return struct.Struct(_layout(launch)[0]).pack_into

@@ -22,7 +22,7 @@ from . import expressions
 from .blame import at_caller
 from .expressions import Expression, evaluate
 from .plan import WIDE, KernelParam, Signature, Traits
-from .tensors import span_of
+from .tensors import dtype_name, span_of
 
 #: A value for each parameter, outputs included, and for each run-time size.
 Bound = dict[str, Any]
@@ -128,12 +128,8 @@ def _test_of(rule: Rule) -> Callable[[torch.Tensor], Any]:
 
 def _what(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return f"a {_short(value.dtype)} tensor of shape {tuple(value.shape)}"
+        return f"a {dtype_name(value.dtype)} tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"{type(value).__name__} {value!r:.40}"
-
-
-def _short(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _declared(param: KernelParam) -> str:
@@ -208,7 +204,7 @@ def _argument(param: KernelParam, value: Any) -> Any:
     if tensor.dtype not in param.accepted_dtypes:
         packed = " (two to a byte)" if param.packing > 1 else ""
         raise at_caller(
-            f"argument {param.name} must have dtype {param.dtype}{packed}, but it has {_short(tensor.dtype)}",
+            f"argument {param.name} must have dtype {param.dtype}{packed}, but it has {dtype_name(tensor.dtype)}",
             fix=f"pass {param.name}.to({param.torch_dtype}), or declare {param.name} with the dtype that it has",
         )
     if tensor.dim() != len(param.size_expressions):
@@ -223,36 +219,30 @@ def accept(signature: Signature, args: Sequence[Any]) -> Bound:
     """The arguments by name, each checked alone."""
     inputs = signature.inputs
     if len(args) != len(inputs):
-        outputs = ", ".join(signature.params[position].name for position in signature.outputs)
+        outputs = ", ".join(param.name for param in signature.returned) if len(args) > len(inputs) else ""
         raise at_caller(
             f"{signature.name} takes {len(inputs)} argument{'s' * (len(inputs) != 1)} "
             f"({', '.join(param.name for param in inputs)}), but {len(args)} came",
-            fix=f"leave out {outputs}, which the call allocates and returns"
-            if outputs and args[len(inputs) :]
-            else None,
+            fix=f"leave out {outputs}, which the call allocates and returns" if outputs else None,
         )
     return {param.name: _argument(param, value) for param, value in zip(inputs, args, strict=True)}
 
 
 def device_of(bound: Mapping[str, Any], device_type: str, purpose: str) -> torch.device | None:
     """The one device that holds all the tensors, if there are any."""
-    first: tuple[str, torch.device] | None = None
-    for name, value in bound.items():
-        if not isinstance(value, torch.Tensor):
-            continue
-        if value.device.type != device_type:
-            other = ', or compile with target="cpu"' if value.device.type == "cpu" else ""
+    tensors = [(name, value.device) for name, value in bound.items() if isinstance(value, torch.Tensor)]
+    for name, device in tensors:
+        if device.type != device_type:
+            other = ', or compile with target="cpu"' if device.type == "cpu" else ""
             raise at_caller(
-                f"argument {name} is on device {value.device}, but {purpose} needs it on {device_type}",
+                f"argument {name} is on device {device}, but {purpose} needs it on {device_type}",
                 fix=f'pass {name}.to("{device_type}"){other}',
             )
-        first = first or (name, value.device)
-        if value.device != first[1]:
-            raise at_caller(
-                f"argument {name} is on device {value.device}, but {first[0]} is on {first[1]}",
-                fix=f'pass {name}.to("{first[1]}")',
-            )
-    return first[1] if first else None
+        first, where = tensors[0]
+        if device != where:
+            fix = f'pass {name}.to("{where}")'
+            raise at_caller(f"argument {name} is on device {device}, but {first} is on {where}", fix)
+    return tensors[0][1] if tensors else None
 
 
 def _solve(name: str, slot: SizeSlot, bound: Bound) -> int:
@@ -394,5 +384,5 @@ def traits_of(signature: Signature, bound: Mapping[str, Any]) -> Traits:
 
 def result(signature: Signature, bound: Mapping[str, Any]) -> Any:
     """What a call returns: nothing, the one output, or a list of them."""
-    outputs = [bound[signature.params[position].name] for position in signature.outputs]
+    outputs = [bound[param.name] for param in signature.returned]
     return outputs[0] if len(outputs) == 1 else outputs or None

@@ -152,7 +152,7 @@ class _HostWriter(PythonWriter):
             f"to_bits({self.local(name)}, {dtype!r})"
             if kind == "scalar" and scalars.is_narrow_float(dtype)
             else self.local(name)
-            for name, kind, dtype in self.plan.launches[position].arguments
+            for name, kind, dtype in launch.arguments
         ]
         call = f"{self.constant('launch', self.launchers[position])}({', '.join(sizes + arguments)})"
         if not fits:
@@ -186,40 +186,43 @@ def _likeness(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards.check  # type: ignore[no-any-return]
 
 
-class _CallWriter(PythonWriter):
+class CallWriter(PythonWriter):
     """Writes `call`, for calls that have the same dtypes, device, absent tensors and traits as an example."""
 
     def __init__(self, signature: Signature, example: Mapping[str, Any], traits: Traits, device: Device) -> None:
         super().__init__()
         self.signature, self.example, self.traits, self.device = signature, example, traits, device
+        self.inputs = [param.name for param in signature.inputs]
         self.tensors = [param for param in signature.inputs if isinstance(example[param.name], torch.Tensor)]
         self.fixed = [
             param
             for param in self.tensors
             if param.is_tensor and not binding.is_dynamic(param) and param.stride_expressions is None
         ]
-        self.scope.update(Miss=_Miss, device=device.torch_device, span=span_of, scalar=binding.scalar)
+        self.scope.update(Miss=_Miss, device=device.torch_device, span=span_of)
+        self.scope.update(scalar=binding.scalar, allocate=binding.allocate)
         self.scope.update(binding.RULE_HELPERS, empty=torch.empty, note_writes=note_writes, bump=increment_versions)
 
     def write(self, host: Callable[..., None], otherwise: Call) -> Call:
+        """A function of the arguments that does all of such a call, and gives any other to `otherwise`."""
         signature = self.signature
         self.scope.update(host=host, otherwise=otherwise)
         with self.block("def call(args)"):
             with self.block("try"):
-                self.line(f"[{', '.join(self.local(param.name) for param in signature.inputs)}] = args")
+                self.line(f"[{', '.join(map(self.local, self.inputs))}] = args")
                 self.check_arguments()
-                if not any(isinstance(value, torch.Tensor) for value in map(self.example.get, self.input_names())):
+                if not self.tensors:
                     self.require(f"{self.constant('is_current', self.device.is_current)}()")
                 self.find_sizes()
                 self.check_traits()
-                for position in signature.outputs:
-                    self.allocate(signature.params[position])
+                for param in signature.returned:
+                    self.allocate(param)
             with self.block("except Exception"):
                 self.line("pass")
             with self.block("else"):
                 self.note_writes()
                 self.line(f"host({', '.join(map(self.passed, signature.names))})")
-                outputs = [self.local(signature.params[position].name) for position in signature.outputs]
+                outputs = [self.local(param.name) for param in signature.returned]
                 self.line(f"return {outputs[0] if len(outputs) == 1 else f'[{chr(44).join(outputs)}] or None'}")
             self.line("return otherwise(args)")
         return self.function("call")
@@ -230,9 +233,6 @@ class _CallWriter(PythonWriter):
             tensors, is_tracked = f"({', '.join(names)},)", " or ".join(f"{name}.requires_grad" for name in names)
             self.line(f"note_writes({tensors}, {self.signature.name!r}) if {is_tracked} else bump({tensors})")
 
-    def input_names(self) -> list[str]:
-        return [param.name for param in self.signature.inputs]
-
     def require(self, condition: str) -> None:
         self.line(f"if not ({condition}): raise Miss")
 
@@ -242,7 +242,7 @@ class _CallWriter(PythonWriter):
             return "0"
         if not isinstance(self.example[name], torch.Tensor):
             return self.local(name)
-        return f"{self.local(name)}_address" if name in self.input_names() else f"{self.local(name)}.data_ptr()"
+        return f"{self.local(name)}_address" if name in self.inputs else f"{self.local(name)}.data_ptr()"
 
     def check_arguments(self) -> None:
         """Tensors of a fixed shape that are just like the example's need no further look, which saves a microsecond."""
@@ -254,9 +254,8 @@ class _CallWriter(PythonWriter):
             return
         names = [self.local(param.name) for param in self.fixed]
         test = self.constant("are_like", _likeness([self.example[param.name] for param in self.fixed]))
-        is_usual = " and ".join(
-            f"{name}_address and not {name}.is_nested" for name in names
-        )  # That would abort the test.
+        # A nested tensor would abort the test.
+        is_usual = " and ".join(f"{name}_address and not {name}.is_nested" for name in names)
         with self.block(f"if not ({is_usual} and {test}({', '.join(names)}))"):
             for name, param in zip(names, self.fixed, strict=True):
                 self.check_argument(param)
@@ -296,8 +295,8 @@ class _CallWriter(PythonWriter):
             if param.stride_expressions is not None:
                 self.line(f"[{', '.join(f'{name}_stride{axis}' for axis in axes)}] = {name}.stride()")
             slots += binding.slots_of([param])
-        known, settled = set(self.input_names()), []
-        for size, slot in binding.derivations(slots, self.input_names()):
+        known, settled = set(self.inputs), []
+        for size, slot in binding.derivations(slots, self.inputs):
             known.add(size)
             self.derive(size, slot)
             settled += [slot] * expressions.is_variable(slot.declared)
@@ -362,8 +361,7 @@ class _CallWriter(PythonWriter):
         self.require_any(overlaps, traits.aliased)
         counts = [*map(self.local, signature.sizes), *map(self.value, signature.extents)]
         counts += [f"{spans[param.name]} * {param.packing}" for param in tensors if binding.is_dynamic(param)]
-        outputs = [signature.params[position] for position in signature.outputs]
-        counts += [self.output_span(param) for param in outputs if param.is_used and binding.is_dynamic(param)]
+        counts += [self.output_span(each) for each in signature.returned if each.is_used and binding.is_dynamic(each)]
         self.require_any([f"{count} >= {WIDE}" for count in counts], traits.wide)
 
     def require_any(self, conditions: list[str], wanted: bool) -> None:
@@ -382,21 +380,7 @@ class _CallWriter(PythonWriter):
         if param.packing > 1 or param.stride_expressions is not None or not param.size_expressions:
             sizes = [name for name in self.signature.names if not isinstance(self.example[name], torch.Tensor)]
             values = "{" + ", ".join(f"{name!r}: {self.local(name)}" for name in sizes) + "}"
-            allocation = (
-                f"{self.constant('allocate', binding.allocate)}({self.constant('param', param)}, {values}, device)"
-            )
+            allocation = f"allocate({self.constant('param', param)}, {values}, device)"
         else:
             allocation = f"empty({', '.join(map(self.value, param.size_expressions))}, {options})"
         self.line(f"{self.local(param.name)} = {allocation}")
-
-
-def call_function(
-    signature: Signature,
-    example: Mapping[str, Any],
-    traits: Traits,
-    device: Device,
-    host: Callable[..., None],
-    otherwise: Call,
-) -> Call:
-    """A function of the arguments that does all of a call like `example`, and gives any other to `otherwise`."""
-    return _CallWriter(signature, example, traits, device).write(host, otherwise)

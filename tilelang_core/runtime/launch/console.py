@@ -13,9 +13,11 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ...errors import TileError
+from .devices import Launcher
 from .plan import Launch, Signature
 
 _LOCK = threading.RLock()
@@ -62,3 +64,27 @@ def failed_assertion(signature: Signature, launch: Launch, output: str) -> TileE
                     fix="restart Python to use the GPU again; kernel.simulate finds this failure without that cost",
                 )
     return None
+
+
+def watched(
+    signature: Signature, launch: Launch, run: Launcher, finish: Launcher, is_capturing: Callable[[], bool], flag: str
+) -> Launcher:
+    """Wait for a kernel that prints, to show its output; and for the first launch of one that asserts.
+
+    `finish` is `run` with the wait. The environment variable `flag` asks for it every time.
+    """
+    launched = False
+
+    def watch(*arguments: Any) -> None:
+        nonlocal launched
+        waits = launch.prints or not launched or os.environ.get(flag) == "1"
+        if not waits or is_capturing():
+            return run(*arguments)
+        launched = True
+        try:
+            with captured() as output:
+                finish(*arguments)
+        except TileError as error:
+            raise failed_assertion(signature, launch, output.getvalue()) or error from None
+
+    return watch if launch.prints or launch.asserts else run

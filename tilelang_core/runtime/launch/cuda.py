@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from cuda.bindings import driver as cu
 from ... import scalars
 from ...errors import TileError
 from . import console
-from .arguments import ArgumentBlock, packer
+from .arguments import ArgumentBlock
 from .devices import Device, Launcher, Module, gpu_arch
 from .plan import Launch, Program
 
@@ -148,9 +147,9 @@ class _CudaModule(Module):
         self._retire = weakref.finalize(self, device.retired.append, handle)
 
     def launcher(self, launch: Launch) -> Launcher:
-        start, block, pack_into = self._starter(launch), ArgumentBlock(launch), packer(launch)
+        start, block = self._starter(launch), ArgumentBlock(launch)
         function, threads, shared = self._function(launch), launch.threads, launch.shared_bytes
-        current_stream, index = self.device.current_stream, self.device.index
+        current_stream, index, pack_into = self.device.current_stream, self.device.index, block.pack_into
 
         def run(x: int, y: int, z: int, *values: Any) -> None:
             memory, offset, pointers = block.state
@@ -167,7 +166,17 @@ class _CudaModule(Module):
                 if status:
                     raise self._error(launch, status, f"launching {x} x {y} x {z} blocks of {launch.symbol}")
 
-        return self._watched(launch, run) if launch.prints or launch.asserts else run
+        def finish(*arguments: Any) -> None:
+            with self.device.context():
+                run(*arguments)
+                (status,) = cu.cuCtxSynchronize()
+                if status:
+                    raise self._error(launch, status, f"running {launch.symbol}")
+
+        def is_capturing() -> bool:
+            return self.device.is_capturing(current_stream(index))
+
+        return console.watched(self.signature, launch, run, finish, is_capturing, "CUDA_LAUNCH_BLOCKING")
 
     def _keep(self) -> None:
         self.is_captured = True
@@ -211,24 +220,3 @@ class _CudaModule(Module):
             return cu.cuLaunchKernelEx(config, function, parameters[8], 0)
 
         return start_early
-
-    def _watched(self, launch: Launch, run: Launcher) -> Launcher:
-        """Wait for a kernel that prints, to show its output; and for the first launch of one that asserts."""
-        device, launched = self.device, False
-
-        def watch(*arguments: Any) -> None:
-            nonlocal launched
-            waits = launch.prints or not launched or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-            if not waits or device.is_capturing(device.current_stream(device.index)):
-                return run(*arguments)
-            launched = True
-            try:
-                with console.captured() as output, device.context():
-                    run(*arguments)
-                    (status,) = cu.cuCtxSynchronize()
-                    if status:
-                        raise self._error(launch, status, f"running {launch.symbol}")
-            except TileError as error:
-                raise console.failed_assertion(self.signature, launch, output.getvalue()) or error from None
-
-        return watch

@@ -12,7 +12,7 @@ from . import binding, codegen, devices
 from .binding import Bound
 from .blame import at_caller, entry_point
 from .devices import Device, Launcher, Module
-from .plan import Launch, Plan, Program, Signature, Traits
+from .plan import Launch, Program, Signature, Traits
 from .writes import note_writes
 
 #: Each kind of call adds a launcher to a chain, which starts afresh when it is this long.
@@ -103,7 +103,7 @@ class Dispatcher:
                 return
             if len(self._chained) == _LONGEST_CHAIN:
                 self.attempt, self._chained = _miss, set()
-            self.attempt = codegen.call_function(self.signature, bound, traits, device, host, self.attempt)
+            self.attempt = codegen.CallWriter(self.signature, bound, traits, device).write(host, self.attempt)
             self._chained.add(key)
 
 
@@ -167,12 +167,3 @@ class Rehearsal(Device, Module):
     def launcher(self, launch: Launch) -> Launcher:
         details = launch.threads, launch.shared_bytes, tuple(launch.cluster)
         return lambda x, y, z, *values: self.launches.append(LaunchShape(launch.symbol, (x, y, z), *details))
-
-
-def rehearse(
-    signature: Signature, plan: Plan, arch: str, bound: Mapping[str, Any], multiprocessors: int
-) -> list[LaunchShape]:
-    """The launches of a bound call, with no device."""
-    device = Rehearsal(arch, multiprocessors)
-    codegen.host_function(signature, plan, device, device)(*(binding.address(bound[name]) for name in signature.names))
-    return device.launches

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from ...errors import TileError
 from . import console
-from .arguments import ArgumentBlock, packer
+from .arguments import ArgumentBlock
 from .devices import Device, Launcher, Module, gpu_arch
 from .plan import Launch, Program
 
@@ -130,7 +129,7 @@ class _HipModule(Module):
 
     def launcher(self, launch: Launch) -> Launcher:
         device, function, where = self.device, _POINTER(), self.signature.places[launch.place]
-        block, pack_into = ArgumentBlock(launch), packer(launch)
+        block = ArgumentBlock(launch)
         start = device.hip.hipModuleLaunchCooperativeKernel if launch.cooperative else device.hip.hipModuleLaunchKernel
         extra = () if launch.cooperative else (None,)
         with device.current():
@@ -139,7 +138,7 @@ class _HipModule(Module):
 
         def run(x: int, y: int, z: int, *values: Any) -> None:
             memory, offset, pointers = block.state
-            pack_into(memory, offset, *values)
+            block.pack_into(memory, offset, *values)
             with device.current():
                 if self._retire.alive and device.is_capturing() and (retirement := self._retire.detach()):
                     device.captured += retirement[2]
@@ -148,24 +147,9 @@ class _HipModule(Module):
             if status:
                 device.check(status, f"launching {x} x {y} x {z} blocks of {launch.symbol}", where)
 
-        return self._watched(launch, run) if launch.prints or launch.asserts else run
+        def finish(*arguments: Any) -> None:
+            with device.current():
+                run(*arguments)
+                device.check(device.hip.hipDeviceSynchronize(), f"running {launch.symbol}", where)
 
-    def _watched(self, launch: Launch, run: Launcher) -> Launcher:
-        """Wait for a kernel that prints, to show its output; and for the first launch of one that asserts."""
-        device, launched = self.device, False
-
-        def watch(*arguments: Any) -> None:
-            nonlocal launched
-            waits = launch.prints or not launched or os.environ.get("HIP_LAUNCH_BLOCKING") == "1"
-            if not waits or device.is_capturing():
-                return run(*arguments)
-            launched = True
-            try:
-                with console.captured() as output, device.current():
-                    run(*arguments)
-                    where = self.signature.places[launch.place]
-                    device.check(device.hip.hipDeviceSynchronize(), f"running {launch.symbol}", where)
-            except TileError as error:
-                raise console.failed_assertion(self.signature, launch, output.getvalue()) or error from None
-
-        return watch
+        return console.watched(self.signature, launch, run, finish, device.is_capturing, "HIP_LAUNCH_BLOCKING")

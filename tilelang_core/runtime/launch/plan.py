@@ -106,6 +106,10 @@ class Signature:
         return [param for param in self.params if not param.is_output]
 
     @functools.cached_property
+    def returned(self) -> list[KernelParam]:
+        return [self.params[position] for position in self.outputs]
+
+    @functools.cached_property
     def modified(self) -> list[str]:
         """The parameters whose memory a call changes, outputs included."""
         return [param.name for param in self.params if param.written and param.name not in self.unchanged]

@@ -16,6 +16,15 @@ def listed(result: Any) -> list[Any]:
     return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def hollow(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor like this one, with no data."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def span(shape: Collection[int], strides: Collection[int]) -> int:
     """The elements from a tensor's first to its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0

@@ -36,11 +36,8 @@ def note_writes(tensors: Sequence[torch.Tensor], kernel: str) -> None:
     increment_versions(tensors)
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
-            _cut_history(tensor, kernel)
-
-
-def _cut_history(tensor: torch.Tensor, kernel: str) -> None:
-    if not (tensor if tensor._base is None else tensor._base).is_leaf:
-        # Torch refuses for a view from `chunk` or `unbind`; but then its new version makes every use of it fail.
-        with contextlib.suppress(RuntimeError):
-            _Overwritten.apply(tensor, kernel)
+            base = tensor if tensor._base is None else tensor._base
+            if not base.is_leaf:
+                # Torch refuses for a view from `chunk` or `unbind`; but its new version makes every use of it fail.
+                with contextlib.suppress(RuntimeError):
+                    _Overwritten.apply(tensor, kernel)

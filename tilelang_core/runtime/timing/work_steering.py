@@ -91,6 +91,5 @@ class Steering:
 
     def _steer(self, root: Any) -> None:
         """Of buffers, only a thread's own are followed."""
-        self.variables |= {
-            name for name in ir.variables(root) if not ir.is_buffer(name) or ir.scope_of(name) in ir.PRIVATE
-        }
+        names = ir.variables(root)
+        self.variables |= {name for name in names if not ir.is_buffer(name) or ir.scope_of(name) in ir.PRIVATE}

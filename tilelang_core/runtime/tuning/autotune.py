@@ -10,6 +10,7 @@ import inspect
 import os
 import threading
 import types
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,7 @@ from ..compiling.targets import DEFAULT_TARGET
 from ..jit.decorator import JITImpl
 from ..jit.kernel import JITKernel, compile_func
 from ..launch.blame import at_caller, entry_point
+from ..launch.tensors import hollow
 from .loop import Attempt, Outcome, SearchLoop
 from .search import AutotuneResult, Config, Search, Setup
 from .sizes import Winners
@@ -87,9 +89,8 @@ class AutoTuner:
         compile_flags: str | Sequence[str] | None = None,
     ) -> AutoTuner:
         """The options of `tilelang.compile`."""
-        self._compile_args = dict(
-            out_idx=out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags
-        )
+        given = dict(out_idx=out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags)
+        self._compile_args = {name: value for name, value in given.items() if value is not None}
         return self
 
     @entry_point
@@ -130,11 +131,10 @@ class AutoTuner:
         return self.run()
 
     def _build(self, config: Config) -> JITKernel:
-        settings = {name: value for name, value in self._compile_args.items() if value is not None}
+        settings = dict(self._compile_args)
         if isinstance(self.fn, JITImpl):
-            return _configured(self.fn.with_options(**settings) if settings else self.fn, config).compile(
-                **_keywords(config)
-            )
+            function = self.fn.with_options(**settings) if settings else self.fn
+            return _configured(function, config).compile(**_keywords(config))
         made = self.fn(**_keywords(config))
         settings["pass_configs"] = options.pass_configs(settings.get("pass_configs"), config.get("pass_configs"))
         return made if isinstance(made, JITKernel) else compile_func(made, **settings)
@@ -223,9 +223,7 @@ class TunedFunction:
     def _winner(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Winners | None, list[Any]]:
         """None if the call gives a tunable value itself."""
         if self._sample is None:
-            self._sample = {
-                k: v for config in reversed(self._configs(args, kwargs)) for k, v in _keywords(config).items()
-            }
+            self._sample = _keywords(dict(ChainMap(*self._configs(args, kwargs))))
         names = list(self.jit_impl.signature.parameters)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if not self._sample.keys().isdisjoint(given):
@@ -233,15 +231,9 @@ class TunedFunction:
         key, arguments = self._split(args, kwargs)
         with self._lock:
             if key not in self._winners or self._is_outdated(key, args, kwargs):
-                first = {
-                    name: self._first_values.setdefault(name, given[name])
-                    for name in self._unspecialized
-                    if name in given
-                }
-                positional = [
-                    *(first.get(name, value) for name, value in zip(names, args, strict=False)),
-                    *args[len(names) :],
-                ]
+                loose = (name for name in self._unspecialized if name in given)
+                first = {name: self._first_values.setdefault(name, given[name]) for name in loose}
+                positional = [*map(first.get, names, args), *args[len(names) :]]
                 like = self._split(positional, {name: first.get(name, value) for name, value in kwargs.items()})[0]
                 self._winners[key] = self._search(args, kwargs, arguments, self._alike.get(like))
                 self._alike.setdefault(like, self._winners[key])
@@ -268,7 +260,7 @@ class TunedFunction:
     ) -> tuple[Setup, Winners]:
         """`earlier` is for other values of the arguments in `do_not_specialize`. Its winner stays if it is right."""
         # A search may be needed again at another size, and must not keep this call's tensors until then.
-        args, kwargs = tree_map_only(torch.Tensor, _hollow, (tuple(args), dict(kwargs)))
+        args, kwargs = tree_map_only(torch.Tensor, hollow, (tuple(args), dict(kwargs)))
 
         def build(config: Config) -> JITKernel:
             return self._function(config).compile(*args, **kwargs, **_keywords(config))
@@ -277,19 +269,13 @@ class TunedFunction:
         has_own = any(isinstance(value, torch.Tensor) for value in arguments)
         if has_own and (earlier or (inputs is None and self._profile.supply_prog is None)):
             inputs = arguments
-        setup = Setup(
-            build, earlier[0].configs if earlier else self._configs(args, kwargs), self._profile, **self._options
-        )
-        favourite, first = earlier[1].result if earlier else None, setup
+        configs = earlier[0].configs if earlier else self._configs(args, kwargs)
+        setup = first = Setup(build, configs, self._profile, **self._options)
+        favourite = earlier[1].result if earlier else None
         if favourite and favourite.kernel.sizes and inputs is None and self._profile.supply_prog is None:
-            first = dataclasses.replace(
-                setup, profile=_with(setup.profile, {"skip_check": True})
-            )  # Until it is called.
+            # It is checked when it is called.
+            first = dataclasses.replace(setup, profile=_with(setup.profile, {"skip_check": True}))
         return setup, Winners(setup, Search(first, inputs).run(favourite), inputs)
-
-
-def _hollow(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 @entry_point

@@ -8,6 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 from ...errors import TileError
@@ -121,18 +122,19 @@ class Search(SearchLoop):
         if winner is None:
             return None
         config = self.configs[winner.position]
-        (kernel,) = compile_all([functools.partial(self.build, config)])
-        if isinstance(kernel, TileError) or kernel.key != winner.kernel:
-            return None
-        if self.profile.checks and not self.confirmed(config):
+        kernel = self.compiled(config)
+        if kernel is None or kernel.key != winner.kernel or (self.profile.checks and not self.confirmed(config)):
             return None
         return self.result(kernel, config, winner.latency, winner.ref_latency)
+
+    def compiled(self, config: Config) -> JITKernel | None:
+        (kernel,) = compile_all([functools.partial(self.build, config)])
+        return None if isinstance(kernel, TileError) else kernel
 
     def confirmed(self, config: Config) -> JITKernel | None:
         """A configuration's kernel, if it is right for these inputs."""
         if self.profile.skip_check:
-            (kernel,) = compile_all([functools.partial(self.build, config)])
-            return None if isinstance(kernel, TileError) else kernel
+            return self.compiled(config)
         others = [] if self.profile.checks else [each for each in self.configs if each != config]
         few = others[:: max(1, (len(others) - 1) // (_WITNESSES - 1))][:_WITNESSES]
         for witnesses in (few, others):
@@ -185,11 +187,8 @@ class Search(SearchLoop):
                 if not worker.can_try(kernel, problem.bound):
                     raise at_caller(f"{kernel.name} takes addresses or needs the simulator, so it can run only here")
                 wanted = [] if profile.skip_check else problem.written
-                job = (
-                    kernel.program(problem.bound).to_bytes(),
-                    problem.parcel,
-                    (profile.timeout, profile.timing_timeout),
-                )
+                timeouts = profile.timeout, profile.timing_timeout
+                job = kernel.program(problem.bound).to_bytes(), problem.parcel, timeouts
                 timing = profile.timing() if is_timed else None
                 tasks[executor.submit(measure_elsewhere, *job, timing, wanted)] = position, problem
             for task in as_completed(tasks):
@@ -229,23 +228,17 @@ class Search(SearchLoop):
                     fix="give a ref_prog to say which are right, or skip_check=True if they are meant to differ",
                 )
             message = f"autotune left out configurations whose results differ from the others': {complaint}"
+            message += " A ref_prog would settle it."
             filename, lineno = caller()
-            warnings.warn_explicit(
-                f"{message} A ref_prog would settle it.", RuntimeWarning, filename or "", lineno or 0
-            )
+            warnings.warn_explicit(message, RuntimeWarning, filename or "", lineno or 0)
 
     def nothing_worked(self) -> TileError:
         failures = [(each.config, each.error) for each in self.outcomes if isinstance(each.error, TileError)]
         reasons = "".join(f"\n  {config}: {error.message}" for config, error in failures[:_FAILURES_SHOWN])
         first = failures[0][1]
-        error = at_caller(f"none of the {len(self.configs)} configurations worked:{reasons}", first.fix)
-        error.filename, error.lineno = (
-            (first.filename, first.lineno) if first.lineno else (error.filename, error.lineno)
-        )
-        return error
+        where = (first.filename, first.lineno) if first.lineno else caller()
+        return TileError(f"none of the {len(self.configs)} configurations worked:{reasons}", *where, first.fix)
 
 
 def _form(kernel: JITKernel) -> str:
-    return repr(
-        [(each.name, each.dtype, each.shape, each.stride_expressions, each.is_output) for each in kernel.params]
-    )
+    return repr(list(map(attrgetter("name", "dtype", "shape", "stride_expressions", "is_output"), kernel.params)))

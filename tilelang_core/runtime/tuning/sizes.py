@@ -64,5 +64,5 @@ class TunedKernel(JITKernel):
 
 def _sizing_arguments(kernel: JITKernel) -> list[int]:
     """The positions of the tensors with run-time sizes, and of the scalars that act as sizes."""
-    arguments, scalars = [param for param in kernel.params if not param.is_output], sizing_scalars(kernel)
+    arguments, scalars = kernel._signature.inputs, sizing_scalars(kernel)
     return [at for at, each in enumerate(arguments) if each.name in scalars or str in map(type, each.shape)]

@@ -144,7 +144,7 @@ class Problem:
                 tensors.clear(self.bound[name])
 
     def _inputs(self, kernel: JITKernel) -> list[Any]:
-        params = [param for param in kernel.params if not param.is_output]
+        params = kernel._signature.inputs
         if self.profile.supply_prog is not None:
             return listed(self.profile.supply_prog([replace(each, dtype=dtype(each.dtype)) for each in params]))
         if kernel.sizes or any(param.kind == "pointer" for param in params):
