@@ -35,24 +35,12 @@ class MatrixInstruction:
         """
         (m, n, k), (unit_m, unit_n, unit_k), (down, across) = size, self.shape, warps
         rows, columns, steps = m // (unit_m * down), n // (unit_n * across), k // unit_k
-        a = (
-            self.a.repeated(1, steps, REGISTER)
-            .repeated(0, down, THREAD)
-            .repeated(0, rows, REGISTER)
-            .repeated(REPLICA, across, THREAD)
+        a, c = (
+            each.repeated(1, times, REGISTER).repeated(0, down, THREAD).repeated(0, rows, REGISTER)
+            for each, times in ((self.a, steps), (self.c, columns))
         )
-        b = (
-            self.b.repeated(1, steps, REGISTER)
-            .repeated(REPLICA, down, THREAD)
-            .repeated(0, columns, REGISTER)
-            .repeated(0, across, THREAD)
-        )
-        c = (
-            self.c.repeated(1, columns, REGISTER)
-            .repeated(0, down, THREAD)
-            .repeated(0, rows, REGISTER)
-            .repeated(1, across, THREAD)
-        )
+        b = self.b.repeated(1, steps, REGISTER).repeated(REPLICA, down, THREAD).repeated(0, columns, REGISTER)
+        a, b, c = a.repeated(REPLICA, across, THREAD), b.repeated(0, across, THREAD), c.repeated(1, across, THREAD)
         spare = threads // c.extent(THREAD)
         a, b, c = (layout.repeated(REPLICA, spare, THREAD) for layout in (a, b, c))
         return a, b, c

@@ -12,22 +12,14 @@ from .algebra import OFFSET, REGISTER, REPLICA, THREAD, Digit, Layout, Swizzle
 from .shared import row_major, swizzled
 
 
-def prime_factors(number: int) -> list[int]:
-    factors, prime = [], 2
-    while number > 1:
-        while number % prime == 0:
-            factors.append(prime)
-            number //= prime
-        prime = prime + 1 if prime * prime <= number else max(number, 2)
-    return factors
-
-
 def split(digits: Iterable[Digit]) -> list[Digit]:
     """The same digits with prime sizes."""
     pieces = []
     for digit in digits:
-        scale = 1
-        for prime in prime_factors(digit.size):
+        scale, prime = 1, 2
+        while scale < digit.size:
+            while digit.size // scale % prime:
+                prime += 1
             pieces.append(Digit(digit.dim, digit.step * scale, prime, digit.axis, digit.stride * scale))
             scale *= prime
     return pieces

@@ -5,6 +5,7 @@ It gives one answer for the whole kernel, and quickly. `uniformity` says which t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,30 +32,24 @@ class Divergence:
 
     def _left_by_groups(self, body: ir.Stmt, count: int) -> set[ir.Buffer]:
         """The private buffers that one group of threads writes, and that its threads and others then read together."""
-        uses: dict[ir.Buffer, set[tuple[bool, range]]] = {}
+        readers: dict[ir.Buffer, set[range]] = defaultdict(set)
+        edges: dict[ir.Buffer, set[int]] = defaultdict(set)  # Where the groups that write it start and stop.
 
         def visit(stmt: ir.Stmt, threads: range) -> None:
             if group := ir.ThreadGroup.of(stmt):
                 threads = range(group.first, group.first + group.count)
             inner = ir.blocks_of(stmt)
             for access in ir.accesses(ir.own_exprs(stmt) if inner else stmt):
-                if access.scope in ir.PRIVATE:
-                    effects = {(False, threads)} if access.reads else set()
-                    effects |= {(True, threads)} if access.writes else set()
-                    uses.setdefault(self._storage.of(access.buffer), set()).update(effects)
+                if access.scope in ir.PRIVATE and access.reads:
+                    readers[self._storage.of(access.buffer)].add(threads)
+                if access.scope in ir.PRIVATE and access.writes:
+                    edges[self._storage.of(access.buffer)] |= {threads.start, threads.stop}
             for child in inner:
                 visit(child, threads)
 
-        def straddles(readers: range, writers: range) -> bool:
-            return any(edge in readers[1:] for edge in (writers.start, writers.stop))
-
         if ir.find(body, ir.AttrStmt):
             visit(body, range(count))
-        return {
-            buffer
-            for buffer, found in uses.items()
-            if any(straddles(a, b) for is_write, a in found if not is_write for writes, b in found if writes)
-        }
+        return {name for name in edges if any(edge in group[1:] for group in readers[name] for edge in edges[name])}
 
     def varies(self, root: Any) -> bool:
         """Whether anything that these nodes use may differ between threads."""

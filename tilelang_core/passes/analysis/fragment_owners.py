@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from ... import ir
 from ...ir.memo import by_node
@@ -38,28 +37,21 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
 @by_node
 def owners(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
-    uses: dict[ir.Buffer, set[_GroupUse]] = defaultdict(set)
+    uses: dict[ir.Buffer, list[tuple[ir.Access, Group, bool]]] = defaultdict(list)
     storage = ir.Storage(body)
     for stmt, here, collective in leaves(body, group):
         for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
-            uses[storage.of(access.buffer)].add(_GroupUse(here, collective, access.reads, access.writes))
+            uses[storage.of(access.buffer)].append((access, here, collective))
     return {buffer: _owners_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
 
 
-class _GroupUse(NamedTuple):
-    group: Group
-    collective: bool
-    reads: bool
-    writes: bool
-
-
-def _owners_for(uses: set[_GroupUse], block: Group) -> list[Group]:
-    writers = {use.group for use in uses if use.collective and use.writes}
-    groups = {use.group for use in uses} - {block}
+def _owners_for(uses: list[tuple[ir.Access, Group, bool]], block: Group) -> list[Group]:
+    writers = {group for access, group, collective in uses if collective and access.writes}
+    groups = {group for _, group, _ in uses} - {block}
     roles = sorted(g for g in groups if not is_within(g, groups - {g}))
     are_apart = all(sum(a) <= b[0] for a, b in itertools.pairwise(roles))
-    writing = [role for role in roles if any(use.writes and contains(role, use.group) for use in uses)]
-    if are_apart and all(is_within(use.group, writing) for use in uses if use.reads):
+    writing = [role for role in roles if any(access.writes and contains(role, group) for access, group, _ in uses)]
+    if are_apart and all(is_within(group, writing) for access, group, _ in uses if access.reads):
         writers.update(writing)  # Whoever reads it keeps a value of their own there, if only by scalar code.
     return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
 

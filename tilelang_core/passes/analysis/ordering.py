@@ -17,6 +17,11 @@ def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation, surely: bo
     return own or bool((surely_has if surely else ir.calls_that_may)(kernel.body, Effect.GROUP_BARRIER))
 
 
+def synchronizations(root: ir.Stmt) -> list[ir.Call]:
+    """The calls that order threads or asynchronous work, or that do not say."""
+    return [call for call in ir.find(root, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, Effect.UNKNOWN)]
+
+
 def surely_has(root: Any, effects: Effect) -> bool:
     return any(ir.does(call, effects) for call in ir.calls_that_may(root, effects))
 
@@ -34,9 +39,8 @@ def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
         loads = ir.accesses([*loops, *ir.calls_that_may(body, Effect.STARTS_COPY)])
         found += [access for access in loads if access.writes and access.scope == "shared"]
     if Effect.AWAITS_BULK_COPIES in wait:  # One that has a barrier completes on that instead.
-        found += filter(
-            is_proxied, ir.accesses([call for call in ir.calls(body, ops.BULK_COPY) if len(call.args) == 2])
-        )
+        stores = [call for call in ir.calls(body, ops.BULK_COPY) if len(call.args) == 2]
+        found += filter(is_proxied, ir.accesses(stores))
     return found
 
 

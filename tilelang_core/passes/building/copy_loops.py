@@ -35,7 +35,7 @@ def as_loop(stmt: ir.Stmt, facts: ir.Facts, compilation: Compilation, private: b
         value = ir.if_then_else(within(source, element), ir.load(source.source, element), 0)
         if may_overlap(source, target, facts, compilation):
             if shape := _staging_shape(target, facts):
-                return _through_scratch(source, target, shape, options, private, facts, compilation)
+                return _through_scratch(stmt, shape, private, facts, compilation)
             if _is_shift(source, target) and not options.combiner:
                 return _in_pieces(source, target, private, compilation)
             if source.source.same_as(target.source):
@@ -126,17 +126,11 @@ def _refuse_known_overlap(source: ir.Region, target: ir.Region, facts: ir.Facts)
 
 
 def _through_scratch(
-    source: ir.Region,
-    target: ir.Region,
-    shape: list[int],
-    options: ir.Attributes,
-    private: bool,
-    facts: ir.Facts,
-    compilation: Compilation,
+    copy: ir.Stmt, shape: list[int], private: bool, facts: ir.Facts, compilation: Compilation
 ) -> ir.Stmt:
     """A copy within one buffer reads everything before it writes."""
-    scope = "local" if private else "fragment"
+    (source, target), scope = ir.args(copy), "local" if private else "fragment"
     held = compilation.scratch(f"{source.source.name}_moved", shape, ir.dtype_of(source), scope)
     part = ir.region(held, [0] * len(shape), regions.tile_shape(target) or [1])
-    steps = ops.COPY.stmt(source, part), ops.COPY.stmt(part, target, **options.given)
+    steps = ops.COPY.stmt(source, part), ops.COPY.stmt(part, target, **ir.attrs(copy).given)
     return ir.seq(ir.allocate(held), [as_loop(step, facts, compilation) for step in steps])

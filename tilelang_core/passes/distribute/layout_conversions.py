@@ -7,7 +7,6 @@ After:   x_converted = x, in shared memory; for i, j in parallel: y[i, j] = x_co
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,19 +26,7 @@ from . import roles
 from .layout_rules import FragmentUse, LoopRule
 
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
-Decision = tuple[LoopRule, Layout, str, ir.Span]
-
-
-def apply(
-    kernel: ir.Kernel,
-    facts: ir.Facts,
-    decisions: list[Decision],
-    fragments: dict[ir.Buffer, Layout],
-    compilation: Compilation,
-) -> ir.Stmt:
-    """`decisions` has an entry for each parallel loop, in program order."""
-    body = roles.enclosed(kernel.body, facts.group) if synchronizes_by_hand(kernel, compilation) else kernel.body
-    return ir.rewrite_knowing(body, facts, _Converter(kernel, decisions, fragments, compilation).visit)
+_Decisions = dict[LoopRule, tuple[Layout, str]]  #: Each parallel loop's layout and the reason, in program order.
 
 
 def _band_axis(loop: ir.ParallelLoop, use: FragmentUse) -> int | None:
@@ -50,26 +37,27 @@ def _band_axis(loop: ir.ParallelLoop, use: FragmentUse) -> int | None:
     return next((axis for axis, (index, size) in axes if size > 1 and not ir.variables(index) & inner), None)
 
 
-class _Converter:
+class Converter:
     def __init__(
-        self, kernel: ir.Kernel, decisions: list[Decision], fragments: dict[ir.Buffer, Layout], compilation: Compilation
+        self, kernel: ir.Kernel, decisions: _Decisions, fragments: dict[ir.Buffer, Layout], compilation: Compilation
     ) -> None:
         self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
-        self.decisions = iter(decisions)
+        self.owners, self.most_staged = owners(kernel.body, (0, kernel.threads)), compilation.target.shared_bytes // 4
+        self.decisions = iter(decisions.items())
         self.some_returned = False
-        self.folded_by = {use.buffer: layout for rule, layout, *_ in decisions for use in rule.uses if use.reduces}
+        self.folded_by = {use.buffer: decisions[rule][0] for rule in decisions for use in rule.uses if use.reduces}
 
-    @functools.cached_property
-    def divergence(self) -> Divergence:
-        return Divergence.of(self.kernel)
+    def run(self, facts: ir.Facts) -> ir.Stmt:
+        body, by_hand = self.kernel.body, synchronizes_by_hand(self.kernel, self.compilation)
+        return self.block(roles.enclosed(body, facts.group) if by_hand else body, facts)
 
-    @functools.cached_property
-    def owners(self) -> dict[ir.Buffer, list[Group]]:
-        return owners(self.kernel.body, (0, self.kernel.threads))
+    def block(self, body: ir.Stmt, facts: ir.Facts) -> ir.Stmt:
+        return ir.rewrite_knowing(body, facts, self.visit)
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
-            return self.loop(*next(self.decisions))
+            rule, decision = next(self.decisions)
+            return self.loop(rule, *decision)
         if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
             return self.finalize(stmt, facts)
         if ir.is_collective(stmt) or ir.does(stmt, Effect.AWAITS_GEMMS | Effect.FENCES_GEMMS):
@@ -77,7 +65,7 @@ class _Converter:
         is_shared = any(ir.is_collective(inner) or ir.does(inner, Effect.AWAITS_GEMMS) for inner in ir.walk(stmt))
         if not is_shared and not self.holds_an_owner(stmt, facts.group):
             # A jump would pass by the return of what was written, so the conversions go inside.
-            jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not self.divergence.splits(stmt)
+            jumps = type(stmt) is ir.IfThenElse and ir.has_jump(stmt) and not Divergence.of(self.kernel).splits(stmt)
             return self.compound(stmt, facts) if jumps else self.scalar(stmt, facts)
         if (group := ir.ThreadGroup.of(stmt)) and (group.count < facts.group[1] or not roles.is_for_all(group.body)):
             return self.subgroup(stmt, facts)
@@ -97,8 +85,8 @@ class _Converter:
             return None
         ordered = sorted(needed, key=lambda buffer: buffer.name)
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in ordered}
-        inner = in_shared(stmt, staged, self.divergence, facts.group)
-        inner = ir.descend(inner, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        inner = in_shared(stmt, staged, Divergence.of(self.kernel), facts.group)
+        inner = ir.descend(inner, facts, self.block)
         return self.around(inner, staged, needed, {access.buffer for access in found if access.writes})
 
     def compound(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
@@ -106,7 +94,7 @@ class _Converter:
         heading = self.misplaced(ir.own_exprs(stmt), uneven=False)
         if not heading:
             return None
-        inner = ir.descend(stmt, facts, lambda child, here: ir.rewrite_knowing(child, here, self.visit))
+        inner = ir.descend(stmt, facts, self.block)
         staged = {buffer: self.staging(buffer, "every thread") for buffer in heading}
         spills = [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items()]
         inner = ir.map_exprs(inner, lambda node: ir.substitute(node, staged))
@@ -128,21 +116,21 @@ class _Converter:
     def scalar(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Code that each thread runs alone, on shared copies of the fragments that it does not hold whole."""
         written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
-        uneven = bool(written) and (self.divergence.varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
+        uneven = bool(written) and (Divergence.of(self.kernel).varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
         staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
         if staged and self.some_returned:
             raise ir.error(
                 f"this needs elements of the fragment `{next(iter(staged)).name}` from threads that may have returned",
                 "copy it to a T.alloc_shared tile before the return, or put this code under an `if` instead",
             )
-        if ir.calls(stmt, ops.THREAD_RETURN) and self.divergence.returns_unevenly(stmt):
+        if ir.calls(stmt, ops.THREAD_RETURN) and Divergence.of(self.kernel).returns_unevenly(stmt):
             self.some_returned = True
         if not staged:
             return stmt
-        inner = in_shared(stmt, staged, self.divergence, facts.group)
+        inner = in_shared(stmt, staged, Divergence.of(self.kernel), facts.group)
         return self.around(inner, staged, set(staged), set(written))
 
-    def loop(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> ir.Body:
+    def loop(self, rule: LoopRule, layout: Layout, reason: str) -> ir.Body:
         """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
         astray = [use for use in rule.uses if not use.reduces and not use.fits(layout, self.fragments[use.buffer])]
         banded = self.worth_banding(rule, astray)
@@ -155,16 +143,13 @@ class _Converter:
         body = ir.substitute(rule.loop.body, staged)
         if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
             single = distribute.spread(rule.shape, rule.threads, replicas=False)
-            return self.loop(rule, single, "each iteration must run once", where)
-        name = self.compilation.fresh(f"loop_{ir.location(where)[1]}")
-        self.compilation.record(name, layout, reason, where, list(dict.fromkeys(use.buffer.name for use in astray)))
+            return self.loop(rule, single, "each iteration must run once")
+        name = self.compilation.fresh(f"loop_{ir.location(rule.loop.span)[1]}")
+        converts = list(dict.fromkeys(use.buffer.name for use in astray))
+        self.compilation.record(name, layout, reason, rule.loop.span, converts)
         loop = dataclasses.replace(rule.loop, body=body).with_options(name=name, layout=layout)
         inner = loop.stmt() if banded is None else self.in_bands(loop, banded, banded.buffer in needed)
         return self.around(inner, staged, needed, written)
-
-    @property
-    def most_staged(self) -> int:
-        return self.compilation.target.shared_bytes // 4
 
     def worth_banding(self, rule: LoopRule, astray: list[FragmentUse]) -> FragmentUse | None:
         """The largest conversion, if it would crowd shared memory and each iteration needs one row or column of it."""

@@ -22,7 +22,7 @@ from ..analysis.fragment_owners import leaves, owners, refuse_if_layout_shows
 from ..analysis.vector_widths import Widths
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
-from . import layout_conversions as conversions
+from .layout_conversions import Converter
 from .layout_rules import FragmentUse, LoopRule, rule_for
 
 _SMALL = 32  # A fragment of so few elements is kept whole by every thread if scalar code uses it.
@@ -61,21 +61,19 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     solver = _best(solver)
     for buffer, (reason, where) in solver.reasons.items():
         compilation.record(buffer, solver.fragments[buffer], reason, where)
-    body = conversions.apply(
-        kernel, facts, [(rule, *solver.loops[id(rule)]) for rule in rules], solver.fragments, compilation
-    )
+    body = Converter(kernel, {rule: solver.loops[rule] for rule in rules}, solver.fragments, compilation).run(facts)
     return allocations.with_layouts(body, solver.fragments)
 
 
 def _best(start: _Solver) -> _Solver:
     """The cheapest solution that a few trials find. A loop that needed a conversion leads the next trial."""
-    best, leaders, tried = start.solved([]), list[LoopRule](), set[int]()
+    best, leaders, tried = start.solved([]), list[LoopRule](), set[LoopRule]()
     for _ in range(_MOST_TRIALS):
         hopeful = (rule for rule, use in best.conversions() if use.buffer not in start.fragments)
-        leader = next((rule for rule in hopeful if id(rule) not in tried), None)
+        leader = next((rule for rule in hopeful if rule not in tried), None)
         if leader is None:
             break
-        tried.add(id(leader))
+        tried.add(leader)
         trial = start.solved([leader, *leaders])
         if trial.cost() < best.cost():
             best, leaders = trial, [leader, *leaders]
@@ -86,7 +84,7 @@ class _Solver:
     def __init__(self, rules: list[LoopRule], threads: dict[ir.Buffer, int], compilation: Compilation) -> None:
         self.rules, self.threads, self.compilation = rules, threads, compilation
         self.fragments: dict[ir.Buffer, Layout] = {}
-        self.loops: dict[int, tuple[Layout, str, ir.Span]] = {}
+        self.loops: dict[LoopRule, tuple[Layout, str]] = {}  #: With the reason for each.
         self.reasons: dict[ir.Buffer, tuple[str, ir.Span | None]] = {}
         self.partials = {use.buffer for rule in rules for use in rule.uses if use.reduces}
         self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
@@ -109,9 +107,7 @@ class _Solver:
             return
         self.assign(buffer, layout.repeated(-1, threads // used, THREAD))
 
-    def assign(
-        self, buffer: ir.Buffer, layout: Layout, reason: str | None = None, where: ir.Span | None = None
-    ) -> None:
+    def assign(self, buffer: ir.Buffer, layout: Layout, reason: str = "", where: ir.Span | None = None) -> None:
         self.fragments[buffer] = layout
         if reason:
             self.reasons[buffer] = reason, where
@@ -129,13 +125,13 @@ class _Solver:
 
     def conversions(self) -> list[tuple[LoopRule, FragmentUse]]:
         uses = ((rule, use) for rule in self.rules for use in rule.uses if not use.reduces)
-        return [(rule, use) for rule, use in uses if not use.fits(self.loops[id(rule)][0], self.fragments[use.buffer])]
+        return [(rule, use) for rule, use in uses if not use.fits(self.loops[rule][0], self.fragments[use.buffer])]
 
     def cost(self) -> float:
         """Elements converted, iterations run (copies and padding included), and what scattered accesses waste."""
         total: float = sum(_conversion_cost(use) for _, use in self.conversions())
         for rule in self.rules:
-            layout = self.loops[id(rule)][0]
+            layout = self.loops[rule][0]
             total += layout.extent(REGISTER) * rule.threads / 4
             if rule.fastest is not None:
                 total += rule.size * (rule.width / min(_adjacent(layout, rule), rule.width) - 1) / 8
@@ -147,7 +143,7 @@ class _Solver:
             if asked and rule.threads % asked.extent(THREAD) == 0:
                 asked = asked.repeated(-1, rule.threads // asked.extent(THREAD), THREAD)
             if asked and asked.shape == rule.shape and rule.allows(asked):
-                self.decide(rule, asked, "loop_layout asks for it", rule.loop.span)
+                self.decide(rule, asked, "loop_layout asks for it")
         # Among equals, the loop with the widest accesses leads, since the others can follow it at no cost.
         waiting = sorted(self.rules, key=lambda rule: (self.awaits_partial(rule), -rule.size, -rule.width))
         for rule in [*leaders, *waiting]:
@@ -167,7 +163,7 @@ class _Solver:
         )
 
     def choose(self, rule: LoopRule) -> None:
-        if id(rule) in self.loops or self.awaits_partial(rule):
+        if rule in self.loops or self.awaits_partial(rule):
             return
         known = sorted(
             (use for use in rule.uses if use.buffer in self.fragments),
@@ -182,7 +178,7 @@ class _Solver:
             if cost <= rule.size:
                 break
         assert best is not None
-        self.decide(rule, best[1], best[2], rule.loop.span)
+        self.decide(rule, best[1], best[2])
 
     def candidates(self, rule: LoopRule, known: list[FragmentUse]) -> list[tuple[Layout, str]]:
         found: dict[Layout, str] = {}
@@ -204,8 +200,8 @@ class _Solver:
             return rule.width
         return min(widths) if rule.fastest is None else rule.width
 
-    def decide(self, rule: LoopRule, layout: Layout, reason: str, where: ir.Span) -> None:
-        self.loops[id(rule)] = layout, reason, where
+    def decide(self, rule: LoopRule, layout: Layout, reason: str) -> None:
+        self.loops[rule] = layout, reason
         for use in sorted(rule.uses, key=lambda use: (not use.writes, not use.determines)):
             if use.buffer in self.fragments or self.threads[use.buffer] != rule.threads and not use.reduces:
                 continue
@@ -213,14 +209,14 @@ class _Solver:
             pushed = transfer.push(layout, use.mapping, shape)
             if use.reduces:
                 partial = pushed or distribute.everywhere(shape, rule.threads)
-                self.assign(use.buffer, partial, "each thread folds its own iterations", where)
+                self.assign(use.buffer, partial, "each thread folds its own iterations", rule.loop.span)
             elif (
                 pushed
                 and use.fits(layout, pushed)
                 and pushed.extent(REGISTER) <= max(_MOST_COPIED, -(-2 * math.prod(shape) // rule.threads))
                 and use.buffer not in self.partials
             ):
-                self.assign(use.buffer, pushed, "it follows the loop on this line", where)
+                self.assign(use.buffer, pushed, "it follows the loop on this line", rule.loop.span)
 
 
 def _conversion_cost(use: FragmentUse) -> int:

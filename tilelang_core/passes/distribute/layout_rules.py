@@ -38,7 +38,7 @@ class FragmentUse:
         return self._checked[loop, fragment]
 
 
-@dataclass
+@dataclass(eq=False)
 class LoopRule:
     loop: ir.ParallelLoop
     shape: tuple[int, ...]
@@ -79,9 +79,8 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     )
     effects = ir.calls_that_may(loop.body, Effect.OBSERVABLE)
     valued = len(effects) > sum(ir.may(stmt, Effect.OBSERVABLE) for stmt in ir.walk(loop.body))
-    replicable = not (reads_back or valued or _carries(loop, found)) or not any(
-        use.writes or use.reduces for use in uses
-    )
+    changes_fragments = any(use.writes or use.reduces for use in uses)
+    replicable = not (changes_fragments and (reads_back or valued or _carries(loop, found)))
     return LoopRule(loop, shape, facts.group[1], uses, loop.options.coalesced_width or width, fastest, replicable)
 
 
@@ -109,12 +108,8 @@ def _use(
     determines = math.prod(shape) <= math.prod(stored) and all(
         index in used or size == 1 for index, size in zip(indices, shape, strict=True)
     )
-    return FragmentUse(
-        access.buffer,
-        access.starts,
-        transfer.IndexMap(evaluate, tuple(serial[name] for name in others), identity),
-        determines,
-    )
+    mapping = transfer.IndexMap(evaluate, tuple(serial[name] for name in others), identity)
+    return FragmentUse(access.buffer, access.starts, mapping, determines)
 
 
 def _tabulate(index: ir.Expr, known: dict[ir.Var, Any]) -> Any:

@@ -65,9 +65,6 @@ class Hazards:
         owner = self.storage.of(access.buffer)
         return owner in self.spans or owner in self.tensors
 
-    def accesses(self, root: Any, facts: ir.Facts, loop: ir.ParallelLoop | None = None) -> list[SharedAccess]:
-        return self.describe(ir.accesses(root), facts, loop)
-
     def describe(
         self, found: Iterable[ir.Access], facts: ir.Facts, loop: ir.ParallelLoop | None = None
     ) -> list[SharedAccess]:
@@ -150,9 +147,8 @@ class Hazards:
             return False
         if earlier.pattern is not None and (earlier.pattern, earlier.group) == (later.pattern, later.group):
             return False
-        return not (
-            earlier.relation and later.relation and self.ownership.are_private(earlier.relation, later.relation)
-        )
+        first, second = earlier.relation, later.relation
+        return not (first and second and self.ownership.are_private(first, second))
 
     def are_roles(self, a: SharedAccess, b: SharedAccess) -> bool:
         """Whether two groups of whole warps run side by side, ordered by barriers of their own."""

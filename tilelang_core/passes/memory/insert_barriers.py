@@ -100,20 +100,20 @@ class _Placer:
                     facts = facts.inside(inner)
                 elif type(inner) is ir.Bind:
                     facts = facts.after(inner)
-            accesses = set(self.hazards.accesses(loop.body, facts, loop))
+            accesses = set(self.hazards.describe(ir.accesses(loop.body), facts, loop))
             return _Summary(stmt, accesses, accesses)
         if not ir.blocks_of(stmt):
             return self.simple(stmt, facts)
         if group := ir.ThreadGroup.of(stmt):
             return self.group(stmt, group, facts)
-        own = set(self.hazards.accesses(ir.own_exprs(stmt), facts))
+        own = set(self.hazards.describe(ir.accesses(ir.own_exprs(stmt)), facts))
         result = self.branch(stmt, own, facts) if type(stmt) is ir.IfThenElse else self.loop(stmt, own, facts)
         if result.added and self.hazards.divergence.splits(stmt) and not _is_for_all(stmt):
             return self.divergent(stmt, facts)
         return result
 
     def simple(self, stmt: ir.Stmt, facts: ir.Facts) -> _Summary:
-        accesses = set(self.hazards.accesses(stmt, facts))
+        accesses = set(self.hazards.describe(ir.accesses(stmt), facts))
         is_whole_barrier = ir.does(stmt, Effect.CLUSTER_BARRIER) and not ir.attrs(stmt).given
         if is_whole_barrier or surely_has(stmt, Effect.BLOCK_BARRIER):
             return _Summary(stmt, accesses, {access for access in accesses if access.writes}, separates=True)
@@ -168,7 +168,7 @@ class _Placer:
                 head.update(part.head, part.tail)
                 tail.update(part.tail, () if ir.does(stmt, Effect.STARTS_BULK_COPY) else part.head)
                 return stmt
-            own = self.hazards.accesses(ir.own_exprs(stmt), here)
+            own = self.hazards.describe(ir.accesses(ir.own_exprs(stmt)), here)
             head.update(own)
             tail.update(own)
             return None
@@ -218,9 +218,7 @@ def _predicated(stmt: ir.Stmt, divergence: Divergence) -> ir.Body:
         test, arms = stmt.condition, ir.blocks_of(stmt)
     predicator = _Predicator(divergence, group)
     taken = predicator.taken
-    predicated = ir.seq(
-        [predicator.block(arm, holds) for arm, holds in zip(arms, (taken, ir.negate(taken)), strict=False)]
-    )
+    predicated = ir.seq(*map(predicator.block, arms, (taken, ir.negate(taken))))
     if type(predicated) is type(stmt) and len(arms) == 1 and ir.same(ir.blocks_of(predicated), arms):
         return None
     return [ir.bind(taken, test), predicated]
@@ -238,12 +236,8 @@ class _Predicator:
         self.divergence.varying.add(name)
         return name
 
-    def block(self, body: ir.Body, condition: ir.Expr) -> list[ir.Body]:
-        result = []
-        for stmt in ir.statements(body):
-            with ir.at(stmt.span):
-                result.append(self.statement(stmt, condition))
-        return result
+    def block(self, body: ir.Body, condition: ir.Expr) -> ir.Body:
+        return ir.rewrite(body, lambda stmt: self.statement(stmt, condition)) if ir.statements(body) else []
 
     def statement(self, stmt: ir.Stmt, condition: ir.Expr) -> ir.Body:
         kind = type(stmt)

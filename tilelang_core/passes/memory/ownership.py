@@ -41,14 +41,10 @@ class AccessRelation:
         first, count = self.group
         shape = count, self.layout.extent(REGISTER) if self.layout else 1, *self.extents.values()
         thread, register, *steps = np.indices(shape, sparse=True)
-        values, runs = (
-            {self.thread: thread + first, **dict(zip(self.extents, steps, strict=True))},
-            np.ones(shape, bool),
-        )
-        if self.layout:
-            for name, index, size in zip(
-                self.indices, self.layout.index(thread, register), self.layout.shape, strict=True
-            ):
+        values = {self.thread: thread + first, **dict(zip(self.extents, steps, strict=True))}
+        runs = np.ones(shape, bool)
+        if layout := self.layout:
+            for name, index, size in zip(self.indices, layout.index(thread, register), layout.shape, strict=True):
                 values[name], runs = index, runs & (index < size)
         try:
             columns = [thread + first, *(ir.tabulate(part.expr("int64"), values) for part in self.parts)]

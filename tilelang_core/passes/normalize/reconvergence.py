@@ -44,12 +44,9 @@ def rejoin_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     stmts = ir.statements(ir.rewrite(kernel.body, visit))
     first = next((at for at, stmt in enumerate(stmts) if divergence.returns_unevenly(stmt)), len(stmts))
     # A barrier does not wait for threads that have returned, but their part of a tile is gone with them.
-    if _shares_after_return(stmts[first:], False):  # `settle_threads` decides what the remaining threads can share.
-        is_needed = True
-    else:
-        rest = stmts[first + 1 :]
-        is_needed = "fragment" in _scopes(rest) and ir.Kind.SYNC not in map(ir.kind_of, ir.walk(rest))
-    if is_needed:
+    rest = stmts[first + 1 :]
+    misses_parts = "fragment" in _scopes(rest) and ir.Kind.SYNC not in map(ir.kind_of, ir.walk(rest))
+    if misses_parts or _shares_after_return(stmts[first:], False):  # `settle_threads` decides what the others share.
         return ir.seq([stmts[:first], branched(stmts[first:], _is_return)])
     return ir.seq(stmts)
 

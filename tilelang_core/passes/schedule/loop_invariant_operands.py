@@ -12,9 +12,9 @@ from ... import ir
 from ...hardware.target import Target
 from ..analysis import budgets, loads
 from ..analysis.gemm import Gemm, GemmOperand, asynchronous_family
+from ..analysis.ordering import synchronizations
 from ..building import regions
 from ..driver import Compilation, kernel_pass
-from .place_waits import synchronizations
 
 _THREADS = 256  # Two warp groups, which is the only size of block that it is tuned for.
 _LEAST_ITERATIONS = 4

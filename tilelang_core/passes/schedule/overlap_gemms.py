@@ -18,9 +18,9 @@ from ...hardware.target import Target
 from ...ir import ops
 from ..analysis import budgets, loads
 from ..analysis.gemm import Gemm, asynchronous_family
-from ..analysis.ordering import synchronizes_by_hand
+from ..analysis.ordering import synchronizations, synchronizes_by_hand
 from ..driver import Compilation, kernel_pass
-from .place_waits import is_automatic, released_by, remember, synchronizations
+from .place_waits import automatic_gemm, released_by, remember
 
 _MOST_THREADS = 256  # Two warp groups. More would have too few registers each for two GEMMs in flight.
 _Parts = tuple[list[ir.Stmt], list[ir.Stmt], list[ir.Stmt]]
@@ -35,11 +35,11 @@ def overlap_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     storage = ir.Storage(kernel.body)
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-        if type(stmt) is not ir.For or not any(map(is_automatic, ir.statements(stmt.body))):
+        if type(stmt) is not ir.For or not any(map(automatic_gemm, ir.statements(stmt.body))):
             return None
         parts = _shortage(stmt, kernel, compilation.target) or _split(stmt, storage, family.name)
         if not isinstance(parts, str):
-            return _rotated(stmt, *parts, here, storage, compilation)
+            return _rotated(stmt, parts, here, storage, compilation)
         if _works_between_gemms(stmt) and not synchronizes_by_hand(kernel, compilation):
             compilation.remark(f"this loop's GEMMs do not overlap with the work between them: {parts}")
         return None
@@ -71,7 +71,7 @@ def _shortage(loop: ir.For, kernel: ir.Kernel, target: Target) -> str | None:
 def _split(loop: ir.For, storage: ir.Storage, family: str) -> _Parts | str:
     """Head, middle and tail, or why the tail may not change places with the next head."""
     stmts = ir.statements(loop.body)
-    gemms = [position for position, stmt in enumerate(stmts) if is_automatic(stmt)]
+    gemms = [position for position, stmt in enumerate(stmts) if automatic_gemm(stmt)]
     if (count := len(ir.calls(loop, ops.GEMM))) != 2:
         return f"that needs exactly two GEMMs, and the loop has {count}"
     if len(gemms) != 2:
@@ -119,16 +119,8 @@ def _why_not_late(head: list[ir.Stmt], tail: list[ir.Stmt], own: set[ir.Buffer],
     return None
 
 
-def _rotated(
-    loop: ir.For,
-    head: list[ir.Stmt],
-    middle: list[ir.Stmt],
-    tail: list[ir.Stmt],
-    facts: ir.Facts,
-    storage: ir.Storage,
-    compilation: Compilation,
-) -> ir.Body:
-    k, count = loop.loop_var, loop.extent
+def _rotated(loop: ir.For, parts: _Parts, facts: ir.Facts, storage: ir.Storage, compilation: Compilation) -> ir.Body:
+    (head, middle, tail), k, count = parts, loop.loop_var, loop.extent
     saved, declarations, stores = remember(ir.variables(tail) & {k, *ir.defined_in([*head, *middle])}, compilation)
     late = ir.statements(ir.substitute(ir.seq(tail), saved))
     first = compilation.clone([head, middle, stores], {k: ir.const(0, ir.dtype_of(k))})
@@ -148,7 +140,7 @@ def _interleaved(middle: list[ir.Stmt], late: list[ir.Stmt], storage: ir.Storage
     wait is repeated ahead of the releases: it passes at once, and ends a block.
     """
     waits = [stmt for stmt in late if ir.op_of(stmt) is ops.MBARRIER_WAIT]
-    gemms = list(filter(is_automatic, late))
+    gemms = list(filter(automatic_gemm, late))
     may_release = (at for at, stmt in enumerate(middle) if synchronizations(stmt) or _clash([stmt], gemms, storage))
     first = next(may_release, len(middle))
     end = late.index(gemms[-1]) + 1

@@ -15,6 +15,7 @@ from typing import Any
 from ... import ir
 from ...ir import Effect, ops
 from ..analysis.gemm import Gemm, asynchronous_family
+from ..analysis.ordering import synchronizations
 from ..driver import Compilation, kernel_pass
 
 #: A GEMM may stay in flight across an operation that orders threads, if that has no effects but these.
@@ -43,11 +44,6 @@ def released_by(stmt: ir.Stmt) -> Any:
     return options if (options := ir.attrs(stmt)).frees else None
 
 
-def synchronizations(root: ir.Stmt) -> list[ir.Call]:
-    """The calls that order threads or asynchronous work, or that do not say."""
-    return [call for call in ir.find(root, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, Effect.UNKNOWN)]
-
-
 def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     """Whether holding these releases back would leave some ring fewer than `spare` stages."""
     held = Counter((tuple(each.frees), each.depth) for each in map(released_by, releases))
@@ -58,10 +54,6 @@ def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
     """An asynchronous GEMM that the program does not wait for itself."""
     gemm = Gemm.of(stmt)
     return gemm if gemm and gemm.in_background and not gemm.options.asynchronous else None
-
-
-def is_automatic(stmt: ir.Stmt) -> bool:
-    return automatic_gemm(stmt) is not None
 
 
 @kernel_pass
@@ -116,13 +108,8 @@ class _Scheduler:
         stmts = self.block(body, facts, flying)
         return [stmts, self.wait(flying, len(flying))]
 
-    def block(self, body: ir.Body, facts: ir.Facts, flying: list[_InFlight]) -> list[ir.Body]:
-        result: list[ir.Body] = []
-        for stmt in ir.statements(body):
-            with ir.at(stmt.span):
-                result.append(self.statement(stmt, facts, flying))
-            facts = facts.after(stmt)
-        return result
+    def block(self, body: ir.Body, facts: ir.Facts, flying: list[_InFlight]) -> ir.Stmt:
+        return ir.rewrite_knowing(body, facts, lambda stmt, here: self.statement(stmt, here, flying))
 
     def statement(self, stmt: ir.Stmt, facts: ir.Facts, flying: list[_InFlight]) -> ir.Body:
         if (release := released_by(stmt)) is not None:
@@ -135,7 +122,7 @@ class _Scheduler:
             wait = self.wait(flying, self.needed(stmt, flying, gemm.c.buffer))
             flying.append(_InFlight(gemm.c.buffer, {gemm.a.buffer, gemm.b.buffer}))
             return [wait, gemm.stmt(asynchronous=True)]
-        if not any(map(is_automatic, ir.walk(stmt))):
+        if not any(map(automatic_gemm, ir.walk(stmt))):
             return [self.wait(flying, self.needed(stmt, flying)), stmt]
         wait = self.wait(flying, len(flying))
         if type(stmt) is ir.For and (carried := self.carried(stmt, facts)) is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from ... import ir
 from ...ir import ops
 from ...layout.shared import for_transposing, row_major, swizzled
-from ..analysis.loads import stages_of
+from ..analysis.loads import pipelined
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 
@@ -21,9 +21,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
     by_columns = _walked_by_columns(kernel.body)
     # GEMMs and bulk copies know only the hardware's own swizzles.
-    is_free = not ir.calls(kernel.body, ops.GEMM, ops.BULK_COPY) and not any(
-        map(stages_of, ir.find(kernel.body, ir.For))
-    )
+    is_free = not ir.calls(kernel.body, ops.GEMM, ops.BULK_COPY) and not pipelined(kernel.body)
     for buffer in allocations.declared(kernel.body, "shared"):
         shape = ir.static_shape(buffer)
         layout, reason, where = row_major(shape), "row-major, since nothing asks for more", buffer.span

@@ -88,9 +88,8 @@ class _Guards:
         condition = regions.inside(outer.source, starts, facts, None if all_or_none else extents)
         if ir.as_int(condition) == 1:
             return stmt
-        if (op := ir.op_of(stmt)) and ir.does(
-            stmt, Effect.STARTS_COPY
-        ):  # It copies zeros unless its last operand holds.
+        op = ir.op_of(stmt)
+        if op and ir.does(stmt, Effect.STARTS_COPY):  # It copies zeros unless its last operand holds.
             return op.stmt(target, source, condition)
         if all_or_none and outer is target:
             return ir.if_then(condition, stmt)

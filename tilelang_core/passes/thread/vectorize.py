@@ -15,6 +15,7 @@ from typing import Any
 from ... import ir
 from ...hardware.copies import ThreadCopies
 from ...ir import ops
+from ..analysis.ordering import synchronizations
 from ..analysis.vector_widths import Widths
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
@@ -157,10 +158,9 @@ def _obstacle(loop: ir.For) -> str | None:
         return "it holds another vector loop"
     if ir.has_jump(loop.body):
         return "an iteration may end early"
-    for call in ir.find(loop.body, ir.Call):
-        is_ordered = ir.any_attr(call, "order") not in (None, "relaxed")
-        if is_ordered or ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, ir.Effect.UNKNOWN):
-            return "no access may pass the barrier, fence or ordered atomic in it"
+    is_ordered = any(ir.any_attr(call, "order") not in (None, "relaxed") for call in ir.find(loop.body, ir.Call))
+    if is_ordered or synchronizations(loop.body):
+        return "no access may pass the barrier, fence or ordered atomic in it"
     return None
 
 

@@ -49,8 +49,6 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
 
 def _is_effect(stmt: ir.Stmt) -> bool:
     """Whether a statement must be done by only one of the threads that run its iteration."""
-    return (
-        ir.scope_of(stmt.buffer) in ("global", "shared")
-        if type(stmt) is ir.Store
-        else ir.may(stmt, ir.Effect.OBSERVABLE)
-    )
+    if type(stmt) is ir.Store:
+        return ir.scope_of(stmt.buffer) in ("global", "shared")
+    return ir.may(stmt, ir.Effect.OBSERVABLE)

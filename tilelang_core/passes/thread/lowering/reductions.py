@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .... import ir
 from ....ir import ops
@@ -17,41 +16,25 @@ from .loops import Lower
 
 def lower_finalize(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """Leaves the total in every thread that holds a part. All fold in one order, so their totals are equal."""
-    (region, *scratch), options = ir.args(stmt), ir.attrs(stmt)
-    partial, across = lowering.physical(region.source), options.across
-    digits = [Digit(REPLICA, 1, size, THREAD, stride) for size, stride in zip(across[::2], across[1::2], strict=True)]
+    partial, options = lowering.physical(ir.args(stmt)[0].source), ir.attrs(stmt)
+    pairs = zip(options.across[::2], options.across[1::2], strict=True)
+    digits = [Digit(REPLICA, 1, size, THREAD, stride) for size, stride in pairs]
     near, far = shuffled_digits(digits, facts.group, lowering.warp_size)
-    return [
-        _within_warps(partial, near, options, lowering, facts) if near else None,
-        _between_warps(partial, scratch[0].source, near, far, options, lowering, facts) if far else None,
-    ]
-
-
-def _within_warps(
-    partial: ir.Buffer, digits: list[Digit], options: Any, lowering: Lowering, facts: ir.Facts
-) -> ir.Stmt:
-    """A butterfly: each lane folds in the lane that differs from it in one digit."""
     (registers,) = ir.static_shape(partial)
     r, register = facts.counter("r", registers)
-    own, steps = ir.load(partial, [register.expr()]), []
-    for digit in digits:
+    own, butterfly = ir.load(partial, [register.expr()]), []
+    for digit in near:  # Each lane folds in the lane that differs from it in this digit.
         other = ops.SHUFFLE(own, digit.stride, lowering.warp_size, -1, dtype=ir.dtype_of(partial), mode="xor")
-        steps.append(ir.store(partial, [register.expr()], combine(options, own, other)))
-    return unrolled(r, registers, steps)
+        butterfly.append(ir.store(partial, [register.expr()], combine(options, own, other)))
+    within_warps = unrolled(r, registers, butterfly) if near else None
+    return [within_warps, _between_warps(stmt, near, far, lowering, facts) if far else None]
 
 
-def _between_warps(
-    partial: ir.Buffer,
-    scratch: ir.Buffer,
-    near: list[Digit],
-    far: list[Digit],
-    options: Any,
-    lowering: Lowering,
-    facts: ir.Facts,
-) -> ir.Stmt:
+def _between_warps(stmt: ir.Stmt, near: list[Digit], far: list[Digit], lowering: Lowering, facts: ir.Facts) -> ir.Stmt:
     """Threads publish their parts, as many registers at a time as the scratch has rows, and each folds its peers'."""
-    (registers,), (rows, writers) = ir.static_shape(partial), ir.static_shape(scratch)
-    shared, thread = lowering.physical(scratch), facts.thread
+    (region, scratch), options, thread = ir.args(stmt), ir.attrs(stmt), facts.thread
+    partial, shared = lowering.physical(region.source), lowering.physical(scratch.source)
+    (registers,), (rows, writers) = ir.static_shape(partial), ir.static_shape(scratch.source)
     p, piece = facts.counter("piece", registers // rows)
     r, row = facts.counter("r", rows)
     w, other = facts.counter("w", math.prod(digit.size for digit in far))
