@@ -46,29 +46,22 @@ def helper_name(stem: str, node: ir.Call, a: str, b: str, c: str) -> str:
     return "_".join([stem, ptx.shape_name(node), *factors, ptx.TYPES[c]])
 
 
-def _parsed_mma(types: tuple[str, str, str], a: str, b: str, c: str) -> MatrixInstruction:
-    return MatrixInstruction(types, Layout.parse(a), Layout.parse(b), Layout.parse(c))
-
-
 def _mma(a: str, b: str, c: str) -> MatrixInstruction:
     """mma.sync m16n8, 32 bytes deep. A register holds `run` neighbours along k."""
     run = 32 // dtypes.bits(a)
-    depth = 8 * run
-    layouts = (
-        f"16x{depth}: 2r{run} 8t4, 2r{2 * run} 4t1 {run}r1",
-        f"8x{depth}: 8t4, 2r{run} 4t1 {run}r1",
-        "16x8: 2r2 8t4, 4t1 2r1",
-    )
-    return _parsed_mma((a, b, c), *layouts)
+    left = Layout.parse(f"16x{8 * run}: 2r{run} 8t4, 2r{2 * run} 4t1 {run}r1")
+    right = Layout.parse(f"8x{8 * run}: 8t4, 2r{run} 4t1 {run}r1")
+    return MatrixInstruction((a, b, c), left, right, Layout.parse("16x8: 2r2 8t4, 4t1 2r1"))
 
 
+_DOUBLES = Layout.parse("8x4: 8t4, 4t1")  # Either operand of m8n8k4.
 _MMA = (
     _mma("float16", "float16", "float32"),
     _mma("float16", "float16", "float16"),
     _mma("bfloat16", "bfloat16", "float32"),
     _mma("float32", "float32", "float32"),
     *(_mma(a, b, "int32") for a, b in itertools.product(("int8", "uint8"), repeat=2)),
-    _parsed_mma(("float64", "float64", "float64"), "8x4: 8t4, 4t1", "8x4: 8t4, 4t1", "8x8: 8t4, 4t1 2r1"),
+    MatrixInstruction(("float64", "float64", "float64"), _DOUBLES, _DOUBLES, Layout.parse("8x8: 8t4, 4t1 2r1")),
 )
 _MMA_FP8 = tuple(_mma(a, b, "float32") for a, b in itertools.product(("float8_e4m3fn", "float8_e5m2"), repeat=2))
 AMPERE, ADA = Mma(_MMA), Mma(_MMA + _MMA_FP8)

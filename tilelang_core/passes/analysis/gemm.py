@@ -62,13 +62,8 @@ class Gemm:
         return Gemm(a, b, GemmOperand(c, True), accumulate, options)
 
     def stmt(self, **changes: Any) -> ir.Stmt:
-        options = {
-            **self.options.given,
-            "transpose_a": not self.a.depth_last,
-            "transpose_b": self.b.depth_last,
-            **changes,
-        }
-        return ir.ops.GEMM.stmt(self.a.region, self.b.region, self.c.region, self.accumulate, **options)
+        options = self.options.replace(transpose_a=not self.a.depth_last, transpose_b=self.b.depth_last, **changes)
+        return ir.ops.GEMM.stmt(self.a.region, self.b.region, self.c.region, self.accumulate, **options.given)
 
     @property
     def size(self) -> tuple[int, int, int]:

@@ -24,10 +24,7 @@ from .bind_target import LANGUAGE_WARP
 def separate_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Gives each group of threads that keeps values of its own in a fragment a fragment of its own."""
     body, block = kernel.body, facts.group
-    if len(ir.find(body, ir.AttrStmt)) < 2:
-        return body
-    held = _several_owners(body, block, ir.Storage(body).read)
-    if not held:
+    if len(ir.find(body, ir.AttrStmt)) < 2 or not (held := _several_owners(body, block, ir.Storage(body).read)):
         return body
     return one_for_each_owner(confined_to_owners(body, held, block, Divergence.of(kernel)), held, block, compilation)
 

@@ -12,21 +12,17 @@ import numpy as np
 from ... import ir
 from ...ir import ops
 from ..analysis.divergence import Divergence
+from ..analysis.fragment_owners import leaves
 from ..analysis.uniformity import Uniformity
 
 
 def updated_once(kernel: ir.Kernel, warp_size: int) -> ir.Stmt:
-    storage, updates = ir.Storage(kernel.body), set()
-
-    def visit(stmt: ir.Stmt) -> ir.Body:
-        is_in_memory = type(stmt) is ir.Store and ir.scope_of(stmt.buffer) in ("shared", "global")
-        if is_in_memory and storage.of(stmt.buffer) in storage.read(stmt):
-            updates.add(stmt)
-        return stmt if ir.is_collective(stmt) else None
-
-    body = ir.rewrite(kernel.body, visit)
+    storage = ir.Storage(kernel.body)
+    stores = (stmt for stmt, _, _ in leaves(kernel.body, (0, kernel.threads)) if type(stmt) is ir.Store)
+    in_memory = (store for store in stores if ir.scope_of(store.buffer) in ("shared", "global"))
+    updates = {store for store in in_memory if storage.of(store.buffer) in storage.read(store)}
     if not updates or kernel.threads == 1:
-        return body
+        return ir.seq(kernel.body)
     return _Elector(kernel, updates, warp_size).block(kernel.body, np.arange(kernel.threads))[0]
 
 
