@@ -52,14 +52,8 @@ class CpAsync(ThreadCopies):
         helper = emitter.define(f"cp_async{count}_or_zero", "void", f"{parameters}, bool valid", body)
         return call(helper, *pointers, emitter.expr(valid, Purpose.GUARD))
 
-    def op_cp_async_commit(self, node: ir.Call, emitter: CEmitter) -> Code:
-        return call("tl::cp_async_commit")
-
     def op_cp_async_wait(self, node: ir.Call, emitter: CEmitter) -> Code:
         return call(f"tl::cp_async_wait<{ir.attrs(node).pending}>")
-
-    def op_cp_async_arrive(self, node: ir.Call, emitter: CEmitter) -> Code:
-        return call("tl::cp_async_arrive", *emitter.arguments(node))
 
 
 CP_ASYNC = CpAsync()

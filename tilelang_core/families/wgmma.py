@@ -107,9 +107,6 @@ class Wgmma(GemmFamily):
         wait = f"tl::wgmma_wait<{ir.attrs(node).pending}>()"
         return Code(";\n".join([wait, *_held(node, emitter)]))
 
-    def op_wgmma_commit(self, node: ir.Call, emitter: CudaEmitter) -> Code:
-        return call("tl::wgmma_commit")
-
 
 def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmPins, facts: ir.Facts) -> str | None:
     """Why a descriptor cannot cover this operand, `rows` at a time; None if it can."""

@@ -21,7 +21,8 @@ class Family:
     name: ClassVar[str]  #: As remarks and errors call it.
     feature: ClassVar[str]  #: What it adds to the features of a target.
     lowers: ClassVar[tuple[ir.Op, ...]] = ()  #: The operations whose statements `lower` is offered.
-    spells: ClassVar[tuple[ir.Op, ...]] = ()  #: Each has a method `op_<name>(node, emitter)` that writes it in C++.
+    #: A method `op_<name>(node, emitter)` writes each of these in C++. Without one it is `tl::<name>(operands)`.
+    spells: ClassVar[tuple[ir.Op, ...]] = ()
     header: ClassVar[Path | None] = None  #: A file of the C++ helpers that those methods call.
 
     def lower(self, stmt: ir.Stmt, lowering: Any, facts: ir.Facts) -> ir.Body:

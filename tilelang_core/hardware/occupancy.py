@@ -14,7 +14,7 @@ class Occupancy(NamedTuple):
     limited_by: str  #: "threads", "blocks", "registers" or "shared memory"
 
 
-def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+def occupancy(target: Target, threads: int, registers: int = 0, shared_bytes: int = 0) -> Occupancy:
     warps, reserved = -(-threads // target.warp_size), target.reserved_bytes
     fitting = {"threads": target.resident_warps // warps, "blocks": target.resident_blocks}
     if registers:

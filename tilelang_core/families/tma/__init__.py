@@ -91,9 +91,6 @@ class Tma(BulkCopies):
         fetches = [ops.PREFETCH_TENSOR_MAP.stmt(name) for name in maps]
         return ir.ThreadGroup(lowering.kernel.threads - 1, 1, fetches).stmt() if maps else None
 
-    def op_prefetch_tensor_map(self, node: ir.Call, emitter: CEmitter) -> Code:
-        return call("tl::prefetch_tensor_map", *emitter.arguments(node))
-
     def op_tma_load(self, node: ir.Call, emitter: CEmitter) -> Code:
         target, tensor_map, barrier, blocks, *coordinates = emitter.arguments(node)
         rank, multicast = len(coordinates), ir.as_int(node.args[3]) != 0
@@ -128,9 +125,6 @@ class Tma(BulkCopies):
 
     def op_bulk_store(self, node: ir.Call, emitter: CEmitter) -> Code:
         return call("tl::bulk_store", *emitter.arguments(node), self._bytes(node.args[0], emitter))
-
-    def op_bulk_commit(self, node: ir.Call, emitter: CEmitter) -> Code:
-        return call("tl::bulk_commit")
 
     def op_bulk_wait(self, node: ir.Call, emitter: CEmitter) -> Code:
         return call(f"tl::bulk_wait{'_read' * ir.attrs(node).read}<{ir.attrs(node).pending}>")

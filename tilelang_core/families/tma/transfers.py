@@ -66,7 +66,7 @@ def _operand_refusal(tensor: ir.Region, tile: ir.Region, compilation: Compilatio
     sizes = [ir.as_int(size) for size in ir.shape_of(buffer)]
     if any(compilation.variant.wide if size is None else size > LONGEST_AXIS for size in sizes):
         return f"an axis of `{buffer.name}` may be too long for 32-bit coordinates"
-    varies = regions.static_extents(tile) is None or regions.static_extents(tensor) is None
+    varies = not (regions.is_static(tile) and regions.is_static(tensor))
     if varies or not regions.long_axes(tile) or buffer.name in compilation.safe_values:
         return "its size varies, or it has a safe value"
     return None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ... import ir
 from ...hardware.copies import BulkCopies
+from ...hardware.occupancy import occupancy
 from ...hardware.target import Target
 from ...ir import ops
 from ..building import allocations
@@ -94,11 +95,6 @@ def unmet_residency(kernel: ir.Kernel, reason: str, fix: str) -> Exception:
     return ir.error(message, fix, hint_line(kernel, "min_blocks"))
 
 
-def most_blocks(threads: int, target: Target) -> int:
-    """How many blocks of this size a multiprocessor has the threads for."""
-    return min(target.resident_warps // -(-threads // target.warp_size), target.resident_blocks)
-
-
 def spare_bytes(kernel: ir.Kernel, target: Target, stages: Mapping[ir.Buffer, int]) -> int:
     """The shared memory that a block has left with all its tiles live, once some of them have so many `stages`."""
     tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
@@ -164,5 +160,5 @@ def can_afford(kernel: ir.Kernel, budget: ProducerBudget, target: Target) -> boo
     if blocks > 1:
         widest = max([_registers_of_widest(kernel, target), *(gemm.family(target).least_registers for gemm in gemms)])
         is_enough &= has >= min(registers_needed(kernel, kernel.threads), alone) and at_launch >= min(widest, alone)
-        is_enough &= blocks <= most_blocks(threads, target)
+        is_enough &= blocks <= occupancy(target, threads).blocks
     return is_enough

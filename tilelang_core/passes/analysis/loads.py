@@ -61,9 +61,8 @@ def pipelined(body: ir.Body) -> list[ir.For]:
 
 def loading_loop(body: ir.Body) -> ir.For | None:
     """The first pipelined loop that loads a shared tile."""
-    return next(
-        (loop for loop in pipelined(body) if any(loaded_tile(each) is not None for each in ir.walk(loop))), None
-    )
+    loading = (loop for loop in pipelined(body) if any(loaded_tile(each) is not None for each in ir.walk(loop)))
+    return next(loading, None)
 
 
 def first_call(body: ir.Body, effects: ir.Effect) -> str | None:

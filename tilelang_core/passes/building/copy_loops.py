@@ -77,7 +77,7 @@ def _staging_shape(target: ir.Region, facts: ir.Facts) -> list[int] | None:
     """The shape of registers that can hold all of a copy. A long one within a tensor has none."""
     sizes, extents = ir.shape_of(target.source), ir.extents(target)
     most = [facts.exact(extents[axis]).high for axis in regions.long_axes(target)]
-    if regions.static_extents(target) is None and ir.scope_of(target.source) != "global":
+    if not regions.is_static(target) and ir.scope_of(target.source) != "global":
         most = [min(count, sizes[axis].value) for count, axis in zip(most, regions.long_axes(target), strict=True)]
     if ir.scope_of(target.source) != "global" or math.prod(most) <= _MOST_STAGED:
         return [max(int(count), 1) for count in most] or [1]
@@ -118,7 +118,7 @@ def _in_pieces(source: ir.Region, target: ir.Region, private: bool, compilation:
 def _refuse_known_overlap(source: ir.Region, target: ir.Region, facts: ir.Facts) -> None:
     starts = zip(ir.starts(source), ir.starts(target), strict=True)
     shifts = [(facts.exact(b) - facts.exact(a)).value for a, b in starts]
-    if any(shifts) and None not in shifts and regions.static_extents(target):
+    if any(shifts) and None not in shifts and regions.is_static(target):
         raise ir.error(
             f"this copy within `{source.source.name}` overwrites its own source, and has over {_MOST_STAGED} elements",
             "copy it a tile at a time, or into another tensor",

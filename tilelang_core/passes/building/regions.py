@@ -17,9 +17,8 @@ def tile_shape(region: ir.Region) -> list[ir.Expr]:
     return [extent for extent in ir.extents(region) if ir.as_int(extent) != 1]
 
 
-def static_extents(region: ir.Region) -> list[int] | None:
-    sizes = [ir.as_int(extent) for extent in ir.extents(region)]
-    return None if None in sizes else [size or 0 for size in sizes]
+def is_static(region: ir.Region) -> bool:
+    return None not in map(ir.as_int, ir.extents(region))
 
 
 def is_whole(region: ir.Region) -> bool:

@@ -33,11 +33,8 @@ def pair_blocks(
     if shared and compilation.configs.get("tile.multicast", strained):
         marked = {copy: _marked(copy) for copy in shared}
         kernel = dataclasses.replace(kernel, body=ir.rewrite(kernel.body, marked.get))
-        return (
-            kernel.with_options(cluster=(2, 1, 1), multicast=True),
-            axis,
-            "pairs of blocks share their common loads by multicast",
-        )
+        paired = kernel.with_options(cluster=(2, 1, 1), multicast=True)
+        return paired, axis, "pairs of blocks share their common loads by multicast"
     if not asked and not (asked is None and is_large and uses.loads_cross()):
         return kernel, None, ""
     reason = "no tile that two neighbours both load, in the same iterations, can be halved"

@@ -119,9 +119,8 @@ class _Pipeliner:
         if stmt not in self.loops:
             body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
             return ir.loop(stmt.loop_var, stmt.extent, body, stages=loads.stages_of(stmt), rolled=True)
-        return (
-            _StagedLoop(stmt, self, facts, self.copies) if self.copies else _RegisterLoop(stmt, self, facts)
-        ).lower()
+        pipeline = _StagedLoop(stmt, self, facts, self.copies) if self.copies else _RegisterLoop(stmt, self, facts)
+        return pipeline.lower()
 
 
 class _PipelinedLoop:
@@ -252,10 +251,8 @@ class _StagedLoop(_PipelinedLoop):
         return ir.cast(ir.floormod(self.number(iteration), self.stages), "int32")
 
     def at_stage(self, stmt: ir.Stmt, stage: ir.Var) -> ir.Stmt:
-        rings = self.owner.versions
-        return loads.at_stage(
-            stmt, {filling.buffer: (rings[filling.buffer].buffer, stage) for filling in self.fillings}
-        )
+        rings = {each.buffer: (self.owner.versions[each.buffer].buffer, stage) for each in self.fillings}
+        return loads.at_stage(stmt, rings)
 
     def start(self, iteration: ir.Expr) -> ir.Body:
         """Issue the loads of an iteration. A group is committed even if it is empty, since waits count groups."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ir
+from ...hardware.occupancy import occupancy
 from ...ir import ops
 from ..analysis import budgets
 from ..analysis.divergence import Divergence
@@ -25,7 +26,7 @@ _MOST_CONDITIONS = 6
 def settle_budgets(kernel: ir.Kernel, compilation: Compilation) -> ir.Kernel:
     """Refuses what would not be resident or would wait for registers for ever."""
     target = compilation.target
-    if (kernel.options.min_blocks or 1) > max(most := budgets.most_blocks(kernel.threads, target), 1):
+    if (kernel.options.min_blocks or 1) > max(most := occupancy(target, kernel.threads).blocks, 1):
         reason = f"a multiprocessor of {target} holds at most {most} blocks of {kernel.threads} threads"
         raise budgets.unmet_residency(kernel, reason, f"ask for {most} or fewer, or use fewer threads")
     return _with_registers_traded(kernel, compilation) if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else kernel

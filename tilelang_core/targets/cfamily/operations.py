@@ -38,7 +38,8 @@ class COperations(CExpressions):
             return self._math(op.name, node)
         name = f"op_{op.name}"
         if family := next((each for each in self.target.families if op in each.spells), None):
-            code: Code = getattr(family, name)(node, self)
+            method = getattr(family, name, None)
+            code: Code = method(node, self) if method else call(f"tl::{op.name}", *self.arguments(node))
         elif op in self.fixed_code:
             code = Code(self.fixed_code[op])
         else:
