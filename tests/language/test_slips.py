@@ -51,7 +51,8 @@ def test_a_slip_is_refused_at_its_line(right, wrong, fix):
 def test_every_function_suggests_each_of_its_keywords_outside_a_kernel_too():
     tried = 0
     for name, function in vars(T).items():
-        if inspect.isfunction(function) and not name.startswith("_") or name in ("Kernel", "Parallel", "Fragment"):
+        is_class = name in ("Kernel", "Parallel", "Layout", "Fragment")
+        if inspect.isfunction(function) and not name.startswith("_") or is_class:
             params = inspect.signature(function).parameters.values()
             if any(param.kind is param.VAR_KEYWORD for param in params):
                 continue

@@ -84,6 +84,7 @@ WarpSpecialize, cluster_arrive_relaxed, break_loop, inline = ws, cluster_arrive,
 
 globals().update(_arithmetic.FUNCTIONS | _arithmetic.OPERATORS | _intrinsics.INTRINSICS)
 globals().update({_name: dtype(_name) for _name in dtypes.NAMES})
+Kernel.__name__, Layout.__name__ = "Kernel", "Layout"  # Errors are to show the names that programs use.
 _diagnostics.suggest_keywords(globals())
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from ... import ir
 from ..program import limits
 from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
-from ..program.diagnostics import describe, named, reject, suggesting
+from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
 from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
@@ -40,7 +39,6 @@ def _three(sizes: Any, what: str) -> tuple[int, ...]:
 class KernelLaunch:
     """`T.Kernel`: a launch over a grid of up to three axes, x first. The `with` block yields the block's indices."""
 
-    @functools.partial(suggesting, "Kernel")
     def __init__(
         self,
         *blocks: Any,
