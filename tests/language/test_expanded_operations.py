@@ -175,6 +175,27 @@ def test_thread_allreduce(threads, axis):
     assert torch.equal(on_cpu(main, a), a.sum(axis, keepdim=True).expand(threads).int())
 
 
+def test_a_branch_and_a_reducer_under_the_combiner_of_thread_allreduce():
+    @T.prim_func
+    def main(A: T.Tensor((32,), "int32"), Out: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            total = T.alloc_local((1,), "int32")
+            with T.attr(T.comm_reducer(lambda a, b: a + b, [0]), "reduce_scope", 0):
+                largest = T.alloc_reducer((1,), "int32", op="max")
+                T.tvm_thread_allreduce(1, A[tx], True, total[0], tx)
+                if tx == 0:
+                    Out[0] = total[0]
+            T.fill(largest, 0)
+            for i in T.Parallel(32):
+                largest[0] = T.max(largest[0], A[i])
+            T.finalize_reducer(largest)
+            T.copy(largest, Out[1:2])
+
+    a = torch.randint(100, (32,), dtype=torch.int32)
+    assert on_cpu(main, a).tolist() == [a.sum(), a.max()]
+
+
 @pytest.mark.parametrize("width", [4, 40])
 def test_any_and_all(width):
     @T.prim_func

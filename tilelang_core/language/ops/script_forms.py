@@ -80,10 +80,10 @@ def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
         builder.remark(f"the attribute {attr_key!r} is ignored")
         yield
         return
-    reducers = in_kernel("T.attr").launch.state.setdefault("reducers", [])
-    reducers.append(node)
+    combiners = in_kernel("T.attr").launch.state.setdefault("combiners", [])
+    combiners.append(node)
     yield
-    reducers.pop()
+    combiners.pop()
 
 
 def _reduced_axes(indices: tuple[Any, ...]) -> list[int]:
@@ -103,13 +103,13 @@ def _reduced_axes(indices: tuple[Any, ...]) -> list[int]:
 def tvm_thread_allreduce(count: Any, value: Any, condition: Any, result: Any, *indices: Any, dtype: Any = None) -> None:
     """Combine a value over the threads that differ only in these indices, and store it in `result` in each."""
     builder = in_kernel("T.tvm_thread_allreduce")
-    reducers = builder.launch.state.get("reducers")
-    if constant(count) != 1 or not reducers or not isinstance(reducers[-1], comm_reducer):
+    combiners = builder.launch.state.get("combiners")
+    if constant(count) != 1 or not combiners or not isinstance(combiners[-1], comm_reducer):
         raise reject(
             "T.tvm_thread_allreduce takes one value, and needs a combiner",
             'put it under `with T.attr(T.comm_reducer(function, [identity]), "reduce_scope", 0)`',
         )
-    target, combine, (identity,) = element_of(result, "the result"), reducers[-1].combiner, reducers[-1].identity
+    target, combine, (identity,) = element_of(result, "the result"), combiners[-1].combiner, combiners[-1].identity
     total = variable("reduced", target.held, choose(condition, value, identity))
     shape, thread = builder.launch.shape, flat_thread("T.tvm_thread_allreduce")
     for axis in _reduced_axes(indices):
