@@ -12,7 +12,7 @@ from tilelang_core import ir, simulator
 from tilelang_core.kernels import CATALOGUE
 from tilelang_core.passes import order
 from tilelang_core.passes.driver import Compilation, kernel_pass, run_passes
-from tilelang_core.passes.stage import Stage
+from tilelang_core.passes.stage import Pass, Stage
 from tilelang_core.runtime.compiling.targets import resolve
 
 ATTENTION, HOPPER = CATALOGUE["attention_causal"], resolve("sm_90a")
@@ -106,3 +106,9 @@ def test_a_stage_cannot_name_what_the_ir_lacks():
     with pytest.raises(ValueError, match="no `kernel.consumer`; did you mean `kernel.consumers`"):
         Stage(7, "late", [], introduces=["kernel.consumer"])
     assert ir.construct_names(["parallel loop.layout", "fragment"])
+
+
+def test_a_pass_cannot_need_what_no_other_gives():
+    passes = [Pass(does_nothing, establishes="layouts"), Pass(does_nothing, needs=["layuots"])]
+    with pytest.raises(ValueError, match="establishes or removes `layuots`"):
+        Stage(7, "late", passes)

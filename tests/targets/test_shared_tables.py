@@ -1,5 +1,6 @@
 """What the passes, the emitters and the launch all rely on: interval rules, dtypes and the table of cards."""
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -56,3 +57,8 @@ def test_the_shared_memory_offered_to_resident_blocks_lets_them_fit(card):
         offered = card.shared_bytes_among(blocks)
         assert occupancy(card, card.warp_size, 0, offered).blocks == blocks
         assert occupancy(card, card.warp_size, 0, offered + 1).blocks < blocks
+
+
+def test_a_card_cannot_name_an_unknown_feature():
+    with pytest.raises(ValueError, match="`clustres`"):
+        dataclasses.replace(GPUS["sm_80"], features=frozenset({"clustres"}))

@@ -8,6 +8,8 @@ from typing import TypeVar
 from .family import Family
 
 _Kind = TypeVar("_Kind", bound=Family)
+#: The optional hardware that belongs to no family. Vector atomics take float32 too, and up to 16 bytes.
+_FEATURES = {"mbarrier", "named_barriers", "clusters", "setmaxnreg", "vector_atomics", "directed_rounding"}
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,7 @@ class Target:
     #: Operations in a clock of one multiprocessor: in dense 16-bit GEMMs, and in float32 arithmetic.
     gemm_rate: int = 0
     float_rate: int = 0
-    #: Optional hardware: "mbarrier", "named_barriers", "clusters", "setmaxnreg", "vector_atomics" (float32 too, up to
-    #: 16 bytes), "directed_rounding". The feature of each family is added to those given.
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()  #: Some of `_FEATURES`. That of each family is added to those given.
     families: tuple[Family, ...] = ()  #: Where two can do the same work, the earlier is preferred.
     tuned_for: int | None = None  #: The multiprocessors that guide the schedules, if they were tuned on another card.
     warp_size: int = 32
@@ -40,7 +40,10 @@ class Target:
     most_registers: int = 256  #: Of a thread.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "features", self.features | {family.feature for family in self.families})
+        brought = {family.feature for family in self.families}
+        if unknown := self.features - brought - _FEATURES:
+            raise ValueError(f"{self.arch} names the feature `{min(unknown)}`, which none of its families has")
+        object.__setattr__(self, "features", self.features | brought)
 
     def families_of(self, kind: type[_Kind]) -> list[_Kind]:
         """The families that answer the questions of one class, such as `GemmFamily`."""

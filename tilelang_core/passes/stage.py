@@ -50,6 +50,9 @@ class Stage:
         self.number, self.name = number, name
         self.passes = [dataclasses.replace(each, stage=self) for each in passes]
         self.removes, self.introduces, self.completes = map(ir.construct_names, (removes, introduces, completes))
+        known = {fact for each in passes for fact in (each.establishes, each.removes)}
+        if unknown := {need for each in passes for need in each.needs} - known:
+            raise ValueError(f"no pass of the stage {name} establishes or removes `{min(unknown)}`")
 
 
 def check_order(passes: Sequence[Pass]) -> None:

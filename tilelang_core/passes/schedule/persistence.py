@@ -79,7 +79,7 @@ def persistent(
         return {narrow: ir.floormod(number, grid[narrow]), 1 - narrow: ir.floordiv(number, grid[narrow]), 2: layer}
 
     compilation.remark(
-        f"one block fills a multiprocessor, so each stays and takes tile after tile{note and '; '}{note}"
+        f"one block fills a multiprocessor, so each is persistent and takes tile after tile{note and '; '}{note}"
     )
     return _deepened(_tile_loop(kernel, ir.mul(plane, grid[2]), 1, locate, compilation), plan, compilation)
 
@@ -101,7 +101,7 @@ def folded(kernel: ir.Kernel, uses: GridDependence, compilation: Compilation) ->
         }
 
     compilation.remark(
-        "one block fills a multiprocessor, so each stays and takes tiles in pairs, a long one with a short one"
+        "one block fills a multiprocessor, so each is persistent and takes tiles in pairs, a long one with a short one"
     )
     return _tile_loop(kernel, functools.reduce(ir.mul, [half, *grid[1:]]), 2, locate, compilation)
 
