@@ -5,7 +5,7 @@ import linecache
 
 import pytest
 import torch
-from kernel_text import cell
+from kernel_text import cell, traced
 
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
@@ -70,3 +70,8 @@ def test_every_function_suggests_each_of_its_keywords_outside_a_kernel_too():
 def test_a_program_knows_where_its_tensors_are_declared():
     program = cell(RIGHT)["f"].get_tir(M=4, N=8)
     assert [program.declaration(name)[1] for name in ("X", "Y", "Z")] == [4, 5, None]
+
+
+def test_a_failed_lookup_of_a_dtype_is_not_taken_for_the_program_s_own_slip():
+    with pytest.raises(TileError, match="an operand of the wrong kind"):
+        traced('Out[0] = T.reinterpret(T.address_of(I[0]), "int64")')

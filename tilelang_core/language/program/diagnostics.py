@@ -14,7 +14,8 @@ from typing import Any
 from ... import ir
 from ...errors import TileError
 
-_OURS = (*(f"tilelang_core.{part}" for part in ("language", "ir", "layout", "compat.formats")), "tvm", "tvm_ffi")
+_PARTS = ("language", "ir", "scalars", "layout", "compat.formats")
+_OURS = (*(f"tilelang_core.{part}" for part in _PARTS), "tvm", "tvm_ffi")
 _LIBRARIES = ("contextlib", "inspect", "enum", "functools", "numpy")
 _SLIPS = (NameError, TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 LOST_NAME = (
