@@ -165,7 +165,6 @@ def kind_of(node: Any) -> Kind | None:
     return op.kind if op else None
 
 
-@by_node
 def operands(node: Any) -> list[Any]:
     """The values that an expression is computed from. An index is not among them."""
     kind = type(node)
@@ -180,6 +179,7 @@ def operands(node: Any) -> list[Any]:
     return list(node.args) if kind is n.Call else []
 
 
+@by_node
 def args(node: Any) -> list[Any]:
     """The operands of a call, or of the statement that evaluates one."""
     return list((node.value if type(node) is n.Evaluate else node).args)
