@@ -105,8 +105,8 @@ def _writer(options: Any, target: Tile, is_asynchronous: bool = False) -> Callab
     return target.write
 
 
-@surveys(ops.COPY, ops.FILL, ops.BULK_COPY)
-def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
+@surveys(ops.COPY, ops.FILL)
+def survey_destination(kernel: KernelSurvey, call: ir.Call) -> None:
     if ir.attrs(call).combiner:  # A copy that combines reads its destination too.
         kernel.reads |= kernel.program.globals([call.args[0 if ir.op_of(call) is ops.FILL else 1].source])
 

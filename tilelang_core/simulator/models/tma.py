@@ -27,7 +27,7 @@ from ..memory.records import Actor
 from ..sites import SourceSite
 from . import atomics
 from .mbarriers import BarrierOperand, MBarrier, peer
-from .tiles import Tile, paired, shared_out
+from .tiles import Tile, paired, shared_out, survey_destination
 
 _GRANULE = 16
 _BOX_ALIGNMENT = 128
@@ -36,6 +36,9 @@ _BOX_ALIGNMENT = 128
 def swizzled(addresses: Any, span: int) -> Any:
     """The swizzle of `span` bytes: bits 7 and up of a shared address flip its 16-byte chunk within the span."""
     return addresses ^ (addresses >> 7 & span // _GRANULE - 1) << 4 if span else addresses
+
+
+surveys(ops.BULK_COPY)(survey_destination)
 
 
 @surveys(ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE)
