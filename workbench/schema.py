@@ -19,6 +19,10 @@ Bound = Literal["compute", "memory"]
 Language = Literal["cuda", "hip", "ptx", "sass", "amdgcn", "llvm", "python", "text"]
 #: The compiler's remark, the simulator's finding, a count of bank conflicts, or a hint about a wrong result.
 NoteKind = Literal["remark", "finding", "bank", "hint"]
+ArrayType = Literal["float32", "float64", "int32", "int64", "uint64", "uint8"]
+#: What is added to an element's mark, in `ValuesData.marks`.
+WRONG = 1
+UNWRITTEN = 2
 
 
 class ReportData(TypedDict):
@@ -59,6 +63,8 @@ class KernelData(TypedDict):
     culprit: NotRequired[str | None]  #: If the compiler is at fault: the name of the pass, or "" if that is not known.
     timing: NotRequired[TimingData | None]
     resources: list[ResourcesData]  #: One for each device function that a call launches.
+    operator: NotRequired[bool | None]  #: It is a function that launches kernels, and has no passes or code of its own.
+    launches: NotRequired[list[LaunchShareData] | None]  #: The kernels that one call of an operator launches.
     detail: DetailData | PackedData  #: A notebook file spends a line on every array element, so this is stored packed.
 
 
@@ -75,6 +81,7 @@ class FailureData(TypedDict):
 
 class CheckData(TypedDict):
     output: str
+    gradient: NotRequired[bool | None]  #: It checks the gradient of the input that `output` names.
     shape: list[int]
     passed: bool
     compared: int
@@ -109,6 +116,8 @@ class TimingData(TypedDict):
     bytes: NotRequired[int | None]
     bound: NotRequired[Bound | None]  #: The rate shown is this one's, or else FLOP/s if there are `flops`.
     baseline: NotRequired[BaselineData | None]
+    baselines: NotRequired[list[BaselineData] | None]  #: All of them, where `baseline` is the first.
+    backward: NotRequired[BackwardData | None]
     method: NotRequired[str | None]  #: How it was measured: "median of 100 runs, L2 flushed".
     noisy: NotRequired[bool | None]  #: The times varied too much for a ratio.
 
@@ -116,6 +125,17 @@ class TimingData(TypedDict):
 class BaselineData(TypedDict):
     name: str
     seconds: float
+
+
+class BackwardData(TypedDict):
+    seconds: float  #: The median time of one backward pass.
+    baselines: NotRequired[list[BaselineData] | None]
+
+
+class LaunchShareData(TypedDict):
+    name: str
+    calls: int
+    seconds: float | None  #: Of all its calls together.
 
 
 class ResourcesData(TypedDict):
@@ -142,6 +162,56 @@ class DetailData(TypedDict):
     notes: list[NoteData]
     charts: list[ChartData]
     history: list[VersionData]  #: This cell's runs of this kernel, from the oldest to the present. Empty at first.
+    diagnosis: NotRequired[list[FindingData] | None]  #: Where a wrong result went wrong. The most telling is first.
+    tiles: NotRequired[TilesData | None]
+
+
+class FindingData(TypedDict):
+    message: str  #: Names are between backticks.
+    line: Line
+    write: int | None  #: The one of `TilesData.writes` that shows it.
+
+
+class TilesData(TypedDict):
+    writes: list[WriteData]  #: In the order of the run, block after block.
+    arrays: list[ArrayData]  #: Every distinct array once. Writes share them.
+    opening: int  #: The write to show first.
+    against: str | None  #: Where the expected values came from: "version 2".
+    note: str | None  #: What was not looked at, or is not listed.
+
+
+class WriteData(TypedDict):
+    """A tile after a line wrote it."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    line: Line
+    block: list[IndexData]
+    loops: list[IndexData]  #: The outermost first.
+    wrong: int | None  #: How many elements are outside the tolerance, or None if nothing was expected.
+    values: NotRequired[ValuesData]  #: Left out if there was no room.
+
+
+class IndexData(TypedDict):
+    name: str
+    value: int
+
+
+class ValuesData(TypedDict):
+    """Positions in `TilesData.arrays`, of arrays of one length."""
+
+    first: int  #: The element that they start at, in row-major order. Of a huge tile they hold only a part.
+    value: int
+    expected: int | None
+    marks: int
+
+
+class ArrayData(TypedDict):
+    type: ArrayType  #: It holds every value of the tile's dtype exactly.
+    gzip: (
+        str  #: The lowest byte of every element, then the next byte of every element and so on, gzipped and in base64.
+    )
 
 
 class SourceData(TypedDict):

@@ -62,7 +62,8 @@ def fits(value, kind):
 def misfits(report):
     details = [contents.unpack(kernel["detail"]) for kernel in report["kernels"]]
     hints = typing.get_type_hints(schema.DetailData)
-    wrong = [key for detail in details for key in {*detail, *hints} if not fits(detail[key], hints[key])]
+    wrong = [key for detail in details for key in detail if not fits(detail[key], hints[key])]
+    wrong += ["the detail" for detail in details if not fits(detail, schema.DetailData)]
     return wrong + ["the report"] * (not fits(report, schema.ReportData))
 
 

@@ -15,6 +15,7 @@ from tilelang_core import JITKernel
 from tilelang_core.errors import SimulationError, TileError
 
 from .. import schema
+from ..debug.evidence import Evidence
 from ..errors import WrongResult, user_line
 from ..run.outcome import KernelOutcome, shown
 from . import roofline
@@ -49,7 +50,8 @@ def unpack(value: Any) -> schema.DetailData:
 def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras: Extras) -> schema.KernelData:
     kernel, error = outcome.kernel, outcome.failure
     steps = kernel.trace if kernel else getattr(error, "trace", [])
-    origins = [*(steps[0].listing.origins if steps else ()), *_error_lines(error)]
+    evidence = outcome.evidence or Evidence()
+    origins = [*(steps[0].listing.origins if steps else ()), *_error_lines(error), *evidence.origins]
     sources = Sources(cell_filename, cell_text, origins)
     detail: schema.DetailData = {
         "sources": sources.entries,
@@ -60,6 +62,8 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
         "notes": _notes(outcome, sources),
         "charts": extras.charts,
         "history": extras.history,
+        "diagnosis": evidence.diagnosis(sources.line),
+        "tiles": evidence.numbered_tiles(sources.line),
         "irLines": [],
         "passes": [],
     }

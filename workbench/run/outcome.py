@@ -9,6 +9,7 @@ import torch
 
 from tilelang_core import JITKernel
 
+from ..debug.evidence import Evidence
 from ..errors import WrongResult
 from ..schema import CheckData, RunKind
 from .reference import describe
@@ -47,6 +48,7 @@ class KernelOutcome:
     traffic: list[Any] | None = None
     simulator_asked: bool = False
     remarks: list[str] = field(default_factory=list)  #: The workbench's own, about this run.
+    evidence: Evidence | None = None  #: What the debugger found.
     error: Exception | None = None
 
     def note_clean(self, simulated: Simulated) -> None:

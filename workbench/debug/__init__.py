@@ -1,0 +1,1 @@
+"""Finds where a wrong result went wrong."""
