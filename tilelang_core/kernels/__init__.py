@@ -12,6 +12,7 @@ from ._catalogue import CATALOGUE
 from ._entry import Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
 from ._quantized import per_token_cast, w4a16_gemv
+from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "block_sparse_gemm",
     "conv2d",
     "cumsum",
+    "gated_delta_rule",
     "gemm",
     "grouped_gemm",
     "mla_decode",

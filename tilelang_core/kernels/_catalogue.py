@@ -14,6 +14,7 @@ from ._attention import attention, attention_backward, mla_decode
 from ._entry import Draw, Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
 from ._quantized import per_token_cast, w4a16_gemv
+from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
 
 _FLOAT32 = 2.0**-24
@@ -79,6 +80,10 @@ def _forward_pass(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
 
 def _latent_cache(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
     return [draw.normal(o.dtype, o.batch, rows, dim) for rows in (o.heads, o.length) for dim in (o.dim, o.rope_dim)]
+
+
+def _gated_tokens(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    return [*_queries_keys_values(o, draw), *(draw.normal("float32", o.batch, o.heads, o.length) for _ in range(2))]
 
 
 def _packed_weights(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
@@ -230,6 +235,16 @@ _ENTRIES = (
         _attention_error,
         lambda o: 2 * o.batch * o.heads * o.length * (2 * o.dim + o.rope_dim),
         {"block_H": 16, "block_N": 32, "stages": 1, "threads": 128},
+    ),
+    _entry(
+        "gated_delta_rule",
+        gated_delta_rule,
+        {"batch": 1, "heads": 1, "length": 40, "dim": 32, "chunk": 32, "block_V": 32},
+        {"batch": 4, "heads": 32, "length": 4096, "dim": 128},
+        _gated_tokens,
+        _attention_error,
+        lambda o: 6 * o.batch * o.heads * o.length * o.dim**2,
+        {"chunk": 32, "block_V": 32},
     ),
 )
 

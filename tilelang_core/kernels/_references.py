@@ -91,6 +91,19 @@ def mla_decode(Q: Tensor, Q_rope: Tensor, Cache: Tensor, K_rope: Tensor) -> Tens
     return torch.stack([sequence(*parts) for parts in zip(Q, Q_rope, Cache, K_rope, strict=True)])
 
 
+def gated_delta_rule(
+    Q: Tensor, K: Tensor, V: Tensor, Gate: Tensor, Beta: Tensor, *, slowdown: float = 16.0
+) -> tuple[Tensor, Tensor]:
+    """One token at a time, with none of the kernel's algebra."""
+    state, outputs = Q.new_zeros((*Q.shape[:2], K.shape[-1], V.shape[-1]), dtype=torch.float64), []
+    tokens = (each.double().unsqueeze(3).unbind(2) for each in (Q, K, V, Gate[..., None], Beta[..., None]))
+    for q, k, v, gate, beta in zip(*tokens, strict=True):
+        k, state = F.normalize(k, dim=-1), state * (F.logsigmoid(gate) / slowdown).exp()
+        state = state + k.mT @ (beta.sigmoid() * (v - k @ state))
+        outputs.append(q @ state / math.sqrt(Q.shape[-1]))
+    return torch.cat(outputs, 2), state
+
+
 def w4a16_gemv(X: Tensor, Packed: Tensor, Scales: Tensor, *, group: int = 128) -> Tensor:
     nibbles = torch.stack([(Packed >> shift) & 15 for shift in range(0, 32, 4)], -1).flatten(1)
     return ((nibbles - 8) * Scales.double().repeat_interleave(group, 1)) @ X.double()
