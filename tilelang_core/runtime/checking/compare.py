@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,21 @@ class Check:
     picture: list[str] | None  #: Where the errors lie; see `Check.map` in the report.
     bias: str | None = None  #: A steady error that makes the output wrong, in words.
     remark: str | None = None  #: What had to be done to the reference, or the likely cause of a failure.
+    #: What the whole output should be. It is kept only if that was compared, and differs.
+    expected: torch.Tensor | None = field(default=None, repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
         return self.wrong <= int(self.tolerance.excused * self.compared) and not self.unwritten and not self.bias
+
+    def mismatches(self, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """A mask of the elements in which two tensors of one shape differ by more than this check's tolerance."""
+        rows = _as_rows(expected)
+        error, allowed, _ = _errors(_as_rows(actual), rows, None, self.tolerance)
+        if self.tolerance.share:
+            whole = slice(0, rows.shape[0]), slice(0, rows.shape[1])
+            allowed += self.tolerance.share * Scales(rows, self.tolerance.cancels).of(*whole)
+        return (error > allowed).view(actual.shape)
 
     def complaint(self, reference: str) -> str:
         """What is wrong, in sentences."""
@@ -92,6 +103,7 @@ def compare(
     """With a `part`, `expected` holds only that much of the output. `start` is what it held before a step in place."""
     actual = output if part is None else take(output, part.indices)
     tally = _Tally(tuple(output.shape), part)
+    whole = expected if part is None else None
     actual, expected = _as_rows(actual), _as_rows(expected.to(output.device))
     chosen = None if part is None else _as_rows(part.chosen.to(output.device))
     scales = functools.cache(lambda: Scales(expected, tolerance.cancels))
@@ -117,6 +129,7 @@ def compare(
     if is_chance and tally.wrong > tolerance.excused * compared:
         tally.unwritten = 0
         tally.cells[2] = 0
+    bias = None if tolerance.bias is None else _bias(actual, expected, chosen, tolerance, tally.wrong > 0)
     return Check(
         name,
         tuple(output.shape),
@@ -130,7 +143,8 @@ def compare(
         atol,
         tally.worst,
         tally.picture() if tally.wrong or part is not None else None,
-        None if tolerance.bias is None else _bias(actual, expected, chosen, tolerance, tally.wrong > 0),
+        bias,
+        expected=whole if tally.wrong or bias else None,
     )
 
 
