@@ -94,6 +94,10 @@ def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
         assert "T.gemm(a, b, c)" in {ran.source_line(line) for line in code["origins"] if line}
     linked = zip(ptx["text"].split("\n"), ptx["origins"], strict=True)
     assert {ran.source_line(line) for text, line in linked if "wgmma.mma_async" in text} == {"T.gemm(a, b, c)"}
+    if sass["text"]:
+        assert sass["text"] == kernel.sass and "//##" not in kernel.sass  # The binary that runs has no lines in it.
+        linked = zip(sass["text"].split("\n"), sass["origins"], strict=True)
+        assert {ran.source_line(line) for text, line in linked if " HGMMA.64x64" in text} == {"T.gemm(a, b, c)"}
     (accumulator,) = [layout for layout in detail["layouts"] if layout["name"] == "c"]
     assert (accumulator["bits"], ran.source_line(accumulator["line"])) == (32, "T.gemm(a, b, c)")
     (pipeline,) = detail["pipelines"]
@@ -117,6 +121,8 @@ def test_markers_in_machine_code_link_its_instructions():
     source = [(None, None), ("cell", 7), ("cell", 9)]
     assert assembly.follow_markers(plain, marked, source) == source
     assert assembly.follow_markers(plain, marked.replace("R2", "R3"), source) == []
+    assert assembly.follow_markers(plain, marked + "\n  /*20*/ NOP ;", source) == []
+    assert assembly.follow_markers(marked, marked, source)[3::2] == source[1:]  # The user's own -lineinfo.
 
 
 def test_an_attention_cell_adds_at_most_300_kb(notebook):

@@ -76,4 +76,6 @@ def _assembly(kernel: JITKernel, name: str, sources: Sources) -> CodeData:
         entry["note"] = (
             "This back end keeps no PTX." if name == "ptx" else f"No disassembler was found. Install {tool}."
         )
+    elif kernel.target.kind == "cuda" and not entry["origins"]:
+        entry["note"] = "It is not linked to the source, since a build with line information has other instructions."
     return entry

@@ -148,6 +148,12 @@ class CompiledKernel(abc.ABC):
         except TileError:
             return None
 
+    @entry_point
+    def marked_listing(self, language: str) -> str:
+        """The "ptx" or "sass" of a CUDA kernel's second build, with markers that name lines of `kernel_source`."""
+        binary = self._shown.binary_with_lines()
+        return (binary.ptx or "") if language == "ptx" else self._shown.backend.disassemble(binary.data)
+
     @property
     @entry_point
     def resources(self) -> dict[str, Resources]:

@@ -172,9 +172,13 @@ class Variant:
                 self._binaries[arch] = self._build(arch) if self.plan else Binary(b"")
             return self._binaries[arch]
 
-    def _build(self, arch: str) -> Binary:
+    def binary_with_lines(self) -> Binary:
+        """A second build of CUDA source, whose listings name its lines. It is never launched."""
+        return self._build(self.request.target.arch, "-lineinfo")
+
+    def _build(self, arch: str, *more_flags: str) -> Binary:
         """The key is the final text, so it covers whatever a callback did, and survives edits that change no code."""
-        target, flags = dataclasses.replace(self.request.target, arch=arch), self.request.flags
+        target, flags = dataclasses.replace(self.request.target, arch=arch), (*self.request.flags, *more_flags)
         versions = self.backend.version(), cache.compiler_digest()
         key = cache.digest("binary", self.text, target.kind, arch, flags, *versions)
         if self.is_closed and (entry := cache.read(key)):

@@ -137,7 +137,8 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        result = subprocess.run([tool, "--print-code", path], capture_output=True, text=True, check=False)
+        command = [tool, "--print-code", "--print-line-info-inline", str(path)]  # Only `-lineinfo` gives it any lines.
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise TileError(f"nvdisasm failed: {result.stderr.strip()}")
     return result.stdout
