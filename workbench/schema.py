@@ -186,6 +186,7 @@ class WriteData(TypedDict):
     name: str
     dtype: str
     shape: list[int]
+    layout: str  #: The name of its entry in `layouts`, if it has one.
     line: Line
     block: list[IndexData]
     loops: list[IndexData]  #: The outermost first.
@@ -199,12 +200,13 @@ class IndexData(TypedDict):
 
 
 class ValuesData(TypedDict):
-    """Positions in `TilesData.arrays`, of arrays of one length."""
+    """Positions in `TilesData.arrays`."""
 
     first: int  #: The element that they start at, in row-major order. Of a huge tile they hold only a part.
     value: int
     expected: int | None
     marks: int
+    positions: list[int]  #: For a part of a tensor: its indices there, along each axis. Empty for a tile.
 
 
 class ArrayData(TypedDict):

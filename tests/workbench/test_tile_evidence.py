@@ -10,7 +10,7 @@ import torch
 
 from workbench import schema
 from workbench.debug import evidence
-from workbench.debug.evidence import Finding, TileWrite, keep
+from workbench.debug.evidence import Clue, WrittenTile, keep
 
 
 def array(tiles, position):
@@ -20,7 +20,7 @@ def array(tiles, position):
 
 
 def write(value, name="acc", bx=0, k=0, **fields):
-    return TileWrite(name, "kernel.py", 3, {"bx": bx}, {"k": k}, value, **fields)
+    return WrittenTile(name, "kernel.py", 3, {"bx": bx}, {"k": k}, value, **fields)
 
 
 def noise(seed, *shape):
@@ -61,7 +61,7 @@ def test_a_long_run_is_cut_around_its_finding():
     pool = [noise(seed, 64, 64) for seed in range(101)]
     writes = [write(pool[k % 101], k=k, expected=pool[k % 101], wrong=right) for k in range(2_500)]
     writes[2_400] = write(pool[0] + 1, k=2_400, expected=pool[0], wrong=~right, unwritten=torch.eye(64).bool())
-    kept = keep(writes, [Finding("It is off by one.", write=2_400)])
+    kept = keep(writes, [Clue("It is off by one.", write=2_400)])
     tiles = kept.tiles
     assert len(tiles["writes"]) == evidence.MOST_WRITES and "2,000 of the 2,500" in tiles["note"]
     assert 0.9 * evidence.BUDGET_BYTES < sum(len(each["gzip"]) for each in tiles["arrays"]) <= evidence.BUDGET_BYTES

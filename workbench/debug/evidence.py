@@ -24,7 +24,7 @@ _Origin = tuple[str | None, int | None]
 
 
 @dataclass
-class TileWrite:
+class WrittenTile:
     """A tile after a line wrote it. The tensors have the tile's shape, and the masks are bool."""
 
     name: str
@@ -37,10 +37,12 @@ class TileWrite:
     wrong: torch.Tensor | None = None  #: The elements outside the tolerance. It comes with `expected`.
     unwritten: torch.Tensor | None = None
     dtype: str | None = None  #: The tile's, where `value` has a wider one.
+    layout: str | None = None  #: Its name in `kernel.layouts`, where that is not `name`.
+    positions: Sequence[torch.Tensor] | None = None  #: If it is a part of a tensor: its indices there, along each axis.
 
 
 @dataclass
-class Finding:
+class Clue:
     """A sentence of the diagnosis, with names between backticks."""
 
     message: str
@@ -51,7 +53,7 @@ class Finding:
 
 @dataclass
 class Evidence:
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Clue] = field(default_factory=list)
     tiles: schema.TilesData | None = None  #: Its lines are 0 until a report numbers them.
     write_origins: list[_Origin] = field(default_factory=list)
 
@@ -73,11 +75,11 @@ class Evidence:
 
 
 def keep(
-    writes: Sequence[TileWrite], findings: Sequence[Finding] = (), against: str | None = None, note: str | None = None
+    writes: Sequence[WrittenTile], findings: Sequence[Clue] = (), against: str | None = None, note: str | None = None
 ) -> Evidence:
     """`writes` are in the order of the run, block after block. `against` names where `expected` came from."""
     if not writes:
-        return Evidence([Finding(each.message, each.filename, each.lineno) for each in findings])
+        return Evidence([Clue(each.message, each.filename, each.lineno) for each in findings])
     named = [each.write for each in findings if each.write is not None]
     first = next((at for at, write in enumerate(writes) if write.wrong is not None and write.wrong.any()), None)
     listed = _by_interest(writes, [*named, *([] if first is None else [first])] or [0])[:MOST_WRITES]
@@ -94,7 +96,7 @@ def keep(
         "note": note,
     }
     return Evidence(
-        [Finding(each.message, each.filename, each.lineno, _moved(each.write, positions)) for each in findings],
+        [Clue(each.message, each.filename, each.lineno, _moved(each.write, positions)) for each in findings],
         tiles,
         [(writes[at].filename, writes[at].lineno) for at in positions],
     )
@@ -104,7 +106,7 @@ def _moved(write: int | None, positions: dict[int, int]) -> int | None:
     return None if write is None else positions.get(write)
 
 
-def _by_interest(writes: Sequence[TileWrite], named: list[int]) -> list[int]:
+def _by_interest(writes: Sequence[WrittenTile], named: list[int]) -> list[int]:
     """The named writes, then those that the fewest steps reach: by line, or by iteration or block at the same line."""
     start = named[0]
     blocks = {block: at for at, block in enumerate(dict.fromkeys(tuple(each.block.values()) for each in writes))}
@@ -122,7 +124,7 @@ def _by_interest(writes: Sequence[TileWrite], named: list[int]) -> list[int]:
     return list(dict.fromkeys([*named, *sorted(range(len(writes)), key=steps.__getitem__)]))
 
 
-def _describe(write: TileWrite, arrays: _Arrays) -> schema.WriteData:
+def _describe(write: WrittenTile, arrays: _Arrays) -> schema.WriteData:
     data: schema.WriteData = {
         "name": write.name,
         "dtype": write.dtype or str(write.value.dtype).removeprefix("torch."),
@@ -130,6 +132,7 @@ def _describe(write: TileWrite, arrays: _Arrays) -> schema.WriteData:
         "line": 0,
         "block": [{"name": name, "value": int(value)} for name, value in write.block.items()],
         "loops": [{"name": name, "value": int(value)} for name, value in write.loops.items()],
+        "layout": write.layout or write.name,
         "wrong": None if write.wrong is None else int(write.wrong.count_nonzero()),
     }
     is_first, size = not arrays.kept, write.value.numel()
@@ -141,16 +144,23 @@ def _describe(write: TileWrite, arrays: _Arrays) -> schema.WriteData:
             if mask is not None:
                 marks += mask.reshape(-1).cpu() * mark
         tensors = [write.value, marks, *([] if write.expected is None else [write.expected])]
-        if found := arrays.add([each.reshape(-1)[first : first + count] for each in tensors]):
-            value, marked, *expected = found
-            data["values"] = {"first": first, "value": value, "marks": marked, "expected": next(iter(expected), None)}
+        parts = [each.reshape(-1)[first : first + count] for each in tensors]
+        if found := arrays.add([*parts, *(write.positions or ())]):
+            value, marked, *expected = found[: len(parts)]
+            data["values"] = {
+                "first": first,
+                "value": value,
+                "marks": marked,
+                "expected": expected[0] if expected else None,
+                "positions": found[len(parts) :],
+            }
             break
         # Of the write that matters most, a part is better than nothing.
         arrays.is_full, count = not is_first, count // 2
     return data
 
 
-def _start_of_part(write: TileWrite, count: int) -> int:
+def _start_of_part(write: WrittenTile, count: int) -> int:
     """Of the `count` elements that hold the first wrong one."""
     wrong = 0 if write.wrong is None else int(write.wrong.reshape(-1).to(torch.uint8).argmax())
     return min(wrong - wrong % count, write.value.numel() - count)

@@ -81,6 +81,8 @@ def _details(kernel: KernelData) -> Iterator[str]:
         yield entry(error["kind"], error["message"], *(error.get("lines") or ()))
         if fix := error.get("fix"):
             yield entry("Fix", fix)
+    for finding in detail.get("diagnosis") or ():
+        yield entry("Diagnosis", finding["message"], finding["line"])
     for check in kernel["checks"]:
         if not check["passed"] and (worst := check.get("worst")):
             yield entry("Worst", f"{check['output']}{worst['index']} is {worst['actual']}, not {worst['expected']}")

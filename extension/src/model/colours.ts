@@ -5,6 +5,8 @@ export type Rgb = [number, number, number];
 
 export const SERIES = ['#2f7ed8', '#e8833a', '#2ca58d', '#b565c9', '#d64f5f', '#8a9a2b', '#6c7a89'];
 
+export const inkAndPaper = (dark: boolean): string[] => (dark ? ['#f0f2f5', '#16181d'] : ['#1c2127', '#ffffff']);
+
 export function hsl(hue: number, saturation: number, lightness: number): Rgb {
   const reach = saturation * Math.min(lightness, 1 - lightness);
   const channel = (phase: number): number => {

@@ -1,19 +1,14 @@
 /** Works out from a layout's digits where each element lives, as `tilelang_core.layout.algebra` defines it. */
 import type { DigitData, LayoutData, LayoutChoiceData } from '../report';
+import { Cells } from './cells';
 
 const REPLICA = -1;
 export const BANKS = 32;
 const BANK_BITS = 32;
-/** A vector is drawn in rows of this many elements. */
-const VECTOR_ROW = 32;
 
 export type Property = 'thread' | 'warp' | 'lane' | 'register' | 'bank' | 'offset';
 
-/** A tile as a grid. Elements are numbered in row-major order, and leading dimensions are folded into rows. */
-export class Tile {
-  readonly size: number;
-  readonly columns: number;
-  readonly rows: number;
+export class Tile extends Cells {
   readonly shared: boolean;
   private readonly layout: LayoutData;
   private readonly tables: Partial<Record<Property, Int32Array>> = {};
@@ -22,11 +17,8 @@ export class Tile {
     readonly choice: LayoutChoiceData,
     readonly warpSize: number,
   ) {
-    const { shape } = (this.layout = choice.layout);
-    this.size = shape.reduce((product, extent) => product * extent, 1);
-    const extents = shape.filter(extent => extent > 1);
-    this.columns = Math.max(1, extents.length > 1 ? extents[extents.length - 1] : Math.min(this.size, VECTOR_ROW));
-    this.rows = Math.ceil(this.size / this.columns);
+    super(choice.layout.shape);
+    this.layout = choice.layout;
     this.shared = choice.kind === 'shared';
   }
 
@@ -75,15 +67,6 @@ export class Tile {
 
   get bits(): number {
     return this.choice.bits ?? BANK_BITS;
-  }
-
-  index(element: number): number[] {
-    const index: number[] = [];
-    for (const extent of [...this.layout.shape].reverse()) {
-      index.unshift(element % extent);
-      element = Math.floor(element / extent);
-    }
-    return index;
   }
 
   /** A property of every element. Of a replicated one it tells of the first thread that holds it. */

@@ -1,5 +1,6 @@
 /** A kernel's detail, unpacked and indexed for the views. */
 import type { CodeData, DetailData, FailureData, KernelData, Line, NoteData } from '../report';
+import { gunzip } from './packing';
 import { bareLines, offsetOf, type Selection } from './selection';
 
 export interface SourceLine {
@@ -38,9 +39,7 @@ export interface Program extends DetailData {
 
 async function unpack(value: KernelData['detail']): Promise<DetailData> {
   if (!('gzip' in value)) return value;
-  const bytes = Uint8Array.from(atob(value.gzip), character => character.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream('gzip'));
-  return (await new Response(stream).json()) as DetailData;
+  return (await gunzip(value.gzip).json()) as DetailData;
 }
 
 /** A failure is shown against its lines too, unless the writer already put it there. */

@@ -1,3 +1,5 @@
+import type { WriteData } from '../report';
+
 /** What the reader has chosen within the tabs. Things are held by name, so that the choice outlives a recompile. */
 export interface ViewState {
   /** Null for the first that went wrong, or else the last. */
@@ -13,6 +15,8 @@ export interface ViewState {
   query: string;
   code: string | null;
   layout: string | null;
+  /** Held as itself, so that a new run opens on its own first wrong write. */
+  write: WriteData | null;
 }
 
 export const FIRST_STATE: ViewState = {
@@ -26,4 +30,5 @@ export const FIRST_STATE: ViewState = {
   query: '',
   code: null,
   layout: null,
+  write: null,
 };

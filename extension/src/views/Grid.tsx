@@ -1,8 +1,8 @@
 import type { VNode } from 'preact';
-import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
-import { palette, type Rgb } from '../model/colours';
+import { useLayoutEffect, useRef, useState } from 'preact/hooks';
+import type { Cells } from '../model/cells';
+import { inkAndPaper, type Rgb } from '../model/colours';
 import { clamp } from '../model/format';
-import type { Property, Tile } from '../model/layout';
 import { handleKey, useScene, useSize } from './context';
 
 /** Room for the rulers, in pixels. */
@@ -14,35 +14,64 @@ const LARGEST_FITTED_CELL = 36;
 const SMALLEST_CELL = 4;
 /** The zoom that shows a whole tile, however small its elements become. */
 export const WHOLE = 0;
+const MOST_ZOOM = 32;
+
+export const zoomed = (zoom: number, by: 1 | -1): number =>
+  by > 0 ? clamp(zoom * 2, 2, MOST_ZOOM) : zoom > 1 ? zoom / 2 : WHOLE;
+
+export function Zoom({ zoom, onChange }: { zoom: number; onChange: (zoom: number) => void }): VNode {
+  return (
+    <span class="tw-choice">
+      <button
+        class="tw-button"
+        aria-label="Zoom out"
+        aria-disabled={zoom === WHOLE}
+        onClick={() => onChange(zoomed(zoom, -1))}
+      >
+        −
+      </button>
+      <button class="tw-button" onClick={() => onChange(WHOLE)}>
+        Fit
+      </button>
+      <button class="tw-button" aria-label="Zoom in" onClick={() => onChange(zoomed(zoom, 1))}>
+        +
+      </button>
+    </span>
+  );
+}
 
 /** The side of an element, in pixels, when a tile just fits a box. */
-export function fittedCell(tile: Tile, width: number, height: number): number {
+export function fittedCell(tile: Cells, width: number, height: number): number {
   const fitted = Math.min((width - LEFT - MARGIN) / tile.columns, (height - TOP - MARGIN) / tile.rows);
   return clamp(fitted >= SMALLEST_CELL ? Math.floor(fitted) : fitted, 1, LARGEST_FITTED_CELL);
 }
 
+/** For elements of one size, gives what draws over the one at a corner, or null if nothing is. */
+export type Overlay = (
+  pen: CanvasRenderingContext2D,
+  cell: number,
+) => ((element: number, x: number, y: number) => void) | null;
+
 interface Props {
-  tile: Tile;
-  property: Property;
-  /** For each element, whether it belongs to the chosen thread or bank. */
-  owned: Uint8Array | null;
+  cells: Cells;
+  label: string;
+  picture: HTMLCanvasElement;
+  overlay: Overlay;
   zoom: number;
   hovered: number | null;
   onHover: (element: number) => void;
   onPick: (element: number) => void;
 }
 
-/** The tile at one pixel for each element. Drawing then only scales it, whatever its size. */
-function paint(tile: Tile, property: Property, owned: Uint8Array | null, dark: boolean): HTMLCanvasElement {
-  const image = new ImageData(tile.columns, Math.max(1, tile.rows));
-  const colourOf = palette(tile, property, dark);
-  const pixel = (colour: Rgb, alpha: number): number => new Uint32Array(Uint8Array.of(...colour, alpha).buffer)[0];
-  const chosen = pixel(dark ? [255, 214, 102] : [20, 60, 150], 255);
+/** As it lies in an image's memory, which is little-endian wherever a browser runs. */
+export const pixel = ([red, green, blue]: Rgb, alpha: number): number =>
+  red | (green << 8) | (blue << 16) | (alpha << 24);
+
+/** A tile at one pixel for each element. Drawing then only scales it, whatever its size. */
+export function pictureOf(columns: number, rows: number, pixelOf: (element: number) => number): HTMLCanvasElement {
+  const image = new ImageData(columns, Math.max(1, rows));
   const pixels = new Uint32Array(image.data.buffer);
-  const known: number[] = [];
-  tile.values(property).forEach((value, element) => {
-    pixels[element] = owned?.[element] ? chosen : (known[value] ??= pixel(colourOf(value), owned ? 110 : 255));
-  });
+  for (let element = 0; element < pixels.length; element++) pixels[element] = pixelOf(element);
   const canvas = Object.assign(document.createElement('canvas'), { width: image.width, height: image.height });
   canvas.getContext('2d')?.putImageData(image, 0, 0);
   return canvas;
@@ -65,26 +94,36 @@ function drawLines(pen: CanvasRenderingContext2D, { cell, left, top, rows, colum
   }
 }
 
-function drawRulers(pen: CanvasRenderingContext2D, tile: Tile, { cell, left, top, rows, columns }: Window): void {
-  const spacing = (pixels: number): number => 2 ** Math.max(0, Math.ceil(Math.log2(pixels / cell)));
-  const wrapped = tile.choice.layout.shape.filter(extent => extent > 1).length < 2;
-  pen.textAlign = 'center';
-  for (let column = 0; column < columns[1]; column += spacing(26)) {
-    if (column >= columns[0]) pen.fillText(String(column), left + (column + 0.5) * cell, TOP / 2);
-  }
-  pen.textAlign = 'right';
-  for (let row = 0; row < rows[1]; row += spacing(18)) {
-    if (row >= rows[0]) pen.fillText(String(wrapped ? row * tile.columns : row), LEFT - 4, top + (row + 0.5) * cell);
+/** Parts the matrices that a tile of three or more axes is a stack of. */
+function drawSlices(pen: CanvasRenderingContext2D, tile: Cells, { cell, left, top, rows }: Window): void {
+  const height = tile.extents.length > 2 ? tile.extents[tile.extents.length - 2] : tile.rows;
+  for (let row = height; height * cell >= 8 && row < rows[1]; row += height) {
+    pen.fillRect(left, top + row * cell, tile.columns * cell, 1);
   }
 }
 
-export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: Props): VNode {
+function drawRulers(pen: CanvasRenderingContext2D, tile: Cells, { cell, left, top, rows, columns }: Window): void {
+  const spacing = (pixels: number): number => 2 ** Math.max(0, Math.ceil(Math.log2(pixels / cell)));
+  pen.textAlign = 'center';
+  for (
+    let column = 0;
+    column < columns[1];
+    column += spacing(Math.max(26, 7 * tile.ruler('column', tile.columns - 1).length))
+  ) {
+    if (column >= columns[0]) pen.fillText(tile.ruler('column', column), left + (column + 0.5) * cell, TOP / 2);
+  }
+  pen.textAlign = 'right';
+  for (let row = 0; row < rows[1]; row += spacing(18)) {
+    if (row >= rows[0]) pen.fillText(tile.ruler('row', row), LEFT - 4, top + (row + 0.5) * cell, LEFT - 4);
+  }
+}
+
+export function Grid({ cells: tile, label, picture, overlay, zoom, hovered, onHover, onPick }: Props): VNode {
   const { dark } = useScene();
   const box = useRef<HTMLDivElement>(null);
   const canvas = useRef<HTMLCanvasElement>(null);
   const { width, height } = useSize(box);
   const [scroll, setScroll] = useState({ x: 0, y: 0 });
-  const picture = useMemo(() => paint(tile, property, owned, dark), [tile, property, owned, dark]);
 
   const fitted = fittedCell(tile, width, height);
   const cell = zoom === WHOLE ? fitted : Math.max(fitted, SMALLEST_CELL) * zoom;
@@ -96,7 +135,7 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
   const centre = (): void => {
     if (isMeasured) box.current?.scrollTo(x - (width - LEFT) / 2, y - (height - TOP) / 2);
   };
-  useLayoutEffect(centre, [zoom, tile, isMeasured]);
+  useLayoutEffect(centre, [zoom, label, String(tile.shape), isMeasured]);
   // One that was typed, or reached with the arrows, may be out of sight.
   useLayoutEffect(() => {
     const isInSight = x + cell > scroll.x && left + x < width && y + cell > scroll.y && top + y < height;
@@ -113,7 +152,7 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
     const rows = visible(scroll.y, height, tile.rows);
     const columns = visible(scroll.x, width, tile.columns);
     const sight = { cell, left, top, rows, columns };
-    const [ink, paper] = dark ? ['#f0f2f5', '#16181d'] : ['#1c2127', '#ffffff'];
+    const [ink, paper] = inkAndPaper(dark);
 
     pen.canvas.width = Math.round(width * devicePixelRatio);
     pen.canvas.height = Math.round(height * devicePixelRatio);
@@ -126,15 +165,15 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
     pen.font = '10px sans-serif';
     pen.textAlign = 'center';
     pen.textBaseline = 'middle';
-    const digits = String(tile.extent(property === 'offset' ? 'offset' : 'thread')).length;
-    for (let row = rows[0]; cell >= Math.max(16, 6 * digits + 2) && row < rows[1]; row++) {
+    const draw = overlay(pen, cell);
+    for (let row = rows[0]; draw && row < rows[1]; row++) {
       for (let column = columns[0]; column < columns[1]; column++) {
         const element = row * tile.columns + column;
-        if (element >= tile.size) break;
-        pen.fillStyle = owned?.[element] ? paper : ink;
-        pen.fillText(String(tile.get(property, element)), left + (column + 0.5) * cell, top + (row + 0.5) * cell + 1);
+        if (element < tile.size) draw(element, left + column * cell, top + row * cell);
       }
     }
+    pen.fillStyle = ink;
+    drawSlices(pen, tile, sight);
     pen.clearRect(0, 0, width, TOP);
     pen.clearRect(0, 0, LEFT, height);
     pen.fillStyle = `${ink}a0`;
@@ -167,7 +206,7 @@ export function Grid({ tile, property, owned, zoom, hovered, onHover, onPick }: 
       ref={box}
       tabIndex={0}
       role="img"
-      aria-label={`The layout of ${tile.choice.name}, coloured by ${property}`}
+      aria-label={label}
       data-cell={cell}
       onKeyDown={event => handleKey(event, keys)}
       onScroll={({ currentTarget }) => setScroll({ x: currentTarget.scrollLeft, y: currentTarget.scrollTop })}

@@ -1,16 +1,15 @@
 import type { VNode } from 'preact';
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
-import { palette } from '../model/colours';
+import { inkAndPaper, palette } from '../model/colours';
 import { bytes, clamp, classes, plural, range } from '../model/format';
 import { BANKS, Tile, type Property } from '../model/layout';
 import { conflictedTile, describeLine, type Program } from '../model/program';
 import type { LayoutChoiceData } from '../report';
 import { handleKey, reveal, useScene, useSize } from './context';
-import { fittedCell, Grid, WHOLE } from './Grid';
+import { fittedCell, Grid, pictureOf, pixel, Zoom, type Overlay } from './Grid';
 import { Choice, Facts, NoteText, Prose, Quote } from './parts';
 
 const LIST_WIDTH = 760;
-const MOST_ZOOM = 32;
 /** The side of the magnified square around the hovered element. */
 const LOUPE = 8;
 
@@ -67,28 +66,67 @@ function LayoutList({ choices, current }: { choices: LayoutChoiceData[]; current
 }
 
 /** Who holds an element, in words. */
-function Owner({ tile, element }: { tile: Tile; element: number }): VNode {
+export function Holder({ tile, element }: { tile: Tile; element: number }): VNode {
   const get = (property: Property): number => tile.get(property, element);
   const holders = tile.holders(element);
   const others = holders.slice(1, 4).join(', ') + (holders.length > 4 ? ` and ${holders.length - 4} more` : '');
   const register = tile.choice.kind === 'loop' ? 'iteration' : 'register';
+  return tile.shared ? (
+    <div>
+      <b>bank {get('bank')}</b>, offset {get('offset')} (byte {Math.floor((get('offset') * tile.bits) / 8)})
+    </div>
+  ) : (
+    <div>
+      <b>thread {get('thread')}</b> (warp {get('warp')}, lane {get('lane')}), {register} {get('register')}
+      {others && <div class="tw-faint">copies in threads {others}</div>}
+    </div>
+  );
+}
+
+function Owner({ tile, element }: { tile: Tile; element: number }): VNode {
   return (
     <div class="tw-owner" aria-live="polite">
       <div class="tw-mono">
         {tile.choice.name}[{tile.index(element).join(', ')}]
       </div>
-      {tile.shared ? (
-        <div>
-          <b>bank {get('bank')}</b>, offset {get('offset')} (byte {Math.floor((get('offset') * tile.bits) / 8)})
-        </div>
-      ) : (
-        <div>
-          <b>thread {get('thread')}</b> (warp {get('warp')}, lane {get('lane')}), {register} {get('register')}
-          {others && <div class="tw-faint">copies in threads {others}</div>}
-        </div>
-      )}
+      <Holder tile={tile} element={element} />
     </div>
   );
+}
+
+interface GridProps {
+  tile: Tile;
+  property: Property;
+  /** For each element, whether it belongs to the chosen thread or bank. */
+  owned: Uint8Array | null;
+  zoom: number;
+  hovered: number | null;
+  onHover: (element: number) => void;
+  onPick: (element: number) => void;
+}
+
+function LayoutGrid({ tile, property, owned, ...rest }: GridProps): VNode {
+  const { dark } = useScene();
+  const picture = useMemo(() => {
+    const [colourOf, values] = [palette(tile, property, dark), tile.values(property)];
+    const chosen = pixel(dark ? [255, 214, 102] : [20, 60, 150], 255);
+    const known: number[] = [];
+    return pictureOf(tile.columns, tile.rows, at => {
+      if (at >= tile.size) return 0;
+      return owned?.[at] ? chosen : (known[values[at]] ??= pixel(colourOf(values[at]), owned ? 110 : 255));
+    });
+  }, [tile, property, owned, dark]);
+  const overlay: Overlay = (pen, cell) => {
+    const digits = String(tile.extent(property === 'offset' ? 'offset' : 'thread')).length;
+    if (cell < Math.max(16, 6 * digits + 2)) return null;
+    const [ink, paper] = inkAndPaper(dark);
+    return (element, x, y) => {
+      pen.fillStyle = owned?.[element] ? paper : ink;
+      pen.fillText(String(tile.get(property, element)), x + cell / 2, y + cell / 2 + 1);
+    };
+  };
+  const label = `The layout of ${tile.choice.name}, coloured by ${property}`;
+  return <Grid cells={tile} {...{ label, picture, overlay }} {...rest} />;
 }
 
 /** The elements around one, large enough to read. */
@@ -272,22 +310,7 @@ function Explorer({ choice, menu }: { choice: LayoutChoiceData; menu: VNode | fa
         <span class="tw-grow tw-faint">
           {owner !== null && plural(owned[tiles.length - 1]?.filter(Boolean).length ?? 0, 'element')}
         </span>
-        <span class="tw-choice">
-          <button
-            class="tw-button"
-            aria-label="Zoom out"
-            aria-disabled={zoom === WHOLE}
-            onClick={() => setZoom(zoom > 1 ? zoom / 2 : WHOLE)}
-          >
-            −
-          </button>
-          <button class="tw-button" onClick={() => setZoom(WHOLE)}>
-            Fit
-          </button>
-          <button class="tw-button" aria-label="Zoom in" onClick={() => setZoom(clamp(zoom * 2, 2, MOST_ZOOM))}>
-            +
-          </button>
-        </span>
+        <Zoom zoom={zoom} onChange={setZoom} />
       </div>
       <div class="tw-caption tw-cause">
         <Prose text={choice.reason.replace(/^./, first => first.toUpperCase())} />
@@ -303,7 +326,7 @@ function Explorer({ choice, menu }: { choice: LayoutChoiceData; menu: VNode | fa
                   {each === tile ? 'After' : 'Before'}: <span class="tw-mono">{each.choice.name}</span>
                 </div>
               )}
-              <Grid
+              <LayoutGrid
                 tile={each}
                 property={propertyOf(each)}
                 owned={owned[index]}

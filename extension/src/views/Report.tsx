@@ -14,6 +14,7 @@ import { Quote, Toggle } from './parts';
 import { Passes } from './Passes';
 import { Pipeline } from './Pipeline';
 import { FailureText, Figures, Summary } from './Summary';
+import { Tiles } from './Tiles';
 import { Timing } from './Timing';
 
 interface TabEntry {
@@ -26,6 +27,12 @@ const ANY_GPU = '--target sm_90a needs no GPU.';
 
 const TABS = {
   Summary: { View: Summary, lacks: () => false },
+  Tiles: {
+    View: Tiles,
+    lacks: program =>
+      !program.tiles &&
+      'No tile was watched. Name some after %%tile, as in --watch acc, to see their values at every write. That needs no GPU. A wrong result brings its own.',
+  },
   Passes: { View: Passes, lacks: program => !program.steps.length && 'No pass ran.' },
   Layouts: {
     View: Layouts,
@@ -50,6 +57,13 @@ export type View = Store<ViewState & { tab: Tab }>;
 export const createView = (choices: Partial<View['value']> = {}): View =>
   new Store({ tab: 'Summary', ...FIRST_STATE, ...choices });
 
+/** After a click the view's own keys should work at once. */
+function enter(view: View, tab: Tab, click: Event): void {
+  const root = (click.target as Element).closest('.tw-root');
+  view.update({ tab });
+  requestAnimationFrame(() => root?.querySelector<HTMLElement>('.tw-view, .tw-page')?.focus({ preventScroll: true }));
+}
+
 function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
   const { program, host } = useScene();
   const list = useRef<HTMLDivElement>(null);
@@ -57,12 +71,6 @@ function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
     const index = (TAB_NAMES.indexOf(state.tab) + by + TAB_NAMES.length) % TAB_NAMES.length;
     view.update({ tab: TAB_NAMES[index] });
     (list.current?.children[index] as HTMLElement).focus();
-  };
-  // After a click the view's own keys should work at once.
-  const enter = (tab: Tab): void => {
-    view.update({ tab });
-    const root = list.current?.closest('.tw-root');
-    requestAnimationFrame(() => root?.querySelector<HTMLElement>('.tw-view, .tw-page')?.focus({ preventScroll: true }));
   };
   return (
     <div class="tw-tabs">
@@ -77,13 +85,13 @@ function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
             class={classes(TABS[tab].lacks(program) && 'tw-vacant')}
             aria-selected={tab === state.tab}
             tabIndex={tab === state.tab ? 0 : -1}
-            onClick={() => enter(tab)}
+            onClick={event => enter(view, tab, event)}
           >
             {tab}
           </button>
         ))}
       </div>
-      {(state.tab === 'Passes' || state.tab === 'Code') && (
+      {['Tiles', 'Passes', 'Code'].includes(state.tab) && (
         <Toggle
           on={state.showSource}
           title="Show the source, linked line by line"
@@ -210,7 +218,9 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
     selection.set(at ? { lines: at.source, index: at.index, by } : null);
     if (at) host.onSelect?.();
   };
-  const scene = { kernel, program, view, state, host, dark, width, line, selectedBy: selected?.by ?? null, select };
+  const showTiles = (click: Event): void => enter(view, 'Tiles', click);
+  const selectedBy = selected?.by ?? null;
+  const scene = { kernel, program, view, state, host, dark, width, line, selectedBy, select, showTiles };
   const { View, lacks } = TABS[state.tab];
   const lacking = lacks(program);
   return (

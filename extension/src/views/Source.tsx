@@ -14,8 +14,18 @@ export function lineStyle(origin: Line | undefined, text: string): Record<string
   };
 }
 
-/** The user's program beside a listing. `origins` are the listing's: they say which lines produced something. */
-export function Source({ origins }: { origins: Line[] }): VNode {
+interface Props {
+  /** They say which lines produced something. */
+  origins: Line[];
+  /** What a click on a line shows. */
+  shows?: string;
+  /** Words for how often a line is among the origins. */
+  tally?: (count: number) => string;
+}
+
+/** The user's program beside a listing. */
+export function Source(props: Props): VNode {
+  const { origins, shows = 'what it became', tally = count => `Became ${plural(count, 'line')}` } = props;
   const { program, host, line: selected, selectedBy, select } = useScene();
   const box = useRef<HTMLDivElement>(null);
   const counts = useMemo(() => {
@@ -42,7 +52,7 @@ export function Source({ origins }: { origins: Line[] }): VNode {
         return [
           startsFile && (
             <div class="tw-file">
-              <span class="tw-name">{inCell ? 'Source: click a line to see what it became' : file}</span>
+              <span class="tw-name">{inCell ? `Source: click a line to see ${shows}` : file}</span>
               {host.showLine &&
                 program.lines[selected - 1]?.source === source &&
                 (inCell || file === 'Another cell') && (
@@ -56,7 +66,7 @@ export function Source({ origins }: { origins: Line[] }): VNode {
             <div
               class={classes('tw-line', line === selected && 'tw-lit')}
               style={lineStyle(count && line, text)}
-              title={count ? `Became ${plural(count, 'line')}` : undefined}
+              title={count ? tally(count) : undefined}
               onClick={() => isPlainClick() && select(line, box)}
             >
               <span class="tw-gutter">

@@ -33,6 +33,7 @@ export interface Scene {
   selectedBy: object | null;
   /** Selects a line, or clears the selection if it is that line already. */
   select: (line: Line, by?: object | null) => void;
+  showTiles: (click: Event) => void;
 }
 
 export const SceneContext = createContext<Scene | null>(null);
