@@ -96,8 +96,9 @@ def test_passes_code_and_layouts_are_linked_to_the_cells_lines(notebook):
     assert {ran.source_line(line) for text, line in linked if "wgmma.mma_async" in text} == {"T.gemm(a, b, c)"}
     if sass["text"]:
         assert sass["text"] == kernel.sass and "//##" not in kernel.sass  # The binary that runs has no lines in it.
-        linked = zip(sass["text"].split("\n"), sass["origins"], strict=True)
-        assert {ran.source_line(line) for text, line in linked if " HGMMA.64x64" in text} == {"T.gemm(a, b, c)"}
+        pairs = list(zip(sass["text"].split("\n"), sass["origins"], strict=True))
+        assert {ran.source_line(line) for text, line in pairs if "HGMMA" in text} == {"T.gemm(a, b, c)"}
+        assert {ran.source_line(line)[:8] for text, line in pairs if "UTMALDG" in text} == {"T.copy(A", "T.copy(B"}
     (accumulator,) = [layout for layout in detail["layouts"] if layout["name"] == "c"]
     assert (accumulator["bits"], ran.source_line(accumulator["line"])) == (32, "T.gemm(a, b, c)")
     (pipeline,) = detail["pipelines"]

@@ -8,6 +8,7 @@ which names a line of the CUDA source.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from tilelang_core import JITKernel
@@ -18,13 +19,42 @@ from .sources import Origin
 _MARKER = re.compile(r"\s*(?:\.loc\s(?:.*inlined_at\s)?1 (\d+)|//## File .*line (\d+))")
 _INSTRUCTION = re.compile(r"\s+(?![\s.]|//).*;")
 _NOWHERE: Origin = (None, None)
+_COUNTERPARTS = {
+    r" [HIQ]GMMA\.": r"\bwgmma\.mma_async",
+    r" [HIQ]MMA\.": r"\bmma\.sync",
+    r" UTMALDG": r"\bcp\.async\.bulk\.tensor\.\dd\.shared",
+    r" UTMA(STG|REDG)": r"\.bulk\.tensor\.\dd\.global",
+}
 
 
 def origins(kernel: JITKernel, language: str, text: str) -> list[Origin]:
     """For each line of a kernel's "ptx" or "sass", the line that it came from. Empty if that cannot be learnt."""
     if kernel.target.kind != "cuda":
         return []
-    return follow_markers(text, kernel.marked_listing(language), kernel.source_origins)
+    found = follow_markers(text, kernel.marked_listing(language), kernel.source_origins)
+    if language == "sass" and found:
+        ptx = kernel.ptx or ""
+        _correct(text.split("\n"), found, list(zip(ptx.split("\n"), origins(kernel, "ptx", ptx), strict=False)))
+    return found
+
+
+def _correct(lines: list[str], found: list[Origin], ptx: list[tuple[str, Origin]]) -> None:
+    """ptxas often leaves a matrix instruction or a bulk copy under the marker of a neighbour, where PTX is exact.
+
+    If the two listings have as many of a kind, but not from the same lines, they are paired in order. Otherwise one
+    whose line has no such instruction in PTX takes the nearest line that has.
+    """
+    for in_sass, in_ptx in _COUNTERPARTS.items():
+        own = [at for at, line in enumerate(lines) if re.search(in_sass, line)]
+        theirs = [origin for line, origin in ptx if re.search(in_ptx, line)]
+        possible = Counter(theirs)
+        if len(own) == len(theirs) and Counter(found[at] for at in own) != possible:
+            for at, origin in zip(own, theirs, strict=True):
+                found[at] = origin
+        near = [(at, origin) for at, origin in enumerate(found) if origin in possible]
+        for at in own:
+            if found[at] not in possible:
+                found[at] = min(((abs(other - at), other, line) for other, line in near), default=(_NOWHERE,))[-1]
 
 
 def follow_markers(text: str, marked: str, source_origins: Sequence[Origin]) -> list[Origin]:
