@@ -21,13 +21,15 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table.
     from .runtime.trials import worker  # noqa: F401
     from .runtime.tuning import autotune as autotuner  # noqa: F401
 
-__version__ = "0.1.0"
+RELEASE = "0.1.0"
+#: Under the alias it becomes the version of TileLang whose language this is, since libraries compare it with those.
+__version__ = RELEASE
 
 #: The public names, by the module that defines them.
 _PUBLIC = {
     ".compat.env": ("set_log_level",),
-    ".compat.finder": ("alias",),
     ".compat.math": ("cdiv", "next_power_of_2"),
+    ".compat.switch": ("alias",),
     ".errors": ("TileError",),
     ".layout": ("Fragment", "Layout"),
     ".runtime.tuning.autotune": ("AutoTuner", "autotune"),

@@ -3,7 +3,8 @@
 usage: python -m tilelang_core SCRIPT [ARGUMENT ...]
        python -m tilelang_core -m MODULE [ARGUMENT ...]
        python -m tilelang_core -c CODE [ARGUMENT ...]
-       python -m tilelang_core doctor       what was found on this machine, and how to mend what was not
+       python -m tilelang_core switch on|off    make it mean this package in the whole environment, or stop that
+       python -m tilelang_core doctor           what was found on this machine, and how to mend what was not
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import sys
 import traceback
 import types
 
-from .compat.finder import alias
+from .compat import switch
 
 
 def _run_code(code: str) -> None:
@@ -26,7 +27,9 @@ def _run_code(code: str) -> None:
 
 
 def _run(first: str, rest: list[str]) -> None:
-    alias()
+    if first not in ("-m", "-c"):
+        sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(first))]
+    switch.alias()
     if first == "-m":
         sys.argv = rest
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
@@ -35,7 +38,6 @@ def _run(first: str, rest: list[str]) -> None:
         _run_code(rest[0])
     else:
         sys.argv = [first, *rest]
-        sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(first))]
         runpy.run_path(os.path.abspath(first), run_name="__main__")
 
 
@@ -45,11 +47,14 @@ def main(arguments: list[str]) -> int:
         from .runtime import doctor
 
         return doctor.main()
+    if first == "switch" and rest in ([], ["on"], ["off"]) and not os.path.isfile(first):
+        return switch.main("".join(rest))
     if first in ("-h", "--help"):
         print(__doc__)
         return 0
     if not (rest if first in ("-m", "-c") else os.path.exists(first)):
-        print(f"There is no file {first}.\n" if first and first[0] != "-" else "", __doc__, sep="", file=sys.stderr)
+        is_file = first not in ("", "switch") and first[0] != "-"
+        print(f"There is no file {first}.\n" if is_file else "", __doc__, sep="", file=sys.stderr)
         return 2
     try:
         _run(first, rest)

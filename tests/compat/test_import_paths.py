@@ -22,8 +22,11 @@ ABSENT = {"rocm.intrinsics", "X"}
 
 
 @pytest.fixture(params=["tilelang_core", "tilelang"])
-def package(request):
+def package(request, monkeypatch):
     if request.param == "tilelang":
+        monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        monkeypatch.setattr(sys, "path", [*sys.path])
+        monkeypatch.setattr(tilelang_core, "__version__", tilelang_core.__version__)
         tilelang_core.alias()
     yield request.param
     for name in [name for name in sys.modules if name.partition(".")[0] == "tilelang"]:
@@ -72,7 +75,7 @@ def test_a_star_import_gives_the_public_names(package):
     names = {}
     exec(f"from {package}.profiler import *", names)
     assert names.keys() - {"__builtins__"} == {
-        "Profiler", "TensorSupplyType", "do_bench", "get_tensor_supply", "torch_assert_close",
+        "Profiler", "TensorSupplyType", "do_bench", "get_tensor_supply", "suppress_stdout_stderr", "torch_assert_close",
     }  # fmt: skip
 
 
@@ -95,7 +98,7 @@ def documents():
 def test_whatever_the_docs_show_can_be_imported(package):
     text = "\n".join(documents())
     names = set(re.findall(r"(?<![\w/.])tilelang(?:_core)?\.(\w+(?:\.\w+)*)", text)) - ABSENT
-    listed = re.search(r"scripts can import (.*?)\.\s", text, re.DOTALL).group(1)
+    listed = re.search(r"\| (.*) \| The helpers that programs commonly use", text).group(1)
     names |= set(re.findall(r"`([\w.]+)`", listed))
     assert {"autotuner.set_autotune_inputs", "profiler.do_bench", "carver.arch.driver"} <= names
     for name in names:

@@ -1,5 +1,10 @@
 """The modules that can be imported but have no file. `finder.py` serves them, under both names of the package."""
 
+_PARTS_OF_THE_LANGUAGE = (
+    "annotations atomic builtin common copy_op customize eager fill_op frame gemm_op kernel logical loop "
+    "math_intrinsics meta proxy reduce_op scan_op symbolics tile_schedule tir utils warp_specialize"
+)
+
 #: By path: the module that it is another name for, or the names that it gathers from each of several modules.
 PATHS: dict[str, str | dict[str, str]] = {
     "autotuner": "runtime.tuning.autotune",
@@ -16,14 +21,18 @@ PATHS: dict[str, str | dict[str, str]] = {
     "carver.roller.rasterization": {"compat.carver": "NoRasterization"},
     "carver.template": {"compat.carver": "MatmulTemplate"},
     "contrib": {},
-    "contrib.nvcc": {"compat.targets": "get_target_compute_version, have_tma, is_hopper, parse_compute_version"},
+    "contrib.nvcc": {
+        "compat.targets": "get_cuda_version, get_cuda_version as get_nvcc_version, get_target_arch, have_bf16, "
+        "get_target_compute_version, have_fp8, have_mbarrier, have_pdl, have_tma, is_hopper, parse_compute_version"
+    },
     "cuda": {},
     "cuda.intrinsics": {"layout": "make_swizzled_layout as make_mma_swizzle_layout"},
     "cuda.intrinsics.sparse_layout": {"compat.formats": "GROUP_CONFIG, get_e_factor, get_e_replicate_factor"},
     "cuda.language": "language",
     "cuda.target": {
         "compat.targets": "check_cuda_availability, have_tma as target_has_bulk_copy, target_is_cuda, "
-        "is_hopper as target_is_hopper"
+        "is_hopper as target_is_hopper, target_has_async_copy, target_has_ldmatrix, target_has_stmatrix, "
+        "target_is_ampere, target_is_sm120, target_is_turing, target_is_volta"
     },
     "dtypes": "language.dtypes",
     "engine": {
@@ -39,21 +48,24 @@ PATHS: dict[str, str | dict[str, str]] = {
     "engine.param": {"runtime.launch.plan": "KernelParam"},
     "env": "compat.env",
     "jit": {"runtime.jit.decorator": "JITImpl, jit, par_compile", "runtime.jit.kernel": "JITKernel, compile"},
+    "jit.adapter": "compat.adapter",
+    "jit.adapter.base": "jit.adapter",
+    "jit.adapter.tvm_ffi": "jit.adapter",
     "jit.kernel": "jit",
-    "language.eager": "language",
-    "language.utils": "language",
+    **{f"language.{part}": "language" for part in _PARTS_OF_THE_LANGUAGE.split()},
     "layout.fragment": "layout",
     "layout.layout": "layout",
     "layout.swizzle": "layout",
     "math": "compat.math",
     "profiler": {
+        "compat.device": "suppress_stdout_stderr",
         "runtime.timing.timer": "do_bench",
         "runtime.jit.profiler": "Profiler",
         "utils.tensor": "TensorSupplyType, get_tensor_supply, torch_assert_close",
     },
     "profiler.bench": "profiler",
     "rocm": {},
-    "rocm.target": {"compat.targets": "target_is_gfx950"},
+    "rocm.target": {"compat.targets": "target_is_cdna, target_is_cdna as target_is_hip, target_is_gfx950"},
     "testing": "compat.testing",
     "tileop": {},
     "tileop.base": {"language": "GemmWarpPolicy"},
@@ -64,6 +76,7 @@ PATHS: dict[str, str | dict[str, str]] = {
         "utils.target": "determine_target",
         "utils.tensor": "TensorSupplyType, map_torch_type, torch_assert_close",
     },
+    "utils.device": "compat.device",
     "utils.target": {"backend.target": "determine_target", "cuda.target": "target_is_cuda, target_is_hopper"},
     "utils.tensor": {
         "compat.formats": "is_float8_dtype, map_torch_type",
@@ -73,6 +86,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     # The public parts of our own runtime.
     "checking": "runtime.checking.interface",
     "doctor": "runtime.doctor",
+    "without_gpu": "compat.without_gpu",
     "worker": "runtime.trials.worker",
     # Where a pickle of a compiled program of format 1 may look for its classes.
     "runtime.plan": {"runtime.launch.plan": "KernelParam, Launch, Plan, Program, Signature, Traits"},

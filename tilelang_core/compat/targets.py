@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ..runtime.compiling.targets import resolve
 from ..runtime.launch import devices
+from ..targets.cuda import toolchain
 
 
 def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
@@ -26,8 +28,40 @@ def parse_compute_version(compute_version: str) -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def have_tma(target: Any = None) -> bool:
-    return "tma" in resolve(target).features
+def get_target_arch(compute_version: str | tuple[int, int]) -> str:
+    """Such as "90a", as nvcc names it after "sm_"."""
+    major, minor = parse_compute_version(compute_version) if isinstance(compute_version, str) else compute_version
+    return f"{major}{minor}{'a' * (major >= 9)}"
+
+
+def get_cuda_version(cuda_path: str | None = None) -> tuple[int, ...]:
+    """That of the compiler which builds our kernels."""
+    return tuple(map(int, toolchain.version().split()[-1].split(".")))
+
+
+def _has(feature: str, target: Any = None, *_: Any) -> bool:
+    return feature in resolve(target).features
+
+
+def _is_among(first: int, stop: int, target: Any = None) -> bool:
+    """Whether the target is an NVIDIA GPU with a number in this range."""
+    return target_is_cuda(target) and first <= int(get_target_compute_version(target).replace(".", "")) < stop
+
+
+have_tma, have_mbarrier = partial(_has, "tma"), partial(_has, "mbarrier")
+target_has_async_copy = partial(_has, "cp_async")
+target_has_ldmatrix, target_has_stmatrix = partial(_has, "ldmatrix"), partial(_has, "stmatrix")
+target_is_volta, target_is_turing = partial(_is_among, 70, 75), partial(_is_among, 75, 80)
+target_is_ampere, target_is_sm120 = partial(_is_among, 80, 90), partial(_is_among, 120, 130)
+have_pdl = partial(_is_among, 90, 1000)
+
+
+def have_bf16(compute_version: str) -> bool:
+    return parse_compute_version(compute_version) >= (8, 0)
+
+
+def have_fp8(compute_version: str) -> bool:
+    return parse_compute_version(compute_version) >= (8, 9)
 
 
 def is_hopper(target: Any = None) -> bool:
@@ -36,6 +70,10 @@ def is_hopper(target: Any = None) -> bool:
 
 def target_is_cuda(target: Any = None) -> bool:
     return resolve(target).arch.startswith("sm_")
+
+
+def target_is_cdna(target: Any = None) -> bool:
+    return resolve(target).kind == "hip"
 
 
 def target_is_gfx950(target: Any = None) -> bool:

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .. import __version__
+from .. import RELEASE
 from ..errors import TileError
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
@@ -37,7 +37,7 @@ def _installed(distribution: str) -> str | None:
 
 
 def _python() -> Finding:
-    return Finding(OK, f"{platform.python_version()} at {sys.executable}, with Tile Workbench {__version__}")
+    return Finding(OK, f"{platform.python_version()} at {sys.executable}, with Tile Workbench {RELEASE}")
 
 
 def _torch() -> Finding:

@@ -22,6 +22,7 @@ from ..launch.executable import Dispatcher, LaunchShape, Rehearsal
 from ..launch.plan import KernelParam, Program, Traits
 from . import cache, planning
 from .scope import OBSERVER, observe
+from .targets import simulates_calls
 from .variants import Request, Variant
 
 #: A kernel for the CPU is simulated as it would run on this GPU.
@@ -179,6 +180,8 @@ class CompiledKernel(abc.ABC):
             result = self._dispatcher.attempt(args)
             if result is not MISS:
                 return result
+            if self.target.is_gpu and simulates_calls() and all(getattr(each, "is_cpu", True) for each in args):
+                return self.simulate(*args)
             if not self.is_simulated:
                 return self._dispatcher.call(args)
             bound = self._dispatcher.bind(args, "cpu")
@@ -187,6 +190,10 @@ class CompiledKernel(abc.ABC):
         except TileError as error:
             shortened(error)
             raise
+
+    @abc.abstractmethod
+    def simulate(self, *args: Any) -> Any:
+        """What a call returns, from the simulator and with its checks."""
 
     @entry_point
     def bind(self, *args: Any) -> Bound:

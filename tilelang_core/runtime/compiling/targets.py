@@ -27,13 +27,19 @@ def default_target(target: Any) -> AbstractContextManager[None]:
     return setting(DEFAULT_TARGET, None if target in (None, "auto") else resolve(target))
 
 
+def simulates_calls() -> bool:
+    """Whether a GPU's kernel that is called on CPU tensors runs in the simulator."""
+    return os.environ.get("TILELANG_SIMULATE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def resolve(target: Any = None) -> Target:
     """The description of a target. It needs no GPU."""
     if target in (None, "auto"):
         target = DEFAULT_TARGET.get() or os.environ.get("TILELANG_TARGET", "").strip() or "auto"
     if isinstance(target, Target):
         return target
-    kind, arch = (devices.gpu_kind() or "cpu", None) if target == "auto" else _parse(target)
+    without_gpu = "cuda" if simulates_calls() else "cpu"
+    kind, arch = (devices.gpu_kind() or without_gpu, None) if target == "auto" else _parse(target)
     if kind == "cpu":
         from ...targets.cpu import host_target
 

@@ -117,7 +117,7 @@ class AutoTuner:
         given = {"warmup": warmup, "rep": rep, "timeout": timeout, **settings}
         profile = _with(self._profile, {name: value for name, value in given.items() if value is not None})
         configs = _checked_configs(self.configs() if callable(self.configs) else self.configs)
-        setup = Setup(self._build, configs, profile, executor, progress)
+        setup = Setup(self._build, configs, profile, executor, progress, self.generate_cache_key({}, {}))
         search = Search(setup, get_autotune_inputs())
         try:
             result = Winners(setup, search.run(), search.inputs).result
@@ -129,6 +129,10 @@ class AutoTuner:
 
     def __call__(self) -> AutotuneResult:
         return self.run()
+
+    def generate_cache_key(self, parameters: Mapping[str, Any], extra_parameters: Mapping[str, Any]) -> str:
+        """Whatever else decides the winner. The kernel, its sizes, the reference and the card are counted already."""
+        return ""
 
     def _build(self, config: Config) -> JITKernel:
         settings = dict(self._compile_args)
@@ -157,15 +161,19 @@ def _configured(function: JITImpl, config: Config) -> JITImpl:
     return function.with_options(pass_configs=options.pass_configs(function.pass_configs, config["pass_configs"]))
 
 
-class TunedFunction:
+@dataclasses.dataclass(eq=False, repr=False)
+class AutoTuneImpl:
     """A `jit` function under `autotune`. It searches once for each kernel that the function would compile."""
 
-    def __init__(
-        self, function: JITImpl, configs: Any, profile: ProfileArgs, unspecialized: Sequence[str], **search: Any
-    ) -> None:
-        functools.update_wrapper(self, function.func, updated=())
-        self.jit_impl, self.configs = function, configs
-        self._profile, self._unspecialized, self._options = profile, unspecialized, search
+    jit_impl: JITImpl
+    configs: Any
+    profile: ProfileArgs
+    do_not_specialize: Sequence[str] = ()
+    executor: concurrent.futures.Executor | None = None
+    progress: Callable[[Outcome, int, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.jit_impl.func, updated=())
         self._sample: Config | None = None  #: One configuration, for its names and to complete a call.
         self._winners: dict[Any, tuple[Setup, Winners]] = {}
         self._functions: dict[str, JITImpl] = {}  #: For each set of `pass_configs`.
@@ -202,6 +210,10 @@ class TunedFunction:
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
+    def get_tunner(self) -> AutoTuner:
+        """Upstream's hook, in its spelling: a subclass may replace the result's `generate_cache_key`."""
+        return AutoTuner(self.jit_impl, self.configs)
+
     def _configs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
         if not callable(self.configs):
             return list(self.configs)
@@ -231,7 +243,7 @@ class TunedFunction:
         key, arguments = self._split(args, kwargs)
         with self._lock:
             if key not in self._winners or self._is_outdated(key, args, kwargs):
-                loose = (name for name in self._unspecialized if name in given)
+                loose = (name for name in self.do_not_specialize if name in given)
                 first = {name: self._first_values.setdefault(name, given[name]) for name in loose}
                 positional = [*map(first.get, names, args), *args[len(names) :]]
                 like = self._split(positional, {name: first.get(name, value) for name, value in kwargs.items()})[0]
@@ -267,12 +279,13 @@ class TunedFunction:
 
         inputs = get_autotune_inputs()
         has_own = any(isinstance(value, torch.Tensor) for value in arguments)
-        if has_own and (earlier or (inputs is None and self._profile.supply_prog is None)):
+        if has_own and (earlier or (inputs is None and self.profile.supply_prog is None)):
             inputs = arguments
         configs = earlier[0].configs if earlier else self._configs(args, kwargs)
-        setup = first = Setup(build, configs, self._profile, **self._options)
+        salt = self.get_tunner().generate_cache_key({}, {})
+        setup = first = Setup(build, configs, self.profile, self.executor, self.progress, salt)
         favourite = earlier[1].result if earlier else None
-        if favourite and favourite.kernel.sizes and inputs is None and self._profile.supply_prog is None:
+        if favourite and favourite.kernel.sizes and inputs is None and self.profile.supply_prog is None:
             # It is checked when it is called.
             first = dataclasses.replace(setup, profile=_with(setup.profile, {"skip_check": True}))
         return setup, Winners(setup, Search(first, inputs).run(favourite), inputs)
@@ -299,9 +312,9 @@ def autotune(
     configs = configs if callable(configs) else _checked_configs(configs)
 
     @entry_point
-    def decorate(function: Any) -> TunedFunction:
+    def decorate(function: Any) -> AutoTuneImpl:
         if not isinstance(function, JITImpl):
             raise at_caller("autotune needs a jit function", fix="put @tilelang.autotune above @tilelang.jit")
-        return TunedFunction(function, configs, profile, do_not_specialize or (), executor=executor, progress=progress)
+        return AutoTuneImpl(function, configs, profile, do_not_specialize or (), executor, progress)
 
     return decorate if func is None else decorate(func)

@@ -53,6 +53,7 @@ class Setup:
     profile: ProfileArgs
     executor: concurrent.futures.Executor | None = None
     progress: Callable[[Outcome, int, int], None] | None = None
+    salt: str = ""  #: A winner is remembered only for searches with the same one.
 
 
 class Search(SearchLoop):
@@ -108,7 +109,7 @@ class Search(SearchLoop):
                     f"{kernel.name} cannot be timed here, since this machine has no {kernel.target} GPU",
                     fix='use target="cpu", or pass an executor whose tasks run where there is one',
                 )
-            check = profile.ref_prog, profile.manual_check_prog, profile.limits, profile.skip_check
+            check = profile.ref_prog, profile.manual_check_prog, profile.limits, profile.skip_check, self.setup.salt
             card = result_of(executor.submit(card_name, kernel.target.kind)) if executor else None
             return search_key(kernel, self.configs, self.sizes(kernel), *check, card=card)
         return None

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -17,7 +16,9 @@ from typing import Any
 from ...errors import TileError
 from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
+from ..cfamily.syntax import INTEGERS
 from ..diagnostics import compile_error
+from .flags import for_nvrtc
 
 _FILE = "kernel.cu"
 #: `minimal` leaves out the declarations of textures and of the device runtime, which NVRTC would parse every time.
@@ -26,8 +27,14 @@ _OPTIONS = ("--std=c++17", "--minimal", "--no-cache", "--ptxas-options=-v", "--d
 _C_LIBRARY = ("stdint", "stddef", "stdio", "math", "assert", "string")
 #: Host headers that the user's C may name. The source already defines what device code takes from them.
 _EMPTY_HEADERS = ("cuda.h", "cuda_runtime.h", *(form % name for name in _C_LIBRARY for form in ("%s.h", "c%s")))
-#: Options of nvcc that NVRTC lacks and does not need.
-_IGNORED = re.compile(r"-O\d|--?expt-(relaxed-constexpr|extended-lambda)|--?extended-lambda|-w|-v|--verbose")
+#: Headers of upstream's compiler. Many files include them and use nothing of theirs but the basics below.
+_UPSTREAM_HEADERS = "barrier common copy cuda_fp8 debug gemm instruction/wgmma intrin ldsm reduce threadblock_swizzle"
+_HEADERS = {
+    **dict.fromkeys((*_EMPTY_HEADERS, *(f"tl_templates/cuda/{name}.h" for name in _UPSTREAM_HEADERS.split())), "\n"),
+    # A header given with -include comes before the source, so it needs its own copy of what the source defines.
+    "tile_basics.h": "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#define __builtin_memcpy memcpy\n"
+    + "".join(f"using {name} = {meaning};\n" for name, meaning in INTEGERS.items()),
+}
 
 
 def _nvrtc() -> Any:
@@ -60,25 +67,6 @@ def _include_options() -> list[str]:
     return [f"--include-path={folder}" for folder in folders if folder.is_dir()]
 
 
-def _translate(flags: Sequence[str]) -> list[str]:
-    """Flags written for nvcc, as NVRTC spells them."""
-    words = iter(word for flag in flags for word in shlex.split(flag))
-    options = []
-    for word in words:
-        if word in ("-Xptxas", "--ptxas-options"):
-            word = f"--ptxas-options={next(words, '')}"
-        elif word in ("-Xcompiler", "--compiler-options"):
-            next(words, None)
-            continue
-        elif word in ("-I", "-D", "-U"):
-            word += next(words, "")
-        if word.startswith(("--ptxas-options=", "-Xptxas=")):
-            options += [f"--ptxas-options={part}" for part in word.partition("=")[2].split(",")]
-        elif not _IGNORED.fullmatch(word):
-            options.append(word)
-    return options
-
-
 def _fetch(program: Any, part: str) -> bytes:
     nvrtc = _nvrtc()
     stem = "nvrtcGetProgramLog" if part == "log" else f"nvrtcGet{part}"
@@ -89,11 +77,13 @@ def _fetch(program: Any, part: str) -> bytes:
 
 
 def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
-    nvrtc, arch, given = _nvrtc(), target.arch, _translate(flags)
+    nvrtc, arch, given = _nvrtc(), target.arch, for_nvrtc(flags)
     defaults = [option for option in _OPTIONS if not (option.startswith("--std") and any("-std=" in x for x in given))]
-    options = [f"--gpu-architecture={arch}", *defaults, *(_include_options() if "#include" in text else ()), *given]
-    headers = [name.encode() for name in _EMPTY_HEADERS]
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), _FILE.encode(), len(headers), [b"\n"] * len(headers), headers)
+    basics = ["--pre-include=tile_basics.h"] * any(option.startswith("--pre-include") for option in given)
+    folders = _include_options() if basics or "#include" in text else []
+    options = [f"--gpu-architecture={arch}", *defaults, *folders, *basics, *given]
+    names, contents = ([each.encode() for each in part] for part in (_HEADERS, _HEADERS.values()))
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), _FILE.encode(), len(names), contents, names)
     try:
         encoded = [option.encode() for option in dict.fromkeys(options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
@@ -102,6 +92,8 @@ def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins:
             error = compile_error("NVRTC", log or str(status), rf"{_FILE}\((\d+)\): (?:catastrophic )?error", origins)
             if re.search(r'open source file "cuda_\w+\.h"', log):
                 error.fix = "A kernel with its own C needs NVIDIA's headers: pip install nvidia-cuda-runtime"
+            elif re.search(r'open source file "(tl_templates|cutlass|cute)/|error.*\n.*\btl::', log) and basics:
+                error.fix = "That header needs upstream's C++ templates or CUTLASS, which this compiler does not have."
             raise error
         cubin, assembly = _fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0").decode()
     finally:

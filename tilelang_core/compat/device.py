@@ -1,0 +1,41 @@
+"""`tilelang.utils.device`, and what scripts wrap their timings in."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+
+import torch
+
+from ..runtime.launch import devices
+from . import carver
+
+IS_CUDA, IS_NPU, IS_MPS = devices.gpu_kind() is not None, False, False
+Event = torch.cuda.Event
+
+
+def get_current_device() -> int | str:
+    """What torch's `device=` needs for a tensor that kernels take."""
+    return torch.cuda.current_device() if IS_CUDA else "cpu"
+
+
+def get_max_dynamic_shared_memory(device: int | torch.device | None = None) -> int:
+    return carver.get_max_dynamic_shared_size_bytes(device.index if isinstance(device, torch.device) else device)
+
+
+def device_synchronize(device: int | torch.device | None = None) -> None:
+    if IS_CUDA:
+        torch.cuda.synchronize(device)
+
+
+def get_available_cpu_count() -> int:
+    return os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def suppress_stdout_stderr() -> Iterator[None]:
+    """Drops what Python prints inside."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
