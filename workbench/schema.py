@@ -125,6 +125,7 @@ class TimingData(TypedDict):
 class BaselineData(TypedDict):
     name: str
     seconds: float
+    noisy: NotRequired[bool | None]  #: It bears no ratio. Where this is not said, `TimingData.noisy` tells.
 
 
 class BackwardData(TypedDict):
@@ -135,7 +136,8 @@ class BackwardData(TypedDict):
 class LaunchShareData(TypedDict):
     name: str
     calls: int
-    seconds: float | None  #: Of all its calls together.
+    seconds: float | None  #: Of all its calls together, timed apart from the other launches.
+    backward: NotRequired[bool | None]  #: It belongs to the backward pass.
 
 
 class ResourcesData(TypedDict):

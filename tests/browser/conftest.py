@@ -8,12 +8,14 @@ import shutil
 import subprocess
 import sys
 import time
+from html import escape
 from pathlib import Path
 
 import pytest
 from browser_lab import SLOW, Lab
 
 ROOT = Path(__file__).resolve().parents[2]
+TEMPLATE = (ROOT / "workbench" / "static" / "standalone.html").read_text()
 LAPTOP = {"width": 1366, "height": 860}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -61,6 +63,24 @@ def context(browser):
     context.route(lambda url: url.startswith("http") and not url.startswith("http://127.0.0.1:"), refuse)
     yield context
     context.close()
+
+
+@pytest.fixture
+def draw(context):
+    """Shows a report in the text/html rendering, which needs no server."""
+    page = context.new_page()
+    alarms = []
+    page.on("dialog", lambda dialog: (alarms.append(dialog.message), dialog.dismiss()))
+    page.on("pageerror", lambda error: alarms.append(error.stack))
+
+    def draw(data, style=""):
+        html = TEMPLATE.replace("__REPORT__", escape(json.dumps(data)))
+        page.set_content(f"<!doctype html><body style='{style}'>{html}")
+        return page.locator(".tw-root")
+
+    yield draw
+    page.close()
+    assert alarms == [] and context.outside == []
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,8 @@ def _details(kernel: KernelData) -> Iterator[str]:
         yield entry("Diagnosis", finding["message"], finding["line"])
     for check in kernel["checks"]:
         if not check["passed"] and (worst := check.get("worst")):
-            yield entry("Worst", f"{check['output']}{worst['index']} is {worst['actual']}, not {worst['expected']}")
+            name = check["output"] + ".grad" * bool(check.get("gradient"))
+            yield entry("Worst", f"{name}{worst['index']} is {worst['actual']}, not {worst['expected']}")
     for launch in kernel["resources"]:
         yield entry("Launch", ", ".join(_figures(launch)))
     for note in detail["notes"]:

@@ -3,7 +3,7 @@ import { MimeModel, type IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 import { MessageLoop } from '@lumino/messaging';
 import { Widget } from '@lumino/widgets';
-import { SERIES } from '../model/colours';
+import { DASHES, SERIES } from '../model/colours';
 import type { Host } from '../views/context';
 import { CHART_HEIGHT } from '../views/PlainChart';
 
@@ -22,7 +22,10 @@ function template(dark: boolean): object {
     minorloglabels: 'none',
   };
   return {
-    data: { histogram: [{ opacity: 0.75 }] },
+    data: {
+      histogram: [{ opacity: 0.75 }],
+      scatter: DASHES.map((dash, at) => ({ line: { dash: at ? dash : 'solid' } })),
+    },
     layout: {
       colorway: SERIES,
       paper_bgcolor: '#0000',

@@ -5,6 +5,9 @@ export type Rgb = [number, number, number];
 
 export const SERIES = ['#2f7ed8', '#e8833a', '#2ca58d', '#b565c9', '#d64f5f', '#8a9a2b', '#6c7a89'];
 
+/** Lines differ in more than their colour. */
+export const DASHES = ['none', '7px,3px', '2px,2px', '8px,2px,2px,2px'];
+
 export const inkAndPaper = (dark: boolean): string[] => (dark ? ['#f0f2f5', '#16181d'] : ['#1c2127', '#ffffff']);
 
 export function hsl(hue: number, saturation: number, lightness: number): Rgb {

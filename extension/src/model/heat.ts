@@ -18,7 +18,7 @@ export interface Special {
 const NAN: Special = { label: 'NaN', sign: 'NaN', light: [0, 0, 0], dark: [255, 255, 255] };
 const ABOVE: Special = { label: '+∞', sign: '∞', light: [245, 225, 60], stripes: 90 };
 const BELOW: Special = { label: '−∞', sign: '-∞', light: [110, 205, 175], stripes: 0 };
-const BLANK: Special = { label: 'never written', sign: '', light: [176, 170, 186], stripes: 45 };
+export const BLANK: Special = { label: 'never written', sign: '', light: [176, 170, 186], stripes: 45 };
 export const SPECIALS = [NAN, ABOVE, BELOW, BLANK];
 
 /** Zero, and halfway to and at each end of the scale. */

@@ -3,7 +3,7 @@ import type { VNode } from 'preact';
 import { useMemo, useRef } from 'preact/hooks';
 import type { Rgb } from '../model/colours';
 import { classes, integer, range, significant } from '../model/format';
-import { colourOf, shadeColour, SPECIALS, type HeatMap, type Scale, type Special } from '../model/heat';
+import { BLANK, colourOf, shadeColour, SPECIALS, type HeatMap, type Scale, type Special } from '../model/heat';
 import { Tile } from '../model/layout';
 import { spell, type Values } from '../model/writes';
 import { useScene, useSize } from './context';
@@ -17,6 +17,10 @@ const STRIPE_PERIOD = 6;
 const STRIPE_COLOUR = '#0007';
 
 const css = (colour: Rgb): string => `rgb(${colour.join()})`;
+
+/** The rest of a tensor is for other stores to write. */
+const nameOf = (special: Special, { write }: Values): string =>
+  special === BLANK && write.values?.positions.length ? 'not stored here' : special.label;
 
 function stripes(pen: CanvasRenderingContext2D, degrees: number): CanvasPattern | string {
   const swatch = pictureOf(1, STRIPE_PERIOD, row => (row < 2 ? pixel([0, 0, 0], 0x77) : 0));
@@ -104,7 +108,7 @@ function Ramp({ name, scale }: { name: string; scale: Scale }): VNode | null {
   const end = significant(low) === significant(high) ? (value: number) => spell(value, 'float32') : significant;
   return (
     <span>
-      {name} {low < high && (clipped[0] ? '≤ ' : '') + end(low)}
+      {name}: {low < high && (clipped[0] ? '≤ ' : '') + end(low)}
       <i class={classes(low < high && 'tw-ramp')} style={{ background: `linear-gradient(90deg, ${stops.join()})` }} />
       {low < high && clipped[1] && '≥ '}
       {end(high)}
@@ -142,7 +146,7 @@ export function HeatLegend({ values, maps }: { values: Values; maps: HeatMap[] }
           counts.some(each => each[at]) && (
             <span>
               <i style={{ background: swatch(special) }} />
-              {special.label} {counts[0][at] > 0 && `(${integer(counts[0][at])})`}
+              {nameOf(special, values)} {counts[0][at] > 0 && `(${integer(counts[0][at])})`}
             </span>
           ),
       )}
@@ -157,7 +161,8 @@ export function Reading({ values, element }: { values: Values; element: number }
   const tile = useMemo(() => choice && new Tile(choice, warpSize), [choice]);
   const [value, expected, difference] = [values.value(element), values.expected(element), values.difference(element)];
   const gap = difference && (dtype.includes('float') ? significant(Number(difference)) : String(difference));
-  const own = value === undefined ? 'not kept' : values.isUnwritten(element) ? 'never written' : spell(value, dtype);
+  const own =
+    value === undefined ? 'not kept' : values.isUnwritten(element) ? nameOf(BLANK, values) : spell(value, dtype);
   return (
     <div class="tw-reading" aria-live="polite">
       <span>

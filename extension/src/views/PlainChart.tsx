@@ -1,7 +1,7 @@
 /** Draws the common kinds of plotly trace as SVG, for a page that has no plotly. */
 import type { VNode } from 'preact';
 import { useRef } from 'preact/hooks';
-import { SERIES } from '../model/colours';
+import { DASHES, SERIES } from '../model/colours';
 import { range, significant } from '../model/format';
 import type { ChartData, TraceData } from '../report';
 import { useSize } from './context';
@@ -15,6 +15,7 @@ type Value = number | string;
 interface AxisOptions {
   type?: string;
   autorange?: unknown;
+  rangemode?: string;
   title?: string | { text?: string };
 }
 
@@ -107,20 +108,30 @@ function scale(values: Value[], options: AxisOptions, fromZero: boolean, start: 
   return { title, start, ticks, at: value => place(Math.max(0, (warp(value) - low) / (high - low))) };
 }
 
-function Marks(props: { series: Series; colour: string; x: Scale; y: Scale; thickness: number }): VNode {
-  const { series, colour, x, y, thickness } = props;
+interface MarksProps {
+  series: Series;
+  colour: string;
+  dash?: string;
+  x: Scale;
+  y: Scale;
+  thickness: number;
+  /** How far its bars stand to one side, among those of other series. */
+  shift: number;
+}
+
+function Marks({ series, colour, dash, x, y, thickness, shift }: MarksProps): VNode {
   const mark = ([across, up]: [Value, Value], index: number): VNode | false => {
     const tip = <title>{`${plain(series.name)} ${label(across)}, ${label(up)}`}</title>;
     const [left, top] = [x.at(across) + (series.spread ? (((index * 0.618) % 1) - 0.5) * thickness : 0), y.at(up)];
     if (!series.bars)
       return series.dots && <circle cx={left} cy={top} r={series.spread ? 2 : 3.5} fill={colour} children={tip} />;
-    const path = series.bars === 'y' ? `M${left} ${y.start}V${top}` : `M${x.start} ${top}H${left}`;
+    const path = series.bars === 'y' ? `M${left + shift} ${y.start}V${top}` : `M${x.start} ${top + shift}H${left}`;
     return <path d={path} stroke={colour} stroke-width={thickness} opacity={0.75} children={tip} />;
   };
   const line = series.points.map(([across, up]) => `${x.at(across)},${y.at(up)}`).join(' ');
   return (
     <g>
-      {series.line && <polyline points={line} fill="none" stroke={colour} stroke-width={2} />}
+      {series.line && <polyline points={line} fill="none" stroke={colour} stroke-width={2} stroke-dasharray={dash} />}
       {series.points.map(mark)}
     </g>
   );
@@ -137,7 +148,7 @@ export function PlainChart({ figure }: { figure: ChartData['figure'] }): VNode {
     return scale(
       values,
       options,
-      all.some(series => series.bars === name),
+      options.rangemode === 'tozero' || all.some(series => series.bars === name),
       start,
       end,
     );
@@ -149,6 +160,8 @@ export function PlainChart({ figure }: { figure: ChartData['figure'] }): VNode {
     ? BINS
     : new Set(all.flatMap(series => series.points.map(point => point[series.bars === 'x' ? 1 : 0]))).size;
   const colour = (index: number): string => SERIES[index % SERIES.length];
+  const dash = (index: number): string => DASHES[index % DASHES.length];
+  const bars = all.filter((_, index) => figure.data[index].type === 'bar');
 
   return (
     <div class="tw-plain-chart" ref={box}>
@@ -168,9 +181,10 @@ export function PlainChart({ figure }: { figure: ChartData['figure'] }): VNode {
         <text transform={`translate(12 ${bottom / 2}) rotate(-90)`} text-anchor="middle" children={y.title} />
         {all.map((series, index) => {
           const length = series.bars === 'x' ? bottom - MARGIN.top : right - left;
-          return (
-            <Marks {...{ series, x, y }} colour={colour(index)} thickness={Math.min(40, (0.75 * length) / places)} />
-          );
+          const room = (0.75 * length) / places;
+          const thickness = Math.min(40, bars.includes(series) ? room / bars.length : room);
+          const shift = bars.includes(series) ? (bars.indexOf(series) - (bars.length - 1) / 2) * thickness : 0;
+          return <Marks {...{ series, x, y, thickness, shift }} colour={colour(index)} dash={dash(index)} />;
         })}
       </svg>
       <div class="tw-legend">
@@ -178,7 +192,13 @@ export function PlainChart({ figure }: { figure: ChartData['figure'] }): VNode {
           (series, index) =>
             series.name && (
               <span>
-                <i style={{ background: colour(index) }} />
+                {series.line ? (
+                  <svg width={29} height={8}>
+                    <path d="M0 4h24" stroke={colour(index)} stroke-width={2} stroke-dasharray={dash(index)} />
+                  </svg>
+                ) : (
+                  <i style={{ background: colour(index) }} />
+                )}
                 {plain(series.name)}
               </span>
             ),

@@ -53,6 +53,10 @@ const TABS = {
 type Tab = keyof typeof TABS;
 const TAB_NAMES = Object.keys(TABS) as Tab[];
 
+/** An operator has no program of its own. Its kernels have, and are entries beside it. */
+const tabsOf = (kernel: KernelData, program: Program): Tab[] =>
+  TAB_NAMES.filter(tab => !kernel.operator || tab === 'Timing' || !TABS[tab].lacks(program));
+
 export type View = Store<ViewState & { tab: Tab }>;
 export const createView = (choices: Partial<View['value']> = {}): View =>
   new Store({ tab: 'Summary', ...FIRST_STATE, ...choices });
@@ -65,11 +69,12 @@ function enter(view: View, tab: Tab, click: Event): void {
 }
 
 function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
-  const { program, host } = useScene();
+  const { kernel, program, host } = useScene();
+  const names = tabsOf(kernel, program);
   const list = useRef<HTMLDivElement>(null);
   const move = (by: number) => () => {
-    const index = (TAB_NAMES.indexOf(state.tab) + by + TAB_NAMES.length) % TAB_NAMES.length;
-    view.update({ tab: TAB_NAMES[index] });
+    const index = (names.indexOf(state.tab) + by + names.length) % names.length;
+    view.update({ tab: names[index] });
     (list.current?.children[index] as HTMLElement).focus();
   };
   return (
@@ -79,7 +84,7 @@ function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
         ref={list}
         onKeyDown={event => handleKey(event, { ArrowLeft: move(-1), ArrowRight: move(1) })}
       >
-        {TAB_NAMES.map(tab => (
+        {names.map(tab => (
           <button
             role="tab"
             class={classes(TABS[tab].lacks(program) && 'tw-vacant')}
@@ -221,7 +226,8 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
   const showTiles = (click: Event): void => enter(view, 'Tiles', click);
   const selectedBy = selected?.by ?? null;
   const scene = { kernel, program, view, state, host, dark, width, line, selectedBy, select, showTiles };
-  const { View, lacks } = TABS[state.tab];
+  const tab = tabsOf(kernel, program).includes(state.tab) ? state.tab : 'Summary';
+  const { View, lacks } = TABS[tab];
   const lacking = lacks(program);
   return (
     <SceneContext.Provider value={scene}>
@@ -234,9 +240,9 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
         </FailureText>
       )}
       {kernel.partly && !wentWrong(kernel) && <div class="tw-partly">{kernel.partly}</div>}
-      <Tabs view={view} state={state} />
-      <div class="tw-body" role="tabpanel" aria-label={state.tab}>
-        <Guard watch={[program, state.tab]}>{lacking ? <div class="tw-empty">{lacking}</div> : <View />}</Guard>
+      <Tabs view={view} state={{ ...state, tab }} />
+      <div class="tw-body" role="tabpanel" aria-label={tab}>
+        <Guard watch={[program, tab]}>{lacking ? <div class="tw-empty">{lacking}</div> : <View />}</Guard>
       </div>
     </SceneContext.Provider>
   );

@@ -5,6 +5,7 @@ import { isSampled, sizeOf } from '../model/verdict';
 import type { CheckData, FailureData, FindingData, KernelData, ResourcesData, TimingData } from '../report';
 import { useScene } from './context';
 import { Facts, NoteText, Prose, Quote } from './parts';
+import { Shares, speedup } from './Shares';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
 
@@ -43,13 +44,13 @@ export function Figures({ kernel }: { kernel: KernelData }): VNode {
       {timing && <Figure value={duration(timing.seconds)} title={timing.method} />}
       {speed && <Figure value={speed} />}
       {timing?.noisy && <Figure value="" unit="too noisy" title={NOISY} />}
-      {timing?.baseline && !timing.noisy && (
-        <Figure
-          value={`${significant(timing.baseline.seconds / timing.seconds)}×`}
-          unit={timing.baseline.name}
-          title={`Speed relative to ${timing.baseline.name}, which took ${duration(timing.baseline.seconds)}`}
-        />
-      )}
+      {timing &&
+        (timing.baselines ?? (timing.baseline ? [timing.baseline] : [])).map(baseline => {
+          const ratio = speedup(timing.seconds, baseline, timing.noisy);
+          const title = `Speed relative to ${baseline.name}, which took ${duration(baseline.seconds)}`;
+          return ratio && <Figure value={ratio} unit={baseline.name} title={title} />;
+        })}
+      {timing?.backward && <Figure value={duration(timing.backward.seconds)} unit="backward" />}
       {isKnown(registers) && <Figure value={String(registers)} unit="regs" title="Registers for each thread" />}
       {isKnown(spills) && <Figure value={spills ? bytes(spills) : 'no'} unit="spills" bad={spills > 0} />}
       {isKnown(shared) && <Figure value={bytes(shared)} unit="shared" title="Shared memory for each block" />}
@@ -109,7 +110,7 @@ function ErrorMap({ check, map }: { check: CheckData; map: string[] }): VNode {
         height={rows}
         style={{ width: side(columns), height: side(rows) }}
         role="img"
-        aria-label={`Where ${check.output} is wrong`}
+        aria-label={`Where ${check.gradient ? 'the gradient of ' : ''}${check.output} is wrong`}
       />
       <div class="tw-legend">
         {key(/[1-9]/, 'rgb(222 50 60)', 'wrong')}
@@ -127,7 +128,7 @@ function CheckCard({ check }: { check: CheckData }): VNode {
   return (
     <section class="tw-card">
       <h4>
-        Output <span class="tw-mono">{check.output}</span>{' '}
+        {check.gradient ? 'Gradient of' : 'Output'} <span class="tw-mono">{check.output}</span>{' '}
         <span class="tw-faint">
           {check.shape.join('×')} {check.dtype}
         </span>
@@ -164,7 +165,13 @@ function RunCard({ kernel }: { kernel: KernelData }): VNode {
       <Facts
         facts={[
           ['Time', timing && [duration(timing.seconds), timing.method].filter(Boolean).join(', ')],
-          ['Baseline', timing?.baseline && `${duration(timing.baseline.seconds)}, ${timing.baseline.name}`],
+          ['Backward', timing?.backward && duration(timing.backward.seconds)],
+          [
+            'Baseline',
+            timing?.baseline &&
+              !timing.baselines?.[1] &&
+              `${duration(timing.baseline.seconds)}, ${timing.baseline.name}`,
+          ],
           ['Compute', timing?.flops ? flopRate(timing.flops / timing.seconds) : null],
           ['Memory', timing?.bytes ? byteRate(timing.bytes / timing.seconds) : null],
           ['Compile', isKnown(compileSeconds) && duration(compileSeconds)],
@@ -239,6 +246,7 @@ export function Summary(): VNode {
           <LaunchCard resources={resources} named={kernel.resources.length > 1} />
         ))}
       </div>
+      <Shares kernel={kernel} />
       {kernel.clean && <div class="tw-clean">The simulator found no race, hang or bad access in {kernel.clean}.</div>}
       {lines.length > 0 && (
         <section class="tw-remarks" aria-label="Remarks">
