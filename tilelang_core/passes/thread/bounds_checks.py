@@ -90,7 +90,7 @@ class _Guards:
             return stmt
         op = ir.op_of(stmt)
         if op and ir.does(stmt, Effect.STARTS_COPY):  # It copies zeros unless its last operand holds.
-            return op.stmt(target, source, condition)
+            return op.stmt(target, source, ir.all_of([ir.args(stmt)[2], condition]))
         if all_or_none and outer is target:
             return ir.if_then(condition, stmt)
         lane, dtype = ir.var("e"), ir.dtype_of(target)
