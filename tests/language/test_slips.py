@@ -38,7 +38,7 @@ def f(X):
         ("empty((M, N),", "empty((M << 40, N << 20),", "check its sizes"),
         ("threads=", "thread=", "`threads`"),
         ("T.copy(X, Y)", "T.copy(X, Y, disable_TMA=True)", "`disable_tma`"),
-        ("T.copy(X, Y)", "T.exp(x=1)", "by position"),
+        ("T.copy(X, Y)", "T.exp(value=1)", "its keywords are x"),
     ],
 )
 def test_a_slip_is_refused_at_its_line(right, wrong, fix):

@@ -15,11 +15,12 @@ from .ops import intrinsics as _intrinsics
 from .program import unsupported as _unsupported
 from .ops.allocation import (
     alloc_barrier, alloc_buffer, alloc_cluster_barrier, alloc_fragment, alloc_global, alloc_local, alloc_shared,
-    alloc_var, make_tensor, reshape, view,
+    alloc_var, make_tensor, make_tensor_from_addr, reshape, view,
 )  # fmt: skip
 from .ops.arithmetic import (
-    And, Not, Or, Select, abs, align_up, assume, ceildiv, clamp, clz, evaluate, floordiv, floormod, if_then_else,
-    index_to_coordinates, infinity, max, max_value, min, min_value, popcount, pow, round, sigmoid, truncdiv, truncmod,
+    And, Not, Or, Select, abs, align_up, assume, ceildiv, clamp, clamp_symmetric, clz, evaluate, floordiv, floormod,
+    if_then_else, index_to_coordinates, infinity, max, max_value, min, min_value, popcount, pow, round, sigmoid,
+    truncdiv, truncmod,
 )  # fmt: skip
 from .ops.asynchrony import (
     async_copy, cp_async_barrier_noinc, fence_proxy_async, mbarrier_arrive, mbarrier_arrive_expect_tx,
@@ -29,17 +30,18 @@ from .ops.asynchrony import (
 from .ops.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
 )  # fmt: skip
-from .ops.bits import Cast, cast, reinterpret
+from .ops.bits import Cast, cast, ldexp, nextafter, reinterpret
 from .ops.copies import clear, copy, fill, im2col, transpose
-from .dtypes import dtype
+from .dtypes import AnyDType, dtype, is_f8f6f4_family, is_float4, is_float4_e2m1_unpacked, is_float4_e2m1fn
 from .values.buffers import access_ptr
 from .ops.external import address_of, call_extern, device_assert, import_source, print
 from .tracer.functions import PrimFunc, prim_func
-from .syntax.macros import macro
+from .syntax.macros import macro, meta_class
 from .ops.hints import (
     annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
     annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
     annotate_safe_value, dec_max_nreg, disable_warp_group_reg_alloc, inc_max_nreg, set_max_nreg, use_swizzle,
+    annotate_host_mapped_buffers,
 )  # fmt: skip
 from .control.launch import (
     ClusterKernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
@@ -47,6 +49,7 @@ from .control.launch import (
     get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, ws,
 )  # fmt: skip
 from .control.launch import KernelLaunch as Kernel
+from .control.frames import Else, If, KernelLaunchFrame, Then, While
 from .control.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
 from .ops.parameters import (
     Buffer, FragmentBuffer, LocalBuffer, Ref, SharedBuffer, StridedTensor, Tensor, const, dynamic, empty, ptr,
@@ -58,10 +61,14 @@ from .ops.reductions import (
     reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
 )  # fmt: skip
 from .ops.scheduling import PersistentTileScheduler
-from .ops.script_forms import (
+from .ops.script.constructors import (
+    Assert, BufferLoad, Div, Let, Mod, Shuffle, bind, buffer_store, call_intrin, decl_buffer, handle_add_byte_offset,
+    isnullptr, tvm_access_ptr, type_annotation, vectorcombine, vectorhigh, vectorlow,
+)  # fmt: skip
+from .ops.script.forms import (
     Broadcast, IntImm, Ramp, Var, attr, comm_reducer, continue_loop, extract_lane, func_attr, likely, match_buffer,
     reads, sblock, thread_binding, tvm_storage_sync, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down,
-    tvm_warp_shuffle_up,
+    tvm_warp_shuffle_up, func_name, sblock_attr,
 )  # fmt: skip
 from .values.scalars import Value as PrimExpr
 from .ops.warps import (
@@ -78,7 +85,9 @@ barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 symbolic, handle, cdiv, power, c2d_im2col = dynamic, ptr, ceildiv, pow, im2col
 get_warp_idx_sync, no_set_max_nreg, warpgroup_wait = get_warp_idx, disable_warp_group_reg_alloc, wait_wgmma
 FloatImm, block, writes, ramp, broadcast, meta_var = IntImm, sblock, reads, Ramp, Broadcast, likely
-call_pure_extern, make_tensor_from_addr, tvm_warp_activemask = call_extern, make_tensor, activemask
+call_pure_extern, tvm_warp_activemask, tvm_thread_invariant = call_extern, activemask, likely
+ignore_loop_partition, sblock_alloc_buffer, buffer, SizeVar, StringImm = likely, alloc_buffer, Buffer, Var, str
+Any, boolean = _typing.Any, dtype("bool")
 Min, Max, FloorDiv, FloorMod, fabs, get_tvm_dtype = min, max, floordiv, floormod, abs, dtype
 WarpSpecialize, cluster_arrive_relaxed, break_loop, inline = ws, cluster_arrive, loop_break, macro
 

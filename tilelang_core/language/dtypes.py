@@ -21,6 +21,7 @@ _ALIASES = {
 _HELD_AS = {"tfloat32": "float32", "handle": "int64", "float8_e4m3": "float8_e4m3fn"}
 #: Types that can be named, but that no target holds: their widths.
 _UNSUPPORTED = {"float4_e2m1_unpacked": 8, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
+_UNSUPPORTED |= dict.fromkeys(("float8_e3m4", "float8_e4m3b11fnuz"), 8)
 _IN_TORCH = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8"}
 NAMES = (*ir.dtypes.NAMES, *_UNSUPPORTED, "tfloat32", *list(_ALIASES)[:7])
 _known: dict[str, dtype] = {}
@@ -66,6 +67,8 @@ class dtype(str):
     @property
     def held(self) -> str:
         """The IR's name for one lane."""
+        if self.element in _UNSUPPORTED and self.startswith("float8"):
+            raise reject(f"no supported device has the type {self}", "use T.float8_e4m3fn or T.float8_e5m2")
         if self.element in _UNSUPPORTED:
             raise reject(f"{self} needs Blackwell's tensor cores, which are not supported", "use T.float4_e2m1fn")
         return _HELD_AS.get(self.element, self.element)
@@ -90,6 +93,12 @@ class dtype(str):
 
     def is_float4(self) -> builtins.bool:
         return self.startswith("float4")
+
+    def is_float4_e2m1fn(self) -> builtins.bool:
+        return self.element == "float4_e2m1fn"
+
+    def is_float4_e2m1_unpacked(self) -> builtins.bool:
+        return self.element == "float4_e2m1_unpacked"
 
     def is_float(self) -> builtins.bool:
         return "float" in self
@@ -122,6 +131,23 @@ def __getattr__(name: str) -> dtype:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def is_float4(value: Any) -> bool:
+    return dtype(value).is_float4()
+
+
+def is_float4_e2m1fn(value: Any) -> bool:
+    return dtype(value).is_float4_e2m1fn()
+
+
+def is_float4_e2m1_unpacked(value: Any) -> bool:
+    return dtype(value).is_float4_e2m1_unpacked()
+
+
+def is_f8f6f4_family(value: Any) -> bool:
+    return dtype(value).startswith(("float8", "float6", "float4"))
+
+
+AnyDType = dtype | str | type | torch.dtype
 get_tvm_dtype = dtype
 _TORCH_DTYPE_TO_STR = {
     getattr(torch, name): name for name in ir.dtypes.NAMES if isinstance(getattr(torch, name, None), torch.dtype)

@@ -229,6 +229,7 @@ class Branch:
         """Open the first arm, then the second."""
         if self.arms:
             self.builder.close(self.arms[0])
+            self.chosen = None if self.rest else self.chosen  # `T.If` learns only now that it has a second arm.
         mask = self.active & ~self.chosen if self.arms and self.chosen is not None else self.chosen
         self.arms.append(self.builder.open("branch", mask))
         self.arms[-1].arm = self.test, len(self.arms) == 1

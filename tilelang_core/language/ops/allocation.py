@@ -11,12 +11,14 @@ from .. import dtypes
 from ..program import limits
 from ..program.builder import Block, Builder, current, in_kernel, is_stable
 from ..program.diagnostics import describe, reject
-from ..values.buffers import Buffer, Variable, shape_text
+from ..values.buffers import Buffer, Element, Variable, shape_text, size_of
 from ..values.scalars import Value, constant, convert, index, scalar, static_int
 
 _SPACES = {
     "shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment", "local": "local", "global": "global",
 }  # fmt: skip
+#: Keywords of a buffer's declaration that are accepted and not needed.
+BUFFER_HINTS = ("align", "offset_factor", "buffer_type", "axis_separators")
 
 
 def sizes_of(shape: Any, what: str = "a shape") -> list[Any]:
@@ -75,7 +77,7 @@ def variable(name: str, dtype: Any, initial: Any = 0, **annotations: Any) -> Var
     return made
 
 
-def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: Any = None) -> Buffer:
     """Memory of any scope."""
     if scope not in _SPACES:
         raise reject(f"the scope {describe(scope)} is unknown", f"use one of {', '.join(_SPACES)}")
@@ -143,21 +145,22 @@ def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
     return alloc_barrier(arrive_count)
 
 
-def _is_row_major(buffer: Buffer) -> bool:
-    facts, sizes = current().facts, buffer.whole().extents
+def is_row_major(buffer: Buffer) -> bool:
+    facts, sizes = current().facts, list(map(size_of, ir.shape_of(buffer.var)))
     return all(
         constant(sizes[axis]) == 1 or facts.difference(stride, index(math.prod(sizes[axis + 1 :])).expr) == 0
         for axis, stride in enumerate(buffer.var.ty.strides)
     )
 
 
-def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
-    """The same bytes in row-major order, with another shape or dtype."""
+def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Buffer:
+    """The same bytes with another shape or dtype: in row-major order, or at `strides` of the new elements."""
     if not isinstance(src, Buffer) or src.space in ("barrier", "var"):
         raise reject(f"only a whole buffer can be viewed or reshaped, not {describe(src)}", "slice the view instead")
-    if len(src.var.ty.strides) and not _is_row_major(src):
+    if strides is None and not is_row_major(src):
         raise reject(
-            f"{src} may have gaps between its rows, so it cannot be viewed in another shape", "declare it with T.Tensor"
+            f"{src} may have gaps between its rows, so it cannot be viewed in another shape",
+            "declare it with T.Tensor, or give T.view the `strides` of the result",
         )
     kind = src.dtype if dtype is None else dtypes.dtype(dtype)
     old, new = src.dtype.bits * src.dtype.lanes, kind.bits * kind.lanes
@@ -170,7 +173,33 @@ def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
             f"{src} holds {before} bits of {src.dtype}, but {shape_text(sizes)} of {kind} takes {after}",
             "choose a shape of the same size",
         )
-    return _aliased(src, sizes, kind)
+    return _aliased(src, sizes, kind) if strides is None else _strided(src, sizes, kind, sizes_of(strides))
+
+
+def _span(shape: Sequence[Any], steps: Sequence[Any]) -> Any:
+    """The elements from the first of a buffer to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+
+
+def _strided(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any]) -> Buffer:
+    if len(steps) != len(sizes):
+        raise reject(f"the shape {shape_text(sizes)} and the strides {shape_text(steps)} differ in length")
+    builder, bits = current(), kind.bits * kind.lanes
+    needed, held = _span(sizes, steps) * bits, _span(src.whole().extents, src.strides) * src.dtype.bits
+    if (builder.facts.difference(index(needed).expr, index(held).expr) or 0) > 0:
+        raise reject(f"with the strides {shape_text(steps)}, a view of shape {shape_text(sizes)} ends past {src}")
+    if src.space == "global":
+        return _aliased(src, sizes, kind, steps)
+    steps = [static_int(step, f"each stride of a view of the on-chip `{src.name}`") for step in steps]
+    if all(size == 1 or steps[axis] == math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes)):
+        return _aliased(src, sizes, kind)
+    if kind.lanes > 1:
+        raise reject(f"a view of the on-chip {src} cannot have both strides and the vector type {kind}")
+    made = make_buffer(builder.unique(builder.hint(f"{src.name}_view")), sizes, kind, src.space, steps)
+    flat = _aliased(src, [math.prod(sizes)], kind)
+    made.base, made.is_aliased = src.base, True
+    made.locate = lambda at: Element(flat, [index(sum(each * step for each, step in zip(at, steps, strict=True)))])
+    return made
 
 
 def _aliased(src: Buffer, sizes: list[Any], kind: dtypes.dtype, steps: list[Any] | None = None) -> Buffer:
@@ -221,3 +250,12 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     start = builder.settle(f"{name}_address", convert(address, "int64"))
     builder.emit(ir.ops.FROM_ADDRESS.stmt(builder.declare(made.var), start.expr))
     return made
+
+
+def make_tensor_from_addr(
+    addr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, storage_scope: str = "global"
+) -> Buffer:
+    """`make_tensor`, under the names that it has for an integer address."""
+    if storage_scope != "global":
+        raise reject(f"an address can only be one of global memory, not of {describe(storage_scope)}", "use T.view")
+    return make_tensor(addr, shape, dtype, strides)

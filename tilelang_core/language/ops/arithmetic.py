@@ -12,7 +12,7 @@ from typing import Any
 from ... import ir
 from .. import dtypes
 from ..program.builder import Builder, current, in_kernel, is_symbol
-from ..program.diagnostics import describe, named, reject
+from ..program.diagnostics import check_keywords, describe, named, reject
 from ..values import scalars
 from ..values.scalars import (
     Value,
@@ -45,7 +45,10 @@ def _function(name: str, op: str | None = None, **attributes: Any) -> Callable[.
             return convert(math.copysign(getattr(math, definition.name)(held[0].value), held[0].value), held[0].held)
         return call(definition, *held, dtype="bool" if name in _TESTS else held[0].held, **attributes)
 
-    def function(*operands: Any) -> Any:
+    def function(*operands: Any, **keywords: Any) -> Any:
+        names = (("x1", "x2") if "x2" in keywords else ("x", "y", "z"))[: len(definition.operands)]
+        check_keywords(name, keywords, names[len(operands) :])
+        operands += tuple(keywords[each] for each in names if each in keywords)
         if len(operands) != len(definition.operands):
             raise reject(f"T.{name} takes {len(definition.operands)} operands, but got {len(operands)}")
         return elementwise(functools.partial(scalars.computed, apply), *operands)
@@ -111,6 +114,12 @@ def max(a: Any, b: Any, *others: Any) -> Any:
 
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
     return min(max(dst, min_val), max_val)
+
+
+def clamp_symmetric(x: Any, limit: Any) -> Any:
+    """The value, kept between `-limit` and `limit`."""
+    limit = once(limit)
+    return clamp(x, -limit, limit)
 
 
 def infinity(dtype: Any) -> Value:

@@ -1,4 +1,4 @@
-"""Conversions that go by bits: reinterpretation, packing of vectors, and stochastic rounding."""
+"""Functions that go by bits: reinterpretation, packing of vectors, stochastic rounding, and steps between floats."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .. import dtypes
 from ..program.builder import active_builder
 from ..program.diagnostics import describe, reject
 from ..values import scalars
-from ..values.scalars import Value, call, choose, convert, once, scalar
+from ..values.scalars import Value, call, choose, convert, elementwise, once, scalar, unify
 from ..values.vectors import Vector, is_vector
 
 
@@ -114,3 +114,46 @@ def _stochastic(operand: Any, held: str, noise: Value) -> Value:
 def Cast(dtype: Any, value: Any) -> Any:
     """`cast` with the dtype first."""
     return scalars.cast(value, dtype)
+
+
+def _wide_float(value: Value, what: str) -> Value:
+    held = scalars.as_float(value)
+    if ir.dtypes.bits(held.held) < 16:
+        raise reject(f"{what} has no form for {held.held}", "cast the operands to float32")
+    return _settled("value", held)
+
+
+def nextafter(x1: Any, x2: Any) -> Any:
+    """The value next to `x1` in the direction of `x2`, as in C."""
+
+    def apply(*operands: Any) -> Value:
+        start, goal = (_wide_float(each, "T.nextafter") for each in unify(*operands))
+        bits, goal_bits, sign = _unsigned(start), _unsigned(goal), 1 << ir.dtypes.bits(start.held) - 1
+        one, top = convert(1, bits.held), convert(sign, bits.held)
+        own, other = _settled("magnitude", bits & ~top), _settled("magnitude", goal_bits & ~top)
+        is_inward = (own > other) | ((bits ^ goal_bits) >= top)
+        moved = choose(own == 0, goal_bits & top | one, choose(is_inward, bits - one, bits + one))
+        result = _same_bits(choose((bits == goal_bits) | ((own | other) == 0), goal_bits, moved), start.held)
+        return choose((start != start) | (goal != goal), start + goal, result)
+
+    return elementwise(apply, x1, x2)
+
+
+def ldexp(x1: Any, x2: Any) -> Any:
+    """`x1 * 2**x2` for a whole `x2`, rounded once, as in C."""
+
+    def apply(operand: Any, power: Any) -> Value:
+        value = _wide_float(scalar(operand), "T.ldexp")
+        wide = dtypes.promote(value.held, "float32")
+        info, result = np.finfo(wide), convert(value, wide)
+        # Each factor must be a normal number, and only the last may make the product subnormal.
+        most, least, down = info.maxexp - 1, info.minexp, info.minexp + info.nmant + 1
+        bounded = scalars.binary(ir.Min, scalars.binary(ir.Max, power, 2 * down + least), 3 * most)
+        left = _settled("exponent", convert(bounded, "int32"))
+        for is_last in (False, False, True):
+            step = left if is_last else _settled("step", choose(left > most, most, choose(left < least, down, 0)))
+            result = result * _same_bits(convert(step + most, f"int{info.bits}") << info.nmant, wide)
+            left = left if is_last else _settled("exponent", left - step)
+        return convert(result, value.held)
+
+    return elementwise(apply, x1, x2)

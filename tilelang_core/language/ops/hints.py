@@ -60,6 +60,11 @@ def annotate_restrict_buffers(*buffers: Any) -> None:
     """Accepted and not needed: each launch finds out which of its tensors overlap."""
 
 
+def annotate_host_mapped_buffers(*buffers: Any) -> None:
+    """Accepted, with a remark: every tensor of a call must be on the kernel's device."""
+    current("T.annotate_host_mapped_buffers").remark("these tensors too must be on the device, not in host memory")
+
+
 def use_swizzle(panel_size: Any, order: str = "row", enable: bool = True) -> None:
     """Run the blocks in panels, so that neighbours in time share more of the cache."""
     launch = in_kernel("T.use_swizzle").launch

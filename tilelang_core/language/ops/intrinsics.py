@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import ir
+from ..dtypes import promote
 from ..program.builder import in_kernel
 from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Region, region_of
-from ..values.scalars import Value, as_float, call, choose, convert, scalar, truth, unify
+from ..values.scalars import Value, as_float, call, choose, convert, elementwise, scalar, truth, unify
 from ..values.vectors import Vector
 from .allocation import scratch, view
 from .arithmetic import FUNCTIONS, popcount
+from .arithmetic import max as maximum
 from .bits import reinterpret
 
 _ROUNDINGS = ("rn", "rz", "ru", "rd")
@@ -74,6 +76,23 @@ def _first_set(value: Any) -> Value:
     return convert(choose(bits == 0, 0, popcount(bits ^ (bits - convert(1, bits.held))), lazy=False), "int32")
 
 
+def _nth_set(mask: Any, base: Any, offset: Any) -> Value:
+    """The position of the `offset`-th set bit, counting up or down from the bit `base`; all ones if there is none."""
+    bind = in_kernel("T.__fns").bind
+    bits, first = bind("bits", convert(mask, "uint32")), bind("base", convert(base, "int32"))
+    count = bind("count", convert(offset, "int32"))
+
+    def below(position: Any) -> Value:
+        return convert(popcount(bits & ((convert(1, "uint32") << position) - 1)), "int32")
+
+    own = convert(bits >> first & 1, "int32")
+    from_base = below(first) + choose(count > 0, count, count + own + 1)
+    rank, found = bind("rank", choose(count == 0, own * (below(first) + 1), from_base)), convert(0, "int32")
+    for width in (16, 8, 4, 2, 1):
+        found = bind("position", found + choose(below(found + width) < rank, width, 0))
+    return convert(choose((rank >= 1) & (rank <= convert(popcount(bits), "int32")), found, -1), "uint32")
+
+
 def _rounded(name: str, instruction: str, arity: int) -> Callable[..., Value]:
     def function(*operands: Any, rounding_mode: str = "rn") -> Value:
         """One IEEE operation that is never fused or approximated."""
@@ -87,6 +106,24 @@ def _rounded(name: str, instruction: str, arity: int) -> Callable[..., Value]:
         return call(ir.ops.IEEE, *held, dtype=kind, operation=instruction, rounding=mode)
 
     return function
+
+
+def _product(x: Any, y: Any) -> Any:
+    """A product that is rounded to its type, and never fused with a sum."""
+
+    def apply(*operands: Any) -> Value:
+        held = [as_float(value) for value in unify(*operands)]
+        wide = [convert(value, promote(value.held, "float32")) for value in held]
+        return convert(INTRINSICS["ieee_mul"](*wide), held[0].held)
+
+    return elementwise(apply, x, y)
+
+
+def _fixed_point_product(x: Any, y: Any, q: Any, s: Any) -> Value:
+    """`x * y * 2**s`, where `y` has `q` fraction bits, as an int32. A tie rounds up."""
+    shift = in_kernel("T.q_multiply_shift").bind("shift", convert(q - s, "int64"))
+    product = convert(x, "int64") * convert(y, "int64") << maximum(-shift, 0)
+    return convert(product + (convert(1, "int64") << maximum(shift, 0) >> 1) >> maximum(shift, 0), "int32")
 
 
 def _prefetch(addr: Any, eviction_policy: Any = None) -> None:
@@ -110,5 +147,8 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "fast_rcp": lambda x: FUNCTIONS["fast_divide"](1.0, x),
     "__ldg": _read_only,
     "__ffs": _first_set,
+    "__fns": _nth_set,
+    "fmul": _product,
+    "q_multiply_shift": _fixed_point_product,
     **dict.fromkeys(("prefetch_l1", "prefetch_l2", "prefetchu_l1"), _prefetch),
 }

@@ -16,7 +16,7 @@ from ..program.diagnostics import check_keywords, describe, reject, suggesting
 from ..values.buffers import Buffer as TracedBuffer
 from ..values.buffers import shape_text
 from ..values.scalars import Value, constant, is_symbolic
-from .allocation import make_buffer, make_tensor, sizes_of
+from .allocation import BUFFER_HINTS, make_buffer, make_tensor, sizes_of
 
 _MISSING: Any = object()
 
@@ -92,7 +92,7 @@ class _Annotation:
         self, shape: Any = _MISSING, dtype: Any = "float32", data: Any = None, scope: Any = None, **options: Any
     ) -> Any:
         strides = options.pop("strides", None)
-        check_keywords(self._name, options, ("shape", "dtype", "data", "scope", "strides"))
+        check_keywords(self._name, options, ("shape", "dtype", "data", "scope", "strides", *BUFFER_HINTS))
         if shape is _MISSING or isinstance(dtype, Integral | Value):
             raise reject(
                 f"T.{self._name} takes its sizes in one tuple", f"write T.{self._name}((rows, columns), dtype)"

@@ -41,7 +41,8 @@ class PersistentTileScheduler:
         if stateful:
             name = name or builder.hint("scheduler")
             parts = ("tile", "m_idx", "n_idx", "iteration")
-            self._tile, self.m_idx, self.n_idx, self.current_iter = (variable(f"{name}_{p}", "int32") for p in parts)
+            made = [variable(f"{name}_{part}", "int32") for part in parts]
+            self.linear_idx, self.m_idx, self.n_idx, self.current_iter = made
 
     def coord(self, tile_id: Any) -> tuple[Any, Any]:
         """The row and the column of a tile."""
@@ -54,12 +55,17 @@ class PersistentTileScheduler:
         if not self._stateful:
             raise reject("this scheduler has stateful=False, so it offers only coord(tile_id)")
 
+    def update_current_idx(self, linear_idx: Any) -> None:
+        """Set `m_idx` and `n_idx` to those of a tile."""
+        self._check_stateful()
+        row, column = self.coord(linear_idx)
+        self.m_idx.store(row)
+        self.n_idx.store(column)
+
     def _move_to(self, tile: Any) -> None:
-        self._tile.store(tile)
+        self.linear_idx.store(tile)
         with in_kernel("a scheduler").when(self.valid()):
-            row, column = self.coord(self._tile)
-            self.m_idx.store(row)
-            self.n_idx.store(column)
+            self.update_current_idx(self.linear_idx)
 
     def init(self, worker_id: Any) -> None:
         self._check_stateful()
@@ -68,9 +74,9 @@ class PersistentTileScheduler:
 
     def valid(self) -> Any:
         self._check_stateful()
-        return self._tile < self._rows * self._columns
+        return self.linear_idx < self._rows * self._columns
 
     def next_tile(self) -> None:
         self._check_stateful()
         self.current_iter.store(self.current_iter + 1)
-        self._move_to(self._tile + self._workers)
+        self._move_to(self.linear_idx + self._workers)

@@ -114,6 +114,7 @@ class Builder:
         self.sizes: Any = None  #: Where `T.const` finds its values.
         self.prelude: list[str] = []  #: C source that the kernels still to come will need.
         self.hints: tuple[str, ...] = ()  #: The names that the current statement assigns.
+        self.open_ifs: list[Any] = []  #: The `T.If` blocks that are open.
         self.steps = self.emitted = self.macro_depth = 0
         self._reserved: set[str] = set()
         self._suffixes: dict[str, int] = {}

@@ -12,7 +12,7 @@ _REASONS = {
         "needs Blackwell's tensor memory, which is not supported",
         "accumulate in T.alloc_fragment with T.gemm",
     ),
-    r"mma_gemm_blockscaled|gemm_blockscaled": (
+    r"mma_gemm_blockscaled|gemm_blockscaled|make_blockscaled_gemm_layout": (
         "needs Blackwell's block-scaled tensor cores, which are not supported",
         "apply the scales to the result of T.gemm",
     ),
@@ -25,7 +25,8 @@ _REASONS = {
         "launches foreign source, which is not supported",
         "use T.import_source and T.call_extern",
     ),
-    r"\w*IntrinEmitter\w*|\w+DescriptorParams|PartialFragment|KernelLaunchFrame|get_let_value|has_let_value": (
+    r"\w*IntrinEmitter\w*|\w+DescriptorParams|PartialFragment|(get|has)_let_value|BaseTileScheduler|"
+    r"JITFunc|WarpSpecializeFrame|validate_gemm_ab_dtypes": (
         "belongs to the inside of another compiler, and is not supported",
         "use T.gemm, T.alloc_reducer and T.get_thread_binding",
     ),
@@ -33,14 +34,19 @@ _REASONS = {
         "works with raw descriptors or transfers, which are not supported",
         "use T.copy or T.tma_copy",
     ),
-    r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(intrin|c?packed\w*|llvm\w+)": (
+    r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(c?packed\w*|llvm\w+)": (
         "is a raw instruction, which is not supported",
         "use T.gemm and T.copy, or call your own C with T.call_extern",
     ),
-    r"bind|let|decl_buffer|launch_thread|env_thread|axis|init|where|Let\w*|SizeVar|IterVar|Shuffle|BufferLoad|"
-    r"BufferStore|buffer_store|Call|If|Then|Else|While|Assert|allocate|realize": (
+    r"let|launch_thread|env_thread|axis|init|where|Let\w+|IterVar|BufferStore|Call\w*|allocate|realize|CommReducer|"
+    r"ProducerLoad|Reduce|Range|arg|iter_var|index_map|func_ret|ret|target|undef|void|lookup_param|call_kernel|"
+    r"anylist_\w+|TVMBackend\w+|\w+_profile_intrinsic|block_name_suffix_context|q_multiply_shift_per_axis": (
         "is a raw TVM constructor, which is not supported",
         "write it with T.Kernel, T.Tensor and Python's own statements",
+    ),
+    r"ds_read_tr\w+|cooperative_tensor_\w+|ascend_\w+|Sim[dt]VF|vscale|get_active_lane_mask|llvm_\w+": (
+        "is an instruction of another vendor's hardware, which is not supported",
+        "use T.copy, T.gemm and T.Parallel",
     ),
 }
 

@@ -68,3 +68,11 @@ def macro(func: Any = None, **ignored: Any) -> Any:
     """Make a function part of the kernels that call it, so that it can use loops, branches and tile operations."""
     check_keywords("macro", ignored, ("hygienic",))
     return macro if func is None else Macro(func)
+
+
+def meta_class(cls: type) -> type:
+    """Make a macro of each method of a class, but for those with two underscores, such as `__init__`."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.endswith("__"):
+            setattr(cls, name, Macro(method))
+    return cls

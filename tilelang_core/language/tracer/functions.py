@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..program.builder import Builder, active_builder, check_name
 from ..program.diagnostics import LOST_NAME, check_keywords, describe, presentable, reject
 from ..syntax.frame import Frame
 from ..syntax.parsing import Definition, check_function
-from ..values.buffers import Buffer
+from ..values.buffers import Buffer, size_of
 from ..values.scalars import Value
 from .idle import without_idle
 
@@ -43,6 +44,14 @@ class PrimFunc:
     def params(self) -> list[Any]:
         return list(self.func.params)
 
+    @property
+    def buffer_map(self) -> dict[Any, Buffer]:
+        """The tensor that each of `params` stands for, with its `name`, `shape`, `strides` and `dtype`."""
+        return {
+            param: Buffer(param, dtypes.dtype(ir.dtype_of(param)), list(map(size_of, ir.shape_of(param))))
+            for param in filter(ir.is_buffer, self.func.params)
+        }
+
     def declaration(self, name: str) -> tuple[str | None, int | None]:
         """The file and line that give a tensor parameter or an output its shape."""
         return ir.location(next((param.span for param in self.func.params if param.name == name), None))
@@ -54,6 +63,12 @@ class PrimFunc:
             notes = {**ir.attrs(self.func).notes, key: value}
             key, value = "notes", {name: note for name, note in notes.items() if note is not None and note is not False}
         return PrimFunc(ir.with_body(self.func, self.func.body, **{key: value}))
+
+    def with_attrs(self, attr_map: Mapping[str, Any]) -> PrimFunc:
+        return functools.reduce(lambda func, pair: func.with_attr(*pair), attr_map.items(), self)
+
+    def without_attr(self, attr_key: str) -> PrimFunc:
+        return self.with_attr(attr_key, None)
 
     def script(self, **_: Any) -> str:
         """The program as text."""

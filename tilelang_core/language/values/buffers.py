@@ -38,7 +38,7 @@ class Buffer:
         self.update: Callable[[Element, Value], bool] | None = None
         self.is_aliased = False  #: Whether a view or an annotated layout depends on its shape.
         self.used_whole: ir.Span | None = None  #: The last line that relied on where this fragment ends.
-        #: For a tensor with an annotated layout, where the element at some indices lies.
+        #: For a tensor with an annotated layout, or an on-chip view with strides: where an element lies.
         self.locate: Callable[[list[Value]], Element] | None = None
         self.base = self  #: The buffer whose storage this one views.
         self.is_none = False  #: Whether the call passed None for this parameter.
@@ -235,7 +235,7 @@ class Region(Operand):
     def place(self) -> ir.Region:
         if self.buffer.locate and self.long_axes():
             raise reject(
-                f"this needs adjacent elements, but `{self.buffer.name}` has an annotated layout",
+                f"this needs adjacent elements, but `{self.buffer.name}` has an annotated layout or strides",
                 "use T.copy, or work on its elements in T.Parallel",
             )
         if self.buffer.locate:

@@ -1,4 +1,4 @@
-"""Forms that kernels have kept from TVM's script language."""
+"""Threads, blocks, attributes and vectors, as TVM's script language writes them."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ... import ir
-from .. import dtypes
-from ..control.launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
-from ..control.loops import Loop, emit_jump, nested
-from ..program.builder import current, in_kernel
-from ..program.diagnostics import check_keywords, describe, reject
-from ..values.buffers import Buffer, element_of
-from ..values.scalars import Value, choose, constant, index, scalar, static_int
-from ..values.vectors import Vector, spread
-from .allocation import make_buffer, make_tensor, scratch, sizes_of, variable
-from .parameters import dynamic
-from .warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
+from .... import ir
+from ... import dtypes
+from ...control.launch import Branch, flat_thread, get_block_binding, get_thread_binding, get_thread_extent
+from ...control.loops import Loop, emit_jump, nested
+from ...program.builder import current, in_kernel
+from ...program.diagnostics import check_keywords, describe, reject
+from ...values.buffers import Buffer, element_of
+from ...values.scalars import Value, choose, constant, index, scalar, static_int
+from ...values.vectors import Vector, spread
+from ..allocation import BUFFER_HINTS, make_buffer, make_tensor, scratch, sizes_of, variable
+from ..parameters import dynamic
+from ..warps import shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads
 
 
 class _Variables(type):
@@ -148,15 +148,23 @@ def reads(*regions: Any) -> None:
     """Accepted and not needed: the compiler finds what a statement reads and writes."""
 
 
-def func_attr(attributes: Any) -> None:
+def func_attr(attrs: Any) -> None:
     """Attributes of the function. Only "global_symbol", its name, has a meaning."""
     builder = current("T.func_attr")
-    builder.name = str(attributes.get("global_symbol", builder.name))
+    builder.name = str(attrs.get("global_symbol", builder.name))
+
+
+def func_name(name: str) -> None:
+    func_attr({"global_symbol": name})
+
+
+def sblock_attr(attrs: Any) -> None:
+    """Accepted and not needed: a block's attributes steer another compiler's passes."""
 
 
 def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> Buffer:
     """The tensor behind a `T.handle` parameter, which from then on is checked and passed as a tensor."""
-    options = ("data", "elem_offset", "scope", "align", "offset_factor", "buffer_type", "axis_separators")
+    options = ("data", "elem_offset", "scope", *BUFFER_HINTS)
     check_keywords("match_buffer", hints, ("shape", "dtype", "strides", *options))
     builder, handle = current("T.match_buffer"), scalar(param).expr
     if ir.as_int(scalar(hints.get("elem_offset") or 0).expr) != 0 or hints.get("data") is not None:

@@ -1,0 +1,1 @@
+"""What kernels and their helpers have kept from TVM's script language."""
