@@ -54,6 +54,7 @@ _PUBLIC = {
     ".runtime.timing.timer": ("Contender", "Times", "time_in_turns"),
     ".runtime.timing.work": ("Work", "count_work"),
     ".runtime.jit.torch_op": ("custom_op",),
+    ".runtime.shipping.archive": ("load",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -6,10 +6,10 @@ A dtype is its name, such as "bfloat16". There are no vector types.
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3", "float8_e8m0fnu")
@@ -60,8 +60,10 @@ def is_unsigned(dtype: str) -> bool:
     return dtype.startswith("uint")
 
 
+@functools.cache
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+    """A launch imports `ml_dtypes` only if it has a scalar of a type that NumPy lacks."""
+    return np.dtype(getattr(np, dtype, None) or getattr(importlib.import_module("ml_dtypes"), dtype, dtype))
 
 
 def torch_name(dtype: str) -> str:
@@ -81,6 +83,8 @@ def limits(dtype: str) -> tuple[Any, Any]:
     if dtype == "bool":
         return 0, 1
     if is_float(dtype):
+        import ml_dtypes
+
         info = ml_dtypes.finfo(to_numpy(dtype))
         return float(info.min), float(info.max)
     width = bits(dtype)
@@ -121,7 +125,7 @@ def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
 def _power_of_two(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     bits = np.abs(array).view(np.uint32)
     code = np.where(bits <= 2**22, 0, np.minimum((bits + 2**22) >> 23, 255))
-    return code.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    return code.astype(np.uint8).view(to_numpy("float8_e8m0fnu"))
 
 
 def _rounded(value: float, dtype: str) -> np.ndarray[Any, Any]:

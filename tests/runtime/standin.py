@@ -4,6 +4,7 @@ It reads each function's parameter sizes from the cubin, as the driver does, and
 """
 
 import ctypes
+import hashlib
 import itertools
 import math
 import struct
@@ -63,7 +64,7 @@ class Launched:
 class Driver:
     def __init__(self):
         self.launches, self.maps, self.modules = [], [], {}
-        self.stream, self.synchronized = 0, 0
+        self.stream, self.synchronized, self.large_clusters = 0, 0, []
         self.on_synchronize = lambda: OK
         self._handles, self._thread = itertools.count(1), threading.local()
 
@@ -117,6 +118,9 @@ class Driver:
         return OK, Function(handle, name.decode(), _parameter_sizes(info))
 
     def cuFuncSetAttribute(self, function, attribute, value):
+        if attribute == real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED:
+            self.large_clusters.append(function.name)
+            return (OK,)
         assert attribute == real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         assert value <= 227 * 1024
         function.shared_limit = value
@@ -136,7 +140,9 @@ class Driver:
         assert int(swizzle) == 0 or box[0] * width <= 16 << int(swizzle)
         self.maps.append({"address": address, "sizes": sizes, "strides": strides, "box": box, "kind": kind.name})
         made = real.CUtensorMap()
-        ctypes.memmove(made.getPtr(), struct.pack("<Q120x", address), 128)
+        options = [int(each) for each in (kind, *steps, interleave, swizzle, l2, fill)]
+        rest = hashlib.sha256(repr([sizes, strides, box, options]).encode()).digest()
+        ctypes.memmove(made.getPtr(), struct.pack("<Q120s", address, rest), 128)
         return OK, made
 
     def cuLaunchKernel(self, function, x, y, z, threads, rows, layers, shared, stream, pointers, extra, how="plain"):
@@ -154,6 +160,15 @@ class Driver:
         if x > 132 * 32:
             return (real.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,)
         return self.cuLaunchKernel(function, x, *rest, 0, "cooperative")
+
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        (early,) = config.attrs
+        assert early.id == real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        assert early.value.programmaticStreamSerializationAllowed == 1
+        sizes = [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
+        return self.cuLaunchKernel(
+            function, *sizes, config.sharedMemBytes, int(config.hStream), pointers, extra, "early"
+        )
 
 
 def install(patch):

@@ -258,7 +258,8 @@ class CompiledKernel(abc.ABC):
         variant = self._variant_for(traits)
         if variant.plan is None:
             raise at_caller(f"{self.name} runs in the simulator on the CPU, so it has no compiled program")
-        return Program(kind, arch, self._signature, traits, variant.plan, variant.binary(arch).data)
+        processor = variant.backend.version() if kind == "cpu" else ""
+        return Program(kind, arch, self._signature, traits, variant.plan, variant.binary(arch).data, processor)
 
     # Related kernels
 

@@ -80,6 +80,10 @@ class JITImpl:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> str:
+        """Like any function, it is pickled by its name, and a copy is the function itself."""
+        return str(getattr(self, "__qualname__", ""))
+
     @property
     def signature(self) -> inspect.Signature:
         return self._source.signature  # type: ignore[no-any-return]

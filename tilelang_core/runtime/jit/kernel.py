@@ -18,7 +18,7 @@ from ...hardware import occupancy
 from ...passes.records import Step
 from ..checking.supply import TensorSupplyType
 from ..compiling import cache, options
-from ..compiling.compiled import SIMULATED, CompiledKernel
+from ..compiling.compiled import SIMULATED
 from ..compiling.scope import announce
 from ..compiling.targets import resolve
 from ..compiling.variants import Request
@@ -27,12 +27,13 @@ from ..launch.binding import Bound
 from ..launch.blame import at_caller, entry_point
 from ..launch.tensors import poison
 from ..launch.writes import note_writes
+from .shippable import ShippableKernel
 
 if TYPE_CHECKING:
     from .profiler import Profiler
 
 
-class JITKernel(CompiledKernel):
+class JITKernel(ShippableKernel):
     """A kernel for one target. Call it with its arguments in order, leaving out the outputs that it allocates.
 
     A call whose tensors are unusual (misaligned, overlapping or very large) compiles a variant for them. The source,

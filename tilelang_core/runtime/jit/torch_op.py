@@ -13,9 +13,9 @@ from ... import scalars
 from ...errors import TileError
 from ..launch import binding, devices, expressions
 from ..launch.blame import at_caller, caller, entry_point
+from ..launch.executable import Dispatcher
 from ..launch.plan import KernelParam
 from ..launch.tensors import listed
-from .kernel import JITKernel
 
 _GRADIENT_PREFIXES = ("d", "grad_")
 
@@ -32,11 +32,11 @@ def custom_op(
 ) -> Any:
     """Register a kernel as the operator `name`, such as "mine::softmax", and return the operator.
 
-    `kernel` is a `JITKernel`, or a `jit` function that takes tensors, with its compile-time `constants` and one
-    `example` of its arguments. `backward` is a kernel or any function. Its parameters are found by name: an input or
-    an output of `kernel`, or the gradient of an output `Y` as `dY` or `grad_Y`. It returns the gradient of each input
-    in `differentiable`, which by default is every floating-point tensor. A gradient that reaches an output for which
-    `backward` takes none is an error.
+    `kernel` is a compiled or loaded kernel; or a `jit` function that takes tensors, with its compile-time `constants`
+    and one `example` of its arguments. `backward` is a kernel or any function. Its parameters are found by name: an
+    input or an output of `kernel`, or the gradient of an output `Y` as `dY` or `grad_Y`. It returns the gradient of
+    each input in `differentiable`, which by default is every floating-point tensor. A gradient that reaches an output
+    for which `backward` takes none is an error.
     """
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise at_caller(f"{name!r} is not a name for an operator", fix='give it a namespace, as in "mine::softmax"')
@@ -47,6 +47,11 @@ def custom_op(
         gradients = _Backward(f"{name}_backward", forward, backward, differentiable)
         operator.register_autograd(gradients.backward, setup_context=gradients.save)
     return operator
+
+
+def _is_compiled(kernel: Any) -> bool:
+    """Whether it is a `JITKernel` or an `Executable`. Importing the first would import the compiler."""
+    return isinstance(getattr(kernel, "_dispatcher", None), Dispatcher)
 
 
 def _declaration(param: KernelParam, position: int) -> str:
@@ -78,7 +83,7 @@ def _as_declared(param: KernelParam, value: Any) -> Any:
 class _Forward:
     def __init__(self, kernel: Any, example: Sequence[Any] | None, constants: Mapping[str, Any]) -> None:
         self.source, self.constants = kernel, constants
-        if isinstance(kernel, JITKernel):
+        if _is_compiled(kernel):
             if constants:
                 raise at_caller(f"{kernel.name} is compiled already, so it cannot take {', '.join(constants)}")
         elif example is None or not hasattr(kernel, "is_lazy") or kernel.is_lazy():
@@ -92,8 +97,8 @@ class _Forward:
         declarations = ", ".join(_declaration(param, position) for position, param in enumerate(self.inputs))
         self.schema = f"({declarations}) -> {_returns(len(self.outputs))}"
 
-    def kernel_for(self, args: Sequence[Any]) -> JITKernel:
-        return self.source if isinstance(self.source, JITKernel) else self.source.compile(*args, **self.constants)
+    def kernel_for(self, args: Sequence[Any]) -> Any:
+        return self.source if _is_compiled(self.source) else self.source.compile(*args, **self.constants)
 
     def run(self, *args: Any) -> Any:
         return _returned(listed(self.source(*map(_as_declared, self.inputs, args), **self.constants)))
@@ -107,7 +112,7 @@ class _Forward:
         for name, slot in binding.derivations(binding.slots_of(tensors), values):
             at_zero, at_one = (expressions.evaluate(slot.declared, {**values, name: guess}) for guess in (0, 1))
             values[name] = (slot.actual(values[slot.param.name]) - at_zero) // (at_one - at_zero)
-        device = values[tensors[0].name].device if tensors else devices.torch_type(kernel.target.kind)
+        device = values[tensors[0].name].device if tensors else devices.torch_type(kernel._dispatcher.kind)
         return _returned([_empty(param, values, device) for param in kernel._signature.returned])
 
 
@@ -120,7 +125,7 @@ def _empty(param: KernelParam, values: Mapping[str, Any], device: Any) -> torch.
 
 def _parameter_names(function: Any) -> tuple[list[str], list[str]]:
     """The parameters that a function needs, and those that have defaults."""
-    if isinstance(function, JITKernel):
+    if _is_compiled(function):
         return [param.name for param in function._signature.inputs], []
     parameters = (getattr(function, "signature", None) or inspect.signature(function)).parameters.values()
     configs = listed(getattr(function, "configs", None))

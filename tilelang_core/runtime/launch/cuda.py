@@ -17,16 +17,12 @@ from ...errors import TileError
 from . import console
 from .arguments import ArgumentBlock
 from .devices import Device, Launcher, Module, gpu_arch
-from .plan import Launch, Program
+from .plan import Launch, Program, tensor_map_type
 
 #: Unloading waits for the device, so it is done for this many modules at a time.
 _UNLOAD_BATCH = 16
 _MAPS_KEPT = 256
 _PORTABLE_CLUSTER = 8
-_MAP_TYPES = {
-    "float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "float64": "FLOAT64",
-    "int32": "INT32", "int64": "INT64",
-}  # fmt: skip
 _BROKEN = "the GPU is unusable until Python restarts; kernel.simulate finds the faulty line without that cost"
 _FIXES = {
     "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "T.sync_grid needs all blocks resident at once: launch fewer of them",
@@ -107,7 +103,7 @@ class CudaDevice(Device):
 
     def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
         rank, width = len(box), scalars.bits(dtype)
-        data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES.get(dtype, f'UINT{width}')}")
+        data_type = getattr(cu.CUtensorMapDataType, tensor_map_type(dtype))
         options = (
             [cu.cuuint32_t(size) for size in box],
             [cu.cuuint32_t(1)] * rank,

@@ -61,6 +61,9 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def load(self, program: Program) -> Module: ...
 
+    def runs(self, program: Program) -> bool:
+        return runs_binary(self.arch, program.arch)
+
     def is_current(self) -> bool:
         """Whether a kernel with no tensor arguments would run here."""
         return bool(self.torch_device.type == "cpu" or torch.cuda.current_device() == self.torch_device.index)
@@ -108,6 +111,9 @@ class CpuDevice(Device):
 
     def load(self, program: Program) -> Module:
         return _CpuModule(program)
+
+    def runs(self, program: Program) -> bool:
+        return program.processor in ("", importlib.import_module("...targets.cpu", __package__).BACKEND.version())
 
 
 def gpu_kind() -> str | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from . import binding, codegen, devices
 from .binding import Bound
 from .blame import at_caller, entry_point
 from .devices import Device, Launcher, Module
-from .plan import Launch, Program, Signature, Traits
+from .plan import KernelParam, Launch, Program, Signature, Traits
 from .writes import note_writes
 
 #: Each kind of call adds a launcher to a chain, which starts afresh when it is this long.
@@ -107,36 +109,106 @@ class Dispatcher:
             self._chained.add(key)
 
 
+def in_order_of_choice(programs: Iterable[Program]) -> list[Program]:
+    """A call takes the first that serves it: the least general variant, for the latest architecture."""
+
+    def generality(program: Program) -> tuple[bool, bool, int]:
+        traits = program.traits
+        return traits.wide, traits.aliased, len(traits.misaligned) + len(traits.ragged)
+
+    return sorted(sorted(programs, key=lambda program: (program.arch, program.kind), reverse=True), key=generality)
+
+
 class Executable:
-    """Runs a `Program`. For a GPU it needs neither the compiler nor TVM."""
+    """Runs the programs of one kernel, which may differ in variant and in target.
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self._dispatcher = Dispatcher(program.signature, program.kind, program.arch, self._program_for)
+    For a GPU it needs neither the compiler nor TVM.
+    """
 
-    def _program_for(self, traits: Traits, device: Device) -> Program:
-        program, name = self.program, self.program.signature.name
-        if program.kind != "cpu" and not devices.runs_binary(device.arch, program.arch):
-            raise at_caller(f"{name} was built for {program.arch}, but the GPU is {device.arch}", "compile it again")
-        if not program.traits.covers(traits):
-            raise at_caller(
-                f"this build of {name} cannot take these arguments, since {traits}",
-                fix="build the program from arguments like these: kernel.program(kernel.bind(...))",
-            )
-        return program
+    def __init__(self, program: Program, *others: Program) -> None:
+        self.program, self.programs, self._signature = program, (program, *others), program.signature
+        if any(other.signature != program.signature for other in others):
+            raise at_caller("these programs are not all of one kernel", fix="give each kernel an Executable")
+        self._dispatchers = {
+            kind: Dispatcher(self._signature, kind, ", ".join(self._targets(kind)), partial(_choose, programs))
+            for kind in dict.fromkeys(_driver(each) for each in self.programs)
+            if (programs := in_order_of_choice(each for each in self.programs if _driver(each) == kind))
+        }
+        self._dispatcher = self._dispatchers[_driver(program)]  #: That of the latest call.
+
+    def _targets(self, kind: str | None = None) -> list[str]:
+        programs = (each for each in self.programs if kind in (None, _driver(each)))
+        return list(dict.fromkeys("cpu" if each.kind == "cpu" else each.arch for each in programs))
+
+    targets = property(_targets, doc="The architectures that it has code for.")
+
+    @property
+    def name(self) -> str:
+        return self._signature.name
+
+    @property
+    def params(self) -> list[KernelParam]:
+        """All the parameters, outputs included."""
+        return list(self._signature.params)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(param.name for param in self._signature.inputs)
+        return f"<Executable {self.name}({inputs}) for {', '.join(self.targets)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, self.programs
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Executable:
+        return Executable(*self.programs)
+
+    def _dispatcher_for(self, values: Iterable[Any]) -> Dispatcher:
+        """The CPU's code takes tensors on the CPU, and that for this machine's kind of GPU takes the rest."""
+        if len(self._dispatchers) == 1:
+            return self._dispatcher
+        places = [each.device for each in values if isinstance(each, torch.Tensor | np.ndarray)]
+        kinds = ("cpu", "cuda", "hip") if places and str(places[0]) == "cpu" else ("cuda", "hip", "cpu")
+        usable = (self._dispatchers[kind] for kind in kinds if kind in self._dispatchers and devices.is_present(kind))
+        return next(usable, self._dispatcher)
 
     @entry_point
     def __call__(self, *args: Any) -> Any:
         result = self._dispatcher.attempt(args)
-        return self._dispatcher.call(args) if result is codegen.MISS else result
+        if result is not codegen.MISS:
+            return result
+        dispatcher = self._dispatcher = self._dispatcher_for(args)
+        return dispatcher.call(args)
 
     @entry_point
     def bind(self, *args: Any) -> Bound:
-        return self._dispatcher.bind(args)
+        return self._dispatcher_for(args).bind(args)
 
     @entry_point
     def run(self, bound: Mapping[str, Any]) -> None:
-        self._dispatcher.runner(bound)()
+        self._dispatcher_for(bound.values()).runner(bound)()
+
+
+def _driver(program: Program) -> str:
+    return "cuda" if program.kind == "cutedsl" else program.kind
+
+
+def _choose(programs: Sequence[Program], traits: Traits, device: Device) -> Program:
+    name = programs[0].signature.name
+    if not (runnable := [program for program in programs if device.runs(program)]):
+        built = ", ".join(sorted({program.processor or program.arch for program in programs}))
+        if device.arch == "cpu":
+            raise at_caller(f"{name} was built for another processor ({built})", "compile it on a machine like this")
+        raise at_caller(
+            f"{name} was built for {built}, but the GPU is {device.arch}",
+            fix=f'build it for this GPU too: kernel.export(path, targets=[..., "{device.arch}"])',
+        )
+    for program in runnable:
+        if program.traits.covers(traits):
+            return program
+    raise at_caller(
+        f"this build of {name} cannot take these arguments, since {traits}",
+        fix="build it for arguments like these: kernel.export(path, examples=[arguments]), "
+        "or kernel.program(kernel.bind(*arguments))",
+    )
 
 
 class LaunchShape(NamedTuple):

@@ -21,7 +21,7 @@ _INFIX = {
     "EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "And": "and", "Or": "or",
     "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^",
 }  # fmt: skip
-_MAY_WRAP = {"Add", "Sub", "Mul", "LShift", "BitwiseNot", "neg", "abs", "pow"}
+MAY_WRAP = {"Add", "Sub", "Mul", "LShift", "BitwiseNot", "neg", "abs", "pow"}
 _INTEGER_FORMS = {
     "Min": "min({}, {})", "Max": "max({}, {})", "Div": "truncdiv({}, {})", "Mod": "truncmod({}, {})",
     "Not": "(not {})", "BitwiseNot": "(~{})", "neg": "(-{})", "abs": "abs({})", "pow": "int({} ** {})",
@@ -106,7 +106,7 @@ def python(node: Expression, spell: Callable[[str], str], exact: bool = False) -
     if dtype == "bool" and operator == "BitwiseNot":
         operator = "Not"
     form = f"({{}} {_INFIX[operator]} {{}})" if operator in _INFIX else _INTEGER_FORMS[operator]
-    if exact or operator not in _MAY_WRAP:
+    if exact or operator not in MAY_WRAP:
         return form.format(*parts)
     low, high = scalars.limits(dtype)
     return f"((({form.format(*parts)} + {-low}) & {high - low}) - {-low})"

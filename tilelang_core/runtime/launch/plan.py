@@ -10,6 +10,8 @@ import dataclasses
 import functools
 import json
 import struct
+import types
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -164,6 +166,12 @@ class Plan:
         return Plan(data["statements"], [Launch(**launch) for launch in data["launches"]], data["lines"])
 
 
+def tensor_map_type(dtype: str) -> str:
+    """CUDA's name for the elements of a tensor map."""
+    is_known = dtype in ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+    return f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper() if is_known else f'UINT{scalars.bits(dtype)}'}"
+
+
 @dataclass(frozen=True)
 class Program:
     """One variant of a kernel, ready to be stored, sent elsewhere, and run by an `Executable`."""
@@ -174,28 +182,62 @@ class Program:
     traits: Traits
     plan: Plan
     binary: bytes = dataclasses.field(repr=False)
+    #: For the CPU: the compiler and the instructions that it was built for. If it is empty, nothing checks them.
+    processor: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the binary."""
+        signature, plan = dataclasses.asdict(self.signature), dataclasses.asdict(self.plan)
+        target = {"kind": self.kind, "arch": self.arch, "processor": self.processor}
+        return {"format": FORMAT, "traits": self.traits.to_json(), **target, "signature": signature, "plan": plan}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any], binary: bytes) -> Program:
+        """Raises `ValueError`, `KeyError` or `TypeError` for data of another shape."""
+        if data["format"] != FORMAT:
+            raise TileError(
+                f"this compiled kernel has format {data['format']}, and this version reads format {FORMAT}",
+                fix="compile it again",
+            )
+        params = [KernelParam(**param) for param in data["signature"]["params"]]
+        signature, plan = Signature(**{**data["signature"], "params": params}), Plan.from_json(data["plan"])
+        misaligned, ragged, aliased, wide = data["traits"]
+        traits = Traits(frozenset(misaligned), frozenset(ragged), aliased, wide)
+        program = Program(data["kind"], data["arch"], signature, traits, plan, binary, data.get("processor", ""))
+        _check_type(program, Program)
+        return program
 
     def to_bytes(self) -> bytes:
-        signature, plan = dataclasses.asdict(self.signature), dataclasses.asdict(self.plan)
-        header = {"kind": self.kind, "arch": self.arch, "signature": signature, "plan": plan}
-        return pack({"format": FORMAT, "traits": self.traits.to_json(), **header}, self.binary)
+        return pack(self.to_json(), self.binary)
 
     @staticmethod
     def from_bytes(data: bytes) -> Program:
         try:
-            header, binary = unpack(data)
-            if header["format"] != FORMAT:
-                raise TileError(
-                    f"this compiled kernel has format {header['format']}, and this version reads format {FORMAT}",
-                    fix="compile it again",
-                )
-            params = [KernelParam(**param) for param in header["signature"]["params"]]
-            signature = Signature(**{**header["signature"], "params": params})
-            misaligned, ragged, aliased, wide = header["traits"]
-            traits = Traits(frozenset(misaligned), frozenset(ragged), aliased, wide)
-            return Program(header["kind"], header["arch"], signature, traits, Plan.from_json(header["plan"]), binary)
+            return Program.from_json(*unpack(data))
         except (ValueError, KeyError, TypeError) as error:
             raise TileError(f"these bytes are not a whole compiled kernel ({error})") from None
+
+
+_fields = functools.cache(typing.get_type_hints)
+
+
+def _check_type(value: Any, kind: Any) -> None:
+    """Hold stored data to its annotations. Launchers are generated from it, so text must never pass for a number."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any or (value is None and type(None) in parts):
+        return
+    if origin is types.UnionType:
+        return _check_type(value, parts[0])
+    if not isinstance(value, (list, tuple) if origin in (list, tuple, Sequence) else origin or kind):
+        raise TypeError(f"{value!r:.40} stands where {kind} should")
+    if origin is None:
+        inside = [(getattr(value, name), each) for name, each in _fields(kind).items()]
+    elif origin is tuple:
+        inside = list(zip(value, parts, strict=True))
+    else:
+        inside = [(each, parts[-1]) for each in (value.values() if isinstance(value, dict) else value)]
+    for pair in inside:
+        _check_type(*pair)
 
 
 _LENGTHS = struct.Struct("<QQ")
