@@ -1,5 +1,7 @@
 """The notebook side of Tile Workbench: `%load_ext workbench` adds the `%%tile` cell magic.
 
+`inspect` does the same from a script.
+
 Only the names in `__all__` are public. The modules of this package are private.
 """
 
@@ -13,13 +15,19 @@ from .schema import MIME_TYPE
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from .errors import WrongResult
+    from .errors import UsageError, WrongResult
+    from .inspection.function import inspect
     from .report.result import Result
 
-__all__ = ["MIME_TYPE", "Result", "WrongResult", "load_ipython_extension"]
+__all__ = ["MIME_TYPE", "Result", "UsageError", "WrongResult", "inspect", "load_ipython_extension"]
 
 # These load on first use, so that `python -m workbench` need not wait for torch and TVM.
-_HOMES = {"Result": "report.result", "WrongResult": "errors"}
+_HOMES = {
+    "Result": "report.result",
+    "UsageError": "errors",
+    "WrongResult": "errors",
+    "inspect": "inspection.function",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,10 @@ class WrongResult(TileError):
     """An output differs from the reference by more than the tolerance."""
 
 
+class UsageError(ValueError):
+    """A flag or a pair cannot be used as it is. The message says what to write."""
+
+
 def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _OURS
 
@@ -77,6 +81,13 @@ def _suspects(kernel: JITKernel, given: str) -> list[str]:
     shapes = {param.name: param.shape for param in kernel.params}
     names = [name for name in re.findall(r"(\w+): \w+\[", given) if name in shapes]
     return sorted(names, key=lambda name: list(shapes.values()).count(shapes[name]))
+
+
+def without_frames(error: Exception) -> Exception:
+    """A twin to keep. The frames of a traceback hold the run's tensors."""
+    twin = type(error).__new__(type(error), *error.args)
+    twin.__dict__.update(error.__dict__)
+    return twin
 
 
 def _is_debugging() -> bool:

@@ -1,8 +1,8 @@
 """The line after `%%tile`."""
 
 import pytest
-from IPython.core.error import UsageError
 
+from workbench import UsageError
 from workbench.cell.magic import TileMagics
 from workbench.options.parsing import FLAGS, parse
 
@@ -64,7 +64,7 @@ def test_a_number_with_commas_is_asked_about(number):
 )
 def test_a_minus_sign_is_no_flag(function):
     options = parse(f"--ref {function} N=2 --vs {function} -o kept")
-    assert (options.ref, options.vs, options.output, len(options.pairs)) == (function, function, "kept", 1)
+    assert (options.ref, options.vs, options.output, len(options.pairs)) == (function, (function,), "kept", 1)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import inspect
 import re
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,18 +44,30 @@ class Bindings:
         new = {name: now for name in old if (now := namespace.get(name, _UNBOUND)) is not old[name]}
         try:
             for name in new:
-                self._bind(name, old[name])
+                _bind(namespace, name, old[name])
             yield [name for name in new if old[name] is _UNBOUND]
         finally:
             for name, value in new.items():
                 if namespace.get(name, _UNBOUND) is old[name]:
-                    self._bind(name, value)
+                    _bind(namespace, name, value)
 
-    def _bind(self, name: str, value: Any) -> None:
-        if value is _UNBOUND:
-            self._namespace.pop(name, None)
-        else:
-            self._namespace[name] = value
+
+@contextlib.contextmanager
+def preserved(namespace: dict[str, Any], names: Iterable[str]) -> Iterator[None]:
+    """Afterwards these names are as they were, bound or not."""
+    old = {name: namespace.get(name, _UNBOUND) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in old.items():
+            _bind(namespace, name, value)
+
+
+def _bind(namespace: dict[str, Any], name: str, value: Any) -> None:
+    if value is _UNBOUND:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
 
 
 def _members(value: Any) -> list[Any]:

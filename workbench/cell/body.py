@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import hashlib
+import inspect
 import linecache
+import re
 import textwrap
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core.errors import TileError
 
+from ..options.parsing import free_names
 from ..run.factories import Factory, as_kernel, is_function, uses_kernels
 
 _READY = {"T": T, "tilelang": tilelang, "torch": torch}
@@ -37,17 +41,51 @@ class Body:
         self._code = "\n" * skipped + textwrap.dedent("\n".join(self.text.split("\n")[skipped:]))
         # The name follows from the text alone. So an unchanged kernel is found in memory, and messages are repeatable.
         self.filename = f"<cell {hashlib.sha256(self.text.encode()).hexdigest()[:8]}>"
-        self._statements: list[ast.stmt] = []
         self._value: Any = None
 
-    def run(self) -> Any:
-        """Returns the value of a final expression, unless that is a kernel."""
+    @functools.cached_property
+    def _compiled(self) -> list[tuple[ast.stmt, Any]]:
         shell = self.shell
-        settings = shell.compile.flags, *shell.ast_transformers
-        self._statements, block, last = _compiled(shell, self._code, self.filename, settings)
+        return _compiled(shell, self._code, self.filename, (shell.compile.flags, *shell.ast_transformers))
+
+    @property
+    def _statements(self) -> list[ast.stmt]:
+        return [statement for statement, _ in self._compiled]
+
+    @functools.cached_property
+    def _bound(self) -> list[set[str]]:
+        """For each statement, the global names that it binds."""
+        return [set() if _is_name(each) else set(_names(each)) for each in self._statements]
+
+    @property
+    def variables(self) -> set[str]:
+        return set().union(*self._bound)
+
+    def reads(self, names: Collection[str]) -> set[str]:
+        """Which of these it uses and does not bind. Modules and built-in functions keep their meanings."""
+        if not (wanted := set(names) & set(re.findall(r"\w+", self._code)) - self.variables):
+            return set()
+        meant = {**self.shell.user_ns, **_READY}
+        wanted = {name for name in wanted if not hasattr(builtins, name) and not inspect.ismodule(meant.get(name))}
+        return wanted & set().union(*map(_reads, self._statements))
+
+    def run(self, waits: Mapping[str, Collection[str]], value_of: Callable[[str], Any]) -> None:
+        """Each name of `waits` is bound when it is first used, but not before the names that it waits for."""
+        shell, unbound, needed = self.shell, dict(waits), set[str]()
         prepare(shell.user_ns)
-        exec(block, shell.user_global_ns, shell.user_ns)
-        self._value = last and eval(last, shell.user_global_ns, shell.user_ns)
+        for position, (statement, code) in enumerate([*self._compiled, (None, None)]):
+            if unbound:
+                needed |= _reads(statement) if statement else unbound.keys()
+                later = set().union(*self._bound[position:])
+                for name in [name for name in unbound if name in needed and later.isdisjoint(unbound[name])]:
+                    shell.user_ns[name] = value_of(name)
+                    del unbound[name]
+            if code is not None:
+                self._value = eval(code, shell.user_global_ns, shell.user_ns)
+
+    @property
+    def value(self) -> Any:
+        """That of a final expression, unless it is a kernel."""
         is_shown = not (as_kernel(self._value) or uses_kernels(self._value) or self.text.endswith(";"))
         return self._value if is_shown else None
 
@@ -77,8 +115,8 @@ class Body:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(shell: Any, text: str, filename: str, _settings: Hashable) -> tuple[list[ast.stmt], Any, Any]:
-    """The statements, their code, and that of a final expression.
+def _compiled(shell: Any, text: str, filename: str, _settings: Hashable) -> list[tuple[ast.stmt, Any]]:
+    """Each statement with its code. That of a final expression gives its value.
 
     The tracer keeps its analysis of a function for as long as the code is the same object, which halves a rerun.
     """
@@ -87,11 +125,23 @@ def _compiled(shell: Any, text: str, filename: str, _settings: Hashable) -> tupl
     linecache.cache[filename] = len(source), None, [f"{line}\n" for line in source.split("\n")], filename
     try:
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-        statements = list(tree.body)
-        last = ast.Expression(tree.body.pop().value) if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        return statements, shell.compile(tree, filename, "exec"), last and shell.compile(last, filename, "eval")
+        return [
+            (each, shell.compile(ast.Expression(each.value), filename, "eval"))
+            if each is tree.body[-1] and isinstance(each, ast.Expr)
+            else (each, shell.compile(ast.Module([each], []), filename, "exec"))
+            for each in tree.body
+        ]
     except SyntaxError as error:  # IPython would show it under a traceback through the magic.
         raise TileError(f"{type(error).__name__}: {error.msg}", filename, error.lineno) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _reads(statement: ast.stmt) -> set[str]:
+    return free_names(ast.unparse(statement), "exec")
+
+
+def _is_name(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Name)
 
 
 def _names(node: ast.AST) -> Iterator[str]:
@@ -103,6 +153,8 @@ def _names(node: ast.AST) -> Iterator[str]:
             yield name
         case ast.alias():
             yield node.asname or node.name
+        case ast.comprehension():
+            pass
         case _:
             for child in ast.iter_child_nodes(node):
                 yield from _names(child)

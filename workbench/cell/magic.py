@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from IPython.core.error import UsageError
+from IPython.core.error import UsageError as MagicUsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
@@ -18,7 +18,8 @@ import tilelang_core as tilelang
 from tilelang_core import worker
 from tilelang_core.errors import TileError
 
-from ..errors import presented
+from ..errors import UsageError, presented
+from ..inspection.function import of_kernel
 from ..options.parsing import FLAGS
 from . import body
 from .execution import Cell
@@ -62,7 +63,14 @@ class TileMagics(Magics):
             block=*sizes      The members of a list or a range, as several values.
             offsets=my_tensor A tensor, in place of the random one. Use it for indices and masks.
             mean=X.mean()     A value can use the pairs before it.
+            M,N=*shapes       Takes each value apart. The shapes may be in a dictionary, by name.
             N=16_384          Or 2**14. Since 16,384 and 2^14 can be read in two ways, they are refused.
+
+        Whole operators. The body can use the pairs too, and then runs again for each control.
+
+            --call FUNCTION   Check and time this function, such as a wrapper of several kernels. It takes the pairs.
+            --inputs FUNCTION Makes the arguments, from the pairs that it names: a tuple, or a dictionary by name.
+            --grad            With --call, also check and time the gradients.
 
         Checking.
 
@@ -75,12 +83,19 @@ class TileMagics(Magics):
             --simulate        First look for races, hangs, bad accesses and bank conflicts in the simulator. With no
                               GPU it looks at a few blocks by default.
 
+        Looking inside.
+
+            --watch NAMES     Show these tiles at every write: scores,acc. With no names, all of them.
+            --expect VALUES   What tiles should hold, as {"scores": function}, or an earlier kernel.
+            --block INDEX     The block to look into: 3, or 1,0,2.
+
         Timing. It repeats the kernel on copies of whatever it writes, so your tensors see one run.
 
-            --vs FUNCTION     The baseline for speed, if it is not the reference.
+            --vs FUNCTION     A baseline for speed, in place of the reference. Repeat it for several.
             --flops X         The work of one call, in place of the counted work. It can use the pairs: 2*M*N*K.
             --tune            Try every combination of the pairs, and give the fastest as a line to paste. Values that
                               change the tensors' shapes make a sweep. An interrupt keeps what was measured.
+            --sweep           Check and time every combination of the pairs, for a chart and a table.
 
         Targets.
 
@@ -97,13 +112,18 @@ class TileMagics(Magics):
         Keeping the result.
 
             -o NAME           A variable with .kernel, .inputs, .outputs, .passed, .seconds, .baseline_seconds,
-                              .bank_conflicts, .report, .detail and .figure(title).
+                              .bank_conflicts, .table, .report, .detail, .figure(title) and .to_html(path).
         """
         assert self.shell is not None
-        cell = Cell(self.shell, line, text, self._history, self._editor)
+        try:
+            return self._execute(Cell(self.shell, line, text, self._history, self._editor))
+        except UsageError as mistake:
+            raise MagicUsageError(*mistake.args) from None
+
+    def _execute(self, cell: Cell) -> Any:
         try:
             return cell.execute()
-        except UsageError:
+        except (UsageError, MagicUsageError):
             raise
         except (Exception, KeyboardInterrupt) as error:
             presented(error)
@@ -126,12 +146,18 @@ def install(shell: InteractiveShell) -> None:
     shell.register_magics(TileMagics(shell))
     shell.set_hook("complete_command", lambda *_: list(FLAGS), re_key=r"%%tile\b.*\s-\S*$")
     body.prepare(shell.user_ns)
+    assert shell.display_formatter is not None
+    shell.display_formatter.mimebundle_formatter.for_type(tilelang.JITKernel, _displayed)
     try:
         tilelang.alias()
     except TileError as error:
         warnings.warn(f"`import tilelang` will not give this compiler: {error.message}", stacklevel=1)
     worker.warm()
     threading.Thread(target=_warm_up, name="tile-warm-up", daemon=True).start()
+
+
+def _displayed(kernel: tilelang.JITKernel) -> dict[str, Any]:
+    return {**of_kernel(kernel)._repr_mimebundle_(), "text/plain": repr(kernel)}
 
 
 def _warm_up() -> None:

@@ -14,14 +14,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from IPython.core.error import UsageError
-
-from ..errors import LINE_FILENAME
+from ..errors import LINE_FILENAME, UsageError
 from . import spelling
 
-_SWITCHES = ("--simulate", "--tune", "--no-trial")
-_VALUED = ("--ref", "--vs", "--target", "--code", "--rtol", "--atol", "--seed", "--flops", "--timeout", "-o")
-_FUNCTIONS, _WORDS = ("--ref", "--vs"), ("--target", "--code", "-o")
+_SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--no-trial")
+_FUNCTIONS = ("--ref", "--vs", "--call", "--inputs", "--expect")
+_NUMBERS = ("--rtol", "--atol", "--seed", "--flops", "--timeout", "--block")
+_WORDS = ("--target", "--code", "--watch", "-o")
 #: What other languages and libraries call a value.
 _OTHER_NAMES = {
     "true": "True", "false": "False", "none": "None", "null": "None", "inf": 'float("inf")', "half": "float16",
@@ -37,22 +36,33 @@ _UNFINISHED = re.compile(r"([-+*/%@&|^~<>=:]|\b(if|else|in|not|and|or))\s*$")
 #: Other magics expand `$name` and `{name}`.
 _EXPANSION = re.compile(r"\$(\w+)|\$?\{(\w+)\}")
 _NAMES = re.compile(r"(?:[^\W\d]\w*\s*=(?!=)\s*)+")
-FLAGS = (*_VALUED, *_SWITCHES)
+#: `M,N=` or `(M, N)=`.
+_UNPACKED = re.compile(r"(\(\s*)?[^\W\d]\w*(\s*,\s*[^\W\d]\w*)+(?(1)\s*\))\s*=(?!=)\s*")
+_SOME_NAMES = re.compile(r"([^\W\d]\w*\s*,\s*)+")
+FLAGS = (*_FUNCTIONS, *_NUMBERS, *_WORDS, *_SWITCHES)
 
 
 @dataclass(frozen=True)
 class Pair:
     """`block_N=128,256`, or `M=N=K=1024` for names that move together. Each choice is an expression.
 
-    One that starts with `*` stands for several, until `Settings.expanded` lists them.
+    One that starts with `*` stands for several, until `Pairs` lists them.
     """
 
     names: tuple[str, ...]
     choices: tuple[str, ...]
+    #: `M,N=(64, 128)`: each value has a part for each name.
+    unpacks: bool = False
+    #: What controls and charts call the choices, if not by their text.
+    titles: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
-        return "=".join(self.names)
+        return ("," if self.unpacks else "=").join(self.names)
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        return self.titles or self.choices
 
 
 @dataclass
@@ -61,7 +71,12 @@ class Options:
 
     pairs: list[Pair] = field(default_factory=list)
     ref: str | None = None
-    vs: str | None = None
+    vs: tuple[str, ...] = ()
+    call: str | None = None
+    inputs: str | None = None
+    watch: str | None = None
+    expect: str | None = None
+    block: str | None = None
     targets: tuple[str, ...] = ()
     code: tuple[str, ...] = ()
     rtol: str | None = None
@@ -72,9 +87,17 @@ class Options:
     output: str | None = None
     simulate: bool = False
     tune: bool = False
+    sweep: bool = False
+    grad: bool = False
     trial: bool = True
-    #: The flags as they were written, but for `--tune`.
+    #: How the line starts: `%%tile` and the flags as they were written, but for `--tune`.
     flags: list[str] = field(default_factory=list)
+
+    @property
+    def expressions(self) -> list[str]:
+        """Those of the flags."""
+        functions = self.ref, *self.vs, self.call, self.inputs, self.expect
+        return list(filter(None, (*functions, self.rtol, self.atol, self.seed, self.flops, self.timeout, self.block)))
 
 
 def whole_line(line: str, text: str) -> tuple[str, int]:
@@ -88,13 +111,13 @@ def whole_line(line: str, text: str) -> tuple[str, int]:
 
 
 def parse(line: str) -> Options:
-    options = Options()
+    options = Options(flags=["%%tile"])
     for item in _items(spelling.plain(line, FLAGS)):
         if flag := _FLAG.match(item):
             _set_flag(options, flag.group(), item[flag.end() :].strip().removeprefix("=").strip())
             options.flags += [item] * (item != "--tune")
-        elif names := _NAMES.match(item):
-            _add_pair(options, tuple(re.findall(r"\w+", names.group())), item[names.end() :])
+        elif names := _NAMES.match(item) or _UNPACKED.match(item):
+            _add_pair(options, tuple(re.findall(r"\w+", names.group())), item[names.end() :], names.re is _UNPACKED)
         else:
             word = item.lstrip("- ").partition(" ")[0]
             hint = (len(word) > 1 and suggestion(word, FLAGS)) or spelling.advice(item, FLAGS)
@@ -104,9 +127,9 @@ def parse(line: str) -> Options:
     return options
 
 
-def free_names(text: str) -> set[str]:
-    """The names that an expression of the line takes from outside itself."""
-    names, tables = set(), [symtable.symtable(text.removeprefix("*").lstrip(), LINE_FILENAME, "eval")]
+def free_names(text: str, mode: str = "eval") -> set[str]:
+    """The global names that an expression of the line reads, or that statements do."""
+    names, tables = set(), [symtable.symtable(text.removeprefix("*").lstrip(), LINE_FILENAME, mode)]
     for table in tables:
         names |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
         tables += table.get_children()
@@ -186,11 +209,23 @@ def _items(line: str) -> list[str]:
 def _starts_item(before: str, rest: str) -> bool:
     """A single dash is a minus sign wherever it can be one: `lambda x: -x`, or `n -m`."""
     if not (flag := _FLAG.match(rest)):
-        return bool(_NAMES.match(rest)) and not before.endswith("=")
+        if _SOME_NAMES.fullmatch(before) or before.endswith("=") or before in ("--expect", "--watch"):
+            return False
+        return bool(_NAMES.match(rest)) or _starts_unpacking(before, rest)
     if rest.startswith("--") or _WITH_VALUE.match(rest) or before.partition(" ")[0] in (*_SWITCHES, *_WORDS):
         return True
     is_operand = _UNFINISHED.search(before) or flag[0][1:] in re.findall(r"\w+", before)
     return not is_operand and (flag[0] in FLAGS or "-" + flag[0] in FLAGS)
+
+
+def _starts_unpacking(before: str, rest: str) -> bool:
+    """In `a=x, y, b=1` and `--target cpu sm_80, b=1`, the names before the last belong to what came before."""
+    if not (names := _UNPACKED.match(rest)):
+        return False
+    if names[1]:
+        return True
+    is_unfinished = before.endswith(",") or _UNFINISHED.search(before) or (before in FLAGS and before not in _SWITCHES)
+    return not is_unfinished and not (before.partition(" ")[0] in _WORDS and ", " in names.group())
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -215,14 +250,16 @@ def _unquoted(text: str) -> str:
     return text[1:-1].strip() if text[:1] in ("'", '"') and _TOKEN.fullmatch(text) else text
 
 
-def _add_pair(options: Options, names: tuple[str, ...], text: str) -> None:
-    pair = Pair(names, _split(text))
+def _add_pair(options: Options, names: tuple[str, ...], text: str, unpacks: bool) -> None:
+    pair = Pair(names, _split(text), unpacks)
     if not pair.choices:
         raise UsageError(f"{pair.label}= needs a value.")
     spelling.refuse_grouped_digits(text, f"{pair.label}=")
     for choice in pair.choices:
         choice = choice.removeprefix("*").lstrip()
-        spelling.refuse_bit_operators(choice, _expression(choice, pair.label), f"{pair.label}=")
+        spelling.refuse_bit_operators(choice, tree := _expression(choice, pair.label), f"{pair.label}=")
+        if unpacks and isinstance(tree, ast.Constant):
+            raise UsageError(f"Each name needs its own value, as in M=1 N=2. Or write {pair.label}=({text.strip()}).")
     if repeated := set(names) & {name for earlier in options.pairs for name in earlier.names}:
         name = min(repeated)
         raise UsageError(f"{name} is given twice. For several values write {name}=1,2.")
@@ -238,12 +275,20 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
             raise UsageError(f"{flag} takes no value, but {text!r} follows it.")
         setattr(options, flag.removeprefix("--no-").removeprefix("--"), not flag.startswith("--no-"))
         return
+    if flag == "--watch":
+        options.watch = ",".join(filter(None, (options.watch, text or "all")))
+        return
+    if flag == "--expect" and _NAMES.match(text):
+        text = f"dict({text})"
     if not (text := _unquoted(text)):
         raise UsageError(f"{flag} needs a value.")
     if flag == "--target":
         options.targets += _words(text)
     elif flag == "--code":
         options.code += _words(text)
+    elif flag == "--vs":
+        _check_value(flag, text)
+        options.vs += (text,) * (text not in options.vs)
     elif flag == "-o":
         if not isinstance(_expression(text, flag), ast.Name):
             raise UsageError(f"-o needs the name of a variable, not {text!r}.")
@@ -262,10 +307,13 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def _check_value(flag: str, text: str) -> None:
-    if flag not in _FUNCTIONS:
+    if flag == "--block":
+        _expression(text, flag)
+    elif flag not in _FUNCTIONS:
         spelling.refuse_grouped_digits(text, f"{flag} ", is_list=False)
         spelling.refuse_bit_operators(text, _expression(text, flag), f"{flag} ")
     elif isinstance(tree := _expression(text, flag), ast.Tuple):
         hint = " A lambda that returns several values needs parentheses around them."
         is_lambda = bool(tree.elts) and isinstance(tree.elts[0], ast.Lambda)
-        raise UsageError(f"{flag} takes one function, but a comma follows the first in {text!r}.{hint * is_lambda}")
+        hint = hint if is_lambda else " Give --vs once for each." * (flag == "--vs")
+        raise UsageError(f"{flag} takes one function, but a comma follows the first in {text!r}.{hint}")

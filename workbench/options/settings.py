@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from IPython.core.error import UsageError
 
-from .parsing import Options, Pair, evaluate, free_names
+from ..errors import UsageError
+from .parsing import Options, evaluate, free_names
 
 _LONGEST_NAME = 48
-_MOST_CHOICES = 1000
-_LITERALS = (bool, int, float, str, type(None))
 
 
 def is_array(value: Any) -> bool:
@@ -27,17 +25,22 @@ def is_array(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Peer:
-    """A function that the kernel is compared with, for its result or its speed."""
+    """A function that a flag names, such as the reference."""
 
     name: str
     function: Callable[..., Any]
 
 
 class Settings:
-    """Each value is found when it is first needed, by which time the body has defined what it may name."""
+    """Each value is found when it is first needed, by which time the body has defined what it may name.
 
-    def __init__(self, options: Options, namespace: dict[str, Any]) -> None:
-        self.options, self._namespace = options, namespace
+    `titles` has what to call a function in place of its expression.
+    """
+
+    def __init__(self, options: Options, namespace: dict[str, Any], titles: Mapping[str, str] | None = None) -> None:
+        self.options, self._namespace, self._titles = options, namespace, titles or {}
+        #: Gives the latest version of the kernel of this name that was right, or None.
+        self.last_right: Callable[[str], Any] = lambda name: None
         self._pairs: Mapping[str, Any] = {}
 
     def knowing(self, values: Mapping[str, Any]) -> Settings:
@@ -46,11 +49,17 @@ class Settings:
         A flag that names a tensor gets a copy, since it is evaluated after the kernel has changed the original.
         """
         known = {name: value for name, value in values.items() if not is_array(value)}
-        flags = filter(None, (self.options.ref, self.options.vs, self.options.flops))
-        for name in (values.keys() - known.keys()) & set().union(*map(free_names, flags)):
+        for name in (values.keys() - known.keys()) & set().union(*map(free_names, self.options.expressions)):
             known[name] = values[name].detach().clone() if hasattr(values[name], "detach") else values[name].copy()
-        settings = Settings(self.options, {**self._namespace, **known} if known else self._namespace)
+        settings = self.but()
+        settings._namespace = {**self._namespace, **known} if known else self._namespace
         settings._pairs = {**self._pairs, **values}
+        return settings
+
+    def but(self, **options: Any) -> Settings:
+        """These settings with some options changed, and nothing evaluated yet."""
+        settings = Settings(dataclasses.replace(self.options, **options), self._namespace, self._titles)
+        settings._pairs, settings.last_right = self._pairs, self.last_right
         return settings
 
     @functools.cached_property
@@ -58,8 +67,22 @@ class Settings:
         return self._peer("--ref", self.options.ref, "the reference")
 
     @functools.cached_property
-    def baseline(self) -> Peer | None:
-        return self._peer("--vs", self.options.vs, "the baseline") or self.reference
+    def baselines(self) -> list[Peer]:
+        """No two have one name."""
+        texts, peers = self.options.vs, dict[str, Peer]()
+        for number, text in enumerate(texts, 1):
+            if peer := self._peer("--vs", text, f"baseline {number}" if len(texts) > 1 else "the baseline"):
+                name = f"{peer.name} ({number})" if peer.name in peers else peer.name
+                peers[name] = Peer(name, peer.function)
+        return list(peers.values() or filter(None, [self.reference]))
+
+    @functools.cached_property
+    def operator(self) -> Peer | None:
+        return self._peer("--call", self.options.call, "the operator")
+
+    @functools.cached_property
+    def inputs(self) -> Peer | None:
+        return self._peer("--inputs", self.options.inputs, "--inputs")
 
     @functools.cached_property
     def rtol(self) -> float | None:
@@ -87,46 +110,13 @@ class Settings:
     def value(self, text: str, what: str) -> Any:
         return evaluate(text, {**self._namespace, **self._pairs} if self._pairs else self._namespace, what)
 
-    def expanded(self, pair: Pair) -> Pair:
-        """The pair with the members of each `*iterable` as choices of their own."""
-        settings = self._before(pair)
-        choices = [each for choice in pair.choices for each in settings._members(choice, pair.label)]
-        if not choices:
-            raise UsageError(f"{pair.label}={pair.choices[0]} gives no values.")
-        return Pair(pair.names, tuple(dict.fromkeys(choices)))
-
-    def _before(self, pair: Pair) -> Settings:
-        """The settings with the earlier pairs that this one's iterables use."""
-        used = set().union(*(free_names(choice) for choice in pair.choices if choice.startswith("*")))
-        needed: list[Pair] = []
-        for earlier in reversed(self.options.pairs[: self.options.pairs.index(pair)]):
-            if used & set(earlier.names):
-                if len(earlier.choices) > 1 or earlier.choices[0].startswith("*"):
-                    raise UsageError(f"The values of {pair.label} cannot come from {earlier.label}, which has several.")
-                needed.insert(0, earlier)
-                used |= free_names(earlier.choices[0])
-        settings = self
-        for each in needed:
-            settings = settings.knowing(dict.fromkeys(each.names, settings.value(each.choices[0], each.label)))
-        return settings
-
-    def _members(self, choice: str, what: str) -> list[str]:
-        if not choice.startswith("*"):
-            return [choice]
-        text = choice[1:].lstrip()
-        if not isinstance(members := self.value(text, what), Iterable):
-            raise UsageError(f"{what}: {choice} needs a list or a range, but {text} is {members!r:.40}.")
-        listed = list(itertools.islice(members, _MOST_CHOICES + 1))
-        if len(listed) > _MOST_CHOICES:
-            raise UsageError(f"{what}: {choice} gives more than {_MOST_CHOICES} values.")
-        return [repr(each) if type(each) in _LITERALS else f"[*{text}][{at}]" for at, each in enumerate(listed)]
-
     def _peer(self, flag: str, text: str | None, description: str) -> Peer | None:
         if text is None:
             return None
         advice = "It needs a function, such as torch.add or lambda a, b: a + b"
         if not callable(function := evaluate(text, self._namespace, flag, advice)):
             raise UsageError(f"{flag} needs a function, but {text} is of type {type(function).__name__}.")
+        text = self._titles.get(text, text)
         return Peer(text if len(text) <= _LONGEST_NAME and "lambda" not in text else description, function)
 
     def _number(self, flag: str, text: str | None) -> Any:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 
-from IPython.core.error import UsageError
+from ..errors import UsageError
 
 _DASHES = "‐‑‒–—―−"
 _PLAIN = {**dict.fromkeys(_DASHES, "-"), **dict.fromkeys("“”„", '"'), **dict.fromkeys("‘’", "'"), "×": "*", "`": ""}

@@ -40,7 +40,7 @@ def of_run(outcome: KernelOutcome) -> list[ChartData]:
 
 def _distribution(name: str, timing: Timing) -> ChartData:
     scale, unit = unit_for(timing.seconds)
-    series = [(name, timing.samples), *([(timing.baseline, timing.baseline_samples)] if timing.baseline else [])]
+    series = [(name, timing.samples), *((label, times.samples) for label, times in timing.baselines.items())]
     traces: list[TraceData] = [
         {"type": "box", "name": html.escape(label), "y": _scaled(samples, scale), "boxpoints": "all"}
         for label, samples in series
@@ -56,9 +56,8 @@ def _roofline(name: str, timing: Timing, roof: roofline.Roof) -> ChartData:
     corners = [min(intensity, ridge) / 10, ridge, max(intensity, ridge) * 10]
     limit = [min(roof.flops, corner * roof.bytes) for corner in corners]
     traces = [_line(roof.device, _scaled(corners, 1), _scaled(limit, 1e-12), "lines")]
-    for label, seconds in ((name, timing.seconds), (timing.baseline, timing.baseline_seconds)):
-        if label and seconds:
-            traces.append(_line(label, _scaled([intensity], 1), _scaled([timing.flops / seconds], 1e-12), "markers"))
+    for label, seconds in ((name, timing.seconds), *((label, each.median) for label, each in timing.baselines.items())):
+        traces.append(_line(label, _scaled([intensity], 1), _scaled([timing.flops / seconds], 1e-12), "markers"))
     share = timing.flops / timing.seconds / min(roof.flops, intensity * roof.bytes)
     caption = (
         f"At its highest clocks this card peaks at {roof.flops / 1e12:.0f} TFLOP/s and {roof.bytes / 1e9:.0f} GB/s. "
@@ -86,11 +85,12 @@ def sweep(label: str, points: Mapping[str, Timing], name: str, target: str) -> C
         return _scaled([seconds and amount / seconds for amount, seconds in zip(amounts, times, strict=True)], 1)
 
     traces = [_line(name, values, heights([each.seconds for each in timings]))]
-    if baseline := next((each.baseline for each in timings if each.baseline), None):
-        traces.append(_line(baseline, values, heights([each.baseline_seconds for each in timings])))
+    for baseline in dict.fromkeys(name for each in timings for name in each.baselines):
+        medians = [each.baselines[baseline].median if baseline in each.baselines else None for each in timings]
+        traces.append(_line(baseline, values, heights(medians)))
     y = _axis(("TFLOP/s" if by_flops else "GB/s") if all(amounts) else f"time ({unit})", rangemode="tozero")
     caption = "Higher is faster." if all(amounts) else "Lower is faster."
-    if noisy := [value for value, each in points.items() if each.is_noisy or each.is_baseline_noisy]:
+    if noisy := [value for value, each in points.items() if each.is_any_noisy]:
         caption += f" The times at {', '.join(noisy)} are too noisy to compare."
     return _chart(f"Sweep over {label}", caption, traces, _axis(label, "category"), y)
 

@@ -18,6 +18,7 @@ from .. import schema
 from ..debug.evidence import Evidence
 from ..errors import WrongResult, user_line
 from ..run.outcome import KernelOutcome, shown
+from ..run.timing import Timing
 from . import roofline
 from .listings import listings
 from .sources import Origin, Sources
@@ -197,16 +198,24 @@ def _notes(outcome: KernelOutcome, sources: Sources) -> list[schema.NoteData]:
 def _timing(outcome: KernelOutcome) -> schema.TimingData | None:
     if (timing := outcome.timing) is None:
         return None
-    name, seconds = timing.baseline, timing.baseline_seconds
+    baselines = _baselines(timing)
     return {
         "seconds": timing.seconds,
         "flops": timing.flops,
         "bytes": timing.bytes,
         "bound": roofline.bound(timing, outcome.target),
-        "baseline": {"name": name, "seconds": seconds} if name and seconds is not None else None,
+        "baseline": baselines[0] if baselines else None,
+        "baselines": baselines,
         "method": timing.method,
-        "noisy": timing.is_noisy or timing.is_baseline_noisy,
+        "noisy": timing.is_any_noisy,
     }
+
+
+def _baselines(timing: Timing) -> list[schema.BaselineData]:
+    return [
+        {"name": name, "seconds": times.median, "noisy": timing.speedup(name) is None}
+        for name, times in timing.baselines.items()
+    ]
 
 
 def _resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.ResourcesData]:

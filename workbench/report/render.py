@@ -7,6 +7,7 @@ or "fastest", and it never quotes the compiler's passes or remarks, so the rest 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from html import escape
 from typing import Any
 
 from ..errors import user_line
@@ -19,6 +20,13 @@ from .page import page
 
 def bundle(report: ReportData, text: str) -> dict[str, Any]:
     return {MIME_TYPE: report, "text/html": page(report, text), "text/plain": text}
+
+
+def document(report: ReportData, text: str) -> str:
+    """A whole HTML file, which needs no network."""
+    title = escape(report["kernels"][-1]["name"] if report["kernels"] else "Tile Workbench")
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
+    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{page(report, text)}</body></html>\n'
 
 
 def plain_text(outcomes: Sequence[KernelOutcome], notices: Sequence[str] = ()) -> str:
@@ -79,10 +87,9 @@ def _where_and_how_fast(outcome: KernelOutcome) -> str:
         figures.append(f"{figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{figure(rate / 1e9)} GFLOP/s")
     elif timing.bytes:
         figures.append(f"{figure(timing.bytes / timing.seconds / 1e9)} GB/s")
-    if timing.speedup:
-        figures.append(f"{timing.speedup:.2f}× the speed of {timing.baseline}")
-    elif timing.baseline:
-        figures.append(f"too noisy to compare with {timing.baseline}")
-    elif timing.is_noisy:
+    for name in timing.baselines:
+        speedup = timing.speedup(name)
+        figures.append(f"{speedup:.2f}× the speed of {name}" if speedup else f"too noisy to compare with {name}")
+    if timing.is_noisy and not timing.baselines:
         figures.append("too noisy to rely on")
     return f"{place}: {', '.join(figures)}"

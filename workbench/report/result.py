@@ -1,8 +1,10 @@
-"""What `-o name` keeps."""
+"""What `-o name` keeps, and `inspect` gives."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +18,9 @@ from .contents import unpack
 
 @dataclass
 class Result:
-    """The last kernel of a cell, and what came of its run. It follows the cell's controls."""
+    """The last kernel of a cell, or its operator, and what came of its run. It follows the cell's controls."""
 
-    #: None if it did not compile.
+    #: None if it did not compile. Of an operator, the last that it launched.
     kernel: JITKernel | None
     #: The arguments of the run, in order, so that `kernel(*inputs)` repeats it.
     inputs: list[Any] = field(repr=False)
@@ -34,6 +36,21 @@ class Result:
     #: The whole cell's report, as it is saved in the notebook.
     report: ReportData = field(repr=False)
     _text: str = field(repr=False)
+    #: All that the report has.
+    kernels: list[JITKernel] = field(default_factory=list, repr=False)
+    #: A row for each combination of the pairs that has been run in full, as `pandas.DataFrame` takes them.
+    table: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    #: With `--grad`: the median time of the backward pass, and each gradient by its argument's name.
+    backward_seconds: float | None = field(default=None, repr=False)
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one file, which needs no network."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(render.document(self.report, self._text), encoding="utf-8")
 
     @property
     def detail(self) -> DetailData:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from IPython.core.error import UsageError
 
 from tilelang_core import JITKernel, KernelParam, checking
 from tilelang_core.errors import TileError
 
+from ..errors import UsageError
 from .subject import as_size, is_number
 
 _COPIES = 2
@@ -88,11 +88,11 @@ def _generated(
 ) -> torch.Tensor:
     if not param.is_tensor:
         raise UsageError(
-            f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... after %%tile."
+            f"{kernel.name} needs a value for the {param.kind} {param.name}. Add {param.name}=... as a pair."
         )
     try:
         param.shape_for(sizes), param.strides_for(sizes)
     except KeyError as missing:
         size = missing.args[0]
-        raise UsageError(f"{param.name} has the run-time size {size}. Add {size}=... after %%tile.") from None
+        raise UsageError(f"{param.name} has the run-time size {size}. Add {size}=... as a pair.") from None
     return checking.generate(kernel, param, sizes, device, seed=zlib.crc32(f"{seed} {place}".encode()))

@@ -3,72 +3,107 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from IPython.core.error import UsageError
 
 from tilelang_core import JITKernel, checking
 from tilelang_core.errors import OutOfBounds, TileError
 
-from ..errors import WrongResult, at_declaration, without_our_caller
-from ..options.settings import Settings, is_array
+from ..errors import UsageError, WrongResult, at_declaration, without_our_caller
+from ..options.pairs import Pairs, Picks
+from ..options.settings import is_array
 from . import reference
 from .arguments import advice_on_integers, arguments_for
-from .outcome import KernelOutcome, shown
+from .inputs import make_inputs, usual_device
+from .outcome import KernelOutcome, outcome_for, shown
 from .running import Call, device_for
+from .runs import Purpose, Run
 from .simulating import Progress
 from .subject import Subject
 
-#: For each pair, the position of its value.
-Picks = tuple[int, ...]
+
+@dataclass(frozen=True)
+class _Supply:
+    """The pairs, and the arguments that `--inputs` made from some of them."""
+
+    named: dict[str, Any]
+    positional: list[Any]  #: Those whose names only the compiled kernel has.
+    sources: dict[str, Any]
+
+    def for_kernel(self, kernel: JITKernel) -> dict[str, Any]:
+        names = [param.name for param in kernel.params if not param.is_output]
+        if len(self.positional) > len(names):
+            raise UsageError(
+                f"{kernel.name} takes {', '.join(names)}, but it is given {len(self.positional)} arguments."
+            )
+        return {**self.named, **dict(zip(names, self.positional, strict=False))}
 
 
-class Bench:
-    def __init__(self, subject: Subject, settings: Settings, progress: Progress) -> None:
-        self.subject, self.settings, self._progress = subject, settings, progress
-        self.pairs = [settings.expanded(pair) for pair in settings.options.pairs]
+class KernelBench:
+    """`others` are kernels to report beside it. The body of a cell has a use for the `spare` pairs."""
 
-    def values(self, picks: Picks) -> dict[str, Any]:
-        """The pairs are evaluated for each run, so that a control holds no tensors."""
-        values: dict[str, Any] = {}
-        for pair, pick in zip(self.pairs, picks, strict=True):
-            value = self.settings.knowing(values).value(pair.choices[pick], pair.label)
-            values.update(dict.fromkeys(pair.names, value))
-        return values
+    def __init__(
+        self,
+        subject: Subject,
+        pairs: Pairs,
+        progress: Progress,
+        others: Sequence[JITKernel] = (),
+        spare: Collection[str] = (),
+    ) -> None:
+        self.subject, self.pairs, self._progress, self._others = subject, pairs, progress, others
+        self._spare = pairs.spare.union(spare)
 
-    def written(self, picks: Picks, only_choices: bool = False) -> str:
-        """The pairs as the user would write them."""
-        picked = zip(self.pairs, picks, strict=True)
-        return " ".join(f"{p.label}={p.choices[pick]}" for p, pick in picked if len(p.choices) > 1 or not only_choices)
+    def _supply(self, values: Mapping[str, Any], target: str | None) -> _Supply:
+        inputs = make_inputs(self.pairs.settings.knowing(values), values, usual_device(target))
+        own = self.subject.named(inputs.positional, values)
+        return _Supply({**values, **inputs.named, **own}, inputs.positional[len(own) :], inputs.pairs)
+
+    def _compile(self, supply: _Supply, target: str | None) -> JITKernel:
+        return self.subject.compile(supply.named, target, sorted(self._spare.union(supply.sources)))
+
+    def compile(self, picks: Picks, target: str | None) -> JITKernel:
+        return self._compile(self._supply(self.pairs.values(picks), target), target)
+
+    def problem_of(self, picks: Picks, kernel: JITKernel) -> str:
+        return _problem(self._supply(self.pairs.values(picks), kernel.target.kind), kernel)
 
     def run(
         self,
         picks: Picks,
         target: str | None,
+        purpose: Purpose,
+        known: Mapping[str, Any] | None = None,
         candidate: JITKernel | None = None,
-        on_copies: bool = False,
         is_timed: bool = True,
-    ) -> tuple[KernelOutcome, Call | None]:
-        """A failure is left in the outcome. A search gives its `candidate`."""
-        values = self.values(picks)
+    ) -> Run:
+        """A search that has compiled the kernel gives it as `candidate`."""
+        values = given = self.pairs.values(picks, known)
         shown = {name: value for name, value in values.items() if not is_array(value)}
-        outcome, call = KernelOutcome(self.subject.name, target or "auto", shown), None
+        outcome, call, problem = KernelOutcome(self.subject.name, target or "auto", shown), None, ""
         try:
-            start = time.perf_counter()
-            kernel = candidate or self.subject.compile(values, target)
+            supply, start = self._supply(values, target), time.perf_counter()
+            kernel = candidate or self._compile(supply, target)
             outcome.compile_seconds = time.perf_counter() - start
             outcome.parameters = {**(kernel.config or {}), **shown}
-            generated = [param.name for param in kernel.params if param.name not in values]
-            call = Call(kernel, self.settings.knowing(values), outcome, self._progress, generated, target is not None)
-            self._call(call, values, generated, on_copies)
-            call.review(candidate is not None, is_timed)
+            given, problem = supply.for_kernel(kernel), _problem(supply, kernel)
+            generated = [param.name for param in kernel.params if param.name not in given]
+            settings = self.pairs.settings.knowing(values)
+            call = Call(kernel, settings, outcome, self._progress, generated, target is not None)
+            self._call(call, given, generated, on_copies=purpose is not Purpose.SHOWN)
+            call.review(purpose is Purpose.CANDIDATE, is_timed)
         except UsageError:
             raise
         except Exception as error:
             failure = at_declaration(without_our_caller(error), call.kernel if call else None)
-            outcome.error = _with_advice(failure, call, values)
-        return outcome, call
+            outcome.error = _with_advice(failure, call, given)
+        key = outcome.kernel.key if outcome.kernel else None
+        outcomes = [*(outcome_for(each) for each in self._others if each.key != key), outcome]
+        run = Run.ending_with(call, outcomes) if call else Run(outcomes)
+        run.values, run.problem = values, problem
+        return run
 
     def _call(self, call: Call, values: dict[str, Any], generated: list[str], on_copies: bool) -> None:
         kernel, device = call.kernel, device_for(call.kernel)
@@ -81,6 +116,14 @@ class Bench:
         for name in () if on_copies else set(written) & set(values):
             if isinstance(given[name], torch.Tensor):
                 checking.assign(given[name], arguments[name])
+
+
+def _problem(supply: _Supply, kernel: JITKernel) -> str:
+    """Equal for candidates that get the same inputs."""
+    values, names = supply.for_kernel(kernel), [*(param.name for param in kernel.params), *kernel.sizes]
+    given = [*((name, values[name]) for name in names if name in values), *supply.sources.items()]
+    at_run_time = [(name, repr(getattr(value, "shape", value))) for name, value in given]
+    return repr(([(param.dtype, param.shape) for param in kernel.params], at_run_time))
 
 
 def _with_advice(error: Exception, call: Call | None, values: dict[str, Any]) -> Exception:

@@ -10,10 +10,10 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from IPython.core.error import UsageError
-
 import tilelang_core as tilelang
 import tilelang_core.language as T
+
+from ..errors import UsageError
 
 _MARKS = {"prim_func", "jit"}
 _MAKERS = frozenset({"prim_func", "get_tir", "tilelang"})
@@ -42,7 +42,7 @@ class Factory:
         advice = "If it runs a kernel itself, call it in the body."
         if missing := [name for name in self.required if name not in keywords]:
             raise UsageError(
-                f"{self.__name__} needs a value for {missing[0]}. Add {missing[0]}=... after %%tile. {advice}"
+                f"{self.__name__} needs a value for {missing[0]}. Add {missing[0]}=... as a pair. {advice}"
             )
         made = function(**keywords)
         if (kernel := as_kernel(made)) is None:

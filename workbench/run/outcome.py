@@ -40,6 +40,7 @@ class KernelOutcome:
     #: If only part of the result was compared: what was, what is known of the rest, and how to check it all.
     partly: str | None = None
     timing: Timing | None = None
+    backward: Timing | None = None  #: Of an operator's backward pass.
     #: What the simulator's checks covered, if they found nothing: "all 8 blocks on sm_90a".
     clean: str | None = None
     #: If the error is absent from the program as written: the pass at fault, or "" if that is not known.
@@ -67,6 +68,10 @@ class KernelOutcome:
         if self.error is not None or not all(check["passed"] for check in self.checks):
             return False
         return True if self.checks and self.partly is None else None
+
+
+def outcome_for(kernel: JITKernel) -> KernelOutcome:
+    return KernelOutcome(kernel.name, str(kernel.target), dict(kernel.config or {}), kernel=kernel)
 
 
 def shown(value: Any) -> str:

@@ -206,6 +206,5 @@ class Call:
         else:
             numbers = {name: value for name, value in self.bound.items() if isinstance(value, int | float)}
             flops = self.settings.knowing({**self.outcome.parameters, **numbers}).flops
-            baseline = None if is_candidate else self.settings.baseline
-            is_warm = baseline is not None and baseline is self.settings.reference
-            self.outcome.timing = timing.timed(self.kernel, self.before, baseline, flops, is_baseline_warm=is_warm)
+            baselines = [] if is_candidate else self.settings.baselines
+            self.outcome.timing = timing.timed(self.kernel, self.before, baselines, flops, self.settings.reference)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
-
-from IPython.core.error import UsageError
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tilelang_core import JITKernel
 
+from ..errors import UsageError
 from ..options.parsing import FLAGS, suggestion
 from ..options.settings import is_array
 from .factories import Factory
@@ -36,22 +36,31 @@ class Subject:
     def is_function(self) -> bool:
         return not isinstance(self.source, JITKernel | T.PrimFunc)
 
-    def compile(self, values: Mapping[str, Any], target: str | None) -> JITKernel:
-        """A target that the cell names comes before the kernel's own.
+    def named(self, arguments: Sequence[Any], values: Collection[str]) -> dict[str, Any]:
+        """Those of the first `arguments` that are the function's own. The rest are for the kernel that it gives."""
+        function = getattr(self.source, "jit_impl", self.source)
+        parameters = [each for each in self._parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        pairs: Iterable[tuple[inspect.Parameter, Any]] = zip(parameters, arguments, strict=False)
+        if not isinstance(function, tilelang.JITImpl) or function.is_lazy():
+            pairs = itertools.takewhile(lambda pair: pair[0].name not in values and not is_array(pair[1]), pairs)
+        return {parameter.name: value for parameter, value in pairs}
+
+    def compile(self, values: Mapping[str, Any], target: str | None, spare: Collection[str] = ()) -> JITKernel:
+        """A target that the cell names comes before the kernel's own. The `spare` values have a use elsewhere.
 
         `1e6` and `n / 2` are floats. If the function cannot take them as that, they are given as integers.
         """
         try:
-            return self._compile(values, target, ())
+            return self._compile(values, target, spare)
         except Exception:
             floats = {name for name, each in self._parameters.items() if isinstance(each.default, float)}
             whole = {name: int(value) for name, value in values.items() if _is_whole(value) and name not in floats}
             if not whole:
                 raise
-        return self._compile({**values, **whole}, target, ())
+        return self._compile({**values, **whole}, target, spare)
 
     def _compile(self, values: Mapping[str, Any], target: str | None, taken: Collection[str]) -> JITKernel:
-        """`taken` has the parameters of the factories around this one."""
+        """`taken` has the names that have a use already, as the parameters of the factories around this one do."""
         keywords = self._keywords(values, taken)
         known = [*taken, *keywords, *self._parameters]
         with tilelang.default_target(target):

@@ -1,4 +1,4 @@
-"""Times a kernel beside its baseline, briefly: a cell should answer in about a second."""
+"""Times a kernel beside its baselines, briefly: a cell should answer in about a second."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 import functools
 import io
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,10 +30,8 @@ class Timing:
     flops: float | None
     bytes: int | None
     operands: frozenset[str]
-    baseline: str | None = None
-    baseline_samples: Sequence[float] = ()
+    baselines: Mapping[str, Times] = field(default_factory=dict)
     is_noisy: bool = False
-    is_baseline_noisy: bool = False
     #: Equal for calls with tensors of the same shapes and dtypes, and the same whole numbers as arguments.
     problem: str = ""
 
@@ -43,69 +41,89 @@ class Timing:
 
     @property
     def baseline_seconds(self) -> float | None:
-        return statistics.median(self.baseline_samples) if self.baseline_samples else None
+        """Of the first."""
+        return next((each.median for each in self.baselines.values()), None)
 
     @property
-    def speedup(self) -> float | None:
-        """Over the baseline. None if there is none, or if either time is too noisy."""
-        if self.baseline_seconds is None or self.is_noisy or self.is_baseline_noisy:
-            return None
-        return self.baseline_seconds / self.seconds
+    def is_any_noisy(self) -> bool:
+        return self.is_noisy or any(each.is_noisy for each in self.baselines.values())
+
+    def speedup(self, baseline: str) -> float | None:
+        """None if either time is too noisy."""
+        times = self.baselines[baseline]
+        return None if self.is_noisy or times.is_noisy else times.median / self.seconds
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A baseline that is ready to be timed, and the arguments that it is given."""
+
+    peer: Peer
+    inputs: Mapping[str, Any]
+    contender: Contender
 
 
 def timed(
     kernel: JITKernel,
     before: Mapping[str, Any],
-    baseline: Peer | None,
+    baselines: Sequence[Peer] = (),
     flops: float | None = None,
-    is_baseline_warm: bool = False,
+    warm: Peer | None = None,
 ) -> Timing:
-    """The figures of a call that has been made once. `before` has its arguments as they were, and is left alone."""
-    own, *theirs = _times(kernel, before, baseline, is_baseline_warm)
-    work, count = tilelang.count_work(kernel, before), len(own.samples)
-    method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * (kernel.target.kind != "cpu")
-    arguments = (before[param.name] for param in kernel.params)
-    return Timing(
-        own.samples,
-        method,
-        work.flops if flops is None else flops,
-        work.bytes,
-        work.operands,
-        baseline.name if baseline else None,
-        theirs[0].samples if theirs else (),
-        own.is_noisy,
-        any(each.is_noisy for each in theirs),
-        ", ".join(reference.describe(each) for each in arguments if isinstance(each, torch.Tensor | int)),
-    )
+    """The figures of a call that has been made once, as has one of `warm`.
 
-
-def _times(kernel: JITKernel, before: Mapping[str, Any], baseline: Peer | None, is_baseline_warm: bool) -> list[Times]:
-    """Both run on copies of what the kernel writes, restored so that every run does the same work."""
+    `before` has its arguments as they were, and is left alone: all run on copies of what the kernel writes.
+    """
     written = [param.name for param in kernel.params if param.written and not param.is_output]
     updated = [param.name for param in kernel.params if param.name in written and param.read]
+    own, rivals = checking.copied(before, written), []
+    bound = kernel.bind(*(own[param.name] for param in kernel.params if not param.is_output))
+    for peer in baselines:
+        inputs = {name: before[name] for name in reference.inputs_of(kernel, peer)}
+        inputs = checking.copied(inputs, inputs)
+        run = functools.partial(peer.function, *inputs.values())
+        rivals.append(Rival(peer, inputs, Contender(run, restorer(inputs, before, updated), peer is warm)))
+    tensors = (each for each in bound.values() if isinstance(each, torch.Tensor))
+    device = "cpu" if kernel.target.kind == "cpu" else next((each.device for each in tensors), None)
+    timing = in_turns(Contender(kernel.runner(bound), restorer(own, before, updated), is_warm=True), rivals, device)
+    work, problem = tilelang.count_work(kernel, before), problem_of(before[param.name] for param in kernel.params)
+    flops = work.flops if flops is None else flops
+    return replace(timing, flops=flops, bytes=work.bytes, operands=work.operands, problem=problem)
 
-    def restore(copies: Mapping[str, Any]) -> None:
+
+def problem_of(arguments: Iterable[Any]) -> str:
+    return ", ".join(reference.describe(each) for each in arguments if isinstance(each, torch.Tensor | int))
+
+
+def restorer(copies: Mapping[str, Any], before: Mapping[str, Any], updated: Collection[str]) -> Callable[[], None]:
+    """Puts back what a run changes, so that every run does the same work."""
+
+    def restore() -> None:
         for name in updated:
             if name in copies:
                 checking.assign(copies[name], before[name])
 
-    own = checking.copied(before, written)
-    bound = kernel.bind(*(own[param.name] for param in kernel.params if not param.is_output))
-    contenders = [Contender(kernel.runner(bound), functools.partial(restore, own), is_warm=True)]
-    with contextlib.ExitStack() as setting:
-        if baseline is not None:
-            inputs = {name: before[name] for name in reference.inputs_of(kernel, baseline)}
-            inputs = checking.copied(inputs, inputs)
-            run = functools.partial(baseline.function, *inputs.values())
-            contenders.append(Contender(run, functools.partial(restore, inputs), is_baseline_warm))
-            setting.enter_context(reference.calling(baseline, inputs))
-            setting.enter_context(checking.wide_products(inputs))
-        setting.enter_context(contextlib.redirect_stdout(io.StringIO()))  # The first run showed what a kernel prints.
-        if kernel.target.kind == "cpu":
-            return tilelang.time_in_turns(contenders, "cpu", most_runs=_MOST_RUNS)
-        device = next((each.device for each in bound.values() if isinstance(each, torch.Tensor)), None)
-        flush = max(_FLUSH_MEGABYTES, 2 * tilelang.device_info().l2_bytes / 2**20)
-        return tilelang.time_in_turns(contenders, device, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=1)
+    return restore
+
+
+def in_turns(own: Contender, rivals: Sequence[Rival], device: Any) -> Timing:
+    """The times alone, with no count of the work."""
+    inputs = {f"{at} {name}": value for at, rival in enumerate(rivals) for name, value in rival.inputs.items()}
+    # The first run showed what a kernel prints.
+    with checking.wide_products(inputs), contextlib.redirect_stdout(io.StringIO()):
+        for rival in (each for each in rivals if not each.contender.is_warm):
+            with reference.calling(rival.peer, rival.inputs):
+                rival.contender.restore()
+                rival.contender.run()
+        contenders, on_gpu = [own, *(replace(each.contender, is_warm=True) for each in rivals)], str(device) != "cpu"
+        flush = max(_FLUSH_MEGABYTES, 2 * tilelang.device_info().l2_bytes / 2**20) if on_gpu else 0
+        ours, *theirs = tilelang.time_in_turns(
+            contenders, device, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=int(on_gpu)
+        )
+    count = len(ours.samples)
+    method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * on_gpu
+    baselines = {rival.peer.name: times for rival, times in zip(rivals, theirs, strict=True)}
+    return Timing(ours.samples, method, None, None, frozenset(), baselines, ours.is_noisy)
 
 
 def unit_for(seconds: float) -> tuple[float, str]:

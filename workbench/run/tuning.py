@@ -1,16 +1,19 @@
-"""`--tune`: tries every combination of the pairs."""
+"""`--tune` and `--sweep`: they try every combination of the pairs."""
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
+from collections.abc import Callable, Iterator
 
-from IPython.core.error import UsageError
+from tilelang_core import JITKernel, autotuner, checking
 
-from tilelang_core import JITKernel, autotuner
-
-from ..errors import WrongResult
-from . import reference
-from .bench import Bench, Picks
+from ..errors import UsageError, WrongResult, without_frames
+from ..options.pairs import Pairs, Picks
+from .bench import KernelBench
+from .inputs import seeded
+from .runs import Purpose, Run
 from .simulating import Progress
 from .timing import duration
 
@@ -18,15 +21,18 @@ _FAILURES_LISTED = 8
 
 
 class PairSearch(autotuner.SearchLoop):
-    """Only combinations with tensors of the same shapes compete. The others make a sweep over sizes."""
+    """Only combinations with tensors of the same shapes compete. The others make a sweep over sizes.
 
-    def __init__(self, bench: Bench, target: str | None, progress: Progress) -> None:
-        combinations = list(itertools.product(*(range(len(pair.choices)) for pair in bench.pairs)))
-        super().__init__(combinations, reference.limits_of(bench.settings.knowing(bench.values(combinations[0]))))
-        self.bench, self.target, self.progress = bench, target, progress
+    `run` makes one run. Since that may be any Python, they go one by one, and their times are not remembered.
+    """
+
+    purpose = Purpose.CANDIDATE
+
+    def __init__(self, pairs: Pairs, run: Callable[[Picks, Purpose], Run], progress: Progress) -> None:
+        super().__init__(pairs.combinations(), checking.Limits())
+        self.pairs, self._run, self.progress = pairs, run, progress
         self.is_interrupted = False
         self._noisy: set[Picks] = set()
-        self._mistake: UsageError | None = None
 
     def run(self) -> None:
         """An interrupt ends the search, and keeps what was measured."""
@@ -37,34 +43,31 @@ class PairSearch(autotuner.SearchLoop):
         finally:
             self.agreements.clear()  # They hold results.
 
-    def build(self, config: Picks) -> JITKernel:
-        self.progress(f"Compiling {self.bench.written(config, True)}", self.done, len(self.configs))
-        try:
-            return self.bench.subject.compile(self.bench.values(config), self.target)
-        except UsageError as mistake:
-            self._mistake = self._mistake or mistake
-            raise
+    def tries(self, is_timed: bool) -> Iterator[tuple[int, autotuner.Attempt]]:
+        for position, picks in enumerate(self.configs):
+            with self._trying(picks), contextlib.redirect_stdout(io.StringIO()):
+                run = self._run(picks, self.purpose)
+            self.problems[position] = run.problem
+            if run.unchecked is not None:
+                self.kernels[position] = run.unchecked.subject
+            yield position, self._attempt(picks, run)
 
-    def recorded(self, outcome: object) -> None:
-        if self._mistake is not None:
-            raise self._mistake
+    def _trying(self, picks: Picks) -> contextlib.AbstractContextManager[None]:
+        """Random tensors that the user's code makes are the same for every combination."""
+        self.progress(f"Trying {self.pairs.described(picks)}", self.done, len(self.configs))
+        return seeded(0)
 
-    def problem_of(self, config: Picks, kernel: JITKernel) -> str:
-        values = self.bench.values(config)
-        names = [*(param.name for param in kernel.params), *kernel.sizes]
-        at_run_time = [(name, repr(getattr(values[name], "shape", values[name]))) for name in names if name in values]
-        return repr(([(param.dtype, param.shape) for param in kernel.params], at_run_time))
-
-    def attempt(self, config: Picks, kernel: JITKernel, is_timed: bool) -> autotuner.Attempt:
-        self.progress(f"Trying {self.bench.written(config, True)}", self.done, len(self.configs))
-        outcome, call = self.bench.run(config, self.target, kernel, on_copies=True, is_timed=is_timed)
-        if outcome.error is not None or call is None:
-            return autotuner.Attempt(outcome.error and outcome.error.with_traceback(None))
-        unchecked = (call.before, call.results) if outcome.reference is None and call.is_whole else None
-        if (timing := outcome.timing) is None:
+    def _attempt(self, picks: Picks, run: Run) -> autotuner.Attempt:
+        if run.failure:
+            return autotuner.Attempt(without_frames(run.failure))
+        unchecked = None
+        if run.unchecked is not None and self.purpose is Purpose.CANDIDATE:
+            unchecked, self.limits = (run.unchecked.before, run.unchecked.results), run.unchecked.limits
+        if not run.timings:
             return autotuner.Attempt(unchecked=unchecked)
-        self._noisy.update([config] * timing.is_noisy)
-        return autotuner.Attempt(None, timing.seconds * 1000, not timing.is_noisy, unchecked)
+        is_noisy = any(timing.is_noisy for timing in run.timings)
+        self._noisy.update([picks] * is_noisy)
+        return autotuner.Attempt(None, 1000 * sum(timing.seconds for timing in run.timings), not is_noisy, unchecked)
 
     @property
     def done(self) -> int:
@@ -105,17 +108,22 @@ class PairSearch(autotuner.SearchLoop):
     def labelled_times(self) -> dict[str, float]:
         """Those of the last problem."""
         times = list(self.times.values())[-1] if self.times else {}
-        return {self.bench.written(picks, True): seconds for picks, seconds in times.items()}
+        return {self.pairs.described(picks): seconds for picks, seconds in times.items()}
 
-    def summary(self) -> list[str]:
+    def _tally(self, label: str) -> list[str]:
         total = len(self.configs)
         count = f"{self.done} of {total} combinations before the interrupt" if self.done < total else None
         lines = [f"Tried {count or f'{total} combination' + 's' * (total > 1)}."]
         for picks, error in itertools.islice(self.failures.items(), _FAILURES_LISTED):
             reason = "the result is wrong" if isinstance(error, WrongResult) else getattr(error, "message", str(error))
-            lines.append(f"  left out {self.bench.written(picks, total > 1)}: {reason.partition(chr(10))[0]}")
+            which = self.pairs.described(picks) or self.pairs.written(picks)
+            lines.append(f"  {label} {which}: {reason.partition(chr(10))[0]}")
         if len(self.failures) > _FAILURES_LISTED:
-            lines.append(f"  left out {len(self.failures) - _FAILURES_LISTED} more")
+            lines.append(f"  {label} {len(self.failures) - _FAILURES_LISTED} more")
+        return lines
+
+    def summary(self) -> list[str]:
+        lines = self._tally("left out")
         if undecided := [complaint for complaint, is_decided in self.disputes if not is_decided]:
             lines.append(f"  their results differ, so add --ref to find the right ones: {undecided[0]}")
         if self.untimed and not self.times:
@@ -128,4 +136,53 @@ class PairSearch(autotuner.SearchLoop):
 
     def line(self, picks: Picks) -> str:
         """The line to paste."""
-        return " ".join(["%%tile", *self.bench.settings.options.flags, self.bench.written(picks)])
+        return " ".join([*self.pairs.settings.options.flags, self.pairs.written(picks)])
+
+
+class KernelSearch(PairSearch):
+    """For one kernel on generated inputs, whose candidates can be compiled in parallel."""
+
+    def __init__(self, bench: KernelBench, target: str | None, progress: Progress) -> None:
+        super().__init__(bench.pairs, lambda picks, purpose: bench.run(picks, target, purpose), progress)
+        self._bench, self._target = bench, target
+        self._mistake: UsageError | None = None
+
+    def tries(self, is_timed: bool) -> Iterator[tuple[int, autotuner.Attempt]]:
+        return autotuner.SearchLoop.tries(self, is_timed)
+
+    def build(self, config: Picks) -> JITKernel:
+        self.progress(f"Compiling {self.pairs.described(config)}", self.done, len(self.configs))
+        try:
+            return self._bench.compile(config, self._target)
+        except UsageError as mistake:
+            self._mistake = self._mistake or mistake
+            raise
+
+    def recorded(self, outcome: object) -> None:
+        if self._mistake is not None:
+            raise self._mistake
+
+    def problem_of(self, config: Picks, kernel: JITKernel) -> str:
+        return self._bench.problem_of(config, kernel)
+
+    def attempt(self, config: Picks, kernel: JITKernel, is_timed: bool) -> autotuner.Attempt:
+        with self._trying(config):
+            run = self._bench.run(config, self._target, self.purpose, candidate=kernel, is_timed=is_timed)
+        return self._attempt(config, run)
+
+
+class Sweep(PairSearch):
+    """Each combination is run in full, and none competes. The first that fails is the one to show."""
+
+    purpose = Purpose.MEASURED
+
+    @property
+    def times(self) -> dict[str, dict[Picks, float]]:
+        return {}
+
+    @property
+    def chosen(self) -> Picks:
+        return next(iter(self.failures), self.configs[self.done - 1])
+
+    def summary(self) -> list[str]:
+        return self._tally("failed at")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,17 +36,18 @@ class Attempt:
     unchecked: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
 
 
-class SearchLoop(abc.ABC):
-    """A subclass says how to build and run a candidate. After an interrupt the attributes hold what is known.
+class SearchLoop:
+    """A subclass says how to build and run a candidate, or else makes its own `tries`.
 
-    Times are remembered one by one, so a search resumes. Checks never are: a reference may depend on anything.
+    After an interrupt the attributes hold what is known. Times are remembered one by one, so a search resumes.
+    Checks never are: a reference may depend on anything.
     """
 
     def __init__(self, configs: Sequence[Any], limits: Limits) -> None:
         self.configs, self.limits = configs, limits
         #: By the position of the configuration, in the order in which they became known.
         self.known: dict[int, Outcome] = {}
-        self.kernels: dict[int, JITKernel] = {}
+        self.kernels: dict[int, Any] = {}
         self.problems: dict[int, str] = {}
         self.agreements: dict[str, Agreement] = {}
         self.recalled = 0
@@ -56,27 +56,31 @@ class SearchLoop(abc.ABC):
         #: So many are compiled together and then timed, since a compiler at work would disturb the timing.
         self.batch = 2 * (os.cpu_count() or 1)
 
-    @abc.abstractmethod
-    def build(self, config: Any) -> JITKernel: ...
+    def build(self, config: Any) -> JITKernel:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def problem_of(self, config: Any, kernel: JITKernel) -> str:
         """Equal for candidates that get the same inputs."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def attempt(self, config: Any, kernel: JITKernel, is_timed: bool) -> Attempt: ...
+    def attempt(self, config: Any, kernel: JITKernel, is_timed: bool) -> Attempt:
+        raise NotImplementedError
 
-    def recorded(self, outcome: Outcome) -> None:  # noqa: B027
+    def recorded(self, outcome: Outcome) -> None:
         """Called as each outcome becomes known."""
 
     def try_all(self, is_timed: bool = True) -> None:
         try:
-            for start in range(0, len(self.configs), self.batch):
-                compiled = list(self._compiled(range(start, min(start + self.batch, len(self.configs)))))
-                for position, attempt in self.attempts(compiled, is_timed):
-                    self._record(position, attempt)
+            for position, attempt in self.tries(is_timed):
+                self._record(position, attempt)
         finally:
             self._settle()
+
+    def tries(self, is_timed: bool) -> Iterator[tuple[int, Attempt]]:
+        """The attempt at each position. Each has its entry in `problems`, and in `kernels` if it is unchecked."""
+        for start in range(0, len(self.configs), self.batch):
+            compiled = list(self._compiled(range(start, min(start + self.batch, len(self.configs)))))
+            yield from self.attempts(compiled, is_timed)
 
     def _compiled(self, positions: range) -> Iterator[int]:
         builders = (functools.partial(self.build, self.configs[position]) for position in positions)

@@ -1,0 +1,1 @@
+"""What a cell does, with no notebook: for `%%tile` itself, for `inspect`, and for `tile-workbench report`."""

@@ -1,0 +1,158 @@
+"""Runs a bench for one choice of the pairs or for many, and reports what came of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import tilelang_core as tilelang
+from tilelang_core.errors import TileError
+
+from ..errors import UsageError
+from ..options.pairs import Pairs, Picks
+from ..options.parsing import suggestion
+from ..options.settings import Settings
+from ..report import charts, contents, listings, render
+from ..report.result import Result
+from ..run.bench import KernelBench
+from ..run.outcome import KernelOutcome
+from ..run.runs import Bench, Purpose, Run
+from ..run.simulating import Progress
+from ..run.tuning import KernelSearch, PairSearch, Sweep
+from ..schema import VERSION, ChartData, ReportData, VersionData
+from .measurements import Measurements
+
+TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
+#: For suggestions.
+_CARDS = {
+    "gpu": "cuda", "h100": "sm_90a", "h200": "sm_90a", "hopper": "sm_90a", "a100": "sm_80", "ampere": "sm_80",
+    "3090": "sm_86", "4090": "sm_89", "5090": "sm_120", "b200": "sm_100", "mi2": "gfx90a", "mi30": "gfx942",
+    "mi35": "gfx950",
+}  # fmt: skip
+
+
+class Inspection:
+    """`picks` and `target` say what the next run is. It keeps no tensors."""
+
+    def __init__(self, settings: Settings, progress: Progress = lambda *_: None) -> None:
+        options = self._options = settings.options
+        self.pairs, self.progress = Pairs(settings), progress
+        self.picks: Picks = (0,) * len(options.pairs)
+        self.target = next(iter(options.targets), "auto")
+        self.code = [name.lower() for name in options.code]
+        _check_targets("--target", options.targets)
+        _check_targets("--code", self.code, listings.ASSEMBLIES)
+        if options.tune and options.sweep:
+            raise UsageError("Give --tune or --sweep. With --tune, each size has its winner, and those make a sweep.")
+        if options.grad and not options.call:
+            raise UsageError("--grad needs --call, with a function that autograd can follow, such as a custom_op.")
+
+        #: Those of the run that is shown.
+        self.outcomes: list[KernelOutcome] = []
+        self._notices: list[str] = []
+        self._bench: Bench | None = None
+        self._search: PairSearch | None = None
+        self._measured = Measurements(self.pairs)
+
+    @property
+    def named_target(self) -> str | None:
+        return None if self.target == "auto" else self.target
+
+    @property
+    def can_run_again(self) -> bool:
+        return self._bench is not None
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._search is not None and self._search.is_interrupted
+
+    def start(self, work: Bench | Run, progress: Progress | None = None) -> Run:
+        """The first run, after any search. `work` may be a run that was made already, and cannot be repeated."""
+        if isinstance(work, Run):
+            self._measured.add(self.target, None, work)
+            return self._shown(work)
+        self._bench = work
+        if self._options.tune or self._options.sweep:
+            self._explore(work, progress or self.progress)
+        run = self.run()
+        if self._options.tune:
+            searched = [pair for pair in self.pairs if len(pair.choices) > 1]
+            run.outcomes[-1].searched = {name: "|".join(pair.captions) for pair in searched for name in pair.names}
+        return run
+
+    def _explore(self, bench: Bench, progress: Progress) -> None:
+        if self._options.tune and isinstance(bench, KernelBench):
+            search: PairSearch = KernelSearch(bench, self.named_target, progress)
+        else:
+            search = (PairSearch if self._options.tune else Sweep)(self.pairs, self._run, progress)
+        self._search = search
+        search.run()
+        if search.is_interrupted and not search.done:
+            raise KeyboardInterrupt
+        for picks in [] if search.is_interrupted else search.winners[:-1]:
+            self._run(picks, Purpose.MEASURED)  # A sweep also needs each size's baselines.
+        self.picks = search.chosen
+
+    def run(self) -> Run:
+        return self._shown(self._run(self.picks, Purpose.SHOWN))
+
+    def _run(self, picks: Picks, purpose: Purpose) -> Run:
+        assert self._bench is not None
+        run = self._bench.run(picks, self.named_target, purpose)
+        if purpose is not Purpose.CANDIDATE:
+            self._measured.add(self.target, picks, run)
+        return run
+
+    def _shown(self, run: Run) -> Run:
+        self.outcomes, self._notices = run.outcomes, run.notices
+        return run
+
+    def report(
+        self, filename: str = "", text: str = "", versions: Sequence[VersionData] = (), news: Sequence[str] = ()
+    ) -> tuple[ReportData, str]:
+        """The report and its plain text. A cell gives the name and the text of its body."""
+        entries = [(outcome, contents.Extras(self.code, charts.of_run(outcome))) for outcome in self.outcomes]
+        extras = entries[-1][1]
+        extras.charts = [*self._charts(), *extras.charts, *charts.versions(versions)]
+        extras.history = list(versions)
+        notices = [*(self._search.summary() if self._search else ()), *self._notices, *news]
+        kernels = [contents.of_kernel(filename, text, *entry) for entry in entries]
+        return {"version": VERSION, "kernels": kernels, "notices": notices}, render.plain_text(self.outcomes, notices)
+
+    def _charts(self) -> list[ChartData]:
+        tuned = self._search.labelled_times() if self._search else {}
+        return [*charts.tuning(tuned), *self._measured.sweeps(self.target, self.picks, self.outcomes[-1], self._search)]
+
+    def result(self, run: Run, report: ReportData, text: str) -> Result:
+        last, conflicts = run.outcomes[-1], dict[int, int]()
+        for line in last.traffic or ():
+            if line.conflicts:
+                conflicts[line.lineno] = max(line.ways, conflicts.get(line.lineno, 0))
+        kernels = [outcome.kernel for outcome in run.outcomes if outcome.kernel]
+        return Result(
+            kernel=run.call.kernel if run.call else last.kernel,
+            inputs=run.inputs,
+            outputs=run.outputs,
+            passed=last.passed,
+            seconds=last.timing.seconds if last.timing else None,
+            baseline_seconds=last.timing.baseline_seconds if last.timing else None,
+            bank_conflicts=conflicts,
+            report=report,
+            _text=text,
+            kernels=kernels,
+            table=self._measured.rows(),
+            backward_seconds=last.backward.seconds if last.backward else None,
+            gradients=run.gradients,
+        )
+
+
+def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
+    for name in names:
+        try:
+            with contextlib.nullcontext() if name in others else tilelang.default_target(name):
+                pass
+        except TileError as error:
+            card = next((arch for card, arch in _CARDS.items() if card in name.lower()), None)
+            hint = suggestion(card or name, (*others, *TARGETS, *_CARDS.values(), "cuda", "hip"))
+            raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None
