@@ -65,7 +65,7 @@ BAD = [
     ("with T.ws(1):  #!\n    pass", "threads=256"),
     ("with T.Kernel(1):  #!\n    pass", "inside another"),
     ("T.alloc_tmem((128, 128), 'float32')  #!", "Blackwell"),
-    ("T.ptx_ldmatrix(A[0])  #!", "not supported"),
+    ("T.ptx_mma_sp(A[0])  #!", "not supported"),
     ("T.reduce_sun(f, r)  #!", "T.reduce_sum"),
     ("T.copy(A)  #!", "dst"),
     ("Out[0] = missing  #!", "missing"),

@@ -26,7 +26,26 @@ PATHS: dict[str, str | dict[str, str]] = {
         "get_target_compute_version, have_fp8, have_mbarrier, have_pdl, have_tma, is_hopper, parse_compute_version"
     },
     "cuda": {},
-    "cuda.intrinsics": {"layout": "make_swizzled_layout as make_mma_swizzle_layout"},
+    "cuda.intrinsics": {
+        "language": "TensorCoreIntrinEmitter, TensorCoreIntrinEmitterWithLadderTransform, get_mma_micro_size, "
+        "get_swizzle_layout, make_mma_swizzle_layout, mma_store_index_map"
+    },
+    "cuda.intrinsics.layout": {},
+    "cuda.intrinsics.layout.mma_layout": {
+        "layout.tensor_cores": "get_swizzle_layout, make_mma_swizzle_layout, "
+        "c_element as mma_store_32x8_to_shared_16x16_layout, "
+        "a_of_32_bits as shared_16x8_to_mma_32x4_layout_sr_a, b_of_32_bits as shared_16x8_to_mma_32x4_layout_sr_b, "
+        "a_of_16_bits as shared_16x16_to_mma_32x8_layout_sr_a, b_of_16_bits as shared_16x16_to_mma_32x8_layout_sr_b, "
+        "a_of_8_bits as shared_16x32_to_mma_32x16_layout_sr_a, b_of_8_bits as shared_16x32_to_mma_32x16_layout_sr_b"
+    },
+    "cuda.intrinsics.layout.utils": {"language": "get_mma_micro_size, mma_store_index_map"},
+    "cuda.intrinsics.macro": {},
+    "cuda.intrinsics.macro.mma_macro_generator": {
+        "language": "TensorCoreIntrinEmitter, TensorCoreIntrinEmitterWithLadderTransform"
+    },
+    "cuda.intrinsics.macro.wgmma_macro_generator": {
+        "language.ops.instructions.emitters": "WgmmaEmitter as TensorCoreIntrinEmitter"
+    },
     "cuda.intrinsics.sparse_layout": {"compat.formats": "GROUP_CONFIG, get_e_factor, get_e_replicate_factor"},
     "cuda.language": "language",
     "cuda.target": {

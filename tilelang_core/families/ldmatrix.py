@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from .. import ir
 from ..hardware.family import Family
 from ..ir import ops
-from ..layout.algebra import REGISTER, Layout
+from ..layout.algebra import OFFSET, REGISTER, Layout
 from ..passes.analysis.lane_exchanges import may_move_matrices
 from ..passes.thread.lowering.context import Lowering, unrolled
 from ..targets.cfamily.emitter import CEmitter
@@ -24,6 +26,19 @@ class _MatrixMove(Family):
     def element(self, store: ir.Store, loads: list[ir.Load], layout: Layout) -> ir.Load | None:
         """The element of shared memory, if the instruction could make a store's one access of it."""
         raise NotImplementedError
+
+    def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+        """The program's own instruction needs each 16 bytes of a row in one piece."""
+        (row,) = (each for each in ir.args(stmt) if ir.scope_of(each.source) == "shared")
+        layout, length = lowering.layout(row.source), ir.extents(row)[-1].value
+        offsets = layout.position(OFFSET, np.indices(layout.shape)).reshape(-1)
+        runs = offsets[: len(offsets) // length * length].reshape(-1, length)
+        if (runs != runs[:, :1] // length * length + np.arange(length)).any():
+            raise ir.error(
+                f"the layout of `{row.source.name}` splits or misaligns the rows of 16 bytes that {self.name} moves",
+                "give it a layout that moves them only as wholes, such as make_swizzled_layout",
+            )
+        return None
 
     def lower_loop(self, loop: ir.ParallelLoop, layout: Layout, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         whole_warps = facts.group[0] % 32 == 0 and facts.group[1] % 32 == 0
@@ -48,7 +63,7 @@ class _MatrixMove(Family):
 
 class Ldmatrix(_MatrixMove):
     name = feature = "ldmatrix"
-    spells = (ops.LDMATRIX,)
+    lowers = spells = (ops.LDMATRIX,)
 
     def element(self, store: ir.Store, loads: list[ir.Load], layout: Layout) -> ir.Load | None:
         fits = ir.scope_of(store.buffer) == "fragment" and len(loads) == 1 and not ir.find(store.value, ir.Call)
@@ -64,7 +79,7 @@ class Ldmatrix(_MatrixMove):
 
 class Stmatrix(_MatrixMove):
     name = feature = "stmatrix"
-    spells = (ops.STMATRIX,)
+    lowers = spells = (ops.STMATRIX,)
 
     def element(self, store: ir.Store, loads: list[ir.Load], layout: Layout) -> ir.Load | None:
         fits = ir.scope_of(store.buffer) == "shared" and not loads and not layout.replicas and ir.is_pure(store.value)

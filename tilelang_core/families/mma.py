@@ -8,6 +8,7 @@ from .. import ir
 from ..hardware.gemm import MatrixInstruction
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
+from ..passes.thread.lowering.context import Lowering
 from ..targets.cfamily.emitter import CEmitter
 from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.cuda import ptx
@@ -17,7 +18,17 @@ from .warp_gemm import WarpGemm
 
 class Mma(WarpGemm):
     name, feature = "mma.sync", "mma"
+    lowers = (ops.GEMM, ops.MMA)
     spells = (ops.MMA,)
+
+    def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+        if ir.op_of(stmt) is not ops.MMA:
+            return super().lower(stmt, lowering, facts)
+        a, b, c = map(ir.dtype_of, ir.args(stmt))
+        if not self.instruction((a, b, c)):
+            target = lowering.compilation.target
+            raise ir.error(f"{target} has no {self.name} that adds {a} times {b} into {c}", "use T.gemm")
+        return None
 
     def op_mma(self, node: ir.Call, emitter: CEmitter) -> Code:
         a, b, c = node.args

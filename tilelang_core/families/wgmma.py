@@ -27,8 +27,8 @@ _THREADS, _ROWS, _MOST_COLUMNS = 128, 64, 256  # Of one instruction.
 
 class Wgmma(GemmFamily):
     name, feature = "WGMMA", "wgmma"
-    lowers = (ops.GEMM, ops.WGMMA_WAIT)
-    spells = (ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT)
+    lowers = (ops.GEMM, ops.WGMMA, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
+    spells = (ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
     header = Path(__file__).with_suffix(".cuh")
     warps, reads_shared = 4, True
     asynchronous, commit, wait = True, ops.WGMMA_COMMIT, ops.WGMMA_WAIT
@@ -69,8 +69,14 @@ class Wgmma(GemmFamily):
     def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         if gemm := Gemm.of(stmt):
             return _group(gemm, lowering, facts) if gemm.family(lowering.compilation.target) is self else None
-        held = [region.source for region in ir.args(stmt) if ir.scope_of(region.source) == "fragment"]
-        return self.wait.stmt(*(ir.whole(lowering.physical(buffer)) for buffer in held), **ir.attrs(stmt).given)
+        op, operands = ir.op_of(stmt), ir.args(stmt)
+        if op is ops.WGMMA:
+            return op.stmt(*(lowering.value(each, facts) for each in operands[:4]), **ir.attrs(stmt).given)
+        buffers = (region.source for region in operands if ir.scope_of(region.source) in ("fragment", "local"))
+        held = [ir.whole(lowering.value(buffer, facts)) for buffer in buffers]
+        if op is ops.PIN_REGISTERS:
+            return op.stmt(*held) if held else []
+        return self.wait.stmt(*held, **ir.attrs(stmt).given)
 
     def op_wgmma(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         a, _, c, _ = node.args
@@ -79,7 +85,8 @@ class Wgmma(GemmFamily):
         result, left = accumulator(c), factor("a", a) if in_registers else ['"l"(a)']
         after = len(result) + len(left)
         operands = [ptx.vector(0, len(result)), ptx.vector(len(result), 4) if in_registers else f"%{len(result)}"]
-        operands += [f"%{after}", "keep", *["1", "1"] * dtypes.is_float(a_dtype)]
+        negated = {"a": options.negate_a, "b": options.negate_b} if dtypes.is_float(a_dtype) else {}
+        operands += [f"%{after}", "keep", *("-1" if is_negated else "1" for is_negated in negated.values())]
         majors = {"b": options.b_mn_major} if in_registers else {"a": options.a_mn_major, "b": options.b_mn_major}
         majors = majors if dtypes.bits(a_dtype) == 16 else {}
         operands += [str(int(is_transposed)) for is_transposed in majors.values()]
@@ -89,6 +96,7 @@ class Wgmma(GemmFamily):
         body = ptx.asm(text, result, [*left, '"l"(b)', '"r"(int(accumulate))'], memory=False)
         name = helper_name("wgmma", node, a_dtype, b_dtype, c_dtype) + "_rs" * in_registers
         name += "".join(f"_t{side}" for side, is_transposed in majors.items() if is_transposed)
+        name += "".join(f"_n{side}" for side, is_negated in negated.items() if is_negated)
         parameters = f"{'const void*' if in_registers else 'uint64_t'} a, uint64_t b, {TYPES[c_dtype]}* c"
         return call(emitter.define(name, "void", f"{parameters}, bool accumulate", body), *emitter.arguments(node))
 
@@ -102,6 +110,9 @@ class Wgmma(GemmFamily):
 
     def op_wgmma_fence(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         return Code(";\n".join([*_held(node, emitter), "tl::wgmma_fence()"]))
+
+    def op_pin_registers(self, node: ir.Call, emitter: CudaEmitter) -> Code:
+        return Code(";\n".join(_held(node, emitter)))
 
     def op_wgmma_wait(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         wait = f"tl::wgmma_wait<{ir.attrs(node).pending}>()"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import build, ops, traverse
 from . import nodes as n
 from .memo import by_node
-from .registry import Effect, Kind, Op, args, kind_of, op_of
+from .registry import Effect, Kind, Op, args, does, kind_of, op_of
 
 ATOMICS = (ops.ATOMIC, ops.ATOMIC_LOAD, ops.ATOMIC_STORE, ops.ATOMIC_VECTOR)
 PRIVATE = ("local", "var")
@@ -81,6 +81,12 @@ class Storage:
 
     def touched(self, root: Any) -> set[n.Buffer]:
         return {self.of(access.buffer) for access in accesses(root)}
+
+    def by_address(self, root: Any) -> list[n.Buffer]:
+        """The shared tiles whose elements an instruction finds by address."""
+        calls = [call for call in traverse.calls_that_may(root, Effect.BY_ADDRESS) if does(call, Effect.BY_ADDRESS)]
+        named = (self.of(each.source) for call in calls for each in args(call) if type(each) is n.Region)
+        return [buffer for buffer in dict.fromkeys(named) if n.scope_of(buffer) == "shared"]
 
 
 @by_node

@@ -66,6 +66,8 @@ class Effect(enum.Flag):
     AWAITS_GEMMS = enum.auto()
     #: An engine accesses its memory, so a fence must come between that and a thread's access.
     ASYNC_PROXY = enum.auto()
+    #: It finds the elements of its shared tiles by address, perhaps much later, so they must stay where they lie.
+    BY_ADDRESS = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)

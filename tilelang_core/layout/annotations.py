@@ -133,8 +133,8 @@ class Fragment(ProgramLayout):
             raise ir.error("the registers of this Fragment cannot be inferred", "give forward_index_fn")
         return digits.position(algebra.REGISTER, index)
 
-    def map_forward_thread(self, indices: Sequence[Any]) -> Any:
-        return self._placed(*indices, 0)[0]
+    def map_forward_thread(self, indices: Sequence[Any]) -> list[Any]:
+        return self._placed(*indices, 0)[:1]
 
     def first_thread(self) -> int:
         return int(self._threads().min())

@@ -18,7 +18,7 @@ from ...passes.thread.lowering.context import Lowering
 from ...targets.cfamily.emitter import CEmitter
 from ...targets.cfamily.syntax import Code, call
 from ...targets.cuda import ptx
-from .lowering import lower_copy
+from .lowering import lower_box, lower_copy
 from .transfers import Transfer, is_explicit, plan
 
 _Layouts = Mapping[ir.Buffer, Layout]
@@ -26,7 +26,7 @@ _Layouts = Mapping[ir.Buffer, Layout]
 
 class Tma(BulkCopies):
     name, feature = "TMA", "tma"
-    lowers = (ops.BULK_COPY,)
+    lowers = (ops.BULK_COPY, ops.BOX_LOAD, ops.BOX_STORE)
     spells = (
         ops.TMA_LOAD,
         ops.TMA_STORE,
@@ -71,7 +71,7 @@ class Tma(BulkCopies):
         storage = ir.Storage(body)
         tensors = [access for access in ir.accesses(body) if access.scope == "global"]
         uses = Counter(storage.of(access.buffer) for access in tensors)
-        stored = [storage.of(access.buffer) for access in tensors if access.writes and access.op is ops.BULK_COPY]
+        stored = [storage.of(access.buffer) for access in tensors if access.writes and access.op in self.lowers]
         if not any(uses[buffer] > 1 or compilation.variant.aliased for buffer in stored):
             return body
 
@@ -83,11 +83,12 @@ class Tma(BulkCopies):
         return ir.rewrite(body, visit)
 
     def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
-        return lower_copy(stmt, lowering, facts)
+        return (lower_copy if ir.op_of(stmt) is ops.BULK_COPY else lower_box)(stmt, lowering, facts)
 
     def prologue(self, lowering: Lowering) -> ir.Body:
         """The last thread fetches the tensor maps, while the first sets up the barriers."""
         maps = [made.var for made in lowering.on_host if ir.op_of(made.value) is ops.TENSOR_MAP]
+        maps += dict.fromkeys(call.args[3] for call in ir.calls(lowering.kernel.body, ops.BOX_LOAD))
         fetches = [ops.PREFETCH_TENSOR_MAP.stmt(name) for name in maps]
         return ir.ThreadGroup(lowering.kernel.threads - 1, 1, fetches).stmt() if maps else None
 

@@ -27,6 +27,22 @@ def lower_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     return body if facts.group[1] == 1 else ir.ThreadGroup(facts.group[0], 1, body).stmt()
 
 
+def lower_box(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+    """The program's own load or store of one box is one instruction."""
+    options, loads, (source, target, *rest) = ir.attrs(stmt), ir.op_of(stmt) is ops.BOX_LOAD, ir.args(stmt)
+    if not lowering.compilation.is_mappable(tensor := (source if loads else target).source):
+        raise ir.error(
+            f"a tensor map needs `{tensor.name}` to start on a multiple of 16 bytes, which is not known here",
+            "pass it as a tensor, and clone a slice that starts elsewhere",
+        )
+    *barrier, tensor_map, start = (lowering.value(each, facts) for each in rest[: 2 + loads])
+    coordinates = [lowering.value(each, facts) for each in rest[2 + loads :]]
+    fence = ops.FENCE.stmt(kind="proxy_global") if options.fenced else None
+    if loads:
+        return [fence, ops.TMA_LOAD.stmt(start, tensor_map, barrier[0], 0, *coordinates)]
+    return [fence, ops.TMA_STORE.stmt(start, tensor_map, *coordinates, combiner=options.combiner)]
+
+
 def _one_run(
     transfer: Transfer, barrier: list[ir.Region], expect: ir.Body, lowering: Lowering, facts: ir.Facts
 ) -> ir.Body:

@@ -20,7 +20,17 @@ TENSOR_MAP = define(
     """Bound to a handle outside the kernels: a tiled tensor map of a global buffer, with zero fill. It takes a size for
     each axis, innermost first, then the element stride of each axis after the first. `box` is the tile, innermost
     first, and `swizzle` is 0, 32, 64 or 128 bytes.""",
-    lowered=True, box=tuple[int, ...], swizzle=(int, 0),
+    box=tuple[int, ...], swizzle=(int, 0),
+)  # fmt: skip
+BOX_LOAD = define(
+    "box_load", Kind.THREAD, "tensor:r tile:w barrier map start *coordinates",
+    """The program's own `tma_load`, to the element `start`. The first two operands are the whole buffers that it may
+    touch. `fenced` is as in `tma_copy`.""",
+    _STARTS | Effect.BY_ADDRESS, needs="tma", fenced=bool,
+)  # fmt: skip
+BOX_STORE = define(
+    "box_store", Kind.THREAD, "tile:r tensor:w map start *coordinates", "Likewise, the program's own `tma_store`.",
+    _STARTS | Effect.BY_ADDRESS, needs="tma", combiner=Combiner | None, fenced=bool,
 )  # fmt: skip
 PREFETCH_TENSOR_MAP = define(
     "prefetch_tensor_map", Kind.THREAD, "map", "Starts fetching the map's descriptor.",

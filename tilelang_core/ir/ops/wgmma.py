@@ -5,14 +5,19 @@ from ..registry import Effect, Kind, define
 MATRIX_DESCRIPTOR = define(
     "matrix_descriptor", Kind.PURE, "start",
     "The uint64 descriptor of a shared matrix at this element. `swizzle`, `leading` and `stride` are in bytes.",
-    needs="wgmma", lowered=True, swizzle=(int, 0), leading=int, stride=int,
+    Effect.BY_ADDRESS, needs="wgmma", swizzle=(int, 0), leading=int, stride=int,
 )  # fmt: skip
 WGMMA = define(
-    "wgmma", Kind.THREAD, "a:r b c:rw accumulate",
+    "wgmma", Kind.THREAD, "a:r b c:rw accumulate *tiles:r",
     """wgmma.mma_async of this `shape` (64, n, k) on `a_dtype` and `b_dtype`. `b` is a descriptor, `a` a descriptor or
-    registers. An operand is K-major unless `a_mn_major` or `b_mn_major`.""",
-    Effect.STARTS_GEMM | Effect.ASYNC_PROXY, needs="wgmma", lowered=True, shape=tuple[int, ...], a_dtype=str,
-    b_dtype=str, a_mn_major=bool, b_mn_major=bool,
+    registers. An operand is K-major unless `a_mn_major` or `b_mn_major`. In a block's program, `tiles` are those that
+    the descriptors may lead into.""",
+    Effect.STARTS_GEMM | Effect.ASYNC_PROXY | Effect.BY_ADDRESS | Effect.VARIES, needs="wgmma", shape=tuple[int, ...],
+    a_dtype=str, b_dtype=str, a_mn_major=bool, b_mn_major=bool, negate_a=bool, negate_b=bool,
+)  # fmt: skip
+PIN_REGISTERS = define(
+    "pin_registers", Kind.SYNC, "registers", "The device compiler must not move accesses of these registers across it.",
+    Effect.FENCES_GEMMS, needs="wgmma", optional=True,
 )  # fmt: skip
 WGMMA_FENCE = define(
     "wgmma_fence", Kind.SYNC, "*registers:rw", "Orders earlier register accesses before later `wgmma`s.",

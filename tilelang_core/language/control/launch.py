@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import ir
 from ..program import limits
+from ..program.addressed_tiles import settled_layouts
 from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
 from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
@@ -104,6 +105,7 @@ class KernelLaunch:
         launch, builder.open_launch = builder.launch, None
         body = builder.close(launch.root)
         check_addresses(launch.dropped_layouts, body)
+        body += settled_layouts(launch.dropped_layouts, body)
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

@@ -318,12 +318,16 @@ def _expanded(loop: Loop) -> Iterator[tuple[Value, ...]]:
 
 
 def parallel(*extents: Any) -> Any:
-    """A parallel loop as a `with` block, for operations that expand into loops. So are the next two."""
+    """A parallel loop as a `with` block, for operations that expand into loops. So are the next three."""
     return _expanded(Parallel(*extents))
 
 
 def lanes(count: Any) -> Any:
     return _expanded(Range(count, None, None, ir.ForKind.VECTORIZED, "lane"))
+
+
+def unrolled(count: Any) -> Any:
+    return _expanded(Range(count, None, None, ir.ForKind.UNROLLED))
 
 
 def nested(*extents: Any) -> Any:

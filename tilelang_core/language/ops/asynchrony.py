@@ -13,7 +13,7 @@ from .copies import emit_copy, pair, tile_operation
 from .warps import bare, synchronize
 
 
-def _barrier(operand: Any, what: str) -> ir.Region:
+def barrier_of(operand: Any, what: str) -> ir.Region:
     region = region_of(operand, f"the barrier of {what}")
     if region.buffer.space != "barrier":
         raise reject(f"{what} needs a barrier, but got {operand}", "make one with T.alloc_barrier(arrive_count)")
@@ -27,24 +27,24 @@ def _int32(value: Any, what: str) -> Value:
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
     """One arrival for each thread that runs this, here or at the barrier of another block of the cluster."""
     block = [] if cta_id is None else [_int32(cta_id, "cta_id")]
-    synchronize("T.mbarrier_arrive", ir.ops.MBARRIER_ARRIVE, _barrier(mbarrier, "T.mbarrier_arrive"), *block)
+    synchronize("T.mbarrier_arrive", ir.ops.MBARRIER_ARRIVE, barrier_of(mbarrier, "T.mbarrier_arrive"), *block)
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
     """Wait until the phase of this parity has finished: 0 for the first."""
     what = "T.mbarrier_wait_parity"
-    synchronize(what, ir.ops.MBARRIER_WAIT, _barrier(mbarrier, what), _int32(parity, "a parity"))
+    synchronize(what, ir.ops.MBARRIER_WAIT, barrier_of(mbarrier, what), _int32(parity, "a parity"))
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
     """Make the current phase wait for `tx` more bytes."""
     what = "T.mbarrier_expect_tx"
-    synchronize(what, ir.ops.MBARRIER_EXPECT, _barrier(mbarrier, what), _int32(tx, "a byte count"))
+    synchronize(what, ir.ops.MBARRIER_EXPECT, barrier_of(mbarrier, what), _int32(tx, "a byte count"))
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
     what = "T.mbarrier_arrive_expect_tx"
-    synchronize(what, ir.ops.MBARRIER_EXPECT, _barrier(mbarrier, what), _int32(tx, "a byte count"), arrive=True)
+    synchronize(what, ir.ops.MBARRIER_EXPECT, barrier_of(mbarrier, what), _int32(tx, "a byte count"), arrive=True)
 
 
 def tma_copy(
@@ -67,7 +67,7 @@ def tma_copy(
         raise reject(f"T.tma_copy cannot convert {source.dtype} to {target.dtype}", "use T.copy")
     if spaces[0] == "global" and barrier is None:
         raise reject("a load by T.tma_copy needs a barrier to wait on", "pass barrier=T.alloc_barrier(...)")
-    waits = [_barrier(barrier, "T.tma_copy")] if spaces[0] == "global" else []
+    waits = [barrier_of(barrier, "T.tma_copy")] if spaces[0] == "global" else []
     mask = None if cluster_mask is None else static_int(cluster_mask, "cluster_mask", 0) or None
     builder.emit(ir.ops.BULK_COPY.stmt(source.place(), target.place(), *waits, cluster_mask=mask))
 
@@ -110,7 +110,7 @@ def ptx_wait_group(num: Any) -> None:
 
 def cp_async_barrier_noinc(barrier: Any) -> None:
     """Arrive at a barrier once this thread's copies have landed."""
-    synchronize("T.cp_async_barrier_noinc", ir.ops.CP_ASYNC_ARRIVE, _barrier(barrier, "T.cp_async_barrier_noinc"))
+    synchronize("T.cp_async_barrier_noinc", ir.ops.CP_ASYNC_ARRIVE, barrier_of(barrier, "T.cp_async_barrier_noinc"))
 
 
 def wait_wgmma(id: Any) -> None:
@@ -122,6 +122,7 @@ def wait_wgmma(id: Any) -> None:
 
 tma_store_arrive = bare("tma_store_arrive", ir.ops.BULK_COMMIT, "Close this thread's group of bulk stores.")
 ptx_commit_group = bare("ptx_commit_group", ir.ops.CP_ASYNC_COMMIT)
+ptx_fence_barrier_init = bare("ptx_fence_barrier_init", ir.ops.FENCE, kind="barrier_init")
 pdl_trigger = bare("pdl_trigger", ir.ops.DEPENDENT_LAUNCH, "Let the next kernel of the stream start.", mode="trigger")
 pdl_sync = bare("pdl_sync", ir.ops.DEPENDENT_LAUNCH, "Wait for the stream's previous kernel to finish.", mode="wait")
 

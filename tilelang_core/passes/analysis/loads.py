@@ -140,6 +140,8 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined
         copies = [stmt for filling in found for stmt in filling.copies]
         if storage.is_viewed(buffer):
             return "a view shares its memory"
+        if buffer in storage.by_address(body):
+            return "an instruction goes by its addresses"
         if covered[buffer] != total[buffer]:
             return "something else writes it, or reads what an earlier iteration or another branch loaded"
         if len(found) > 1 and not all(type(stmt) is ir.For or regions.is_whole(ir.args(stmt)[1]) for stmt in copies):

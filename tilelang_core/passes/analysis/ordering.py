@@ -40,7 +40,7 @@ def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
         found += [access for access in loads if access.writes and access.scope == "shared"]
     if Effect.AWAITS_BULK_COPIES in wait:  # One that has a barrier completes on that instead.
         stores = [call for call in ir.calls(body, ops.BULK_COPY) if len(call.args) == 2]
-        found += filter(is_proxied, ir.accesses(stores))
+        found += filter(is_proxied, ir.accesses([*stores, *ir.calls(body, ops.BOX_STORE)]))
     return found
 
 

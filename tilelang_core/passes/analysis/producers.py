@@ -13,7 +13,7 @@ from ..driver import Compilation
 from . import budgets, loads
 
 #: What would go wrong beside added threads, or shows that the program moves its tiles itself.
-_OBSTACLES = Effect.COUNTS_THREADS | Effect.EXITS | Effect.STARTS_BULK_COPY | Effect.AWAITS_COPIES
+_OBSTACLES = Effect.COUNTS_THREADS | Effect.EXITS | Effect.STARTS_BULK_COPY | Effect.AWAITS_COPIES | Effect.BY_ADDRESS
 _WORTH_PIPELINING = 4096  # The bytes of a load that no producer can do, from which it is better to have none.
 
 

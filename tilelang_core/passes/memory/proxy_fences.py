@@ -23,6 +23,7 @@ from .hazards import overlap
 _BARRIERS = Effect.WARP_BARRIER | Effect.GROUP_BARRIER | Effect.BLOCK_BARRIER | Effect.CLUSTER_BARRIER
 _SIGNALS = _BARRIERS | Effect.SIGNALS | Effect.EXITS  #: After these, another thread may start an asynchronous access.
 _SIGNALS_OR_STARTS = _SIGNALS | Effect.ATOMIC | Effect.ASYNC_PROXY
+_COPIES = (ops.BULK_COPY, ops.BOX_LOAD, ops.BOX_STORE)  #: Each starts with its source and its target.
 _NOT_ORDINARY = Effect.ASYNC_PROXY | Effect.AWAITS_GEMMS | Effect.STARTS_COPY
 
 
@@ -71,10 +72,10 @@ def _for_tensors(kernel: ir.Kernel, body: ir.Stmt, compilation: Compilation) -> 
         return storage.of(tensor) in rivals or bool(rivals and compilation.variant.aliased) or bool(written & addressed)
 
     def mark(call: ir.Call) -> ir.Expr:
-        is_marked = ir.op_of(call) is ops.BULK_COPY and needs_fence(call)
-        return ops.BULK_COPY(*call.args, **ir.attrs(call).given, fenced=True) if is_marked else call
+        op = ir.op_of(call)
+        return op(*call.args, **ir.attrs(call).given, fenced=True) if op in _COPIES and needs_fence(call) else call
 
-    return ir.replace(body, ir.Call, mark) if any(map(needs_fence, ir.calls(body, ops.BULK_COPY))) else body
+    return ir.replace(body, ir.Call, mark) if any(map(needs_fence, ir.calls(body, *_COPIES))) else body
 
 
 def _fence() -> ir.Stmt:

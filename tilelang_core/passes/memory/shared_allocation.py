@@ -17,6 +17,7 @@ from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 
+_LONGEST_SWIZZLE = 1024  # The bytes after which any swizzle repeats. The hardware swizzles by the address.
 _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory of their own while it lasts.
 
 
@@ -65,6 +66,9 @@ def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list
             live.first, live.last = -math.inf, math.inf
         elif declared[buffer].produced:  # The producer runs ahead of everything that the text puts before it.
             live.first = -math.inf
+    for live in map(ranges.__getitem__, ir.Storage(body).by_address(body)):
+        live.first, live.last = -math.inf, math.inf
+        live.alignment = max(live.alignment, min(_LONGEST_SWIZZLE, 1 << (max(live.size, 128) - 1).bit_length()))
     return list(ranges.values())
 
 

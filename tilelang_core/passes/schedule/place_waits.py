@@ -60,10 +60,38 @@ def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
 def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
     """Lets each asynchronous GEMM run until its result or its operands are needed."""
     family = asynchronous_family(compilation.target)
-    if family is None or not ir.calls(kernel.body, ops.GEMM):
+    if family is None:
         return kernel.body
-    scheduler = _Scheduler(ir.Storage(kernel.body), family.wait, compilation)
-    return scheduler.finished(_name_waited(kernel.body, family.wait), facts)
+    body = _name_own_operands(_name_waited(kernel.body, family.wait))
+    if not ir.calls(body, ops.GEMM):
+        return body
+    return _Scheduler(ir.Storage(body), family.wait, compilation).finished(body, facts)
+
+
+def _name_own_operands(body: ir.Stmt) -> ir.Stmt:
+    """Tell the program's waits and fences what its own instructions use, as far as that is in reach of each."""
+    started = [call for call in ir.calls_that_may(body, Effect.STARTS_GEMM) if ir.does(call, Effect.STARTS_GEMM)]
+    if not started:
+        return body
+    storage = ir.Storage(body)
+    regions = [each for call in started for each in call.args if type(each) is ir.Region]
+    used = {storage.of(region.source) for region in regions}
+
+    def block(stmts: ir.Stmt, outer: list[ir.Buffer]) -> ir.Stmt:
+        visible = list(outer)
+
+        def visit(stmt: ir.Stmt) -> ir.Body:
+            op, waits = ir.op_of(stmt), ir.does(stmt, Effect.AWAITS_GEMMS)
+            if type(stmt) is ir.AllocBuffer and stmt.buffer in used:
+                visible.append(stmt.buffer)
+            if op and (waits or (ir.does(stmt, Effect.FENCES_GEMMS) and not ir.args(stmt))):
+                named = [ir.whole(buffer) for buffer in visible if waits or ir.scope_of(buffer) == "local"]
+                return op.stmt(*ir.args(stmt), *named, **ir.attrs(stmt).given)
+            return ir.map_blocks(stmt, lambda child: block(child, visible))
+
+        return ir.rewrite(stmts, visit)
+
+    return block(body, [])
 
 
 def _name_waited(body: ir.Stmt, wait: ir.Op) -> ir.Stmt:

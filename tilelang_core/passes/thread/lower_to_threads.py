@@ -43,7 +43,8 @@ def _initialize_barriers(kernel: ir.Kernel) -> ir.Body:
     rest = ir.rewrite(kernel.body, lambda stmt: [] if stmt in barriers else None)
     with ir.at(barriers[0].span):
         clustered = kernel.options.cluster is not None
-        fence = ops.FENCE.stmt(kind="barrier_init") if clustered or ir.calls(rest, ops.BULK_COPY) else None
+        is_shown = clustered or ir.calls(rest, ops.BULK_COPY, ops.BOX_LOAD)  # To other blocks, or to the copy engine.
+        fence = ops.FENCE.stmt(kind="barrier_init") if is_shown else None
         publish = ops.SYNC_CLUSTER.stmt(relaxed=True) if clustered else ops.SYNC_THREADS.stmt()
         declarations = allocations.annotate(barriers, {stmt.buffer: {"counts": None} for stmt in barriers})
         return [declarations, ir.ThreadGroup(0, 1, [*map(_initialize, barriers), fence]).stmt(), publish, rest]

@@ -76,6 +76,11 @@ def _accesses(func: ir.PrimFunc, as_declared: bool = False) -> tuple[set[ir.Var]
                     written.add(operand.source)
                 if "r" in effect or (op in (ops.COPY, ops.FILL, ops.BULK_COPY) and ir.attrs(call).combiner):
                     read.add(operand.source)
+    given = ir.variables(ir.calls(func.body, ops.CALL_EXTERN))
+    for bind in ir.find(func.body, ir.Bind) if given else ():
+        if bind.var in given and ir.op_of(bind.value) is ops.TENSOR_MAP:
+            read.add(bind.value.args[0])
+            written.add(bind.value.args[0])
     for view, base in reversed(views):
         for accessed in (read, written):
             if view in accessed:

@@ -47,6 +47,7 @@ class Survey:
             self.calls[ir.op_of(call)].append(call)
         self._bases = {call.args[0]: call.args[1] for call in self.calls[ops.VIEW]}
         self.definitions = {bind.var: bind.value for bind in ir.find(func.body, ir.Bind)}
+        self.layouts = {each.buffer: ir.attrs(each).layout for each in ir.find(func.body, ir.AllocBuffer)}
         self._narrowest: dict[ir.Buffer, int] = {}
         for view in self._bases:
             self._narrowest[self.root(view)] = min(self.cell_bits(self.root(view)), _width(view))

@@ -26,6 +26,7 @@ from ..engine.survey import KernelSurvey, buffer_of, surveys
 from ..memory.records import Actor
 from ..sites import SourceSite
 from . import atomics
+from .addresses import TileAddresses
 from .mbarriers import BarrierOperand, MBarrier, peer
 from .tiles import Tile, paired, shared_out, survey_destination
 
@@ -41,10 +42,21 @@ def swizzled(addresses: Any, span: int) -> Any:
 surveys(ops.BULK_COPY)(survey_destination)
 
 
-@surveys(ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE)
+def _instruction(call: ir.Call) -> ir.Call:
+    """A program's own load or store of a box, without the operands that are there for the passes."""
+    if ir.op_of(call) is ops.BOX_LOAD:
+        barrier, handle, start, *corner = ir.args(call)[2:]
+        return ops.TMA_LOAD(start, handle, barrier, 0, *corner)
+    if ir.op_of(call) is ops.BOX_STORE:
+        handle, start, *corner = ir.args(call)[2:]
+        return ops.TMA_STORE(start, handle, *corner, combiner=ir.attrs(call).combiner)
+    return call
+
+
+@surveys(ops.TMA_LOAD, ops.TMA_STORE, ops.BULK_LOAD, ops.BULK_STORE, ops.BOX_LOAD, ops.BOX_STORE)
 def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
-    op, program = ir.op_of(call), kernel.program
-    kernel.proxied.add(op)
+    kernel.proxied.add(ir.op_of(call))
+    op, program = ir.op_of(call := _instruction(call)), kernel.program
     if op in (ops.BULK_LOAD, ops.BULK_STORE):
         kernel.copied |= program.globals(region.source for region in call.args[:2])
         return
@@ -157,14 +169,16 @@ class _Box:
         self.tile = LaneOperand(compiler, tile, action, run=False).uncounted().aligned(_BOX_ALIGNMENT)
         self._map, self._corner = compiler.expression(handle), declarations.sizes(compiler, corner)
         self._sites, self._location, self._stores = compiler.run.sites, compiler.location, action == "TMA store"
+        self._addresses = TileAddresses(compiler.program, tile.source)
 
     def locate(self, lanes: Lanes) -> tuple[TensorMap, SourceSite, Any, Any, Any]:
-        """The map, the site of the global access, the shared and the global index, and which of those are inside."""
+        """The map, the site of the global access, the shared bytes, the global index, and which of those are inside."""
         tensor_map, corner, site = self._map(lanes), self._corner(lanes), self.tile.site
         if not isinstance(tensor_map, TensorMap):
             raise site.error(SimulationError, f"the {site.action} is of a tensor that is {tensor_map.reason}")
         array, start, _ = self.tile.locate(lanes)
-        bits, start = tensor_map.array.bits, single(start)
+        bits = tensor_map.array.bits
+        start = int(self._addresses.on_device(single(start) * array.bits // 8)) * 8 // array.bits
         if corner[0] * bits % (8 * _GRANULE) or (self._stores and min(corner) < 0):
             rule = "a multiple of 16 bytes into a row" + ", and not before the tensor" * self._stores
             raise site.error(
@@ -175,19 +189,32 @@ class _Box:
                 f"the {site.action} of {tensor_map.bytes} bytes from element {start} passes the end of {array.name}"
             )
             raise site.error(OutOfBounds, message)
-        offsets = array.offset * 8 + start * bits + np.arange(math.prod(tensor_map.box)) * bits
-        offsets = swizzled(offsets >> 3, tensor_map.swizzle) << 3 | offsets & 7
+        addresses = array.offset + (start * array.bits + np.arange(math.prod(tensor_map.box)) * bits) // 8
+        offsets = self._addresses.simulated(swizzled(addresses, tensor_map.swizzle) - array.offset)
         index, inside = tensor_map.elements(corner)
         if inside.any() and index[inside].max() >= tensor_map.array.size:
             raise site.error(OutOfBounds, f"the tensor map reaches past the end of {tensor_map.array.name}")
         lanes.block.cluster.charge(index.size)
         other = self._sites.get(*self._location, site.action, tensor_map.array.name)
-        return tensor_map, other, (offsets - array.offset * 8) // bits, index, inside
+        return tensor_map, other, offsets, index, inside
+
+    def cells(self, offsets: Any, width: int) -> Any:
+        """The tile's elements that hold those of the tensor, which have `width` bytes and lie at these bytes."""
+        own = self.tile.bits // 8
+        if own > width:
+            return offsets[:: own // width] // own
+        return (offsets[:, None] // own + np.arange(width // own)).reshape(-1)
+
+    def regrouped(self, taint: Any, count: int) -> Any:
+        """A taint or a mask, for the same bytes as `count` elements."""
+        if taint is None or len(taint) == count:
+            return taint
+        return taint.repeat(count // len(taint)) if count > len(taint) else taint.reshape(count, -1).max(axis=1)
 
 
-@handles(ops.TMA_LOAD)
+@handles(ops.TMA_LOAD, ops.BOX_LOAD)
 def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
-    tile, handle, barrier, blocks, *corner = call.args
+    tile, handle, barrier, blocks, *corner = _instruction(call).args
     box, mask = _Box(compiler, tile, handle, corner, "TMA load"), compiler.integer(blocks, "chooses blocks")
     operand = BarrierOperand(compiler, barrier, "TMA load")
 
@@ -200,15 +227,17 @@ def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
             if inside.any():
                 values[inside], taint = tensor_map.array.read(lanes, site, index[inside], loader(lanes, barriers[0]))
                 taints = widened(taint, inside, len(index))
+            shared = box.cells(shared, values.itemsize)
+            taints = box.regrouped(taints, len(shared))
             for each in barriers:
                 land(lanes, box.tile, shared, values.view(box.tile.safe.dtype), taints, each, tensor_map.bytes)
 
     return load
 
 
-@handles(ops.TMA_STORE)
+@handles(ops.TMA_STORE, ops.BOX_STORE)
 def _tma_store(compiler: Compiler, call: ir.Call) -> Action:
-    tile, handle, *corner = call.args
+    tile, handle, *corner = _instruction(call).args
     box, combiner = _Box(compiler, tile, handle, corner, "TMA store"), ir.attrs(call).combiner
 
     def store(everyone: Lanes) -> None:
@@ -216,9 +245,14 @@ def _tma_store(compiler: Compiler, call: ir.Call) -> Action:
             tensor_map, site, shared, index, inside = box.locate(lanes)
             reader, writer = storers(lanes)
             if inside.any():
-                values, taint = box.tile.array(lanes).read(lanes, box.tile.site, shared[inside], reader)
+                width = tensor_map.array.bits // 8
+                cells = box.cells(shared, width)
+                wanted = box.regrouped(inside, len(cells))
+                values, taint = box.tile.array(lanes).read(lanes, box.tile.site, cells[wanted], reader)
                 leave_reading(lanes, reader, box.tile.site)
-                values = values.view(tensor_map.array.numpy_type)
+                read = box.regrouped(wanted, len(inside))  # A wider element of the tile may reach past the tensor.
+                values = values.view(tensor_map.array.numpy_type)[inside[read]]
+                taint = chosen(box.regrouped(taint, int(read.sum())), inside[read])
                 deliver(lanes, site, tensor_map.array, index[inside], values, taint, combiner, writer)
 
     return store

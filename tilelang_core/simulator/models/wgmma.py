@@ -22,6 +22,7 @@ from ..engine.statements import Compiled, as_code
 from ..engine.survey import KernelSurvey, buffer_of, surveys
 from ..memory.records import Actor
 from ..sites import SourceSite, element
+from .addresses import TileAddresses
 from .matrices import gather, gemm_taint, multiply, operand_registers
 from .mma import nvidia_a, nvidia_c
 from .tiles import tile_gemm
@@ -37,7 +38,7 @@ def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
     root = kernel.program.root
     if ir.op_of(call) is ops.WGMMA:
         kernel.proxied.add(ops.WGMMA)
-        kernel.watchers.update({root(each.source): _Registers for each in call.args if type(each) is ir.Region})
+        kernel.watchers.update({root(each.source): _Registers for each in call.args[:3] if type(each) is ir.Region})
     elif (matrix := root(buffer_of(call.args[0]))) not in set(kernel.matrices):
         kernel.matrices.append(matrix)
 
@@ -119,9 +120,11 @@ def _matrix_descriptor(compiler: Compiler, call: ir.Call) -> Expression:
         raise place.site.error(SimulationError, f"a descriptor cannot hold the offsets {leading} and {stride}")
     fields = np.uint64(leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_CODES[options.swizzle] << 62)
 
+    addresses = TileAddresses(compiler.program, buffer_of(call.args[0]))
+
     def descriptor(lanes: Lanes) -> Any:
         array, index, _ = place.locate(lanes)
-        return ((array.offset + index * place.bits // 8 & 0x3FFFF) >> 4).astype(np.uint64) | fields
+        return ((array.offset + addresses.on_device(index * place.bits // 8) & 0x3FFFF) >> 4).astype(np.uint64) | fields
 
     return descriptor
 
@@ -146,7 +149,10 @@ class _SharedMatrix:
         self._form = rows, depth, dtypes.bits(dtype) // 8, mn_major
         self._numpy_type, self._site = dtypes.to_numpy(dtype), compiler.site("WGMMA")
         buffers = compiler.kernel.matrices
-        self._candidates = [(compiler.slot(buffer), compiler.site("WGMMA read", buffer.name)) for buffer in buffers]
+        self._candidates = [
+            (compiler.slot(buffer), compiler.site("WGMMA read", buffer.name), TileAddresses(compiler.program, buffer))
+            for buffer in buffers
+        ]
         if mn_major and dtypes.bits(dtype) != 16:
             raise self._site.error(SimulationError, f"a WGMMA operand of {dtype} must be K-major")
 
@@ -154,18 +160,19 @@ class _SharedMatrix:
         start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
         span, width = _SWIZZLE_SPANS[descriptor >> 62], self._form[2]
         addresses = swizzled(start + _canonical_layout(*self._form, span, leading, stride), span)
-        array, site = self._buffer_at(lanes, start)
+        array, site, tile = self._buffer_at(lanes, start)
+        addresses = array.offset + tile.simulated(addresses - array.offset)
         if addresses.max() + width > len(array.storage.data) or addresses.min() < array.offset:
             raise site.error(OutOfBounds, f"the WGMMA's descriptor reaches outside {array.name} and shared memory")
         if array.numpy_type != self._numpy_type:
             array = array.view(array.name, self._numpy_type.name, [array.size * array.bits // (8 * width)])
         return array.read(lanes, site, (addresses - array.offset) // width, actor)
 
-    def _buffer_at(self, lanes: Lanes, address: int) -> tuple[Array, Any]:
+    def _buffer_at(self, lanes: Lanes, address: int) -> tuple[Array, Any, TileAddresses]:
         """Buffers may share their bytes, and then the one that was written last is meant."""
-        arrays = [(lanes.block.buffers.get(slot), site) for slot, site in self._candidates]
-        found = [
-            (each, site) for each, site in arrays if each and 0 <= address - each.offset < each.size * each.bits / 8
+        arrays = [(lanes.block.buffers.get(slot), *rest) for slot, *rest in self._candidates]
+        found: list[Any] = [
+            (each, *rest) for each, *rest in arrays if each and 0 <= address - each.offset < each.size * each.bits / 8
         ]
         if not found:
             raise self._site.error(OutOfBounds, f"the WGMMA's descriptor points at byte {address}, which is no matrix")
@@ -176,7 +183,7 @@ class _SharedMatrix:
 @handles(ops.WGMMA)
 class _WarpGroupGemm:
     def __init__(self, compiler: Compiler, call: ir.Call) -> None:
-        options, (a, b, c, accumulate) = ir.attrs(call), call.args
+        options, (a, b, c, accumulate) = ir.attrs(call), call.args[:4]
         m, n, k = options.shape
         a_dtype, b_dtype = options.a_dtype, options.b_dtype
         self._site = compiler.site("WGMMA")
@@ -190,6 +197,7 @@ class _WarpGroupGemm:
         )
         self._b = _SharedMatrix(compiler, b, n, k, b_dtype, options.b_mn_major)
         self._c = operand_registers(compiler, c, self._c_table, "WGMMA")
+        self._negates = options.negate_a != options.negate_b
         self._accumulate = compiler.defined(accumulate, "decides whether a product accumulates")
 
     def __call__(self, lanes: Lanes) -> None:
@@ -215,7 +223,7 @@ class _WarpGroupGemm:
         if self._agreed(lanes, self._accumulate):
             c, c_taint = gather(self._c_table, *array.read(lanes, self._c.site, index, actor))
         taint = gemm_taint(a_taint, None if b_taint is None else b_taint.T, c_taint, (1, *self._c_table.shape))
-        values = self._c_table.scatter(multiply(a, b.T, c, self._c.dtype, tf32=True))
+        values = self._c_table.scatter(multiply(-a if self._negates else a, b.T, c, self._c.dtype, tf32=True))
         block.cluster.charge(values.size + a.size + b.size)
         array.write(lanes, self._c.site, index, values, None if taint is None else self._c_table.scatter(taint), actor)
 
@@ -247,6 +255,11 @@ def _wait(compiler: Compiler, call: ir.Call) -> Action:
         cluster.clocks.observe(lanes.agents, _channels(lanes), cluster.groups["wgmma"].finished(lanes.agents, pending))
 
     return wait
+
+
+@handles(ops.PIN_REGISTERS)
+def _pin_registers(compiler: Compiler, call: ir.Call) -> None:
+    """It speaks only to the device compiler."""
 
 
 @handles(ops.WGMMA_FENCE)
