@@ -15,10 +15,11 @@ HOPPER = PLACES["sm_90a"]
 UINT8, FLOAT16, FLOAT32 = 0, 6, 7
 
 
-def checked(where, func, *inputs):
-    """The result, which no pass changes."""
+def checked(where, func, *inputs, every_pass=True):
+    """The result of a kernel that builds, and that no pass changes."""
     kernel = where.compile(func)
-    if where.simulated:
+    assert kernel.binary
+    if where.simulated and every_pass:
         assert kernel.first_change(*inputs) is None
     return where.call(kernel, *inputs)
 
@@ -279,7 +280,7 @@ def emitted_gemm(dtype, total, transpose_a, transpose_b, columns, m_first):
 )
 def test_the_emitter_writes_a_gemm(where, form):
     kernel, a, b = emitted_gemm(*form)
-    assert_same(where.run(kernel, a, b), a.double() @ b.double())
+    assert_same(checked(where, kernel, a, b, every_pass=False), a.double() @ b.double())
 
 
 def test_the_emitters_layouts_are_those_of_the_instructions():
@@ -310,7 +311,7 @@ def test_the_blocks_of_a_mask_get_the_tile_of_the_first(where, mask, sources):
             T.copy(tile, B[bx, :])
 
     a = integers(8, 64)
-    assert_same(where.run(kernel, a), a.view(2, 4, 64)[:, sources].reshape(8, 64))
+    assert_same(checked(where, kernel, a, every_pass=False), a.view(2, 4, 64)[:, sources].reshape(8, 64))
 
 
 @pytest.mark.parametrize(
