@@ -33,6 +33,10 @@ class TileError(Exception):
         return "\n".join(parts)
 
 
+class CannotCompare(TileError):
+    """Two versions of a kernel whose tiles do not correspond, as with other tile sizes."""
+
+
 class SimulationError(TileError):
     """A fault that the simulator found. `other_lines` are the further lines involved."""
 

@@ -21,9 +21,11 @@ from .engine.compiler import Compiler
 from .engine.lanes import Lanes
 from .engine.machine import Cluster, LaunchState, Run
 from .engine.survey import KernelSurvey, Survey
+from .memory.paging import PagedTensors
 from .memory.tables import zeros
 from .memory.tensors import Tensors, cells_of
 from .results import Simulation
+from .watching import Watcher
 
 #: The statements that one block may run before its loop counts as endless.
 STEP_LIMIT = 1_000_000
@@ -44,6 +46,7 @@ def run(
     work_limit: int | None = None,
     undefined: Iterable[str] = (),
     multiprocessors: int | None = None,
+    watcher: Watcher | None = None,
 ) -> Simulation:
     """Run a program, as any pass left it, on CPU tensors in place. A finding is raised as a `SimulationError`.
 
@@ -52,6 +55,7 @@ def run(
     or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
     total. The tensors named in `undefined` start uninitialised. A persistent kernel has `multiprocessors` blocks.
     Once `work_limit` steps are spent the run ends with no error, even in the middle of a block.
+    With a `watcher`, the tensors may be on any device, and are not changed.
     """
     if multiprocessors is not None:
         arguments = {**arguments, ir.MULTIPROCESSORS: multiprocessors}
@@ -59,7 +63,8 @@ def run(
     program = Survey(func)
     deadline = None if seconds is None else start + seconds
     synchronized = program.attributes.synchronized
-    state = Run(target, Tensors(), _checked_choice(blocks), step_limit, progress, deadline, synchronized, work_limit)
+    memory, choice = Tensors() if watcher is None else PagedTensors(), _checked_choice(blocks)
+    state = Run(target, memory, choice, step_limit, progress, deadline, synchronized, work_limit, watcher)
     compiler = Compiler(state, program)
     compiler.location = ir.location(func.span)
     outputs = {func.params[position].name for position in program.attributes.outputs}
@@ -122,7 +127,7 @@ def _bind_tensors(
     for buffer, tensor in buffers.items():
         if tensor is None:
             continue
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+        if not isinstance(tensor, torch.Tensor) or not memory.accepts(tensor):
             raise TileError(f"the simulator needs a CPU tensor for {buffer.name}", *compiler.location)
         address = tensor.untyped_storage().data_ptr()
         cell_bits[address] = min(cell_bits[address], program.cell_bits(buffer), 8 * tensor.element_size())

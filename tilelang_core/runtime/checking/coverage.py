@@ -46,6 +46,14 @@ def never_written(
     return {name: tensors.is_poison(after[name]) for name in names} if after else None
 
 
+def only_stores(func: ir.PrimFunc, tensors: set[ir.Var]) -> ir.PrimFunc | None:
+    """A program that stores zeros wherever this one stores to the tensors. None if that depends on its work."""
+    try:
+        return ir.with_body(func, _Slice(func, tensors).body())
+    except _Unknown:
+        return None
+
+
 class _Slice:
     def __init__(self, func: ir.PrimFunc, outputs: set[ir.Var]) -> None:
         self.func, self.outputs, self.storage = func, outputs, ir.Storage(func.body)

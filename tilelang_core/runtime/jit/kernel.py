@@ -30,6 +30,7 @@ from ..launch.writes import note_writes
 from .shippable import ShippableKernel
 
 if TYPE_CHECKING:
+    from ..debugging.records import BlockWrite, TileInfo, WatchedTile, WatchedTiles
     from .profiler import Profiler
 
 
@@ -218,6 +219,55 @@ class JITKernel(ShippableKernel):
         arguments = {name: each.detach() if torch.is_tensor(each) else each for name, each in bound.items()}
         note_writes(binding.modified(self._signature, bound), self.name)
         return simulator.run(step.func, target, arguments, **{"undefined": self._output_names(), **settings})
+
+    # Looking inside a run
+
+    @property
+    def tiles(self) -> list[TileInfo]:
+        """What can be watched: the tiles, local arrays and tensors that each launch writes."""
+        from ..debugging.recording import outline_of
+
+        return outline_of(self).tiles()
+
+    @entry_point
+    def watch(
+        self,
+        *args: Any,
+        tiles: str | Sequence[str] | None = None,
+        block: Any = 0,
+        launch: int | None = None,
+        expect: Any = None,
+        work_limit: int | None = None,
+    ) -> WatchedTiles:
+        """Each write of these tiles in one block, with the tile as a tensor. It needs no GPU, and changes no argument.
+
+        `tiles` is by default the fragments and shared tiles; "all" adds local arrays and the stores to tensors. `block`
+        is a number, a tuple or a dict of the block's indices. `expect` is as for `first_wrong_tile`.
+        """
+        from ..debugging import interface
+
+        return interface.watch(interface.WatchedCall(self, args, work_limit), tiles, block, launch, expect)
+
+    @entry_point
+    def first_wrong_tile(
+        self, *args: Any, expect: Any, block: Any = None, launch: int | None = None, work_limit: int | None = None
+    ) -> WatchedTile | None:
+        """The first write that differs from what is expected by more than rounding, or None.
+
+        `expect` is another version of the kernel, or a function for each of some tiles. That takes, by name, any of the
+        arguments and indices, and gives the tile at the end of that iteration. By default it looks at every block of a
+        grid of up to 8, and else at the first, the middle one and the far corners; `block` is one block, or "all".
+        """
+        from ..debugging import interface
+
+        return interface.first_wrong_tile(interface.WatchedCall(self, args, work_limit), expect, block, launch)
+
+    @entry_point
+    def block_of(self, *args: Any, tensor: str, index: Any, work_limit: int | None = None) -> BlockWrite | None:
+        """The block that stores an element of a tensor, in the last launch that does; None if no block does."""
+        from ..debugging import interface
+
+        return interface.block_of(interface.WatchedCall(self, args, work_limit), tensor, index)
 
 
 def _export(path: str, text: str) -> None:

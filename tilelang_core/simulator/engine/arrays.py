@@ -10,6 +10,7 @@ import numpy as np
 
 from ...errors import DataRace
 from ...ir import dtypes
+from ..memory.paging import PagedElements
 from ..memory.races import AccessHistory
 from ..memory.records import Actor, CellAccess, Conflict
 from ..memory.storage import CellStorage
@@ -67,6 +68,8 @@ class Array:
             if self.bits < 8
             else data[: len(data) // width * width].view(self.numpy_type)
         )
+        if storage.pager is not None:
+            self.elements = PagedElements(self.elements, storage.pager, offset, self.bits)
         self._first = 8 * offset // storage.cell_bits
         self._ratio = self.bits // storage.cell_bits
         self._parts = np.arange(self._ratio) + self._first
@@ -93,6 +96,19 @@ class Array:
         if self._ratio > 1:
             return (index * self._ratio)[..., None] + self._parts
         return index + self._first
+
+    def elements_of(self, cells: Any) -> Any:
+        """The offsets of the elements that have these cells of the storage, in rising order."""
+        index = np.unique((cells - self._first) // self._ratio)
+        return index[(index >= 0) & (index < self.size)]
+
+    def contents(self) -> tuple[Any, Any]:
+        """A copy of an on-chip buffer, and which of its elements are defined."""
+        return self._contents(np.arange(self.size).reshape(self.shape))
+
+    def _contents(self, index: Any) -> tuple[Any, Any]:
+        defined = self.storage.state[self.cells(index)] == self.tag
+        return self.elements[index], defined.all(axis=-1) if self._ratio > 1 else defined
 
     def read(self, lanes: Lanes, site: SourceSite, index: Any, actor: Actor | None = None) -> tuple[Any, Any]:
         """The values, and their taint or None."""
@@ -238,6 +254,12 @@ class PrivateArray(Array):
 
     def forget(self, lanes: Lanes) -> None:
         self._states[lanes.rows] = 0
+
+    def contents(self) -> tuple[Any, Any]:
+        """With the threads as a first axis."""
+        return self._contents(
+            np.add.outer(np.arange(self._threads) * self._pitch, np.arange(self.size).reshape(self.shape))
+        )
 
     def position(self, lanes: Lanes, index: Any) -> tuple[tuple[int, ...], Any]:
         return super().position(lanes, index % self._pitch)

@@ -71,6 +71,11 @@ class Compiler:
         """The expression being compiled can leave a taint."""
         self._taint_sources += 1
 
+    def caster(self, source: str, dtype: str) -> Callable[[Any], Any]:
+        """A cast that the program asks for."""
+        cast, watcher = arithmetic.caster(source, dtype), self.run.watcher
+        return cast if watcher is None else watcher.checked_cast(cast, source, dtype, self.location[1])
+
     def expression(self, node: Any) -> Expression:
         kind = type(node)
         if kind is ir.Var:
@@ -81,7 +86,7 @@ class Compiler:
         if kind in ir.BINARY:
             return self._binary(node)
         if kind is ir.Cast:
-            return _apply(arithmetic.caster(ir.dtype_of(node.value), ir.dtype_of(node)), self.expression(node.value))
+            return _apply(self.caster(ir.dtype_of(node.value), ir.dtype_of(node)), self.expression(node.value))
         if kind in (ir.Not, ir.BitwiseNot):
             return _apply(operator.invert, self.expression(node.a))
         if kind is ir.Select:

@@ -90,7 +90,7 @@ def _scratch(compiler: Compiler, buffer: ir.Buffer) -> Action:
 
     def declare(lanes: Lanes) -> None:
         size = -(-math.prod(shape(lanes)) * dtypes.bits(dtype) // 8)
-        lanes.values[slot] = Array(name, dtype, shape(lanes), CellStorage.undefined("global", size, cell_bits))
+        lanes.values[slot] = Array(name, dtype, shape(lanes), compiler.run.tensors.scratch(size, cell_bits))
 
     return declare
 

@@ -40,6 +40,7 @@ class Run:
     deadline: float | None
     check_races: bool
     work_limit: int | None = None
+    watcher: Any = None  #: A `Watcher`, which then chooses the blocks.
     sites: SourceSites = field(default_factory=SourceSites)
     launches: list[Any] = field(default_factory=list)
     #: The cells that atomics of this launch updated, which are not final if blocks are left out.
@@ -94,6 +95,8 @@ class LaunchState:
         storage.written[cells] = True
         if self.run.work_limit is not None:
             self._unfinished.append((storage, cells))
+        if self.run.watcher is not None:
+            self.run.watcher.note_stores(storage, cells)
 
     def new_history(self, storage: CellStorage) -> AccessHistory:
         return AccessHistory(storage.cells, "global", self._total > 1, self.survey.acquires)

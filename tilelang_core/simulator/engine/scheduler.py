@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -67,7 +68,7 @@ class LaunchScheduler(LaunchState):
         proxied: Collection[CellStorage] = (),
     ) -> None:
         super().__init__(run, kernel, survey, grid, proxied)
-        self.site, self.code = site, code
+        self.kernel, self.site, self.code = kernel, site, code
         if any(size % each for size, each in zip(self.grid, self.cluster_shape, strict=True)):
             raise site.error(TileError, f"the grid {self.grid} is not a multiple of the cluster {self.cluster_shape}")
         self._planned = self._total
@@ -100,8 +101,9 @@ class LaunchScheduler(LaunchState):
     ) -> None:
         """`variables` are the slots and types of the block and thread indices. `read` and `written` are storages, and
         what is written is `needed` if one of the `later` launches uses it."""
+        is_watched = self.run.watcher is not None
         if self.run.work_limit is not None:
-            share = _NEEDED_SHARE if needed else 1 / (1 + later)
+            share = 1 if is_watched else _NEEDED_SHARE if needed else 1 / (1 + later)
             self._allowance = (self.run.work_limit - self.run.work) * share
         self._variables, self._values, self._written = variables, values, written
         earlier = {storage: storage.written for storage in written if storage.written is not None}
@@ -111,13 +113,14 @@ class LaunchScheduler(LaunchState):
         self._forget_accesses()
         if not read & self.run.incomplete:
             try:
-                self._schedule(self._chosen(needed))
+                self._schedule(self._watched() if is_watched else self._chosen(needed))
             except _Abandoned:
                 self._abandon()
         self.run.work += self._spent()
         for storage in (*self.run.tensors, *written):
             storage.history = None
-        self._settle(earlier)
+        if not is_watched:  # A watcher runs all the blocks whose results it needs.
+            self._settle(earlier)
         blocks = (block for number in self._finished for block in self.blocks_of(number))
         name = self.options.name or "kernel"
         self.run.launches.append(LaunchRecord(name, self.grid, tuple(sorted(blocks, key=lambda block: block[::-1]))))
@@ -177,6 +180,19 @@ class LaunchScheduler(LaunchState):
             if self._finished and self._is_late() and not self.survey.cooperative:
                 return
             if self._spent() * (1 + 1 / max(len(self._finished), 1)) > self._allowance and not self._resident:
+                self.run.is_cut = True
+                raise _Abandoned
+            yield number
+
+    def _watched(self) -> Iterator[int]:
+        wanted = self.run.watcher.blocks(self.kernel)
+        if wanted is None or (wanted and self.survey.cooperative):
+            numbers: Any = range(self._total)
+        else:  # In a loop of launches, the grid may change.
+            inside = (block for block in wanted if all(map(operator.lt, block, self.grid)))
+            numbers = dict.fromkeys(map(self._cluster_of, inside))
+        for number in numbers:
+            if self._spent() > self._allowance:
                 self.run.is_cut = True
                 raise _Abandoned
             yield number

@@ -76,6 +76,8 @@ def block(compiler: Compiler, body: Any) -> Compiled:
         rest = ir.op_of(stmt) is ops.FROM_ADDRESS
         compiled = _at_address(compiler, stmt, pending[position + 1 :]) if rest else _statement(compiler, stmt)
         parts += [compiler.prelude, compiled] if compiler.prelude else [compiled]
+        if compiler.run.watcher is not None:
+            parts.append(compiler.run.watcher.after(compiler, stmt) or _nothing)
         compiler.location, compiler.prelude = outer
         if rest:
             break

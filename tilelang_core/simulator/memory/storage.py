@@ -30,6 +30,8 @@ class CellStorage:
         self.written: Any = None
         #: For registers that an asynchronous instruction takes, the model whose `access` sees every other use.
         self.watcher: Any = None
+        #: If `data` is a copy that is made as it is touched, what fills it.
+        self.pager: Any = None
 
     @staticmethod
     def undefined(scope: str, size: int, cell_bits: int) -> CellStorage:

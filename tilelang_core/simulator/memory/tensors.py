@@ -24,11 +24,20 @@ class Tensors:
         held = tensor.untyped_storage()
         address = held.data_ptr()
         if address not in self._storages:
-            data = torch.empty(0, dtype=torch.uint8).set_(held).numpy()
-            storage = CellStorage("global", data, min(cell_bits, self.pointed_cell_bits), defined=True, address=address)
+            source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(held)
+            storage = self.storage_of(source, min(cell_bits, self.pointed_cell_bits))
             storage.written = tables.zeros(storage.cells, bool)
             self._storages[address] = storage
         return self._storages[address]
+
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == "cpu"
+
+    def storage_of(self, source: torch.Tensor, cell_bits: int) -> CellStorage:
+        return CellStorage("global", source.numpy(), cell_bits, defined=True, address=source.data_ptr())
+
+    def scratch(self, size: int, cell_bits: int) -> CellStorage:
+        return CellStorage.undefined("global", size, cell_bits)
 
     def containing(self, address: int) -> CellStorage | None:
         """The storage at an address. A table of pointers names tensors that are no arguments, so those are sought among
@@ -37,7 +46,7 @@ class Tensors:
             if storage.address <= address < storage.address + len(storage.data):
                 return storage
         for each in gc.get_objects():
-            if type(each) in (torch.Tensor, torch.nn.Parameter) and _holds(each, address):
+            if type(each) in (torch.Tensor, torch.nn.Parameter) and self.accepts(each) and _holds(each, address):
                 return self.add(each, self.pointed_cell_bits)
         return None
 
@@ -46,7 +55,7 @@ class Tensors:
 
 
 def _holds(tensor: torch.Tensor, address: int) -> bool:
-    if tensor.device.type != "cpu" or tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided:
         return False
     held = tensor.untyped_storage()
     return bool(held.data_ptr() <= address < held.data_ptr() + held.nbytes())

@@ -116,7 +116,7 @@ def _copy(compiler: Compiler, call: ir.Call) -> Compiled:
     options = ir.attrs(call)
     source = Tile(compiler, call.args[0], "read", clips=True)
     target = Tile(compiler, call.args[1], "atomic" if options.combiner else "write", clips=True)
-    cast, write = arithmetic.caster(source.dtype, target.dtype), _writer(options, target, options.asynchronous)
+    cast, write = compiler.caster(source.dtype, target.dtype), _writer(options, target, options.asynchronous)
 
     def copy(lanes: Lanes) -> None:
         values, taint = source.read(lanes)
