@@ -4,8 +4,10 @@ import json
 import re
 
 import nbconvert
+import nbformat
 import pytest
 from browser_lab import MIME_TYPE, hover_element, show
+from browser_reports import STORED, assert_opens_whole
 from playwright.sync_api import expect
 
 GEMM = """\
@@ -242,4 +244,12 @@ def test_a_saved_notebook_shows_its_reports_with_no_kernel(saved, lab):
     expect(show(lab.report(1), "Layouts").locator("canvas").first).to_be_visible()
     lab.report(1).get_by_role("button", name="Open panel").click()
     expect(lab.panel.locator(".tw-added").first).to_be_attached()
+    assert lab.alarms == []
+
+
+def test_a_stored_report_of_version_1_opens_whole(lab):
+    output = nbformat.v4.new_output("display_data", {MIME_TYPE: STORED, "text/plain": ""})
+    lab.write("stored.ipynb", [nbformat.v4.new_code_cell("", outputs=[output])])
+    lab.open("stored.ipynb", kernel=False)
+    assert_opens_whole(lab.report(0))
     assert lab.alarms == []

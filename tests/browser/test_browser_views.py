@@ -1,14 +1,12 @@
 """The views, on reports written by hand, in the text/html rendering: no server, no extension and no network."""
 
-import json
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from browser_lab import hover_element, show
-from browser_reports import HOSTILE, layout_choice, report
+from browser_reports import HOSTILE, STORED, assert_opens_whole, layout_choice, report
 from playwright.sync_api import expect
 
 from tilelang_core.layout.algebra import Layout
@@ -283,17 +281,15 @@ def test_a_right_kernel_does_not_hide_a_wrong_one(draw):
 
 
 def test_a_stored_report_of_version_1_opens_whole(draw):
-    root = draw(json.loads((Path(__file__).parents[1] / "workbench" / "report_version_1.json").read_text()))
-    for index, verdict in enumerate(["✓ Right", "✓ Right", "✕ Wrong", "✕ TileError"]):
-        root.get_by_label("Kernel").select_option(index=index)
-        expect(root.locator(".tw-verdict").first).to_have_text(verdict)
-    root.get_by_label("Kernel").select_option(index=1)
-    expect(show(root, "Timing").locator(".tw-version")).to_have_count(2)
-    root.get_by_label("Kernel").select_option(index=0)
-    parts = {"Summary": "all 4,096 elements", "Passes": "bind_target", "Layouts": "64×64", "Pipeline": "2 × 8 KiB"}
-    for tab, words in {**parts, "Code": "__global__"}.items():
-        expect(show(root, tab)).to_contain_text(words)
-    expect(root.get_by_role("button", name="Save")).to_be_visible()
+    assert_opens_whole(draw(STORED))
+
+
+def test_a_report_is_not_drawn_by_the_views_of_an_older_output(context):
+    page = context.new_page()
+    older = "<script>customElements.define('tile-workbench-views-v1', class extends HTMLElement {})</script>"
+    page.set_content(older + pages.page(report(), "") + pages.page(STORED, ""))
+    expect(page.get_by_role("tab", name="Tiles")).to_have_count(2)
+    page.close()
 
 
 def test_a_cut_listing_is_never_given_out_or_counted_as_whole(draw):

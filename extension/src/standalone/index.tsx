@@ -4,10 +4,11 @@
  */
 import { render } from 'preact';
 import styles from '../../style/index.css?text';
-import { VERSION, type ReportData } from '../report';
+import type { ReportData } from '../report';
 import { createView, Report } from '../views/Report';
 
-const TAG = `tile-workbench-views-v${VERSION}`;
+/** A notebook may hold outputs of several releases, and the views of an older one lack the newer tabs. */
+const TAG = `tile-workbench-views-${document.currentScript?.textContent?.length}`;
 
 class ViewsElement extends HTMLElement {
   private readonly view = createView();
@@ -24,6 +25,6 @@ class ViewsElement extends HTMLElement {
   }
 }
 
-// The first copy of this script in a page draws every report, with the styles that go with it.
+// The first copy of this script in a page draws the reports of every copy, with the styles that go with it.
 if (!customElements.get(TAG)) customElements.define(TAG, ViewsElement);
 document.currentScript?.parentElement?.attachShadow({ mode: 'open' }).append(document.createElement(TAG));
