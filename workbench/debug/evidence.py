@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import gzip
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -137,7 +138,7 @@ def _describe(write: WrittenTile, arrays: _Arrays) -> schema.WriteData:
     }
     is_first, size = not arrays.kept, write.value.numel()
     count = min(size, _MOST_OF_ONE_WRITE)
-    while count and not arrays.is_full:
+    while 0 < count < arrays.refused:
         first = _start_of_part(write, count)
         marks = torch.zeros(size, dtype=torch.uint8)
         for mask, mark in ((write.wrong, schema.WRONG), (write.unwritten, schema.UNWRITTEN)):
@@ -155,8 +156,10 @@ def _describe(write: WrittenTile, arrays: _Arrays) -> schema.WriteData:
                 "positions": found[len(parts) :],
             }
             break
-        # Of the write that matters most, a part is better than nothing.
-        arrays.is_full, count = not is_first, count // 2
+        if is_first:  # Of the write that matters most, a part is better than nothing.
+            count //= 2
+        else:
+            arrays.refused = count
     return data
 
 
@@ -171,7 +174,7 @@ class _Arrays:
 
     def __init__(self) -> None:
         self.kept: list[schema.ArrayData] = []
-        self.is_full = False
+        self.refused = math.inf  #: The size of the smallest tile that did not fit.
         self._positions: dict[tuple[str, bytes], int] = {}
         self._bytes = self._elements = 0
 

@@ -54,6 +54,8 @@ export type Overlay = (
 
 interface Props {
   cells: Cells;
+  /** When this changes, the grid scrolls to the hovered element. */
+  subject: unknown;
   label: string;
   picture: HTMLCanvasElement;
   overlay: Overlay;
@@ -118,7 +120,7 @@ function drawRulers(pen: CanvasRenderingContext2D, tile: Cells, { cell, left, to
   }
 }
 
-export function Grid({ cells: tile, label, picture, overlay, zoom, hovered, onHover, onPick }: Props): VNode {
+export function Grid({ cells: tile, subject, label, picture, overlay, zoom, hovered, onHover, onPick }: Props): VNode {
   const { dark } = useScene();
   const box = useRef<HTMLDivElement>(null);
   const canvas = useRef<HTMLCanvasElement>(null);
@@ -135,7 +137,7 @@ export function Grid({ cells: tile, label, picture, overlay, zoom, hovered, onHo
   const centre = (): void => {
     if (isMeasured) box.current?.scrollTo(x - (width - LEFT) / 2, y - (height - TOP) / 2);
   };
-  useLayoutEffect(centre, [zoom, label, String(tile.shape), isMeasured]);
+  useLayoutEffect(centre, [zoom, subject, isMeasured]);
   // One that was typed, or reached with the arrows, may be out of sight.
   useLayoutEffect(() => {
     const isInSight = x + cell > scroll.x && left + x < width && y + cell > scroll.y && top + y < height;

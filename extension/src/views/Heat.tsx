@@ -68,7 +68,17 @@ function Heat({ values, map, zoom, element, onPoint }: Props & { map: HeatMap })
     return { picture, overlay: overlayOf(map, dark) };
   }, [map, dark]);
   const label = `${map.quantity} of ${values.write.name}`;
-  return <Grid {...drawing} {...{ label, zoom }} cells={values} hovered={element} onHover={onPoint} onPick={onPoint} />;
+  return (
+    <Grid
+      {...drawing}
+      {...{ label, zoom }}
+      cells={values}
+      subject={label}
+      hovered={element}
+      onHover={onPoint}
+      onPick={onPoint}
+    />
+  );
 }
 
 export function HeatMaps(props: Props & { maps: HeatMap[] }): VNode {
@@ -78,9 +88,15 @@ export function HeatMaps(props: Props & { maps: HeatMap[] }): VNode {
   const stacked =
     fittedCell(values, width, height / maps.length - TITLE_HEIGHT) >
     fittedCell(values, width / maps.length, height - TITLE_HEIGHT);
+  const scrolled = useRef('');
   const scrollTogether = ({ target }: Event): void => {
     const { scrollLeft, scrollTop } = target as Element;
-    for (const grid of box.current?.querySelectorAll('.tw-grid') ?? []) grid.scrollTo(scrollLeft, scrollTop);
+    // The maps that follow report it too, which would stop the leader's smooth scrolling.
+    if (scrolled.current === `${scrollLeft} ${scrollTop}`) return;
+    scrolled.current = `${scrollLeft} ${scrollTop}`;
+    for (const grid of box.current?.querySelectorAll('.tw-grid') ?? []) {
+      if (grid !== target) grid.scrollTo(scrollLeft, scrollTop);
+    }
   };
   const { against } = useScene().program.tiles ?? {};
   const titles = { Value: '', Expected: against ? `from ${against}` : '', Difference: 'value − expected' };

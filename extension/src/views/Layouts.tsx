@@ -126,7 +126,7 @@ function LayoutGrid({ tile, property, owned, ...rest }: GridProps): VNode {
     };
   };
   const label = `The layout of ${tile.choice.name}, coloured by ${property}`;
-  return <Grid cells={tile} {...{ label, picture, overlay }} {...rest} />;
+  return <Grid cells={tile} subject={tile} {...{ label, picture, overlay }} {...rest} />;
 }
 
 /** The elements around one, large enough to read. */
