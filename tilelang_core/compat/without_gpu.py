@@ -36,8 +36,6 @@ class _TensorsOnCpu(torch.overrides.TorchFunctionMode):
     ) -> Any:
         if function is torch.Tensor.cuda:
             return args[0]
-        if getattr(function, "__self__", None) is torch.Tensor.is_cuda:
-            return _is_asked_by_a_test()
         keywords = {name: _on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
         if isinstance(keywords.get("device"), int):
             keywords["device"] = "cpu"
@@ -82,5 +80,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Iterator[None]
     patch = changes.enter_context(pytest.MonkeyPatch.context())
     for name, answer in _answers().items():
         patch.setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
+    patch.setattr(torch.Tensor, "is_cuda", property(lambda _: _is_asked_by_a_test()))
     changes.enter_context(_TensorsOnCpu())
     yield

@@ -33,6 +33,7 @@ _HEADERS = {
     **dict.fromkeys((*_EMPTY_HEADERS, *(f"tl_templates/cuda/{name}.h" for name in _UPSTREAM_HEADERS.split())), "\n"),
     # A header given with -include comes before the source, so it needs its own copy of what the source defines.
     "tile_basics.h": "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#define __builtin_memcpy memcpy\n"
+    "#define TL_DEVICE __device__ __forceinline__\n"
     + "".join(f"using {name} = {meaning};\n" for name, meaning in INTEGERS.items()),
 }
 
