@@ -7,7 +7,7 @@ Only the names in `__all__` are public. The modules of this package are private.
 
 from __future__ import annotations
 
-import importlib
+import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 from .schema import MIME_TYPE
@@ -28,6 +28,19 @@ _HOMES = {
     "WrongResult": "errors",
     "inspect": "inspection.function",
 }
+
+
+def _check_compiler() -> None:
+    """An installed tilelang-core takes the place of our own copy, and pip does not know that we then depend on it."""
+    try:
+        theirs, ours = map(importlib.metadata.version, ("tilelang-core", "tile-workbench"))
+    except importlib.metadata.PackageNotFoundError:
+        return
+    if theirs != ours:
+        raise ImportError(f"tile-workbench {ours} cannot use tilelang-core {theirs}: install both at one version")
+
+
+_check_compiler()
 
 
 def __getattr__(name: str) -> Any:

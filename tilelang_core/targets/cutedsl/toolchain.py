@@ -35,9 +35,7 @@ def version() -> str:
 def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
     """`flags` are a C compiler's, and mean nothing here."""
     if version() == "none":
-        raise TileError(
-            f"The cutedsl target needs the package {_PACKAGE}.", fix="pip install 'tile-workbench[cutedsl]'"
-        )
+        raise TileError(f"The cutedsl target needs the package {_PACKAGE}.", fix=f"pip install '{_PACKAGE}>=4.9,<4.10'")
     with tempfile.TemporaryDirectory() as name:
         folder, arch = Path(name), target.arch
         (folder / "kernel.py").write_text(text, encoding="utf-8")
