@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,9 @@ class Watcher(abc.ABC):
     """For `run`. It chooses the blocks, and the run works on its own copy of the pages that those touch."""
 
     def __init__(self) -> None:
+        #: By its first index, the rounds of a parallel loop whose threads are settled: the threads of the group that
+        #: take part, and the number of each one's iteration.
+        self.rounds: Mapping[ir.Var, Sequence[tuple[Any, Any]]] = {}
         self._stored: dict[CellStorage, list[Any]] = defaultdict(list)
         self._overflow: CastOverflow | None = None
 

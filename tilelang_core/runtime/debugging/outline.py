@@ -64,7 +64,10 @@ class WriteSite:
 
     @functools.cached_property
     def place(self) -> tuple[str | None, int | None]:
-        return ir.location(self.stores[-1].span)
+        """Of the last store. One that a pass made into a reduction is merged at its loop's line."""
+        updates = [each for each in self.outline.with_definitions(self.stores) if ir.op_of(each) is ops.REDUCE_UPDATE]
+        own = [each for each in updates if each in set(ir.walk(self.stmts))]
+        return ir.location((own or self.stores)[-1].span)
 
     @functools.cached_property
     def lines(self) -> tuple[int, ...]:

@@ -16,7 +16,6 @@ from ... import ir, simulator
 from ...errors import SimulationError, TileError
 from ...ir import dtypes
 from ...simulator.watching import CastOverflow, Contents, Coordinates, Probe, Watcher
-from ...targets.cpu.single_thread import shows_its_layouts
 from ..compiling import cache
 from ..compiling.compiled import SIMULATED, CompiledKernel
 from ..compiling.targets import resolve
@@ -24,6 +23,7 @@ from ..launch import binding
 from ..launch.blame import at_caller
 from .footprints import Footprints
 from .outline import LaunchOutline, Outline, WriteSite
+from .owners import rounds_by_loop
 from .records import WatchedTile, WatchedTiles
 
 #: The most that one block's tiles may take.
@@ -49,13 +49,7 @@ class WatchedCall:
         if work_limit is not None and (type(work_limit) is not int or work_limit < 0):
             raise at_caller(f"work_limit={work_limit!r} is no amount of work", "pass a whole number, or None")
         self.kernel, self.args, self.work_left, self.outline = kernel, args, work_limit, outline_of(kernel)
-        for launch in filter(shows_its_layouts, ir.kernels(kernel._func)):
-            raise ir.error(
-                "this kernel's tiles cannot be watched: it fixes a layout, and its values depend on which thread runs "
-                "an iteration of T.Parallel",
-                "use T.print with kernel.simulate(...)",
-                launch.span,
-            )
+        self.rounds = rounds_by_loop(kernel, self.outline.func)
         # The outputs are never touched, so they take no memory.
         signature = kernel._signature
         self.bound = binding.complete(signature, binding.accept(signature, args), torch.device("cpu"))
@@ -78,6 +72,7 @@ class WatchedCall:
     def run(self, func: ir.PrimFunc, watcher: Watcher) -> bool:
         """Whether it came to its end within the limit."""
         outputs = [param.name for param in self.kernel.params if param.is_output]
+        watcher.rounds = self.rounds
         with contextlib.redirect_stdout(io.StringIO()):  # What T.print writes.
             done = simulator.run(
                 func, self.target, self._arguments, undefined=outputs, work_limit=self.work_left, watcher=watcher

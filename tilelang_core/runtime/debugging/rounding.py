@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -24,8 +25,9 @@ from .records import WatchedTile
 _STEP = {"float64": 2.0**-48, "float32": 2.0**-20}
 _LEAST = {"float64": 5e-13, "float32": 1e-5}
 _TF32 = 2.0**-10
-_MOST = 0.125
-#: An exponential turns an absolute error into a relative one. That is taken to magnify it at most this many times.
+_MOST, _COARSEST = 0.125, 2.0**-8
+#: An exponential turns an absolute error into a relative one. It is taken to magnify a rounding at most this many
+#: times, unless the result is still slight.
 _STEEPEST, _SLIGHT = 8, 1e-3
 #: The share of the values that may lie so near a tie that they round either way.
 _TIES = 0.02
@@ -50,9 +52,14 @@ class Arithmetic(NamedTuple):
 
     inner: float
     step: float
-    is_steep: bool
     is_whole: bool
-    terms: int  #: Of a sum or difference that may cancel; else 0.
+    exponents: set[ir.Buffer]  #: The tiles of which it takes powers.
+    cancelling: set[ir.Buffer]  #: Those that it sums or subtracts last.
+    terms: int
+
+    @property
+    def only_moves(self) -> bool:
+        return not (self.inner or self.is_whole)
 
 
 def epsilon(dtype: str) -> float:
@@ -97,8 +104,15 @@ def arithmetic_of(site: WriteSite, has_tf32: bool) -> Arithmetic:
         if _rounds(source, kind):
             rounds |= is_last
             errors.append(0.0 if is_last else epsilon(kind))
-    terms = terms or any(type(each.value if type(each) is ir.Cast else each) is ir.Sub for each in results)
-    return Arithmetic(max(errors), epsilon(dtype) * rounds, bool(ir.calls(parts, *POWERS)), is_whole, int(terms))
+    tops = [each.value if type(each) is ir.Cast else each for each in results]
+    differences = [each for each in tops if type(each) is ir.Sub]
+    operands = [each for top in differences for each in ir.operands(top) if type(each) is ir.Load]
+    cancelling = site.reads if terms else site.outline.storage.read(operands)
+    powers = ir.calls(parts, *POWERS)
+    exponents = site.outline.storage.read(site.outline.with_definitions(powers))
+    # What a statement rounds in a narrow type, it may round before it takes a power.
+    inner = max(errors) * (_STEEPEST if powers and max(errors) > _STEP["float32"] else 1)
+    return Arithmetic(inner, epsilon(dtype) * rounds, is_whole, exponents, cancelling, terms or 1)
 
 
 def _typical(tile: WatchedTile) -> float:
@@ -108,38 +122,56 @@ def _typical(tile: WatchedTile) -> float:
 
 
 class Roundings:
-    """Follows the errors through the writes of a block. They must be those of all its tiles."""
+    """Follows the errors through the writes of a block, which must be those of all its tiles.
 
-    def __init__(self, tiles: Iterable[WatchedTile], has_tf32: bool) -> None:
+    The writes that are `agreed` on have their own rounding, but no error from before it.
+    """
+
+    def __init__(self, tiles: Iterable[WatchedTile], has_tf32: bool, agreed: Container[WatchedTile] = ()) -> None:
         self._has_tf32 = has_tf32
-        self._left: dict[WatchedTile, float] = {}
         self._slack: dict[WatchedTile, Slack] = {}
+        self._coarsest: dict[WatchedTile, float] = {}
+        self._typical = functools.cache(_typical)
         for tile in tiles:
-            site = tile._site
-            inherited = [self._left[each] for each in tile._inputs.values()]
-            slack = self._slack[tile] = self._after(tile, max([_from_earlier_launches(site, has_tf32), *inherited]))
-            left = math.hypot(slack.relative, slack.step / 2)
-            if left and slack.size and (typical := _typical(tile)):
-                left *= max(1.0, slack.size / typical)
-            if slack.is_whole and slack.relative:
-                left = max(left, 1 / max(_typical(tile), 1))
-            self._left[tile] = min(left, _MOST)
+            inputs, does = list(tile._inputs.values()), arithmetic_of(tile._site, has_tf32)
+            slack = self.after(tile, inputs)
+            self._slack[tile] = Slack(step=slack.step) if tile in agreed else slack
+            steps = [self._slack[each].step / 2 for each in inputs if not does.only_moves]
+            own = does.inner, _from_earlier_launches(tile._site, has_tf32)
+            self._coarsest[tile] = max([*own, *steps, *(self._coarsest[each] for each in inputs)])
 
     def of(self, tile: WatchedTile) -> Slack:
         return self._slack[tile]
 
-    def own(self, tile: WatchedTile) -> Slack:
-        """That of its statement alone, had its operands been exact."""
-        return self._after(tile, _from_earlier_launches(tile._site, self._has_tf32))
+    def usual(self, tile: WatchedTile) -> Slack:
+        """That of the coarsest rounding on the way, had nothing magnified it."""
+        return self.of(tile)._replace(relative=min(self._coarsest[tile], _COARSEST), size=0.0)
 
-    def _after(self, tile: WatchedTile, inherited: float) -> Slack:
+    def _error(self, tile: WatchedTile) -> float:
+        """As an operand, relative to its values."""
+        slack = self._slack[tile]
+        error = math.hypot(slack.relative, slack.step / 2)
+        if slack.relative and slack.size and (typical := self._typical(tile)):
+            error = max(error, min(error * slack.size / typical, max(2 * self._coarsest[tile], _SLIGHT)))
+        return max(error, 1 / max(self._typical(tile), 1)) if slack.is_whole and slack.relative else error
+
+    def after(self, tile: WatchedTile, inputs: list[WatchedTile]) -> Slack:
+        """From its statement and from these of its operands, the others being exact."""
         does = arithmetic_of(tile._site, self._has_tf32)
-        error = math.hypot(inherited, does.inner)
-        size = max(map(_typical, tile._inputs.values()), default=0.0) if error and (does.is_steep or does.terms) else 0
-        if does.is_steep:
-            error = min(error * max(size, 1), max(error * _STEEPEST, _SLIGHT))
-        step = does.step or (epsilon(ir.dtype_of(tile._site.buffer)) if error else 0.0)
-        return Slack(min(error, _MOST), size * math.sqrt(does.terms), step, does.is_whole)
+        earlier = _from_earlier_launches(tile._site, self._has_tf32)
+        if does.only_moves:
+            slack = functools.reduce(operator.or_, (self._slack[each] for each in inputs), Slack(earlier))
+            return slack | Slack(step=does.step)
+        inherited = [earlier, *map(self._error, inputs)]
+        for each in tile._inputs.values():
+            if each._site.buffer in does.exponents:
+                error = max(self._error(each) if each in inputs else 0.0, _STEP["float32"])
+                most = self._coarsest[each] + self._slack[each].step / 2
+                inherited.append(min(error * self._typical(each), max(most * _STEEPEST, _SLIGHT)))
+        sizes = (self._typical(each) for each in tile._inputs.values() if each._site.buffer in does.cancelling)
+        size = max(sizes, default=0.0) * math.sqrt(does.terms)
+        error = min(math.hypot(max(inherited), does.inner), _MOST)
+        return Slack(error, size, epsilon(ir.dtype_of(tile._site.buffer)) if error else does.step, does.is_whole)
 
 
 @functools.lru_cache(1024)

@@ -134,7 +134,8 @@ class VersionComparison:
 
     @functools.cached_property
     def roundings(self) -> list[Roundings]:
-        return [Roundings(tiles, tf32) for tiles, tf32 in zip((self.new, self.old), self._tf32, strict=True)]
+        agreed = self.same | {self.pairs[tile] for tile in self.same}
+        return [Roundings(tiles, tf32, agreed) for tiles, tf32 in zip((self.new, self.old), self._tf32, strict=True)]
 
     def first_wrong(self) -> WatchedTile | None:
         for tile in self.new:
@@ -149,14 +150,17 @@ class VersionComparison:
             first = departures[0] if departures else self._missing_stores()
         return first and self._cause_of(first)
 
-    def _slack(self, tile: WatchedTile, other: WatchedTile, has_same_inputs: bool = False) -> Slack:
+    def _slack(self, tile: WatchedTile, other: WatchedTile) -> Slack:
+        """An operand that is the same in both versions explains no difference, however it was rounded."""
         new, old = self.roundings
-        slack = new.own(tile) | old.own(other) if has_same_inputs else new.of(tile) | old.of(other)
+        inputs = self._inputs(tile, other)
+        inputs = [(a, b) for a, b in inputs if not (a in self.same and self._corresponds(a, b))]
+        slack = new.after(tile, [a for a, _ in inputs if a]) | old.after(other, [b for _, b in inputs if b])
         return slack._replace(relative=2 * slack.relative)
 
-    def _inputs(self, tile: WatchedTile) -> list[tuple[WatchedTile | None, WatchedTile | None]]:
+    def _inputs(self, tile: WatchedTile, other: WatchedTile) -> list[tuple[WatchedTile | None, WatchedTile | None]]:
         """The latest writes of each tile that its statement reads, in either version."""
-        ours, theirs = ({each._site.key: each for each in side._inputs.values()} for side in (tile, self.pairs[tile]))
+        ours, theirs = ({each._site.key: each for each in side._inputs.values()} for side in (tile, other))
         return [(ours.get(key), theirs.get(key)) for key in {**theirs, **ours}]
 
     def _corresponds(self, ours: WatchedTile | None, theirs: WatchedTile | None) -> bool:
@@ -171,11 +175,10 @@ class VersionComparison:
             return self._store_departs(tile, other)
         if other is None or not _same_box(tile, other):
             return False
-        has_same_inputs = all(a in self.same and self._corresponds(a, b) for a, b in self._inputs(tile))
-        slack = self._slack(tile, other, has_same_inputs)
+        slack = self._slack(tile, other)
         if judge(tile, other.value, slack, other.defined):
             return True
-        if has_same_inputs and slack.relative < slack.step and strays(tile.value, other.value, slack, _TIES):
+        if slack.relative < slack.step / 4 and strays(tile.value, other.value, slack, _TIES):
             tile.wrong = (tile.value.double() != other.value.double()) & other.defined
             complain(tile)
         return tile.problem is not None
@@ -188,7 +191,7 @@ class VersionComparison:
         values, known = before.at(tile)
         final = self.stored[tile._site.key].at(tile)[0]
         judge(tile, values, self._slack(tile, before.last), tile.defined & ~beyond(tile.value, final, Slack()))
-        if (tile.defined & ~known).any():
+        if (tile.defined & ~known).any() or (tile.problem and other):
             tile.wrong, tile.problem = tile.defined & ~known | tile.wrong, "differs"
             tile.message = f"it stores {_box(tile)}, where the earlier version stored {_box(other or before.last)}."
         return tile.problem is not None
@@ -203,8 +206,8 @@ class VersionComparison:
             slack = self._slack(ours.last, theirs.last)
             width = len(np.unique(ours.places[:, -1]))
             a, b = [each.values.view(-1, 1 if len(ours.values) % width else width) for each in (ours, theirs)]
-            halved = slack._replace(relative=slack.relative / 2)
-            if beyond(a, b, slack).any() or (on_average and strays(a, b, halved)):
+            usual = self.roundings[0].usual(ours.last) | self.roundings[1].usual(theirs.last)
+            if beyond(a, b, slack).any() or (on_average and strays(a, b, usual)):
                 return False
         return True
 
@@ -218,8 +221,12 @@ class VersionComparison:
                     f"the block stores {len(ours.places) if ours else 0} elements of {name}, where the earlier version "
                     f"stored {len(theirs.places)}, the last of them at its line {theirs.last.lineno}."
                 )
-                if ours and (other := self.pairs.get(tile)):
-                    self._name_controls(tile, tile._site, other._site)
+                for site, other in self.sites.items():
+                    if other is theirs.last._site:
+                        if not ours:
+                            tile.message += f" The store at line {site.place[1]} is not reached, or misses the tensor."
+                            tile.other_lines = (site.place[1] or 0,)
+                        self._name_controls(tile, site, other)
                 return tile
         return None
 
@@ -242,7 +249,7 @@ class VersionComparison:
         other = self.pairs.get(tile)
         if other is None or _meaning(tile._site) != _meaning(other._site) or not _same_box(tile, other):
             return False
-        inputs = self._inputs(tile)
+        inputs = self._inputs(tile, other)
         is_finite = torch.equal(tile.value.double().isfinite(), other.value.double().isfinite())
         return (
             is_finite
@@ -252,7 +259,7 @@ class VersionComparison:
 
     def _cause_of(self, tile: WatchedTile) -> WatchedTile:
         """Where a write was added, removed or moved, the tile that a departing statement reads is wrong before it."""
-        for ours, theirs in self._inputs(tile) if tile in self.pairs else ():
+        for ours, theirs in self._inputs(tile, self.pairs[tile]) if tile in self.pairs else ():
             if theirs is None or self._corresponds(ours, theirs):
                 continue
             was = f"its line {theirs.lineno} ({spelled(theirs.indices)})"
@@ -272,6 +279,10 @@ class VersionComparison:
             ours.message += (
                 f" Line {tile.lineno} goes on to read it, where the earlier version had last written it at {was}."
             )
+            if ours._site not in self.sites:
+                ours.message += " It did not have this statement."
+            elif theirs._site not in self.sites.values():
+                ours.message += " That statement is gone."
             ours.other_lines = (tile.lineno or 0,)
             for site, other in self.sites.items():
                 if (site is ours._site and ours not in self.pairs) or other is theirs._site:

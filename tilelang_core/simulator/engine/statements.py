@@ -295,11 +295,12 @@ def _parallel(compiler: Compiler, loop: ir.ParallelLoop) -> Compiled:
     body, steps = as_action(block(compiler, loop.body), site), _weight(loop.body)
     compiler.in_parallel_loop, compiler.asynchronous = outer
     in_rounds = _needs_own_threads(loop.body)
+    rounds = compiler.run.watcher and compiler.run.watcher.rounds.get(loop.indices[0])
 
     def run(lanes: Lanes) -> None:
         shape = [max(size, 0) for size in extents(lanes)]
-        for numbers in _batches(math.prod(shape), lanes.count if in_rounds else _ITERATIONS_AT_ONCE):
-            batch = lanes.pick(numbers % lanes.count, iterations=True)
+        for threads, numbers in rounds or _batches(math.prod(shape), lanes.count if in_rounds else _ITERATIONS_AT_ONCE):
+            batch = lanes.pick(threads % lanes.count, iterations=True)
             batch.agents = np.full(batch.count, lanes.agents[0])
             for (slot, numpy_type), index in zip(indices, np.unravel_index(numbers, shape), strict=True):
                 batch.values[slot] = index.astype(numpy_type)
@@ -309,8 +310,11 @@ def _parallel(compiler: Compiler, loop: ir.ParallelLoop) -> Compiled:
     return together(compiler, run)
 
 
-def _batches(total: int, size: int) -> Iterator[Any]:
-    return (np.arange(start, min(start + size, total)) for start in range(0, total, size))
+def _batches(total: int, size: int) -> Iterator[tuple[Any, Any]]:
+    """The threads take the iterations in turn."""
+    for start in range(0, total, size):
+        numbers = np.arange(start, min(start + size, total))
+        yield numbers, numbers
 
 
 def _needs_own_threads(body: ir.Stmt) -> bool:

@@ -1,0 +1,1 @@
+from tests.places import where  # noqa: F401
