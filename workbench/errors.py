@@ -99,18 +99,24 @@ def is_brief(error: BaseException | None) -> bool:
     return isinstance(error, TileError) and not _is_debugging()
 
 
+def brief_lines(error: BaseException) -> list[str]:
+    """What to print of an error: its message, under those of its frames that are the user's."""
+    if _is_debugging():
+        return [text.rstrip() for text in traceback.format_exception(error)]
+    if isinstance(error, TileError):
+        return [f"{type(error).__name__}: {error}"]
+    entries, theirs = list(traceback.walk_tb(error.__traceback__)), _theirs(error)
+    frames = traceback.StackSummary.extract(theirs).format()
+    lines = [text.rstrip() for text in (*frames, *traceback.format_exception_only(error))]
+    if entries[-1:] != theirs[-1:] and isinstance(error, Exception):
+        place = f"{entries[-1][0].f_globals.get('__name__')}, line {entries[-1][1]}"
+        lines.append(f"It was raised in {place}. TILELANG_DEBUG=1 shows the whole traceback.")
+    return lines
+
+
 def presented(error: BaseException) -> BaseException:
     """The error, marked so that IPython prints it briefly."""
-    if _is_debugging():
-        return error
-    if isinstance(error, TileError):
-        lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
-    else:
-        entries, theirs = list(traceback.walk_tb(error.__traceback__)), _theirs(error)
-        frames = traceback.StackSummary.extract(theirs).format()
-        lines = [text.rstrip() for text in (*frames, *traceback.format_exception_only(error))]
-        if entries[-1:] != theirs[-1:] and isinstance(error, Exception):
-            place = f"{entries[-1][0].f_globals.get('__name__')}, line {entries[-1][1]}"
-            lines.append(f"It was raised in {place}. TILELANG_DEBUG=1 shows the whole traceback.")
-    error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
+    if not _is_debugging():
+        lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"] if is_brief(error) else brief_lines(error)
+        error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
     return error

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..options.pairs import Pairs, Picks
 from ..options.settings import is_array
 from ..run.bench import KernelBench
+from ..run.operator import OperatorBench
 from ..run.outcome import KernelOutcome
 from ..run.recorder import MOST_KERNELS, Recorder
 from ..run.runs import Bench, Purpose, Run
@@ -58,6 +59,8 @@ class BodyBench:
                 self._body.run(waits, value_of)
         except TileError as error:
             return Run([recorder.failure(error, target)], values=values)
+        if self._options.call:
+            return OperatorBench(self._pairs, self._progress, self._seen)
         if recorder.calls:
             return self._reviewed(recorder, picks, purpose, values)
         if (source := self._last_kernel(recorder)) is not None:

@@ -15,14 +15,16 @@ from tilelang_core import JITKernel
 from ..errors import UsageError, presented
 from ..options.pairs import literal, title_of
 from ..options.parsing import Options, Pair
-from ..options.settings import Settings, is_array
+from ..options.settings import Settings
 from ..report.result import Result
 from ..run.bench import KernelBench
 from ..run.factories import Factory, as_kernel, uses_kernels
 from ..run.inputs import signature_of
+from ..run.operator import OperatorBench
 from ..run.outcome import outcome_for
 from ..run.runs import Bench, Run
 from ..run.subject import Subject
+from ..run.wrapper import holds_tensors
 from .inspection import Inspection
 
 _Function = Callable[..., Any]
@@ -93,11 +95,12 @@ def inspect(
     )
     options.flops = names.called(flops, options.pairs) if callable(flops) else names.given(flops)
     kernel = None if grad else as_kernel(f)
-    if not (kernel or grad or options.inputs or any(map(is_array, values.values()))) and uses_kernels(f):
+    if not (kernel or grad or options.inputs or any(map(holds_tensors, values.values()))) and uses_kernels(f):
         kernel = Factory(f)
     options.call = None if kernel else names.of(f)
     inspection = Inspection(Settings(options, names.values, names.titles))
-    bench: Bench = KernelBench(Subject(kernel), inspection.pairs, inspection.progress)
+    given = inspection.pairs, inspection.progress
+    bench: Bench = KernelBench(Subject(kernel), *given) if kernel else OperatorBench(*given)
     with tilelang.observe(None):
         run = inspection.start(bench)
         result = inspection.result(run, *inspection.report())

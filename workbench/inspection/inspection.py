@@ -131,7 +131,7 @@ class Inspection:
                 conflicts[line.lineno] = max(line.ways, conflicts.get(line.lineno, 0))
         kernels = [outcome.kernel for outcome in run.outcomes if outcome.kernel]
         return Result(
-            kernel=run.call.kernel if run.call else last.kernel,
+            kernel=run.call.kernel if run.call else last.shares[-1].kernel if last.shares else last.kernel,
             inputs=run.inputs,
             outputs=run.outputs,
             passed=last.passed,

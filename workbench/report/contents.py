@@ -81,6 +81,11 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
         "clean": outcome.clean,
         "culprit": outcome.culprit,
         "timing": _timing(outcome),
+        "operator": outcome.shares is not None,
+        "launches": [
+            {"name": each.kernel.name, "calls": each.calls, "seconds": each.seconds, "backward": each.is_backward}
+            for each in outcome.shares or ()
+        ],
         "resources": _resources(kernel, outcome.launches) if kernel else [],
         "detail": _fitted(detail, _changes(steps), sources),
     }
@@ -198,7 +203,7 @@ def _notes(outcome: KernelOutcome, sources: Sources) -> list[schema.NoteData]:
 def _timing(outcome: KernelOutcome) -> schema.TimingData | None:
     if (timing := outcome.timing) is None:
         return None
-    baselines = _baselines(timing)
+    baselines, backward = _baselines(timing), outcome.backward
     return {
         "seconds": timing.seconds,
         "flops": timing.flops,
@@ -206,6 +211,7 @@ def _timing(outcome: KernelOutcome) -> schema.TimingData | None:
         "bound": roofline.bound(timing, outcome.target),
         "baseline": baselines[0] if baselines else None,
         "baselines": baselines,
+        "backward": {"seconds": backward.seconds, "baselines": _baselines(backward)} if backward else None,
         "method": timing.method,
         "noisy": timing.is_any_noisy,
     }

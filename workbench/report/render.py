@@ -11,8 +11,9 @@ from html import escape
 from typing import Any
 
 from ..errors import user_line
+from ..run.gradients import GRADIENT
 from ..run.outcome import KernelOutcome, shown
-from ..run.timing import duration, figure
+from ..run.timing import Timing, duration, figure
 from ..schema import MIME_TYPE, CheckData, ReportData
 from . import roofline
 from .page import page
@@ -49,7 +50,7 @@ def _facts(outcome: KernelOutcome) -> Iterator[str]:
     if outcome.run == "none":
         yield "compiled, and not called"
         return
-    checks = {check["output"]: check for check in outcome.checks}
+    checks = {check["output"] + GRADIENT * bool(check.get("gradient")): check for check in outcome.checks}
     for name, description in outcome.outputs.items():
         yield f"{name}: {description} {_verdict(checks.get(name), outcome)}"
     if outcome.partly:
@@ -57,6 +58,7 @@ def _facts(outcome: KernelOutcome) -> Iterator[str]:
     if outcome.simulator_asked:
         yield "the simulator found no race, hang or bad access"
     yield _where_and_how_fast(outcome)
+    yield from _passes(outcome)
 
 
 def _verdict(check: CheckData | None, outcome: KernelOutcome) -> str:
@@ -87,9 +89,27 @@ def _where_and_how_fast(outcome: KernelOutcome) -> str:
         figures.append(f"{figure(rate / 1e12)} TFLOP/s" if rate >= 1e12 else f"{figure(rate / 1e9)} GFLOP/s")
     elif timing.bytes:
         figures.append(f"{figure(timing.bytes / timing.seconds / 1e9)} GB/s")
+    return f"{place}: {', '.join([*figures, *_ratios(timing)])}"
+
+
+def _ratios(timing: Timing) -> Iterator[str]:
     for name in timing.baselines:
         speedup = timing.speedup(name)
-        figures.append(f"{speedup:.2f}× the speed of {name}" if speedup else f"too noisy to compare with {name}")
+        yield f"{speedup:.2f}× the speed of {name}" if speedup else f"too noisy to compare with {name}"
     if timing.is_noisy and not timing.baselines:
-        figures.append("too noisy to rely on")
-    return f"{place}: {', '.join(figures)}"
+        yield "too noisy to rely on"
+
+
+def _passes(outcome: KernelOutcome) -> Iterator[str]:
+    """What an operator launches, forward and backward."""
+    for is_backward, timing in ((False, outcome.timing), (True, outcome.backward)):
+        if is_backward and timing:
+            yield f"ran backward: {', '.join([duration(timing.seconds), *_ratios(timing)])}"
+        shares = [each for each in outcome.shares or () if each.is_backward == is_backward]
+        # A launch that is timed alone finds nothing in the cache, so together they may take longer than the whole.
+        whole = max(sum(each.seconds or 0 for each in shares), timing.seconds if timing else 0)
+        for each in shares:
+            line = (
+                f"launches {each.kernel.name}" + f" {each.calls} times" * (each.calls > 1) + " backward" * is_backward
+            )
+            yield line + (f": {duration(each.seconds)}, {each.seconds / whole:.0%} of the time" if each.seconds else "")

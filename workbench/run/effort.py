@@ -5,7 +5,7 @@ It is counted from the work at fixed rates, never measured, so that a busy machi
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 import tilelang_core as tilelang
 from tilelang_core import JITKernel, checking
+from tilelang_core.errors import TileError
 
 from ..options.settings import Peer
 from .reference import inputs_of
@@ -44,10 +45,27 @@ class Effort:
     def seconds(self) -> float:
         return self.run_seconds + self.check_seconds
 
+    def __add__(self, other: Effort) -> Effort:
+        """Of one launch after another."""
+        seconds = self.run_seconds + other.run_seconds, self.check_seconds + other.check_seconds
+        return Effort(*seconds, max(self.bytes, other.bytes))
+
     def is_bearable(self, kernel: JITKernel, bound: Mapping[str, Any], reference: Peer | None) -> bool:
+        inputs = [bound[name] for name in inputs_of(kernel, reference)] if reference else []
+        return self._bears(reference.function if reference else None, inputs)
+
+    def require_bearable(self, reference: Callable[..., Any] | None = None, inputs: Sequence[Any] = ()) -> None:
+        """For an operator, whose launches need each other's whole results, so that no sample will do."""
+        if not self._bears(reference, inputs):
+            raise TileError(
+                "the problem is too large to run and check on the CPU, and an operator cannot be checked in part",
+                fix="use smaller sizes, or add --target cpu to run it all, however long that takes",
+            )
+
+    def _bears(self, reference: Callable[..., Any] | None, inputs: Sequence[Any]) -> bool:
         """A reference does the kernel's work again, and may make far larger tensors on the way, as attention's does."""
         seconds, made = self.seconds + self.run_seconds, [0]
         if reference is not None and _BRIEF_SECONDS < seconds <= _MOST_SECONDS:
-            made += checking.bytes_made(reference.function, [bound[name] for name in inputs_of(kernel, reference)])
+            made += checking.bytes_made(reference, inputs)
         fits = _COPIES * (self.bytes + max(made)) < psutil.virtual_memory().total
         return fits and seconds + sum(made) / _BYTES_MADE <= _MOST_SECONDS

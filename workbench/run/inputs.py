@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
 from ..errors import UsageError, user_line
@@ -71,4 +72,6 @@ def make_inputs(settings: Settings, values: Mapping[str, Any], device: torch.dev
 
 
 def usual_device(target: str | None) -> torch.device:
-    return torch.device("cuda" if target != "cpu" and torch.cuda.is_available() else "cpu")
+    """Where tensors belong, before there is a kernel to ask."""
+    kind = tilelang.backend.target.determine_target(target or "auto", return_object=True).kind
+    return torch.device("cuda" if kind != "cpu" and torch.cuda.is_available() else "cpu")

@@ -20,6 +20,16 @@ _LONGEST_VALUE = 40
 
 
 @dataclass
+class Share:
+    """The launches of one kernel in one pass of an operator."""
+
+    kernel: JITKernel
+    calls: int
+    is_backward: bool
+    seconds: float | None = None  #: Of them all, each timed alone.
+
+
+@dataclass
 class KernelOutcome:
     """It holds no tensors, so the controls of an old cell keep no device memory alive."""
 
@@ -40,6 +50,7 @@ class KernelOutcome:
     #: If only part of the result was compared: what was, what is known of the rest, and how to check it all.
     partly: str | None = None
     timing: Timing | None = None
+    shares: list[Share] | None = None  #: None unless this is about an operator, which has no `kernel`.
     backward: Timing | None = None  #: Of an operator's backward pass.
     #: What the simulator's checks covered, if they found nothing: "all 8 blocks on sm_90a".
     clean: str | None = None

@@ -38,8 +38,11 @@ class Recorder:
         self.kernels[kernel.key] = kernel
         self._trim(self.kernels)
 
+    def has_seen(self, kernel: JITKernel) -> bool:
+        return kernel.key in self.calls
+
     def call(self, kernel: JITKernel, args: tuple[Any, ...]) -> Any:
-        if kernel.runnable and (kernel.key in self.calls or is_capturing()):
+        if kernel.runnable and (self.has_seen(kernel) or is_capturing()):
             return kernel(*args)
         call = Call(kernel, self._settings, outcome_for(kernel), self._progress, None, self._has_target)
         try:

@@ -34,7 +34,7 @@ def calling(peer: Peer, inputs: Mapping[str, Any]) -> Iterator[None]:
         raise TileError(
             f"{peer.name} raised {type(error).__name__}: {error}",
             *user_line(error),
-            fix=f"it is called with the kernel's inputs in order ({given})",
+            fix=f"it is called with the inputs in order ({given})",
         ) from None
 
 
@@ -82,7 +82,7 @@ def reported(check: checking.Check) -> CheckData:
 
 
 def wrong_result(
-    check: checking.Check, kernel: JITKernel, reference: checking.Reference, where: str = ""
+    check: checking.Check, kernel: JITKernel | checking.Composite, reference: checking.Reference, where: str = ""
 ) -> WrongResult:
     """The error, with the likely cause if the values show one."""
     param, fix = next(each for each in kernel.params if each.name == check.output), check.remark

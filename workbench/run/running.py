@@ -25,7 +25,7 @@ from .verdict import Verdict
 _TRIAL_SECONDS = 10
 _SLOWEST = 50  # A trial on the CPU may take this many times what its work should.
 #: A run on the CPU that should take longer is not repeated after its trial; and not timed, if the CPU only stands in.
-_LONG_SECONDS, _UNTIMED_SECONDS = 0.5, 3.5
+_LONG_SECONDS, UNTIMED_SECONDS = 0.5, 3.5
 
 
 def device_for(kernel: JITKernel) -> torch.device:
@@ -57,7 +57,8 @@ class Call:
         #: What the run left in each tensor that the kernel writes.
         self.results: dict[str, torch.Tensor] = {}
         self.is_whole = True  #: False if the results are those of a sample of the blocks.
-        self._simulated: Simulated | None = None
+        #: The simulator's run of the call, if there was one.
+        self.simulated: Simulated | None = None
         outcome.kernel, outcome.target = kernel, str(kernel.target)
         outcome.simulator_asked = settings.options.simulate
 
@@ -105,12 +106,12 @@ class Call:
 
     def _simulate(self, prints: bool) -> Simulated:
         try:
-            self._simulated = simulating.search(self.kernel, self.before, simulating.THOROUGH, self._progress, prints)
+            self.simulated = simulating.search(self.kernel, self.before, simulating.THOROUGH, self._progress, prints)
         except TileError as finding:
             self.outcome.culprit = getattr(finding, "culprit", None)
             raise
-        self.outcome.note_clean(self._simulated)
-        return self._simulated
+        self.outcome.note_clean(self.simulated)
+        return self.simulated
 
     def _run_on_device(self) -> None:
         kernel, outcome = self.kernel, self.outcome
@@ -195,13 +196,14 @@ class Call:
 
     def _judge(self, is_candidate: bool) -> None:
         before = self.before if self.outcome.run == "device" else checking.copied(self.before, (), CPU)
-        verdict = Verdict(self.kernel, before, self.settings, self.outcome, self._progress, self._simulated)
+        verdict = Verdict(self.kernel, before, self.settings, self.outcome, self._progress, self.simulated)
         verdict.reach(self.results if self.is_whole else None, self._stands_in, is_brief=is_candidate)
+        self.simulated = verdict.simulated
 
     def _time(self, is_candidate: bool) -> None:
         if not worker.can_try(self.kernel, self.bound):
             self.outcome.remarks.append("It was run only once, since memory behind a bare address cannot be copied.")
-        elif self._stands_in and not is_candidate and self._effort.seconds > _UNTIMED_SECONDS:
+        elif self._stands_in and not is_candidate and self._effort.seconds > UNTIMED_SECONDS:
             self.outcome.remarks.append("It was not timed, since that takes long on the CPU. --target cpu times it.")
         else:
             numbers = {name: value for name, value in self.bound.items() if isinstance(value, int | float)}

@@ -43,6 +43,10 @@ class Verdict:
         self._is_brief = False
         outcome.reference = peer.name if peer else None
 
+    @property
+    def simulated(self) -> Simulated | None:
+        return self._simulated
+
     def reach(self, results: Tensors | None, wants_simulator: bool, is_brief: bool) -> None:
         """Raises unless the run is right. With no `results` there are only the simulator's, of a sample.
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..compiling.compiled import CompiledKernel
 from ..launch.plan import KernelParam
+from .composite import Composite
 
 HALVES = (torch.float16, torch.bfloat16)
 _GEMMS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
@@ -36,7 +37,7 @@ def inputs_of(
     return next((params for params in lists if function is None or _accepts(function, params)), lists[0])
 
 
-def written_tensors(kernel: CompiledKernel, bound: Mapping[str, Any]) -> list[KernelParam]:
+def written_tensors(kernel: CompiledKernel | Composite, bound: Mapping[str, Any]) -> list[KernelParam]:
     """The tensors of a bound call that it writes or allocates."""
     params = (each for each in kernel.params if each.written or each.is_output)
     return [each for each in params if isinstance(bound.get(each.name), torch.Tensor)]

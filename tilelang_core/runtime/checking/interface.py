@@ -3,6 +3,7 @@
 from ..launch.tensors import assign, copied, poison
 from .calling import bytes_made, inputs_of, wide_products
 from .compare import Check
+from .composite import Composite, DataFlow
 from .coverage import never_written
 from .reference import Reference
 from .shortening import shortened
@@ -10,6 +11,6 @@ from .supply import domain_of, generate, only_written, prepare
 from .tolerance import Limits
 
 __all__ = [
-    "Check", "Limits", "Reference", "assign", "bytes_made", "copied", "domain_of", "generate", "inputs_of",
-    "never_written", "only_written", "poison", "prepare", "shortened", "wide_products",
+    "Check", "Composite", "DataFlow", "Limits", "Reference", "assign", "bytes_made", "copied", "domain_of",
+    "generate", "inputs_of", "never_written", "only_written", "poison", "prepare", "shortened", "wide_products",
 ]  # fmt: skip

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import ir
@@ -49,9 +50,12 @@ _APPROXIMATED = _functions("tanh erf sin cos tan") | {ops.CALL_EXTERN}
 _POWERS = _functions("exp exp2 exp10")
 
 
-def lineages(flow: Flow) -> dict[str, Lineage]:
-    """By the name of each parameter. One that is written through an address gets all that the program does."""
-    held = _Tracer(flow).held
+def lineages(flow: Flow, given: Mapping[str, Lineage] | None = None) -> dict[str, Lineage]:
+    """By the name of each parameter. One that is written through an address gets all that the program does.
+
+    `given` has the lineages of the arguments that earlier work produced.
+    """
+    held = _Tracer(flow, given or {}).held
     everything = frozenset().union(*held.values())
     written = ir.Storage(flow.func.body).written(flow.func.body)
     return {param.name: held[param] if param in written else everything for param in flow.func.params}
@@ -60,13 +64,13 @@ def lineages(flow: Flow) -> dict[str, Lineage]:
 class _Tracer:
     """It ignores the order of statements: a buffer holds all that is ever written to it."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, given: Mapping[str, Lineage]) -> None:
         self.flow, self.lineno, self.repeats = flow, None, 1
         self.held: dict[ir.Var, Lineage] = defaultdict(frozenset)
         read = ir.Storage(flow.func.body).read(flow.func.body)
         for source in (*flow.func.params, *(call.args[0] for call in ir.calls(flow.func.body, ops.FROM_ADDRESS))):
             if source in read or not ir.is_buffer(source):
-                self.held[source] = frozenset({Fact(Cause.INPUT, ir.dtype_of(source))})
+                self.held[source] = given.get(source.name, frozenset({Fact(Cause.INPUT, ir.dtype_of(source))}))
         known = -1
         while known != (known := sum(map(len, self.held.values()))):
             for stmt, self.repeats in flow.statements:
@@ -104,7 +108,7 @@ class _Tracer:
             Fact(Cause.APPROXIMATED, lineno=self.lineno): op in _APPROXIMATED,
             Fact(Cause.WHOLE): op in _TO_WHOLE,
         }
-        return _used(facts, Cause.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
+        return used(facts, Cause.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
 
     def operation(self, call: ir.Call) -> Lineage:
         """Gives what it returns, and records what it writes."""
@@ -120,15 +124,15 @@ class _Tracer:
             depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
             repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
             terms = repeats * (self.flow.last(depth) or 1)
-            facts = _used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, multiplied, self.lineno, terms)}
-            facts |= _used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)
+            facts = used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, multiplied, self.lineno, terms)}
+            facts |= used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)
         elif ir.any_attr(call, "combiner") == "sum" or op in (ops.CALL_EXTERN, ops.ATOMIC_VECTOR):
             dim = ir.any_attr(call, "dim")
             length = 1 if dim is None else self.flow.last(ir.extents(sources[0])[dim])
-            facts = _used(facts, Cause.COMPUTED) | {Fact(Cause.SUM, terms=self.repeats * (length or 1))}
+            facts = used(facts, Cause.COMPUTED) | {Fact(Cause.SUM, terms=self.repeats * (length or 1))}
             rounded = _NOTHING.union(*(self.rounded(ir.dtype_of(each)) for each in (*targets, call)))
-            facts |= rounded if op is ops.REDUCE and ir.attrs(call).clear else _used(rounded, Cause.COMPUTED)
-            facts |= _used(rounded, Cause.GATHERED) if dim is None and op is not ops.CALL_EXTERN else _NOTHING
+            facts |= rounded if op is ops.REDUCE and ir.attrs(call).clear else used(rounded, Cause.COMPUTED)
+            facts |= used(rounded, Cause.GATHERED) if dim is None and op is not ops.CALL_EXTERN else _NOTHING
             facts |= {Fact(Cause.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
         else:
             facts = facts.union(*(self.cast(kind, ir.dtype_of(each)) for kind in kinds for each in targets))
@@ -145,7 +149,7 @@ class _Tracer:
         if not any(load.source.same_as(store.buffer) for load in loads):
             return _NOTHING
         is_long = self.repeats // self.flow.spread(store.indices) > _SHORT_SUM
-        return _used(self.rounded(ir.dtype_of(store.buffer)), Cause.ACCUMULATED) if is_long else _NOTHING
+        return used(self.rounded(ir.dtype_of(store.buffer)), Cause.ACCUMULATED) if is_long else _NOTHING
 
     def rounded(self, dtype: str) -> Lineage:
         return frozenset({Fact(Cause.STORED, dtype, self.lineno)}) if dtypes.is_narrow_float(dtype) else _NOTHING
@@ -158,5 +162,5 @@ class _Tracer:
         return self.rounded(dtype) if dtypes.bits(source) >= dtypes.bits(dtype) else _NOTHING
 
 
-def _used(facts: Lineage, how: Cause) -> Lineage:
+def used(facts: Lineage, how: Cause) -> Lineage:
     return frozenset(fact._replace(cause=how) if fact.cause is Cause.STORED else fact for fact in facts)

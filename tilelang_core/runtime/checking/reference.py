@@ -19,11 +19,13 @@ from ..launch import tensors
 from . import calling, partial
 from .calling import HALVES, WithoutHalves, is_byte_float, wide_products, wider, written_tensors
 from .compare import Check, Part, compare, take
+from .composite import Composite
 from .flow import Flow
 from .lineage import Cause, Fact, Lineage, lineages
 from .tolerance import Limits, Tolerance, coarser, tolerance_for, unexcused
 
 Tensors = Mapping[str, torch.Tensor]
+Checked = CompiledKernel | Composite
 _WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."
 _NUDGES, _NUDGE, _MOST_TIES = 24, 2.0**-20, 0.05
 _GRID_SAMPLE, _SHORT_SUM = 4096, 16
@@ -63,7 +65,7 @@ class Reference:
             self._answers[is_widened] = self._call(inputs, is_widened)
         return self._answers[is_widened]
 
-    def check(self, kernel: CompiledKernel, results: Tensors, final: Tensors | None = None) -> list[Check]:
+    def check(self, kernel: Checked, results: Tensors, final: Tensors | None = None) -> list[Check]:
         """One for each output that the reference gives. `final` marks the elements to compare, if not all."""
         results = {name: _comparable(value) for name, value in results.items()}
         parts = {name: Part.of(mask) for name, mask in (final or {}).items()}
@@ -84,7 +86,7 @@ class Reference:
         wrong = [check for check in checks if not check.passed]
         return [each.complaint(self.name) + (f" Note that {each.remark}." if each.remark else "") for each in wrong]
 
-    def already_right(self, kernel: CompiledKernel) -> list[str]:
+    def already_right(self, kernel: Checked) -> list[str]:
         """The arguments that the kernel reads and writes, and that hold its result before it runs.
 
         They may be accumulators, so they cannot be poisoned. The reference does not take them, so they can be zeroed.
@@ -229,9 +231,9 @@ class Reference:
         return value
 
 
-def returned_names(kernel: CompiledKernel, written: list[str], count: int) -> list[str]:
+def returned_names(kernel: Checked, written: list[str], count: int) -> list[str]:
     """What so many values stand for: the outputs that the call allocates, or else all that it writes."""
-    allocated = [param.name for param in kernel._signature.returned]
+    allocated = [] if isinstance(kernel, Composite) else [param.name for param in kernel._signature.returned]
     return allocated if count == len(allocated) else written
 
 
@@ -244,22 +246,23 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
 class _Judge:
     """Compares the results of one run, each under its own tolerance."""
 
-    kernel: CompiledKernel
+    kernel: Checked
     bound: Mapping[str, Any]
     results: Tensors
     parts: Mapping[str, Part]
     known: Collection[str]  #: The arguments from which the expected values come.
 
     @functools.cached_property
-    def _lineages(self) -> dict[str, Lineage]:
-        return lineages(Flow(self.kernel, self.bound))
+    def _lineages(self) -> Mapping[str, Lineage]:
+        kernel = self.kernel
+        return kernel.lineages if isinstance(kernel, Composite) else lineages(Flow(kernel, self.bound))
 
     def lineage(self, name: str) -> Lineage:
         """Blocks and threads add to one sum too, which only the sizes of the tensors show."""
         lineage = self._lineages[name]
         if not any(fact.cause is Cause.SUM for fact in lineage):
             return lineage
-        largest = max(each.numel() for each in self.bound.values() if isinstance(each, torch.Tensor))
+        largest = max((each.numel() for each in self.bound.values() if isinstance(each, torch.Tensor)), default=0)
         return lineage | {Fact(Cause.SUM, terms=largest // max(1, self.results[name].numel()))}
 
     def tolerance(self, name: str, expected: torch.Tensor, limits: Limits) -> Tolerance:

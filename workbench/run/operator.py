@@ -1,0 +1,331 @@
+"""`--call`: runs a function that launches kernels, and checks and times it as a whole."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import tilelang_core as tilelang
+from tilelang_core import Contender, checking
+from tilelang_core.errors import TileError
+
+from ..errors import UsageError, user_line, without_our_caller
+from ..options.pairs import Pairs, Picks
+from ..options.settings import Peer, Settings
+from . import gradients, reference, timing
+from .gradients import GRADIENT, Passes
+from .inputs import make_inputs, seeded, usual_device
+from .launches import Launches, LaunchTimer
+from .outcome import KernelOutcome
+from .running import UNTIMED_SECONDS
+from .runs import Purpose, Run, Unchecked
+from .simulating import USUAL_GPU, Progress
+from .wrapper import Form, Tensors, Wrapper, holds_tensors
+
+_Function = Callable[[Tensors], Mapping[str, Any]]
+
+
+class OperatorBench:
+    """The body of a cell has a use for the `spare` pairs."""
+
+    def __init__(self, pairs: Pairs, progress: Progress, spare: Collection[str] = ()) -> None:
+        self._pairs, self._progress, self._spare = pairs, progress, pairs.spare.union(spare)
+
+    def run(self, picks: Picks, target: str | None, purpose: Purpose, known: Mapping[str, Any] | None = None) -> Run:
+        values = self._pairs.values(picks, known)
+        settings, device = self._pairs.settings.knowing(values), usual_device(target)
+        operator = settings.operator
+        assert operator is not None
+        shown = {name: value for name, value in values.items() if not holds_tensors(value)}
+        outcome = KernelOutcome(operator.name, target or "auto", shown, shares=[])
+        run = Run([outcome], values=values)
+        launches = Launches(settings, self._progress, target, purpose is Purpose.CANDIDATE)
+        try:
+            inputs = make_inputs(settings, values, device)
+            peers = [*filter(None, [settings.reference]), *settings.baselines]
+            call = OperatorCall(Wrapper(operator, inputs, values, self._spare, peers), settings, run, launches, target)
+            sources = [(name, each) for name, each in inputs.pairs.items() if not holds_tensors(each)]
+            run.problem = f"{timing.problem_of(call.before.values())} {sources}"
+            call.check()
+            call.time(purpose is Purpose.CANDIDATE)
+        except UsageError:
+            raise
+        except Exception as error:
+            outcome.error = without_our_caller(error)
+        run.outcomes = [*launches.outcomes.values(), outcome]
+        return run
+
+
+@dataclasses.dataclass(frozen=True)
+class _Made:
+    """What one run gave."""
+
+    composite: checking.Composite
+    results: dict[str, torch.Tensor]
+
+
+class OperatorCall:
+    """It fills in `run`. The operator is called several times, always on fresh copies of its arguments."""
+
+    def __init__(self, wrapper: Wrapper, settings: Settings, run: Run, launches: Launches, target: str | None) -> None:
+        self._wrapper, self._settings, self._run, self._launches = wrapper, settings, run, launches
+        self._target, self._device, self.outcome = target, usual_device(target), run.outcomes[-1]
+        self.before: Tensors = checking.copied(wrapper.tensors(), (), self._device)
+        self._names: list[str] = []  # Of the results.
+        self._unread: list[str] = []  # The arguments that it only writes.
+        self._passes: Callable[[str, _Function, Tensors], Passes] | None = None
+        self._incoming: Tensors = {}
+
+    # Running
+
+    @contextlib.contextmanager
+    def _observed(self, observer: Any) -> Iterator[None]:
+        """Autograd would launch a GPU's kernels from a thread of its own, where nothing observes them."""
+        with (
+            tilelang.default_target(self._target),
+            tilelang.observe(observer),
+            seeded(self._settings.seed),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+
+    def _forward(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        wrapper = self._wrapper
+        results = wrapper.results(wrapper.bound(wrapper.operator, wrapper.form, tensors)(), tensors)
+        return {**results, **{name: tensors[name] for name in self._names if name in tensors}}
+
+    def _make(self, function: _Function, before: Tensors, is_simulating: bool = False, prints: bool = False) -> _Made:
+        tensors, flow, launches = checking.copied(before, before), checking.DataFlow(), self._launches
+        launches.begin(flow, is_simulating)
+        try:
+            with self._observed(launches), contextlib.nullcontext() if prints else _quiet(), flow:
+                results = dict(function(tensors))
+        except (TileError, UsageError):
+            raise
+        except Exception as error:
+            given = ", ".join(f"{name}: {reference.describe(each)}" for name, each in before.items())
+            message = f"{self._wrapper.name} raised {type(error).__name__}: {error}"
+            raise launches.failure or TileError(message, *user_line(error), f"it was given {given}") from None
+        if launches.failure:  # The operator caught it.
+            raise launches.failure
+        results |= {name: each for name, each in tensors.items() if name not in results and flow.wrote(each)}
+        results = {name: each.detach() for name, each in results.items()}
+        return _Made(flow.composite(self._wrapper.name, tensors, results), results)
+
+    def _peer(self, peer: Peer) -> tuple[list[str], _Function]:
+        """The tensors that a reference or a baseline takes, and a function of them that names what it gives."""
+        wrapper = self._wrapper
+        form = wrapper.form_for(peer, self._unread)
+        takes = list(wrapper.tensors(form))
+
+        def function(tensors: Tensors) -> Mapping[str, Any]:
+            with reference.calling(peer, wrapper.arguments(tensors, form)), seeded(self._settings.seed):
+                returned = wrapper.bound(peer, form, tensors)()
+            return wrapper.matched(peer, returned, {name: tensors[name] for name in takes}, self._names)
+
+        return takes, function
+
+    def _reference(
+        self, function: _Function, before: Tensors, takes: Sequence[str], names: Sequence[str]
+    ) -> checking.Reference:
+        def listed(*values: torch.Tensor) -> list[Any]:
+            return list(map(function(dict(zip(takes, values, strict=True))).get, names))
+
+        assert self._settings.reference is not None
+        limits, name = reference.limits_of(self._settings), self._settings.reference.name
+        return checking.Reference(listed, before, takes, limits, name)
+
+    # Checking
+
+    def check(self) -> None:
+        """Raises unless every launch is sound, and the results are right."""
+        wrapper, run = self._wrapper, self._run
+        made = self._make(self._forward, self.before, prints=True)
+        self._describe(made)
+        run.inputs, run.outputs = [*wrapper.arguments(self.before, wrapper.form).values()], [*made.results.values()]
+        before, right, peer = self.before, None, self._settings.reference
+        if peer is not None:
+            takes, function = self._peer(peer)
+            right = self._reference(function, before, takes, self._names)
+            if self._launches.is_limited:
+                self._launches.effort.require_bearable(right.function, list(right.inputs.values()))
+            if (before := self._without_stale(made, right)) is not self.before:
+                made, right = self._make(self._forward, before), self._reference(function, before, takes, self._names)
+        checked = self._verify(self._forward, before, made, right)
+        if self._settings.options.grad:
+            made = self._check_gradients({name: made.results[name] for name in checked})
+        if peer is None:
+            blank = {name: torch.empty_like(each) for name, each in made.results.items()}
+            for each in blank.values():
+                checking.poison(each)
+            limits = reference.limits_of(self._settings)
+            run.unchecked = Unchecked(made.composite, {**blank, **self.before}, made.results, limits)
+
+    def _describe(self, made: _Made) -> None:
+        outcome, launched = self.outcome, list(self._launches.outcomes.values())
+        params = [each for each in made.composite.params if not each.is_output]
+        self._names, self._unread = list(made.results), [each.name for each in params if each.written and not each.read]
+        self._effort = self._launches.effort
+        outcome.outputs = {name: reference.describe(each) for name, each in made.results.items()}
+        outcome.shares = self._launches.shares(is_backward=False)
+        outcome.reference = self._settings.reference.name if self._settings.reference else None
+        outcome.run, outcome.where, outcome.target = "device", "the host", self._device.type
+        for each in sorted(launched, key=lambda each: each.run == "simulated"):
+            outcome.run, outcome.where, outcome.target = each.run, each.where * (each.run == "device"), each.target
+        if not launched:
+            outcome.remarks.append("It launched no kernel of this compiler's.")
+
+    def _without_stale(self, made: _Made, right: checking.Reference) -> Tensors:
+        """An argument may hold the right values already. If so, this gives arguments that cannot."""
+        if self._launches.uses_addresses:
+            return self.before
+        stale = right.already_right(made.composite)
+        if not (stale or self._unread):
+            return self.before
+        before = checking.copied(self.before, [*stale, *self._unread])
+        for name in stale:
+            before[name].zero_()
+        with seeded(self._settings.seed + 1):
+            for name in self._unread:
+                if name not in right.inputs:
+                    checking.poison(before[name])
+                else:  # The elements that it leaves alone count too.
+                    noise = torch.randn(before[name].shape, device=self._device)
+                    before[name].copy_(noise if before[name].is_floating_point() else (40 * noise).abs().floor())
+        return before
+
+    def _verify(self, function: _Function, before: Tensors, made: _Made, right: checking.Reference | None) -> list[str]:
+        """Gives the names of the results that were compared, or of all if there is no reference.
+
+        With no GPU, a second run takes its values from the simulator as far as that goes, and must be right too.
+        """
+        launches = self._launches
+        simulated = self._make(function, before, True) if launches.has_unseen and not launches.uses_addresses else None
+        if right is None:
+            return list(made.results)
+        checks = self._conclude(made, right, "")
+        if simulated is not None:
+            self._conclude(simulated, right, f"Simulated on {USUAL_GPU}, ")
+        return [check.output for check in checks]
+
+    def _conclude(self, made: _Made, right: checking.Reference, where: str) -> list[checking.Check]:
+        checks, outcome = right.check(made.composite, made.results), self.outcome
+        wrong = next((check for check in checks if not check.passed), None)
+        known = {(each["output"], each.get("gradient", False)): each for each in outcome.checks}
+        for check in checks if wrong or not where else ():
+            key = check.output.removesuffix(GRADIENT), check.output.endswith(GRADIENT)
+            known[key] = {**reference.reported(check), "output": key[0], "gradient": key[1]}
+            outcome.remarks += [check.remark] if check.passed and check.remark not in (None, *outcome.remarks) else []
+        outcome.checks = list(known.values())
+        if error := reference.wrong_result(wrong, made.composite, right, where) if wrong else None:
+            raise error
+        if nothing := reference.nothing_compared(checks, right.name):
+            raise nothing
+        return checks
+
+    def _check_gradients(self, results: Tensors) -> _Made:
+        """The results are compared again, since a function may take another path when it needs gradients."""
+        wrapper, outcome, peer = self._wrapper, self.outcome, self._settings.reference
+        wanted = gradients.differentiable(wrapper.tensors(wrapper.form), self._unread)
+        self._incoming = gradients.incoming(results, self._settings.seed)
+        before, through, unreached = {**self.before, **self._incoming}, None, list[str]()
+
+        def passes(name: str, function: _Function, tensors: Tensors) -> Passes:
+            return Passes(name, function, tensors, wanted, self._names, through)
+
+        def ours(tensors: Tensors) -> Mapping[str, Any]:
+            nonlocal through, unreached
+            (both := passes(wrapper.name, self._forward, tensors)).forward()
+            self._launches.order.clear()
+            found = both.gradients()
+            through, unreached = both.through, both.unreached
+            return {**both.results, **found}
+
+        def theirs(tensors: Tensors) -> Mapping[str, Any]:
+            assert peer is not None
+            with reference.calling(peer, self.before):
+                (both := passes(peer.name, self._peer(peer)[1], tensors)).forward()
+                return {**both.results, **both.gradients()}
+
+        self._passes, made = passes, self._make(ours, before)
+        outcome.shares = [*(outcome.shares or ()), *self._launches.shares(is_backward=True)]
+        outcome.outputs |= {name: reference.describe(each) for name, each in made.results.items()}
+        self._run.gradients = {name: made.results[name + GRADIENT] for name in wanted}
+        try:
+            right = self._reference(theirs, before, list(before), list(made.results)) if peer else None
+            self._verify(ours, before, made, right)
+        except TileError as error:
+            if name := next((name for name in unreached if f"{name} differs" in error.message), None):
+                name = name.removesuffix(GRADIENT)
+                error.fix = (
+                    f"{wrapper.name} gives {name} no gradient. If it needs none, set requires_grad on the others"
+                )
+            raise
+        return made
+
+    # Timing
+
+    def time(self, is_candidate: bool) -> None:
+        outcome, launches = self.outcome, self._launches
+        if any(each.run != "device" for each in launches.outcomes.values()):
+            return
+        if launches.uses_addresses:
+            outcome.remarks.append("It was not timed, since memory behind a bare address cannot be copied.")
+        elif launches.is_limited and not is_candidate and self._effort.seconds > UNTIMED_SECONDS:
+            outcome.remarks.append("It was not timed, since that takes long on the CPU. --target cpu times it.")
+        else:
+            baselines = [] if is_candidate else self._settings.baselines
+            with tilelang.default_target(self._target):
+                outcome.timing = self._time_forward(baselines)
+                outcome.backward = self._time_backward(baselines) if self._passes else None
+            self._run.timings = list(filter(None, (outcome.timing, outcome.backward)))
+            if not is_candidate:
+                self._time_launches()
+
+    def _time_forward(self, baselines: Sequence[Peer]) -> timing.Timing:
+        wrapper = self._wrapper
+
+        def rival(peer: Peer, form: Form) -> timing.Rival:
+            tensors = checking.copied(self.before, wrapper.tensors(form))
+            restore = timing.restorer(tensors, self.before, wrapper.tensors(form).keys() & self._names)
+            contender = Contender(wrapper.bound(peer, form, tensors), restore)
+            return timing.Rival(peer, wrapper.arguments(tensors, form), contender)
+
+        own = rival(wrapper.operator, wrapper.form).contender
+        rivals = [rival(peer, wrapper.form_for(peer, self._unread)) for peer in baselines]
+        timed = timing.in_turns(own, rivals, self._device)
+        return dataclasses.replace(timed, flops=self._settings.flops, problem=self._run.problem.removesuffix(" []"))
+
+    def _backward(self, name: str, function: _Function) -> Passes:
+        assert self._passes is not None
+        return self._passes(name, function, checking.copied({**self.before, **self._incoming}, self.before))
+
+    def _time_backward(self, baselines: Sequence[Peer]) -> timing.Timing:
+        """A backward pass uses up its graph, so a forward pass comes before each, and is not timed."""
+        own, rivals = self._backward(self._wrapper.name, self._forward), []
+        for peer in baselines:
+            both = self._backward(peer.name, self._peer(peer)[1])
+            rivals.append(timing.Rival(peer, self.before, Contender(both.backward, both.forward)))
+        return timing.in_turns(Contender(own.backward, own.forward), rivals, self._device)
+
+    def _time_launches(self) -> None:
+        timers = {is_backward: LaunchTimer(self._launches.outcomes) for is_backward in (False, True)}
+        with self._observed(timers[False]), _quiet():
+            self._forward(checking.copied(self.before, self.before))
+        if self._passes:
+            with self._observed(None), _quiet():
+                (both := self._backward(self._wrapper.name, self._forward)).forward()
+                with tilelang.observe(timers[True]):
+                    both.backward()
+        for share in self.outcome.shares or ():
+            timers[share.is_backward].fill(share)
+
+
+def _quiet() -> contextlib.AbstractContextManager[Any]:
+    """The first run showed what it prints."""
+    return contextlib.redirect_stdout(io.StringIO())
