@@ -1,4 +1,4 @@
-"""The command `tile-workbench`, or `python -m workbench`: reports on scripts, copies tutorials, and checks the setup."""
+"""The command `tile-workbench`, or `python -m workbench`: reports, tutorials, and a check of the installation."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ def test_the_users_tensors_are_left_alone(notebook):
 
 def test_a_race_in_any_launch_fails_the_cell_even_if_it_is_caught(notebook):
     body = RACE + "def both(x):\n    try:\n        total(x)\n    except Exception:\n        pass\n    return x + 1"
-    ran = notebook.run("--call both --ref lambda x: x + 1 x=torch.ones(256)", body, fails=True)
+    ran = notebook.run("--call both --ref lambda x: x + 1 x=torch.randn(256)", body, fails=True)
     assert isinstance(ran.error, DataRace) and ran.error.lineno == 8
     assert [each["error"]["kind"] for each in ran.report["kernels"]] == ["DataRace"] * 2
 

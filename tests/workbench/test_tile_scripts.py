@@ -80,7 +80,7 @@ CALL = "add(torch.ones(256, device=device), torch.ones(256, device=device))\n"
     ("text", "status", "names", "printed"),
     [
         (CALL * 2 + "assert __name__ == '__main__' and sys.argv[1:] == ['-o', '1']\nsys.exit()", 0, ["add"], "add("),
-        ("total(torch.ones(256, device=device))\n" + CALL, 1, ["total", "add"], "DataRace"),
+        ("total(torch.randn(256, device=device))\n" + CALL, 1, ["total", "add"], "DataRace"),
         (CALL + "workbench.inspect(add, N=256, ref=torch.sub, raises=False)", 1, ["add", "add"], "is WRONG"),
         (CALL + "assert False, 'my own test'", 1, ["add"], "my own test"),
         (CALL + "sys.exit(3)", 1, ["add"], "SystemExit: 3"),

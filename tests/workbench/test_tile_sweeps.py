@@ -80,7 +80,7 @@ Shape = collections.namedtuple("Shape", "name block N")
 )
 def test_a_pair_ranges_over_shapes(notebook, line, shapes, captions):
     notebook.names["shapes"] = shapes
-    notebook.run(f"--target cpu {line} --sweep -o kept", ADD)
+    notebook.run(f"{line} --target cpu --sweep -o kept", ADD)
     kept, label = notebook.names["kept"], parse(line).pairs[0].label
     assert kept.figure(f"Sweep over {label}").data[0].x == captions
     assert [(row["N"], row["block"], str(row[label])) for row in kept.table] == [

@@ -15,7 +15,7 @@ from ..run.bench import KernelBench
 from ..run.operator import OperatorBench
 from ..run.outcome import KernelOutcome
 from ..run.recorder import MOST_KERNELS, Recorder
-from ..run.runs import Bench, Purpose, Run
+from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
 from ..run.subject import Subject
 from .bindings import preserved
@@ -30,22 +30,26 @@ class BodyBench:
         self._settings, self._options = pairs.settings, pairs.settings.options
         self._seen = body.reads(pairs.names)
 
-    def settled(self, target: str | None) -> Bench | Run:
+    def settled(self, target: str | None) -> Bench | BenchRun:
         """Itself, if the body reads a pair. Otherwise the body runs now, and this gives what is left to do."""
-        return self if self._seen else self._after_body((0,) * len(self._options.pairs), target, Purpose.SHOWN, {})
+        return self if self._seen else self._after_body((0,) * len(self._options.pairs), target, RunPurpose.SHOWN, {})
 
-    def run(self, picks: Picks, target: str | None, purpose: Purpose, known: Mapping[str, Any] | None = None) -> Run:
+    def run(
+        self, picks: Picks, target: str | None, purpose: RunPurpose, known: Mapping[str, Any] | None = None
+    ) -> BenchRun:
         values = dict(known or {})
         with preserved(self._body.shell.user_ns, self._seen):
             try:
                 rest = self._after_body(picks, target, purpose, values)
             except Exception as error:
-                if purpose is Purpose.SHOWN or isinstance(error, UsageError):
+                if purpose is RunPurpose.SHOWN or isinstance(error, UsageError):
                     raise
-                return Run([KernelOutcome("the body", target or "auto", error=error)])
-            return rest if isinstance(rest, Run) else rest.run(picks, target, purpose, values)
+                return BenchRun([KernelOutcome("the body", target or "auto", error=error)])
+            return rest if isinstance(rest, BenchRun) else rest.run(picks, target, purpose, values)
 
-    def _after_body(self, picks: Picks, target: str | None, purpose: Purpose, values: dict[str, Any]) -> Bench | Run:
+    def _after_body(
+        self, picks: Picks, target: str | None, purpose: RunPurpose, values: dict[str, Any]
+    ) -> Bench | BenchRun:
         """`values` gets those of the pairs that the body needs. A slip in ordinary Python is raised, with no report."""
 
         def value_of(name: str) -> Any:
@@ -58,7 +62,7 @@ class BodyBench:
             with tilelang.default_target(target), tilelang.observe(recorder):
                 self._body.run(waits, value_of)
         except TileError as error:
-            return Run([recorder.failure(error, target)], values=values)
+            return BenchRun([recorder.failure(error, target)], values=values)
         if self._options.call:
             return OperatorBench(self._pairs, self._progress, self._seen)
         if recorder.calls:
@@ -74,13 +78,13 @@ class BodyBench:
                 "The cell has no kernel. Define one with @tilelang.jit, end with the name of one, or name a function "
                 "that launches kernels with --call."
             )
-        return Run([])
+        return BenchRun([])
 
-    def _reviewed(self, recorder: Recorder, picks: Picks, purpose: Purpose, known: Mapping[str, Any]) -> Run:
+    def _reviewed(self, recorder: Recorder, picks: Picks, purpose: RunPurpose, known: Mapping[str, Any]) -> BenchRun:
         """The body called kernels itself."""
         used = self._seen | self._pairs.spare
         values = self._pairs.values(picks, known, used)
-        run = recorder.review(self._settings.knowing(values), purpose is Purpose.CANDIDATE)
+        run = recorder.review(self._settings.knowing(values), purpose is RunPurpose.CANDIDATE)
         run.values, last = values, run.outcomes[-1]
         last.parameters = {**last.parameters, **{name: each for name, each in values.items() if not is_array(each)}}
         if recorder.left_out or len(run.outcomes) > MOST_KERNELS:

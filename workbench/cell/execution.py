@@ -16,7 +16,7 @@ from ..options.settings import Settings
 from ..report import listings
 from ..report.result import Result
 from ..run.outcome import KernelOutcome
-from ..run.runs import Run
+from ..run.runs import BenchRun
 from ..schema import Metadata, ReportData, VersionData
 from .bindings import Bindings, preserved
 from .body import Body
@@ -134,7 +134,7 @@ class Cell:
             try:
                 run = now.run()
             except UsageError as error:
-                run = Run([KernelOutcome(now.outcomes[-1].name, now.target, error=error)])
+                run = BenchRun([KernelOutcome(now.outcomes[-1].name, now.target, error=error)])
                 now.outcomes = run.outcomes
         last = run.outcomes[-1]
         if name := next((name for name in lost if f"name {name!r} is not defined" in str(last.error)), None):
@@ -149,7 +149,7 @@ class Cell:
 
     # The report
 
-    def _publish(self, run: Run) -> None:
+    def _publish(self, run: BenchRun) -> None:
         now, last, source, is_first = self._inspection, run.outcomes[-1], self._source, not self._output.is_shown
         if now.can_run_again and (any(now.picks) or not is_first):
             source += f"\n# with {now.pairs.described(now.picks)} on {now.target}"

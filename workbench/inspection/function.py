@@ -22,7 +22,7 @@ from ..run.factories import Factory, as_kernel, uses_kernels
 from ..run.inputs import signature_of
 from ..run.operator import OperatorBench
 from ..run.outcome import outcome_for
-from ..run.runs import Bench, Run
+from ..run.runs import Bench, BenchRun
 from ..run.subject import Subject
 from ..run.wrapper import holds_tensors
 from .inspection import Inspection
@@ -58,7 +58,7 @@ def inspect(
     pairs: Mapping[str | tuple[str, ...], Any] | None = None,
     **more_pairs: Any,
 ) -> Result:
-    """Run, check and time a kernel, or a function that launches kernels, as a `%%tile` cell does.
+    """BenchRun, check and time a kernel, or a function that launches kernels, as a `%%tile` cell does.
 
     The keywords are the cell's flags, and any others are its pairs. With `tune` or `sweep`, a list or a range gives
     several values. `pairs` takes those that cannot be keywords: `{"seed": 1, "M=N": [64, 128], ("h", "d"): shapes}`.
@@ -71,7 +71,7 @@ def inspect(
         raise UsageError("Give the arguments, or inputs= to make them, but not both.")
     if not callable(f) and as_kernel(f) is None:
         raise UsageError(f"inspect needs a kernel or a function, but it is given {f!r:.60}.")
-    names, values = _Names(), {**(pairs or {}), **more_pairs}
+    names, values = _Names(), dict[Any, Any](pairs or {}) | more_pairs
     baselines = vs.items() if isinstance(vs, Mapping) else [(None, each) for each in _listed(vs)]
     options = Options(
         pairs=[names.pair(key, value, tune or sweep) for key, value in values.items()],
@@ -116,7 +116,7 @@ def of_kernel(kernel: JITKernel) -> Result:
     """What there is to show of a kernel without running it."""
     inspection = Inspection(Settings(Options(), {}))
     with tilelang.observe(None):
-        return inspection.result(inspection.start(Run([outcome_for(kernel)])), *inspection.report())
+        return inspection.result(inspection.start(BenchRun([outcome_for(kernel)])), *inspection.report())
 
 
 def _listed(value: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from ..report import charts, contents, listings, render
 from ..report.result import Result
 from ..run.bench import KernelBench
 from ..run.outcome import KernelOutcome
-from ..run.runs import Bench, Purpose, Run
+from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
 from ..run.tuning import KernelSearch, PairSearch, Sweep
 from ..schema import VERSION, ChartData, ReportData, VersionData
@@ -67,9 +67,9 @@ class Inspection:
     def is_interrupted(self) -> bool:
         return self._search is not None and self._search.is_interrupted
 
-    def start(self, work: Bench | Run, progress: Progress | None = None) -> Run:
+    def start(self, work: Bench | BenchRun, progress: Progress | None = None) -> BenchRun:
         """The first run, after any search. `work` may be a run that was made already, and cannot be repeated."""
-        if isinstance(work, Run):
+        if isinstance(work, BenchRun):
             self._measured.add(self.target, None, work)
             return self._shown(work)
         self._bench = work
@@ -91,20 +91,20 @@ class Inspection:
         if search.is_interrupted and not search.done:
             raise KeyboardInterrupt
         for picks in [] if search.is_interrupted else search.winners[:-1]:
-            self._run(picks, Purpose.MEASURED)  # A sweep also needs each size's baselines.
+            self._run(picks, RunPurpose.MEASURED)  # A sweep also needs each size's baselines.
         self.picks = search.chosen
 
-    def run(self) -> Run:
-        return self._shown(self._run(self.picks, Purpose.SHOWN))
+    def run(self) -> BenchRun:
+        return self._shown(self._run(self.picks, RunPurpose.SHOWN))
 
-    def _run(self, picks: Picks, purpose: Purpose) -> Run:
+    def _run(self, picks: Picks, purpose: RunPurpose) -> BenchRun:
         assert self._bench is not None
         run = self._bench.run(picks, self.named_target, purpose)
-        if purpose is not Purpose.CANDIDATE:
+        if purpose is not RunPurpose.CANDIDATE:
             self._measured.add(self.target, picks, run)
         return run
 
-    def _shown(self, run: Run) -> Run:
+    def _shown(self, run: BenchRun) -> BenchRun:
         self.outcomes, self._notices = run.outcomes, run.notices
         return run
 
@@ -124,7 +124,7 @@ class Inspection:
         tuned = self._search.labelled_times() if self._search else {}
         return [*charts.tuning(tuned), *self._measured.sweeps(self.target, self.picks, self.outcomes[-1], self._search)]
 
-    def result(self, run: Run, report: ReportData, text: str) -> Result:
+    def result(self, run: BenchRun, report: ReportData, text: str) -> Result:
         last, conflicts = run.outcomes[-1], dict[int, int]()
         for line in last.traffic or ():
             if line.conflicts:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..options.pairs import Pairs, Picks
 from ..report import charts
 from ..run.outcome import KernelOutcome
-from ..run.runs import Run
+from ..run.runs import BenchRun
 from ..run.timing import Timing
 from ..run.tuning import PairSearch
 from ..schema import ChartData
@@ -25,13 +25,14 @@ class Measurements:
         self._pairs = pairs
         self._points: dict[tuple[str, Picks], _Point] = {}
 
-    def add(self, target: str, picks: Picks | None, run: Run) -> None:
+    def add(self, target: str, picks: Picks | None, run: BenchRun) -> None:
         """`picks` is None for a run that the pairs did not decide."""
         if not run.outcomes:
             return
         last = run.outcomes[-1]
         timing, backward = (None, None) if run.failure else (last.timing, last.backward)
-        figures = {"target": last.target, "passed": False if run.failure else last.passed, "seconds": None}
+        passed = False if run.failure else last.passed
+        figures: dict[str, Any] = {"target": last.target, "passed": passed, "seconds": None}
         figures |= _times(timing, "") | _times(backward, "backward ")
         if timing:
             is_noisy = timing.is_any_noisy or (backward is not None and backward.is_any_noisy)

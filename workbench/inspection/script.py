@@ -21,7 +21,7 @@ from ..report import render
 from ..report.result import Result
 from ..run.outcome import KernelOutcome
 from ..run.recorder import Recorder
-from ..run.runs import Run
+from ..run.runs import BenchRun
 from ..schema import VERSION, ReportData
 from .function import LISTENER
 from .inspection import Inspection
@@ -77,7 +77,7 @@ def report(script: Path, arguments: Sequence[str], options: Options, path: Path)
     outcomes = [*reviewer.outcomes.values(), *outcomes]
     failures += [each.error for each in reviewer.outcomes.values() if each.error]
     if outcomes:
-        inspection.start(Run(outcomes))
+        inspection.start(BenchRun(outcomes))
         parts.insert(0, inspection.report())
     if not parts:
         notices.append(f"{script.name} called no kernel.")

@@ -20,7 +20,7 @@ from .arguments import advice_on_integers, arguments_for
 from .inputs import make_inputs, usual_device
 from .outcome import KernelOutcome, outcome_for, shown
 from .running import Call, device_for
-from .runs import Purpose, Run
+from .runs import BenchRun, RunPurpose
 from .simulating import Progress
 from .subject import Subject
 
@@ -74,11 +74,11 @@ class KernelBench:
         self,
         picks: Picks,
         target: str | None,
-        purpose: Purpose,
+        purpose: RunPurpose,
         known: Mapping[str, Any] | None = None,
         candidate: JITKernel | None = None,
         is_timed: bool = True,
-    ) -> Run:
+    ) -> BenchRun:
         """A search that has compiled the kernel gives it as `candidate`."""
         values = given = self.pairs.values(picks, known)
         shown = {name: value for name, value in values.items() if not is_array(value)}
@@ -92,8 +92,8 @@ class KernelBench:
             generated = [param.name for param in kernel.params if param.name not in given]
             settings = self.pairs.settings.knowing(values)
             call = Call(kernel, settings, outcome, self._progress, generated, target is not None)
-            self._call(call, given, generated, on_copies=purpose is not Purpose.SHOWN)
-            call.review(purpose is Purpose.CANDIDATE, is_timed)
+            self._call(call, given, generated, on_copies=purpose is not RunPurpose.SHOWN)
+            call.review(purpose is RunPurpose.CANDIDATE, is_timed)
         except UsageError:
             raise
         except Exception as error:
@@ -101,7 +101,7 @@ class KernelBench:
             outcome.error = _with_advice(failure, call, given)
         key = outcome.kernel.key if outcome.kernel else None
         outcomes = [*(outcome_for(each) for each in self._others if each.key != key), outcome]
-        run = Run.ending_with(call, outcomes) if call else Run(outcomes)
+        run = BenchRun.ending_with(call, outcomes) if call else BenchRun(outcomes)
         run.values, run.problem = values, problem
         return run
 

@@ -66,7 +66,7 @@ class Passes:
             lost = next((name for name in self.through if name not in followed), "any result")
             raise TileError(
                 f"autograd cannot follow {self._name} from its arguments to {lost}",
-                fix="give each kernel a backward with tilelang.custom_op or torch.autograd.Function, and detach nothing",
+                fix="give each kernel a backward with tilelang.custom_op or torch.autograd.Function",
             )
 
     def backward(self) -> dict[str, torch.Tensor | None]:

@@ -20,14 +20,14 @@ from .simulating import Progress, Simulated
 
 #: Of one kernel's launches that differ in their sizes, scalars or ranges of indices, the simulator looks at so many.
 _MOST_LOOKS = 8
-_MOST_TIMED = 32
+_MOST_TIMED, _MOST_KEPT = 32, 16
 
 
 class Launches:
     """Serves all the runs that check one call of an operator. `begin` starts each."""
 
     def __init__(self, settings: Settings, progress: Progress, target: str | None, is_candidate: bool) -> None:
-        self._asked = settings.but(ref=None, vs=(), flops=None, watch=None, expect=None)
+        self._asked = settings.but(ref=None, vs=(), flops=None)
         self._plain = self._asked.but(simulate=False)
         self._progress, self._has_target, self._is_candidate = progress, target is not None, is_candidate
         #: Whether the CPU does work that was meant for a GPU.
@@ -36,6 +36,8 @@ class Launches:
         self.outcomes: dict[str, KernelOutcome] = {}
         self._looks: dict[str, set[Any]] = collections.defaultdict(set)
         self.uses_addresses = False
+        #: If this is a list, the first launches are added to it, with copies of their tensors.
+        self.kept: list[Call] | None = None
         self.begin(checking.DataFlow(), False)
 
     def begin(self, flow: checking.DataFlow, is_simulating: bool) -> None:
@@ -74,12 +76,15 @@ class Launches:
             call.review(self._is_candidate, is_timed=False)
         if call.simulated and (self._is_simulating or not kernel.runnable):
             _substitute(call, call.simulated)
+        if self.kept is not None and len(self.kept) < _MOST_KEPT:
+            call.results = checking.copied(call.results, call.results)
+            self.kept.append(call)
         self._flow.launched(kernel, call.bound)
         return returned
 
     def _looks_at(self, kernel: JITKernel, bound: Mapping[str, Any], outcome: KernelOutcome) -> bool:
         key, seen = trials.key_of(kernel.variant(bound), bound), self._looks[kernel.key]
-        if key in seen or self._is_candidate:
+        if key in seen or self._is_candidate or self.kept is not None:
             return False
         if len(seen) >= _MOST_LOOKS:
             remark = f"The simulator looked at only the first {_MOST_LOOKS} different launches of this kernel."

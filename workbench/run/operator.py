@@ -23,7 +23,7 @@ from .inputs import make_inputs, seeded, usual_device
 from .launches import Launches, LaunchTimer
 from .outcome import KernelOutcome
 from .running import UNTIMED_SECONDS
-from .runs import Purpose, Run, Unchecked
+from .runs import BenchRun, RunPurpose, Unchecked
 from .simulating import USUAL_GPU, Progress
 from .wrapper import Form, Tensors, Wrapper, holds_tensors
 
@@ -36,23 +36,29 @@ class OperatorBench:
     def __init__(self, pairs: Pairs, progress: Progress, spare: Collection[str] = ()) -> None:
         self._pairs, self._progress, self._spare = pairs, progress, pairs.spare.union(spare)
 
-    def run(self, picks: Picks, target: str | None, purpose: Purpose, known: Mapping[str, Any] | None = None) -> Run:
+    def run(
+        self, picks: Picks, target: str | None, purpose: RunPurpose, known: Mapping[str, Any] | None = None
+    ) -> BenchRun:
         values = self._pairs.values(picks, known)
         settings, device = self._pairs.settings.knowing(values), usual_device(target)
         operator = settings.operator
         assert operator is not None
         shown = {name: value for name, value in values.items() if not holds_tensors(value)}
         outcome = KernelOutcome(operator.name, target or "auto", shown, shares=[])
-        run = Run([outcome], values=values)
-        launches = Launches(settings, self._progress, target, purpose is Purpose.CANDIDATE)
+        run = BenchRun([outcome], values=values)
+        launches = Launches(settings, self._progress, target, purpose is RunPurpose.CANDIDATE)
         try:
             inputs = make_inputs(settings, values, device)
             peers = [*filter(None, [settings.reference]), *settings.baselines]
             call = OperatorCall(Wrapper(operator, inputs, values, self._spare, peers), settings, run, launches, target)
             sources = [(name, each) for name, each in inputs.pairs.items() if not holds_tensors(each)]
             run.problem = f"{timing.problem_of(call.before.values())} {sources}"
-            call.check()
-            call.time(purpose is Purpose.CANDIDATE)
+            try:
+                call.check()
+            finally:
+                if purpose is RunPurpose.SHOWN and (run.mismatch or settings.options.watch or settings.options.expect):
+                    call.keep_launches()
+            call.time(purpose is RunPurpose.CANDIDATE)
         except UsageError:
             raise
         except Exception as error:
@@ -62,7 +68,7 @@ class OperatorBench:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Made:
+class _Produced:
     """What one run gave."""
 
     composite: checking.Composite
@@ -72,7 +78,9 @@ class _Made:
 class OperatorCall:
     """It fills in `run`. The operator is called several times, always on fresh copies of its arguments."""
 
-    def __init__(self, wrapper: Wrapper, settings: Settings, run: Run, launches: Launches, target: str | None) -> None:
+    def __init__(
+        self, wrapper: Wrapper, settings: Settings, run: BenchRun, launches: Launches, target: str | None
+    ) -> None:
         self._wrapper, self._settings, self._run, self._launches = wrapper, settings, run, launches
         self._target, self._device, self.outcome = target, usual_device(target), run.outcomes[-1]
         self.before: Tensors = checking.copied(wrapper.tensors(), (), self._device)
@@ -80,6 +88,7 @@ class OperatorCall:
         self._unread: list[str] = []  # The arguments that it only writes.
         self._passes: Callable[[str, _Function, Tensors], Passes] | None = None
         self._incoming: Tensors = {}
+        self._latest: tuple[_Function, Tensors] | None = None
 
     # Running
 
@@ -99,9 +108,12 @@ class OperatorCall:
         results = wrapper.results(wrapper.bound(wrapper.operator, wrapper.form, tensors)(), tensors)
         return {**results, **{name: tensors[name] for name in self._names if name in tensors}}
 
-    def _make(self, function: _Function, before: Tensors, is_simulating: bool = False, prints: bool = False) -> _Made:
+    def _make(
+        self, function: _Function, before: Tensors, is_simulating: bool = False, prints: bool = False
+    ) -> _Produced:
         tensors, flow, launches = checking.copied(before, before), checking.DataFlow(), self._launches
         launches.begin(flow, is_simulating)
+        self._latest = function, before
         try:
             with self._observed(launches), contextlib.nullcontext() if prints else _quiet(), flow:
                 results = dict(function(tensors))
@@ -115,7 +127,14 @@ class OperatorCall:
             raise launches.failure
         results |= {name: each for name, each in tensors.items() if name not in results and flow.wrote(each)}
         results = {name: each.detach() for name, each in results.items()}
-        return _Made(flow.composite(self._wrapper.name, tensors, results), results)
+        return _Produced(flow.composite(self._wrapper.name, tensors, results), results)
+
+    def keep_launches(self) -> None:
+        """Makes the latest run again for the debugger, which needs copies of every launch's tensors."""
+        if self._latest and not (self._launches.failure or self._launches.uses_addresses):
+            self._launches.kept = self._run.calls
+            with contextlib.suppress(TileError):
+                self._make(*self._latest)
 
     def _peer(self, peer: Peer) -> tuple[list[str], _Function]:
         """The tensors that a reference or a baseline takes, and a function of them that names what it gives."""
@@ -166,7 +185,7 @@ class OperatorCall:
             limits = reference.limits_of(self._settings)
             run.unchecked = Unchecked(made.composite, {**blank, **self.before}, made.results, limits)
 
-    def _describe(self, made: _Made) -> None:
+    def _describe(self, made: _Produced) -> None:
         outcome, launched = self.outcome, list(self._launches.outcomes.values())
         params = [each for each in made.composite.params if not each.is_output]
         self._names, self._unread = list(made.results), [each.name for each in params if each.written and not each.read]
@@ -180,7 +199,7 @@ class OperatorCall:
         if not launched:
             outcome.remarks.append("It launched no kernel of this compiler's.")
 
-    def _without_stale(self, made: _Made, right: checking.Reference) -> Tensors:
+    def _without_stale(self, made: _Produced, right: checking.Reference) -> Tensors:
         """An argument may hold the right values already. If so, this gives arguments that cannot."""
         if self._launches.uses_addresses:
             return self.before
@@ -199,7 +218,9 @@ class OperatorCall:
                     before[name].copy_(noise if before[name].is_floating_point() else (40 * noise).abs().floor())
         return before
 
-    def _verify(self, function: _Function, before: Tensors, made: _Made, right: checking.Reference | None) -> list[str]:
+    def _verify(
+        self, function: _Function, before: Tensors, made: _Produced, right: checking.Reference | None
+    ) -> list[str]:
         """Gives the names of the results that were compared, or of all if there is no reference.
 
         With no GPU, a second run takes its values from the simulator as far as that goes, and must be right too.
@@ -213,22 +234,24 @@ class OperatorCall:
             self._conclude(simulated, right, f"Simulated on {USUAL_GPU}, ")
         return [check.output for check in checks]
 
-    def _conclude(self, made: _Made, right: checking.Reference, where: str) -> list[checking.Check]:
+    def _conclude(self, made: _Produced, right: checking.Reference, where: str) -> list[checking.Check]:
         checks, outcome = right.check(made.composite, made.results), self.outcome
         wrong = next((check for check in checks if not check.passed), None)
         known = {(each["output"], each.get("gradient", False)): each for each in outcome.checks}
         for check in checks if wrong or not where else ():
             key = check.output.removesuffix(GRADIENT), check.output.endswith(GRADIENT)
             known[key] = {**reference.reported(check), "output": key[0], "gradient": key[1]}
-            outcome.remarks += [check.remark] if check.passed and check.remark not in (None, *outcome.remarks) else []
+            if check.passed and check.remark and check.remark not in outcome.remarks:
+                outcome.remarks.append(check.remark)
         outcome.checks = list(known.values())
-        if error := reference.wrong_result(wrong, made.composite, right, where) if wrong else None:
-            raise error
+        if wrong is not None:
+            self._run.mismatch = wrong, made.results[wrong.output]
+            raise reference.wrong_result(wrong, made.composite, right, where)
         if nothing := reference.nothing_compared(checks, right.name):
             raise nothing
         return checks
 
-    def _check_gradients(self, results: Tensors) -> _Made:
+    def _check_gradients(self, results: Tensors) -> _Produced:
         """The results are compared again, since a function may take another path when it needs gradients."""
         wrapper, outcome, peer = self._wrapper, self.outcome, self._settings.reference
         wanted = gradients.differentiable(wrapper.tensors(wrapper.form), self._unread)

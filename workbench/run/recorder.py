@@ -13,7 +13,7 @@ from ..errors import WrongResult, at_declaration
 from ..options.settings import Settings
 from .outcome import KernelOutcome, outcome_for
 from .running import Call
-from .runs import Run
+from .runs import BenchRun
 from .simulating import Progress
 from .timing import problem_of
 
@@ -65,7 +65,7 @@ class Recorder:
         is_ours = self._failed is not None and self._failed.error is error
         return self._failed if self._failed and is_ours else failed_to_compile(error, target)
 
-    def review(self, settings: Settings, is_candidate: bool) -> Run:
+    def review(self, settings: Settings, is_candidate: bool) -> BenchRun:
         """Checks and times the calls in order. The reference and the baselines are those of the last one's function."""
         calls = list(self.calls.values())
         for call in calls:
@@ -79,9 +79,9 @@ class Recorder:
                 if is_mismatch and is_last and calls[0].settings is not settings:
                     error.fix = ". Also, ".join(filter(None, (error.fix, _FOR_A_WRAPPER)))
         uncalled = [outcome_for(kernel) for key, kernel in self.kernels.items() if key not in self.calls]
-        run = Run.ending_with(calls[-1], [*uncalled, *(call.outcome for call in calls)])
+        run = BenchRun.ending_with(calls[-1], [*uncalled, *(call.outcome for call in calls)])
         read = (calls[0].before[param.name] for param in calls[0].kernel.params if param.read)
-        run.problem = problem_of([*read, *run.outputs])
+        run.calls, run.problem = calls, problem_of([*read, *run.outputs])
         return run
 
 

@@ -18,7 +18,7 @@ from .running import Call
 from .timing import Timing
 
 
-class Purpose(enum.Enum):
+class RunPurpose(enum.Enum):
     SHOWN = "for the report"
     MEASURED = "for a chart: as thorough, but it leaves the user's tensors alone"
     CANDIDATE = "for a search: a plain verdict and a time"
@@ -34,13 +34,17 @@ class Unchecked(NamedTuple):
 
 
 @dataclass
-class Run:
+class BenchRun:
     """It holds tensors, so only its outcomes are kept. The last of those is the main one."""
 
     outcomes: list[KernelOutcome]
     notices: list[str] = field(default_factory=list)
     values: Mapping[str, Any] = field(default_factory=dict)  #: Of the pairs.
     call: Call | None = None  #: That of the last outcome, if it is a kernel's.
+    #: For the debugger: the calls that the user's code made. An operator's are here only if it is wrong or watched.
+    calls: list[Call] = field(default_factory=list)
+    #: An operator's first failed check, and the tensor that failed it.
+    mismatch: tuple[checking.Check, torch.Tensor] | None = None
     inputs: list[Any] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -50,8 +54,8 @@ class Run:
     unchecked: Unchecked | None = None
 
     @staticmethod
-    def ending_with(call: Call, outcomes: list[KernelOutcome]) -> Run:
-        run = Run(outcomes, call=call, outputs=list(call.results.values()))
+    def ending_with(call: Call, outcomes: list[KernelOutcome]) -> BenchRun:
+        run = BenchRun(outcomes, call=call, outputs=list(call.results.values()))
         run.inputs = [call.bound[each.name] for each in call.kernel.params if not each.is_output] if call.bound else []
         run.timings = [each.timing for each in outcomes if each.timing]
         if call.settings.options.ref is None and call.is_whole and not run.failure:
@@ -64,5 +68,7 @@ class Run:
 
 
 class Bench(Protocol):
-    def run(self, picks: Picks, target: str | None, purpose: Purpose, known: Mapping[str, Any] | None = None) -> Run:
+    def run(
+        self, picks: Picks, target: str | None, purpose: RunPurpose, known: Mapping[str, Any] | None = None
+    ) -> BenchRun:
         """A failure is left in an outcome. `known` has the values of pairs that have been evaluated for this run."""

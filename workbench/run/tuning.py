@@ -13,7 +13,7 @@ from ..errors import UsageError, WrongResult, without_frames
 from ..options.pairs import Pairs, Picks
 from .bench import KernelBench
 from .inputs import seeded
-from .runs import Purpose, Run
+from .runs import BenchRun, RunPurpose
 from .simulating import Progress
 from .timing import duration
 
@@ -26,9 +26,9 @@ class PairSearch(autotuner.SearchLoop):
     `run` makes one run. Since that may be any Python, they go one by one, and their times are not remembered.
     """
 
-    purpose = Purpose.CANDIDATE
+    purpose = RunPurpose.CANDIDATE
 
-    def __init__(self, pairs: Pairs, run: Callable[[Picks, Purpose], Run], progress: Progress) -> None:
+    def __init__(self, pairs: Pairs, run: Callable[[Picks, RunPurpose], BenchRun], progress: Progress) -> None:
         super().__init__(pairs.combinations(), checking.Limits())
         self.pairs, self._run, self.progress = pairs, run, progress
         self.is_interrupted = False
@@ -57,11 +57,11 @@ class PairSearch(autotuner.SearchLoop):
         self.progress(f"Trying {self.pairs.described(picks)}", self.done, len(self.configs))
         return seeded(0)
 
-    def _attempt(self, picks: Picks, run: Run) -> autotuner.Attempt:
+    def _attempt(self, picks: Picks, run: BenchRun) -> autotuner.Attempt:
         if run.failure:
             return autotuner.Attempt(without_frames(run.failure))
         unchecked = None
-        if run.unchecked is not None and self.purpose is Purpose.CANDIDATE:
+        if run.unchecked is not None and self.purpose is RunPurpose.CANDIDATE:
             unchecked, self.limits = (run.unchecked.before, run.unchecked.results), run.unchecked.limits
         if not run.timings:
             return autotuner.Attempt(unchecked=unchecked)
@@ -174,7 +174,7 @@ class KernelSearch(PairSearch):
 class Sweep(PairSearch):
     """Each combination is run in full, and none competes. The first that fails is the one to show."""
 
-    purpose = Purpose.MEASURED
+    purpose = RunPurpose.MEASURED
 
     @property
     def times(self) -> dict[str, dict[Picks, float]]:

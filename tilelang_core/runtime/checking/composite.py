@@ -1,4 +1,4 @@
-"""Follows values through a function that mixes kernels with torch's operations, so that it is checked as a kernel is."""
+"""Follows values through a function that mixes kernels with torch's operations, to check it as one kernel."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ from .lineage import Cause, Fact, Lineage, lineages, used
 
 _NOTHING: Lineage = frozenset()
 #: torch's operations, without the underscores around their names. These round nothing, except to change the dtype.
-_MOVES = frozenset(
-    ["to", "to_copy", "copy", "clone", "contiguous", "reshape", "flatten", "cat", "stack", "index", "unsafe_index", "index_select", "gather", "embedding", "where", "flip", "roll", "repeat", "repeat_interleave", "pad", "constant_pad_nd", "tril", "triu", "masked_fill", "masked_select", "abs", "neg", "relu", "max", "min", "amax", "amin", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "sort", "topk", "scatter", "index_copy", "index_put", "fill", "zero", "slice_backward", "select_backward", "threshold_backward", "lift_fresh_copy"]
-)
-_PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "dot", "matmul", "linear", "einsum", "convolution", "scaled_mm", "grouped_mm"])
-_OVERWRITES = frozenset(["copy", "fill", "zero", "normal", "uniform"])
-_TO_WHOLE = frozenset(["round", "floor", "ceil", "trunc"])
+_MOVES = {
+    "to", "to_copy", "copy", "clone", "contiguous", "reshape", "flatten", "cat", "stack", "index", "unsafe_index",
+    "index_select", "gather", "embedding", "where", "flip", "roll", "repeat", "repeat_interleave", "pad",
+    "constant_pad_nd", "tril", "triu", "masked_fill", "masked_select", "abs", "neg", "relu", "max", "min", "amax",
+    "amin", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "sort", "topk", "scatter", "index_copy",
+    "index_put", "fill", "zero", "slice_backward", "select_backward", "threshold_backward", "lift_fresh_copy",
+}  # fmt: skip
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "matmul", "linear", "einsum", "scaled_mm", "grouped_mm"}
+_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform"}
+_TO_WHOLE = {"round", "floor", "ceil", "trunc"}
 _CANCELLING = ("sub", "norm", "log_softmax", "backward")
 
 
