@@ -31,7 +31,7 @@ class _MatrixMove(Family):
         """The program's own instruction needs each 16 bytes of a row in one piece."""
         (row,) = (each for each in ir.args(stmt) if ir.scope_of(each.source) == "shared")
         layout, length = lowering.layout(row.source), ir.extents(row)[-1].value
-        offsets = layout.position(OFFSET, np.indices(layout.shape)).reshape(-1)
+        offsets = layout.position(OFFSET, list(np.indices(layout.shape))).reshape(-1)
         runs = offsets[: len(offsets) // length * length].reshape(-1, length)
         if (runs != runs[:, :1] // length * length + np.arange(length)).any():
             raise ir.error(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 from .. import ir
 from ..hardware.gemm import GemmFamily, MatrixInstruction, Warps
@@ -16,7 +17,7 @@ from ..passes.thread.lowering.context import Lowering, unrolled
 class WarpGemm(GemmFamily):
     """The one operation that it `spells` takes a, b and c."""
 
-    lowers = (ir.ops.GEMM,)
+    lowers: ClassVar[tuple[ir.Op, ...]] = (ir.ops.GEMM,)
     swapped = False  #: The operation computes the transpose of b @ a, so its operands change places.
 
     def arrange(self, gemm: Gemm, instruction: MatrixInstruction, pins: GemmPins, facts: ir.Facts) -> Warps:

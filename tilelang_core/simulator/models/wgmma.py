@@ -170,9 +170,11 @@ class _SharedMatrix:
 
     def _buffer_at(self, lanes: Lanes, address: int) -> tuple[Array, Any, TileAddresses]:
         """Buffers may share their bytes, and then the one that was written last is meant."""
-        arrays = [(lanes.block.buffers.get(slot), *rest) for slot, *rest in self._candidates]
-        found: list[Any] = [
-            (each, *rest) for each, *rest in arrays if each and 0 <= address - each.offset < each.size * each.bits / 8
+        arrays = [(lanes.block.buffers.get(slot), site, tile) for slot, site, tile in self._candidates]
+        found = [
+            (each, site, tile)
+            for each, site, tile in arrays
+            if each and 0 <= address - each.offset < each.size * each.bits / 8
         ]
         if not found:
             raise self._site.error(OutOfBounds, f"the WGMMA's descriptor points at byte {address}, which is no matrix")

@@ -161,8 +161,9 @@ def _wgmma(
     negate_a, negate_b = (_is_negated(scale, what) for scale in scales[1:])
     if (negate_a or negate_b) and is_integer:
         raise reject(f"{what} cannot negate an operand of {a}", "pass 1 as its scale")
+    tiles: list[ir.Buffer] = []
     if what.endswith("_rs"):
-        left, tiles = registers(*operands[0], a, k // 2, f"operand A of {what}"), []
+        left = registers(*operands[0], a, k // 2, f"operand A of {what}")
     else:
         left, tiles = _matrix(*operands[0], what)
     right, others = _matrix(*operands[1], what)
