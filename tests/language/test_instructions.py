@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tilelang_core.cuda.intrinsics.macro.wgmma_macro_generator import TensorCoreIntrinEmitter as WgmmaEmitter
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
@@ -59,6 +60,65 @@ def test_fences_around_an_asynchronous_gemm(where):
     assert_same(checked(where, kernel, a, b), a.float() @ b.float())
     assert "pin_floats<32>(c)" in where.compile(kernel).get_kernel_source().partition("wgmma_wait<1>();")[2]
     assert_same(PLACES["sm_80"].run(kernel, a, b), a.float() @ b.float())
+
+
+@on_hopper
+def test_roles_meet_at_their_barriers_and_store_named_slices_from_their_registers(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            if T.get_thread_binding() < 128:
+                T.copy(A, a)
+                T.sync_threads()
+            else:
+                T.sync_threads()
+                T.wgmma_gemm(a, a, c, clear_accum=True)
+                T.warpgroup_wait(0)
+                T.warpgroup_fence_operand(c)
+                for chunk in T.unroll(2):
+                    first = chunk * 32
+                    T.copy(c[:, first : first + 32], C[:, first : first + 32])
+
+    a, unaided = integers(64, 64, dtype="float16"), {"tl.disable_thread_storage_sync": True}
+    compiled = where.compile(kernel, pass_configs=unaided)
+    assert_same(where.call(compiled, a), a.float() @ a.float())
+    assert not any("converted" in remark.message for remark in compiled.remarks)
+
+
+@on_hopper
+def test_a_tile_that_was_copied_out_can_be_loaded_again_with_no_automatic_barriers(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 64), "float16"), B: T.Tensor((128, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile, full = T.alloc_shared((64, 64), "float16"), T.alloc_barrier(1)
+            for k in range(2):
+                if T.shuffle_elect(0):
+                    T.mbarrier_arrive_expect_tx(full, 64 * 64 * 2)
+                    T.tma_load(matrix_map(A, (64, 64), swizzle=0), full, tile, 0, k * 64)
+                T.mbarrier_wait_parity(full, k)
+                T.copy(tile, B[k * 64, 0])
+
+    a = integers(128, 64, dtype="float16")
+    assert_same(where.run(kernel, a, pass_configs={"tl.disable_thread_storage_sync": True}), a)
+
+
+@on_hopper
+def test_the_warp_group_emitter_multiplies_into_its_own_layout(where):
+    emitter = WgmmaEmitter("float16", "float16", "float32", False, True, 4, 1, 16, 64, 64)
+
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.annotate_layout({c: emitter.make_mma_store_layout(c)})
+            T.copy(A, a)
+            emitter.wgmma(a, a, c, clear_accum=True, wg_wait=-1)
+            emitter.wgmma_wait()
+            T.copy(c, C)
+
+    a = integers(64, 64, dtype="float16")
+    assert_same(checked(where, kernel, a, every_pass=False), a.float() @ a.float().T)
 
 
 def box_gemm(expected=2 * 64 * 64 * 2, waits=True):
@@ -284,18 +344,20 @@ def test_the_emitter_writes_a_gemm(where, form):
 
 
 def test_the_emitters_layouts_are_those_of_the_instructions():
-    from tilelang_core.cuda.intrinsics.macro.wgmma_macro_generator import TensorCoreIntrinEmitter as Wgmma
-
     def places(layout, *index):
         return (*layout.map_forward_thread(index), *layout.map_forward_index(index))
 
     options = {"accum_dtype": "float32", "warp_row_tiles": 32, "warp_col_tiles": 48, "chunk": 32}
-    warps, groups = T.TensorCoreIntrinEmitter(block_col_warps=4, **options), Wgmma(block_row_warps=8, **options)
+    warps, groups = T.TensorCoreIntrinEmitter(block_col_warps=4, **options), WgmmaEmitter(block_row_warps=8, **options)
     # Row 57 is row 9 of the second tile of the second warp down; column 107 is column 11 of the third warp across.
     assert places(warps.make_mma_store_layout(torch.empty(64, 192)), 57, 107) == (5 * 32 + 5, 24 + 7)
     assert places(warps.make_mma_load_layout(torch.empty(64, 32), "A"), 57, 27) == (32 + 5, 16 + 8 + 7)
     assert places(warps.make_mma_load_layout(torch.empty(32, 192), "B"), 27, 107) == (4 * 32 + 13, 24 + 7)
     assert places(groups.make_mma_store_layout(torch.empty(256, 96)), 217, 59) == (13 * 32 + 5, 24 + 7)
+    assert (T.get_ldmatrix_offset("A", 21, 3, 64), T.get_ldmatrix_offset("B", 21, 3, 64, "int8", True)) == (
+        (5, 11),
+        (13, 3),
+    )
     assert T.get_swizzle_layout(13, 75, 128, "float16") == (1, 13, (1 ^ 5) * 8 + 3)
     assert T.get_swizzle_layout(13, 27, 32, T.float16) == (0, 13, (3 ^ 2) * 8 + 3)
 

@@ -28,7 +28,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "cuda": {},
     "cuda.intrinsics": {
         "language": "TensorCoreIntrinEmitter, TensorCoreIntrinEmitterWithLadderTransform, get_mma_micro_size, "
-        "get_swizzle_layout, make_mma_swizzle_layout, mma_store_index_map"
+        "get_ldmatrix_offset, get_swizzle_layout, make_mma_swizzle_layout, mma_store_index_map"
     },
     "cuda.intrinsics.layout": {},
     "cuda.intrinsics.layout.mma_layout": {
@@ -38,7 +38,7 @@ PATHS: dict[str, str | dict[str, str]] = {
         "a_of_16_bits as shared_16x16_to_mma_32x8_layout_sr_a, b_of_16_bits as shared_16x16_to_mma_32x8_layout_sr_b, "
         "a_of_8_bits as shared_16x32_to_mma_32x16_layout_sr_a, b_of_8_bits as shared_16x32_to_mma_32x16_layout_sr_b"
     },
-    "cuda.intrinsics.layout.utils": {"language": "get_mma_micro_size, mma_store_index_map"},
+    "cuda.intrinsics.layout.utils": {"language": "get_ldmatrix_offset, get_mma_micro_size, mma_store_index_map"},
     "cuda.intrinsics.macro": {},
     "cuda.intrinsics.macro.mma_macro_generator": {
         "language": "TensorCoreIntrinEmitter, TensorCoreIntrinEmitterWithLadderTransform"

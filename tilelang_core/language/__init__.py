@@ -9,7 +9,7 @@ import typing as _typing
 
 from ..layout import Fragment, Layout
 from ..layout.tensor_cores import c_element as mma_store_index_map
-from ..layout.tensor_cores import get_mma_micro_size, get_swizzle_layout, make_mma_swizzle_layout
+from ..layout.tensor_cores import get_ldmatrix_offset, get_mma_micro_size, get_swizzle_layout, make_mma_swizzle_layout
 from .ops import arithmetic as _arithmetic
 from .program import diagnostics as _diagnostics
 from . import dtypes, fp8
@@ -34,7 +34,7 @@ from .ops.instructions.mma import ptx_ldmatrix, ptx_mma, ptx_stmatrix
 from .ops.instructions.tma import copy_cluster, create_tma_descriptor, tma_load, tma_store
 from .ops.instructions.wgmma import (
     alloc_descriptor, alloc_wgmma_desc, increase_descriptor_offset, initialize_wgmma_descriptor, ptx_wgmma_rs,
-    ptx_wgmma_ss, warpgroup_arrive, warpgroup_commit_batch, warpgroup_fence_operand, warpgroup_wait,
+    ptx_wgmma_ss, warpgroup_arrive, warpgroup_commit_batch, warpgroup_fence_operand, warpgroup_wait, wgmma_gemm_sp,
 )  # fmt: skip
 from .ops.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
@@ -92,7 +92,7 @@ from .ops.warps import (
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arrive
-ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
+ptx_arrive_barrier_expect_tx, wgmma_mma = mbarrier_arrive_expect_tx, wgmma_gemm
 symbolic, handle, cdiv, power, c2d_im2col = dynamic, ptr, ceildiv, pow, im2col
 get_warp_idx_sync, no_set_max_nreg = get_warp_idx, disable_warp_group_reg_alloc
 FloatImm, block, writes, ramp, broadcast, meta_var = IntImm, sblock, reads, Ramp, Broadcast, likely

@@ -51,6 +51,23 @@ a_of_32_bits, a_of_16_bits, a_of_8_bits = (_holder_of("a", bits) for bits in (32
 b_of_32_bits, b_of_16_bits, b_of_8_bits = (_holder_of("b", bits) for bits in (32, 16, 8))
 
 
+def matrix_row(lane: Any, bits: int, rows_first: bool) -> tuple[Any, Any]:
+    """Where a lane's 16 bytes start when `ldmatrix` loads 16 rows of 32 bytes, as four matrices in either order."""
+    low, high = lane // 8 % 2, lane // 16
+    down, across = (low, high) if rows_first else (high, low)
+    return down * 8 + lane % 8, across * (128 // bits)
+
+
+def get_ldmatrix_offset(
+    matrix: str, row_idx: Any, col_idx: Any, stride: Any, dtype: Any = "float16", transposed: bool = False
+) -> tuple[Any, Any]:
+    """The row and the column of element `col_idx` of the 16 bytes that the lane `row_idx` names."""
+    if _bits(dtype) != 16 and transposed != (matrix == "B"):
+        raise ir.error(f"ldmatrix cannot transpose {dtype}", "store the operand with K as its last axis")
+    row, column = matrix_row(row_idx, _bits(dtype), not transposed)
+    return row, column + col_idx
+
+
 def get_mma_micro_size(dtype: Any) -> tuple[int, int, int]:
     """The m, n and k of an emitter's tile."""
     return 16, 16, 32 if _bits(dtype) == 8 else 16

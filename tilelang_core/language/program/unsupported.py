@@ -30,12 +30,17 @@ _REASONS = {
         "belongs to the inside of another compiler, and is not supported",
         "use T.gemm, T.alloc_reducer and T.get_thread_binding",
     ),
-    r"alloc_\w*desc\w*|\w+_descriptor(_offset)?|tma_load\w*|tma_store|tma_(gather|scatter)4\w*|copy_cluster": (
-        "works with raw descriptors or transfers, which are not supported",
+    r"alloc_tcgen05\w+|\w+_(tcgen05|umma)_descriptor|tma_load_2sm|tma_(gather|scatter)4\w*": (
+        "needs Blackwell's descriptors or transfers, which are not supported",
         "use T.copy or T.tma_copy",
     ),
+    r"compute_gmma_descriptor": (
+        "derives a descriptor from a layout, which is not supported",
+        "use T.wgmma_gemm, or give the offsets to T.initialize_wgmma_descriptor",
+    ),
+    r"ptx_(wg)?mma_sp\w*": ("is a sparse matrix instruction, which is not supported", "use T.gemm_sp"),
     r"ptx_\w+|tvm_\w+|mma_\w+|warpgroup_\w+|(wgmma|gemm)_\w+|call_(c?packed\w*|llvm\w+)": (
-        "is a raw instruction, which is not supported",
+        "is a raw instruction that is not supported",
         "use T.gemm and T.copy, or call your own C with T.call_extern",
     ),
     r"let|launch_thread|env_thread|axis|init|where|Let\w+|IterVar|BufferStore|Call\w*|allocate|realize|CommReducer|"

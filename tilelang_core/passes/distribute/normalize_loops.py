@@ -10,10 +10,12 @@ import dataclasses
 import math
 
 from ... import ir
+from ..analysis.ordering import schedules_by_hand
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
 
 _MOST_PADDING = 4096
+_MOST_TERMS = 16  # Of a name that is written out.
 _CHUNK = 8  # Iterations for each thread in one round of a loop whose extent is known only at run time.
 
 
@@ -32,7 +34,27 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
             return ir.map_blocks(stmt, lambda _: body)
         return None
 
-    return ir.rewrite_knowing(kernel.body, facts, visit)
+    body = _with_slices_written_out(kernel.body) if schedules_by_hand(kernel) else kernel.body
+    return ir.rewrite_knowing(body, facts, visit)
+
+
+def _with_slices_written_out(body: ir.Stmt) -> ir.Stmt:
+    """Layouts can follow a serial loop's index into a fragment, but not a name such as `first = chunk * 64`."""
+    counters, values = set(), dict[ir.Var, ir.Expr]()
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if ir.ParallelLoop.of(stmt):
+            has_fragments = any(access.scope == "fragment" for access in ir.accesses(stmt))
+            return ir.substitute(stmt, values) if has_fragments else stmt
+        if type(stmt) is ir.For and ir.as_int(stmt.extent):
+            counters.add(stmt.loop_var)
+        elif type(stmt) is ir.Bind and ir.dtype_of(stmt.var) == "int32" and ir.is_arithmetic(stmt.value):
+            value = ir.substitute(stmt.value, values)
+            if ir.variables(value) <= counters and len(ir.find(value, ir.Var)) <= _MOST_TERMS:
+                values[stmt.var] = value
+        return None
+
+    return ir.rewrite(body, visit)
 
 
 def _with_constant_extents(loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Body:

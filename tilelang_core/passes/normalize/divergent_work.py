@@ -28,7 +28,7 @@ from ..building import regions
 from ..building.copy_loops import as_loop
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
-from . import agreement, own_fragments, partial_results
+from . import agreement, manual_barriers, own_fragments, partial_results
 from .name_atomics import with_named_operands
 from .single_updates import updated_once
 
@@ -47,6 +47,7 @@ def settle_threads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         body = kernel.body
         if _may_disagree(kernel):
             body = _Legalizer(kernel, compilation).block(body, facts, np.arange(kernel.threads), False)
+    body = manual_barriers.settled(kernel, body, facts, compilation)
     body = updated_once(dataclasses.replace(kernel, body=body), compilation.target.warp_size)
     return _on_one_warp(body, facts, compilation) if compilation.narrowed else body
 

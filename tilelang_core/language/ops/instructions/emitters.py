@@ -205,6 +205,15 @@ class WgmmaEmitter(TensorCoreIntrinEmitter):
         group = 4 * self.warp_row_tiles
         return row // group * 4 + row % 64 // 16, row % group // 64
 
+    def _by_hand(self, *args: Any, **options: Any) -> None:
+        raise reject(
+            "the emitter does not derive descriptors, or issue single wgmma instructions",
+            "call its `wgmma`, or use T.initialize_wgmma_descriptor and T.ptx_wgmma_ss",
+        )
+
+    compute_wgmma_a_desc_params = compute_wgmma_b_desc_params = init_wgmma_a_desc = init_wgmma_b_desc = _by_hand
+    wgmma_rs_atom = wgmma_ss_atom = _by_hand
+
     def wgmma_wait(self, n: Any = 0) -> None:
         warpgroup_wait(n)
 

@@ -13,6 +13,7 @@ from ...values.buffers import Address, Buffer, Element, region_of
 from ...values.scalars import Value, call, constant, convert, index, static_int, truth
 from ..allocation import scratch
 from ..asynchrony import wait_wgmma
+from ..gemm import gemm_sp
 from ..warps import bare
 from .operands import address_in, by_each_thread, product_types, registers, shape_named
 
@@ -26,6 +27,12 @@ warpgroup_commit_batch = bare("warpgroup_commit_batch", ir.ops.WGMMA_COMMIT, "Cl
 def warpgroup_wait(num_mma: Any) -> None:
     """Wait until at most `num_mma` groups of `wgmma`s remain."""
     wait_wgmma(num_mma)
+
+
+def wgmma_gemm_sp(*operands: Any, **options: Any) -> None:
+    """`T.gemm_sp`, which has finished at once but counts as a group."""
+    gemm_sp(*operands, **options)
+    warpgroup_commit_batch()
 
 
 def warpgroup_fence_operand(buffer_or_ptr: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
