@@ -121,6 +121,27 @@ def test_the_warp_group_emitter_multiplies_into_its_own_layout(where):
     assert_same(checked(where, kernel, a, every_pass=False), a.float() @ a.float().T)
 
 
+@on_hopper
+def test_a_sparse_gemm_counts_as_a_group(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 32), "float16"), C: T.Tensor((128, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            a, kept = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 4), "int16")
+            dense, sparse = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            T.copy(A, a)
+            T.fill(kept, 0x4444)  # The first two of every four.
+            T.wgmma_mma(a, a[:32, :], dense, clear_accum=True)
+            T.wgmma_gemm_sp(a, kept, a, sparse, clear_accum=True)
+            T.warpgroup_wait(1)
+            T.copy(dense, C[0, 0])
+            T.warpgroup_wait(0)
+            T.copy(sparse, C[64, 0])
+
+    a = integers(64, 32, dtype="float16")
+    rows = torch.cat([a[:32], a[torch.arange(64) % 4 < 2]]).view(2, 32, 32)
+    assert_same(checked(where, kernel, a, every_pass=False), (a.float() @ rows.float()).view(128, 32))
+
+
 def box_gemm(expected=2 * 64 * 64 * 2, waits=True):
     rows = T.dynamic("rows")
 
@@ -132,6 +153,7 @@ def box_gemm(expected=2 * 64 * 64 * 2, waits=True):
             a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
             c, out = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float32")
             full = T.alloc_barrier(1)
+            T.ptx_fence_barrier_init()
             T.clear(c)
             for k in range(2):
                 if T.shuffle_elect(0):
