@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from cell_bodies import ADD, MATMUL, RACE
+from cell_bodies import ADD, MATMUL, RACE, TRANSPOSE
 
 import workbench
 from workbench.__main__ import main
@@ -20,7 +20,7 @@ IMPORTS += "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("kernels") / "mine.py").write_text(IMPORTS + ADD + MATMUL)
+    (path := tmp_path_factory.mktemp("kernels") / "mine.py").write_text(IMPORTS + ADD + MATMUL + TRANSPOSE)
     return runpy.run_path(str(path))
 
 
@@ -62,6 +62,15 @@ def test_an_operator_over_a_sweep(kernels, times):
     rows = [(row["n,block"], row["passed"], row["flops"], row["fused seconds"]) for row in result.table]
     assert rows == [("small", True, 512, 4e-3), ("large", True, 1024, 4e-3)]
     assert [line.name for line in result.figure("Sweep over n,block").data] == ["the operator", "eager", "fused"]
+
+
+def test_the_plain_text_has_the_warnings_and_not_the_other_remarks(kernels):
+    result = workbench.inspect(kernels["matmul"], 32, 32, 128, block=32, target="sm_90a")
+    warnings = [each for each in result.kernel.remarks if each.is_warning]
+    assert any("not WGMMA" in each.message for each in warnings) and len(warnings) < len(result.kernel.remarks)
+    for each in result.kernel.remarks:
+        assert (f"  remark at line {each.lineno}: {each.message}" in str(result)) == each.is_warning
+    assert "32-way bank conflicts in tile" in str(workbench.inspect(kernels["transpose"], target="sm_80"))
 
 
 def test_tuning(kernels):

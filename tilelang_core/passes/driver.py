@@ -122,10 +122,14 @@ class Compilation:
                 self.layouts[renamed[old].name] = dataclasses.replace(self.layouts[old.name], name=renamed[old].name)
         return ir.substitute(body, renamed)
 
-    def remark(self, message: str, where: ir.Span | None = None) -> None:
-        remark = Remark(*ir.location(where if where is not None else ir.current_span.get()), message)
+    def remark(self, message: str, where: ir.Span | None = None, is_warning: bool = False) -> None:
+        remark = Remark(*ir.location(where if where is not None else ir.current_span.get()), message, is_warning)
         if remark not in self.remarks:
             self.remarks.append(remark)
+
+    def warn(self, message: str, where: ir.Span | None = None) -> None:
+        """A remark that a brief report must not leave out."""
+        self.remark(message, where, is_warning=True)
 
     def record(
         self,

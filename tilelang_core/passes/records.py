@@ -17,6 +17,8 @@ class Remark:
     filename: str | None
     lineno: int | None
     message: str
+    #: The kernel will be much slower than it looks, or does not do what it asked for.
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)

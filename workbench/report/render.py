@@ -1,14 +1,17 @@
 """The three renderings of a report.
 
-The plain text is for terminals and for nbval. Whatever depends on the machine is kept on lines that start with "ran"
-or "fastest", and it never quotes the compiler's passes or remarks, so the rest is the same everywhere.
+The plain text is for terminals and for nbval. Whatever depends on the machine is kept on lines that start with "ran",
+"launches", "remark" or "fastest", so the rest is the same everywhere.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any
+
+from tilelang_core.errors import TileError
 
 from ..errors import user_line
 from ..run.gradients import GRADIENT
@@ -17,6 +20,8 @@ from ..run.timing import Timing, duration, figure
 from ..schema import MIME_TYPE, CheckData, ReportData
 from . import roofline
 from .page import page
+
+_MOST_REMARKS = 5
 
 
 def bundle(report: ReportData, text: str) -> dict[str, Any]:
@@ -33,14 +38,19 @@ def document(report: ReportData, text: str) -> str:
 def plain_text(outcomes: Sequence[KernelOutcome], notices: Sequence[str] = ()) -> str:
     lines = []
     for outcome in outcomes:
+        is_part = outcome is not outcomes[-1] and outcomes[-1].shares is not None
         values = ", ".join(
             f"{name}={outcome.searched.get(name) or shown(value)}" for name, value in outcome.parameters.items()
         )
-        lines += [f"{outcome.name}({values})", *(f"  {line}" for line in _facts(outcome))]
+        lines += [
+            f"{outcome.name}({values})",
+            *(f"  {line}" for line in (*_facts(outcome, is_part), *_remarks(outcome))),
+        ]
     return "\n".join([*lines, *notices])
 
 
-def _facts(outcome: KernelOutcome) -> Iterator[str]:
+def _facts(outcome: KernelOutcome, is_part: bool) -> Iterator[str]:
+    """A kernel that `is_part` of an operator is checked only through that."""
     if outcome.culprit is not None:
         yield "the compiler is at fault" + (f", in the pass {outcome.culprit}" if outcome.culprit else "")
     if (error := outcome.failure) is not None:
@@ -52,13 +62,32 @@ def _facts(outcome: KernelOutcome) -> Iterator[str]:
         return
     checks = {check["output"] + GRADIENT * bool(check.get("gradient")): check for check in outcome.checks}
     for name, description in outcome.outputs.items():
-        yield f"{name}: {description} {_verdict(checks.get(name), outcome)}"
+        yield f"{name}: {description}" + ("" if is_part else f" {_verdict(checks.get(name), outcome)}")
     if outcome.partly:
         yield f"Partly checked. {outcome.partly}"
     if outcome.simulator_asked:
         yield "the simulator found no race, hang or bad access"
     yield _where_and_how_fast(outcome)
     yield from _passes(outcome)
+
+
+def _remarks(outcome: KernelOutcome) -> Iterator[str]:
+    """What qualifies the verdict, and then the first few causes of lost speed."""
+    yield from (f"remark: {message}" for message in outcome.remarks)
+    if (kernel := outcome.kernel) is None or outcome.failure is not None:
+        return
+    found = [(each.lineno, each.message) for each in kernel.remarks if each.is_warning]
+    if kernel.target.kind != "cpu" and (kernel.runnable or kernel.target.kind != "cutedsl"):
+        with contextlib.suppress(TileError):
+            spills = (each.spill_bytes for each in kernel.resources.values())
+            found[:0] = [(None, f"each thread spills {size} bytes of registers") for size in spills if size]
+    for line in outcome.traffic or ():
+        if line.conflicts and line.transactions >= 2 * line.ideal:
+            found.append((line.lineno, f"{line.ways}-way bank conflicts in {line.buffer}"))
+    for lineno, message in (found := list(dict.fromkeys(found)))[:_MOST_REMARKS]:
+        yield "remark" + f" at line {lineno}" * bool(lineno) + f": {message}"
+    if len(found) > _MOST_REMARKS:
+        yield f"remarks: {len(found) - _MOST_REMARKS} more are in the report"
 
 
 def _verdict(check: CheckData | None, outcome: KernelOutcome) -> str:

@@ -108,14 +108,8 @@ def restorer(copies: Mapping[str, Any], before: Mapping[str, Any], updated: Coll
 
 def in_turns(own: Contender, rivals: Sequence[Rival], device: Any) -> Timing:
     """The times alone, with no count of the work."""
-    inputs = {f"{at} {name}": value for at, rival in enumerate(rivals) for name, value in rival.inputs.items()}
-    # The first run showed what a kernel prints.
-    with checking.wide_products(inputs), contextlib.redirect_stdout(io.StringIO()):
-        for rival in (each for each in rivals if not each.contender.is_warm):
-            with reference.calling(rival.peer, rival.inputs):
-                rival.contender.restore()
-                rival.contender.run()
-        contenders, on_gpu = [own, *(replace(each.contender, is_warm=True) for each in rivals)], str(device) != "cpu"
+    with contextlib.redirect_stdout(io.StringIO()):  # The first run showed what a kernel prints.
+        contenders, on_gpu = [own, *map(_warmed, rivals)], str(device) != "cpu"
         flush = max(_FLUSH_MEGABYTES, 2 * tilelang.device_info().l2_bytes / 2**20) if on_gpu else 0
         ours, *theirs = tilelang.time_in_turns(
             contenders, device, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=int(on_gpu)
@@ -124,6 +118,24 @@ def in_turns(own: Contender, rivals: Sequence[Rival], device: Any) -> Timing:
     method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * on_gpu
     baselines = {rival.peer.name: times for rival, times in zip(rivals, theirs, strict=True)}
     return Timing(ours.samples, method, None, None, frozenset(), baselines, ours.is_noisy)
+
+
+def _warmed(rival: Rival) -> Contender:
+    """Its first call is made here, where a failure can be put down to it."""
+    products = checking.wide_products(rival.inputs)
+
+    def widened(function: Callable[[], Any]) -> None:
+        with products:
+            function()
+
+    run, restore = rival.contender.run, rival.contender.restore
+    if not isinstance(products, contextlib.nullcontext):
+        run, restore = functools.partial(widened, run), functools.partial(widened, restore)
+    if not rival.contender.is_warm:
+        with reference.calling(rival.peer, rival.inputs):
+            restore()
+            run()
+    return Contender(run, restore, is_warm=True)
 
 
 def unit_for(seconds: float) -> tuple[float, str]:

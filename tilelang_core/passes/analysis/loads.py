@@ -161,7 +161,7 @@ def remark_declined(declined: Iterable[Declined], compilation: Compilation) -> N
     """Only in a loop of several stages does the program ask for its loads to run ahead."""
     for filling, why in declined:
         if stages_of(filling.loop) > 1:
-            compilation.remark(f"`{filling.buffer.name}` is not loaded ahead: {why}", filling.copies[0].span)
+            compilation.warn(f"`{filling.buffer.name}` is not loaded ahead: {why}", filling.copies[0].span)
 
 
 class Slicer:

@@ -211,7 +211,7 @@ class Converter:
         choice, dtype = self.compilation.layouts[buffer.name], ir.dtype_of(buffer)
         shared = self.compilation.scratch(f"{buffer.name}_converted", shape or ir.shape_of(buffer), dtype, "shared")
         cost = f"{ir.bytes_of(shared)} bytes" + (" at a time, with barriers between" if shape else " and a barrier")
-        self.compilation.remark(
+        self.compilation.warn(
             f"{user} needs `{buffer.name}` on other threads than line {choice.lineno} put it on, so it is converted "
             f"through shared memory ({cost})"
         )

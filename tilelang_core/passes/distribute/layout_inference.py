@@ -101,7 +101,7 @@ class _Solver:
     def pin(self, buffer: ir.Buffer, layout: Layout) -> None:
         threads, used = self.threads[buffer], layout.extent(THREAD)
         if threads % used or buffer in self.partials:
-            self.compilation.remark(
+            self.compilation.warn(
                 f"the layout of `{buffer.name}` is for {used} threads, not {threads}, so it is not used", buffer.span
             )
             return

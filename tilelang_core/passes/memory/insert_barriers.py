@@ -182,7 +182,7 @@ class _Placer:
         if predicated is not None:
             return self.block(predicated, facts)
         if not surely_has(stmt, Effect.WARP_BARRIER | Effect.WAITS_FOR_GROUP):
-            self.compilation.remark(
+            self.compilation.warn(
                 "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
                 "order it yourself and check with the simulator"
             )

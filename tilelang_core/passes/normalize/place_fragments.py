@@ -87,7 +87,7 @@ def _demote(body: ir.Stmt, moved: _Reasons, kernel: ir.Kernel, compilation: Comp
     for buffer, (reason, where) in moved.items():
         if buffer in allocations.layouts(body, "fragment"):
             refuse_if_layout_shows(buffer, reason, body, divergence)
-        compilation.remark(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)
+        compilation.warn(f"fragment `{buffer.name}` {reason}, so it is kept in shared memory", where)
         compilation.layouts.pop(buffer.name, None)
         compilation.own_buffers.add(buffer.name)
     return in_shared(*allocations.rescoped(body, moved, "shared"), divergence, (0, kernel.threads))

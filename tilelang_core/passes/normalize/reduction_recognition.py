@@ -213,9 +213,7 @@ def _as_reduction(
 
 
 def _serialized(loop: ir.ParallelLoop, serial: set[ir.Var], compilation: Compilation) -> ir.ParallelLoop:
-    compilation.remark(
-        "iterations of this loop accumulate into one element, so they run in order; a reduction is faster"
-    )
+    compilation.warn("iterations of this loop accumulate into one element, so they run in order; a reduction is faster")
     body, axes = loop.body, list(zip(loop.indices, loop.extents, strict=True))
     for index, extent in reversed(axes):
         if index in serial:

@@ -30,7 +30,7 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     plan = producers.plan(kernel, facts, compilation)
     if reason := _why_order_matters(kernel):
         if kernel.options.panel:
-            compilation.remark(f"T.use_swizzle is ignored: {reason}")
+            compilation.warn(f"T.use_swizzle is ignored: {reason}")
         if persistence.would_pay(plan, kernel, compilation):
             persistence.decline(kernel, reason, compilation)
         return kernel

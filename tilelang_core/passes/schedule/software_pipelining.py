@@ -41,7 +41,7 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
             if loads.stages_of(loop) > 1:
                 why = _why_serial(loop) if any(loop.same_as(each.loop) for each, _ in declined) else None
                 why = why or "it has no load of a shared tile that can run ahead"
-                compilation.remark(f"this loop runs serially: {why}", loop.span)
+                compilation.warn(f"this loop runs serially: {why}", loop.span)
     return [pipeliner.barriers, body]
 
 

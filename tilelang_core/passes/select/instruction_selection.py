@@ -49,14 +49,14 @@ class _Chooser:
         m, n, k = gemm.size
         if instruction is None or facts.group[0] % self.target.warp_size or facts.group[1] % self.target.warp_size:
             types = " and ".join(dict.fromkeys(ir.dtype_of(each.region) for each in (gemm.a, gemm.b)))
-            self.compilation.remark(
+            self.compilation.warn(
                 f"no matrix instruction of {self.target} takes {types} on {facts.group[1]} threads, "
                 "so this GEMM uses multiply-adds"
             )
             return self.multiply_adds(gemm)
         unit_m, unit_n, unit_k = instruction.shape
         if not m * n * k or m % unit_m or n % unit_n or k % unit_k:
-            self.compilation.remark(
+            self.compilation.warn(
                 f"a {m}x{n}x{k} GEMM uses multiply-adds, which are slow; "
                 f"matrix instructions need M, N and K to be multiples of {unit_m}, {unit_n} and {unit_k}"
             )
@@ -103,7 +103,7 @@ class _Chooser:
                 if family.passed_over:
                     declined[family.passed_over] = "this compiler does not emit that newer instruction"
                 for name, reason in declined.items():
-                    self.compilation.remark(f"this GEMM uses {family.name}, not {name}: {reason}")
+                    self.compilation.warn(f"this GEMM uses {family.name}, not {name}: {reason}")
                 return self.chosen(gemm, family, instruction, warps, facts)
             declined[family.name] = str(warps)
         raise AssertionError(f"the last GEMM family of {self.target} must apply wherever it has an instruction")
@@ -114,7 +114,7 @@ class _Chooser:
         """The GEMM with its choices written in, between the copies that its operands need."""
         (unit_m, unit_n, _), present = instruction.shape, facts.group[1] // self.target.warp_size
         if warps[0] * warps[1] < present:
-            self.compilation.remark(
+            self.compilation.warn(
                 f"this GEMM has too few {unit_m}x{unit_n} tiles for {present} warps, so some repeat work; "
                 f"with M a multiple of {unit_m * present} none would"
             )

@@ -28,7 +28,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         if storage.is_viewed(buffer):
             reason = "row-major, since a view shares its memory"
             if chosen.get(buffer, layout) != layout:
-                compilation.remark(f"`{buffer.name}` is {reason}; its annotated layout is not used", buffer.span)
+                compilation.warn(f"`{buffer.name}` is {reason}; its annotated layout is not used", buffer.span)
         elif buffer in chosen:
             continue
         elif buffer in by_columns and buffer not in addressed:

@@ -60,7 +60,7 @@ class _Vectorizer:
             result = self.loop(VectorLanes(stmt.loop_var, count, is_written, copier), stmt.body, facts.inside(stmt))
         if is_written and count != 1 and _has_runs(stmt.body, stmt.loop_var) and not _is_widened(result):
             reason = obstacle or "its accesses are not known to be adjacent, aligned and independent of each other"
-            self.compilation.remark(f"this loop is not vectorized: {reason}")
+            self.compilation.warn(f"this loop is not vectorized: {reason}")
         return result
 
     def serial(self, loop: ir.For, facts: ir.Facts) -> ir.Body:

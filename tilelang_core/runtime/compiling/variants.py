@@ -117,7 +117,7 @@ class Variant:
         for key in sorted(request.configs.keys() - options.HONOURED):
             similar = difflib.get_close_matches(key, options.HONOURED, 1, 0.9)
             hint = f" Did you mean {similar[0]}?" if similar else ""
-            compilation.remark(f"The option {key} has no effect in this compiler.{hint}", request.func.span)
+            compilation.warn(f"The option {key} has no effect in this compiler.{hint}", request.func.span)
         if not request.target.is_gpu:
             code_size.check_for_cpu(request.func)
         func = request.func
