@@ -58,7 +58,7 @@ def inspect(
     pairs: Mapping[str | tuple[str, ...], Any] | None = None,
     **more_pairs: Any,
 ) -> Result:
-    """BenchRun, check and time a kernel, or a function that launches kernels, as a `%%tile` cell does.
+    """Run, check and time a kernel, or a function that launches kernels, as a `%%tile` cell does.
 
     The keywords are the cell's flags, and any others are its pairs. With `tune` or `sweep`, a list or a range gives
     several values. `pairs` takes those that cannot be keywords: `{"seed": 1, "M=N": [64, 128], ("h", "d"): shapes}`.

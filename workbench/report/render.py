@@ -22,6 +22,7 @@ from . import roofline
 from .page import page
 
 _MOST_REMARKS = 5
+_COSTLY_CONFLICTS = 4  # Times the passes through the banks that would do.
 
 
 def bundle(report: ReportData, text: str) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def _remarks(outcome: KernelOutcome) -> Iterator[str]:
             spills = (each.spill_bytes for each in kernel.resources.values())
             found[:0] = [(None, f"each thread spills {size} bytes of registers") for size in spills if size]
     for line in outcome.traffic or ():
-        if line.conflicts and line.transactions >= 2 * line.ideal:
+        if line.conflicts and line.transactions >= _COSTLY_CONFLICTS * line.ideal:
             found.append((line.lineno, f"{line.ways}-way bank conflicts in {line.buffer}"))
     for lineno, message in (found := list(dict.fromkeys(found)))[:_MOST_REMARKS]:
         yield "remark" + f" at line {lineno}" * bool(lineno) + f": {message}"
