@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilelang_core.runtime.compiling.targets import resolve
+
 from .model import Buffer, Illegal, State
 from .statements.base import REFUSED, indented, lines_of, run_all, simpler_bodies
 from .statements.roles import Roles
@@ -58,6 +60,8 @@ class Program:
     theme: str  #: The move that it was built around.
     buffers: tuple = ()
     body: tuple = ()
+    spare: int = 0  #: If it is set, one more tile takes all of the target's shared memory but so many bytes.
+    ballast: int = 0  #: That tile's words, once the target is known.
 
     @functools.cached_property
     def _used(self):
@@ -71,7 +75,9 @@ class Program:
 
     def on(self, target):
         """The same program, in the form that this target can run."""
-        return replace(self, body=tuple(each.on(target) if isinstance(each, Roles) else each for each in self.body))
+        body = tuple(each.on(target) if isinstance(each, Roles) else each for each in self.body)
+        is_crowded = self.spare and target != "cpu"
+        return replace(self, body=body, ballast=(resolve(target).shared_bytes - self.spare) // 4 if is_crowded else 0)
 
     def refused_lines(self):
         """The numbers of the lines at one of which the compiler must refuse the kernel. Most kernels have none."""
@@ -86,7 +92,9 @@ class Program:
             "tx = T.get_thread_binding()",
             *map(_allocation, tiles),
             *(f"T.annotate_layout({{{tile.name}: {tile.layout}}})" for tile in tiles if tile.layout),
+            *[f'ballast = T.alloc_shared(({self.ballast},), "int32")', "ballast[tx] = tx"] * bool(self.ballast),
             *lines_of(self.body),
+            *["T.device_assert(ballast[tx] == tx)"] * bool(self.ballast),
         ]
         swizzles = any("make_swizzled" in tile.layout for tile in tiles)
         blocks = "(x, y)" if len(self.grid) == 2 else "bx"

@@ -63,4 +63,5 @@ class AllocationOptions(Attributes):
     managed: bool = False  #: The schedule that made it orders its accesses, so barrier insertion leaves it alone.
     produced: bool = False  #: Producer warps fill it, ahead of whatever the text puts before them.
     operand_copy: bool = False  #: Instruction selection made it, to hold an operand of the one GEMM that follows.
+    scratch: bool = False  #: An operation that the tracer expanded needs it; the program did not ask for it.
     generator: bool = False  #: It is the state of a thread's random numbers.

@@ -14,6 +14,7 @@ from .. import ir
 from ..errors import TileError
 from ..hardware.target import Target
 from ..layout.algebra import Layout
+from .economy import Economy
 from .records import LayoutChoice, PipelineRecord, Remark, Step
 from .stage import Pass, check_exit, check_order
 from .traits import Traits
@@ -49,12 +50,14 @@ class Compilation:
     variant: Traits = Traits()
     #: The groups of threads, as (first, count), whose shared work is left to their first warp.
     narrowed: frozenset[tuple[int, int]] = frozenset()
+    economy: Economy = Economy()
     trace: list[Step] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     layouts: dict[str, LayoutChoice] = field(default_factory=dict)
     pipelines: list[PipelineRecord] = field(default_factory=list)
     sizes: list[ir.Var] = field(default_factory=list)  #: The run-time sizes.
     own_buffers: set[str] = field(default_factory=set)  #: The buffers that passes added.
+    divisible_bytes: int = 0  #: Of the largest conversion for one loop that could go in smaller bands.
     _names: set[str] = field(default_factory=set)
     _uses: dict[str, int] = field(default_factory=dict)
     _owners: dict[str, str] = field(default_factory=dict)  #: The buffer whose memory each view shares.

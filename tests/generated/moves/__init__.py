@@ -57,6 +57,7 @@ THEMES = (
     Theme(indices.binned, 5),
     Theme(indices.overrun, 0.8),
 )
+_CROWDED = Theme(tiles.crowded, 2, (64, 128))  # It has every fiftieth seed.
 
 
 def _around(b, move):
@@ -79,6 +80,7 @@ def generate(seed):
 
 def _built(b):
     theme = b.random.choices(THEMES, [each.weight for each in THEMES])[0]
+    theme = _CROWDED if b.seed % 50 == 49 else theme
     b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
     b.guests = _GUESTS
     for _ in range(_MOST_ATTEMPTS):

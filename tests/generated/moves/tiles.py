@@ -273,3 +273,17 @@ def twins(b):
         value = Operation("({} - {})", (second.element(own), first.element(own)))
         b.emit(Elementwise(shape, (Assign(first.element(own), value, "float32"),)))
     staged_stores(b, tiles, dtype)
+
+
+def crowded(b):
+    """Fragments that one loop reads in several patterns, in a kernel that leaves too little room to convert them."""
+    size = b.pick([32, 32, 48])
+    shape, patterns = (size, size), [("j", "i"), ("j", "i"), (f"({size - 1} - i)", "j"), ("i", f"(j + 1) % {size}")]
+    value = Number("1")
+    for _ in range(b.pick([1, 2, 2])):
+        tile = b.loaded(shape, b.pick(["float32", "int32", "bfloat16"]), "fragment")
+        term = Operation("({} - {})", (tile.element(("i", "j")), tile.element(b.pick(patterns))))
+        value = Operation("({} + {})", (value, term))
+    dst = b.written(b.tile(shape, "float32", "fragment").whole())
+    b.emit(Elementwise(shape, (Assign(dst.element(b.pick([("i", "j"), ("j", "i")])), value, "float32"),)))
+    b.launch = replace(b.launch, spare=b.pick([1024, 1536, 3072]))

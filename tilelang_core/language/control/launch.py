@@ -14,6 +14,7 @@ from ..program.addressed_tiles import settled_layouts
 from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
 from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
+from ..program.unwritten import check_reads
 from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
 WARP_GROUP = 128
@@ -106,6 +107,7 @@ class KernelLaunch:
         body = builder.close(launch.root)
         check_addresses(launch.dropped_layouts, body)
         body += settled_layouts(launch.dropped_layouts, body)
+        check_reads(body)
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

@@ -83,7 +83,8 @@ def _print_tile(region: Region, prefix: str, printer: int) -> None:
     builder, source = current(), region
     is_collective = region.buffer.space in ("shared", "fragment")
     if region.buffer.space == "fragment":
-        source = scratch(f"{region.buffer.name}_printed", region.extents, region.dtype.held, "shared").whole()
+        name = f"{region.buffer.name}_printed"
+        source = scratch(name, region.extents, region.dtype.held, "shared", scratch=True).whole()
         copy(region, source)
     active = [thread for thread, runs in enumerate(builder.block.active) if runs]
     chosen = flat_thread("T.print") == (printer if printer in active or not active else active[0])

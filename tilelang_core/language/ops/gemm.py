@@ -130,7 +130,7 @@ def gemm_sp(
         )
     builder = tile_operation("T.gemm_sp", a, e)
     builder.remark("the sparse operand is expanded in shared memory and multiplied as a dense one")
-    dense = scratch(f"{a.buffer.name}_dense", [m, 2 * kept], a.dtype, "shared")
+    dense = scratch(f"{a.buffer.name}_dense", [m, 2 * kept], a.dtype, "shared", scratch=True)
 
     def entry(region: Region, transposed: bool, row: Any, column: Any) -> Element:
         return region.at([column, row] if transposed else [row, column], range(len(region.extents))[-2:])

@@ -38,11 +38,17 @@ def leaves(body: ir.Body, group: Group) -> Iterator[tuple[ir.Stmt, Group, bool]]
 def owners(body: ir.Body, group: Group) -> dict[ir.Buffer, list[Group]]:
     """The groups that hold each fragment: the narrowest that write it together. Each has a copy of its own."""
     uses: dict[ir.Buffer, list[tuple[ir.Access, Group, bool]]] = defaultdict(list)
-    storage = ir.Storage(body)
+    storage, homes = ir.Storage(body), {}
     for stmt, here, collective in leaves(body, group):
+        if type(stmt) is ir.AllocBuffer:
+            homes[stmt.buffer] = here
         for access in (access for access in ir.accesses(stmt) if access.scope == "fragment"):
             uses[storage.of(access.buffer)].append((access, here, collective))
-    return {buffer: _owners_for(uses[buffer], group) for buffer in allocations.declared(body, "fragment")}
+    unset = storage.read(body) - storage.written(body)
+    return {
+        buffer: [homes.get(buffer, group)] if buffer in unset else _owners_for(uses[buffer], group)
+        for buffer in allocations.declared(body, "fragment")
+    }
 
 
 def _owners_for(uses: list[tuple[ir.Access, Group, bool]], block: Group) -> list[Group]:

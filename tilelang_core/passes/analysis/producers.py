@@ -40,6 +40,8 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Produc
         return None
     if loads.loading_loop(kernel.body) is None:
         return None
+    if compilation.economy.no_producer:
+        return "its stages could not share memory with earlier tiles, and the kernel would not fit"
     if reason := _obstacle(kernel, compilation):
         return reason
     body, storage = ir.seq(kernel.body), ir.Storage(kernel.body)

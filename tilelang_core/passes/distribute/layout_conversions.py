@@ -7,6 +7,7 @@ After:   x_converted = x, in shared memory; for i, j in parallel: y[i, j] = x_co
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,19 +23,13 @@ from ..analysis.lane_exchanges import shuffled_digits
 from ..analysis.ordering import synchronizes_by_hand
 from ..building import regions
 from ..driver import Compilation
-from . import roles
+from . import bands, roles
+from .bands import Band
 from .layout_rules import FragmentUse, LoopRule
 
+_MOST_UNROLLED = 16
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 _Decisions = dict[LoopRule, tuple[Layout, str]]  #: Each parallel loop's layout and the reason, in program order.
-
-
-def _band_axis(loop: ir.ParallelLoop, use: FragmentUse) -> int | None:
-    """The first long axis along which an iteration stays at one index, known before it starts."""
-    if not ir.is_arithmetic(use.indices):
-        return None
-    inner, axes = set(ir.defined_in(loop.body)), enumerate(zip(use.indices, ir.static_shape(use.buffer), strict=True))
-    return next((axis for axis, (index, size) in axes if size > 1 and not ir.variables(index) & inner), None)
 
 
 class Converter:
@@ -134,7 +129,8 @@ class Converter:
         """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
         astray = [use for use in rule.uses if not use.reduces and not use.fits(layout, self.fragments[use.buffer])]
         banded = self.worth_banding(rule, astray)
-        whole = dict.fromkeys(use.buffer for use in astray if use is not banded)
+        whole = dict.fromkeys(use.buffer for use in astray if all(band.use is not use for band in banded))
+        banded = [band for band in banded if band.use.buffer not in whole]
         staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
         written = {use.buffer for use in rule.uses if use.writes}
         certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
@@ -148,53 +144,35 @@ class Converter:
         converts = list(dict.fromkeys(use.buffer.name for use in astray))
         self.compilation.record(name, layout, reason, rule.loop.span, converts)
         loop = dataclasses.replace(rule.loop, body=body).with_options(name=name, layout=layout)
-        inner = loop.stmt() if banded is None else self.in_bands(loop, banded, banded.buffer in needed)
+        inner = self.in_bands(loop, banded, needed) if banded else loop.stmt()
         return self.around(inner, staged, needed, written)
 
-    def worth_banding(self, rule: LoopRule, astray: list[FragmentUse]) -> FragmentUse | None:
-        """The largest conversion, if it would crowd shared memory and each iteration needs one row or column of it."""
-        use = max(astray, key=lambda use: ir.bytes_of(use.buffer), default=None)
-        if use is None or ir.bytes_of(use.buffer) <= self.most_staged:
-            return None
+    def worth_banding(self, rule: LoopRule, astray: list[FragmentUse]) -> list[Band]:
+        """The conversions that would crowd shared memory, where each iteration needs one row or column of them."""
+        possible = [use for use in astray if bands.is_possible(rule, use)]
+        if (most := self.compilation.economy.conversion_bytes) is None:
+            largest = sorted(astray, key=lambda use: -ir.bytes_of(use.buffer))[:1]
+            chosen = [Band.of(rule, use, self.most_staged) for use in largest if self.is_too_large(rule, astray, use)]
+        else:
+            fitted = (Band.of(rule, use, most // len(astray), longest=True) for use in possible)
+            chosen = [band for band in fitted if band.turns > 1]
+        sizes = [band.bytes for band in chosen if band.height > 1]
+        sizes += [ir.bytes_of(use.buffer) for use in possible if all(band.use is not use for band in chosen)]
+        self.compilation.divisible_bytes = max(self.compilation.divisible_bytes, sum(sizes))
+        return chosen
+
+    def is_too_large(self, rule: LoopRule, astray: list[FragmentUse], use: FragmentUse) -> bool:
+        """Whether a conversion goes in bands even before the kernel is known to be short of room."""
         rivals = [each for each in (rule.uses if use.writes else astray) if each.buffer.same_as(use.buffer)]
-        return use if len(rivals) == 1 and _band_axis(rule.loop, use) is not None else None
+        return ir.bytes_of(use.buffer) > self.most_staged and len(rivals) == 1 and bool(bands.axes_of(rule, use))
 
-    def in_bands(self, loop: ir.ParallelLoop, use: FragmentUse, needed: bool) -> ir.Body:
-        """The loop once for each band of the fragment, with the iterations that touch that band."""
-        fragment, shape, axis = use.buffer, ir.static_shape(use.buffer), _band_axis(loop, use)
-        assert axis is not None
-        rows = shape[axis]
-        height = max(1, rows * self.most_staged // ir.bytes_of(fragment))
-        height = 2 ** (height.bit_length() - 1)
-        shared, band = self.staging(fragment, "this loop", [*shape[:axis], height, *shape[axis + 1 :]]), ir.var("band")
-
-        def within(indices: Sequence[ir.Expr]) -> list[ir.Expr]:
-            return [*indices[:axis], ir.floormod(indices[axis], height), *indices[axis + 1 :]]
-
-        def guarded(indices: Sequence[ir.Expr], body: ir.Body) -> ir.Stmt:
-            return ir.if_then(ir.eq(ir.floordiv(indices[axis], height), band), body)
-
-        def transfer(outward: bool) -> ir.Stmt:
-            at = regions.counters(shape)
-            held, staged = (fragment, at), (shared, within(at))
-            source, target = (held, staged) if outward else (staged, held)
-            body = guarded(at, ir.store(*target, ir.load(*source)))
-            return ir.ParallelLoop(tuple(at), shape, body, ir.LoopOptions(layout=self.fragments[fragment])).stmt()
-
-        def redirect(node: Any) -> Any:
-            is_store = type(node) is ir.Store
-            buffer, indices = node.buffer if is_store else node.source, list(node.indices)
-            if not buffer.same_as(fragment) or not ir.same(indices, use.indices):
-                return node
-            return ir.store(shared, within(indices), node.value) if is_store else ir.load(shared, within(indices))
-
-        body = guarded(use.indices, ir.replace(ir.seq(loop.body), (ir.Load, ir.Store), redirect))
-        steps = [
-            transfer(outward=True) if needed else None,
-            dataclasses.replace(loop, body=body).stmt(),
-            transfer(outward=False) if use.writes else None,
-        ]
-        return [self.declare(shared), ir.loop(band, -(-rows // height), steps, ir.ForKind.UNROLLED)]
+    def in_bands(self, loop: ir.ParallelLoop, chosen: list[Band], needed: set[ir.Buffer]) -> ir.Body:
+        staged = [(band, self.staging(band.use.buffer, "this loop", band.shape)) for band in chosen]
+        turns = math.prod(band.turns for band in chosen)
+        is_short = turns <= _MOST_UNROLLED or self.compilation.economy.conversion_bytes is None
+        kind = ir.ForKind.UNROLLED if is_short else ir.ForKind.SERIAL
+        declarations = [self.declare(shared) for _, shared in staged]
+        return [declarations, bands.looped(loop, staged, needed, self.fragments, kind)]
 
     def around(
         self, stmt: ir.Body, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from ... import ir
 from ...hardware.copies import BulkCopies
@@ -16,8 +17,10 @@ from ..analysis import budgets
 from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
+from ..economy import Crowded, Economy
 
 _LONGEST_SWIZZLE = 1024  # The bytes after which any swizzle repeats. The hardware swizzles by the address.
+_LEAST_BAND = 256  # With fewer bytes to a band, a conversion would cost more than a stage is worth.
 _WORTH_SHARING = 2048  # Sharing costs barriers, so smaller buffers get memory of their own while it lasts.
 
 
@@ -43,11 +46,10 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     blocks = (kernel.options.min_blocks or 1) if budgets.hint_line(kernel, "min_blocks") else 1
     limit = compilation.target.shared_bytes_among(blocks)
     total = _place(ranges, _WORTH_SHARING)
-    if total > limit and (total := _place(ranges, 0)) > compilation.target.shared_bytes:
-        raise _too_much(ranges, total, compilation)
-    if total > limit:
-        reason = f"a block needs {total} bytes of shared memory, and {compilation.target} has {limit} for each"
-        raise budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
+    if total > limit and (total := _place(ranges, 0)) > limit:
+        refusal = _refusal(kernel, ranges, total, limit, compilation)
+        economy = _next_economy(body, ranges, limit, compilation)
+        raise Crowded(refusal, economy) if economy else refusal
     body = allocations.annotate(body, {live.buffer: {"offset": live.offset} for live in ranges})
     return dataclasses.replace(kernel, body=body).with_options(shared_bytes=total)
 
@@ -137,9 +139,30 @@ def _place(ranges: list[_LiveRange], smallest_shared: int) -> int:
     return max((live.offset + live.size for live in placed), default=0)
 
 
-def _too_much(ranges: list[_LiveRange], total: int, compilation: Compilation) -> Exception:
-    ranges.sort(key=lambda live: -live.size)
+def _next_economy(body: ir.Stmt, ranges: list[_LiveRange], limit: int, compilation: Compilation) -> Economy | None:
+    """The cheapest saving that is left, for a kernel whose own tiles fit."""
+    economy, notes = compilation.economy, allocations.declared(body, "shared", "barrier")
+    if not economy.no_staging and ir.calls(body, ops.BULK_COPY):
+        return economy._replace(no_staging=True)
+    asked = [
+        live for live in ranges if live.buffer.name not in compilation.own_buffers and not notes[live.buffer].scratch
+    ]
+    free = limit - _place(asked, 0)
+    band = min(free, compilation.divisible_bytes // 2, (economy.conversion_bytes or limit) // 2)
+    if band >= _LEAST_BAND:
+        return economy._replace(conversion_bytes=band)
+    if free < 0:
+        return economy._replace(no_producer=True) if any(each.produced for each in notes.values()) else None
+    has_stages = any(live.stages > 1 for live in ranges)
+    return economy._replace(conversion_bytes=None, fewer_stages=economy.fewer_stages + 1) if has_stages else None
+
+
+def _refusal(kernel: ir.Kernel, ranges: list[_LiveRange], total: int, limit: int, compilation: Compilation) -> Any:
     target = compilation.target
+    if total <= target.shared_bytes:
+        reason = f"a block needs {total} bytes of shared memory, and {target} has {limit} for each"
+        return budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
+    ranges = sorted(ranges, key=lambda live: -live.size)
     lines = [f"this kernel needs {total} bytes of shared memory, and {target} allows {target.shared_bytes}:"]
     for live in ranges[:12]:
         stages = f" ({live.stages} stages of {live.size // live.stages})" if live.stages > 1 else ""

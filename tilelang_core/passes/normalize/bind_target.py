@@ -10,6 +10,7 @@ from typing import Any
 from ... import ir
 from ...ir import Effect, ops
 from ...layout.algebra import Layout
+from ..analysis import loads
 from ..building import allocations
 from ..building.roundings import without_roundings
 from ..driver import Compilation, kernel_pass
@@ -54,6 +55,11 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
             pinned[buffer] = ir.attrs(stmt).layout
             compilation.record(buffer, pinned[buffer], "T.annotate_layout asks for it")
             return []
+        if (fewer := compilation.economy.fewer_stages) and (stages := loads.stages_of(stmt)) > 1:
+            left = max(1, stages - fewer)
+            compilation.remark(f"this loop has {left} of its {stages} stages, to leave the compiler some shared memory")
+            options = ir.attrs(stmt).replace(stages=left).given
+            return ir.loop(stmt.loop_var, stmt.extent, ir.rewrite(stmt.body, visit), stmt.kind, **options)
         if op and op.needs and not compilation.has(op.needs):
             if op.optional:
                 return stmt if ir.does(stmt, _LEFT_TO_SELECTION) else []

@@ -140,7 +140,7 @@ def _tile_loop(kernel: ir.Kernel, items: ir.Expr, each: int, locate: _Locate, co
 def _deepened(kernel: ir.Kernel, plan: ProducerPlan, compilation: Compilation) -> ir.Kernel:
     """A GEMM left in flight holds a stage back. If the memory is idle anyway, one more stage makes up for it."""
     loops, gemms = loads.pipelined(kernel.body), ir.calls(kernel.body, ops.GEMM)
-    if len(loops) != 1 or len(gemms) != 1 or not ir.attrs(gemms[0]).background:
+    if len(loops) != 1 or len(gemms) != 1 or not ir.attrs(gemms[0]).background or compilation.economy.no_staging:
         return kernel
     (loop,), more = loops, {tile: stages + 1 for tile, stages in plan.stages.items()}
     if (stages := loads.stages_of(loop)) < 2 or budgets.spare_bytes(kernel, compilation.target, more) < _LEAST_STAGING:

@@ -185,6 +185,8 @@ class _Stager:
         return [ir.allocate(values, layout=layout), epilogue.into(values), copy]
 
     def staged(self, source: ir.Region, target: ir.Region) -> ir.Body | str:
+        if self.compilation.economy.no_staging:
+            return "the kernel would not fit shared memory with a tile to stage it in"
         (rows, columns), dtype = ir.static_shape(source.source), ir.dtype_of(target)
         bits, persistent = ir.dtypes.bits(dtype), self.kernel.options.persistent
         room = self.room if persistent else max(min(self.room, _MOST_ADDED), self.in_stages)  # Stages can be reused.

@@ -15,6 +15,7 @@ from ... import ir
 from ...errors import TileError
 from ...hardware.target import Target
 from ...passes.driver import Compilation, NoBarrier, run_passes
+from ...passes.economy import Crowded, Economy
 from ...passes.records import Remark
 from ...targets.backends import Binary, Origin, Resources, backend_for
 from ...targets.waiting import interruptibly
@@ -106,12 +107,12 @@ class Variant:
         """What the passes left. After a cache hit they run now, on today's lines."""
         with self._lock:
             if self._compilation is None:
-                self._compilation = self._run_passes()
+                self._compilation = self._run_passes(frozenset(), Economy())
             return self._compilation
 
-    def _run_passes(self, narrowed: frozenset[tuple[int, int]] = frozenset()) -> Compilation:
+    def _run_passes(self, narrowed: frozenset[tuple[int, int]], economy: Economy) -> Compilation:
         request = self.request
-        compilation = Compilation(request.target, request.configs, self.traits, narrowed)
+        compilation = Compilation(request.target, request.configs, self.traits, narrowed, economy)
         if self.traits != Traits():
             compilation.remark(f"A variant was compiled for a call in which {self.traits}.", request.func.span)
         for key in sorted(request.configs.keys() - options.HONOURED):
@@ -132,7 +133,12 @@ class Variant:
         except NoBarrier as error:
             if error.group in narrowed:
                 raise
-            return self._run_passes(narrowed | {error.group})
+            return self._run_passes(narrowed | {error.group}, economy)
+        except Crowded as error:
+            with contextlib.suppress(TileError):  # If nothing helps, the kernel as written is what to report.
+                return self._run_passes(narrowed, error.economy)
+            error.refusal.trace = compilation.trace
+            raise error.refusal from None
         return compilation
 
     def _emit(self) -> tuple[Plan | None, str]:

@@ -118,7 +118,7 @@ def tvm_thread_allreduce(count: Any, value: Any, condition: Any, result: Any, *i
             for step in range(size.bit_length() - 1):
                 total.store(combine(total, builder.bind("other", shfl_xor(total, stride << step))))
             continue
-        exchange = scratch("exchange", [builder.launch.threads], target.held, "shared")
+        exchange = scratch("exchange", [builder.launch.threads], target.held, "shared", scratch=True)
         exchange[thread] = total
         sync_threads()
         total.store(identity)
