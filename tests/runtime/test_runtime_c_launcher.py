@@ -297,5 +297,6 @@ int main() {
 def test_a_c_program_multiplies_on_the_gpu(tmp_path):
     tilelang.compile(kernels.matmul()).export_c(tmp_path / "matmul")
     (tmp_path / "main.cu").write_text(MAIN)
-    subprocess.run(["nvcc", "-std=c++17", "main.cu", "matmul.cu", "-lcuda", "-o", "main"], cwd=tmp_path, check=True)
+    driver = "-l:libcuda.so.1"  # A container may lack the link without a version.
+    subprocess.run(["nvcc", "-std=c++17", "main.cu", "matmul.cu", driver, "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.run([tmp_path / "main"], capture_output=True, text=True).stdout == "0 wrong\n"

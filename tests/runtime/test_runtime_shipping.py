@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -72,6 +73,19 @@ def test_a_module_with_a_kernel_is_copied(copier):
     twin = copier(layer)
     assert torch.equal(twin(x), x * 0.1) and twin.factory is mapped
     assert twin.kernel.config["dtype"] is T.float32 and twin.kernel.key == layer.kernel.key
+
+
+def test_a_pickle_keeps_every_bit_of_a_constant():
+    values = [-0.0, 5e-324, 0.1 + 0.2, -3.0, 2.0**63, -math.inf, math.nan]
+
+    @T.prim_func
+    def constants(A: T.Tensor((len(values),), "float64")):
+        with T.Kernel(1, threads=1):
+            for position, value in enumerate(values):
+                A[position] = T.float64(value)
+
+    kernel = pickle.loads(pickle.dumps(build(constants, 0, "cpu")))
+    assert repr(kernel().tolist()) == repr(values) == repr(kernel.simulate().tolist())
 
 
 def test_a_deep_copy_has_its_own_config():

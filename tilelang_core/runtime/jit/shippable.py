@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from ...errors import TileError
 from ...hardware.target import Target
+from ...ir import serialization
+from ...language.tracer.functions import PrimFunc
 from ..compiling.compiled import CompiledKernel
 from ..compiling.targets import resolve
 from ..compiling.variants import Request
@@ -102,7 +104,7 @@ class ShippableKernel(CompiledKernel):
         """A pickle holds the traced program and the options, so that its kernel can still compile any variant."""
         request = self._request
         options = str(request.target), request.configs, request.flags, request.stands_in, request.callback
-        built = self.prim_func, self._func, options, self.out_idx, dict(self._given)
+        built = serialization.to_json(self._func), options, self.out_idx, dict(self._given)
         variants = list(self._variants), self._shown.traits
         return {"format": _PICKLE_FORMAT, "built": built, "variants": variants, "notes": _notes(self, _picklable)}
 
@@ -110,9 +112,10 @@ class ShippableKernel(CompiledKernel):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         if state["format"] != _PICKLE_FORMAT:
             raise at_caller("this kernel was pickled by another version of the compiler", fix="compile it again")
-        prim_func, func, (target, *options, callback), outputs, given = state["built"]
+        text, (target, *options, callback), outputs, given = state["built"]
+        func = serialization.from_json(text)
         request = dataclasses.replace(Request.of(func, resolve(target), *options), callback=callback)
-        self._build(prim_func, request, outputs, given)
+        self._build(PrimFunc(func), request, outputs, given)
         variants, shown = state["variants"]
         self._shown = {traits: self._variant_for(traits) for traits in variants}[shown]
         vars(self).update(state["notes"])
