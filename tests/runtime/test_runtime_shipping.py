@@ -75,6 +75,17 @@ def test_a_module_with_a_kernel_is_copied(copier):
     assert twin.kernel.config["dtype"] is T.float32 and twin.kernel.key == layer.kernel.key
 
 
+@tilelang.autotune(configs=[{"size": 8}])
+@tilelang.jit
+def tuned(size):
+    return kernels.add(size)
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_tuned_function_is_copied_as_any_function_is(copier):
+    assert copier([tuned])[0] is tuned
+
+
 def test_a_pickle_keeps_every_bit_of_a_constant():
     values = [-0.0, 5e-324, 0.1 + 0.2, -3.0, 2.0**63, -math.inf, math.nan]
 

@@ -184,6 +184,10 @@ class AutoTuneImpl:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> str:
+        """As for a `jit` function."""
+        return self.jit_impl.__reduce__()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
