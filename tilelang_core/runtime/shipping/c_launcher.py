@@ -287,7 +287,7 @@ class _LauncherWriter:
     ) -> None:
         measures, rank = list(map(self.value, sizes)), len(box)
         described = [tensor_map_type(dtype), str(scalars.bits(dtype)), self.local(buffer)]
-        described += map(_braces, (measures[:rank], measures[rank:], box))
+        described += [_braces(measures[:rank]), _braces(measures[rank:]), _braces(box)]
         described.append(f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")
         self.line(f"const CUtensorMap {self.local(name)} = call.tensor_map({', '.join(described)});")
 
