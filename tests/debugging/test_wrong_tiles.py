@@ -239,6 +239,19 @@ def test_the_first_value_that_is_not_finite_and_not_a_mask(folder, edits, proble
     assert (found and (found.problem, found.name, found.lineno)) == (problem and (problem, name, version.line(line)))
 
 
+def test_an_infinity_from_a_tile_that_is_not_watched_may_be_a_mask():
+    @T.prim_func
+    def kernel(B: T.Tensor((32,), "float32")):
+        with T.Kernel(1):
+            peak, old = T.alloc_fragment((32,), "float32"), T.alloc_fragment((32,), "float32")
+            T.fill(peak, -T.infinity("float32"))
+            T.copy(peak, old)
+            T.copy(old, B)
+
+    tiles = tilelang.compile(kernel, out_idx=-1, target="cpu").watch(tiles="old")
+    assert tiles[0].value.isinf().all() and tiles.first_nonfinite is None
+
+
 @pytest.mark.parametrize(("dtype", "fits", "beyond"), [("float8_e4m3fn", 450, 500), ("int8", -128.5, 128)])
 def test_a_cast_that_saturates_or_wraps_is_an_overflow(dtype, fits, beyond):
     @T.prim_func

@@ -67,11 +67,15 @@ class Expectation:
         known = {**self.arguments, "threads": tile.threads, **tile.indices}
         given = {each.name: known[each.name] for each in self.parameters if each.name in known}
         ordered = [given.pop(each.name, each.default) for each in self.parameters if each.kind is each.POSITIONAL_ONLY]
-        with torch.no_grad():
-            result = self.function(*ordered, **({**known, **given} if self.takes_all and not ordered else given))
+        shape, where = tuple(tile.value.shape), f"the expectation for {self.name} at {spelled(tile.indices)}"
+        try:
+            with torch.no_grad():
+                result = self.function(*ordered, **({**known, **given} if self.takes_all and not ordered else given))
+        except Exception as error:
+            error.add_note(f"This was {where}.")
+            raise
         if result is None:
             return None
-        shape, where = tuple(tile.value.shape), f"the expectation for {self.name} at {spelled(tile.indices)}"
         if isinstance(result, bool | int | float | np.generic):
             result = torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
         elif isinstance(result, np.ndarray | list | tuple):

@@ -152,7 +152,7 @@ class Footprints:
     def needed(self, launch: LaunchOutline, blocks: list[Coordinates]) -> list[list[Coordinates] | None]:
         """For each launch, the blocks that must run for these to read what they would in a whole call. None is all."""
         launches = self.outline.launches
-        if max(self._repeats) > 1:
+        if max(self._repeats[: launch.number + 1]) > 1:
             return [None] * len(launches)
         chosen: list[list[Coordinates] | None] = [blocks if each is launch else [] for each in launches]
         if ir.calls(self.outline.func.body, ops.FROM_ADDRESS):

@@ -23,12 +23,13 @@ def writer_of(
     footprints, outline = call.footprints, call.outline
     wanted = {footprints.footprint(buffer, tuple((at, at) for at in index))}
     skeleton = only_stores(outline.func, {buffer})
+    func = outline.func if skeleton is None else _narrowed(skeleton, buffer, index)
     for launch in reversed(launches or outline.launches):
         if not (blocks := each_of(footprints.writers(launch, wanted))):
             continue
-        finder = _Finder(call, launch, blocks, buffer, index, skeleton or outline.func)
+        finder = _Finder(call, launch, blocks, buffer, index, func)
         try:
-            if not call.run(skeleton or outline.func, finder):
+            if not call.run(func, finder):
                 raise TileError(f"work_limit ended the search for the block that stores {buffer.name}{list(index)}")
         except StopRun:
             return finder.found
@@ -37,6 +38,19 @@ def writer_of(
                 raise
             return finder.written_at(blocks[0], None)  # No other block can.
     return None
+
+
+def _narrowed(func: ir.PrimFunc, buffer: ir.Buffer, index: tuple[int, ...]) -> ir.PrimFunc:
+    """With each fill of the tensor cut down to the one element."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if ir.op_of(stmt) is not ir.ops.FILL or (region := ir.args(stmt)[0]).source != buffer:
+            return None
+        axes = zip(ir.starts(region), ir.extents(region), index, strict=True)
+        inside = [test for start, size, at in axes for test in (ir.le(start, at), ir.lt(at, ir.add(start, size)))]
+        return ir.if_then(ir.all_of(inside), ir.store(buffer, index, 0))
+
+    return ir.with_body(func, ir.rewrite(func.body, visit))
 
 
 class _Finder(Watcher):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
@@ -18,8 +18,12 @@ from .rounding import POWERS
 _UNBOUNDED = [*POWERS, *(ops.MATH[name] for name in ("divide", "rsqrt", "log", "log2", "log10", "log1p"))]
 
 
-def first_nonfinite(tiles: Iterable[WatchedTile]) -> WatchedTile | None:
-    """An infinity is meant if it comes from a constant or an argument, as a mask's does."""
+def first_nonfinite(tiles: Sequence[WatchedTile]) -> WatchedTile | None:
+    """An infinity is meant if it comes from a constant or an argument, as a mask's does.
+
+    It may be meant, too, if it comes from a tile that was not watched.
+    """
+    watched = {tile._site.buffer for tile in tiles}
     infinities: dict[WatchedTile, set[float]] = {}
     held: dict[str, set[float]] = {}
     has_nans: set[WatchedTile] = set()
@@ -42,6 +46,8 @@ def first_nonfinite(tiles: Iterable[WatchedTile]) -> WatchedTile | None:
             has_nans.add(tile)
         meant = set(constants).union(*(infinities.get(each, ()) for each in inputs), kept)
         infinities[tile] = held[tile.buffer] = set(values[odd & ~nans].unique().tolist())
+        if any(ir.scope_of(each) != "global" for each in tile._site.reads - watched):
+            meant |= {-math.inf} if is_unbounded else infinities[tile]
         for infinity in sorted(infinities[tile] - meant):
             if is_unbounded or not (meant or (loads and (infinity < 0 or ir.op_of(tile._site.stmts[-1]) is ops.COPY))):
                 return _marked(tile, "infinity", _counted(tile, odd & (values == infinity), str(infinity)))

@@ -56,7 +56,7 @@ class WatchedCall:
         self._arguments = {name: each.detach() if torch.is_tensor(each) else each for name, each in self.bound.items()}
         if any(name.name == ir.MULTIPROCESSORS for name in ir.symbols(kernel._func)):
             self._arguments[ir.MULTIPROCESSORS] = kernel._multiprocessors()
-        self.target = resolve(SIMULATED) if kernel.is_simulated else kernel.target
+        self.target = resolve(SIMULATED) if kernel.is_simulated and not kernel.target.is_gpu else kernel.target
         self.has_tf32 = self.target.kind in ("cuda", "cutedsl")
         self.footprints = Footprints(self.outline, self._arguments)
 

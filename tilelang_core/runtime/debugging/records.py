@@ -86,7 +86,8 @@ class WatchedTile:
         if not self.problem:
             return f"<{self.name}: {kind} after {where}>"
         source = linecache.getline(self.filename or "", self.lineno or 0).strip()
-        parts = [f"{self.name} is wrong after {where}: {self.message}", f"  at {self.filename}, line {self.lineno}"]
+        verdict = {"differs": "is wrong", "overflow": "has overflowed"}.get(self.problem, "is not finite")
+        parts = [f"{self.name} {verdict} after {where}: {self.message}", f"  at {self.filename}, line {self.lineno}"]
         return "\n".join(parts + [f"    {source}"] * bool(source))
 
     __repr__ = __str__

@@ -98,8 +98,8 @@ class Array:
         return index + self._first
 
     def elements_of(self, cells: Any) -> Any:
-        """The offsets of the elements that have these cells of the storage, in rising order."""
-        index = np.unique((cells - self._first) // self._ratio)
+        """The offsets of the elements that have these cells of the storage."""
+        index = (cells - self._first) // self._ratio
         return index[(index >= 0) & (index < self.size)]
 
     def contents(self) -> tuple[Any, Any]:
