@@ -9,7 +9,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.places import assert_same, integers, line_of
-from tilelang_core.errors import CannotCompare
+from tilelang_core.errors import CannotCompare, TileError
 
 ATTENTION = """
 import tilelang_core.language as T
@@ -113,8 +113,8 @@ def test_a_tile_is_allowed_only_the_roundings_before_it(right):
     def off_by(factor):
         return {name: lambda Q, K, bx, k: EXPECTED["scores"](Q, K, bx, k) * factor for name in ("weights", "scores")}
 
-    assert right.first_wrong_tile(*inputs(), expect=off_by(1.0003)).name == "scores"
-    assert right.first_wrong_tile(*inputs(), expect={"weights": off_by(1.0003)["weights"]}) is None
+    assert right.first_wrong_tile(*inputs(), expect=off_by(1.00008)).name == "scores"
+    assert right.first_wrong_tile(*inputs(), expect={"weights": off_by(1.00008)["weights"]}) is None
     assert right.first_wrong_tile(*inputs(), expect={"weights": off_by(1.003)["weights"]}).name == "weights"
 
 
@@ -153,6 +153,8 @@ def test_the_first_write_that_departs_from_an_earlier_version(folder, right, old
     wrong = version.kernel.first_wrong_tile(*inputs(), expect=right)
     assert (wrong.name, wrong.lineno, wrong.indices) == (name, version.line(line), {"bx": 0, **indices})
     assert message in wrong.message and wrong.expected.shape == wrong.value.shape
+    suspect = {"T.gemm(q": "T.exp", "T.clear(total)": "for k in"}.get(line)
+    assert (wrong.suspect and wrong.suspect[1]) == (suspect and version.line(suspect))
 
 
 @pytest.mark.parametrize(
@@ -209,6 +211,33 @@ def test_a_fault_is_followed_into_the_launch_that_makes_it():
     wrong = chain(3).first_wrong_tile(a, expect=chain(2), launch=1, block=20)
     assert (wrong.launch, wrong.indices, wrong.lineno) == (0, {"row": 40}, line_of("* factor"))
     assert_same(wrong.expected[0], 2 * a[40])
+
+
+def test_a_whole_tensor_is_expected_only_of_its_last_stores():
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 32), "float32"), B: T.Tensor((32,), "float32")):
+        with T.Kernel(1):
+            T.clear(B)
+        with T.Kernel(4) as row:
+            for j in T.Parallel(32):
+                T.atomic_add(B[j], A[row, j])
+
+    compiled = tilelang.compile(kernel, out_idx=-1, target="cpu")
+    with pytest.raises(TileError, match="updates B atomically") as raised:
+        compiled.first_wrong_tile(integers(4, 32), expect={"B": lambda A: A.sum(0)})
+    assert raised.value.lineno == line_of("T.atomic_add")
+
+
+def test_a_narrow_tile_is_within_half_a_step_of_an_exact_expectation():
+    @T.prim_func
+    def kernel(A: T.Tensor((1024,), "float32"), B: T.Tensor((1024,), "float8_e4m3fn")):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    compiled, a = tilelang.compile(kernel, out_idx=-1, target="cpu"), torch.randn(1024)
+    assert compiled.first_wrong_tile(a, expect={"B": lambda A: A}) is None
+    assert compiled.first_wrong_tile(a, expect={"B": lambda A: (A * 1.001).to(torch.float8_e4m3fn).float()}) is None
+    assert compiled.first_wrong_tile(a, expect={"B": lambda A: A * 1.03}).name == "B"
 
 
 def test_whole_numbers_may_differ_at_ties_but_not_throughout():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ... import ir
+from ...errors import TileError
 from ..launch.blame import at_caller
 from ..launch.tensors import dtype_name
 from .outline import WriteSite
@@ -17,6 +18,7 @@ from .recording import WatchedCall
 from .records import WatchedTile, WatchedTiles, spelled
 from .rounding import Roundings, Slack, epsilon, judge
 
+_HALF_STEP = 0.6  # A value may be rounded twice.
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -83,6 +85,8 @@ class Expectation:
         if not isinstance(result, torch.Tensor):
             raise at_caller(f"{where} gave {type(result).__name__}", f"give a tensor of shape {shape}, or None")
         if tile.positions and tuple(result.shape) == tensor_shape:
+            if not _is_final(tile._site):
+                return None
             for axis, along in enumerate(tile.positions):
                 result = result.index_select(axis, along.to(result.device))
         if not result.ndim:
@@ -135,6 +139,19 @@ def _is_last_in_text(site: WriteSite) -> bool:
     )
 
 
+def _is_final(site: WriteSite) -> bool:
+    """Whether a store can be held to the values that its tensor has at the end."""
+    later = (each for launch in site.outline.launches[site.launch.number + 1 :] for each in launch.sites)
+    if any(each.buffer == site.buffer for each in later):
+        return False
+    if any(ir.any_attr(call, "combiner") for call in ir.find(site.stores, ir.Call)):
+        message = (
+            f"this line updates {site.name} atomically, so no one block gives it its final values"
+        )
+        raise TileError(message, *site.place, "give an expectation for the tile that the block adds")
+    return True
+
+
 def _same_places(a: WatchedTile, b: WatchedTile) -> bool:
     return all(map(torch.equal, (*(a.positions or ()), a.defined), (*(b.positions or ()), b.defined)))
 
@@ -148,4 +165,7 @@ def _with_theirs(slack: Slack, tile: WatchedTile, expected: torch.Tensor, inputs
         dtype = next((each for each in _NARROW if each in inputs and (expected.to(each) == expected).all()), dtype)
     own = epsilon(dtype_name(tile.value.dtype)) if tile.value.is_floating_point() else 0.0
     theirs = torch.finfo(dtype).eps
+    if slack.step <= own and not (expected.to(tile.value.dtype).to(expected.dtype) == expected).all():
+        slack = slack._replace(step=0.0)
+        own *= _HALF_STEP  # Only two values that are both rounded can be a whole step apart.
     return slack | Slack(theirs / 2 if slack.relative and dtype.itemsize > 1 else 0.0, step=max(own, theirs))

@@ -13,9 +13,19 @@ from ...hardware.target import Target
 from ...ir import ops
 from ...passes import driver, order
 from . import names
-from .records import TileInfo
 
 ON_CHIP = ("fragment", "shared")
+
+
+@dataclass(frozen=True)
+class TileInfo:
+    """Something that can be watched."""
+
+    name: str
+    scope: str  #: "fragment", "shared", "local", or "global" for a tensor that the launch stores to.
+    shape: tuple[int | str, ...]
+    dtype: str
+    launch: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,32 +4,19 @@ from __future__ import annotations
 
 import linecache
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ...errors import TileError
+from ...simulator.watching import CastOverflow
 from ..launch.tensors import dtype_name
-
-if TYPE_CHECKING:
-    from ...simulator.watching import CastOverflow
-    from .outline import WriteSite
+from .outline import WriteSite
 
 
 def spelled(indices: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={value}" for name, value in indices.items())
-
-
-@dataclass(frozen=True)
-class TileInfo:
-    """Something that can be watched."""
-
-    name: str
-    scope: str  #: "fragment", "shared", "local", or "global" for a tensor that the launch stores to.
-    shape: tuple[int | str, ...]
-    dtype: str
-    launch: int
 
 
 @dataclass(frozen=True)
@@ -72,7 +59,10 @@ class WatchedTile:
     wrong: torch.Tensor | None = None  #: The elements that are further from `expected` than rounding explains.
     problem: str | None = None  #: "differs", "nan", "infinity" or "overflow".
     message: str = ""
-    other_lines: tuple[int, ...] = field(default=())  #: Those that the message names.
+    other_lines: tuple[int, ...] = ()  #: Those that the message names.
+    #: If this statement is right and a later write is missing: the file and line of the loop or branch that changed,
+    #: or else of the statement that misses the write.
+    suspect: tuple[str | None, int | None] | None = None
 
     def element(self, index: tuple[int, ...]) -> str:
         """An element of `value` as the kernel names it."""

@@ -139,7 +139,8 @@ class VersionComparison:
 
     def first_wrong(self) -> WatchedTile | None:
         for tile in self.new:
-            tile.expected, tile.wrong, tile.problem, tile.message, tile.other_lines = None, None, None, "", ()
+            tile.expected = tile.wrong = tile.problem = tile.suspect = None
+            tile.message, tile.other_lines = "", ()
         departures = [tile for tile in self.new if self._departs(tile)]
         if self.is_whole and self.stored and self._stores_agree(True):
             return None
@@ -225,8 +226,8 @@ class VersionComparison:
                     if other is theirs.last._site:
                         if not ours:
                             tile.message += f" The store at line {site.place[1]} is not reached, or misses the tensor."
-                            tile.other_lines = (site.place[1] or 0,)
-                        self._name_controls(tile, site, other)
+                            tile.other_lines, tile.suspect = (site.place[1] or 0,), site.place
+                        tile.suspect = self._name_controls(tile, site, other) or tile.suspect
                 return tile
         return None
 
@@ -275,6 +276,7 @@ class VersionComparison:
                 if before is None or before in self.pairs or not self._differs(before, theirs):
                     break
                 ours = before
+            is_innocent = ours in self.pairs and ours.problem is None
             judge(ours, theirs.value, self._slack(ours, theirs), theirs.defined)
             ours.message += (
                 f" Line {tile.lineno} goes on to read it, where the earlier version had last written it at {was}."
@@ -284,9 +286,12 @@ class VersionComparison:
             elif theirs._site not in self.sites.values():
                 ours.message += " That statement is gone."
             ours.other_lines = (tile.lineno or 0,)
-            for site, other in self.sites.items():
-                if (site is ours._site and ours not in self.pairs) or other is theirs._site:
-                    self._name_controls(ours, site, other)
+            changed = [
+                self._name_controls(ours, site, other)
+                for site, other in self.sites.items()
+                if (site is ours._site and ours not in self.pairs) or other is theirs._site
+            ]
+            ours.suspect = next(filter(None, changed), tile._site.place) if is_innocent else None
             return ours
         return tile
 
@@ -294,13 +299,16 @@ class VersionComparison:
         slack = self._slack(ours, theirs)
         return bool(((beyond(ours.value, theirs.value, slack) | ~ours.defined) & theirs.defined).any())
 
-    def _name_controls(self, tile: WatchedTile, site: WriteSite, other: WriteSite) -> None:
-        """Names the loops and branches around a statement that are not as they were."""
+    def _name_controls(self, tile: WatchedTile, site: WriteSite, other: WriteSite) -> Any:
+        """Names the loops and branches around a statement that are not as they were. Gives the place of the first."""
+        places = []
         for stmt, text in zip(site.around, _controls(site), strict=True):
             if text not in _controls(other) and (lineno := ir.location(stmt.span)[1]) not in (None, *tile.other_lines):
                 what = "condition" if type(stmt) is ir.IfThenElse else "range of the loop"
                 tile.message += f" The {what} at line {lineno} has changed."
                 tile.other_lines += (lineno or 0,)
+                places.append(ir.location(stmt.span))
+        return places[0] if places else None
 
 
 def _keys(tiles: WatchedTiles, sites: dict[WriteSite, WriteSite]) -> list[Any]:

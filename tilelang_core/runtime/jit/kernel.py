@@ -30,7 +30,8 @@ from ..launch.writes import note_writes
 from .shippable import ShippableKernel
 
 if TYPE_CHECKING:
-    from ..debugging.records import BlockWrite, TileInfo, WatchedTile, WatchedTiles
+    from ..debugging.outline import TileInfo
+    from ..debugging.records import BlockWrite, WatchedTile, WatchedTiles
     from .profiler import Profiler
 
 
