@@ -145,9 +145,7 @@ def _is_final(site: WriteSite) -> bool:
     if any(each.buffer == site.buffer for each in later):
         return False
     if any(ir.any_attr(call, "combiner") for call in ir.find(site.stores, ir.Call)):
-        message = (
-            f"this line updates {site.name} atomically, so no one block gives it its final values"
-        )
+        message = f"this line updates {site.name} atomically, so no one block gives it its final values"
         raise TileError(message, *site.place, "give an expectation for the tile that the block adds")
     return True
 

@@ -20,8 +20,9 @@ def block_names(span: ir.Span | None) -> list[str]:
     return _bound_at(span, _LAUNCH)
 
 
-def buffer_name(buffer: ir.Buffer) -> str:
-    return among(buffer.name, _bound_at(buffer.span, _ASSIGNMENT)) or buffer.name
+def assigned(buffer: ir.Buffer) -> str | None:
+    """The name that the line which declares a buffer gives it."""
+    return among(buffer.name, _bound_at(buffer.span, _ASSIGNMENT))
 
 
 def among(name: str, written: Collection[str]) -> str | None:

@@ -248,8 +248,9 @@ def _user_buffers(traced: ir.PrimFunc, settled: ir.PrimFunc) -> dict[ir.Buffer, 
             lines[name].add(ir.location(stmt.span))
     written: dict[Any, dict[str, str]] = defaultdict(dict)
     for buffer in _declared(traced):
-        if ir.scope_of(buffer) not in ("var", "barrier") and lines[buffer] - {ir.location(buffer.span)}:
-            written[ir.location(buffer.span)][buffer.name] = names.buffer_name(buffer)
+        name, place = names.assigned(buffer), ir.location(buffer.span)
+        if ir.scope_of(buffer) not in ("var", "barrier") and (name or lines[buffer] - {place}):
+            written[place][buffer.name] = name or buffer.name
     found = {param: param.name for param in settled.params if ir.is_buffer(param)}
     for buffer in _declared(settled):
         here = written[ir.location(buffer.span)]
@@ -274,7 +275,8 @@ def _counted(stmt: ir.Stmt) -> ir.Body:
     with ir.at(stmt.span):
         count, number = ir.buffer("iterations", [1], "int32", "var"), ir.var("iteration")
         heading = [ir.bind(number, ir.load(count, [0]))]
-        heading += [ir.bind(ir.var(names.buffer_name(each), ir.dtype_of(each)), ir.load(each, [0])) for each in kept]
+        for each in kept:
+            heading.append(ir.bind(ir.var(names.assigned(each) or each.name, ir.dtype_of(each)), ir.load(each, [0])))
         body = [heading, ir.store(count, [0], ir.add(number, 1)), ir.rewrite(stmt.body, _counted)]
         return [ir.allocate(count), ir.store(count, [0], 0), ir.while_loop(stmt.condition, body)]
 
