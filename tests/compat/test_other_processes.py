@@ -58,7 +58,7 @@ def test_an_environment_is_switched_over_and_back(tmp_path):
 LIBRARY = """
 import pytest, torch, tilelang, tilelang.language as T
 from tvm.ir import PrimExpr
-from tvm.tirx.stmt_functor import post_order_visit
+from tvm.tirx.stmt_functor import ir_transform, post_order_visit, substitute
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() < (9, 0), reason="")
 
@@ -82,9 +82,32 @@ def test_names_of_the_other_tvm():
     from tilelang import tvm
     assert isinstance(tvm.tirx.const(1), PrimExpr) and not isinstance(1, tvm.tirx.SBlock)
     assert tvm.ir.Op.get("tl.unheard_of").name == "tl.unheard_of" and not hasattr(tvm.tirx, "unheard_of")
-    with pytest.raises(tilelang.TileError, match="post_order_visit belongs to") as caught:
-        post_order_visit(None, print)
+    with pytest.raises(tilelang.TileError, match="substitute belongs to") as caught:
+        substitute(None, {})
     assert caught.value.filename == __file__
+
+def test_markers_are_stripped():
+    import tvm.tirx as tx
+
+    @T.prim_func
+    def marked(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            for k in range(2):
+                T.call_extern("handle", "marker", k)
+                T.copy(A[k * 32 : k * 32 + 32], B[32 - k * 32 : 64 - k * 32])
+
+    def without_markers(node):
+        if isinstance(node, tx.Evaluate) and isinstance(node.value.args[0], tx.StringImm):
+            return tx.Evaluate(tx.IntImm("int32", 0)) if node.value.args[0].value == "marker" else node
+
+    body, loops = ir_transform(marked.body, None, without_markers), []
+    stripped = tx.PrimFunc(params=marked.params, body=body, buffer_map=marked.buffer_map, attrs=marked.attrs)
+    kernel, a = tilelang.compile(stripped, out_idx=-1), torch.randn(64)
+    assert kernel.name == "marked" and torch.equal(kernel(a), a.roll(32))
+    post_order_visit(body, lambda node: isinstance(node, tx.For) and loops.append(int(node.extent)))
+    assert loops == [2]
+    with pytest.raises(tilelang.TileError, match="changes a For"):
+        ir_transform(body, None, lambda node: node.body if isinstance(node, tx.For) else None)
 """
 
 
@@ -92,5 +115,5 @@ def test_names_of_the_other_tvm():
 def test_a_librarys_gpu_tests_run_in_the_simulator(tmp_path):
     (tmp_path / "test_library.py").write_text(LIBRARY)
     done = run("-m", "pytest", "-p", "tilelang_core.without_gpu", "-q", "--tb=line", cwd=tmp_path)
-    assert "1 failed, 2 passed" in done.stdout and "FAILED test_library.py::test_reverse[2]" in done.stdout, done.stdout
+    assert "1 failed, 3 passed" in done.stdout and "FAILED test_library.py::test_reverse[2]" in done.stdout, done.stdout
     assert "DataRace" in done.stdout

@@ -61,6 +61,13 @@ def test_a_header_given_with_include_has_the_basics(tmp_path):
     with pytest.raises(tilelang.TileError, match="CUTLASS, which this compiler does not have"):
         tilelang.compile(calling("other"), target="sm_90a", compile_flags=flags).binary  # noqa: B018
 
+    @T.prim_func
+    def plain(A: Vector):
+        with T.Kernel(1, threads=64):
+            T.fill(A, 3)
+
+    assert "st.global" in tilelang.compile(plain, target="sm_90a", compile_flags=flags).ptx
+
 
 @pytest.mark.parametrize(
     ("question", "true_of"),

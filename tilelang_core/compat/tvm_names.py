@@ -19,6 +19,7 @@ _EXPRESSION = {"PrimExpr": "tvm.ir.Expr"}
 _CALLS = {"Call": "tvm.ir.Call", "StringImm": "tvm.ir.StringImm", "SizeVar": "tvm.ir.Var"}
 _BLOCKS = dict.fromkeys(("SBlock", "SBlockRealize", "MatchBufferRegion"))
 _STRUCTURAL = {name: f"tvm_ffi.{name}" for name in ("structural_equal", "structural_hash")}
+_VISITORS = {name: f"{__package__}.tvm_rewrites.{name}" for name in ("ir_transform", "post_order_visit")}
 _REQUIREMENTS = ("cuda", "cuda_compute_version", "gpu", "llvm", "metal", "package", "rocm")
 
 #: By module: each name, and where it is now or None.
@@ -31,7 +32,7 @@ _NAMES: dict[str, dict[str, str | None]] = {
     "tvm.tirx": {**_EXPRESSION, **_CALLS, **_BLOCKS, "PyStmtExprMutator": None, "PyStmtExprVisitor": None},
     "tvm.tirx.expr": {**_EXPRESSION, **_CALLS},
     "tvm.tirx.stmt": {**_BLOCKS},
-    "tvm.tirx.stmt_functor": dict.fromkeys(("ir_transform", "post_order_visit", "pre_order_visit", "substitute")),
+    "tvm.tirx.stmt_functor": {**_VISITORS, "pre_order_visit": None, "substitute": None},
 }
 _ABSENT_MODULES = ("tvm.arith", "tvm.tirx.stmt_functor")
 
@@ -67,6 +68,15 @@ def _extend(module: ModuleType) -> None:
     vars(module)["__getattr__"] = look_up
     if path == "tvm.ir":
         module.Op.get = staticmethod(functools.partial(_operation, module.Op.get, module.register_op_attr))
+    if path == "tvm.tirx":
+        module.PrimFunc.__new__ = staticmethod(_new_function)
+
+
+def _new_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only upstream's functions have a `buffer_map`, so a program that gives one is rebuilding a traced kernel."""
+    if "buffer_map" not in kwargs:
+        return cls.__base__.__new__(cls)
+    return importlib.import_module(".tvm_rewrites", __package__).rebuilt(*args, **kwargs)
 
 
 def _operation(get: Callable[[str], Any], register: Callable[..., Any], name: str) -> Any:

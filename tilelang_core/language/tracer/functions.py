@@ -45,6 +45,12 @@ class PrimFunc:
         return list(self.func.params)
 
     @property
+    def body(self) -> ir.Stmt:
+        return self.func.body
+
+    ret_type = None
+
+    @property
     def buffer_map(self) -> dict[Any, Buffer]:
         """The tensor that each of `params` stands for, with its `name`, `shape`, `strides` and `dtype`."""
         return {

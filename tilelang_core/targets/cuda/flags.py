@@ -35,7 +35,7 @@ _IGNORED = re.compile(
 
 def for_nvrtc(flags: Sequence[str]) -> list[str]:
     # An entry may hold several flags, or be a path with spaces in it.
-    words = [word for flag in flags for word in (shlex.split(flag) if flag.lstrip().startswith("-") else [flag])]
+    words = [word for flag in flags for word in (shlex.split(flag) if re.match(r"[\s'\"]*-", flag) else [flag])]
     options = []
     while words:
         word = words.pop(0)

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -89,6 +90,8 @@ def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins:
         encoded = [option.encode() for option in dict.fromkeys(options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         log = _fetch(program, "log").rstrip(b"\0").decode(errors="replace")
+        if int(status) != 0 and basics and "#include" not in text:  # The kernel has no C of its own to need them.
+            return compile_cubin(text, target, [shlex.quote(x) for x in given if "--pre-include" not in x], origins)
         if int(status) != 0:
             error = compile_error("NVRTC", log or str(status), rf"{_FILE}\((\d+)\): (?:catastrophic )?error", origins)
             if re.search(r'open source file "cuda_\w+\.h"', log):
