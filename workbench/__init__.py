@@ -1,6 +1,6 @@
 """The notebook side of Tile Workbench: `%load_ext workbench` adds the `%%tile` cell magic.
 
-`inspect` does the same from a script.
+`inspect` does the same from a script, and `diff` compares two results or kernels.
 
 Only the names in `__all__` are public. The modules of this package are private.
 """
@@ -18,14 +18,16 @@ if TYPE_CHECKING:
     from .errors import UsageError, WrongResult
     from .inspection.function import inspect
     from .report.result import Result
+    from .versions.difference import diff
 
-__all__ = ["MIME_TYPE", "Result", "UsageError", "WrongResult", "inspect", "load_ipython_extension"]
+__all__ = ["MIME_TYPE", "Result", "UsageError", "WrongResult", "diff", "inspect", "load_ipython_extension"]
 
 # These load on first use, so that `python -m workbench` need not wait for torch and TVM.
 _HOMES = {
     "Result": "report.result",
     "UsageError": "errors",
     "WrongResult": "errors",
+    "diff": "versions.difference",
     "inspect": "inspection.function",
 }
 

@@ -23,6 +23,13 @@ ArrayType = Literal["float32", "float64", "int32", "int64", "uint64", "uint8"]
 #: What is added to an element's mark, in `ValuesData.marks`.
 WRONG = 1
 UNWRITTEN = 2
+ListingGroup = Literal["source", "ir", "code", "ptx", "machine"]
+Tone = Literal["good", "bad"]
+#: A line in which each numbered name is marked: `MARK`, its text, `FIELD` before each variable that it stands for, and
+#: `MARK` again. Text that stands for none, such as an address, never counts as a change.
+ComparedLine = str
+MARK = "\x1f"
+FIELD = "\x1e"
 
 
 class ReportData(TypedDict):
@@ -31,6 +38,8 @@ class ReportData(TypedDict):
     error: NotRequired[FailureData | None]  #: A failure that belongs to no kernel, such as one while tracing.
     #: About the whole cell, with their spacing kept: what `--tune` tried, and the winning line to paste.
     notices: NotRequired[list[str] | None]
+    #: A `VersionsData`, if there are two to compare. The report of `workbench.diff` has this and no kernels.
+    versions: NotRequired[PackedData | None]
 
 
 class Metadata(TypedDict, total=False):
@@ -344,3 +353,62 @@ class VersionData(TypedDict):
 class ChangeData(TypedDict):
     against: str  #: The label of an earlier version.
     speedup: float | None  #: Over that one, or None if either was too noisy.
+
+
+class VersionsData(TypedDict):
+    lines: list[ComparedLine]  #: Every distinct line once.
+    texts: list[ComparedTextData]  #: Every distinct listing once.
+    snapshots: list[SnapshotData]  #: One for each kernel of each run, from the oldest.
+    comparisons: list[list[ComparisonData]]  #: By the position of the snapshot before, and then of the one after.
+
+
+class ComparedTextData(TypedDict):
+    lines: list[int]
+    shape: int  #: Equal for those that are the same but for names.
+
+
+class SnapshotData(TypedDict):
+    key: str  #: It stays the same in the cell's later reports.
+    label: str  #: "version 3 · block=128 · sm_80"
+    against: int  #: The snapshot to compare it with at first.
+    kernel: int | None  #: Its position in the report's `kernels`, if it is one of them.
+    listings: list[ComparedData]
+
+
+class ComparedData(TypedDict):
+    group: ListingGroup
+    name: str  #: Of the file, the pass or the language.
+    language: Language
+    text: int | None  #: Its position in `texts`, or None if there was no room.
+    numbers: list[int] | None  #: Those beside its lines, if they do not count from 1.
+
+
+class ComparisonData(TypedDict):
+    figures: list[FigureChangeData]
+    mix: MixData | None
+    gone: list[str]  #: Remarks.
+    new: list[str]
+
+
+class FigureChangeData(TypedDict):
+    name: str
+    before: str
+    after: str
+    change: str  #: "+8", "1.3× faster", "too noisy to compare", or nothing.
+    tone: Tone | None
+
+
+class MixData(TypedDict):
+    """Counts of the instructions as they are written, however often each runs."""
+
+    language: str
+    before: int
+    after: int
+    changed: list[InstructionCountData]  #: The kinds whose counts changed most.
+    others: int  #: How many more kinds changed.
+
+
+class InstructionCountData(TypedDict):
+    name: str
+    before: int
+    after: int

@@ -160,6 +160,17 @@ def test_moving_a_control_recompiles_and_keeps_the_view(live):
     expect(live.report(1).locator(".tw-headline")).to_contain_text(re.compile("✓ Right.*block_N=128"))
 
 
+def test_the_panel_compares_the_versions_that_a_control_makes(live):
+    live.control(1, "block_N").select_option("128")
+    live.report(1).get_by_role("button", name="Open panel").click()
+    view = show(live.panel, "Versions")
+    expect(view.get_by_label("Before").locator("option:checked")).to_have_text("version 1 · block_N=64")
+    expect(view.get_by_label("What changed")).to_contain_text(re.compile("block_N64 → 128.*Shared memory"))
+    view.get_by_role("button", name="CUDA").click()
+    editor_line(live, 1, "T.gemm").click()
+    expect(view.locator(".tw-added.tw-lit", has_text="wgmma_m64n128k16")).to_have_count(1)
+
+
 def test_a_failure_is_shown_once_and_goes_when_a_control_mends_it(live):
     expect(live.report(3).locator(".tw-headline")).to_contain_text("✕ Wrong")
     expect(live.report(3).get_by_label("Where B is wrong")).to_be_visible()

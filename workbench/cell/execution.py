@@ -15,9 +15,10 @@ from ..options import parsing
 from ..options.settings import Settings
 from ..report import listings
 from ..report.result import Result
-from ..run.outcome import KernelOutcome
+from ..run.outcome import KernelOutcome, shown
 from ..run.runs import BenchRun
 from ..schema import Metadata, ReportData, VersionData
+from ..versions.snapshot import snapshots_of
 from .bindings import Bindings, preserved
 from .body import Body
 from .body_bench import BodyBench
@@ -38,6 +39,7 @@ class Cell:
         self._output = Output(editor, self.controls)
         self._inspection = Inspection(self._settings, self.controls.progress)
         self._versions: list[VersionData] = []
+        self._number = 0  # That of the version which is shown.
         self._bindings = Bindings(shell.user_ns, "")
         self._result: Callable[[], Result | None] = lambda: None
         self._added = 0  # The position of the "Add code" control.
@@ -103,12 +105,12 @@ class Cell:
 
         def on_change(index: int) -> None:
             now = self._inspection
-            before = now.picks, now.target, [*now.code], now.outcomes, self._added, self._versions
+            before = now.picks, now.target, [*now.code], now.outcomes, self._added, self._versions, self._number
             try:
                 self.controls.progress("Compiling", 0, 1, at_once=True)
                 action(*given, index)
             except (Exception, KeyboardInterrupt) as error:  # From a callback it would go to a log that nobody reads.
-                now.picks, now.target, now.code, now.outcomes, self._added, self._versions = before
+                now.picks, now.target, now.code, now.outcomes, self._added, self._versions, self._number = before
                 self.controls.move_back(self._chosen())
                 cause = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed with {error!r}"
                 self._display({}, f"The run {cause}, so the control went back to the value of this report.")
@@ -153,7 +155,10 @@ class Cell:
         now, last, source, is_first = self._inspection, run.outcomes[-1], self._source, not self._output.is_shown
         if now.can_run_again and (any(now.picks) or not is_first):
             source += f"\n# with {now.pairs.described(now.picks)} on {now.target}"
-        self._versions = self._history.record((self.identity, last.name), source, last)
+        values = {name: shown(value) for name, value in run.values.items()}
+        snapshots = snapshots_of(run.outcomes, values, (self._body.filename, self._source))
+        self._number = self._history.shelf.record(self.identity, snapshots)
+        self._versions = self._history.record((self.identity, last.name), self._number, source, last)
         raises = is_first and is_brief(run.failure) and not now.is_interrupted
         data, text = self._display({"raises": raises} if is_first else {"superseded": True})
         # A control leaves the variable alone once another cell has taken its name.
@@ -164,6 +169,7 @@ class Cell:
 
     def _display(self, metadata: Metadata, *news: str) -> tuple[ReportData, str]:
         data, text = self._inspection.report(self._body.filename, self._body.text, self._versions, news)
+        data["versions"] = self._history.shelf.packed(self.identity, self._number, "sass" in self._inspection.code)
         self._output.show(data, text, metadata)
         return data, text
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from ..run.outcome import KernelOutcome
 from ..schema import ChangeData, VersionData
+from ..versions.shelf import Shelf
 
 _VERSIONS_KEPT = 12
 _CELLS_KEPT = 256
@@ -14,17 +15,18 @@ _CELLS_KEPT = 256
 
 class CellHistory:
     def __init__(self) -> None:
+        #: It numbers the versions, and keeps what is needed to compare any two.
+        self.shelf = Shelf()
         self._cells: OrderedDict[Hashable, deque[tuple[int, VersionData]]] = OrderedDict()
 
-    def record(self, cell: Hashable, source: str, outcome: KernelOutcome) -> list[VersionData]:
-        """Add a run, and give the report's `history`. A rerun of the same text replaces its earlier figures."""
+    def record(self, cell: Hashable, number: int, source: str, outcome: KernelOutcome) -> list[VersionData]:
+        """Add a run, and give the report's `history`. A rerun of the same version replaces its earlier figures."""
         versions = self._cells.pop(cell, None) or deque(maxlen=_VERSIONS_KEPT)
         self._cells[cell] = versions
         if len(self._cells) > _CELLS_KEPT:
             self._cells.popitem(last=False)
-        number = versions[-1][0] + 1 if versions else 1
-        if versions and versions[-1][1]["source"] == source:
-            number = versions.pop()[0]
+        if versions and versions[-1][0] == number:
+            versions.pop()
         versions.append((number, _version(f"version {number}", source, outcome)))
         kept = [version for _, version in versions] if len(versions) > 1 else []
         return [{**version, "change": _change(version, kept[:at])} for at, version in enumerate(kept)]

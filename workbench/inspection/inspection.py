@@ -16,7 +16,7 @@ from ..options.settings import Settings
 from ..report import charts, contents, listings, render
 from ..report.result import Result
 from ..run.bench import KernelBench
-from ..run.outcome import KernelOutcome
+from ..run.outcome import KernelOutcome, shown
 from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
 from ..run.tuning import KernelSearch, PairSearch, Sweep
@@ -140,6 +140,8 @@ class Inspection:
             bank_conflicts=conflicts,
             report=report,
             _text=text,
+            _outcomes=run.outcomes,
+            _values={name: shown(value) for name, value in run.values.items()},
             kernels=kernels,
             table=self._measured.rows(),
             backward_seconds=last.backward.seconds if last.backward else None,

@@ -86,7 +86,7 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
             {"name": each.kernel.name, "calls": each.calls, "seconds": each.seconds, "backward": each.is_backward}
             for each in outcome.shares or ()
         ],
-        "resources": _resources(kernel, outcome.launches) if kernel else [],
+        "resources": resources(kernel, outcome.launches) if kernel else [],
         "detail": _fitted(detail, _changes(steps), sources),
     }
 
@@ -224,11 +224,14 @@ def _baselines(timing: Timing) -> list[schema.BaselineData]:
     ]
 
 
-def _resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.ResourcesData]:
+def resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.ResourcesData]:
     """Registers are known only where the device's compiler is installed."""
     if kernel.target.kind == "cpu":
         return []
-    entries: dict[str, schema.ResourcesData] = {}
+    entries: dict[str, schema.ResourcesData] = {
+        name: {"name": name, "threads": threads, "sharedBytes": size}
+        for name, (threads, size) in kernel.block_sizes.items()
+    }
     for one in launches:
         grid = list(map(str, one.grid))
         entries[one.name] = {"name": one.name, "grid": grid, "threads": one.threads, "sharedBytes": one.shared_bytes}

@@ -46,6 +46,11 @@ def listings(kernel: JITKernel, wanted: list[str], sources: Sources) -> list[Cod
     return list({entry["label"]: entry for entry in reversed(entries)}.values())[::-1]
 
 
+def language_of(kernel: JITKernel) -> tuple[str, Language]:
+    """The name of the language of its generated source, and how to highlight it."""
+    return _LANGUAGES["simulated" if kernel.is_simulated else kernel.target.kind][:2]
+
+
 def _source(kernel: JITKernel, sources: Sources) -> CodeData:
     target = kernel.target
     title, language, suffix = _LANGUAGES["simulated" if kernel.is_simulated else target.kind]

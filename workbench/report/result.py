@@ -11,6 +11,7 @@ import torch
 
 from tilelang_core import JITKernel
 
+from ..run.outcome import KernelOutcome
 from ..schema import DetailData, ReportData
 from . import render
 from .contents import unpack
@@ -36,6 +37,9 @@ class Result:
     #: The whole cell's report, as it is saved in the notebook.
     report: ReportData = field(repr=False)
     _text: str = field(repr=False)
+    #: What `diff` compares: the run's outcomes, and the values of its pairs as text.
+    _outcomes: list[KernelOutcome] = field(repr=False)
+    _values: dict[str, str] = field(repr=False)
     #: All that the report has.
     kernels: list[JITKernel] = field(default_factory=list, repr=False)
     #: A row for each combination of the pairs that has been run in full, as `pandas.DataFrame` takes them.

@@ -29,10 +29,9 @@ class Sources:
             self._add(cell_filename, "This cell", 2 + len(cell_text) - len(own), own.split("\n"), cell=True)
         for filename in sorted(by_file):
             lines = linecache.getlines(filename)
-            is_cell = filename.startswith("<") or "ipykernel" in filename
             for first, last in _excerpts(sorted(by_file[filename])):
                 text = [line.rstrip("\r\n") for line in lines[first - 1 : last]]
-                self._add(filename, "Another cell" if is_cell else PurePath(filename).name, first, text)
+                self._add(filename, "Another cell" if is_cell(filename) else PurePath(filename).name, first, text)
 
     def _add(self, filename: str, name: str, first: int, lines: list[str], cell: bool = False) -> None:
         if lines:
@@ -47,6 +46,10 @@ class Sources:
 
     def lines(self, origins: Iterable[Origin]) -> list[Line]:
         return [self._numbers.get((filename, lineno), 0) for filename, lineno in origins]
+
+
+def is_cell(filename: str) -> bool:
+    return filename.startswith("<") or "ipykernel" in filename
 
 
 def _excerpts(lines: list[int]) -> list[tuple[int, int]]:

@@ -58,10 +58,10 @@ export class DiffPanel extends Widget {
     this.refresh();
   }
 
-  /** Does what a key does in the view of passes. */
+  /** Does what a key does in the view of passes, or of versions if that is shown. */
   press(key: string): void {
     const send = (): unknown =>
-      this.node.querySelector('.tw-passes')?.dispatchEvent(new CustomEvent(KEY_EVENT, { detail: key }));
+      this.node.querySelector('.tw-passes, .tw-versions')?.dispatchEvent(new CustomEvent(KEY_EVENT, { detail: key }));
     if (send() !== undefined) return;
     this.view.update({ tab: 'Passes' });
   }

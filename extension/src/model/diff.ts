@@ -1,5 +1,6 @@
 /** Compares two listings by line, then the lines that correspond by word. */
 import { diffArrays } from 'diff';
+import { range } from './format';
 import type { Span } from './highlight';
 
 export interface Side {
@@ -15,6 +16,18 @@ export interface Row {
   after?: Side;
 }
 
+/** A piece of a line. Two are the same if their keys are. */
+export interface Word {
+  text: string;
+  key: string;
+}
+
+/** A listing as it is compared. Two lines are the same if their keys are. */
+export interface Keyed {
+  keys: string[];
+  words: (index: number) => Word[];
+}
+
 /** Past this many edits a diff takes seconds and tells nothing, so the texts are shown as replaced. */
 const MOST_EDITS = 3000;
 /** The most pairs of lines of one hunk that are weighed against each other. */
@@ -22,8 +35,8 @@ const MOST_PAIRS = 60_000;
 /** The share of their words that two lines must have in common to count as one line, edited. */
 const LEAST_LIKENESS = 0.4;
 
-const split = (line: string): string[] => line.match(/\w+|\s+|./gu) ?? [];
-const vocabulary = (line: string): Set<string> => new Set(line.match(/\w+/g));
+export const split = (line: string): Word[] => (line.match(/\w+|\s+|./gu) ?? []).map(text => ({ text, key: text }));
+const vocabulary = (line: Word[]): Set<string> => new Set(line.map(word => word.key).filter(key => /\w/.test(key)));
 
 function likeness(first: Set<string>, second: Set<string>): number {
   let common = 0;
@@ -33,7 +46,7 @@ function likeness(first: Set<string>, second: Set<string>): number {
 }
 
 /** The pairs of indices, in order, that make the lines of two lists most alike. */
-function pairUp(before: string[], after: string[]): [number, number][] {
+function pairUp(before: Word[][], after: Word[][]): [number, number][] {
   if (before.length * after.length > MOST_PAIRS) return [];
   const [olds, news] = [before.map(vocabulary), after.map(vocabulary)];
   const best = Array.from({ length: olds.length + 1 }, () => new Float64Array(news.length + 1));
@@ -51,15 +64,15 @@ function pairUp(before: string[], after: string[]): [number, number][] {
   return pairs;
 }
 
-function changedWords(before: string, after: string): [Span[], Span[]] {
+function changedWords(...lines: [Word[], Word[]]): [Span[], Span[]] {
   const spans: [Span[], Span[]] = [[], []];
-  const offsets = [before, after].map(line => line.length - line.trimStart().length);
-  const changes = diffArrays(split(before.trim()), split(after.trim()), { maxEditLength: 300 }) ?? [];
-  for (const { value, added, removed } of changes) {
-    const length = value.join('').length;
+  const offsets = lines.map(([first]) => (first && /^\s/.test(first.key) ? first.text.length : 0));
+  const rest = lines.map((words, side) => words.slice(offsets[side] ? 1 : 0));
+  const [before, after] = rest.map(words => words.map(word => word.key));
+  for (const { count, added, removed } of diffArrays(before, after, { maxEditLength: 300 }) ?? []) {
     for (const side of added ? [1] : removed ? [0] : [0, 1]) {
       const start = offsets[side];
-      offsets[side] += length;
+      for (const word of rest[side].splice(0, count)) offsets[side] += word.text.length;
       if (!added && !removed) continue;
       // One stray character between two changes reads better as part of them.
       const last = spans[side].at(-1);
@@ -71,7 +84,7 @@ function changedWords(before: string, after: string): [Span[], Span[]] {
 }
 
 /** The rows of one run of removed and added lines, which start at the given indices of their listings. */
-function hunk(before: string[], after: string[], firstBefore: number, firstAfter: number): Row[] {
+function hunk(before: Word[][], after: Word[][], firstBefore: number, firstAfter: number): Row[] {
   const rows: Row[] = [];
   let [i, j] = [0, 0];
   const addUnpaired = (endBefore: number, endAfter: number): void => {
@@ -96,31 +109,52 @@ function hunk(before: string[], after: string[], firstBefore: number, firstAfter
   return rows;
 }
 
-function compare(before: string[], after: string[], key: (line: string) => string): Row[] {
-  const changes = diffArrays(before.map(key), after.map(key), { maxEditLength: MOST_EDITS });
-  if (!changes) return hunk(before, after, 0, 0);
-  const rows: Row[] = [];
-  let [i, j, removed, added] = [0, 0, 0, 0];
-  const flush = (): void => {
-    for (const row of hunk(before.slice(i, i + removed), after.slice(j, j + added), i, j)) rows.push(row);
-    [i, j, removed, added] = [i + removed, j + added, 0, 0];
-  };
-  for (const change of changes) {
-    if (change.added) added += change.count;
-    else if (change.removed) removed += change.count;
-    else {
-      flush();
-      for (let count = 0; count < change.count; count++) {
-        rows.push({ changed: false, before: { index: i++, words: [] }, after: { index: j++, words: [] } });
-      }
-    }
+/** The indices of the lines that two lists have in common, in order. */
+export function matches(before: string[], after: string[]): [number, number][] {
+  // A line that the other list lacks cannot match, and leaving those out keeps a large edit cheap.
+  const [olds, news] = [
+    [before, after],
+    [after, before],
+  ].map(([own, other]) => {
+    const known = new Set(other);
+    return range(own.length).filter(at => known.has(own[at]));
+  });
+  const [first, second] = [olds.map(at => before[at]), news.map(at => after[at])];
+  const pairs: [number, number][] = [];
+  let [i, j] = [0, 0];
+  for (const { count, added, removed } of diffArrays(first, second, { maxEditLength: MOST_EDITS }) ?? []) {
+    if (added) j += count;
+    else if (removed) i += count;
+    else for (let left = count; left > 0; left--) pairs.push([olds[i++], news[j++]]);
   }
-  flush();
+  return pairs;
+}
+
+export function diffKeyed(before: Keyed, after: Keyed): Row[] {
+  const rows: Row[] = [];
+  let [i, j] = [0, 0];
+  const addChanged = (endBefore: number, endAfter: number): void => {
+    const [gone, come] = [range(endBefore - i, i).map(before.words), range(endAfter - j, j).map(after.words)];
+    if (gone.length || come.length) for (const row of hunk(gone, come, i, j)) rows.push(row);
+    [i, j] = [endBefore, endAfter];
+  };
+  for (const pair of matches(before.keys, after.keys)) {
+    addChanged(...pair);
+    rows.push({ changed: false, before: { index: i++, words: [] }, after: { index: j++, words: [] } });
+  }
+  addChanged(before.keys.length, after.keys.length);
   return rows;
 }
 
+export const keyed = (lines: string[], keys = lines): Keyed => ({ keys, words: index => split(lines[index]) });
+
 /** Indentation counts only when nothing else differs: a pass that wraps a loop has not changed its body. */
 export function diffLines(before: string[], after: string[]): Row[] {
-  const rows = compare(before, after, line => line.trim());
-  return rows.some(row => row.changed) ? rows : compare(before, after, line => line);
+  const trimmed = (lines: string[]): Keyed =>
+    keyed(
+      lines,
+      lines.map(line => line.trim()),
+    );
+  const rows = diffKeyed(trimmed(before), trimmed(after));
+  return rows.some(row => row.changed) ? rows : diffKeyed(keyed(before), keyed(after));
 }

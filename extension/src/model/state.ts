@@ -15,6 +15,14 @@ export interface ViewState {
   query: string;
   code: string | null;
   layout: string | null;
+  /** The keys of the versions to compare, or null for the latest and the one before it. */
+  before: string | null;
+  after: string | null;
+  /** The kind of listing that is compared, and which file or pass. */
+  group: string | null;
+  part: string | null;
+  /** Whether a renumbered name counts as a change. */
+  exact: boolean;
   /** Held as itself, so that a new run opens on its own first wrong write. */
   write: WriteData | null;
 }
@@ -30,5 +38,10 @@ export const FIRST_STATE: ViewState = {
   query: '',
   code: null,
   layout: null,
+  before: null,
+  after: null,
+  group: null,
+  part: null,
+  exact: false,
   write: null,
 };

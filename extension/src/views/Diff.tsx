@@ -1,10 +1,11 @@
 import type { RefObject, VNode } from 'preact';
-import { useMemo, useState } from 'preact/hooks';
+import { useContext, useMemo, useState } from 'preact/hooks';
 import type { Row, Side } from '../model/diff';
 import { classes, plural } from '../model/format';
 import { contains } from '../model/highlight';
 import type { Listing } from '../model/program';
-import { isPlainClick, useScene } from './context';
+import type { Language } from '../report';
+import { isPlainClick, SceneContext } from './context';
 import { Highlighted } from './parts';
 import { lineStyle } from './Source';
 
@@ -13,9 +14,16 @@ const CONTEXT = 3;
 /** Lines wrap, so they cannot be drawn on demand by their height. A longer diff is drawn in parts. */
 const PAGE = 600;
 
+export interface DiffListing extends Listing {
+  /** Python, unless it says otherwise. */
+  language?: Language;
+  /** Those beside its lines, if they do not count from 1. */
+  numbers?: number[] | null;
+}
+
 interface Props {
-  before: Listing;
-  after: Listing;
+  before: DiffListing;
+  after: DiffListing;
   rows: Row[];
   unified: boolean;
   /** Fold nothing. */
@@ -55,7 +63,7 @@ function editGroups(rows: Row[]): Row[][] {
 
 /** Give it a new `key` when the listings change, so that it forgets what was unfolded. */
 export function Diff({ before, after, rows, unified, whole, query = '', box }: Props): VNode {
-  const { line: selected, select } = useScene();
+  const { line: selected, select } = useContext(SceneContext) ?? {};
   const [opened, setOpened] = useState<Run[]>([]);
   const [pages, setPages] = useState(1);
 
@@ -74,10 +82,10 @@ export function Diff({ before, after, rows, unified, whole, query = '', box }: P
     return { runs: foldRuns(rows.slice(0, limit), shown), limit };
   }, [rows, after, whole, selected, query, opened, pages]);
 
-  const half = (listing: Listing, side: Side | undefined, sign: string): VNode => {
+  const half = (current: boolean, side: Side | undefined, sign: string): VNode => {
+    const listing = current ? after : before;
     if (!side) return <div class="tw-line tw-absent" />;
     const [text, origin] = [listing.lines[side.index], listing.origins[side.index]];
-    const current = listing === after;
     return (
       <div
         class={classes(
@@ -87,22 +95,22 @@ export function Diff({ before, after, rows, unified, whole, query = '', box }: P
           current && contains(text, query) && 'tw-found',
         )}
         style={lineStyle(origin, text)}
-        onClick={() => origin && isPlainClick() && select(origin, box)}
+        onClick={() => origin && isPlainClick() && select?.(origin, box)}
       >
         <span class="tw-gutter" data-sign={sign}>
-          {side.index + 1}
+          {listing.numbers?.[side.index] ?? side.index + 1}
         </span>
-        <Highlighted text={text} language="python" words={side.words} query={query} />
+        <Highlighted text={text} language={listing.language ?? 'python'} words={side.words} query={query} />
       </div>
     );
   };
 
   const lines = (run: Row[], changed: boolean): VNode[] => {
     const [minus, plus] = changed ? ['−', '+'] : ['', ''];
-    if (!unified) return run.flatMap(row => [half(before, row.before, minus), half(after, row.after, plus)]);
+    if (!unified) return run.flatMap(row => [half(false, row.before, minus), half(true, row.after, plus)]);
     return editGroups(run).flatMap(group => [
-      ...group.filter(row => changed && row.before).map(row => half(before, row.before, minus)),
-      ...group.filter(row => row.after).map(row => half(after, row.after, plus)),
+      ...group.filter(row => changed && row.before).map(row => half(false, row.before, minus)),
+      ...group.filter(row => row.after).map(row => half(true, row.after, plus)),
     ]);
   };
 

@@ -83,7 +83,7 @@ function PassMenu(props: { label: string; value: number; onChange: (index: numbe
 }
 
 /** Scrolls to the next or previous part that matches a selector, and says whether there was one. */
-function jump(
+export function jump(
   box: HTMLElement | null,
   selector: string,
   direction: number,

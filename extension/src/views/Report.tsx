@@ -16,11 +16,12 @@ import { Pipeline } from './Pipeline';
 import { FailureText, Figures, Summary } from './Summary';
 import { Tiles } from './Tiles';
 import { Timing } from './Timing';
+import { Versions, VersionsTab } from './Versions';
 
 interface TabEntry {
   View: () => VNode;
   /** Why a program has nothing to show here, if so. */
-  lacks: (program: Program) => string | false;
+  lacks: (program: Program, report: ReportData) => string | false;
 }
 
 const ANY_GPU = '--target sm_90a needs no GPU.';
@@ -49,13 +50,18 @@ const TABS = {
     lacks: program =>
       !program.charts.length && program.history.length < 2 && 'Nothing was timed. Only a run on a device is.',
   },
+  Versions: {
+    View: VersionsTab,
+    lacks: (_, report) =>
+      !report.versions && 'There is one version so far. Edit the cell and run it, or move a control.',
+  },
 } satisfies Record<string, TabEntry>;
 type Tab = keyof typeof TABS;
 const TAB_NAMES = Object.keys(TABS) as Tab[];
 
 /** An operator has no program of its own. Its kernels have, and are entries beside it. */
-const tabsOf = (kernel: KernelData, program: Program): Tab[] =>
-  TAB_NAMES.filter(tab => !kernel.operator || tab === 'Timing' || !TABS[tab].lacks(program));
+const tabsOf = (report: ReportData, kernel: KernelData, program: Program): Tab[] =>
+  TAB_NAMES.filter(tab => !kernel.operator || tab === 'Timing' || !TABS[tab].lacks(program, report));
 
 export type View = Store<ViewState & { tab: Tab }>;
 export const createView = (choices: Partial<View['value']> = {}): View =>
@@ -69,8 +75,8 @@ function enter(view: View, tab: Tab, click: Event): void {
 }
 
 function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
-  const { kernel, program, host } = useScene();
-  const names = tabsOf(kernel, program);
+  const { report, kernel, program, host } = useScene();
+  const names = tabsOf(report, kernel, program);
   const list = useRef<HTMLDivElement>(null);
   const move = (by: number) => () => {
     const index = (names.indexOf(state.tab) + by + names.length) % names.length;
@@ -87,7 +93,7 @@ function Tabs({ view, state }: { view: View; state: View['value'] }): VNode {
         {names.map(tab => (
           <button
             role="tab"
-            class={classes(TABS[tab].lacks(program) && 'tw-vacant')}
+            class={classes(TABS[tab].lacks(program, report) && 'tw-vacant')}
             aria-selected={tab === state.tab}
             tabIndex={tab === state.tab ? 0 : -1}
             onClick={event => enter(view, tab, event)}
@@ -190,7 +196,10 @@ function useAddedCode(kernel: KernelData, program: Program | undefined, view: Vi
     const identity = JSON.stringify([kernel.name, kernel.target, kernel.parameters, program.sources]);
     const labels = program.code.map(code => code.label);
     const added = labels.find(label => !last.current.labels.includes(label));
-    if (added && identity === last.current.identity) view.update({ tab: 'Code', code: added });
+    if (added && identity === last.current.identity) {
+      const group = ({ PTX: 'ptx', SASS: 'machine', AMDGCN: 'machine' } as Record<string, string>)[added];
+      view.update(view.value.tab === 'Versions' && group ? { group } : { tab: 'Code', code: added });
+    }
     last.current = { identity, labels };
   }, [program]);
 }
@@ -225,10 +234,10 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
   };
   const showTiles = (click: Event): void => enter(view, 'Tiles', click);
   const selectedBy = selected?.by ?? null;
-  const scene = { kernel, program, view, state, host, dark, width, line, selectedBy, select, showTiles };
-  const tab = tabsOf(kernel, program).includes(state.tab) ? state.tab : 'Summary';
+  const scene = { report, kernel, program, view, state, host, dark, width, line, selectedBy, select, showTiles };
+  const tab = tabsOf(report, kernel, program).includes(state.tab) ? state.tab : 'Summary';
   const { View, lacks } = TABS[tab];
-  const lacking = lacks(program);
+  const lacking = lacks(program, report);
   return (
     <SceneContext.Provider value={scene}>
       {headline}
@@ -249,7 +258,7 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
 }
 
 function Contents(props: Props & { dark: boolean; width: number }): VNode {
-  const { version, error, kernels, notices } = props.report;
+  const { version, error, kernels, notices, versions } = props.report;
   if (version !== VERSION) {
     return (
       <div class="tw-empty">
@@ -270,7 +279,8 @@ function Contents(props: Props & { dark: boolean; width: number }): VNode {
         </div>
       )}
       {props.standing.controls === 'gone' && <div class="tw-footnote">Run the cell to bring back its controls.</div>}
-      {!error && !kernels.length && <div class="tw-empty">This cell compiled no kernel.</div>}
+      {!kernels.length && versions && <Versions {...props} />}
+      {!error && !kernels.length && !versions && <div class="tw-empty">This cell compiled no kernel.</div>}
     </>
   );
 }

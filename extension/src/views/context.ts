@@ -3,7 +3,7 @@ import { useContext, useLayoutEffect, useState } from 'preact/hooks';
 import type { Program } from '../model/program';
 import type { ViewState } from '../model/state';
 import type { Store } from '../model/store';
-import type { ChartData, KernelData, Line } from '../report';
+import type { ChartData, KernelData, Line, ReportData } from '../report';
 
 /** In pixels: two lines of code. */
 const SCROLL_STEP = 36;
@@ -21,6 +21,7 @@ export interface Host {
 
 /** What every view of one kernel works from. */
 export interface Scene {
+  report: ReportData;
   kernel: KernelData;
   program: Program;
   view: Store<ViewState>;

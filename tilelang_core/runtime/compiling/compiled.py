@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import linecache
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -35,6 +36,8 @@ class CompiledKernel(abc.ABC):
     def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> Self:
         self.prim_func, self._request, self._given = prim_func, request, given
         self._func = request.func  #: The IR of the program as it was written.
+        #: The lines of the files that it was written in, as they were then.
+        self.source_files = {name: linecache.getlines(name) for name in {name for name, _ in request.places} if name}
         self._signature = planning.signature_of(request.func, outputs, request.places)
         self._shown = Variant(request, Traits())
         if self._shown.plan is not None and not request.stands_in:
@@ -160,6 +163,12 @@ class CompiledKernel(abc.ABC):
     def resources(self) -> dict[str, Resources]:
         """The registers and spills of each device function, by its name."""
         return self._shown.binary().resources
+
+    @property
+    def block_sizes(self) -> dict[str, tuple[int, int]]:
+        """The threads and the bytes of shared memory of a block of each device function, by its name."""
+        launches = self._shown.plan.launches if self._shown.plan and self.target.is_gpu else []
+        return {launch.symbol: (launch.threads, launch.shared_bytes) for launch in launches}
 
     def occupancy(self) -> dict[str, occupancy.Occupancy]:
         """How many blocks of each device function fit on a multiprocessor. It needs no GPU."""

@@ -1,0 +1,1 @@
+"""What an edit changed: snapshots of kernels, and their comparison."""
