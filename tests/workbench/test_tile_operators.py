@@ -1,12 +1,16 @@
 """`--call` and `--grad`: a function of several launches, checked and timed as a whole."""
 
+import gc
+import weakref
+
 import pytest
 import torch
-from cell_bodies import ADD, RACE
+from cell_bodies import ADD, INCREMENT, RACE
 from IPython.core.error import UsageError
 
 import workbench
 from tilelang_core.errors import DataRace
+from workbench.run import verdict
 
 PIPELINE = """\
 @tilelang.jit
@@ -99,18 +103,22 @@ def test_memory_that_holds_the_right_values_already_does_not_pass(notebook):
     line = "--call into --ref reference x=torch.randn(256) out=reference(x)"
     assert "out: float32[256] matches" in notebook.run(line, PIPELINE).text
     assert notebook.run(f"{line} covered=2", PIPELINE, fails=True).kernel["checks"][0]["unwritten"] == 128
-    assert (
-        "is WRONG"
-        in notebook.run(
-            f"{line} covered=2 --vs id".replace("reference x", "lambda x, out: 3 * x * x x"), PIPELINE, fails=True
-        ).text
-    )
+    taken = line.replace("--ref reference", "--ref lambda x, out: reference(x)")
+    assert notebook.run(f"{taken} covered=2", PIPELINE, fails=True).kernel["checks"][0]["wrong"] == 128
 
 
 def test_the_users_tensors_are_left_alone(notebook):
     notebook.names["mine"] = mine = torch.zeros(256)
     notebook.run("--call into --ref reference x=torch.ones(256) out=mine -o kept", PIPELINE)
     assert not mine.any() and notebook.names["kept"].outputs[0].tolist() == [3] * 256
+
+
+def test_no_tensor_outlives_the_cell(notebook):
+    seen = []
+    notebook.names["spied"] = lambda: seen.append(weakref.ref(x := torch.randn(256))) or x
+    notebook.run("--call pipeline --inputs spied --ref reference block=64,128", PIPELINE).control("block").index = 1
+    gc.collect()
+    assert len(seen) == 2 and not any(each() is not None for each in seen)
 
 
 def test_a_race_in_any_launch_fails_the_cell_even_if_it_is_caught(notebook):
@@ -122,8 +130,6 @@ def test_a_race_in_any_launch_fails_the_cell_even_if_it_is_caught(notebook):
 
 @pytest.mark.no_gpu
 def test_the_simulators_values_are_compared_too(notebook, monkeypatch):
-    from workbench.run import verdict
-
     def skewed(*given):
         simulated = real(*given)
         next(iter(simulated.results.values()))[5] += 1
@@ -236,6 +242,12 @@ def half_done(x: torch.Tensor) -> torch.Tensor:
     )
     ran = notebook.run("--call half_done --ref reference x=torch.randn(256)", body, fails=True)
     assert ran.kernel["checks"][0]["unwritten"] == 128
+
+
+def test_an_argument_that_is_updated_and_returned(notebook):
+    body = INCREMENT + "def twice(x, step):\n    increment(x, step / 2)\n    increment(x, step / 2)\n    return x"
+    ran = notebook.run("--call twice --ref torch.Tensor.add_ x=torch.randn(256) step=2", body)
+    assert [(each["output"], each["passed"]) for each in ran.kernel["checks"]] == [("x", True)]
 
 
 def test_a_built_in_reference_is_not_given_the_tiles(notebook):

@@ -35,6 +35,11 @@ def test_inputs_in_order_follow_the_seed_and_leave_torchs_alone(notebook):
     assert first("M=N=K=64 --target cpu --ref torch.matmul", MATMUL).min() >= 0
 
 
+def test_inputs_take_a_dtype_and_a_size_as_they_are_typed(notebook):
+    ran = notebook.run("--inputs lambda N, dtype: torch.ones(N, dtype=dtype) N=1e3 dtype=float32 --ref torch.add", ADD)
+    assert ran.kernel["checks"][0]["shape"] == [1000]
+
+
 def test_the_body_sees_the_pairs_and_has_controls(notebook):
     notebook.names["size"] = "mine"
     ran = notebook.run("--ref torch.add size=2 * half,512 block=64,128 -o kept", "half = 128\n" + CALLS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,8 +28,16 @@ from ..run.wrapper import holds_tensors
 from .inspection import Inspection
 
 _Function = Callable[..., Any]
-#: Is told of each result, with its failure. `tile-workbench report` gathers a script's results in this way.
-LISTENER: ContextVar[Callable[[Result, Exception | None], None] | None] = ContextVar("listener", default=None)
+
+
+class Listener(NamedTuple):
+    """With it, `tile-workbench report` gathers the results of a script."""
+
+    note: Callable[[Result, Exception | None], None]  #: Takes each result and its failure.
+    target: str | None  #: For the calls that name none.
+
+
+LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def inspect(
@@ -72,6 +80,8 @@ def inspect(
     if not callable(f) and as_kernel(f) is None:
         raise UsageError(f"inspect needs a kernel or a function, but it is given {f!r:.60}.")
     names, values = _Names(), dict[Any, Any](pairs or {}) | more_pairs
+    listener = LISTENER.get()
+    target = target or (listener.target if listener else None)
     baselines = vs.items() if isinstance(vs, Mapping) else [(None, each) for each in _listed(vs)]
     options = Options(
         pairs=[names.pair(key, value, tune or sweep) for key, value in values.items()],
@@ -104,8 +114,8 @@ def inspect(
     with tilelang.observe(None):
         run = inspection.start(bench)
         result = inspection.result(run, *inspection.report())
-    if listener := LISTENER.get():
-        listener(result, run.failure)
+    if listener:
+        listener.note(result, run.failure)
     if failure := KeyboardInterrupt() if inspection.is_interrupted else run.failure if raises else None:
         failure.result = result  # type: ignore[union-attr]
         raise presented(failure.with_traceback(None) if isinstance(failure, tilelang.TileError) else failure)

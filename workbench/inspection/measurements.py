@@ -37,7 +37,7 @@ class Measurements:
         if timing:
             is_noisy = timing.is_any_noisy or (backward is not None and backward.is_any_noisy)
             figures |= {"flops": timing.flops, "bytes": timing.bytes, "noisy": is_noisy}
-        # Data that depends on a failed body may not be there to list the choices.
+        # A body that failed may not have defined the lists that the pairs range over.
         pairs = {} if picks is None or (run.failure and not run.values) else self._pairs.columns(picks, run.values)
         row = {**{name + "_" * (name in figures): value for name, value in pairs.items()}, **figures}
         self._points[target, picks or ()] = _Point(row, timing, backward)

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import tilelang_core as tilelang
 from tilelang_core import JITKernel
 from tilelang_core.errors import TileError
@@ -23,7 +25,7 @@ from ..run.outcome import KernelOutcome
 from ..run.recorder import Recorder
 from ..run.runs import BenchRun
 from ..schema import VERSION, ReportData
-from .function import LISTENER
+from .function import LISTENER, Listener
 from .inspection import Inspection
 
 
@@ -60,7 +62,7 @@ def report(script: Path, arguments: Sequence[str], options: Options, path: Path)
         parts.append((result.report, str(result)))
         failures.extend(filter(None, [failure]))
 
-    token = LISTENER.set(note)
+    token = LISTENER.set(Listener(note, inspection.named_target))
     try:
         tilelang.alias()
         with _as_main(script, arguments), tilelang.default_target(inspection.named_target), tilelang.observe(reviewer):
@@ -100,7 +102,8 @@ def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        with contextlib.chdir(Path.cwd()):
+        # Autograd would launch a GPU's kernels from a thread of its own, where nothing observes them.
+        with contextlib.chdir(Path.cwd()), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         sys.argv, sys.path[:] = argv, paths

@@ -40,9 +40,17 @@ def seeded(seed: int) -> Iterator[None]:
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     """None for a built-in function that has none."""
     function = function.forward if isinstance(function, torch.nn.Module) else function
+    if isinstance(function, torch.library.CustomOpDef):  # Its own signature names no parameter.
+        return inspect.Signature(list(map(_parameter, function._opoverload._schema.arguments)))
     with contextlib.suppress(TypeError, ValueError):
         return inspect.signature(function)
     return None
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY if argument.kwarg_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    return inspect.Parameter(argument.name, kind, default=default)
 
 
 def make_inputs(settings: Settings, values: Mapping[str, Any], device: torch.device) -> Inputs:
@@ -58,8 +66,7 @@ def make_inputs(settings: Settings, values: Mapping[str, Any], device: torch.dev
         near = suggestion(missing[0], values.keys() - named.keys()).replace("Did you mean", "Is it misspelt as")
         raise UsageError(f"{peer.name} needs a value for {missing[0]}. Add {missing[0]}=... as a pair.{near}")
     try:
-        with seeded(settings.seed):
-            made = peer.function(**keywords)
+        made = _call(peer.function, keywords, settings.seed)
     except TileError:
         raise
     except Exception as error:
@@ -69,6 +76,25 @@ def make_inputs(settings: Settings, values: Mapping[str, Any], device: torch.dev
     if isinstance(made, Mapping):
         return Inputs(named=dict(made), pairs=pairs)
     return Inputs(list(made) if isinstance(made, tuple | list) else [made], pairs=pairs)
+
+
+def _call(function: Callable[..., Any], keywords: Mapping[str, Any], seed: int) -> Any:
+    """`dtype=bfloat16` is text and `N=1e6` a float. If they will not do as that, they are given as torch takes them."""
+    try:
+        with seeded(seed):
+            return function(**keywords)
+    except (TypeError, RuntimeError):
+        changed = {name: new for name, value in keywords.items() if (new := _for_torch(value)) is not value}
+        if not changed:
+            raise
+    with seeded(seed):
+        return function(**{**keywords, **changed})
+
+
+def _for_torch(value: Any) -> Any:
+    if isinstance(value, str) and isinstance(dtype := vars(torch).get(value), torch.dtype):
+        return dtype
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def usual_device(target: str | None) -> torch.device:

@@ -55,10 +55,11 @@ class OperatorBench:
             run.problem = f"{timing.problem_of(call.before.values())} {sources}"
             try:
                 call.check()
+                call.time(purpose is RunPurpose.CANDIDATE)
             finally:
                 if purpose is RunPurpose.SHOWN and (run.mismatch or settings.options.watch or settings.options.expect):
                     call.keep_launches()
-            call.time(purpose is RunPurpose.CANDIDATE)
+                call.close()
         except UsageError:
             raise
         except Exception as error:
@@ -83,7 +84,10 @@ class OperatorCall:
     ) -> None:
         self._wrapper, self._settings, self._run, self._launches = wrapper, settings, run, launches
         self._target, self._device, self.outcome = target, usual_device(target), run.outcomes[-1]
-        self.before: Tensors = checking.copied(wrapper.tensors(), (), self._device)
+        tensors = wrapper.tensors()
+        # Beside tensors on the GPU, those on the host are meant to be there.
+        is_placed = self._device.type != "cpu" and any(each.is_cuda for each in tensors.values())
+        self.before: Tensors = tensors if is_placed else checking.copied(tensors, (), self._device)
         self._names: list[str] = []  # Of the results.
         self._unread: list[str] = []  # The arguments that it only writes.
         self._passes: Callable[[str, _Function, Tensors], Passes] | None = None
@@ -135,6 +139,10 @@ class OperatorCall:
             self._launches.kept = self._run.calls
             with contextlib.suppress(TileError):
                 self._make(*self._latest)
+
+    def close(self) -> None:
+        """These refer back to the call, so its tensors would live on until Python looks for cycles."""
+        self._latest = self._passes = None
 
     def _peer(self, peer: Peer) -> tuple[list[str], _Function]:
         """The tensors that a reference or a baseline takes, and a function of them that names what it gives."""

@@ -134,7 +134,8 @@ class Wrapper:
         if isinstance(function, JITKernel):
             return len(form[0]) == len(_parameters(function))
         signature = signature_of(function)
-        if signature is None and not str(getattr(function, "__module__", "")).startswith("torch"):
+        home = getattr(getattr(function, "__objclass__", function), "__module__", "")
+        if signature is None and not str(home).startswith("torch"):
             return True
         empty = dict.fromkeys(self.tensors(form), torch.empty(0))
         try:
