@@ -70,6 +70,12 @@ def test_a_hang_costs_only_its_cell(notebook):
     )
 
 
+def test_a_hang_inside_an_operator_costs_only_its_cell(notebook):
+    line = f"--call lambda x: spin(x + 1, 2**31-1) x=torch.zeros(32) --timeout 0.3 --target {notebook.names['device']}"
+    error = notebook.run(line, SPIN, fails=True).error
+    assert isinstance(error, Deadlock) and error.lineno == 8
+
+
 def test_a_bad_access_is_named_by_its_line(notebook):
     notebook.names["far"] = torch.full((32,), 2**18, dtype=torch.int32)
     mine = torch.arange(4, device=notebook.names["device"])

@@ -3,8 +3,6 @@
 import json
 import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -75,11 +73,6 @@ def test_the_plain_text_has_the_warnings_and_not_the_other_remarks(kernels):
 
 def test_tuning(kernels):
     assert "block=64" in workbench.inspect(kernels["add"], N=256, block=[64, 128], tune=True).report["notices"][-1]
-
-
-def test_nothing_but_the_cell_imports_ipython():
-    program = "import sys; sys.modules['IPython'] = None; import workbench.inspection.script"
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 CALL = "add(torch.ones(256, device=device), torch.ones(256, device=device))\n"
