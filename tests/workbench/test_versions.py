@@ -180,3 +180,14 @@ def test_diff_compares_results_and_says_what_it_takes(edited, times):
         workbench.diff(results[0], edited(2).scaled)
     with pytest.raises(TypeError, match=r"`before` is a str\. Give what workbench\.inspect returns"):
         workbench.diff("mine.py", results[0])
+
+
+def test_diff_of_two_cells_has_their_text_and_no_figures_of_a_kernel_that_failed(notebook):
+    notebook.run("--target sm_80 N=256 -o good", ADD)
+    notebook.run("--target sm_80 N=256 -o bad", ADD.replace("= A[bx * block + i]", "= A[bx, i]"), fails=True)
+    lines = str(workbench.diff(notebook.names["good"], notebook.names["bad"], sass=False)).split("\n")
+    assert lines[1:4] == [
+        "  Result: not checked → TileError",
+        "  Different: source",
+        "  - %%tile --target sm_80 N=256 -o good",
+    ]

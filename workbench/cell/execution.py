@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -156,7 +157,8 @@ class Cell:
         if now.can_run_again and (any(now.picks) or not is_first):
             source += f"\n# with {now.pairs.described(now.picks)} on {now.target}"
         values = {name: shown(value) for name, value in run.values.items()}
-        snapshots = snapshots_of(run.outcomes, values, (self._body.filename, self._source))
+        cell = self._body.filename, self._source
+        snapshots = snapshots_of(run.outcomes, values, cell, is_fresh=True)
         self._number = self._history.shelf.record(self.identity, snapshots)
         self._versions = self._history.record((self.identity, last.name), self._number, source, last)
         raises = is_first and is_brief(run.failure) and not now.is_interrupted
@@ -164,7 +166,7 @@ class Cell:
         # A control leaves the variable alone once another cell has taken its name.
         name, names = self._options.output, self._shell.user_ns
         if name and (is_first or names.get(name, self) is self._result()):
-            names[name] = now.result(run, data, text)
+            names[name] = dataclasses.replace(now.result(run, data, text), _cell=cell)
             self._result = weakref.ref(names[name])
 
     def _display(self, metadata: Metadata, *news: str) -> tuple[ReportData, str]:

@@ -40,6 +40,8 @@ class Result:
     #: What `diff` compares: the run's outcomes, and the values of its pairs as text.
     _outcomes: list[KernelOutcome] = field(repr=False)
     _values: dict[str, str] = field(repr=False)
+    #: The filename and the text of the cell that made it.
+    _cell: tuple[str, str] | None = field(default=None, repr=False)
     #: All that the report has.
     kernels: list[JITKernel] = field(default_factory=list, repr=False)
     #: A row for each combination of the pairs that has been run in full, as `pandas.DataFrame` takes them.

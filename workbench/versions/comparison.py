@@ -62,11 +62,12 @@ def _row(name: str, before: str, after: str, change: str = "", tone: Tone | None
 
 
 def _figures(before: KernelSnapshot, after: KernelSnapshot) -> Iterator[FigureChangeData]:
+    are_alike = bool(before.kernel) == bool(after.kernel)  # If only one compiled, the error says enough.
     if before.target != after.target:
         yield _row("Target", before.target, after.target)
     for name in {**before.parameters, **after.parameters}:
         old, new = before.parameters.get(name, _ABSENT), after.parameters.get(name, _ABSENT)
-        if old != new:
+        if old != new and (are_alike or _ABSENT not in (old, new)):
             yield _row(name, old, new)
     if {before.verdict, after.verdict} != {"not run"}:
         is_bad = after.verdict == "wrong" or after.verdict[0].isupper()
@@ -75,6 +76,8 @@ def _figures(before: KernelSnapshot, after: KernelSnapshot) -> Iterator[FigureCh
     if before.timing and after.timing:
         times = duration(before.timing.seconds), duration(after.timing.seconds)
         yield _row("Time", *times, *_speed(before, after, before.timing, after.timing))
+    if not are_alike:
+        return
     counts = len(before.resources), len(after.resources)
     if counts[0] != counts[1] and all(counts):
         yield _row("Device functions", str(counts[0]), str(counts[1]))

@@ -39,7 +39,7 @@ def diff(before: Result | JITKernel, after: Result | JITKernel, *, sass: bool = 
 
 def _snapshots(side: str, value: Any) -> list[KernelSnapshot]:
     if isinstance(value, Result):
-        return snapshots_of(value._outcomes, value._values)
+        return snapshots_of(value._outcomes, value._values, value._cell)
     if isinstance(value, JITKernel):
         return snapshots_of([outcome_for(value)], {})
     fix = "Give what workbench.inspect returns, a cell's -o variable, or a compiled kernel"
@@ -86,11 +86,14 @@ class KernelDiff:
         return render.bundle(self._report(packing.BUDGET_BYTES), str(self))
 
     def __repr__(self) -> str:
-        lines = []
+        lines, told = [], []
         for old, new in reversed(self._pairs):
             if old and new:
                 heading = new.name if old.name == new.name else f"{old.name} → {new.name}"
                 lines += [heading, *(f"  {line}" for line in _brief(old, new))]
+                if (edits := _edits(old, new)) not in told:  # The kernels of a cell share its text.
+                    lines += [f"  {line}" for line in edits]
+                    told.append(edits)
             elif only := old or new:
                 lines.append(f"{only.name} is {'gone' if old else 'new'}")
         return "\n".join(lines)
@@ -107,7 +110,7 @@ def _plain(listing: Compared | None) -> list[str]:
 
 
 def _standings(before: KernelSnapshot, after: KernelSnapshot) -> Iterator[tuple[str, str]]:
-    if before.sources and after.sources:
+    if before.has_all_source and after.has_all_source:
         files = paired(before.sources, after.sources, lambda each: each.name)
         yield "source", "identical" if all(_standing(*pair) == "identical" for pair in files) else "different"
     if before.passes and after.passes:
@@ -138,12 +141,14 @@ def _brief(before: KernelSnapshot, after: KernelSnapshot) -> Iterator[str]:
     ):
         if labels := [label for label, each in standings if each == standing]:
             yield f"{words}: {', '.join(labels)}"
+
+
+def _edits(before: KernelSnapshot, after: KernelSnapshot) -> list[str]:
     edits = [
         f"{line[0]} {line[1:]}"
         for old, new in paired(before.sources, after.sources, lambda each: each.name)
         for line in list(difflib.unified_diff(_plain(old), _plain(new), n=0))[2:]
         if line[0] != "@"
     ]
-    yield from edits[:_MOST_SOURCE_LINES]
-    if more := len(edits[_MOST_SOURCE_LINES:]):
-        yield f"and {more} more changed in the source"
+    more = len(edits[_MOST_SOURCE_LINES:])
+    return edits[:_MOST_SOURCE_LINES] + [f"and {more} more changed in the source"] * bool(more)

@@ -60,6 +60,11 @@ class KernelSnapshot:
         self._launches, self._steps, self._files, self._cell = outcome.launches, _steps(outcome), files, cell
         self._machine_code: list[tuple[Compared, Counter[str]]] = []
 
+    @property
+    def has_all_source(self) -> bool:
+        """An operator's own Python is known only as a part of a cell."""
+        return bool(self.sources and (self.kernel or self._cell))
+
     @functools.cached_property
     def identity(self) -> tuple[object, ...]:
         """Equal for runs of the same text with the same values."""
@@ -138,15 +143,21 @@ class KernelSnapshot:
 
 
 def snapshots_of(
-    outcomes: Sequence[KernelOutcome], values: Mapping[str, str], cell: tuple[str, str] | None = None
+    outcomes: Sequence[KernelOutcome],
+    values: Mapping[str, str],
+    cell: tuple[str, str] | None = None,
+    is_fresh: bool = False,
 ) -> list[KernelSnapshot]:
-    """Of one run, whose pairs had `values`. `cell` is the filename and the text of a cell that has just made it."""
+    """Of one run, whose pairs had `values`. `cell` is the filename and the text of the cell that made it.
+
+    The files of a fresh run are read as they are now, and the others' as they were when each kernel was compiled.
+    """
 
     def files(*among: KernelOutcome) -> dict[str, _File]:
         found: dict[str, _File] = {}
         for outcome in among:
             # A kernel from the cache may have been written before the latest edit of a comment.
-            then = outcome.kernel.source_files if outcome.kernel and not cell else {}
+            then = outcome.kernel.source_files if outcome.kernel and not is_fresh else {}
             origins = [origin for step in _steps(outcome)[:1] for origin in step.listing.origins]
             for name, lineno in origins + ([user_line(outcome.failure)] if outcome.failure else []):
                 if name and lineno and not (cell and name == cell[0]):
