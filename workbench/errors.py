@@ -23,6 +23,10 @@ class WrongResult(TileError):
     """An output differs from the reference by more than the tolerance."""
 
 
+class WrongTile(TileError):
+    """A tile differs from what `--expect` says that it holds."""
+
+
 class UsageError(ValueError):
     """A flag or a pair cannot be used as it is. The message says what to write."""
 

@@ -3,11 +3,13 @@
 The list was fixed before the debugger was written. Do not change it to improve the score.
 """
 
+import functools
 from typing import NamedTuple
 
 from tests.mutation.judging import options_of, original
 
 _SIZES = {"gated_delta_rule": {"batch": 2, "heads": 2, "length": 72, "dim": 64}}
+_original = functools.cache(original)
 
 
 class Bug(NamedTuple):
@@ -27,7 +29,7 @@ class Bug(NamedTuple):
 
     @property
     def right(self):
-        return original(self.kernel).source
+        return _original(self.kernel).source
 
     @property
     def wrong(self):
@@ -37,11 +39,9 @@ class Bug(NamedTuple):
     @property
     def lines(self):
         """The lines of the cell that count as found. Its first line is the magic's."""
-        starts = [self.right.index(self.old)]
-        if self.feeds:
-            assert self.wrong.count(self.feeds) == 1, self
-        lines = {self.right[:start].count("\n") + 2 for start in starts}
-        return lines | ({self.wrong[: self.wrong.index(self.feeds)].count("\n") + 2} if self.feeds else set())
+        assert self.feeds is None or self.wrong.count(self.feeds) == 1, self
+        texts = [(self.right, self.old), (self.wrong, self.feeds)]
+        return {source[: source.index(text)].count("\n") + 2 for source, text in texts if text}
 
 
 _MASKED = "scores[i, j] = T.if_then_else("

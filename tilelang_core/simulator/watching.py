@@ -18,6 +18,8 @@ from .engine.lanes import Action, Lanes, single
 from .memory.storage import CellStorage
 
 Coordinates = tuple[int, int, int]
+#: Keeping a write and comparing it takes far longer than a statement does, so `work_limit` counts it.
+_STEPS_PER_LOOK = 30
 
 
 class Probe(NamedTuple):
@@ -84,6 +86,7 @@ class Watcher(abc.ABC):
             overflow, self._overflow = self._overflow, None
             arrays = [lanes.values[slot] for _, slot, _ in probes]
             stored = {each: self._stored.pop(each, None) for each in {array.storage for array in arrays}}
+            lanes.block.cluster.extra_cost += _STEPS_PER_LOOK * len(probes)
             peers = lanes.block.cluster.blocks
             for (probe, _, slots), array in zip(probes, arrays, strict=True):
                 variables = [single(lanes.values[slot]) for slot in slots]

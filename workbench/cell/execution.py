@@ -11,6 +11,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..errors import UsageError, is_brief, without_frames
+from ..inspection.debugging import as_right_version, parameters_of
 from ..inspection.inspection import TARGETS, Inspection
 from ..options import parsing
 from ..options.settings import Settings
@@ -39,6 +40,7 @@ class Cell:
         self.controls = Controls(editor.series)
         self._output = Output(editor, self.controls)
         self._inspection = Inspection(self._settings, self.controls.progress)
+        self._inspection.last_right = lambda now: history.right.nearest(editor.cell_id or now.name, parameters_of(now))
         self._versions: list[VersionData] = []
         self._number = 0  # That of the version which is shown.
         self._bindings = Bindings(shell.user_ns, "")
@@ -161,6 +163,8 @@ class Cell:
         snapshots = snapshots_of(run.outcomes, values, cell, is_fresh=True)
         self._number = self._history.shelf.record(self.identity, snapshots)
         self._versions = self._history.record((self.identity, last.name), self._number, source, last)
+        if right := as_right_version(f"version {self._number}", run.outcomes):
+            self._history.right.add(self.identity, right)
         raises = is_first and is_brief(run.failure) and not now.is_interrupted
         data, text = self._display({"raises": raises} if is_first else {"superseded": True})
         # A control leaves the variable alone once another cell has taken its name.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 
+from ..debug.earlier import RightVersions
 from ..run.outcome import KernelOutcome
 from ..schema import ChangeData, VersionData
 from ..versions.shelf import Shelf
@@ -17,6 +18,7 @@ class CellHistory:
     def __init__(self) -> None:
         #: It numbers the versions, and keeps what is needed to compare any two.
         self.shelf = Shelf()
+        self.right = RightVersions()
         self._cells: OrderedDict[Hashable, deque[tuple[int, VersionData]]] = OrderedDict()
 
     def record(self, cell: Hashable, number: int, source: str, outcome: KernelOutcome) -> list[VersionData]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
+from ..debug.earlier import RightVersion
 from ..errors import UsageError
 from ..options.pairs import Pairs, Picks
 from ..options.parsing import suggestion
@@ -21,6 +22,7 @@ from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
 from ..run.tuning import KernelSearch, PairSearch, Sweep
 from ..schema import VERSION, ChartData, ReportData, VersionData
+from .debugging import look_into
 from .measurements import Measurements
 
 TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
@@ -50,6 +52,8 @@ class Inspection:
 
         #: Those of the run that is shown.
         self.outcomes: list[KernelOutcome] = []
+        #: Gives the earlier version to compare a wrong outcome with.
+        self.last_right: Callable[[KernelOutcome], RightVersion | None] = lambda _: None
         self._notices: list[str] = []
         self._bench: Bench | None = None
         self._search: PairSearch | None = None
@@ -105,6 +109,8 @@ class Inspection:
         return run
 
     def _shown(self, run: BenchRun) -> BenchRun:
+        if run.outcomes:
+            look_into(run, self.pairs.settings, self.last_right(run.outcomes[-1]), self.progress)
         self.outcomes, self._notices = run.outcomes, run.notices
         return run
 
@@ -146,6 +152,9 @@ class Inspection:
             table=self._measured.rows(),
             backward_seconds=last.backward.seconds if last.backward else None,
             gradients=run.gradients,
+            findings=last.evidence.findings if last.evidence else [],
+            first_wrong_tile=run.first_wrong_tile,
+            tiles=run.tiles,
         )
 
 

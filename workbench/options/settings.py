@@ -39,8 +39,6 @@ class Settings:
 
     def __init__(self, options: Options, namespace: dict[str, Any], titles: Mapping[str, str] | None = None) -> None:
         self.options, self._namespace, self._titles = options, namespace, titles or {}
-        #: Gives the latest version of the kernel of this name that was right, or None.
-        self.last_right: Callable[[str], Any] = lambda name: None
         self._pairs: Mapping[str, Any] = {}
 
     def knowing(self, values: Mapping[str, Any]) -> Settings:
@@ -59,7 +57,7 @@ class Settings:
     def but(self, **options: Any) -> Settings:
         """These settings with some options changed, and nothing evaluated yet."""
         settings = Settings(dataclasses.replace(self.options, **options), self._namespace, self._titles)
-        settings._pairs, settings.last_right = self._pairs, self.last_right
+        settings._pairs = self._pairs
         return settings
 
     @functools.cached_property

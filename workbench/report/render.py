@@ -43,10 +43,10 @@ def plain_text(outcomes: Sequence[KernelOutcome], notices: Sequence[str] = ()) -
         values = ", ".join(
             f"{name}={outcome.searched.get(name) or shown(value)}" for name, value in outcome.parameters.items()
         )
-        lines += [
-            f"{outcome.name}({values})",
-            *(f"  {line}" for line in (*_facts(outcome, is_part), *_remarks(outcome))),
-        ]
+        # An operator tells the findings of its launches too.
+        findings = outcome.evidence.findings if outcome.evidence and (outcome.error or outcome is outcomes[-1]) else []
+        told = (*_facts(outcome, is_part), *(each.message.replace("`", "") for each in findings), *_remarks(outcome))
+        lines += [f"{outcome.name}({values})", *(f"  {line}" for line in told)]
     return "\n".join([*lines, *notices])
 
 
@@ -57,7 +57,8 @@ def _facts(outcome: KernelOutcome, is_part: bool) -> Iterator[str]:
     if (error := outcome.failure) is not None:
         lineno = user_line(error)[1]
         yield type(error).__name__ + (f" at line {lineno}" if lineno else "")
-        return
+        if outcome.evidence is None:  # The debugger's own errors come after the verdict.
+            return
     if outcome.run == "none":
         yield "compiled, and not called"
         return

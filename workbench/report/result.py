@@ -11,6 +11,7 @@ import torch
 
 from tilelang_core import JITKernel
 
+from ..debug.evidence import Clue
 from ..run.outcome import KernelOutcome
 from ..schema import DetailData, ReportData
 from . import render
@@ -49,6 +50,12 @@ class Result:
     #: With `--grad`: the median time of the backward pass, and each gradient by its argument's name.
     backward_seconds: float | None = field(default=None, repr=False)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    #: What the debugger found, each with a `message`, a `filename` and a `lineno`.
+    findings: list[Clue] = field(default_factory=list, repr=False)
+    #: The first write that departs from `--expect`, or else from the last right version.
+    first_wrong_tile: Any = field(default=None, repr=False)
+    #: The writes of the blocks that the debugger looked into, as `kernel.watch` gives them.
+    tiles: list[Any] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self._text

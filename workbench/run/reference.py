@@ -16,6 +16,8 @@ from ..errors import WrongResult, user_line
 from ..options.settings import Peer, Settings
 from ..schema import CheckData, ElementData
 
+UNWRITTEN_HINT = "an output starts as NaN: is every element written?"
+
 
 def inputs_of(kernel: JITKernel, peer: Peer | None) -> list[str]:
     """The names of the arguments that a reference or a baseline is given."""
@@ -87,7 +89,7 @@ def wrong_result(
     """The error, with the likely cause if the values show one."""
     param, fix = next(each for each in kernel.params if each.name == check.output), check.remark
     if check.unwritten:
-        fix = "an output starts as NaN: is every element written?"
+        fix = UNWRITTEN_HINT
         if param.is_output and param.read:
             fix = "an output starts as NaN, and this one is also read: to accumulate, make it an argument"
         elif not param.is_output and param.name not in reference.inputs:

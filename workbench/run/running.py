@@ -15,6 +15,7 @@ import tilelang_core as tilelang
 from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import TileError
 
+from ..debug.diagnosis import Mismatch
 from ..options.settings import Settings
 from . import reference, simulating, timing, trials
 from .effort import Effort
@@ -56,6 +57,8 @@ class Call:
         self.before: dict[str, Any] = {}
         #: What the run left in each tensor that the kernel writes.
         self.results: dict[str, torch.Tensor] = {}
+        self.mismatch: Mismatch | None = None
+        self.twin: Call | None = None  #: The call that was checked in this one's place.
         self.is_whole = True  #: False if the results are those of a sample of the blocks.
         #: The simulator's run of the call, if there was one.
         self.simulated: Simulated | None = None
@@ -171,6 +174,7 @@ class Call:
         One of a search's candidates needs no baseline, and no more than a plain verdict.
         """
         if twin := self._twin():
+            self.twin = twin
             twin._judge(is_candidate)
         else:
             self._judge(is_candidate)
@@ -197,7 +201,10 @@ class Call:
     def _judge(self, is_candidate: bool) -> None:
         before = self.before if self.outcome.run == "device" else checking.copied(self.before, (), CPU)
         verdict = Verdict(self.kernel, before, self.settings, self.outcome, self._progress, self.simulated)
-        verdict.reach(self.results if self.is_whole else None, self._stands_in, is_brief=is_candidate)
+        try:
+            verdict.reach(self.results if self.is_whole else None, self._stands_in, is_brief=is_candidate)
+        finally:
+            self.mismatch = verdict.mismatch
         self.simulated = verdict.simulated
 
     def _time(self, is_candidate: bool) -> None:

@@ -52,6 +52,9 @@ class BenchRun:
     problem: str = ""
     timings: list[Timing] = field(default_factory=list)
     unchecked: Unchecked | None = None
+    #: What the debugger saw.
+    tiles: list[Any] = field(default_factory=list)
+    first_wrong_tile: Any = None
 
     @staticmethod
     def ending_with(call: Call, outcomes: list[KernelOutcome]) -> BenchRun:

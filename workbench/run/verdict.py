@@ -11,6 +11,7 @@ import torch
 from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import SimulationError, TileError
 
+from ..debug.diagnosis import Mismatch
 from ..options.settings import Settings
 from . import culprit, reference, trials
 from .outcome import KernelOutcome
@@ -41,6 +42,7 @@ class Verdict:
         peer = settings.reference
         self._reference = reference.for_call(kernel, before, peer, settings) if peer else None
         self._is_brief = False
+        self.mismatch: Mismatch | None = None
         outcome.reference = peer.name if peer else None
 
     @property
@@ -109,9 +111,9 @@ class Verdict:
         if all(check.passed for check in checks):
             return checks
         self.outcome.checks = list(map(reference.reported, checks))
-        error = reference.wrong_result(
-            next(each for each in checks if not each.passed), self.kernel, self._reference, where
-        )
+        failed = next(each for each in checks if not each.passed)
+        self.mismatch = failed, results[failed.output]
+        error = reference.wrong_result(failed, self.kernel, self._reference, where)
         error.fix = cause or error.fix
         if not self._is_brief:
             error.fix = self._explanation(self._reference, results, final, error.fix)
