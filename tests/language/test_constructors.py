@@ -193,3 +193,20 @@ def test_a_program_describes_its_tensors():
     marked = kernel.with_attrs({"global_symbol": "other", "mine": 1})
     assert (marked.name, marked.attrs["mine"]) == ("other", 1)
     assert "mine" not in marked.without_attr("mine").attrs
+
+
+def test_a_plain_helper_loops_in_a_with_block(where):
+    def running_sums(source, target, row):
+        total = T.alloc_local((1,), "int32")
+        total[0] = 0
+        with T.serial(1, 8, 2) as j:
+            total[0] += source[row, j]
+            target[row, j // 2] = total[0]
+
+    @T.prim_func
+    def kernel(A: T.Tensor((32, 8), "int32"), B: T.Tensor((32, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            running_sums(A, B, T.get_thread_binding())
+
+    a = integers(32, 8, dtype="int32")
+    assert_same(where.run(kernel, a), a[:, 1::2].cumsum(1))

@@ -43,7 +43,7 @@ from .ops.bits import Cast, cast, ldexp, nextafter, reinterpret
 from .ops.copies import clear, copy, fill, im2col, transpose
 from .dtypes import AnyDType, dtype, is_f8f6f4_family, is_float4, is_float4_e2m1_unpacked, is_float4_e2m1fn
 from .values.buffers import access_ptr
-from .ops.external import address_of, call_extern, device_assert, import_source, print
+from .ops.external.calls import address_of, call_extern, device_assert, import_source, print
 from .tracer.functions import PrimFunc, prim_func
 from .syntax.macros import macro, meta_class
 from .ops.hints import (

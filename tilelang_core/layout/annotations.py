@@ -123,6 +123,7 @@ class Fragment(ProgramLayout):
         if placing is None:
             raise ir.error("a Fragment needs forward_fn or forward_thread_fn")
         self.shape, self.replicate_size, self._digits = tuple(_as_list(shape)), int(replicate), None
+        self.numbers_registers = bool(forward_fn or forward_index_fn)
         takes_copy = self.replicate_size > 1 or _required(placing) > len(self.shape)
         self._placed = lambda *index: _as_list(placing(*(index if takes_copy else index[:-1])))
         self._forward = forward_index_fn or ((lambda *index: self._placed(*index, 0)[1]) if forward_fn else self._slot)

@@ -14,6 +14,7 @@ from ..program.addressed_tiles import settled_layouts
 from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
 from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
+from ..program.lent_fragments import check_lent
 from ..program.unwritten import check_reads
 from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
@@ -108,6 +109,7 @@ class KernelLaunch:
         check_addresses(launch.dropped_layouts, body)
         body += settled_layouts(launch.dropped_layouts, body)
         check_reads(body)
+        check_lent(launch.lent, body)
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

@@ -27,10 +27,20 @@ class Loop:
     def run(self) -> Iterator[Any]:
         raise NotImplementedError
 
+    def __enter__(self) -> Any:
+        """`with T.serial(n) as i` is the same loop, for a helper that is not a macro."""
+        self._running = self.run()
+        return next(self._running)
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None:
+            next(self._running, None)
+
     def __iter__(self) -> Iterator[Any]:
         raise reject(
             "a device loop can only follow `for ... in` in the kernel itself or in a macro",
-            "decorate this helper with @T.macro, and do not wrap the loop in zip, enumerate or a comprehension",
+            "decorate this helper with @T.macro or write `with T.serial(n) as i:`, "
+            "and do not wrap the loop in zip, enumerate or a comprehension",
         )
 
 
@@ -317,9 +327,9 @@ def _expanded(loop: Loop) -> Iterator[tuple[Value, ...]]:
     builder.hints = hints
 
 
-def parallel(*extents: Any) -> Any:
+def parallel(*extents: Any, loop_layout: Any = None) -> Any:
     """A parallel loop as a `with` block, for operations that expand into loops. So are the next three."""
-    return _expanded(Parallel(*extents))
+    return _expanded(Parallel(*extents, loop_layout=loop_layout))
 
 
 def lanes(count: Any) -> Any:

@@ -35,6 +35,7 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
         is_reshaped = buffer.base is not buffer and buffer.base.dtype.bits == buffer.dtype.bits
         if is_reshaped and buffer.space == "fragment" and isinstance(layout, Fragment) and layout.shape == buffer.shape:
             buffer, layout = buffer.base, layout.reshape(buffer.base.shape)
+        buffer.layout = layout
         threads = in_kernel("T.annotate_layout").launch.threads if buffer.space == "fragment" else None
         digits, declined = accepted(layout, ir.static_shape(buffer.var), threads)
         if buffer.var in builder.launch.grown:

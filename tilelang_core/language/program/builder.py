@@ -17,6 +17,7 @@ from . import limits, moments
 from .containers import Containers
 from .diagnostics import reject
 from .integers import TracedIntegers
+from .lent_fragments import LentFragment
 
 CONDITIONAL = ("branch", "loop", "parallel")
 
@@ -49,6 +50,7 @@ class OpenKernel:
     grown: dict[ir.Buffer, list[int]] = field(default_factory=dict)
     dropped_layouts: dict[ir.Buffer, str] = field(default_factory=dict)  #: Why each annotated one is not kept.
     first_threads: dict[ir.Buffer, int] = field(default_factory=dict)  #: Of the fragments' annotated layouts.
+    lent: list[LentFragment] = field(default_factory=list)  #: Each time that C code gets a fragment.
     state: dict[str, Any] = field(default_factory=dict)  #: What operations remember for later ones.
 
     @property

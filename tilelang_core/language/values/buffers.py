@@ -40,6 +40,7 @@ class Buffer:
         self.used_whole: ir.Span | None = None  #: The last line that relied on where this fragment ends.
         #: For a tensor with an annotated layout, or an on-chip view with strides: where an element lies.
         self.locate: Callable[[list[Value]], Element] | None = None
+        self.layout: Any = None  #: Of an on-chip buffer, as it was annotated.
         self.base = self  #: The buffer whose storage this one views.
         self.is_none = False  #: Whether the call passed None for this parameter.
 
@@ -341,16 +342,34 @@ class Address(Value):
         self.region = region
 
 
+class RegisterAddress(Region):
+    """The address of a fragment, which only `T.call_extern` can take."""
+
+    def __init__(self, region: Region, access: str) -> None:
+        super().__init__(region.buffer, region.starts, region.extents)
+        self.access = access
+
+    def fixed(self) -> Region:
+        return self
+
+    def as_scalar(self) -> Any:
+        raise reject(f"`{self.buffer.name}` is spread over threads, so only C code can take its address")
+
+    as_vector = as_scalar
+
+
 def access_ptr(
     base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
-) -> Address:
+) -> Any:
     """The address of a buffer, a slice or an element, `offset` elements further on."""
     region = region_of(base, "the operand of T.access_ptr")
     access = {1: "r", 2: "w", 3: "rw"}.get(access_type, access_type)
     if access not in ("r", "w", "rw"):
         raise reject(f"the access of T.access_ptr cannot be {describe(access_type)}", 'use "r", "w" or "rw"')
+    if region.buffer.space == "fragment" and constant(offset) != 0:
+        raise reject(f"`{region.buffer.name}` is spread over threads, so it has no offsets", "use T.alloc_local")
     if region.buffer.space == "fragment":
-        raise reject(f"`{region.buffer.name}` is spread over threads, so it has no address", "use T.alloc_local")
+        return RegisterAddress(region, access)
     starts, sizes = list(region.starts), list(region.extents)
     if constant(offset) != 0:
         shape = region.buffer.whole().extents

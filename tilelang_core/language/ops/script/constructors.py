@@ -17,7 +17,7 @@ from ...values.vectors import Vector, is_vector
 from ..allocation import BUFFER_HINTS, alloc_buffer, is_row_major, make_tensor, view
 from ..arithmetic import truncdiv, truncmod
 from ..bits import reinterpret
-from ..external import device_assert
+from ..external.calls import device_assert
 
 _LANGUAGE = __name__.removesuffix(".ops.script.constructors")
 

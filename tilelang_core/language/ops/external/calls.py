@@ -1,21 +1,22 @@
-"""Reaching outside the kernel: the user's own C, printing and assertions."""
+"""The user's own C, printing and assertions."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any
 
-from ... import ir
-from .. import dtypes
-from ..control.launch import WARP_GROUP, flat_thread
-from ..control.loops import nested
-from ..program.builder import current, in_kernel
-from ..program.diagnostics import describe, reject
-from ..values.buffers import Address, Buffer, Region, access_ptr, region_of
-from ..values.scalars import Value, call, constant, is_literal, is_symbolic, scalar, truth
-from ..values.vectors import Vector
-from .allocation import scratch
-from .copies import copy
+from .... import ir
+from ... import dtypes
+from ...control.launch import WARP_GROUP, flat_thread
+from ...control.loops import nested
+from ...program.builder import current, in_kernel
+from ...program.diagnostics import describe, reject
+from ...values.buffers import Address, Buffer, Region, access_ptr, region_of
+from ...values.scalars import Value, call, constant, is_literal, is_symbolic, scalar, truth
+from ...values.vectors import Vector
+from ..allocation import scratch
+from ..copies import copy
+from .registers import RegisterArray
 
 
 def address_of(base: Any) -> Address:
@@ -31,9 +32,9 @@ def import_source(source: str | None = None) -> None:
         builder.prelude.append(source)
 
 
-def call_extern(*args: Any, dtype: Any = None) -> Value:
+def call_extern(*args: Any, dtype: Any = None) -> Value | None:
     """Call a C function: `(dtype, name, *args)` or `(name, *args, dtype=...)`. "handle" means that it has no result."""
-    in_kernel("T.call_extern")
+    builder = in_kernel("T.call_extern")
     if dtype is None and args:
         dtype, *args = args  # type: ignore[assignment]
     if not args or not isinstance(args[0], str):
@@ -41,8 +42,27 @@ def call_extern(*args: Any, dtype: Any = None) -> Value:
             "T.call_extern needs the result's dtype and the function's name", 'write T.call_extern(dtype, "f", x)'
         )
     held = "void" if dtype in ("void", "handle", "") else dtypes.dtype(dtype).held
-    operands = [address_of(arg) if isinstance(arg, Buffer | Region) else scalar(arg) for arg in args[1:]]
-    return call(ir.ops.CALL_EXTERN, *operands, dtype=held, function=str(args[0]))
+    arrays: dict[Buffer, RegisterArray] = {}
+
+    def operand(arg: Any) -> Value:
+        if not isinstance(arg, Buffer | Region):
+            return scalar(arg)
+        region = region_of(arg, "an operand of T.call_extern")
+        if region.buffer.space != "fragment":
+            return address_of(arg)
+        if region.buffer not in arrays:
+            arrays[region.buffer] = RegisterArray(region.buffer)
+        return arrays[region.buffer].address(region)
+
+    result = call(ir.ops.CALL_EXTERN, *map(operand, args[1:]), dtype=held, function=str(args[0]))
+    if not arrays:
+        return result
+    if held == "void":
+        builder.emit(ir.evaluate(result.expr))
+    named = None if held == "void" else builder.bind("result", result)
+    for array in arrays.values():
+        array.give_back()
+    return named
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:

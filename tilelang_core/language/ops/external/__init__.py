@@ -1,0 +1,1 @@
+"""Reaching outside the kernel."""
