@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tvm import tirx
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
@@ -210,3 +211,44 @@ def test_a_plain_helper_loops_in_a_with_block(where):
 
     a = integers(32, 8, dtype="int32")
     assert_same(where.run(kernel, a), a[:, 1::2].cumsum(1))
+
+
+def let(value, body):
+    name = tirx.Var("named", value.dtype)
+    return tirx.Let(name, value, body(name))
+
+
+def test_a_let_of_tvm_evaluates_its_value_once(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((32,), "int32"), Count: T.Tensor((32,), "int32"), B: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+
+            def with_step(step):
+                old = T.atomic_add(Count[tx], step, return_prev=True)
+                name = tirx.Var("old", "int32")
+                return tirx.Let(name, old, T.Select(step != 0, name * name + step, 7))
+
+            B[tx] = let(A[tx] + 1, with_step)
+
+    a, count = integers(32, dtype="int32"), integers(32, dtype="int32")
+    before = count.clone()
+    assert_same(where.run(kernel, a, count), torch.where(a != -1, before * before + a + 1, 7))
+    assert_same(count, before + a + 1)
+
+
+@on_hopper
+def test_each_warp_starts_a_copy_of_its_own(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((8, 64), "float32"), Rows: T.Tensor((3,), "int32"), B: T.Tensor((3, 64), "float32")):
+        with T.Kernel(1, threads=96):
+            tile, full = T.alloc_shared((3, 64), "float32"), T.alloc_barrier([32] * 3)
+            warp = T.get_warp_idx(32)
+            T.tma_copy(A[Rows[warp], :], tile[warp, :], barrier=full[warp], leader_scope_threads=32)
+            T.mbarrier_arrive(full[warp])
+            for each in T.serial(3):
+                T.mbarrier_wait_parity(full[each], 0)
+            T.copy(tile, B)
+
+    a, rows = integers(8, 64), torch.tensor([5, 5, 2]).int()
+    assert_same(where.run(kernel, a, rows), a[rows])

@@ -95,3 +95,30 @@ def test_what_c_code_could_not_count_on_is_refused(use, message):
     with pytest.raises(tilelang.TileError, match=message) as caught:
         traced(f"f = T.alloc_fragment((8,), 'float32')\n{use}", threads=8)
     assert caught.value.lineno == 5
+
+
+def test_one_of_two_addresses_is_chosen(run):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 64), "float32"), C: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64, prelude=MARK):
+            tx = T.get_thread_binding()
+            address = T.if_then_else(tx < 10, T.address_of(A[0, tx]), T.address_of(A[1, tx]))
+            C[tx] = T.call_extern("float32", "mark", address, 0, 0)
+
+    a = torch.randn(2, 64)
+    assert_same(run(kernel, a), torch.cat([a[0, :10], a[1, 10:]]))
+
+
+def test_the_bulk_sum_needs_no_definition():
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((64,), "float32")
+            T.fill(tile, 1)
+            T.call_extern("handle", "tl::tma_store_add", T.access_ptr(tile, "r"), T.access_ptr(A, "w"), 256)
+            T.tma_store_arrive()
+            T.tma_store_wait(0)
+
+    ptx = tilelang.compile(kernel, target="sm_90a").ptx
+    steps = [ptx.index(f"cp.{name}") for name in ("reduce.async.bulk", "async.bulk.commit", "async.bulk.wait")]
+    assert steps == sorted(steps)

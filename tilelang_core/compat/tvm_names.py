@@ -68,8 +68,22 @@ def _extend(module: ModuleType) -> None:
     vars(module)["__getattr__"] = look_up
     if path == "tvm.ir":
         module.Op.get = staticmethod(functools.partial(_operation, module.Op.get, module.register_op_attr))
+        module.Expr.dtype = property(_dtype)
+        module.Var.dtype = property(functools.partial(_dtype, of_buffer=module.Var.dtype.fget))
     if path == "tvm.tirx":
         module.PrimFunc.__new__ = staticmethod(_new_function)
+
+
+def _dtype(expr: Any, of_buffer: Callable[[Any], Any] | None = None) -> Any:
+    """Upstream's expressions have a `dtype`. In our release of TVM only a buffer has."""
+    from .. import ir
+    from ..language import dtypes
+
+    if of_buffer and ir.is_buffer(expr):
+        return of_buffer(expr)
+    if (name := ir.dtype_of(expr)) not in ir.dtypes.NAMES:
+        raise AttributeError("dtype")
+    return dtypes.dtype(name)
 
 
 def _new_function(cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -102,10 +102,10 @@ def note(node: ir.Expr) -> None:
         log.evaluations[_address(node)] = Evaluation((position, len(log.known)), node, ir.current_span.get())
 
 
-def cancel(root: ir.Expr) -> None:
-    """An expression turned out not to be evaluated."""
+def cancel(root: ir.Expr, parts: bool = True) -> None:
+    """An expression turned out not to be evaluated as it stands. Unless `parts` holds, its operands still are."""
     if log := open_log.get():
-        for node in filter(_effects, ir.find(root, _KINDS)):
+        for node in filter(_effects, ir.find(root, _KINDS) if parts else [root]):
             log.evaluations.pop(_address(node), None)
 
 

@@ -204,6 +204,8 @@ def scalar(value: Any, like: str | None = None) -> Value:
     if not is_literal(value):
         if hasattr(value, "as_scalar"):
             return value.as_scalar()
+        if hasattr(value, "asobject"):  # What `==` and `!=` give on TVM's own expressions.
+            return scalar(value.asobject())
         raise reject(f"expected a number or a scalar of the kernel, but got {describe(value)}", _scalar_fix(value))
     number = literals.plain(value)
     is_like = like == "float64" if isinstance(number, float) else like == "uint32" and number >= 0
@@ -507,7 +509,8 @@ def choose(condition: Any, then: Any, otherwise: Any, *, lazy: bool = True) -> A
         known = constant(test)
 
         def select(*arms: Any) -> Value:
-            a, b = unify(*arms)
+            are_addresses = all(isinstance(arm, Value) and arm.held == "handle" for arm in arms)
+            a, b = arms if are_addresses else unify(*arms)
             if lazy and known is None:
                 return call(ir.ops.IF_THEN_ELSE, test, a, b, dtype=a.held)
             if lazy:

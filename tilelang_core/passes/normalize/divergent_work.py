@@ -317,7 +317,7 @@ class _Legalizer:
             )
         if not (varying or uneven or scattered):
             return stmt
-        if op is ops.BULK_COPY and not uneven and all(spread.sure for spread in varying):
+        if op is ops.BULK_COPY and not uneven and _are_sets_known(varying, active):
             return self.by_leaders(stmt, varying, active)
         is_atomic = ir.any_attr(stmt, "combiner")
         if _is_in_memory(stmt) and (varying or not is_atomic):
@@ -355,6 +355,16 @@ class _Legalizer:
         classes = np.stack([spread.classes[active] for spread in varying] or [0 * active])
         leaders = active[np.sort(np.unique(classes, axis=1, return_index=True)[1])]
         return [ir.ThreadGroup(int(leader), 1, copy).stmt() for leader in leaders]
+
+
+def _are_sets_known(varying: list[Spread], active: Any) -> bool:
+    """Whether the operands that surely differ tell apart all the threads whose operands may."""
+
+    def count(spreads: list[Spread]) -> int:
+        return np.unique(np.stack([0 * active, *(spread.classes[active] for spread in spreads)]), axis=1).shape[1]
+
+    sure = [spread for spread in varying if spread.sure]
+    return len(sure) == len(varying) or (bool(sure) and count(sure) == count(varying))
 
 
 def _needs_all(body: ir.Body) -> bool:
