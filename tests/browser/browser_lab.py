@@ -113,3 +113,14 @@ def hover_element(view, row, column):
     # A mouse event has whole pixels, and a cell may be little more than one.
     x, y = (math.ceil(corner + cell * index) for corner, index in [(box["x"] + 34, column), (box["y"] + 18, row)])
     grid.page.mouse.move(x, y)
+
+
+def colours(grid, row, column):
+    """The distinct colours within one element of a grid."""
+    grid.locator("canvas[width]").wait_for()
+    script = """(grid, [row, column]) => {
+        const cell = Number(grid.dataset.cell), pen = grid.querySelector('canvas').getContext('2d');
+        return [...pen.getImageData(35 + column * cell, 19 + row * cell, cell - 1, cell - 1).data];
+    }"""
+    data = grid.evaluate(script, [row, column])
+    return sorted({tuple(data[at : at + 3]) for at in range(0, len(data), 4)})

@@ -43,6 +43,18 @@ def double(A, label=""):  # {HOSTILE}
             B[block * 256 + i] = A[block * 256 + i] * 2  # {HOSTILE}
     return B"""
 FAILING = "%%tile --ref lambda a: a * N / 128 --target cpu N=512,256\ndouble"
+EDITED = """\
+%%tile --ref twice --target cpu
+@tilelang.jit
+def edited(A):
+    A: T.Tensor((128,), "float32")
+    B = T.empty((128,), "float32")
+    with T.Kernel(2, threads=64) as bx:
+        x = T.alloc_fragment((64,), "float32")
+        for i in T.Parallel(64):
+            x[i] = A[bx * 64 + i] * 2
+        T.copy(x, B[bx * 64])
+    return B"""
 SETUP = f"""\
 %load_ext workbench
 hostile = {HOSTILE!r}
@@ -53,7 +65,7 @@ NAME = "workbench.ipynb"
 
 @pytest.fixture(scope="module")
 def notebook(lab):
-    lab.write(NAME, [SETUP, GEMM, DOUBLE, FAILING])
+    lab.write(NAME, [SETUP, GEMM, DOUBLE, FAILING, EDITED])
     lab.open(NAME)
     for index in range(4):
         lab.run(index)
@@ -118,7 +130,7 @@ def test_keys_in_a_report_do_not_edit_the_notebook(live):
     for key in "jxabm":
         live.page.keyboard.press(key)
     expect(chosen).not_to_have_text(before, use_inner_text=True)
-    expect(live.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(4)
+    expect(live.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(5)
     expect(live.cell(1)).to_contain_class("jp-mod-active")
 
 
@@ -225,6 +237,26 @@ def assert_text_stays_text(report):
 
 def test_the_users_text_stays_text(live):
     assert_text_stays_text(live.report(2))
+
+
+def test_the_tiles_of_an_edited_cell_are_stepped_through_with_the_editors_line_lit(live):
+    live.run(4)
+    editor_line(live, 4, "x[i] = A[").click()
+    live.page.keyboard.press("End")
+    live.page.keyboard.type(" + 1")
+    live.run(4)
+    report = live.report(4)
+    report.get_by_role("button", name="Show x in Tiles").first.click()
+    expect(report.locator(".tw-reading")).to_contain_text("off by 1")
+    expect(report.locator(".tw-tiles")).to_be_focused()
+    lit = live.cell(4).locator(".tw-editor-lit")
+    expect(lit).to_contain_text("+ 1")
+    for key in "vbj":
+        live.page.keyboard.press(key)
+    expect(lit).to_contain_text("T.copy(x, B")
+    editor_line(live, 4, "x[i] = A[").click()
+    expect(report.locator(".tw-reading")).to_contain_text("x[")
+    expect(live.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(5)
 
 
 def test_the_html_export_works_with_no_extension_and_no_network(saved, context, tmp_path):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from browser_lab import show
+from browser_lab import colours, show
 from browser_reports import HOSTILE, layout_choice, report
 from playwright.sync_api import expect
 
@@ -13,13 +13,6 @@ from workbench.debug.evidence import Clue, WrittenTile, keep
 from workbench.report.page import page
 
 DARK = "background: #111; color: #ddd"
-#: The distinct colours within one element.
-PIXELS = """(grid, [row, column]) => {
-    const cell = Number(grid.dataset.cell), pen = grid.querySelector('canvas').getContext('2d');
-    const {data} = pen.getImageData(34 + column * cell + 1, 18 + row * cell + 1, cell - 1, cell - 1);
-    return [...new Set(Array.from({length: data.length / 4}, (_, at) => data.slice(4 * at, 4 * at + 3).join()))]
-        .map(colour => colour.split(',').map(Number));
-}"""
 
 
 def written(value, expected=None, name="acc", line=3, bx=0, k=0, **fields):
@@ -113,10 +106,9 @@ def test_what_is_no_number_is_told_apart_without_colour(draw, style):
     expect(legend).to_contain_text("value: ≤ -1")
     expect(legend).to_contain_text("NaN (1)+∞ (1)−∞ (1)never written (1)")
     for label in ["Value of acc", "Difference of acc"]:
-        view.get_by_label(label).locator("canvas[width]").wait_for()
-        nan, *striped, wrong, right = (view.get_by_label(label).evaluate(PIXELS, [0, at]) for at in range(6))
-        assert nan == [[255 if style else 0] * 3]
-        assert all(len(colours) > 1 for colours in striped) and len(wrong) == len(right) == 1 and wrong != right
+        nan, *striped, wrong, right = (colours(view.get_by_label(label), 0, at) for at in range(6))
+        assert nan == [(255 if style else 0,) * 3]
+        assert all(len(each) > 1 for each in striped) and len(wrong) == len(right) == 1 and wrong != right
 
 
 def test_the_diagnosis_leads_to_its_tile_and_the_users_text_stays_text(draw):

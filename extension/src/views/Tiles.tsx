@@ -90,7 +90,7 @@ function Standing({ values }: { values: Values }): VNode {
   const { write, size, count, first } = values;
   const part = [first, first + count - 1].map(element => values.place(element));
   return (
-    <div class="tw-caption tw-cause">
+    <div class="tw-caption">
       <span>
         <b class="tw-mono">{write.name}</b> {write.shape.join('×')} {write.dtype} after
       </span>
