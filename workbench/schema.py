@@ -178,7 +178,8 @@ class DetailData(TypedDict):
 
 
 class FindingData(TypedDict):
-    message: str  #: Names are between backticks.
+    #: Names are between backticks. An operator repeats those of its kernels, each after "In `name`: ".
+    message: str
     line: Line
     write: int | None  #: The one of `TilesData.writes` that shows it.
 

@@ -124,6 +124,16 @@ def test_the_diagnosis_leads_to_its_tile_and_the_users_text_stays_text(draw):
     assert "<b>Diagnosis:</b> It is first." in page(data, "") and "<img" not in page(data, "")
 
 
+def test_an_operators_diagnosis_leads_to_the_kernel_that_has_the_tile(draw):
+    writes = [written(torch.full((2,), float(k)), k=k) for k in range(2)]
+    inner = watched(writes, [Clue("One.", write=0), Clue("Two.", write=1)])
+    outer = report(operator=True, detail={"diagnosis": [{"message": "In `kernel`: Two.", "line": 0, "write": None}]})
+    root = draw({"version": 1, "kernels": [*report()["kernels"], *inner["kernels"], *outer["kernels"]]})
+    root.get_by_role("button", name="Show acc in Tiles").click()
+    expect(root.locator(".tw-reading")).to_have_text("acc[0] is 1")
+    expect(root.locator(".tw-tiles")).to_be_focused()
+
+
 def test_what_the_report_lacks_is_said_with_the_way_to_get_it(draw):
     expect(show(draw(report()), "Tiles")).to_contain_text("--watch acc")
     value = torch.randn(600, 512, generator=torch.Generator().manual_seed(0))

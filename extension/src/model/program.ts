@@ -78,7 +78,16 @@ function steps(detail: DetailData): Step[] {
   });
 }
 
-export async function loadProgram(kernel: KernelData): Promise<Program> {
+const programs = new WeakMap<KernelData, Promise<Program>>();
+
+/** It is the same object each time, so a view's state may hold parts of it. */
+export function loadProgram(kernel: KernelData): Promise<Program> {
+  const program = programs.get(kernel) ?? indexed(kernel);
+  programs.set(kernel, program);
+  return program;
+}
+
+async function indexed(kernel: KernelData): Promise<Program> {
   const detail = await unpack(kernel.detail);
   const notes = withFailure(detail.notes, kernel.error);
   return { ...detail, notes, lines: sourceLines(detail, notes), steps: steps(detail) };

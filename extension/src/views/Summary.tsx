@@ -2,8 +2,9 @@ import type { VNode } from 'preact';
 import { useLayoutEffect, useRef } from 'preact/hooks';
 import { byteRate, bytes, duration, flopRate, integer, percent, plural, significant } from '../model/format';
 import { isSampled, sizeOf } from '../model/verdict';
-import type { CheckData, FailureData, FindingData, KernelData, ResourcesData, TimingData } from '../report';
+import type { CheckData, FailureData, KernelData, ResourcesData, TimingData } from '../report';
 import { useScene } from './context';
+import { Diagnosis } from './Diagnosis';
 import { Facts, NoteText, Prose, Quote } from './parts';
 import { Shares, speedup } from './Shares';
 
@@ -200,29 +201,6 @@ function LaunchCard({ resources, named }: { resources: ResourcesData; named: boo
   );
 }
 
-function Finding({ finding }: { finding: FindingData }): VNode {
-  const { program, view, line, select, showTiles } = useScene();
-  const write = program.tiles?.writes[finding.write ?? -1];
-  const show = (click: Event): void => {
-    view.update({ write });
-    if (write?.line && write.line !== line) select(write.line);
-    showTiles(click);
-  };
-  return (
-    <div>
-      <Prose text={finding.message} />
-      <div class="tw-cause">
-        <Quote line={finding.line} />
-        {write && (
-          <button class="tw-link" onClick={show}>
-            Show <span class="tw-mono">{write.name}</span> in Tiles
-          </button>
-        )}
-      </div>
-    </div>
-  );
-}
-
 export function Summary(): VNode {
   const { kernel, program } = useScene();
   // The failure is shown in full above the tabs.
@@ -230,13 +208,7 @@ export function Summary(): VNode {
   const lines = [...new Set(notes.map(note => note.line))].sort((first, second) => first - second);
   return (
     <div class="tw-page" tabIndex={0}>
-      {Boolean(program.diagnosis?.length) && (
-        <section class="tw-diagnosis" aria-label="Diagnosis">
-          {program.diagnosis?.map(finding => (
-            <Finding finding={finding} />
-          ))}
-        </section>
-      )}
+      <Diagnosis />
       <div class="tw-cards">
         {kernel.checks.map(check => (
           <CheckCard check={check} />
