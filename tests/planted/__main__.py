@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import os
 import sys
+import tempfile
 
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -32,4 +34,5 @@ def main(numbers):
     return score >= 0.9 * len(results)
 
 
-sys.exit(not main(list(map(int, sys.argv[1:]))))
+with tempfile.TemporaryDirectory() as os.environ["TILELANG_CACHE_DIR"]:  # So that each time includes the compile.
+    sys.exit(not main(list(map(int, sys.argv[1:]))))

@@ -152,8 +152,9 @@ class Diagnosis:
         return Standard(earlier, self._earlier.label, f"{self._earlier.label}, which was right{self._with()}", False)
 
     def _with(self) -> str:
-        changed = " ".join(self._earlier.differences(self._parameters)) if self._earlier else ""
-        return f" with {changed}" * bool(changed)
+        assert self._earlier is not None
+        changed = " ".join(self._earlier.differences(self._parameters))
+        return f" with {changed}" * bool(changed) + " as far as it was checked" * self._earlier.is_partly_checked
 
     def _note_same_code(self) -> None:
         earlier = self._earlier

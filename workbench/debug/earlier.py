@@ -20,6 +20,7 @@ class RightVersion:
     label: str
     kernels: Sequence[JITKernel]
     parameters: Mapping[str, str]
+    is_partly_checked: bool = False
 
     def counterpart(self, kernel: JITKernel, kernels: Sequence[JITKernel]) -> JITKernel | None:
         """Of one of the present `kernels`. Many may share a name, and a lone one may have been renamed."""

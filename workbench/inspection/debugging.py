@@ -31,7 +31,7 @@ def as_right_version(label: str, outcomes: Sequence[KernelOutcome]) -> RightVers
     checks = [check["passed"] for each in outcomes for check in each.checks]
     # An error beside evidence is of a flag such as --watch.
     is_right = kernels and checks and all(checks) and all(each.evidence or not each.error for each in outcomes)
-    return RightVersion(label, kernels, parameters_of(outcomes[-1])) if is_right else None
+    return RightVersion(label, kernels, parameters_of(outcomes[-1]), bool(outcomes[-1].partly)) if is_right else None
 
 
 def look_into(run: BenchRun, settings: Settings, earlier: RightVersion | None, progress: Progress) -> None:
@@ -39,7 +39,7 @@ def look_into(run: BenchRun, settings: Settings, earlier: RightVersion | None, p
     options, calls = settings.options, [each.twin or each for each in run.calls or filter(None, [run.call])]
     wrong = next((call for call in calls if call.mismatch), None)
     mismatch, last = (wrong.mismatch, wrong.outcome) if wrong else (run.mismatch, run.outcomes[-1])
-    is_asked = bool(calls and (options.watch or options.expect or options.block))
+    is_asked = bool(calls and options.asks_for_tiles)
     if not (is_asked or mismatch) or any(each.failure for each in run.outcomes):
         return
     progress("Looking into the tiles", 0, 1)

@@ -94,6 +94,10 @@ class Options:
     flags: list[str] = field(default_factory=list)
 
     @property
+    def asks_for_tiles(self) -> bool:
+        return bool(self.watch or self.expect or self.block)
+
+    @property
     def expressions(self) -> list[str]:
         """Those of the flags."""
         functions = self.ref, *self.vs, self.call, self.inputs, self.expect

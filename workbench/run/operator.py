@@ -57,7 +57,7 @@ class OperatorBench:
                 call.check()
                 call.time(purpose is RunPurpose.CANDIDATE)
             finally:
-                if purpose is RunPurpose.SHOWN and (run.mismatch or settings.options.watch or settings.options.expect):
+                if purpose is RunPurpose.SHOWN and (run.mismatch or settings.options.asks_for_tiles):
                     call.keep_launches()
                 call.close()
         except UsageError:
