@@ -34,7 +34,7 @@ def sample_cell(notebook):
 def fields(value, path=""):
     """The path and the JSON type of everything that is present."""
     if isinstance(value, dict):
-        inner = contents.unpack(value).items()
+        inner = (contents.unpack(value) if value.keys() == {"gzip"} else value).items()
         return {each for key, item in inner if key != "figure" for each in fields(item, f"{path}.{key}")}
     if isinstance(value, list):
         return {each for item in value for each in fields(item, f"{path}[]")}
