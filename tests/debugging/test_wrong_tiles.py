@@ -293,3 +293,30 @@ def test_a_cast_that_saturates_or_wraps_is_an_overflow(dtype, fits, beyond):
     assert compiled.watch(torch.full((32,), float(fits))).first_nonfinite is None
     found = compiled.watch(torch.full((32,), float(beyond))).first_nonfinite
     assert found.problem == "overflow" and f"{beyond} is cast to {dtype} at line {line_of('B[i] =')}" in found.message
+
+
+def partial_copy(count, blocks=4):
+    @T.prim_func
+    def copy(A: T.Tensor((256,), "float32"), B: T.Tensor((256,), "float32")):
+        with T.Kernel(4, threads=64) as bx:
+            if bx < blocks:
+                for i in T.Parallel(count):
+                    B[bx * 64 + i] = A[bx * 64 + i]
+
+    return tilelang.compile(copy, target="sm_80")
+
+
+def test_an_expectation_that_works_in_place_changes_no_argument():
+    a = torch.arange(256.0)
+    expect = {"B": lambda A: A.mul_(2) / 2}
+    assert partial_copy(64).first_wrong_tile(a, torch.zeros(256), expect=expect) is None
+    assert torch.equal(a, torch.arange(256.0))
+
+
+def test_elements_that_are_never_stored_do_not_pass():
+    a, expect = torch.arange(256.0), {"B": lambda A: A}
+    with pytest.raises(TileError, match=r"no block stores 128 elements of B, such as B\[32\]"):
+        partial_copy(32).first_wrong_tile(a, torch.zeros(256), expect=expect)
+    assert partial_copy(32).first_wrong_tile(a, a.clone(), expect=expect) is None
+    with pytest.raises(TileError, match="nothing was compared"):
+        partial_copy(64, blocks=2).first_wrong_tile(a, torch.zeros(256), expect=expect, block=3)

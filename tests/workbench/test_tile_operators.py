@@ -153,7 +153,7 @@ def test_every_launch_has_its_trial(notebook, monkeypatch):
     tried = []
     monkeypatch.setattr("workbench.run.trials.try_out", lambda kernel, *_: tried.append(kernel.name))
     notebook.run(f"{LINE} --target {notebook.names['device']}", PIPELINE)
-    assert tried == ["squares", "scaled"]
+    assert tried == ["squares", "scaled"] * 2
 
 
 def test_structured_arguments_and_results(notebook):

@@ -76,6 +76,10 @@ def test_tuning(kernels):
 
 
 CALL = "add(torch.ones(256, device=device), torch.ones(256, device=device))\n"
+CAUGHT = """
+with __import__("contextlib").suppress(Exception), tilelang.default_target("sm_80" if device == "cpu" else None):
+    total(torch.randn(256, device=device))
+"""
 
 
 @pytest.mark.parametrize(
@@ -84,6 +88,7 @@ CALL = "add(torch.ones(256, device=device), torch.ones(256, device=device))\n"
         (CALL * 2 + "assert __name__ == '__main__' and sys.argv[1:] == ['-o', '1']\nsys.exit()", 0, ["add"], "add("),
         ("total(torch.randn(256, device=device))\n" + CALL, 1, ["total", "add"], "DataRace"),
         (CALL + "workbench.inspect(add, N=256, ref=torch.sub, raises=False)", 1, ["add", "add"], "is WRONG"),
+        (CAUGHT, 1, ["total"], "DataRace"),
         (CALL + "assert False, 'my own test'", 1, ["add"], "my own test"),
         (CALL + "sys.exit(3)", 1, ["add"], "SystemExit: 3"),
         ("add(torch.ones(256), torch.ones(256), None)", 1, ["kernel"], "TileError"),

@@ -10,7 +10,7 @@ import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
 from ..debug.earlier import RightVersion
-from ..errors import UsageError
+from ..errors import UsageError, without_frames
 from ..options.pairs import Pairs, Picks
 from ..options.parsing import suggestion
 from ..options.settings import Settings
@@ -77,15 +77,19 @@ class Inspection:
             self._measured.add(self.target, None, work)
             return self._shown(work)
         self._bench = work
-        if self._options.tune or self._options.sweep:
-            self._explore(work, progress or self.progress)
+        failure = self._explore(work, progress or self.progress) if self._options.tune or self._options.sweep else None
         run = self.run()
+        if failure and not run.failure:
+            run.outcomes[-1].error = failure
+            run.outcomes[-1].remarks.append("It failed when it was first run, and not when it was run again.")
+            self._measured.add(self.target, self.picks, run)
         if self._options.tune:
             searched = [pair for pair in self.pairs if len(pair.choices) > 1]
             run.outcomes[-1].searched = {name: "|".join(pair.captions) for pair in searched for name in pair.names}
         return run
 
-    def _explore(self, bench: Bench, progress: Progress) -> None:
+    def _explore(self, bench: Bench, progress: Progress) -> Exception | None:
+        """Picks what to show. Gives its failure, if that must fail the cell."""
         if self._options.tune and isinstance(bench, KernelBench):
             search: PairSearch = KernelSearch(bench, self.named_target, progress)
         else:
@@ -94,9 +98,13 @@ class Inspection:
         search.run()
         if search.is_interrupted and not search.done:
             raise KeyboardInterrupt
-        for picks in [] if search.is_interrupted else search.winners[:-1]:
-            self._run(picks, RunPurpose.MEASURED)  # A sweep also needs each size's baselines.
-        self.picks = search.chosen
+        fatal = search.fatal
+        for picks in [] if search.is_interrupted else search.winners[: None if fatal else -1]:
+            # A sweep also needs each size's baselines, and only this run looks for races.
+            if failure := self._run(picks, RunPurpose.MEASURED).failure:
+                fatal[picks] = without_frames(failure)
+        self.picks = next(iter(fatal), search.chosen)
+        return fatal.get(self.picks)
 
     def run(self) -> BenchRun:
         return self._shown(self._run(self.picks, RunPurpose.SHOWN))

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import tilelang_core as tilelang
-from tilelang_core import JITKernel
-from tilelang_core.errors import TileError
+from tilelang_core import JITKernel, worker
+from tilelang_core.errors import SimulationError, TileError
 
 from ..errors import at_declaration, brief_lines, without_frames
 from ..options.parsing import Options
@@ -35,12 +35,17 @@ class _Reviewer(Recorder):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, lambda *_: None, settings.options.targets[:1] not in ((), ("auto",)))
         self.outcomes: dict[str, KernelOutcome] = {}
+        self.faults: dict[str, KernelOutcome] = {}
 
     def has_seen(self, kernel: JITKernel) -> bool:
         return kernel.key in self.outcomes
 
     def call(self, kernel: JITKernel, args: tuple[Any, ...]) -> Any:
-        returned, call = super().call(kernel, args), self.calls.pop(kernel.key, None)
+        try:
+            returned, call = super().call(kernel, args), self.calls.pop(kernel.key, None)
+        except (SimulationError, worker.Fault, worker.Hang) as fault:  # The script may catch it.
+            self.faults.setdefault(kernel.key, self.failure(fault, None))
+            raise
         if call is not None and not self.has_seen(kernel):
             self.outcomes[kernel.key] = call.outcome
             try:
@@ -76,8 +81,9 @@ def report(script: Path, arguments: Sequence[str], options: Options, path: Path)
     finally:
         LISTENER.reset(token)
 
-    outcomes = [*reviewer.outcomes.values(), *outcomes]
-    failures += [each.error for each in reviewer.outcomes.values() if each.error]
+    caught = [each for each in reviewer.faults.values() if each.error not in failures]
+    outcomes = [*reviewer.outcomes.values(), *caught, *outcomes]
+    failures += [each.error for each in (*reviewer.outcomes.values(), *caught) if each.error]
     if outcomes:
         inspection.start(BenchRun(outcomes))
         parts.insert(0, inspection.report())

@@ -32,8 +32,15 @@ def incoming(results: Tensors, seed: int) -> dict[str, torch.Tensor]:
         return {name + INCOMING: torch.randn(x.shape, dtype=x.dtype, device=x.device) for name, x in floats.items()}
 
 
+def lost(function: str, result: str, otherwise: str = "") -> TileError:
+    return TileError(
+        f"autograd cannot follow {function} from its arguments to {result}",
+        fix=f"give each kernel a backward with tilelang.custom_op or torch.autograd.Function{otherwise}",
+    )
+
+
 def _is_float(tensor: torch.Tensor) -> bool:
-    return bool(tensor.is_floating_point()) and tensor.itemsize > 1
+    return bool(tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1
 
 
 class Passes:
@@ -60,14 +67,10 @@ class Passes:
             copies = {name: leaf.clone() if name in self._written else leaf for name, leaf in self._leaves.items()}
             self.results = self._function({**checking.copied(self._tensors, self._written), **copies})
         followed = [name for name, each in self.results.items() if getattr(each, "requires_grad", False)]
-        followed = [name for name in followed if name + INCOMING in self._tensors]
+        followed = self.followed = [name for name in followed if name + INCOMING in self._tensors]
         self.through = followed if self.through is None else self.through
         if not self.through or not set(self.through) <= set(followed):
-            lost = next((name for name in self.through if name not in followed), "any result")
-            raise TileError(
-                f"autograd cannot follow {self._name} from its arguments to {lost}",
-                fix="give each kernel a backward with tilelang.custom_op or torch.autograd.Function",
-            )
+            raise lost(self._name, next((name for name in self.through if name not in followed), "any result"))
 
     def backward(self) -> dict[str, torch.Tensor | None]:
         results = [self.results[name] for name in self.through or ()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ import tilelang_core as tilelang
 from tilelang_core import Contender, checking
 from tilelang_core.errors import TileError
 
-from ..errors import UsageError, user_line, without_our_caller
+from ..errors import UsageError, WrongResult, user_line, without_our_caller
 from ..options.pairs import Pairs, Picks
 from ..options.settings import Peer, Settings
-from . import gradients, reference, timing
+from . import gradients, reference, staleness, timing
 from .gradients import GRADIENT, Passes
 from .inputs import make_inputs, seeded, usual_device
 from .launches import Launches, LaunchTimer
@@ -74,6 +75,7 @@ class _Produced:
 
     composite: checking.Composite
     results: dict[str, torch.Tensor]
+    returned: Collection[str]  #: The arguments that it wrote and returned, perhaps as views.
 
 
 class OperatorCall:
@@ -90,6 +92,9 @@ class OperatorCall:
         self.before: Tensors = tensors if is_placed else checking.copied(tensors, (), self._device)
         self._names: list[str] = []  # Of the results.
         self._unread: list[str] = []  # The arguments that it only writes.
+        self._takes: list[str] = []  # Those that the reference gets.
+        #: The arguments that are compared as the reference leaves them, and what to say of each if it differs.
+        self._in_place: dict[str, str] = {}
         self._passes: Callable[[str, _Function, Tensors], Passes] | None = None
         self._incoming: Tensors = {}
         self._latest: tuple[_Function, Tensors] | None = None
@@ -119,7 +124,7 @@ class OperatorCall:
         launches.begin(flow, is_simulating)
         self._latest = function, before
         try:
-            with self._observed(launches), contextlib.nullcontext() if prints else _quiet(), flow:
+            with self._observed(launches), contextlib.nullcontext() if prints else _quiet(), _eager(), flow:
                 results = dict(function(tensors))
         except (TileError, UsageError):
             raise
@@ -129,9 +134,12 @@ class OperatorCall:
             raise launches.failure or TileError(message, *user_line(error), f"it was given {given}") from None
         if launches.failure:  # The operator caught it.
             raise launches.failure
-        results |= {name: each for name, each in tensors.items() if name not in results and flow.wrote(each)}
-        results = {name: each.detach() for name, each in results.items()}
-        return _Produced(flow.composite(self._wrapper.name, tensors, results), results)
+        written = {name: each for name, each in tensors.items() if flow.wrote(each)}
+        returned = [name for name in written if checking.is_shared(name, {**results, name: written[name]})]
+        results = {name: each.detach().resolve_conj().resolve_neg() for name, each in (results | written).items()}
+        composite = flow.composite(self._wrapper.name, tensors, results)
+        # A later run may write to the same memory.
+        return _Produced(composite, checking.copied(results, results.keys() - tensors.keys()), returned)
 
     def keep_launches(self) -> None:
         """Makes the latest run again for the debugger, which needs copies of every launch's tensors."""
@@ -153,7 +161,9 @@ class OperatorCall:
         def function(tensors: Tensors) -> Mapping[str, Any]:
             with reference.calling(peer, wrapper.arguments(tensors, form)), seeded(self._settings.seed):
                 returned = wrapper.bound(peer, form, tensors)()
-            return wrapper.matched(peer, returned, {name: tensors[name] for name in takes}, self._names)
+            left = {name: tensors[name] for name in takes}
+            named = wrapper.matched(peer, returned, left, self._names)
+            return {**{name: left[name] for name in self._in_place if name in left}, **named}
 
         return takes, function
 
@@ -178,14 +188,15 @@ class OperatorCall:
         before, right, peer = self.before, None, self._settings.reference
         if peer is not None:
             takes, function = self._peer(peer)
-            right = self._reference(function, before, takes, self._names)
-            if self._launches.is_limited:
-                self._launches.effort.require_bearable(right.function, list(right.inputs.values()))
-            if (before := self._without_stale(made, right)) is not self.before:
+            self._takes, right = takes, self._find_changes(made, function, takes)
+            if not self._launches.uses_addresses:
+                before = staleness.without_results(before, made.composite, right, self._unread, self._settings.seed)
+            if before is not self.before or self._in_place:
                 made, right = self._make(self._forward, before), self._reference(function, before, takes, self._names)
+                self.outcome.outputs = {name: reference.describe(each) for name, each in made.results.items()}
         checked = self._verify(self._forward, before, made, right)
         if self._settings.options.grad:
-            made = self._check_gradients({name: made.results[name] for name in checked})
+            made = self._check_gradients({name: made.results[name] for name in checked if name not in self._in_place})
         if peer is None:
             blank = {name: torch.empty_like(each) for name, each in made.results.items()}
             for each in blank.values():
@@ -207,40 +218,65 @@ class OperatorCall:
         if not launched:
             outcome.remarks.append("It launched no kernel of this compiler's.")
 
-    def _without_stale(self, made: _Produced, right: checking.Reference) -> Tensors:
-        """An argument may hold the right values already. If so, this gives arguments that cannot."""
-        if self._launches.uses_addresses:
-            return self.before
-        stale = right.already_right(made.composite)
-        if not (stale or self._unread):
-            return self.before
-        before = checking.copied(self.before, [*stale, *self._unread])
-        for name in stale:
-            before[name].zero_()
-        with seeded(self._settings.seed + 1):
-            for name in self._unread:
-                if name not in right.inputs:
-                    checking.poison(before[name])
-                else:  # The elements that it leaves alone count too.
-                    noise = torch.randn(before[name].shape, device=self._device)
-                    before[name].copy_(noise if before[name].is_floating_point() else (40 * noise).abs().floor())
-        return before
+    def _find_changes(self, made: _Produced, function: _Function, takes: Sequence[str]) -> checking.Reference:
+        """An argument that either side changes is compared too, unless it is the operator's workspace."""
+        seen: list[Mapping[str, Any]] = []
+
+        def spied(tensors: Tensors) -> Mapping[str, Any]:
+            seen[:] = tensors, function(tensors)
+            return seen[1]
+
+        right = self._reference(spied, self.before, takes, self._names)
+        if self._launches.is_limited:
+            self._launches.effort.require_bearable(right.function, list(right.inputs.values()))
+        right.answer()
+        named, left = seen.pop(), seen.pop()
+        for name in takes:
+            if name in named or name in made.returned or checking.is_shared(name, {**named, name: left[name]}):
+                continue  # It is among the results.
+            if not torch.equal(checking.memory_of(left[name]), checking.memory_of(self.before[name])):
+                self._in_place[name] = f"{right.name} changes {name} in place: if it need not, let it change a copy"
+            elif name in self._names and name not in made.composite.scratch:
+                self._in_place[name] = (
+                    f"{self._wrapper.name} changes {name} in place, and {right.name} does not. If it should, return "
+                    f"the new {name} after the results, or None"
+                )
+        self._names = list(dict.fromkeys([*self._names, *self._in_place]))
+        return right
 
     def _verify(
         self, function: _Function, before: Tensors, made: _Produced, right: checking.Reference | None
     ) -> list[str]:
         """Gives the names of the results that were compared, or of all if there is no reference.
 
-        With no GPU, a second run takes its values from the simulator as far as that goes, and must be right too.
+        A second run must be right too. With no GPU, it takes its values from the simulator as far as that goes.
         """
-        launches = self._launches
-        simulated = self._make(function, before, True) if launches.has_unseen and not launches.uses_addresses else None
+        launches, again = self._launches, None
+        is_simulating, is_quick = launches.has_unseen, all(each.run == "device" for each in launches.outcomes.values())
+        if (is_simulating or (is_quick and right is not None)) and not launches.uses_addresses:
+            again = self._make(function, before, is_simulating)
         if right is None:
             return list(made.results)
         checks = self._conclude(made, right, "")
-        if simulated is not None:
-            self._conclude(simulated, right, f"Simulated on {USUAL_GPU}, ")
+        if again is not None:
+            self._conclude(again, right, f"Simulated on {USUAL_GPU}, " if is_simulating else "On a second call, ")
+        if (again or made).composite.has_state and not launches.uses_addresses:
+            self._check_state(function, before, right)
+            self._latest = function, before
         return [check.output for check in checks]
+
+    def _check_state(self, function: _Function, before: Tensors, right: checking.Reference) -> None:
+        ours, theirs = self._wrapper.tensors(self._wrapper.form), self._takes
+        other = staleness.other_inputs(before, ours, theirs, self._settings.seed)
+        right = checking.Reference(right.function, other, list(right.inputs), right.limits, right.name)
+        try:
+            self._conclude(self._make(function, other), right, "On other inputs, ")
+        except WrongResult as error:
+            error.fix = (
+                f"{self._wrapper.name} uses tensors other than its arguments, and may have been right only by what an "
+                "earlier call left there. If its inputs must agree with each other, make those tensors arguments"
+            )
+            raise
 
     def _conclude(self, made: _Produced, right: checking.Reference, where: str) -> list[checking.Check]:
         checks, outcome = right.check(made.composite, made.results), self.outcome
@@ -253,8 +289,10 @@ class OperatorCall:
                 outcome.remarks.append(check.remark)
         outcome.checks = list(known.values())
         if wrong is not None:
-            self._run.mismatch = wrong, made.results[wrong.output]
-            raise reference.wrong_result(wrong, made.composite, right, where)
+            self._run.mismatch = wrong, checking.as_real(made.results[wrong.output])
+            error = reference.wrong_result(wrong, made.composite, right, where)
+            error.fix = error.fix or self._in_place.get(wrong.output)
+            raise error
         if nothing := reference.nothing_compared(checks, right.name):
             raise nothing
         return checks
@@ -281,6 +319,8 @@ class OperatorCall:
             assert peer is not None
             with reference.calling(peer, self.before):
                 (both := passes(peer.name, self._peer(peer)[1], tensors)).forward()
+                if lost := [name for name in both.followed if name not in (*(through or ()), *self.before)]:
+                    raise gradients.lost(wrapper.name, lost[0], f". If it needs none, detach it in {peer.name}")
                 return {**both.results, **both.gradients()}
 
         self._passes, made = passes, self._make(ours, before)
@@ -355,6 +395,11 @@ class OperatorCall:
                     both.backward()
         for share in self.outcome.shares or ():
             timers[share.is_backward].fill(share)
+
+
+def _eager() -> contextlib.AbstractContextManager[Any]:
+    """`torch.compile` would compile the code that follows the data. If nothing uses it, importing it takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _quiet() -> contextlib.AbstractContextManager[Any]:

@@ -33,6 +33,7 @@ class PairSearch(autotuner.SearchLoop):
         self.pairs, self._run, self.progress = pairs, run, progress
         self.is_interrupted = False
         self._noisy: set[Picks] = set()
+        self._idle: list[Picks] = []  # Those at which an operator launched no kernel.
 
     def run(self) -> None:
         """An interrupt ends the search, and keeps what was measured."""
@@ -60,6 +61,7 @@ class PairSearch(autotuner.SearchLoop):
     def _attempt(self, picks: Picks, run: BenchRun) -> autotuner.Attempt:
         if run.failure:
             return autotuner.Attempt(without_frames(run.failure))
+        self._idle += [picks] * (run.outcomes[-1].shares == [])
         unchecked = None
         if run.unchecked is not None and self.purpose is RunPurpose.CANDIDATE:
             unchecked, self.limits = (run.unchecked.before, run.unchecked.results), run.unchecked.limits
@@ -105,6 +107,14 @@ class PairSearch(autotuner.SearchLoop):
         """What the cell goes on to show: the last problem's winner, or else something that ran or failed."""
         return (self.winners[-1:] or self.untimed or list(self.failures) or self.configs)[0]
 
+    @property
+    def fatal(self) -> dict[Picks, Exception]:
+        """The failures that fail the cell: wrong results for a problem at which no combination is right."""
+        known = [(self.problems.get(position), outcome) for position, outcome in sorted(self.known.items())]
+        solved = {problem for problem, outcome in known if not outcome.error}
+        unsolved = (outcome for problem, outcome in known if problem not in solved)
+        return {each.config: each.error for each in unsolved if isinstance(each.error, WrongResult)}
+
     def labelled_times(self) -> dict[str, float]:
         """Those of the last problem."""
         times = list(self.times.values())[-1] if self.times else {}
@@ -120,6 +130,10 @@ class PairSearch(autotuner.SearchLoop):
             lines.append(f"  {label} {which}: {reason.partition(chr(10))[0]}")
         if len(self.failures) > _FAILURES_LISTED:
             lines.append(f"  {label} {len(self.failures) - _FAILURES_LISTED} more")
+        if self._idle:
+            lines.append(
+                f"  launched no kernel of this compiler's at {'; '.join(map(self.pairs.described, self._idle))}"
+            )
         return lines
 
     def summary(self) -> list[str]:
@@ -181,8 +195,12 @@ class Sweep(PairSearch):
         return {}
 
     @property
+    def fatal(self) -> dict[Picks, Exception]:
+        return self.failures
+
+    @property
     def chosen(self) -> Picks:
-        return next(iter(self.failures), self.configs[self.done - 1])
+        return self.configs[self.done - 1]
 
     def summary(self) -> list[str]:
         return self._tally("failed at")

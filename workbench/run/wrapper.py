@@ -162,13 +162,25 @@ class Wrapper:
             return {name: left[name] for name in names if name in left}
         theirs, ours = _leaves("result", returned), self._returned
         if isinstance(returned, Mapping) and theirs.keys() <= ours.keys():
-            return {name: value for key, value in theirs.items() if (name := ours[key])}
+            return self._paired(peer, theirs)
         is_keyed = isinstance(returned, Mapping) and any("['" in key for key in ours)
-        for order in () if is_keyed else (list(ours.values()), list(filter(None, ours.values())), names):
+        if not is_keyed and len(ours) == len(theirs):
+            return self._paired(peer, dict(zip(ours, theirs.values(), strict=True)))
+        for order in () if is_keyed else (list(filter(None, ours.values())), names):
             if len(order) == len(theirs):
-                return {name: value for name, value in zip(order, theirs.values(), strict=True) if name}
+                return dict(zip(order, theirs.values(), strict=True))
         count = ", ".join(theirs) if is_keyed else f"{len(theirs)} value{'s' * (len(theirs) != 1)}"
         raise TileError(
             f"{peer.name} returned {count}, but {self.name} gives {', '.join(names) or 'nothing'}",
             fix="return one tensor for each, in that order, or None for one that should not be checked",
         )
+
+    def _paired(self, peer: Peer, theirs: Mapping[str, Any]) -> dict[str, Any]:
+        """`theirs` has a value for some leaves of what the operator returned."""
+        for key, value in theirs.items():
+            if is_array(value) and not self._returned[key]:
+                raise TileError(
+                    f"{self.name} gives no tensor for {key}, but {peer.name} does",
+                    fix=f"if there should be none, let {peer.name} return None there",
+                )
+        return {name: value for key, value in theirs.items() if (name := self._returned[key])}

@@ -173,6 +173,8 @@ def torch_assert_close(
     if check_stride and tensor_a.stride() != tensor_b.stride():
         raise AssertionError(f"{base_name} has strides {tensor_a.stride()}, but {ref_name} {tensor_b.stride()}")
     tolerance = Tolerance(rtol, atol, excused=max_mismatched_ratio)
+    if tensor_a.is_complex() or tensor_b.is_complex():
+        tensor_a, tensor_b = (tensors.as_real(each.cdouble()) for each in (tensor_a, tensor_b))
     check = compare(base_name, tensor_a.detach(), tensor_b.detach(), tolerance)
     if verbose:
         print(f"{check.wrong} of {check.compared} elements differ by more than atol={atol}, rtol={rtol}")

@@ -41,6 +41,10 @@ class Composite:
     name: str
     params: list[KernelParam]
     lineages: Mapping[str, Lineage]
+    #: The arguments that it writes before it reads them, as it does a workspace.
+    scratch: frozenset[str]
+    #: Whether it uses memory from before the call other than its arguments, where an earlier call may have left values.
+    has_state: bool
 
 
 class DataFlow(TorchDispatchMode):
@@ -54,6 +58,8 @@ class DataFlow(TorchDispatchMode):
         self._held: dict[StorageWeakRef, Lineage] = {}
         self._read: set[StorageWeakRef] = set()
         self._written: set[StorageWeakRef] = set()
+        self._written_first: set[StorageWeakRef] = set()
+        self._made: set[StorageWeakRef] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,12 +84,17 @@ class DataFlow(TorchDispatchMode):
             params.append(
                 KernelParam(key, "tensor", dtype, [*tensor.shape], None, is_output=key not in arguments, **uses)
             )
-        return Composite(name, params, {key: self._lineage(tensor) for key, tensor in results.items()})
+        scratch = frozenset(key for key, tensor in arguments.items() if _memory(tensor) in self._written_first)
+        state = {*self._read, *self._written, *map(_memory, results.values())} - self._made
+        state -= set(map(_memory, arguments.values()))
+        found = {key: self._lineage(tensor) for key, tensor in results.items()}
+        return Composite(name, params, found, scratch, bool(state))
 
     def launched(self, kernel: CompiledKernel, bound: Mapping[str, Any]) -> None:
         params = [each for each in kernel.params if isinstance(bound[each.name], torch.Tensor)]
         read = {each.name: bound[each.name] for each in params if each.read and not each.is_output}
         self._read.update(map(_memory, read.values()))
+        self._made.update(_memory(bound[each.name]) for each in params if each.is_output)
         found = lineages(Flow(kernel, bound), {name: self._lineage(tensor) for name, tensor in read.items()})
         for param in params:
             if param.written or param.is_output:
@@ -95,6 +106,8 @@ class DataFlow(TorchDispatchMode):
     def _write(self, tensor: torch.Tensor, lineage: Lineage) -> None:
         memory = _memory(tensor)
         self._written.add(memory)
+        if memory not in self._read:
+            self._written_first.add(memory)
         self._held[memory] = self._held.get(memory, _NOTHING) | lineage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +123,9 @@ class DataFlow(TorchDispatchMode):
             changed, overwritten = [each for each in _changed(op, name, args, kwargs)[0] if not self.wrote(each)], []
         old = set(map(_memory, given))
         made = [each for each in _tensors(returned) if _memory(each) not in old and not self.wrote(each)]
-        if op.is_view or (_tensors(returned) and not made and not changed):
+        self._made.update(map(_memory, given if name == "lift_fresh" else made))  # That is `torch.tensor`.
+        # Not `op.is_view`: where autograd is off, `to` and `reshape` come here whole, and they may copy.
+        if _tensors(returned) and not made and not changed:
             return returned
         is_blank = name.endswith("_like") or name.startswith("new_")
         sources = [each for each in given if not is_blank and not any(each is other for other in overwritten)]
@@ -145,6 +160,26 @@ class DataFlow(TorchDispatchMode):
         }
         facts = used(facts, Cause.MULTIPLIED if name in _PRODUCTS else Cause.COMPUTED)
         return facts | rounding | {fact for fact, holds in steps.items() if holds}
+
+
+class ReadOnly(TorchDispatchMode):
+    """Raises `Refused` before one of torch's operations writes to the memory of these tensors."""
+
+    class Refused(BaseException):
+        """The code that it stops must not catch it."""
+
+    def __init__(self, values: Any) -> None:
+        super().__init__()
+        self._guarded = set(map(_memory, _tensors(values)))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._guarded.intersection(map(_memory, _changed(op, "", args, kwargs or {})[0])):
+            raise self.Refused
+        return op(*args, **(kwargs or {}))
 
 
 def _memory(tensor: torch.Tensor) -> StorageWeakRef:

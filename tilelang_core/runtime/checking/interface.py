@@ -1,6 +1,6 @@
 """`tilelang_core.checking`: the check and the input generator, for tools that run kernels themselves."""
 
-from ..launch.tensors import assign, copied, poison
+from ..launch.tensors import as_real, assign, copied, is_shared, memory_of, poison
 from .calling import bytes_made, inputs_of, wide_products
 from .compare import Check
 from .composite import Composite, DataFlow
@@ -11,6 +11,7 @@ from .supply import domain_of, generate, only_written, prepare
 from .tolerance import Limits
 
 __all__ = [
-    "Check", "Composite", "DataFlow", "Limits", "Reference", "assign", "bytes_made", "copied", "domain_of",
-    "generate", "inputs_of", "never_written", "only_written", "poison", "prepare", "shortened", "wide_products",
+    "Check", "Composite", "DataFlow", "Limits", "Reference", "as_real", "assign", "bytes_made", "copied", "domain_of",
+    "generate", "inputs_of", "is_shared", "memory_of", "never_written", "only_written", "poison", "prepare",
+    "shortened", "wide_products",
 ]  # fmt: skip

@@ -224,8 +224,8 @@ class Reference:
             value = torch.as_tensor(value)
         if not isinstance(value, torch.Tensor | partial.Deferred):
             raise TileError(f"{self.name} returned {value!r:.40} for {name}, where a tensor is needed")
-        if isinstance(value, torch.Tensor) and value.squeeze().shape == output.squeeze().shape:
-            return _comparable(value).reshape(output.shape)
+        if isinstance(value, torch.Tensor) and (value := _comparable(value)).squeeze().shape == output.squeeze().shape:
+            return value.reshape(output.shape)
         if tuple(value.shape) != tuple(output.shape):
             raise TileError(f"{name} has the shape {list(output.shape)}, but {self.name} gives {list(value.shape)}")
         return value
@@ -238,8 +238,8 @@ def returned_names(kernel: Checked, written: list[str], count: int) -> list[str]
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch has no arithmetic for pairs of 4-bit floats."""
-    return tensor.detach().view(torch.uint8) if "float4" in str(tensor.dtype) else tensor.detach()
+    """torch has no arithmetic for pairs of 4-bit floats, and no order for complex numbers."""
+    return tensor.detach().view(torch.uint8) if "float4" in str(tensor.dtype) else tensors.as_real(tensor.detach())
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 
 from ... import ir
 from ...errors import TileError
+from ..checking.composite import ReadOnly
 from ..launch.blame import at_caller
-from ..launch.tensors import dtype_name
+from ..launch.tensors import copied, dtype_name
 from .outline import WriteSite
 from .recording import WatchedCall
 from .records import WatchedTile, WatchedTiles, spelled
@@ -27,6 +29,7 @@ class Expectation:
 
     def __init__(self, call: WatchedCall, name: str, function: Any, sites: list[WriteSite]) -> None:
         self.name, self.function = name, function
+        self.whole: torch.Tensor | None = None  #: What it gave for all of a tensor.
         outputs = {param.name for param in call.kernel.params if param.is_output}
         self.arguments = {key: value for key, value in call.bound.items() if key not in outputs}
         indices = list(dict.fromkeys(index for site in sites for index in site.index_names))
@@ -65,14 +68,24 @@ class Expectation:
         )
         return here != there
 
-    def value(self, tile: WatchedTile, tensor_shape: tuple[int, ...] | None) -> torch.Tensor | None:
-        known = {**self.arguments, "threads": tile.threads, **tile.indices}
+    def _call(self, tile: WatchedTile, arguments: Mapping[str, Any]) -> Any:
+        known = {**arguments, "threads": tile.threads, **tile.indices}
         given = {each.name: known[each.name] for each in self.parameters if each.name in known}
         ordered = [given.pop(each.name, each.default) for each in self.parameters if each.kind is each.POSITIONAL_ONLY]
+        with torch.no_grad():
+            return self.function(*ordered, **({**known, **given} if self.takes_all and not ordered else given))
+
+    def _call_safely(self, tile: WatchedTile) -> Any:
+        """The arguments may be large, so only a function that would change them gets copies."""
+        with contextlib.suppress(ReadOnly.Refused), ReadOnly(self.arguments):
+            return self._call(tile, self.arguments)
+        taken = self.arguments if self.takes_all else [each.name for each in self.parameters]
+        return self._call(tile, copied(self.arguments, taken))
+
+    def value(self, tile: WatchedTile, tensor_shape: tuple[int, ...] | None) -> torch.Tensor | None:
         shape, where = tuple(tile.value.shape), f"the expectation for {self.name} at {spelled(tile.indices)}"
         try:
-            with torch.no_grad():
-                result = self.function(*ordered, **({**known, **given} if self.takes_all and not ordered else given))
+            result = self._call_safely(tile)
         except Exception as error:
             error.add_note(f"This was {where}.")
             raise
@@ -87,6 +100,8 @@ class Expectation:
         if tile.positions and tuple(result.shape) == tensor_shape:
             if not _is_final(tile._site):
                 return None
+            if self.required <= self.arguments.keys():
+                self.whole = result
             for axis, along in enumerate(tile.positions):
                 result = result.index_select(axis, along.to(result.device))
         if not result.ndim:

@@ -10,11 +10,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ... import ir
 from ...errors import CannotCompare, TileError
 from ...simulator.watching import Coordinates
+from ..checking.coverage import never_written
 from ..compiling.compiled import CompiledKernel
 from ..launch.blame import at_caller, caller
+from ..launch.tensors import copied
 from . import choices, expectations, versions
 from .locating import writer_of
 from .nonfinite import first_nonfinite
@@ -122,6 +126,7 @@ class _ByFunctions(_TileJudge):
     def __init__(self, call: WatchedCall, launches: list[LaunchOutline], expect: Mapping[str, Any]) -> None:
         super().__init__(call)
         self.sites = choices.sites_of(launches, list(expect))
+        self.has_met_any = False
         self.expectations = {
             name: expectations.Expectation(call, name, function, [site for site in self.sites if site.name == name])
             for name, function in expect.items()
@@ -133,10 +138,31 @@ class _ByFunctions(_TileJudge):
     def judged(self, launch: LaunchOutline, block: Coordinates, also: Sequence[WriteSite]) -> WatchedTiles:
         tiles = self.call.record(launch, block, _whole(launch, [*also, *self.sites]))
         expectations.compare(self.call, tiles, self.expectations)
+        self.has_met_any |= any(tile.name in self.expectations for tile in tiles)
         return tiles
 
     def conclude(self, launches: list[LaunchOutline], is_sample: bool) -> None:
         """A function that gives None has left the tile out itself."""
+        if not self.has_met_any:
+            names = " or ".join(self.expectations)
+            message = f"nothing was compared, since no block that was looked at writes {names}"
+            raise TileError(message, *self.sites[0].place, "see whether this line is reached, or choose another block")
+        for site in {site.name: site for site in self.sites}.values() if is_sample else ():
+            if (whole := self.expectations[site.name].whole) is not None and site.name in self.call.bound:
+                self._require_stored(site, whole.detach().cpu())
+
+    def _require_stored(self, site: WriteSite, expected: torch.Tensor) -> None:
+        """An element that no block stores is in no tile."""
+        bound = copied(self.call.bound, (), torch.device("cpu"))
+        missed = (never_written(self.call.kernel, bound, [site.name]) or {}).get(site.name)
+        if missed is None or missed.shape != expected.shape or not missed.any():
+            return
+        if site.name in self.expectations[site.name].arguments:
+            missed &= bound[site.name].double() != expected.double()
+        if (missed := missed & ~expected.double().isnan()).any():
+            first = [int(at) for at in torch.unravel_index(missed.flatten().byte().argmax(), missed.shape)]
+            message = f"no block stores {int(missed.sum())} elements of {site.name}, such as {site.name}{first}"
+            raise TileError(message, *site.place, "see whether the grid and the loops cover the tensor")
 
 
 class _ByVersion(_TileJudge):

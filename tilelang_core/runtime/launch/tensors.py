@@ -66,7 +66,7 @@ def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 def poison(tensor: torch.Tensor) -> None:
     """NaN, or an unlikely integer, so that an element that the kernel never writes cannot pass for right."""
-    name = str(tensor.dtype)
+    name = str(tensor.dtype.to_real())
     memory_of(tensor).fill_(0x80 if "fnuz" in name else 0xFF if "float" in name and "float4" not in name else _POISON)
 
 
@@ -78,6 +78,11 @@ def is_poison(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Complex numbers get a last axis of their two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def clear(tensor: torch.Tensor) -> None:
