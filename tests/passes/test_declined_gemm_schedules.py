@@ -197,4 +197,4 @@ def test_a_wait_holds_the_programs_own_fragment_whatever_its_name():
             T.copy(next_operand, C)
 
     source = tilelang.compile(named, target="sm_90a").get_kernel_source()
-    assert "pin_floats<32>(next_operand)" in source.rpartition("tl::wgmma_wait<0>()")[2]
+    assert source.rpartition("tl::wgmma_wait<0>()")[2].count("pin_floats<32>(next_operand)") == 1

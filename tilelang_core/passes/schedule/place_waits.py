@@ -70,7 +70,8 @@ def place_waits(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
 
 def _name_own_operands(body: ir.Stmt) -> ir.Stmt:
     """Tell the program's waits and fences what its own instructions use, as far as that is in reach of each."""
-    started = [call for call in ir.calls_that_may(body, Effect.STARTS_GEMM) if ir.does(call, Effect.STARTS_GEMM)]
+    instructions = (call for call in ir.calls_that_may(body, Effect.STARTS_GEMM) if ir.op_of(call) is not ops.GEMM)
+    started = [call for call in instructions if ir.does(call, Effect.STARTS_GEMM)]
     if not started:
         return body
     storage = ir.Storage(body)
