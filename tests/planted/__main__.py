@@ -9,16 +9,16 @@ import tempfile
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .bugs import BUGS
+from .bugs import BUGS, LATER
 from .judging import run
 
 
 def main(numbers):
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     shell.run_line_magic("load_ext", "workbench")
-    results = []
-    for number in numbers or range(1, len(BUGS) + 1):
-        bug = BUGS[number - 1]
+    results, bugs = [], [*BUGS, *LATER]
+    for number in numbers or range(1, len(bugs) + 1):
+        bug = bugs[number - 1]
         with contextlib.redirect_stdout(io.StringIO()):
             results.append(found := run(shell, bug))
         verdict = "found " if found.is_right else "MISSED"

@@ -1,6 +1,6 @@
-"""Thirty slips of one line each, in the library's kernels as `ast.unparse` writes them.
+"""Slips of one line each, in the library's kernels as `ast.unparse` writes them.
 
-The list was fixed before the debugger was written. Do not change it to improve the score.
+The thirty of `BUGS` were fixed before the debugger was written. Do not change either list to improve the score.
 """
 
 import functools
@@ -97,4 +97,44 @@ BUGS = [
     Bug("w4a16_gemv", "wrong zero point", "8.0 * x_sum", "7.0 * x_sum"),
     Bug("w4a16_gemv", "wrong group", "chunk // (group // 32)", "chunk // (group // 16)"),
     Bug("w4a16_gemv", "wrong nibble", "place // 4 * 16", "place // 4 * 8", "dot[r] += _tiny_weight("),
+]
+
+#: Written after the debugger was finished. It has not been corrected for these.
+LATER = [
+    Bug("attention", "peak starts too high", "T.fill(peak, -T.infinity('float32'))", "T.fill(peak, 1000.0)"),
+    Bug(
+        "attention",
+        "keys of the next tile",
+        "K[b, h, k * block_N, 0], K_shared",
+        "K[b, h, (k + 1) * block_N, 0], K_shared",
+    ),
+    Bug(
+        "attention_causal",
+        "too few keys",
+        "T.min(first + block_M, length)",
+        "T.min(first + 1, length)",
+        "acc[i, j] /= total[i]",
+    ),
+    Bug("attention", "log of the wrong base", "T.log2(total[i])", "T.log(total[i])"),
+    Bug("mla_decode", "wrong batch", "Cache[b, k * block_N, 0]", "Cache[0, k * block_N, 0]"),
+    Bug("mla_decode", "division left out", "acc[i, j] /= total[i]", "acc[i, j] /= 1.0"),
+    Bug("gated_delta_rule", "root for its inverse", "T.rsqrt(norms[i])", "T.sqrt(norms[i])"),
+    Bug(
+        "gated_delta_rule",
+        "stale accumulator",
+        "state_shared, acc, clear_accum=True)",
+        "state_shared, acc, clear_accum=c == 0)",
+    ),
+    Bug("gated_delta_rule", "transpose dropped", "state, transpose_A=True)", "state)"),
+    Bug(
+        "gated_delta_rule",
+        "half a substitution",
+        "T.serial(chunk - 1)",
+        "T.serial(chunk // 2)",
+        "T.copy(updates, updates_shared)",
+    ),
+    Bug("per_token_cast", "floor too high", "T.max(peak[i], 0.0001)", "T.max(peak[i], 100.0)"),
+    Bug("per_token_cast", "scale in the wrong column", "i, bx] = peak[i]", "i, groups - 1 - bx] = peak[i]"),
+    Bug("w4a16_gemv", "sum overwritten", "x_sum += value", "x_sum = value", "acc[r] += (dot[r]"),
+    Bug("w4a16_gemv", "wrong row", "exchanged[r, tx] = acc[r]", "exchanged[r, tx] = acc[0]"),
 ]
