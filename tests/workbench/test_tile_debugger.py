@@ -185,17 +185,38 @@ def test_watch(notebook, cell, names):
     assert [each["name"] for each in ran.detail["tiles"]["writes"]] == ["x", "y"]
 
 
+@pytest.mark.parametrize("block", ["bx=1, by=0", "by=0,bx=1", "1,0"])
+def test_a_block_is_named_as_a_finding_names_it(notebook, cell, block):
+    cell(f"--watch c --block {block} M=N=K=128 --target cpu -o kept", MATMUL)
+    assert {(each.indices["bx"], each.indices["by"]) for each in notebook.names["kept"].tiles} == {(1, 0)}
+
+
 def test_watch_needs_no_reference_and_no_names(notebook, cell):
     cell("M=56 --target cpu -o kept --watch", SCALE)
     assert [each.name for each in notebook.names["kept"].tiles] == ["x", "y", "Y"] * 2
 
 
-@pytest.mark.parametrize("text", [f'{{"x": {EXPECTED_X}}}', f"dict(x={EXPECTED_X})", "x=f"])
+@pytest.mark.parametrize("text", [f'{{"x": {EXPECTED_X}}}', f"dict(x={EXPECTED_X})", "x=f", "{x: f}"])
 def test_expect(notebook, cell, text):
     line, define = f"--expect {text} M=56 --target cpu", f"f = {EXPECTED_X}\n"
     assert "no tile departs from its expectation" in cell(line, define + SCALE).text
     ran = cell(line, define + SCALE.replace("X[bx * 16, 0]", "X[bx % 3 * 16, 0]"), fails=True)
     assert (type(ran.error).__name__, ran.error.lineno) == ("WrongTile", 11) and "bx=3" in ran.error.message
+
+
+@pytest.mark.parametrize("text", ["x=f, y=f", "y=f,x=f", "y=lambda X, bx: f(X, bx), x=f", "y=f --expect x=f"])
+def test_expect_takes_several_tiles(cell, text):
+    ran = cell(f"--expect {text} M=56 --target cpu", f"f = {EXPECTED_X}\n{SCALE}", fails=True)
+    assert ran.error.message.startswith("y is not as expected")
+    assert [each["wrong"] == 0 for each in ran.detail["tiles"]["writes"] if each["name"] == "x"][0]
+
+
+@pytest.mark.parametrize("call", ["", "--call twice --inputs lambda M: torch.randn(M, 32)"])
+def test_a_wrong_sweep_is_compared_at_the_size_that_it_shows(cell, call):
+    line, twice = f"{call} --ref lambda x: 2 * x M=16,24,32 --sweep --target cpu", "twice = lambda x: scale(x)"
+    cell(line, SCALE + twice)
+    ran = cell(line, edited("x[i, j] + factor") + twice, fails=True)
+    assert "depart from version 1, which was right, is y, after line 12" in ran.text
 
 
 @pytest.mark.parametrize("other", ["good", "kept", "kept.kernel"])
@@ -235,11 +256,14 @@ def test_inspect_takes_the_flags(notebook, times):
 def test_the_right_versions_are_bounded():
     versions = RightVersions()
     for cell in range(100):
-        for size in range(6):
+        for size in range(earlier.KEPT_FOR_A_CELL + 2):
             versions.add(cell, RightVersion(f"version {size}", [None], {"N": str(size)}))
-    assert [versions.nearest(99, {"N": size}).label for size in "031"] == ["version 5", "version 3", "version 5"]
+    assert [versions.nearest(99, {"N": size}).label for size in "031"] == ["version 17", "version 3", "version 17"]
     kept = [cell for cell in range(100) if versions.nearest(cell, {})]
     assert kept == list(range(100 - earlier.KERNELS_KEPT // earlier.KEPT_FOR_A_CELL, 100))
+    for size in range(3):
+        versions.add("large", RightVersion(f"version {size}", [None] * 30, {"N": str(size)}))
+    assert [versions.nearest("large", {"N": size}).label for size in "01"] == ["version 2", "version 1"]
 
 
 @pytest.mark.parametrize("number", [14, 27, 29])

@@ -163,7 +163,10 @@ class Cell:
         snapshots = snapshots_of(run.outcomes, values, cell, is_fresh=True)
         self._number = self._history.shelf.record(self.identity, snapshots)
         self._versions = self._history.record((self.identity, last.name), self._number, source, last)
-        if right := as_right_version(f"version {self._number}", run.outcomes):
+        label = f"version {self._number}"
+        while now.right_in_sweep:
+            self._history.right.add(self.identity, dataclasses.replace(now.right_in_sweep.pop(), label=label))
+        if right := as_right_version(label, run.outcomes):
             self._history.right.add(self.identity, right)
         raises = is_first and is_brief(run.failure) and not now.is_interrupted
         data, text = self._display({"raises": raises} if is_first else {"superseded": True})

@@ -87,7 +87,7 @@ class TileMagics(Magics):
 
             --watch NAMES     Show these tiles at every write: scores,acc. With no names, all of them.
             --expect VALUES   What tiles should hold, as {"scores": function}, or an earlier kernel.
-            --block INDEX     The block to look into: 3, or 1,0,2.
+            --block INDEX     The block to look into: 3, or 1,0,2, or bx=1, by=0.
 
         Timing. It repeats the kernel on copies of whatever it writes, so your tensors see one run.
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tilelang_core import JITKernel
 
-#: A control may visit several sizes before the edit. A cell keeps a version for each of this many choices of its pairs.
-KEPT_FOR_A_CELL = 4
+#: A control or a sweep visits several sizes. A cell keeps a version for each of this many choices of its pairs.
+KEPT_FOR_A_CELL = 16
 KERNELS_KEPT = 64
 
 
@@ -46,7 +46,10 @@ class RightVersions:
         others = [each for each in self._cells.pop(cell, []) if each.parameters != version.parameters]
         self._cells[cell] = [*others, version][-KEPT_FOR_A_CELL:]
         while sum(len(each.kernels) for kept in self._cells.values() for each in kept) > KERNELS_KEPT:
-            self._cells.popitem(last=False)
+            oldest = next(iter(self._cells))
+            del self._cells[oldest][0]
+            if not self._cells[oldest]:
+                del self._cells[oldest]
 
     def nearest(self, cell: Hashable, parameters: Mapping[str, str]) -> RightVersion | None:
         """The latest of those that differ in the fewest parameters."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -39,7 +40,7 @@ class Wishes:
             names = ()
         _refuse_unknown("--watch", names, known)
         try:
-            expected = settings.value(options.expect, "--expect") if options.expect else None
+            expected = settings.value(_with_quotes(options.expect, known), "--expect") if options.expect else None
             block = settings.value(options.block, "--block") if options.block else None
         except UsageError as error:  # It would take the place of the report.
             raise TileError(str(error).removesuffix(".")) from None
@@ -51,6 +52,15 @@ class Wishes:
         other = _as_kernel(expected, calls[-1], known)
         subject = next((each for each in reversed(kernels) if each.name == other.name), kernels[-1])
         return Wishes(names, block, {}, other, subject.key)
+
+
+def _with_quotes(text: str, known: list[str]) -> str:
+    """`{acc: f}` means `{"acc": f}`."""
+    tree = ast.parse(text, mode="eval").body
+    if not isinstance(tree, ast.Dict):
+        return text
+    tree.keys = [ast.Constant(key.id) if isinstance(key, ast.Name) and key.id in known else key for key in tree.keys]
+    return ast.unparse(tree)
 
 
 def _refuse_unknown(flag: str, names: Collection[Any], known: list[str]) -> None:

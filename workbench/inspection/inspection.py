@@ -9,7 +9,7 @@ from typing import Any
 import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
-from ..debug.earlier import RightVersion
+from ..debug.earlier import KEPT_FOR_A_CELL, RightVersion
 from ..errors import UsageError, without_frames
 from ..options.pairs import Pairs, Picks
 from ..options.parsing import suggestion
@@ -22,7 +22,7 @@ from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
 from ..run.tuning import KernelSearch, PairSearch, Sweep
 from ..schema import VERSION, ChartData, ReportData, VersionData
-from .debugging import look_into
+from .debugging import as_right_version, look_into
 from .measurements import Measurements
 
 TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
@@ -54,6 +54,8 @@ class Inspection:
         self.outcomes: list[KernelOutcome] = []
         #: Gives the earlier version to compare a wrong outcome with.
         self.last_right: Callable[[KernelOutcome], RightVersion | None] = lambda _: None
+        #: The first runs of a sweep that were right, with no label yet. A wrong sweep shows its first failure.
+        self.right_in_sweep: list[RightVersion] = []
         self._notices: list[str] = []
         self._bench: Bench | None = None
         self._search: PairSearch | None = None
@@ -114,6 +116,8 @@ class Inspection:
         run = self._bench.run(picks, self.named_target, purpose)
         if purpose is not RunPurpose.CANDIDATE:
             self._measured.add(self.target, picks, run)
+        if purpose is RunPurpose.MEASURED and len(self.right_in_sweep) < KEPT_FOR_A_CELL:
+            self.right_in_sweep += filter(None, [as_right_version("", run.outcomes)])
         return run
 
     def _shown(self, run: BenchRun) -> BenchRun:

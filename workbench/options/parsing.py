@@ -39,6 +39,9 @@ _NAMES = re.compile(r"(?:[^\W\d]\w*\s*=(?!=)\s*)+")
 #: `M,N=` or `(M, N)=`.
 _UNPACKED = re.compile(r"(\(\s*)?[^\W\d]\w*(\s*,\s*[^\W\d]\w*)+(?(1)\s*\))\s*=(?!=)\s*")
 _SOME_NAMES = re.compile(r"([^\W\d]\w*\s*,\s*)+")
+#: Their value may be `name=value, name=value`, which is a dictionary.
+_BY_NAME = ("--expect", "--block")
+_MORE_BY_NAME = re.compile(rf"({'|'.join(_BY_NAME)})[\s=]+{_NAMES.pattern}.*,")
 FLAGS = (*_FUNCTIONS, *_NUMBERS, *_WORDS, *_SWITCHES)
 
 
@@ -213,7 +216,9 @@ def _items(line: str) -> list[str]:
 def _starts_item(before: str, rest: str) -> bool:
     """A single dash is a minus sign wherever it can be one: `lambda x: -x`, or `n -m`."""
     if not (flag := _FLAG.match(rest)):
-        if _SOME_NAMES.fullmatch(before) or before.endswith("=") or before in ("--expect", "--watch"):
+        if _SOME_NAMES.fullmatch(before) or before.endswith("=") or before in (*_BY_NAME, "--watch"):
+            return False
+        if _MORE_BY_NAME.fullmatch(before):
             return False
         return bool(_NAMES.match(rest)) or _starts_unpacking(before, rest)
     if rest.startswith("--") or _WITH_VALUE.match(rest) or before.partition(" ")[0] in (*_SWITCHES, *_WORDS):
@@ -282,7 +287,7 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
     if flag == "--watch":
         options.watch = ",".join(filter(None, (options.watch, text or "all")))
         return
-    if flag == "--expect" and _NAMES.match(text):
+    if flag in _BY_NAME and _NAMES.match(text):
         text = f"dict({text})"
     if not (text := _unquoted(text)):
         raise UsageError(f"{flag} needs a value.")
@@ -297,6 +302,9 @@ def _set_flag(options: Options, flag: str, text: str) -> None:
         if not isinstance(_expression(text, flag), ast.Name):
             raise UsageError(f"-o needs the name of a variable, not {text!r}.")
         options.output = text
+    elif flag == "--expect" and all(each.startswith(("dict(", "{")) for each in (options.expect or "", text)):
+        _check_value(flag, text)
+        options.expect = f"{options.expect} | {text}"
     elif getattr(options, flag.removeprefix("--")) is not None:
         raise UsageError(f"{flag} is given twice.")
     else:
