@@ -54,6 +54,9 @@ def test_keys_step_through_lines_iterations_and_blocks_with_the_line_lit(draw):
     view.get_by_role("button", name="Next block").click()
     view.get_by_label("Tile", exact=True).select_option("y")
     expect(view.locator(".tw-reading")).to_contain_text("y[0, 0] is 513, expected 514, off by -1")
+    view.get_by_role("button", name="Next iteration").click()
+    view.get_by_role("button", name="First wrong").click()
+    expect(view.locator(".tw-reading")).to_contain_text("y[0, 0] is 513,")
 
 
 def test_every_dtype_and_rank_shows_its_own_numbers(draw):

@@ -67,7 +67,7 @@ def test_two_versions_are_compared_in_each_theme_and_width(draw, cell, style, wi
 
 def test_the_keyboard_chooses_versions_listings_and_passes(draw, cell):
     view = show(draw(cell), "Versions")
-    view.locator(".tw-versions").focus()
+    expect(view.locator(".tw-versions")).to_be_focused()
     press, before = view.page.keyboard.press, view.get_by_label("Before").locator("option:checked")
     expect(before).to_have_text("version 3 · cpu")
     expect(view.get_by_role("button", name="LLVM → CUDA")).to_be_visible()

@@ -75,9 +75,9 @@ def test_edits_controls_and_targets_make_versions_and_a_rerun_does_not(notebook,
     ran.control("Target").value = "sm_80"
     assert labels(ran) == [
         "version 1 · block=128 · cpu",
-        "version 2 · block=128 · cpu",
-        "version 3 · block=64 · cpu",
-        "version 4 · block=64 · sm_80",
+        "version 2 · wrong · block=128 · cpu",
+        "version 3 · wrong · block=64 · cpu",
+        "version 4 · wrong · block=64 · sm_80",
     ]
     assert [each["label"] for each in ran.detail["history"]] == [label[:9] for label in labels(ran)]
     data = versions_of(ran)
@@ -85,6 +85,14 @@ def test_edits_controls_and_targets_make_versions_and_a_rerun_does_not(notebook,
     assert text(data, 1, "This cell") == f"%%tile {line}\n{edit.rstrip()}"
     assert text(data, 3, "CUDA") == ran.detail["code"][0]["text"].rstrip()
     assert "sub.f32" in text(data, 3, "PTX") and "Time" not in rows(ran)
+
+
+def test_an_operator_is_first_compared_with_itself(notebook, times):
+    line = "--call both --ref torch.add --target cpu a=torch.randn(256) b=torch.randn(256)"
+    body = f"{ADD}\nboth = lambda a, b: add(a, b)"
+    assert notebook.run(line, body, cell_id="operator").report["versions"] is None
+    ran = notebook.run(line, f"{body} + 0", cell_id="operator")
+    assert labels(ran)[versions_of(ran)["snapshots"][-1]["against"]] == "version 1 · both"
 
 
 def test_machine_code_is_listed_for_every_version_once_it_is_asked_for(notebook):

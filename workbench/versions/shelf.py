@@ -52,6 +52,8 @@ class Shelf:
         """The `versions` of one version's report, if there are two. Machine code, once asked for, stays with a cell."""
         runs = [run for run in self._cells.get(cell, []) if run.number <= number]
         kept = [(run, at, snapshot) for run in runs for at, snapshot in enumerate(run.snapshots)]
+        if len(runs) == 1:  # An operator has no code to set beside that of its kernels.
+            kept = [each for each in kept if not each[2].is_operator]
         snapshots = [snapshot for _, _, snapshot in kept]
         if len(kept) < 2:
             return None
@@ -59,7 +61,8 @@ class Shelf:
             packing.disassemble(snapshots)
         entries = []
         for position, (run, at, snapshot) in enumerate(kept):
-            label = " · ".join([f"version {run.number}", *packing.described(snapshot, snapshots)])
+            failure = [snapshot.verdict] * snapshot.has_failed
+            label = " · ".join([f"version {run.number}", *failure, *packing.described(snapshot, snapshots)])
             entries.append(
                 packing.LabelledSnapshot(
                     snapshot,

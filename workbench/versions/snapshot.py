@@ -56,6 +56,8 @@ class KernelSnapshot:
         self.parameters = {**values, **{name: shown(value) for name, value in outcome.parameters.items()}}
         self.timing, self.device, self.verdict = outcome.timing, outcome.where, _verdict(outcome)
         self.remarks = [remark.message for remark in self.kernel.remarks] if self.kernel else []
+        self.is_operator = outcome.shares is not None
+        self.has_failed = outcome.failure is not None or outcome.passed is False
         self.is_disassembled = False
         self._launches, self._steps, self._files, self._cell = outcome.launches, _steps(outcome), files, cell
         self._machine_code: list[tuple[Compared, Counter[str]]] = []

@@ -139,7 +139,7 @@ function Headline(props: { kernels: KernelData[]; kernel: KernelData; standing: 
       )}
       {failed && (
         <button class="tw-verdict tw-bad" onClick={() => view.update({ kernel: kernels.indexOf(failed) })}>
-          ✕ Another kernel failed
+          ✕ {failed.operator ? 'The operator' : 'Another kernel'} failed
         </button>
       )}
       {kernels.length > 1 ? (

@@ -146,7 +146,7 @@ function Debugger({ tiles }: { tiles: TilesData }): VNode {
   const showing = options.includes(wanted) ? wanted : 'All';
   const shown = useMemo(() => maps.filter(map => [map.quantity, 'All'].includes(showing)), [maps, showing]);
 
-  const firstWrong = writes.find(each => each.wrong);
+  const firstWrong = walk.block.find(each => each.wrong) ?? writes.find(each => each.wrong);
   const goFirst = (): void => {
     go(firstWrong);
     setPointed({ shape: '-', element: 0 });

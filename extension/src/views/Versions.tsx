@@ -69,7 +69,7 @@ function Tally({ rows, sides, exact }: { rows: Row[]; sides: DiffListing[]; exac
   );
 }
 
-function Comparison({ report, view, width, data }: Props & { data: VersionsData }): VNode {
+function Comparison({ report, view, width, data, focused }: Props & { data: VersionsData; focused: boolean }): VNode {
   const scene = useContext(SceneContext);
   const state = useStore(view);
   const root = useRef<HTMLDivElement>(null);
@@ -155,6 +155,9 @@ function Comparison({ report, view, width, data }: Props & { data: VersionsData 
     element?.addEventListener(KEY_EVENT, listener);
     return () => element?.removeEventListener(KEY_EVENT, listener);
   });
+  useLayoutEffect(() => {
+    if (focused) root.current?.focus({ preventScroll: true });
+  }, []);
   useLayoutEffect(() => reveal(box.current, box.current?.querySelector('.tw-changed > *')), [rows, unified]);
   useLayoutEffect(() => {
     if (scene?.selectedBy !== box) reveal(box.current, box.current?.querySelector('.tw-lit'));
@@ -265,8 +268,12 @@ export function Versions(props: Props): VNode {
       );
     return () => void (current = false);
   }, [report]);
+  // A click on the tab gives the keyboard to whichever is there, and the empty view hands it on.
+  const empty = useRef<HTMLDivElement>(null);
   if (loaded?.error) throw loaded.error;
-  return loaded?.data ? <Comparison {...props} report={loaded.report} data={loaded.data} /> : <div class="tw-view" />;
+  if (!loaded?.data) return <div class="tw-view" tabIndex={-1} ref={empty} />;
+  const focused = Boolean(empty.current?.matches(':focus'));
+  return <Comparison {...props} report={loaded.report} data={loaded.data} focused={focused} />;
 }
 
 export function VersionsTab(): VNode {
