@@ -240,7 +240,8 @@ def _bias(
         spread = min((1 + 8 / count) * float(leaning.std()), tolerance.rtol / 4)
         mean, chance = float(leaning.mean()), 6 * spread / math.sqrt(count)
         if abs(mean) > max(tolerance.bias + chance, 2 * float(leaning.std()) * is_wrong):
-            return f"its values are {100 * abs(mean):.2g}% too {words[mean > 0]} on average"
+            percent = float(f"{100 * abs(mean):.2g}")
+            return f"its values are {percent:g}% too {words[mean > 0]} on average"
     return None
 
 
