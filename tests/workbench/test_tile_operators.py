@@ -8,6 +8,7 @@ import torch
 from cell_bodies import ADD, INCREMENT, RACE
 from IPython.core.error import UsageError
 
+import tilelang_core as tilelang
 import workbench
 from tilelang_core.errors import DataRace
 from workbench.run import verdict
@@ -218,6 +219,28 @@ def test_gradients_are_checked_and_timed(notebook):
 
     ran = notebook.run(line, PIPELINE + SQUARE.replace("2 * X", "2.001 * X"), fails=True)
     assert "x.grad: float32[256] is WRONG" in ran.text and "w.grad: float32[256] matches" in ran.text
+
+
+def test_a_backward_pass_is_timed_in_the_thread_that_has_the_target(notebook, monkeypatch):
+    """On a GPU autograd has a thread of its own, where a `jit` function would compile for "auto"."""
+    threaded = []
+
+    def timer(contenders, *_, **__):
+        threaded.append(torch.autograd.is_multithreading_enabled())
+        return [tilelang.Times([1e-3])] * len(contenders)
+
+    monkeypatch.setattr(tilelang, "time_in_turns", timer)
+    assert "ran backward" in notebook.run("--call square --grad X=torch.randn(256)", PIPELINE + SQUARE).text
+    assert threaded and not any(threaded)
+
+
+def test_a_launch_into_a_graph_is_neither_tried_nor_timed(notebook, monkeypatch):
+    """Both wait for the GPU, which spoils a capture."""
+    monkeypatch.setattr("workbench.run.launches.is_capturing", lambda: True)
+    monkeypatch.setattr("workbench.run.trials.try_out", lambda *_: pytest.fail("it was tried"))
+    *kernels, operator = notebook.run(LINE, PIPELINE).report["kernels"]
+    assert operator["checks"][0]["passed"] and operator["timing"]
+    assert len(kernels) == 2 and not any(each["timing"] or each["clean"] for each in kernels)
 
 
 def test_a_gradient_that_is_lost_is_named(notebook):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import tilelang_core as tilelang
 from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import TileError
 
@@ -15,6 +16,7 @@ from ..options.settings import Settings
 from . import timing, trials
 from .effort import Effort
 from .outcome import KernelOutcome, Share, outcome_for
+from .recorder import is_capturing
 from .running import Call
 from .simulating import Progress, Simulated
 
@@ -65,6 +67,11 @@ class Launches:
     def _launch(self, kernel: JITKernel, args: tuple[Any, ...], outcome: KernelOutcome) -> Any:
         bound = kernel.bind(*args)
         self.uses_addresses |= worker.uses_addresses(kernel, bound)
+        if kernel.runnable and is_capturing():
+            kernel.run(bound)
+            self._flow.launched(kernel, bound)
+            outcome.run, outcome.where = "device", tilelang.device_info().name
+            return kernel.result(bound)
         if self.is_limited:
             self.effort += Effort.of(kernel, bound)
             self.effort.require_bearable()
@@ -127,6 +134,8 @@ class LaunchTimer:
         pass
 
     def call(self, kernel: JITKernel, args: tuple[Any, ...]) -> Any:
+        if is_capturing():
+            return kernel(*args)
         bound = kernel.bind(*args)
         read = (bound[each.name] for each in kernel.params if each.is_tensor and each.read)
         # Integers may steer the work, so a launch that reads them is like no other.

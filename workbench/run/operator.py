@@ -102,14 +102,14 @@ class OperatorCall:
     # Running
 
     @contextlib.contextmanager
+    def _on_target(self) -> Iterator[None]:
+        """Autograd would launch a GPU's kernels from a thread of its own, with neither the target nor an observer."""
+        with tilelang.default_target(self._target), torch.autograd.set_multithreading_enabled(False):
+            yield
+
+    @contextlib.contextmanager
     def _observed(self, observer: Any) -> Iterator[None]:
-        """Autograd would launch a GPU's kernels from a thread of its own, where nothing observes them."""
-        with (
-            tilelang.default_target(self._target),
-            tilelang.observe(observer),
-            seeded(self._settings.seed),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        with self._on_target(), tilelang.observe(observer), seeded(self._settings.seed):
             yield
 
     def _forward(self, tensors: Tensors) -> dict[str, torch.Tensor]:
@@ -351,7 +351,7 @@ class OperatorCall:
             outcome.remarks.append("It was not timed, since that takes long on the CPU. --target cpu times it.")
         else:
             baselines = [] if is_candidate else self._settings.baselines
-            with tilelang.default_target(self._target):
+            with self._on_target():
                 outcome.timing = self._time_forward(baselines)
                 outcome.backward = self._time_backward(baselines) if self._passes else None
             self._run.timings = list(filter(None, (outcome.timing, outcome.backward)))
