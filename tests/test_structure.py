@@ -1,7 +1,8 @@
 """What the import contracts in pyproject.toml cannot say about the source."""
 
 import ast
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -16,3 +17,12 @@ def test_no_two_classes_share_a_name():
                 homes[node.name].append(str(path.relative_to(ROOT)))
     assert "JITKernel" in homes
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
+
+
+def test_no_folder_is_crowded():
+    assert [folder for folder, count in Counter(path.parent for path in SOURCES).items() if count > 20] == []
+
+
+def test_no_pass_names_hoppers_families():
+    passes = (path for path in SOURCES if path.is_relative_to(ROOT / "tilelang_core/passes"))
+    assert [path for path in passes if re.search(r"wgmma|(?<![a-z])tma(?![a-z])", path.read_text().lower())] == []

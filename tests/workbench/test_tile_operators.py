@@ -236,7 +236,7 @@ def test_a_backward_pass_is_timed_in_the_thread_that_has_the_target(notebook, mo
 
 def test_a_launch_into_a_graph_is_neither_tried_nor_timed(notebook, monkeypatch):
     """Both wait for the GPU, which spoils a capture."""
-    monkeypatch.setattr("workbench.run.launches.is_capturing", lambda: True)
+    monkeypatch.setattr("workbench.operators.launches.is_capturing", lambda: True)
     monkeypatch.setattr("workbench.run.trials.try_out", lambda *_: pytest.fail("it was tried"))
     *kernels, operator = notebook.run(LINE, PIPELINE).report["kernels"]
     assert operator["checks"][0]["passed"] and operator["timing"]

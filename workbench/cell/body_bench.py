@@ -9,10 +9,10 @@ import tilelang_core as tilelang
 from tilelang_core.errors import TileError
 
 from ..errors import UsageError
+from ..operators.bench import OperatorBench
 from ..options.pairs import Pairs, Picks
 from ..options.settings import is_array
 from ..run.bench import KernelBench
-from ..run.operator import OperatorBench
 from ..run.outcome import KernelOutcome
 from ..run.recorder import MOST_KERNELS, Recorder
 from ..run.runs import Bench, BenchRun, RunPurpose

@@ -13,6 +13,8 @@ import tilelang_core as tilelang
 from tilelang_core import JITKernel
 
 from ..errors import UsageError, presented
+from ..operators.bench import OperatorBench
+from ..operators.wrapper import holds_tensors
 from ..options.pairs import literal, title_of
 from ..options.parsing import Options, Pair
 from ..options.settings import Settings
@@ -20,11 +22,9 @@ from ..report.result import Result
 from ..run.bench import KernelBench
 from ..run.factories import Factory, as_kernel, uses_kernels
 from ..run.inputs import signature_of
-from ..run.operator import OperatorBench
 from ..run.outcome import outcome_for
 from ..run.runs import Bench, BenchRun
 from ..run.subject import Subject
-from ..run.wrapper import holds_tensors
 from .inspection import Inspection
 
 _Function = Callable[..., Any]

@@ -14,7 +14,7 @@ from typing import Any
 from tilelang_core.errors import TileError
 
 from ..errors import user_line
-from ..run.gradients import GRADIENT
+from ..operators.gradients import GRADIENT
 from ..run.outcome import KernelOutcome, shown
 from ..run.timing import Timing, duration, figure
 from ..schema import MIME_TYPE, CheckData, ReportData

@@ -13,12 +13,12 @@ from tilelang_core import JITKernel, checking, worker
 from tilelang_core.errors import TileError
 
 from ..options.settings import Settings
-from . import timing, trials
-from .effort import Effort
-from .outcome import KernelOutcome, Share, outcome_for
-from .recorder import is_capturing
-from .running import Call
-from .simulating import Progress, Simulated
+from ..run import timing, trials
+from ..run.effort import Effort
+from ..run.outcome import KernelOutcome, Share, outcome_for
+from ..run.recorder import is_capturing
+from ..run.running import Call
+from ..run.simulating import Progress, Simulated
 
 #: Of one kernel's launches that differ in their sizes, scalars or ranges of indices, the simulator looks at so many.
 _MOST_LOOKS = 8

@@ -8,7 +8,7 @@ import torch
 
 from tilelang_core import checking
 
-from .inputs import seeded
+from ..run.inputs import seeded
 from .wrapper import Tensors
 
 

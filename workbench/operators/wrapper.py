@@ -18,7 +18,7 @@ from tilelang_core.errors import TileError
 from ..errors import UsageError
 from ..options.parsing import suggestion
 from ..options.settings import Peer, is_array
-from .inputs import Inputs, signature_of
+from ..run.inputs import Inputs, signature_of
 
 Tensors = Mapping[str, torch.Tensor]
 #: The names of the arguments that go by position, and of those that go by keyword.

@@ -18,14 +18,15 @@ from tilelang_core.errors import TileError
 from ..errors import UsageError, WrongResult, user_line, without_our_caller
 from ..options.pairs import Pairs, Picks
 from ..options.settings import Peer, Settings
-from . import gradients, reference, staleness, timing
+from ..run import reference, timing
+from ..run.inputs import make_inputs, seeded, usual_device
+from ..run.outcome import KernelOutcome
+from ..run.running import UNTIMED_SECONDS
+from ..run.runs import BenchRun, RunPurpose, Unchecked
+from ..run.simulating import USUAL_GPU, Progress
+from . import gradients, staleness
 from .gradients import GRADIENT, Passes
-from .inputs import make_inputs, seeded, usual_device
 from .launches import Launches, LaunchTimer
-from .outcome import KernelOutcome
-from .running import UNTIMED_SECONDS
-from .runs import BenchRun, RunPurpose, Unchecked
-from .simulating import USUAL_GPU, Progress
 from .wrapper import Form, Tensors, Wrapper, holds_tensors
 
 _Function = Callable[[Tensors], Mapping[str, Any]]

@@ -10,7 +10,7 @@ import torch
 from tilelang_core import checking
 from tilelang_core.errors import TileError
 
-from .inputs import seeded
+from ..run.inputs import seeded
 from .wrapper import Tensors
 
 #: After an argument's name it names the gradient, and after a result's name the gradient that flows into it.

@@ -1,0 +1,1 @@
+"""Checks and times a function that launches several kernels, and its gradients."""
