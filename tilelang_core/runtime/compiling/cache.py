@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..launch import plan
+from .scope import is_switched_on
 
 _Value = TypeVar("_Value")
 _FOLDER = "tile-workbench-1"
@@ -72,7 +73,7 @@ def enable_cache() -> None:
 
 
 def is_cache_enabled() -> bool:
-    return _enabled and os.environ.get("TILELANG_DISABLE_CACHE", "0").lower() in ("0", "", "false", "no", "off")
+    return _enabled and not is_switched_on("TILELANG_DISABLE_CACHE")
 
 
 def clear_cache() -> None:

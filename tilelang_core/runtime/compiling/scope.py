@@ -1,7 +1,8 @@
-"""Settings that hold for a block of code, for tools that run other people's kernels."""
+"""Settings that hold for a block of code or for a process, for tools that run other people's kernels."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -21,6 +22,10 @@ class Observer(Protocol):
 
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 @contextmanager

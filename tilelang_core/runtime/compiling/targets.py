@@ -14,7 +14,7 @@ from ...families import gpus
 from ...hardware.target import Target
 from ..launch import devices
 from ..launch.blame import at_caller
-from .scope import setting
+from .scope import is_switched_on, setting
 
 DEFAULT_TARGET: ContextVar[Any] = ContextVar("default_target", default=None)
 _USUAL = {"cuda": "sm_90a", "hip": "gfx942"}
@@ -29,7 +29,7 @@ def default_target(target: Any) -> AbstractContextManager[None]:
 
 def simulates_calls() -> bool:
     """Whether a GPU's kernel that is called on CPU tensors runs in the simulator."""
-    return os.environ.get("TILELANG_SIMULATE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return is_switched_on("TILELANG_SIMULATE")
 
 
 def resolve(target: Any = None) -> Target:
