@@ -1,11 +1,8 @@
-"""`tilelang.utils.device`, and what scripts wrap their timings in."""
+"""`tilelang.utils.device`."""
 
 from __future__ import annotations
 
-import contextlib
-import io
 import os
-from collections.abc import Iterator
 
 import torch
 
@@ -32,10 +29,3 @@ def device_synchronize(device: int | torch.device | None = None) -> None:
 
 def get_available_cpu_count() -> int:
     return os.cpu_count() or 1
-
-
-@contextlib.contextmanager
-def suppress_stdout_stderr() -> Iterator[None]:
-    """Drops what Python prints inside."""
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        yield

@@ -77,7 +77,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "layout.swizzle": "layout",
     "math": "compat.math",
     "profiler": {
-        "compat.device": "suppress_stdout_stderr",
+        "compat.testing": "suppress_stdout_stderr",
         "runtime.timing.timer": "do_bench",
         "runtime.jit.profiler": "Profiler",
         "utils.tensor": "TensorSupplyType, get_tensor_supply, torch_assert_close",

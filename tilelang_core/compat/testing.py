@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import io
 import operator
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,13 @@ requires_cuda_compute_version_ge = functools.partial(requires_cuda_compute_versi
 requires_cuda_compute_version_gt = functools.partial(requires_cuda_compute_version, mode="gt")
 requires_cuda_compute_version_le = functools.partial(requires_cuda_compute_version, mode="le")
 requires_cuda_compute_version_lt = functools.partial(requires_cuda_compute_version, mode="lt")
+
+
+@contextlib.contextmanager
+def suppress_stdout_stderr() -> Iterator[None]:
+    """Drops what Python prints inside."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
 
 
 def process_func(func: Callable[..., float], name: str | None = None, /, **kwargs: Any) -> float:
