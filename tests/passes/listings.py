@@ -10,6 +10,15 @@ Vector = T.Tensor((128,), "float32")
 Matrix = T.Tensor((64, 64), "float32")
 
 
+@T.prim_func
+def row_sums(A: Matrix, B: T.Tensor((64,), "float32")):
+    with T.Kernel(1):
+        tile, sums = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
+        T.copy(A, tile)
+        T.reduce_sum(tile, sums, dim=1)
+        T.copy(sums, B)
+
+
 def gemm(stages=2, blocks=1, start=0):
     """The GEMM that the tests follow down the stages: `blocks` by `blocks` tiles, each of four steps along K."""
     size = 64 * blocks

@@ -1,7 +1,7 @@
 """What each pass that only the cpu target has does. Those that it shares with GPUs are tested with their stage."""
 
 import tilelang_core.language as T
-from tests.passes.listings import Matrix, Vector, assert_rewrites, gemm
+from tests.passes.listings import Vector, assert_rewrites, gemm, row_sums
 
 
 def test_use_one_thread_drops_the_barriers():
@@ -22,14 +22,6 @@ def test_use_one_thread_drops_the_barriers():
 
 
 def test_expand_reductions_keeps_a_partial_result_for_each_lane_of_a_vector():
-    @T.prim_func
-    def row_sums(A: Matrix, B: T.Tensor((64,), "float32")):
-        with T.Kernel(1):
-            tile, sums = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
-            T.copy(A, tile)
-            T.reduce_sum(tile, sums, dim=1)
-            T.copy(sums, B)
-
     diff = """
         - reduce(tile, sums, ...)
         + for i0 in range(64):

@@ -1,7 +1,7 @@
 """What each pass of the fourth stage does: tile operations become parallel loops, which are dealt out to threads."""
 
 import tilelang_core.language as T
-from tests.passes.listings import Matrix, Vector, assert_leaves_alone, assert_rewrites, gemm
+from tests.passes.listings import Matrix, Vector, assert_leaves_alone, assert_rewrites, gemm, row_sums
 
 
 def test_expand_products_loads_the_operands_of_a_warp_level_gemm_a_step_at_a_time():
@@ -18,14 +18,6 @@ def test_expand_products_loads_the_operands_of_a_warp_level_gemm_a_step_at_a_tim
 
 
 def test_expand_reductions_folds_partial_results_and_then_combines_them():
-    @T.prim_func
-    def row_sums(A: Matrix, B: T.Tensor((64,), "float32")):
-        with T.Kernel(1):
-            tile, sums = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
-            T.copy(A, tile)
-            T.reduce_sum(tile, sums, dim=1)
-            T.copy(sums, B)
-
     diff = """
         - reduce(tile, sums, ...)
         + fill(sums_partial, 0.0)
