@@ -11,7 +11,7 @@ from ._attention import attention, attention_backward, mla_decode
 from ._catalogue import CATALOGUE
 from ._entry import Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
-from ._quantized import per_token_cast, w4a16_gemv
+from ._quantized import block_scaled_gemm, per_token_cast, w4a16_gemv
 from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
 
@@ -21,6 +21,7 @@ __all__ = [
     "add",
     "attention",
     "attention_backward",
+    "block_scaled_gemm",
     "block_sparse_gemm",
     "conv2d",
     "cumsum",

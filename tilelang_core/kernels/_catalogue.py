@@ -13,7 +13,7 @@ from . import _references as references
 from ._attention import attention, attention_backward, mla_decode
 from ._entry import Draw, Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
-from ._quantized import per_token_cast, w4a16_gemv
+from ._quantized import block_scaled_gemm, per_token_cast, w4a16_gemv
 from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
 
@@ -59,6 +59,11 @@ def _sparse_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
     """Half of each row of blocks is kept, so that the work is known in advance."""
     order = draw.normal("float32", math.ceil(o.N / 128), math.ceil(o.K / 128)).argsort(-1)
     return [*_operands(o, draw), order % 2 == 0]
+
+
+def _scaled_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    scales = [draw.normal("float32", rows, math.ceil(o.K / 128)).sigmoid() for rows in (o.M, math.ceil(o.N / 128))]
+    return [*_operands(o, draw), *scales]
 
 
 def _images(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
@@ -193,6 +198,17 @@ _ENTRIES = (
         factory=split_k_gemm,
         small={"M": 40, "N": 72, "K": 200, "splits": 2},
         large={"M": 512, "N": 1024, "K": 32768},
+    ),
+    _entry(
+        "block_scaled_gemm",
+        block_scaled_gemm,
+        {"M": 72, "N": 136, "K": 144, "dtype": "float8_e4m3fn"},
+        {"M": 4096, "N": 7168, "K": 7168, "dtype": "float8_e4m3fn"},
+        _scaled_operands,
+        # The tensor cores sum one group at a time, and float32 sums the groups.
+        lambda o: _sum_error(o.K) + _gemm_error(SimpleNamespace(K=128, dtype=o.dtype)),
+        _gemm_flops,
+        {"block_M": 64, "block_K": 64, "stages": 2},
     ),
     _entry(
         "grouped_gemm",

@@ -116,3 +116,49 @@ def per_token_cast(
                 Scales[by * block_M + i, bx] = peak[i] / limit
 
     return per_token_cast
+
+
+@tilelang.jit(out_idx=-1)
+def block_scaled_gemm(
+    M: int,
+    N: int,
+    K: int,
+    dtype: str = "float8_e4m3fn",
+    out_dtype: str = "bfloat16",
+    block_M: int = 128,
+    block_N: int = 128,
+    block_K: int = 128,
+    stages: int = 5,
+    threads: int = 256,
+) -> T.PrimFunc:
+    """C = A @ B.T in FP8, with a scale for each 1 x 128 block of A and for each 128 x 128 block of B."""
+    if 128 % block_K:
+        raise ValueError(f"block_K must divide 128, but it is {block_K}")
+    groups = tilelang.cdiv(K, 128)
+
+    @T.prim_func
+    def block_scaled_gemm(
+        A: T.Tensor((M, K), dtype),
+        B: T.Tensor((N, K), dtype),
+        A_scales: T.Tensor((M, groups), "float32"),
+        B_scales: T.Tensor((tilelang.cdiv(N, 128), groups), "float32"),
+        C: T.Tensor((M, N), out_dtype),
+    ) -> None:
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
+            A_shared = T.alloc_shared((block_M, block_K), dtype)
+            B_shared = T.alloc_shared((block_N, block_K), dtype)
+            product = T.alloc_fragment((block_M, block_N), "float32")
+            acc = T.alloc_fragment((block_M, block_N), "float32")
+
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
+                T.copy(A[by * block_M, k * block_K], A_shared)
+                T.copy(B[bx * block_N, k * block_K], B_shared)
+                T.gemm(A_shared, B_shared, product, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(block_M, block_N):
+                    group = k * block_K // 128
+                    scale = A_scales[by * block_M + i, group] * B_scales[(bx * block_N + j) // 128, group]
+                    acc[i, j] += product[i, j] * scale
+            T.copy(acc, C[by * block_M, bx * block_N])
+
+    return block_scaled_gemm

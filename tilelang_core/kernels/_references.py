@@ -43,6 +43,11 @@ def block_sparse_gemm(A: Tensor, B: Tensor, Mask: Tensor) -> Tensor:
     return gemm(A, torch.where(kept, B, 0))
 
 
+def block_scaled_gemm(A: Tensor, B: Tensor, A_scales: Tensor, B_scales: Tensor) -> Tensor:
+    (N, K), of_A, of_B = B.shape, A_scales.repeat_interleave(128, 1), B_scales.repeat_interleave(128, 1)
+    return gemm(A.double() * of_A[:, :K], B.double() * of_B.repeat_interleave(128, 0)[:N, :K])
+
+
 def conv2d(Images: Tensor, Filters: Tensor, *, stride: int = 1, dilation: int = 1, padding: int = 1) -> Tensor:
     images, filters = Images.double().permute(0, 3, 1, 2), Filters.double().permute(3, 2, 0, 1)
     return F.conv2d(images, filters, stride=stride, padding=padding, dilation=dilation).permute(0, 2, 3, 1)
