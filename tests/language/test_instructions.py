@@ -87,6 +87,23 @@ def test_roles_meet_at_their_barriers_and_store_named_slices_from_their_register
 
 
 @on_hopper
+def test_roles_meet_at_their_barriers_in_a_kernel_with_no_single_instructions(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((64, 64), "float16")
+            if T.get_thread_binding() < 128:
+                T.copy(A, tile)
+                T.sync_threads()
+            else:
+                T.sync_threads()
+                T.copy(tile, B)
+
+    a = integers(64, 64, dtype="float16")
+    assert_same(where.run(kernel, a, pass_configs={"tl.disable_thread_storage_sync": True}), a)
+
+
+@on_hopper
 def test_a_tile_that_was_copied_out_can_be_loaded_again_with_no_automatic_barriers(where):
     @T.prim_func
     def kernel(A: T.Tensor((128, 64), "float16"), B: T.Tensor((128, 64), "float16")):

@@ -17,11 +17,6 @@ def synchronizes_by_hand(kernel: ir.Kernel, compilation: Compilation, surely: bo
     return own or bool((surely_has if surely else ir.calls_that_may)(kernel.body, Effect.GROUP_BARRIER))
 
 
-def schedules_by_hand(kernel: ir.Kernel) -> bool:
-    """Whether the program fences its own GEMMs, or starts single instructions that go by address."""
-    return surely_has(kernel.body, Effect.FENCES_GEMMS | Effect.BY_ADDRESS)
-
-
 def synchronizations(root: ir.Stmt) -> list[ir.Call]:
     """The calls that order threads or asynchronous work, or that do not say."""
     return [call for call in ir.find(root, ir.Call) if ir.kind_of(call) is ir.Kind.SYNC or ir.may(call, Effect.UNKNOWN)]

@@ -10,7 +10,6 @@ import dataclasses
 import math
 
 from ... import ir
-from ..analysis.ordering import schedules_by_hand
 from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
 
@@ -34,8 +33,7 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
             return ir.map_blocks(stmt, lambda _: body)
         return None
 
-    body = _with_slices_written_out(kernel.body) if schedules_by_hand(kernel) else kernel.body
-    return ir.rewrite_knowing(body, facts, visit)
+    return ir.rewrite_knowing(_with_slices_written_out(kernel.body), facts, visit)
 
 
 def _with_slices_written_out(body: ir.Stmt) -> ir.Stmt:

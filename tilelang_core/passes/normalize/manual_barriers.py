@@ -1,4 +1,4 @@
-"""What a program that schedules its own instructions, and has turned automatic barriers off, counts on.
+"""What a program that has turned automatic barriers off counts on.
 
 Where every role of a block has as many barriers, they are the whole block's. And once a thread has gone past a copy
 from a shared tile to a tensor, all of the tile has been read, as if that thread had waited for a bulk store.
@@ -16,13 +16,12 @@ import numpy as np
 
 from ... import ir
 from ...ir import ops
-from ..analysis.ordering import schedules_by_hand
 from ..driver import Compilation
 
 
 def settled(kernel: ir.Kernel, body: ir.Body, facts: ir.Facts, compilation: Compilation) -> ir.Body:
     """`body` is the kernel's, with its groups of threads settled."""
-    if not (compilation.configs.get("tl.disable_thread_storage_sync") and schedules_by_hand(kernel)):
+    if not compilation.configs.get("tl.disable_thread_storage_sync"):
         return body
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
