@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CUTE = pytest.param("cutedsl sm_90a", marks=needs_cute)
 GFX942 = pytest.param("gfx942", marks=needs_clang)
 AMD = [pytest.param(arch, marks=needs_clang) for arch in ("gfx90a", "gfx942", "gfx950")]
-NVIDIA = [arch for arch, target in GPUS.items() if target.kind == "cuda"]
+NVIDIA = [arch for arch, target in GPUS.items() if target.kind == "cuda" and f"{arch}a" not in GPUS]
 
 
 def machine_code(binary, name):

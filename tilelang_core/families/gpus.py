@@ -16,10 +16,12 @@ _KIB = 1024
 _BARRIERS = frozenset({"mbarrier", "named_barriers"})
 _SM80 = _BARRIERS | {"directed_rounding"}
 _SM90 = _SM80 | {"clusters", "vector_atomics"}
+_TRADES = frozenset({"setmaxnreg"})  # Only code for one card alone, whose name ends in "a", may have it.
 _AMPERE = (mma.AMPERE, CP_ASYNC, LDMATRIX)
 _ADA = (mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
 _BLACKWELL = (mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
+_SM100A = _BLACKWELL
 _nvidia = functools.partial(Target, "cuda")
 _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
 
@@ -31,11 +33,15 @@ _CARDS = (
     _nvidia("sm_87",   163 * _KIB,   48,    16,       16, 2048,  256, _SM80, _AMPERE),
     _nvidia("sm_89",    99 * _KIB,   48,    24,      128, 1024,  256, _SM80, _ADA),
     _nvidia("sm_90",   227 * _KIB,   64,    32,      132, 4096,  256, _SM90, _HOPPER),
-    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | {"setmaxnreg"}, (WGMMA, *_HOPPER)),
+    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | _TRADES, (WGMMA, *_HOPPER)),
     _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
+    _nvidia("sm_100a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
     _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
+    _nvidia("sm_103a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
     _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM80, (*_ADA, STMATRIX)),
+    _nvidia("sm_120a",  99 * _KIB,   48,    24,      170, 1024,  256, _SM80 | _TRADES, (*_ADA, STMATRIX)),
     _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM80, (*_ADA, STMATRIX)),
+    _nvidia("sm_121a",  99 * _KIB,   48,    24,       48, 1024,  256, _SM80 | _TRADES, (*_ADA, STMATRIX)),
     _amd(   "gfx90a",   64 * _KIB,   32,    32,      104, 1024,  128, families=(mfma.CDNA2,)),
     _amd(   "gfx942",   64 * _KIB,   32,    32,      304, 2048,  256, families=(mfma.CDNA3,)),
     _amd(   "gfx950",  160 * _KIB,   32,    32,      256, 4096,  256, families=(mfma.CDNA4,)),

@@ -125,7 +125,7 @@ def gpu_arch(index: int | None = None) -> str:
     properties = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]
-    return f"sm_{properties.major}{properties.minor}" + "a" * ((properties.major, properties.minor) == (9, 0))
+    return f"sm_{properties.major}{properties.minor}" + "a" * (properties.major >= 9)
 
 
 def _generation(arch: str) -> int:
