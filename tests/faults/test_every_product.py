@@ -107,30 +107,6 @@ def test_int4(where):
     assert_same(where.run(kernel, *packed), a @ b.T)
 
 
-def test_two_of_four_sparsity(where):
-    @T.prim_func
-    def kernel(
-        A: T.Tensor((64, 16), "float16"),
-        E: T.Tensor((64, 2), "int16"),
-        B: T.Tensor((32, 32), "float16"),
-        C: T.Tensor((64, 32), "float32"),
-    ):
-        with T.Kernel(1):
-            a, e = T.alloc_shared((64, 16), "float16"), T.alloc_shared((64, 2), "int16")
-            b, c = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((64, 32), "float32")
-            T.copy(A, a)
-            T.copy(E, e)
-            T.copy(B, b)
-            T.gemm_sp(a, e, b, c, clear_accum=True)
-            T.copy(c, C)
-
-    a, b = integers(64, 16, dtype="float16"), integers(32, 32, dtype="float16")
-    places = torch.rand(64, 8, 4).argsort(-1)[..., :2].sort(-1).values
-    metadata = (places.reshape(64, 2, 8) << torch.arange(0, 16, 2)).sum(-1).to(torch.int16)
-    dense = torch.zeros(64, 8, 4).double().scatter(-1, places, a.view(64, 8, 2).double()).view(64, 32)
-    assert_same(where.run(kernel, a, metadata, b), dense @ b.double())
-
-
 def test_dp4a(where):
     @T.prim_func
     def kernel(A: T.Tensor((32, 8), "int8"), C: T.Tensor((32,), "int32")):

@@ -1,6 +1,7 @@
 """What each pass that only the cpu target has does. Those that it shares with GPUs are tested with their stage."""
 
 import tilelang_core.language as T
+from tests.faults.test_sparse_products import sparse_product
 from tests.passes.listings import Vector, assert_rewrites, gemm, row_sums
 
 
@@ -33,6 +34,16 @@ def test_expand_reductions_keeps_a_partial_result_for_each_lane_of_a_vector():
         +     sums[i0] = partial[0]
     """
     assert_rewrites("cpu", "expand_reductions", row_sums, diff)
+
+
+def test_expand_sparse_operands_leaves_a_dense_gemm():
+    diff = """
+        - gemm(a, b, c, True, e, ...)
+        + for i, j in parallel(64, 16):
+        +     a_dense[i, j * 4] = ...
+        + gemm(a_dense, b, c, True, ...)
+    """
+    assert_rewrites("cpu", "expand_sparse_operands", sparse_product()[0], diff)
 
 
 def test_pack_gemm_operands_converts_halves_once_before_the_gemm():

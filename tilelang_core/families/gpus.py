@@ -6,7 +6,7 @@ import dataclasses
 import functools
 
 from ..hardware.target import Target
-from . import mfma, mma
+from . import mfma, mma, sparse
 from .cp_async import CP_ASYNC
 from .ldmatrix import LDMATRIX, STMATRIX
 from .tma import TMA
@@ -17,10 +17,11 @@ _BARRIERS = frozenset({"mbarrier", "named_barriers"})
 _SM80 = _BARRIERS | {"directed_rounding"}
 _SM90 = _SM80 | {"clusters", "vector_atomics"}
 _TRADES = frozenset({"setmaxnreg"})  # Only code for one card alone, whose name ends in "a", may have it.
-_AMPERE = (mma.AMPERE, CP_ASYNC, LDMATRIX)
-_ADA = (mma.ADA, CP_ASYNC, LDMATRIX)
+_AMPERE = (sparse.AMPERE, mma.AMPERE, CP_ASYNC, LDMATRIX)
+_ADA = (sparse.ADA, mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
-_BLACKWELL = (mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
+_SM90A = (WGMMA, sparse.HOPPER, *_HOPPER)
+_BLACKWELL = (sparse.ADA, mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
 _SM100A = _BLACKWELL
 _nvidia = functools.partial(Target, "cuda")
 _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
@@ -33,7 +34,7 @@ _CARDS = (
     _nvidia("sm_87",   163 * _KIB,   48,    16,       16, 2048,  256, _SM80, _AMPERE),
     _nvidia("sm_89",    99 * _KIB,   48,    24,      128, 1024,  256, _SM80, _ADA),
     _nvidia("sm_90",   227 * _KIB,   64,    32,      132, 4096,  256, _SM90, _HOPPER),
-    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | _TRADES, (WGMMA, *_HOPPER)),
+    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | _TRADES, _SM90A),
     _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
     _nvidia("sm_100a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
     _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
@@ -53,5 +54,6 @@ GPUS = {card.arch: card for card in _CARDS}
 def cutedsl(arch: str) -> Target:
     """An NVIDIA GPU as the CuTe DSL back end drives it: with the instructions that every generation has."""
     device = GPUS[arch]
-    families = tuple(family for family in device.families if isinstance(family, tuple(map(type, _AMPERE))))
+    spelled = (mma.Mma, type(CP_ASYNC), type(LDMATRIX))
+    families = tuple(family for family in device.families if isinstance(family, spelled))
     return dataclasses.replace(device, kind="cutedsl", features=_BARRIERS, families=families)

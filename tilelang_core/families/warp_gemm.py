@@ -53,5 +53,6 @@ class WarpGemm(GemmFamily):
                 (gemm.c, row, column, instruction.c),
             )
         )
-        call = self.spells[0].stmt(*((b, a) if self.swapped else (a, b)), c, shape=instruction.shape)
+        more = self.more_operands(gemm, row, ir.Index.of(0), lowering, facts)
+        call = self.spells[0].stmt(*((b, a) if self.swapped else (a, b)), c, *more, shape=instruction.shape)
         return unrolled(i, rows, unrolled(j, columns, call))

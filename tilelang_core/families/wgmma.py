@@ -68,7 +68,7 @@ class Wgmma(GemmFamily):
 
     def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         if gemm := Gemm.of(stmt):
-            return _group(gemm, lowering, facts) if gemm.family(lowering.compilation.target) is self else None
+            return _group(self, gemm, lowering, facts) if gemm.family(lowering.compilation.target) is self else None
         op, operands = ir.op_of(stmt), ir.args(stmt)
         if op is ops.WGMMA:
             return op.stmt(*(lowering.value(each, facts) for each in operands[:4]), **ir.attrs(stmt).given)
@@ -79,26 +79,33 @@ class Wgmma(GemmFamily):
         return self.wait.stmt(*held, **ir.attrs(stmt).given)
 
     def op_wgmma(self, node: ir.Call, emitter: CudaEmitter) -> Code:
-        a, _, c, _ = node.args
+        name, parameters, text, result, inputs = self.assembly(node)
+        body = ptx.asm(text, result, inputs, memory=False)
+        return call(emitter.define(name, "void", parameters, body), *emitter.arguments(node))
+
+    def assembly(self, node: ir.Call, form: str = "", more: str = "") -> tuple[str, str, str, list[str], list[str]]:
+        """A helper's name, parameters, text, outputs and inputs. Another `form` has `more` after b, with one input."""
+        a, _, c = node.args[:3]
         options, in_registers = ir.attrs(node), type(a) is ir.Region
         a_dtype, b_dtype, c_dtype = options.a_dtype, options.b_dtype, ir.dtype_of(c)
         result, left = accumulator(c), factor("a", a) if in_registers else ['"l"(a)']
         after = len(result) + len(left)
         operands = [ptx.vector(0, len(result)), ptx.vector(len(result), 4) if in_registers else f"%{len(result)}"]
         negated = {"a": options.negate_a, "b": options.negate_b} if dtypes.is_float(a_dtype) else {}
-        operands += [f"%{after}", "keep", *("-1" if is_negated else "1" for is_negated in negated.values())]
+        operands += [f"%{after}", *[more.format(after + 2)] * bool(more), "keep"]
+        operands += ["-1" if is_negated else "1" for is_negated in negated.values()]
         majors = {"b": options.b_mn_major} if in_registers else {"a": options.a_mn_major, "b": options.b_mn_major}
         majors = majors if dtypes.bits(a_dtype) == 16 else {}
         operands += [str(int(is_transposed)) for is_transposed in majors.values()]
         types = f"{ptx.TYPES[c_dtype]}.{ptx.operand_type(a_dtype)}.{ptx.operand_type(b_dtype)}"
-        text = f"wgmma.mma_async.sync.aligned.{ptx.shape_name(node)}.{types} {', '.join(operands)};"
+        text = f"wgmma.mma_async{f'.{form}' * bool(form)}.sync.aligned.{ptx.shape_name(node)}.{types}"
+        text = f"{text} {', '.join(operands)};"
         text = f"{{ .reg .pred keep; setp.ne.b32 keep, %{after + 1}, 0; {text} }}"
-        body = ptx.asm(text, result, [*left, '"l"(b)', '"r"(int(accumulate))'], memory=False)
-        name = helper_name("wgmma", node, a_dtype, b_dtype, c_dtype) + "_rs" * in_registers
+        name = helper_name(self.feature, node, a_dtype, b_dtype, c_dtype) + "_rs" * in_registers
         name += "".join(f"_t{side}" for side, is_transposed in majors.items() if is_transposed)
         name += "".join(f"_n{side}" for side, is_negated in negated.items() if is_negated)
         parameters = f"{'const void*' if in_registers else 'uint64_t'} a, uint64_t b, {TYPES[c_dtype]}* c"
-        return call(emitter.define(name, "void", f"{parameters}, bool accumulate", body), *emitter.arguments(node))
+        return name, f"{parameters}, bool accumulate", text, result, [*left, '"l"(b)', '"r"(int(accumulate))']
 
     def op_matrix_descriptor(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         start, options = node.args[0], ir.attrs(node)
@@ -139,10 +146,10 @@ def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmP
     return None
 
 
-def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
+def _group(family: Wgmma, gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     """The whole GEMM as one group of instructions, committed but not waited for."""
     (m, n, k), (down, across), (a_dtype, b_dtype) = gemm.size, gemm.warps, gemm.options.types
-    depth, strip = 256 // dtypes.bits(a_dtype), n // across
+    depth, strip = gemm.instruction(lowering.compilation.target).shape[2], n // across
     spare = budgets.instruction_registers(lowering.kernel, lowering.compilation.target) - budgets.WORKING_REGISTERS
     most = min(_MOST_COLUMNS, spare * 64 // dtypes.bits(ir.dtype_of(gemm.c.buffer)))
     width = _width(gemm.b, strip, most, b_dtype, lowering)
@@ -158,7 +165,8 @@ def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         swizzle = _panel(operand, lowering) * bits // 8
         plain = lowering.layout(buffer).unswizzled()
         corner = ir.Index.of(plain.position(OFFSET, operand.index(own, 0, facts)))
-        here = ir.Index.of(plain.position(OFFSET, operand.index(own + offset, step * depth, facts)))
+        along = step * (operand.shape[1].value // steps)
+        here = ir.Index.of(plain.position(OFFSET, operand.index(own + offset, along, facts)))
         leading = 16 if operand.depth_last else ir.static_shape(buffer)[-2] * swizzle
         start = ir.region(lowering.physical(buffer), [corner.expr()])
         name = ir.var(f"{buffer.name}_descriptor", "uint64")
@@ -166,18 +174,20 @@ def _group(gemm: Gemm, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         before.append(ir.bind(name, made))
         return ir.add(name, ir.cast(((here - corner) // (128 // bits)).expr(), "uint64"))
 
-    pinned = [ir.whole(lowering.physical(gemm.c.buffer))]
+    held = (each.buffer for each in (gemm.c, *gemm.operands) if ir.scope_of(each.buffer) == "fragment")
+    pinned = [ir.whole(lowering.physical(buffer)) for buffer in held]
     in_registers = ir.scope_of(gemm.a.buffer) == "fragment"
     if in_registers:
-        a = lowering.run(gemm.a.buffer, [row, step * depth], depth // 2)
-        pinned.append(ir.whole(lowering.physical(gemm.a.buffer)))
+        kept = 256 // dtypes.bits(a_dtype)
+        a = lowering.run(gemm.a.buffer, [row, step * kept], kept // 2)
     else:
         a = descriptor(gemm.a, group % (down // 4) * _ROWS, row)
     b = descriptor(gemm.b, group // (down // 4) * strip, column)
     accumulate = ir.binary(ir.Or, lowering.value(gemm.accumulate, facts), ir.lt(0, step.expr()))
     c = lowering.run(gemm.c.buffer, [row, column], width // 2)
     majors = {"a_mn_major": not in_registers and not gemm.a.depth_last, "b_mn_major": not gemm.b.depth_last}
-    call = ops.WGMMA.stmt(a, b, c, accumulate, shape=(_ROWS, width, depth), a_dtype=a_dtype, b_dtype=b_dtype, **majors)
+    operands = [a, b, c, accumulate, *family.more_operands(gemm, row, step, lowering, facts)]
+    call = family.spells[0].stmt(*operands, shape=(_ROWS, width, depth), a_dtype=a_dtype, b_dtype=b_dtype, **majors)
     return [
         before,
         ops.WGMMA_FENCE.stmt(*pinned),

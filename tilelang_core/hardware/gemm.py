@@ -26,7 +26,7 @@ class MatrixInstruction:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
+        return self.c.shape[0], self.c.shape[1], self.b.shape[1]
 
     def tiled(self, size: tuple[int, int, int], warps: Warps, threads: int) -> tuple[Layout, Layout, Layout]:
         """The layouts of a (m, k), b (n, k) and c (m, n) when `warps` along m and n repeat the instruction.
@@ -55,6 +55,7 @@ class GemmFamily(Family):
     passed_over: str | None = None
 
     warps: ClassVar[int] = 1  #: How many warps issue one instruction together.
+    sparse: ClassVar[bool] = False  #: It does the GEMMs that have metadata, and no others.
     #: It reads operands from shared memory itself. For any other, they are loaded into registers a step at a time.
     reads_shared: ClassVar[bool] = False
     #: It runs while its threads go on. Then `commit` closes a group of GEMMs, and `wait` finishes the oldest groups.
@@ -77,3 +78,7 @@ class GemmFamily(Family):
     def place(self, gemm: Any, instruction: MatrixInstruction, layouts: Any, pins: Any, facts: ir.Facts) -> Any:
         """The GEMM with its operands pinned where the instruction needs them. `layouts` are what `tiled` gives."""
         raise NotImplementedError
+
+    def more_operands(self, gemm: Any, row: ir.Index, step: ir.Index, lowering: Any, facts: ir.Facts) -> list[Any]:
+        """What the instruction for this row and step of k takes after the usual operands."""
+        return []

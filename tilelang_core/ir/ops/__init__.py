@@ -7,6 +7,7 @@ Below the tile operations, a region is one thread's run of adjacent elements alo
 from .barriers import *
 from .cp_async import *
 from .mma import *
+from .sparse import *
 from .threads import *
 from .tiles import *
 from .tma import *

@@ -26,13 +26,15 @@ FILL = define(
     Effect.NONE, combiner=Combiner | None, order=ORDER,
 )  # fmt: skip
 GEMM = define(
-    "gemm", Kind.TILE, "a:r b:r c:rw accumulate",
+    "gemm", Kind.TILE, "a:r b:r c:rw accumulate metadata?:r",
     """c = a @ b, plus c if `accumulate`, over the last two axes, after `transpose_a` and `transpose_b`. With
     `asynchronous` it may finish as late as a `wgmma_wait`. Hints: `policy` (0 square, 1 rows, 2 columns), `k_pack`.
     Instruction selection adds the `instruction`, the `warps` along m and n, and its `types` for a and b. That
-    is in the `background` if an engine runs it, and reads shared memory, while the threads go on.""",
+    is in the `background` if an engine runs it, and reads shared memory, while the threads go on.
+    With `metadata` (after `transpose_metadata`), `a` has only the half of its elements that `T.gemm_sp` keeps.""",
     _gemm_effects, transpose_a=bool, transpose_b=bool, asynchronous=bool, policy=(Literal[0, 1, 2], 0), k_pack=(int, 1),
     instruction=str | None, background=bool, warps=tuple[int, ...] | None, types=tuple[str, ...] | None,
+    transpose_metadata=bool,
 )  # fmt: skip
 REDUCE = define(
     "reduce", Kind.TILE, "src:r dst:rw",

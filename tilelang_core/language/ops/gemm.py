@@ -6,12 +6,10 @@ import enum
 from typing import Any
 
 from ... import ir
-from ..control.loops import parallel
 from ..program.builder import in_kernel
 from ..program.diagnostics import describe, reject
 from ..values.buffers import Element, Region, element_of, region_of, shape_text
-from ..values.scalars import call, choose, constant, convert, logical_not, static_int
-from .allocation import scratch
+from ..values.scalars import call, constant, logical_not, static_int
 from .bits import reinterpret
 from .copies import tile_operation
 
@@ -43,9 +41,18 @@ def _matrix(operand: Any, role: str, spaces: tuple[str, ...], transposed: Any = 
 
 
 def _gemm(
-    A: Any, B: Any, C: Any, transpose_A: Any, transpose_B: Any, policy: Any, clear_accum: Any, **attributes: Any
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: Any,
+    transpose_B: Any,
+    policy: Any,
+    clear_accum: Any,
+    *E: Region,
+    **options: Any,
 ) -> None:
     a, m, k = _matrix(A, "A", ("shared", "fragment"), transpose_A)
+    k *= 2 if E else 1
     b, inner, n = _matrix(B, "B", ("shared", "fragment"), transpose_B)
     c, rows, columns = _matrix(C, "C", ("fragment",))
     if (k, m, n) != (inner, rows, columns):
@@ -62,10 +69,10 @@ def _gemm(
         raise reject(f"`{c.buffer.name}` is both an operand and the result of T.gemm", "copy it to another fragment")
     if constant(policy) not in (0, 1, 2):
         raise reject(f"policy must be a T.GemmWarpPolicy, but is {describe(policy)}")
-    builder = tile_operation("T.gemm", a, b, c)
+    builder = tile_operation("T.gemm", a, b, c, *E)
     flags = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": int(policy)}
-    accumulate = logical_not(clear_accum).expr
-    builder.emit(ir.ops.GEMM.stmt(a.place(), b.place(), c.place(), accumulate, **flags, **attributes))
+    accumulate, metadata = logical_not(clear_accum).expr, [each.place() for each in E]
+    builder.emit(ir.ops.GEMM.stmt(a.place(), b.place(), c.place(), accumulate, *metadata, **flags, **options))
 
 
 def gemm(
@@ -128,22 +135,7 @@ def gemm_sp(
             f"the metadata of a {m}x{kept} sparse operand of {a.dtype} is "
             f"{shape_text([m, 2 * kept // group])} groups of four bits, but E is {rows}x{words} of {e.dtype}"
         )
-    builder = tile_operation("T.gemm_sp", a, e)
-    builder.remark("the sparse operand is expanded in shared memory and multiplied as a dense one")
-    dense = scratch(f"{a.buffer.name}_dense", [m, 2 * kept], a.dtype, "shared", scratch=True)
-
-    def entry(region: Region, transposed: bool, row: Any, column: Any) -> Element:
-        return region.at([column, row] if transposed else [row, column], range(len(region.extents))[-2:])
-
-    with parallel(m, 2 * kept // group) as (i, j):
-        code = builder.bind("code", convert(entry(e, transpose_E, i, j // per_word) >> (j % per_word * 4), "int32"))
-        held = [builder.bind("kept", entry(a, transpose_A, i, j * (group // 2) + n)) for n in range(group // 2)]
-        for place in range(group):
-            value = convert(0, a.dtype.held)
-            for n, element in enumerate(held):
-                value = choose((code >> (2 * n) & 3) == place * (4 // group), element, value, lazy=False)
-            dense[i, j * group + place] = value
-    gemm(dense, B, C, False, transpose_B, policy, clear_accum, k_pack)
+    _gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, e, transpose_metadata=bool(transpose_E))
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:

@@ -52,23 +52,32 @@ class Gemm:
     c: GemmOperand
     accumulate: ir.Expr
     options: Any  #: The attributes of `ops.GEMM`.
+    metadata: GemmOperand | None = None  #: Where the elements of a sparse `a` belong.
 
     @staticmethod
     def of(stmt: Any) -> Gemm | None:
         if ir.op_of(stmt) is not ir.ops.GEMM:
             return None
-        (a, b, c, accumulate), options = ir.args(stmt), ir.attrs(stmt)
+        (a, b, c, accumulate, *sparse), options = ir.args(stmt), ir.attrs(stmt)
         a, b = GemmOperand(a, not options.transpose_a), GemmOperand(b, options.transpose_b)
-        return Gemm(a, b, GemmOperand(c, True), accumulate, options)
+        metadata = GemmOperand(sparse[0], not options.transpose_metadata) if sparse else None
+        return Gemm(a, b, GemmOperand(c, True), accumulate, options, metadata)
 
     def stmt(self, **changes: Any) -> ir.Stmt:
         options = self.options.replace(transpose_a=not self.a.depth_last, transpose_b=self.b.depth_last, **changes)
-        return ir.ops.GEMM.stmt(self.a.region, self.b.region, self.c.region, self.accumulate, **options.given)
+        options = options.replace(transpose_metadata=bool(self.metadata and not self.metadata.depth_last))
+        a, b, *sparse = (each.region for each in self.operands)
+        return ir.ops.GEMM.stmt(a, b, self.c.region, self.accumulate, *sparse, **options.given)
+
+    @property
+    def operands(self) -> list[GemmOperand]:
+        """What it only reads."""
+        return [self.a, self.b, self.metadata] if self.metadata else [self.a, self.b]
 
     @property
     def size(self) -> tuple[int, int, int]:
         """m, n and k; 0 for one that is not constant."""
-        m, n, k = (ir.as_int(size) or 0 for size in (*self.c.shape, self.a.shape[1]))
+        m, n, k = (ir.as_int(size) or 0 for size in (*self.c.shape, self.b.shape[1]))
         return m, n, k
 
     @property

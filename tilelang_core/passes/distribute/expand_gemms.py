@@ -26,20 +26,26 @@ def expand_products(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         (m, n, k), depth = gemm.size, instruction.shape[2]
         layouts = instruction.tiled((m, n, depth), gemm.warps, here.group[1])
         step = ir.var("step")
-        first, loads, operands = ir.mul(step, depth), [], []
+        loads, operands = [], []
         for operand, layout, dtype in zip((gemm.a, gemm.b), layouts, instruction.dtypes, strict=False):
             if ir.scope_of(operand.buffer) == "fragment":
-                extents = layout.shape if operand.depth_last else layout.shape[::-1]
-                region = ir.region(operand.buffer, operand.element(0, first), extents)
-                operands.append(GemmOperand(region, operand.depth_last))
+                operands.append(_part(operand, step, k // depth))
                 continue
             held = compilation.scratch(f"{operand.buffer.name}_operand", layout.shape, dtype, "fragment")
             compilation.record(held, layout, f"the {family.name} GEMM needs it")
-            loads += [ir.allocate(held, layout=layout), operand.load_into(held, first)]
+            loads += [ir.allocate(held, layout=layout), operand.load_into(held, ir.mul(step, layout.shape[1]))]
             operands.append(GemmOperand(ir.whole(held), True))
-        part = dataclasses.replace(gemm, a=operands[0], b=operands[1], accumulate=ir.expr(True)).stmt()
+        metadata = _part(gemm.metadata, step, k // depth) if gemm.metadata else None
+        part = dataclasses.replace(gemm, a=operands[0], b=operands[1], metadata=metadata, accumulate=ir.expr(True))
         zero = ir.const(0, instruction.dtypes[2])
         clear = ir.if_then(ir.negate(gemm.accumulate), ops.FILL.stmt(gemm.c.region, zero))
-        return [clear, ir.loop(step, k // depth, [loads, part], ir.ForKind.UNROLLED)]
+        return [clear, ir.loop(step, k // depth, [loads, part.stmt()], ir.ForKind.UNROLLED)]
 
     return ir.rewrite_knowing(kernel.body, facts, visit)
+
+
+def _part(operand: GemmOperand, step: ir.Var, steps: int) -> GemmOperand:
+    """What one step of k takes of a fragment."""
+    rows, depth = operand.shape[0], operand.shape[1].value // steps
+    extents = (rows, depth) if operand.depth_last else (depth, rows)
+    return GemmOperand(ir.region(operand.buffer, operand.element(0, ir.mul(step, depth)), extents), operand.depth_last)

@@ -149,7 +149,7 @@ class _Scheduler:
             return []
         if gemm := automatic_gemm(stmt):
             wait = self.wait(flying, self.needed(stmt, flying, gemm.c.buffer))
-            flying.append(_InFlight(gemm.c.buffer, {gemm.a.buffer, gemm.b.buffer}))
+            flying.append(_InFlight(gemm.c.buffer, {each.buffer for each in gemm.operands}))
             return [wait, gemm.stmt(asynchronous=True)]
         if not any(map(automatic_gemm, ir.walk(stmt))):
             return [self.wait(flying, self.needed(stmt, flying)), stmt]

@@ -14,7 +14,7 @@ from ... import ir
 from ...hardware.gemm import GemmFamily, MatrixInstruction, Warps
 from ...ir import ops
 from ..analysis.gemm import Gemm, asynchronous_family
-from ..building import allocations, regions
+from ..building import allocations, regions, sparsity
 from ..driver import Compilation, kernel_pass
 from .gemm_pins import GemmPins
 from .register_trades import settle_budgets
@@ -39,7 +39,10 @@ def choose_instructions(kernel: ir.Kernel, facts: ir.Facts, compilation: Compila
 class _Chooser:
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
         self.compilation, self.target = compilation, compilation.target
-        self.families, self.pins = self.target.families_of(GemmFamily), GemmPins(kernel, compilation)
+        self.pins = GemmPins(kernel, compilation)
+
+    def families(self, gemm: Gemm) -> list[GemmFamily]:
+        return [each for each in self.target.families_of(GemmFamily) if each.sparse == bool(gemm.metadata)]
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         gemm = Gemm.of(stmt)
@@ -47,6 +50,12 @@ class _Chooser:
             return None
         instruction = self.instruction(gemm)
         m, n, k = gemm.size
+        if gemm.metadata and (why := self.why_dense(gemm, instruction, facts)):
+            self.compilation.warn(
+                f"the sparse operand is expanded in shared memory, which is slower than T.gemm: {why}"
+            )
+            expansion, dense = sparsity.densified(gemm, self.compilation)
+            return [expansion, self.visit(dense.stmt(), facts)]
         if instruction is None or facts.group[0] % self.target.warp_size or facts.group[1] % self.target.warp_size:
             types = " and ".join(dict.fromkeys(ir.dtype_of(each.region) for each in (gemm.a, gemm.b)))
             self.compilation.warn(
@@ -63,13 +72,22 @@ class _Chooser:
             return self.multiply_adds(gemm)
         return self.first_family(gemm, instruction.dtypes, facts)
 
+    def why_dense(self, gemm: Gemm, instruction: MatrixInstruction | None, facts: ir.Facts) -> str | None:
+        """Why no instruction takes a sparse GEMM. Elements of 32 bits have other groups, so none is widened so."""
+        dtype = ir.dtype_of(gemm.a.region)
+        if instruction is None or (instruction.dtypes[0] == "float32" and dtype != "float32"):
+            return f"{self.target} has no sparse instruction for {dtype} times {ir.dtype_of(gemm.b.region)}"
+        if any(size % unit for size, unit in zip(gemm.size, instruction.shape, strict=True)):
+            return "sparse instructions need M, N and K to be multiples of {}, {} and {}".format(*instruction.shape)
+        return "sparse instructions need whole warps" if any(n % self.target.warp_size for n in facts.group) else None
+
     def instruction(self, gemm: Gemm) -> MatrixInstruction | None:
         """The least demanding instruction for the operands' own types if there is one, and otherwise for wider ones."""
         a, b, c = (ir.dtype_of(each.region) for each in (gemm.a, gemm.b, gemm.c))
         usual = "int32" if ir.dtypes.is_integer(c) else "float32"
         results = (c,) if c == "float64" else (c, usual)
         choices = itertools.product(results, (a, *_WIDER.get(a, ())), (b, *_WIDER.get(b, ())))
-        found = (family.instruction((x, y, z)) for z, x, y in choices for family in reversed(self.families))
+        found = (family.instruction((x, y, z)) for z, x, y in choices for family in reversed(self.families(gemm)))
         return next(filter(None, found), None)
 
     def multiply_adds(self, gemm: Gemm) -> ir.Body:
@@ -96,7 +114,7 @@ class _Chooser:
     def first_family(self, gemm: Gemm, dtypes: tuple[str, ...], facts: ir.Facts) -> ir.Body:
         """The GEMM by the first family that applies. A remark says why each faster one does not."""
         declined: dict[str, str] = {}
-        for family in self.families:
+        for family in self.families(gemm):
             instruction = family.instruction(dtypes)
             warps = family.arrange(gemm, instruction, self.pins, facts) if instruction else f"it takes no {dtypes[0]}"
             if instruction and not isinstance(warps, str):
@@ -119,9 +137,10 @@ class _Chooser:
                 f"with M a multiple of {unit_m * present} none would"
             )
         self.pins.start(f"the {family.name} GEMM needs it, with {warps[0]}x{warps[1]} warps")
+        gemm = dataclasses.replace(gemm, options=gemm.options.replace(warps=warps))
         placed = family.place(gemm, instruction, instruction.tiled(gemm.size, warps, facts.group[1]), self.pins, facts)
         after = [] if placed.c is gemm.c else [ops.COPY.stmt(placed.c.region, gemm.c.region)]
         waited = bool(family.asynchronous and not after and gemm.options.asynchronous)
-        choices = {"instruction": family.feature, "warps": warps, "types": instruction.dtypes[:2]}
+        choices = {"instruction": family.feature, "types": instruction.dtypes[:2]}
         stmt = placed.stmt(**choices, background=family.asynchronous, asynchronous=waited)
         return [self.pins.copies, stmt, after, [] if waited else self.empty_group(gemm)]

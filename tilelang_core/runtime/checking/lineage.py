@@ -122,7 +122,9 @@ class _Tracer:
             multiplied = ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])
             axis = -2 if ir.any_attr(call, "transpose_a") else -1
             depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
-            repeats = 1 if ir.as_int(ir.args(call)[-1]) == 0 else self.repeats  # Without accumulating, it starts anew.
+            repeats = (
+                1 if ir.as_int(ir.args(call)[:4][-1]) == 0 else self.repeats
+            )  # Without accumulating, it starts anew.
             terms = repeats * (self.flow.last(depth) or 1)
             facts = used(facts, Cause.MULTIPLIED) | {Fact(Cause.GEMM, multiplied, self.lineno, terms)}
             facts |= used(self.rounded(ir.dtype_of(targets[0])), Cause.ACCUMULATED)

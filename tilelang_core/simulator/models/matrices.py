@@ -47,6 +47,16 @@ def multiply(a: Any, b: Any, c: Any, dtype: str, tf32: bool) -> Any:
     return arithmetic.caster(working, dtype)(product if c is None else product + c.astype(working))
 
 
+def expanded(kept: Any, taint: Any, metadata: Any, metadata_taint: Any) -> tuple[Any, Any]:
+    """Sparse matrices written out, with a taint for each row. Two bits of `metadata` place each element."""
+    bits, is_wide = 8 * metadata.dtype.itemsize, kept.dtype.itemsize == 4
+    places = metadata.astype(np.int64)[..., None] >> np.arange(0, bits, 4 if is_wide else 2) & 3
+    places, column = places.reshape(kept.shape), np.arange(kept.shape[-1])
+    dense = np.zeros((*kept.shape[:-1], 2 * len(column)), kept.dtype)
+    np.put_along_axis(dense, column * 2 + places // 2 if is_wide else column // 2 * 4 + places, kept, -1)
+    return dense, worst(*(each if each is None else each.max(-1, keepdims=True) for each in (taint, metadata_taint)))
+
+
 def gemm_taint(a: Any, b: Any, c: Any, shape: tuple[int, ...]) -> Any:
     """An undefined element of A spoils its row of the result, and one of B its column."""
     rows = None if a is None else a.max(axis=-1, keepdims=True)

@@ -138,6 +138,7 @@ def tile_gemm(compiler: Compiler, call: ir.Call, reader: Callable[[Lanes], Actor
     """An asynchronous one has a `reader`, who answers for the reads of its operands until a wait."""
     options = ir.attrs(call)
     a, b, c = (Tile(compiler, region, "product") for region in call.args[:3])
+    sparse = [Tile(compiler, region, "product") for region in call.args[4:]]
     accumulate = compiler.integer(call.args[3], "decides whether a product accumulates")
     tf32 = compiler.run.target.kind in ("cuda", "cutedsl")
 
@@ -148,6 +149,9 @@ def tile_gemm(compiler: Compiler, call: ir.Call, reader: Callable[[Lanes], Actor
     def gemm(lanes: Lanes) -> None:
         actor = reader(lanes) if reader else None
         left, left_taint = matrix(lanes, a, options.transpose_a, actor)
+        for metadata in sparse:
+            places = matrix(lanes, metadata, options.transpose_metadata, actor)
+            left, left_taint = matrices.expanded(left, left_taint, *places)
         right, right_taint = matrix(lanes, b, options.transpose_b, actor)
         old, old_taint = matrix(lanes, c) if accumulate(lanes) else (None, None)
         values = matrices.multiply(left, right, old, c.dtype, tf32)

@@ -33,12 +33,13 @@ _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _SWIZZLE_SPANS = {code: span for span, code in _SWIZZLE_CODES.items()}
 
 
-@surveys(ops.WGMMA, ops.MATRIX_DESCRIPTOR)
+@surveys(ops.WGMMA, ops.WGMMA_SP, ops.MATRIX_DESCRIPTOR)
 def _survey(kernel: KernelSurvey, call: ir.Call) -> None:
     root = kernel.program.root
-    if ir.op_of(call) is ops.WGMMA:
+    if ir.op_of(call) is not ops.MATRIX_DESCRIPTOR:
         kernel.proxied.add(ops.WGMMA)
-        kernel.watchers.update({root(each.source): _Registers for each in call.args[:3] if type(each) is ir.Region})
+        operands = call.args if ir.op_of(call) is ops.WGMMA_SP else call.args[:3]
+        kernel.watchers.update({root(each.source): _Registers for each in operands if type(each) is ir.Region})
     elif (matrix := root(buffer_of(call.args[0]))) not in set(kernel.matrices):
         kernel.matrices.append(matrix)
 
@@ -183,19 +184,21 @@ class _SharedMatrix:
 
 
 @handles(ops.WGMMA)
-class _WarpGroupGemm:
+class WarpGroupGemm:
+    sparsity = 1  #: How many times as deep as `a` the product is.
+
     def __init__(self, compiler: Compiler, call: ir.Call) -> None:
         options, (a, b, c, accumulate) = ir.attrs(call), call.args[:4]
         m, n, k = options.shape
         a_dtype, b_dtype = options.a_dtype, options.b_dtype
         self._site = compiler.site("WGMMA")
-        if m != 64 or n % 8 or not 8 <= n <= 256 or k * dtypes.bits(a_dtype) != 256:
+        if m != 64 or n % 8 or not 8 <= n <= 256 or k * dtypes.bits(a_dtype) != 256 * self.sparsity:
             raise self._site.error(SimulationError, f"there is no WGMMA of shape {(m, n, k)} for {a_dtype}")
-        self._a_table, self._c_table = nvidia_a(m, k, dtypes.bits(a_dtype)), nvidia_c(m, n)
+        self._a_table, self._c_table = nvidia_a(m, k // self.sparsity, dtypes.bits(a_dtype)), nvidia_c(m, n)
         self._a: LaneOperand | _SharedMatrix = (
             operand_registers(compiler, a, self._a_table, "WGMMA")
             if type(a) is ir.Region
-            else _SharedMatrix(compiler, a, m, k, a_dtype, options.a_mn_major)
+            else _SharedMatrix(compiler, a, m, k // self.sparsity, a_dtype, options.a_mn_major)
         )
         self._b = _SharedMatrix(compiler, b, n, k, b_dtype, options.b_mn_major)
         self._c = operand_registers(compiler, c, self._c_table, "WGMMA")
@@ -214,13 +217,9 @@ class _WarpGroupGemm:
             raise self._site.error(DataRace, message, "fence before the product")
         channel = int(_channels(lanes)[0])
         actor = Actor(clocks.consensus(lanes.agents), channel, lasting=True, proxy=True)
-        if isinstance(self._a, LaneOperand):
-            array, index = self._take(lanes, self._a, accumulator=False)
-            a, a_taint = gather(self._a_table, *array.read(lanes, self._a.site, index, actor))
-        else:
-            a, a_taint = self._a.read(lanes, self._agreed(lanes, self._a.descriptor), actor)
+        a, a_taint = self.left(lanes, actor)
         b, b_taint = self._b.read(lanes, self._agreed(lanes, self._b.descriptor), actor)
-        array, index = self._take(lanes, self._c, accumulator=True)
+        array, index = self.take(lanes, self._c, accumulator=True)
         c = c_taint = None
         if self._agreed(lanes, self._accumulate):
             c, c_taint = gather(self._c_table, *array.read(lanes, self._c.site, index, actor))
@@ -229,6 +228,12 @@ class _WarpGroupGemm:
         block.cluster.charge(values.size + a.size + b.size)
         array.write(lanes, self._c.site, index, values, None if taint is None else self._c_table.scatter(taint), actor)
 
+    def left(self, lanes: Lanes, actor: Actor) -> tuple[Any, Any]:
+        if not isinstance(self._a, LaneOperand):
+            return self._a.read(lanes, self._agreed(lanes, self._a.descriptor), actor)
+        array, index = self.take(lanes, self._a, accumulator=False)
+        return gather(self._a_table, *array.read(lanes, self._a.site, index, actor))
+
     def _agreed(self, lanes: Lanes, operand: Expression) -> int:
         value = uniform(operand(lanes))
         if value.ndim:
@@ -236,7 +241,7 @@ class _WarpGroupGemm:
             raise self._site.error(SimulationError, message)
         return single(value)
 
-    def _take(self, lanes: Lanes, place: LaneOperand, accumulator: bool) -> tuple[Array, Any]:
+    def take(self, lanes: Lanes, place: LaneOperand, accumulator: bool) -> tuple[Array, Any]:
         array, index, _ = place.locate(lanes)
         if array.storage.watcher is not None:
             array.storage.watcher.issue(lanes, place.site, array, array.own(lanes, index), accumulator)

@@ -9,12 +9,13 @@ from ..backends import Backend
 from . import emitter, host
 from .host import host_target
 from .loader import HostModule
-from .pack_gemm import pack_gemm_operands
+from .pack_gemm import expand_sparse_operands, pack_gemm_operands
 from .reductions import expand_reductions
 from .single_thread import NeedsThreads, use_one_thread
 
 __all__ = ["BACKEND", "HostModule", "host_target"]
 
+_DENSE = "GEMMs without metadata"
 _SERIAL = "the program of one thread"
 _NAMED = "tile operations whose scalar operands have no effects, and read no result"
 _PACKED = "the copies that pack the operands of GEMMs"
@@ -24,7 +25,8 @@ STAGE = Stage(
     1,
     "cpu",
     [
-        Pass(use_one_thread, establishes=_SERIAL),
+        Pass(expand_sparse_operands, establishes=_DENSE),
+        Pass(use_one_thread, needs=[_DENSE], establishes=_SERIAL),
         Pass(name_atomics, needs=[_SERIAL]),
         Pass(name_operands, needs=[_SERIAL], establishes=_NAMED),
         Pass(widen_indices, needs=[_NAMED]),

@@ -9,7 +9,22 @@ from typing import Any
 
 from ... import ir
 from ...ir import dtypes, ops
+from ...passes.analysis.gemm import Gemm
+from ...passes.building.sparsity import densified
 from ...passes.driver import Compilation, kernel_pass
+
+
+@kernel_pass
+def expand_sparse_operands(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
+    """Writes out the left operand of each sparse GEMM, which becomes a dense one."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if (gemm := Gemm.of(stmt)) is None or gemm.metadata is None:
+            return None
+        expansion, dense = densified(gemm, compilation)
+        return [expansion, dense.stmt()]
+
+    return ir.rewrite(kernel.body, visit)
 
 
 @kernel_pass

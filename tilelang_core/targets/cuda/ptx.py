@@ -31,7 +31,7 @@ def shape_name(node: ir.Call) -> str:
 
 
 def mma_name(node: ir.Call) -> str:
-    a, b, c = map(ir.dtype_of, node.args)
+    a, b, c = map(ir.dtype_of, node.args[:3])
     return f"mma.sync.aligned.{shape_name(node)}.row.col.{TYPES[c]}.{operand_type(a)}.{operand_type(b)}.{TYPES[c]}"
 
 
