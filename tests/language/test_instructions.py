@@ -484,3 +484,31 @@ def test_a_tile_that_cannot_keep_its_layout_is_refused_where_it_is_addressed():
                 T.tma_store(matrix_map(A, (64, 64)), tile, 0, 0)
 
     assert caught.value.lineno == line_of("T.tma_store")
+
+
+@on_hopper
+@pytest.mark.parametrize("waits", [True, False])
+def test_copies_in_an_async_scope_are_asynchronous_if_the_kernel_waits_for_them(where, waits):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 64), "float16"), Rows: T.Tensor((128,), "int32"), C: T.Tensor((128, 128), "float32")):
+        with T.Kernel(1, threads=256):
+            a, c = T.alloc_shared((128, 64), "float16"), T.alloc_fragment((128, 128), "float32")
+            full, tx = T.alloc_barrier(128), T.get_thread_binding()
+            if tx < 128:
+                with T.attr("default", "async_scope", 1):
+                    for run in T.serial(8):
+                        for e in T.vectorized(8):
+                            a[tx, run * 8 + e] = A[Rows[tx], run * 8 + e]
+                if waits:
+                    T.cp_async_barrier_noinc(full)
+                else:
+                    T.barrier_arrive(full)
+            else:
+                T.barrier_wait(full, 0)
+                T.gemm(a, a, c, transpose_B=True, clear_accum=True)
+                T.copy(c, C)
+
+    a, rows = integers(128, 64, dtype="float16"), torch.randperm(128, dtype=torch.int32)
+    compiled = where.compile(kernel)
+    assert_same(where.call(compiled, a, rows), a[rows].float() @ a[rows].float().T)
+    assert ("cp_async16" in compiled.get_kernel_source()) == waits

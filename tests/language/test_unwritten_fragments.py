@@ -6,6 +6,7 @@ import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.language.kernel_text import traced
 from tests.places import assert_same, integers
+from tilelang_core.errors import UninitializedRead
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,37 @@ def test_the_operand_of_a_product_is_refused():
 def test_a_read_that_goes_nowhere_is_harmless(where):
     q, k = integers(64, 32, dtype="float16"), integers(64, 32, dtype="float16")
     assert_same(where.run(two_products(False), q, k), q.float() @ (k[:32] + k[32:]).float())
+
+
+def sums_of_squares(by_gemm):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 64, 64), "float16"), S: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[k, :, :], a)
+                if by_gemm:
+                    T.gemm(a, a, total)
+                else:
+                    for i, j in T.Parallel(64, 64):
+                        total[i, j] += a[i, j] * a[i, j]
+            T.copy(total, S)
+
+    return kernel
+
+
+@pytest.mark.parametrize("by_gemm", [False, True])
+def test_an_update_with_no_clear_is_reported_and_starts_from_zeros(by_gemm):
+    compiled = tilelang.compile(sums_of_squares(by_gemm), target="sm_90a", out_idx=-1)
+    assert "float total[32] = {};" in compiled.get_kernel_source()
+    assert any("`total`, which has no values yet" in remark.message for remark in compiled.remarks)
+    with pytest.raises(UninitializedRead):
+        compiled.simulate(integers(4, 64, 64, dtype="float16"))
+
+
+@pytest.mark.gpu("cuda")
+@pytest.mark.parametrize("by_gemm", [False, True])
+def test_on_a_gpu_that_update_gives_the_sum(by_gemm):
+    a = integers(4, 64, 64, dtype="float16")
+    squares = a.float() @ a.float() if by_gemm else a.float() ** 2
+    assert_same(tilelang.compile(sums_of_squares(by_gemm), out_idx=-1)(a.cuda()).cpu(), squares.sum(0))

@@ -64,4 +64,5 @@ class AllocationOptions(Attributes):
     produced: bool = False  #: Producer warps fill it, ahead of whatever the text puts before them.
     operand_copy: bool = False  #: Instruction selection made it, to hold an operand of the one GEMM that follows.
     scratch: bool = False  #: An operation that the tracer expanded needs it; the program did not ask for it.
+    zeroed: bool = False  #: It is read before it is written. A device starts it as zeros; the simulator reports it.
     generator: bool = False  #: It is the state of a thread's random numbers.

@@ -15,10 +15,17 @@ from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
 from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
 from ..program.lent_fragments import check_lent
-from ..program.unwritten import check_reads
+from ..program.unwritten import check_reads, with_zeros
 from ..values.scalars import Value, constant, convert, index, logical, scalar, static_int
 
 WARP_GROUP = 128
+
+
+def _synchronous(stmt: ir.Stmt) -> ir.Body:
+    """A loop of an `async_scope` that nothing waits for is done at once."""
+    if type(stmt) is ir.For and ir.attrs(stmt).asynchronous:
+        return ir.loop(stmt.loop_var, stmt.extent, stmt.body, stmt.kind)
+    return None
 
 
 class SignatureKnown(BaseException):
@@ -110,6 +117,9 @@ class KernelLaunch:
         body += settled_layouts(launch.dropped_layouts, body)
         check_reads(body)
         check_lent(launch.lent, body)
+        body = with_zeros(body)
+        if launch.state.get("async_scope") and not ir.calls(body, ir.ops.CP_ASYNC_WAIT, ir.ops.CP_ASYNC_ARRIVE):
+            body = ir.statements(ir.rewrite(body, _synchronous))
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

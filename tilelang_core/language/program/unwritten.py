@@ -1,4 +1,4 @@
-"""Fragments that a kernel reads and never writes. On a GPU they would hold whatever their registers last did."""
+"""Fragments that a kernel reads before it writes them. On a GPU they would hold whatever their registers last did."""
 
 from __future__ import annotations
 
@@ -20,6 +20,38 @@ def check_reads(body: list[ir.Stmt]) -> None:
                 "give it its values first, with T.copy, T.fill or T.clear",
                 stmt.span,
             )
+
+
+def with_zeros(body: list[ir.Stmt]) -> list[ir.Stmt]:
+    """A fragment whose first use is to update it starts as zeros, with a remark at that use."""
+    storage, seen = ir.Storage(body), set[ir.Buffer]()
+    early: dict[ir.Buffer, ir.Stmt] = {}
+    for stmt in ir.walk(body):
+        if ir.kind_of(stmt) is not ir.Kind.DECLARATION:
+            used = storage.touched(ir.own_exprs(stmt) if ir.blocks_of(stmt) else stmt)
+            fresh = {buffer for buffer in used - seen if ir.scope_of(buffer) == "fragment"}
+            early |= dict.fromkeys(fresh and fresh & _updated(stmt, storage), stmt)
+            seen |= used
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if type(stmt) is not ir.AllocBuffer or stmt.buffer not in early:
+            return None
+        zeroed = ir.allocate(stmt.buffer, **ir.attrs(stmt).given, zeroed=True)
+        with ir.at(early[stmt.buffer].span):
+            message = f"this updates `{stmt.buffer.name}`, which has no values yet: call T.clear on it first"
+            return [zeroed, ops.REMARK.stmt(message=message)]
+
+    return ir.statements(ir.rewrite(body, visit)) if early else body
+
+
+def _updated(stmt: ir.Stmt, storage: ir.Storage) -> set[ir.Buffer]:
+    """The buffers whose new values surely come from their old ones."""
+    op = ir.op_of(stmt)
+    if op is ops.GEMM:
+        return storage.written(stmt) if ir.as_int(ir.args(stmt)[3]) else set()
+    if op is ops.REDUCE:
+        return set() if ir.attrs(stmt).clear else storage.written(stmt)
+    return storage.read(stmt) & storage.written(stmt) if type(stmt) is ir.Store else set()
 
 
 def _with_consequences(body: list[ir.Stmt], storage: ir.Storage) -> list[ir.Stmt]:

@@ -91,7 +91,8 @@ class _Lowerer:
             place = lowering.place(stmt.buffer, lowering.nested(stmt.indices, facts), facts)
             return ir.store(*place, lowering.value(stmt.value, facts))
         if type(stmt) is ir.AllocBuffer and lowering.is_tile(stmt.buffer):
-            return ir.allocate(lowering.physical(stmt.buffer), offset=ir.attrs(stmt).offset)
+            options = ir.attrs(stmt)
+            return ir.allocate(lowering.physical(stmt.buffer), offset=options.offset, zeroed=options.zeroed)
         lowered = ir.map_exprs(ir.descend(stmt, facts, self.block), lambda node: lowering.value(node, facts))
         if type(lowered) is ir.IfThenElse:
             return ir.if_then(lowered.condition, lowered.then_case, lowered.else_case)

@@ -161,7 +161,8 @@ class CEmitter(COperations, StatementWalker):
             raise ir.error(f"`{buffer.name}` cannot be allocated in {scope} memory inside a kernel.")
         size, width = max(ir.bytes_of(buffer), 1), max(dtypes.bits(dtype) // 8, 1)
         alignment = min(1 << (size.bit_length() - 1), 16)
-        return f"{f'alignas({alignment}) ' if alignment > width else ''}{ctype} {name}[{max(size // width, 1)}];"
+        array = f"{ctype} {name}[{max(size // width, 1)}]{' = {}' * ir.attrs(stmt).zeroed};"
+        return f"alignas({alignment}) {array}" if alignment > width else array
 
     def _alias(self, stmt: ir.Stmt, name: str) -> str:
         buffer, origin = ir.args(stmt)

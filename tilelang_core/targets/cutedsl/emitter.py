@@ -122,7 +122,7 @@ class CuteEmitter(CuteOperations, StatementWalker):
         if scope in ("shared", "barrier"):
             return f"cute.recast_ptr({self.name(self.arena)} + {ir.attrs(stmt).offset}, dtype={dtype})"
         count = ir.bytes_of(buffer) // max(dtypes.bits(ir.dtype_of(buffer)) // 8, 1)
-        return f"registers({max(count, 1)}, {dtype})"
+        return f"registers({max(count, 1)}, {dtype}{', zeroed=True' * ir.attrs(stmt).zeroed})"
 
     def _alias(self, stmt: ir.Stmt) -> str:
         buffer, origin = ir.args(stmt)

@@ -34,8 +34,11 @@ def keep(*arguments):
         ptx("", [], each.toint() if hasattr(each, "toint") else each if each.width >= 32 else Float32(each))
 
 
-def registers(count, dtype):
-    return cute.make_rmem_tensor(count, dtype).iterator
+def registers(count, dtype, zeroed=False):
+    tensor = cute.make_rmem_tensor(count, dtype)
+    if zeroed:
+        tensor.fill(0)
+    return tensor.iterator
 
 
 def words(pointer, count, dtype=Uint32):

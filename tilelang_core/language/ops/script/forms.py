@@ -74,8 +74,17 @@ class comm_reducer:
 
 @contextlib.contextmanager
 def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
-    """A `with` block that gives `T.tvm_thread_allreduce` its `comm_reducer`. Other attributes are ignored."""
+    """A `with` block that gives `T.tvm_thread_allreduce` its `comm_reducer`, or is an `async_scope`.
+
+    In that, a `T.vectorized` loop that copies to shared memory may finish as late as the kernel's own wait for it.
+    """
     builder = current("T.attr")
+    if attr_key == "async_scope":
+        scopes = in_kernel("T.attr").launch.state.setdefault("async_scope", [False])
+        scopes.append(True)
+        yield
+        scopes.pop()
+        return
     if attr_key != "reduce_scope":
         builder.remark(f"the attribute {attr_key!r} is ignored")
         yield
