@@ -13,6 +13,8 @@ def refresh(path: Path) -> None:
     client = nbclient.NotebookClient(notebook, record_timing=False, store_widget_state=False, coalesce_streams=True)
     client.execute(cwd=path.parent)
     for cell in notebook.cells:
+        if "outputs" in cell:  # A report's preview leaves an output with no text.
+            cell.outputs = [each for each in cell.outputs if "data" not in each or "text/plain" in each.data]
         for output in cell.get("outputs", ()):
             if "data" in output:
                 output.data, output.metadata = {"text/plain": output.data["text/plain"]}, {}

@@ -68,6 +68,7 @@ class KernelData(TypedDict):
     checks: list[CheckData]  #: One for each output compared with the reference. Empty when there is no reference.
     #: Why only a part of the result was compared, and what is known of the rest. `checks` may then be empty.
     partly: NotRequired[str | None]
+    pending: NotRequired[str | None]  #: In a preview, which has no verdict: what has not been done yet.
     clean: NotRequired[str | None]  #: Where the simulator looked and found no fault: "all 8 blocks on sm_90a".
     culprit: NotRequired[str | None]  #: If the compiler is at fault: the name of the pass, or "" if that is not known.
     timing: NotRequired[TimingData | None]

@@ -249,3 +249,16 @@ def test_gpu_tensors_can_go_through_the_host(monkeypatch):
     bound = kernel.bind(x, 1.0)
     with worker.Trial(bound) as copies:
         assert torch.equal(copies.run(kernel.program(bound), 10)["Y"], (x + 1) * 2)
+
+
+def test_a_gpu_in_exclusive_mode_is_left_to_this_process(monkeypatch):
+    kernel, started = increment("sm_80"), []
+    bound = kernel.bind(torch.ones(1000), 1.0)
+    monkeypatch.setattr(worker.devices, "gpu_kind", lambda: "cuda")
+    monkeypatch.setattr(worker_memory, "is_exclusive", lambda gpu: True)
+    monkeypatch.setattr(worker, "_worker", worker._Worker())
+    monkeypatch.setattr(worker, "_Process", lambda kind, _: started.append(kind))
+    worker.warm()
+    assert started == [worker.NO_DEVICE] and not worker.can_try(kernel, bound)
+    with pytest.raises(worker.WorkerUnavailable, match="exclusive compute mode"):
+        worker.trial(kernel, bound)

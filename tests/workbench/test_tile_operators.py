@@ -136,8 +136,8 @@ def test_the_simulators_values_are_compared_too(notebook, monkeypatch):
         next(iter(simulated.results.values()))[5] += 1
         return simulated
 
-    real, look = verdict.glance, verdict.Verdict._look
-    monkeypatch.setattr(verdict.Verdict, "_look", lambda self: look(self, skewed))
+    real = verdict.glance
+    monkeypatch.setattr(verdict, "glance", skewed)
     assert "Simulated on sm_90a, result differs" in notebook.run(LINE, PIPELINE, fails=True).error.message
 
 

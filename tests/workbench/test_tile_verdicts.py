@@ -216,5 +216,5 @@ def test_the_look_that_follows_a_run_on_a_gpu(notebook, monkeypatch):
     with pytest.raises(DataRace):
         look("", RACE)
     assert look("N=1000", ADD) == "all 8 blocks on sm_90a"
-    monkeypatch.setattr("workbench.run.verdict.peek", None)
+    monkeypatch.setattr("tilelang_core.checking.peek", None)
     assert look("N=1000", ADD) == "all 8 blocks on sm_90a"

@@ -139,6 +139,8 @@ def as_int(node: Any) -> int | None:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two nodes, or lists of them, have one structure and name the very same variables and buffers."""
+    if type(a) is IntImm:
+        return bool(tvm_ffi.structural_equal(a, b))
     # TVM reads a region as defining its buffer, so on its own it equates regions of any two buffers of one type.
     return bool(tvm_ffi.structural_equal(a, b)) and _identities(a) == _identities(b)
 

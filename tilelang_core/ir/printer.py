@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from . import build
 from . import nodes as n
+from .memo import by_node
 from .registry import attrs, op_of
 from .structure import Kernel, ParallelLoop, ThreadGroup
 
@@ -59,6 +60,7 @@ def _element(buffer: n.Buffer, indices: Any) -> str:
     return str(buffer.name) if n.scope_of(buffer) == "var" else f"{buffer.name}[{', '.join(map(show, indices))}]"
 
 
+@by_node
 def _region(region: n.Region) -> str:
     axes = []
     for start, extent, size in zip(n.starts(region), n.extents(region), n.shape_of(region.source), strict=True):
@@ -81,6 +83,7 @@ def _type(name: n.Var) -> str:
     return f"{n.dtype_of(name)}[{', '.join(map(show, n.shape_of(name)))}]{strides}"
 
 
+@by_node  # Most statements outlive many passes.
 def _simple(stmt: n.Stmt) -> str:
     kind = type(stmt)
     if kind is n.Store:
@@ -97,6 +100,7 @@ def _simple(stmt: n.Stmt) -> str:
     return show(stmt.value)
 
 
+@by_node
 def _headed_blocks(stmt: n.Stmt) -> list[tuple[str, n.Stmt]]:
     """The heading and body of each block of a compound statement."""
     if kernel := Kernel.of(stmt):

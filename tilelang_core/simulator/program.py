@@ -47,6 +47,7 @@ def run(
     undefined: Iterable[str] = (),
     multiprocessors: int | None = None,
     watcher: Watcher | None = None,
+    in_place: bool = True,
 ) -> Simulation:
     """Run a program, as any pass left it, on CPU tensors in place. A finding is raised as a `SimulationError`.
 
@@ -55,7 +56,7 @@ def run(
     or a list of blocks. No further block starts after `seconds`. `progress` is called with the blocks done and their
     total. The tensors named in `undefined` start uninitialised. A persistent kernel has `multiprocessors` blocks.
     Once `work_limit` steps are spent the run ends with no error, even in the middle of a block.
-    With a `watcher`, the tensors may be on any device, and are not changed.
+    With a `watcher`, or if not `in_place`, the tensors may be on any device, and are not changed.
     """
     if multiprocessors is not None:
         arguments = {**arguments, ir.MULTIPROCESSORS: multiprocessors}
@@ -63,7 +64,7 @@ def run(
     program = Survey(func)
     deadline = None if seconds is None else start + seconds
     synchronized = program.attributes.synchronized
-    memory, choice = Tensors() if watcher is None else PagedTensors(), _checked_choice(blocks)
+    memory, choice = Tensors() if in_place and watcher is None else PagedTensors(), _checked_choice(blocks)
     state = Run(target, memory, choice, step_limit, progress, deadline, synchronized, work_limit, watcher)
     compiler = Compiler(state, program)
     compiler.location = ir.location(func.span)

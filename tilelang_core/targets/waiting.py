@@ -23,10 +23,8 @@ def result_of(task: Future[_Result]) -> _Result:
     return task.result()
 
 
-def interruptibly(function: Callable[..., _Result], *args: Any) -> _Result:
-    """Call native code, which cannot be stopped. After an interrupt it goes on unseen, and does not delay an exit."""
-    if threading.current_thread() is not threading.main_thread():
-        return function(*args)
+def in_background(function: Callable[..., _Result], *args: Any) -> Future[_Result]:
+    """Start native code, which cannot be stopped. After an interrupt it goes on unseen, and does not delay an exit."""
     task: Future[_Result] = Future()
 
     def run() -> None:
@@ -36,7 +34,20 @@ def interruptibly(function: Callable[..., _Result], *args: Any) -> _Result:
             task.set_exception(error)
 
     threading.Thread(target=run, name="tile-compile", daemon=True).start()
-    return result_of(task)
+    return task
+
+
+def interruptibly(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call native code, and wait for it."""
+    if threading.current_thread() is not threading.main_thread():
+        return function(*args)
+    return result_of(in_background(function, *args))
+
+
+def finished(result: _Result) -> Future[_Result]:
+    task: Future[_Result] = Future()
+    task.set_result(result)
+    return task
 
 
 def as_completed(tasks: Iterable[Future[_Result]]) -> Iterator[Future[_Result]]:

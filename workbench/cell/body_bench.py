@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tilelang_core as tilelang
@@ -25,8 +26,8 @@ from .body import Body
 class BodyBench:
     """A body that reads some of the pairs runs again for each choice of them."""
 
-    def __init__(self, body: Body, pairs: Pairs, progress: Progress) -> None:
-        self._body, self._pairs, self._progress = body, pairs, progress
+    def __init__(self, body: Body, pairs: Pairs, progress: Progress, preview: Callable[..., None]) -> None:
+        self._body, self._pairs, self._progress, self._preview = body, pairs, progress, preview
         self._settings, self._options = pairs.settings, pairs.settings.options
         self._seen = body.reads(pairs.names)
 
@@ -56,7 +57,8 @@ class BodyBench:
             values.update(self._pairs.values(picks, values, [name]))
             return values[name]
 
-        recorder = Recorder(self._settings, self._progress, target is not None)
+        preview = functools.partial(self._preview, is_last=False) if purpose is RunPurpose.SHOWN else None
+        recorder = Recorder(self._settings, self._progress, target is not None, preview)
         waits = {name: self._pairs.used_by([name]) - set(self._pairs.names) for name in self._seen}
         try:
             with tilelang.default_target(target), tilelang.observe(recorder):
@@ -69,7 +71,7 @@ class BodyBench:
             return self._reviewed(recorder, picks, purpose, values)
         if (source := self._last_kernel(recorder)) is not None:
             others = [each for each in recorder.kernels.values() if each is not source]
-            return KernelBench(Subject(source), self._pairs, self._progress, others, self._seen)
+            return KernelBench(Subject(source), self._pairs, self._progress, others, self._seen, self._preview)
         if name := self._body.undecorated():
             raise UsageError(f"{name} is a plain function. Put @tilelang.jit above it to make it a kernel.")
         options = self._options

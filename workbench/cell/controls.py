@@ -46,7 +46,7 @@ class Controls:
         """Some work starts now."""
         self._next_refresh = time.monotonic() + _QUIET_SECONDS
 
-    def _show(self) -> None:
+    def show(self) -> None:
         if self._row is None:
             self._bar = ipywidgets.IntProgress(style={"description_width": "initial"}, layout={"display": "none"})
             self._row = ipywidgets.HBox(
@@ -61,7 +61,7 @@ class Controls:
     def progress(self, activity: str, done: int, total: int, at_once: bool = False) -> None:
         if at_once or time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-            self._show()
+            self.show()
             with self._bar.hold_sync():
                 self._bar.max, self._bar.value, self._bar.description = total, done, activity
             self._bar.layout.display, self._bar.layout.width = None, "auto"
@@ -72,7 +72,7 @@ class Controls:
 
     def offer(self, choices: Sequence[Choice], chosen: Sequence[int], on_reload: Callable[[], None]) -> None:
         """`on_reload` is called when the extension finds these controls in a page that it has not kept up to date."""
-        self._show()
+        self.show()
         for choice, index in zip(choices, chosen, strict=True):
             dropdown = ipywidgets.Dropdown(
                 options=list(choice.options),

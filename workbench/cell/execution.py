@@ -15,11 +15,11 @@ from ..inspection.debugging import as_right_version, parameters_of
 from ..inspection.inspection import TARGETS, Inspection
 from ..options import parsing
 from ..options.settings import Settings
-from ..report import listings
+from ..report import contents, listings
 from ..report.result import Result
 from ..run.outcome import KernelOutcome, shown
 from ..run.runs import BenchRun
-from ..schema import Metadata, ReportData, VersionData
+from ..schema import VERSION, Metadata, ReportData, VersionData
 from ..versions.snapshot import snapshots_of
 from .bindings import Bindings, preserved
 from .body import Body
@@ -59,13 +59,16 @@ class Cell:
             return self._execute()
         finally:
             self.controls.end()
+            self._output.end_preview()
             if not self._output.is_shown:
                 self.controls.withdraw()
 
     def _execute(self) -> Any:
         inspection = self._inspection
-        bench = BodyBench(self._body, inspection.pairs, self.controls.progress).settled(inspection.named_target)
-        run = inspection.start(bench, functools.partial(self.controls.progress, at_once=True))
+        bench = BodyBench(self._body, inspection.pairs, self.controls.progress, self._preview)
+        run = inspection.start(
+            bench.settled(inspection.named_target), functools.partial(self.controls.progress, at_once=True)
+        )
         if not run.outcomes:
             return self._body.value
         if inspection.can_run_again or run.outcomes[-1].kernel:
@@ -153,6 +156,12 @@ class Cell:
             self._display({})
 
     # The report
+
+    def _preview(self, outcome: KernelOutcome, is_last: bool = True) -> None:
+        """Only a cell's first run has one. It `is_last` if the body can print nothing more."""
+        if self._output.is_blank:
+            kernel = contents.of_kernel(self._body.filename, self._body.text, outcome, contents.Extras([], []))
+            self._output.preview({"version": VERSION, "kernels": [kernel]}, is_last)
 
     def _publish(self, run: BenchRun) -> None:
         now, last, source, is_first = self._inspection, run.outcomes[-1], self._source, not self._output.is_shown

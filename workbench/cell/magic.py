@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections import OrderedDict
@@ -152,8 +153,18 @@ def install(shell: InteractiveShell) -> None:
         tilelang.alias()
     except TileError as error:
         warnings.warn(f"`import tilelang` will not give this compiler: {error.message}", stacklevel=1)
-    worker.warm()
+    _freeze_heap()
+    worker.warm(simulates=torch.cuda.is_available())
     threading.Thread(target=_warm_up, name="tile-warm-up", daemon=True).start()
+
+
+def _freeze_heap() -> None:
+    """A compile often sets off a full garbage collection, which would take half as long again to walk torch and TVM.
+
+    A frozen tensor would be hidden from the simulator, which seeks the owner of a bare address among living objects.
+    """
+    if not any(issubclass(type(each), torch.Tensor) for each in gc.get_objects()):
+        gc.freeze()
 
 
 def _displayed(kernel: tilelang.JITKernel) -> dict[str, Any]:

@@ -78,6 +78,7 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
         "error": _failure(error, sources) if error else None,
         "checks": [check for check in outcome.checks if check["compared"]],
         "partly": outcome.partly,
+        "pending": outcome.pending,
         "clean": outcome.clean,
         "culprit": outcome.culprit,
         "timing": _timing(outcome),
@@ -86,7 +87,7 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
             {"name": each.kernel.name, "calls": each.calls, "seconds": each.seconds, "backward": each.is_backward}
             for each in outcome.shares or ()
         ],
-        "resources": resources(kernel, outcome.launches) if kernel else [],
+        "resources": resources(kernel, outcome.launches, not outcome.pending) if kernel else [],
         "detail": _fitted(detail, _changes(steps), sources),
     }
 
@@ -224,7 +225,7 @@ def _baselines(timing: Timing) -> list[schema.BaselineData]:
     ]
 
 
-def resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.ResourcesData]:
+def resources(kernel: JITKernel, launches: Sequence[Any], is_built: bool = True) -> list[schema.ResourcesData]:
     """Registers are known only where the device's compiler is installed."""
     if kernel.target.kind == "cpu":
         return []
@@ -235,7 +236,7 @@ def resources(kernel: JITKernel, launches: Sequence[Any]) -> list[schema.Resourc
     for one in launches:
         grid = list(map(str, one.grid))
         entries[one.name] = {"name": one.name, "grid": grid, "threads": one.threads, "sharedBytes": one.shared_bytes}
-    if kernel.runnable or kernel.target.kind != "cutedsl":  # That compiler takes seconds.
+    if is_built and (kernel.runnable or kernel.target.kind != "cutedsl"):  # That compiler takes seconds.
         with contextlib.suppress(TileError):
             for name, fit in kernel.occupancy().items():
                 entry = entries.setdefault(name, {"name": name})

@@ -44,6 +44,8 @@ def _summary(kernels: list[KernelData], text: str) -> str:
 def _verdict(kernel: KernelData) -> tuple[str, str]:
     """The words and their colour, as in `extension/src/model/verdict.ts`."""
     checks = kernel["checks"]
+    if kernel.get("pending"):
+        return "Not checked yet", "default"
     if kernel.get("culprit") is not None:
         return "✕ The compiler is at fault", "red"
     if error := kernel.get("error"):

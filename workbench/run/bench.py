@@ -19,7 +19,7 @@ from . import reference
 from .arguments import advice_on_integers, arguments_for
 from .inputs import make_inputs, usual_device
 from .outcome import KernelOutcome, outcome_for, shown
-from .running import Call, device_for
+from .running import Call, Preview, device_for
 from .runs import BenchRun, RunPurpose
 from .simulating import Progress
 from .subject import Subject
@@ -52,9 +52,10 @@ class KernelBench:
         progress: Progress,
         others: Sequence[JITKernel] = (),
         spare: Collection[str] = (),
+        preview: Preview | None = None,
     ) -> None:
         self.subject, self.pairs, self._progress, self._others = subject, pairs, progress, others
-        self._spare = pairs.spare.union(spare)
+        self._spare, self._preview = pairs.spare.union(spare), preview
 
     def _supply(self, values: Mapping[str, Any], target: str | None) -> _Supply:
         inputs = make_inputs(self.pairs.settings.knowing(values), values, usual_device(target))
@@ -92,7 +93,7 @@ class KernelBench:
             generated = [param.name for param in kernel.params if param.name not in given]
             settings = self.pairs.settings.knowing(values)
             call = Call(kernel, settings, outcome, self._progress, generated, target is not None)
-            self._call(call, given, generated, on_copies=purpose is not RunPurpose.SHOWN)
+            self._call(call, given, generated, purpose)
             call.review(purpose is RunPurpose.CANDIDATE, is_timed)
         except UsageError:
             raise
@@ -105,14 +106,14 @@ class KernelBench:
         run.values, run.problem = values, problem
         return run
 
-    def _call(self, call: Call, values: dict[str, Any], generated: list[str], on_copies: bool) -> None:
-        kernel, device = call.kernel, device_for(call.kernel)
+    def _call(self, call: Call, values: dict[str, Any], generated: list[str], purpose: RunPurpose) -> None:
+        kernel, device, on_copies = call.kernel, device_for(call.kernel), purpose is not RunPurpose.SHOWN
         given = arguments_for(kernel, {**self.subject.defaults, **values}, device, call.settings.seed)
         written = [param.name for param in kernel.params if param.written and param.name in given]
         arguments = checking.copied(given, written if on_copies else (), device)
         own = {name: value for name, value in arguments.items() if name in generated}
         checking.prepare(kernel, own, reference.inputs_of(kernel, call.settings.reference), generated)
-        call.run(list(arguments.values()))
+        call.run([*arguments.values()], purpose is not RunPurpose.CANDIDATE, None if on_copies else self._preview)
         for name in () if on_copies else set(written) & set(values):
             if isinstance(given[name], torch.Tensor):
                 checking.assign(given[name], arguments[name])

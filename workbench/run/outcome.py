@@ -49,6 +49,8 @@ class KernelOutcome:
     checks: list[CheckData] = field(default_factory=list)
     #: If only part of the result was compared: what was, what is known of the rest, and how to check it all.
     partly: str | None = None
+    #: In a preview: what has not been done yet.
+    pending: str | None = None
     timing: Timing | None = None
     shares: list[Share] | None = None  #: None unless this is about an operator, which has no `kernel`.
     backward: Timing | None = None  #: Of an operator's backward pass.

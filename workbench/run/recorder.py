@@ -12,7 +12,7 @@ from tilelang_core.errors import TileError
 from ..errors import WrongResult, at_declaration
 from ..options.settings import Settings
 from .outcome import KernelOutcome, outcome_for
-from .running import Call
+from .running import Call, Preview
 from .runs import BenchRun
 from .simulating import Progress
 from .timing import problem_of
@@ -25,8 +25,10 @@ _FOR_A_WRAPPER = "--ref checks only the last kernel: to check a function that la
 class Recorder:
     """An observer for `tilelang.observe`. The first call of each kernel is tried, made and kept for review."""
 
-    def __init__(self, settings: Settings, progress: Progress, has_target: bool) -> None:
-        self._settings, self._progress, self._has_target = settings, progress, has_target
+    def __init__(
+        self, settings: Settings, progress: Progress, has_target: bool, preview: Preview | None = None
+    ) -> None:
+        self._settings, self._progress, self._has_target, self._preview = settings, progress, has_target, preview
         #: By key, the latest last.
         self.kernels: dict[str, JITKernel] = {}
         self.calls: dict[str, Call] = {}
@@ -46,7 +48,7 @@ class Recorder:
             return kernel(*args)
         call = Call(kernel, self._settings, outcome_for(kernel), self._progress, None, self._has_target)
         try:
-            returned = call.run(args)
+            returned = call.run(args, self._preview is not None and len(self.calls) < MOST_KERNELS, self._preview)
         except TileError as error:
             call.outcome.error, self._failed = error, call.outcome
             raise

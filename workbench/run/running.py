@@ -6,7 +6,8 @@ import contextlib
 import functools
 import io
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tilelang_core.errors import TileError
 
 from ..debug.diagnosis import Mismatch
 from ..options.settings import Settings
-from . import reference, simulating, timing, trials
+from . import races, reference, simulating, timing, trials
 from .effort import Effort
 from .outcome import KernelOutcome
 from .simulating import CPU, USUAL_GPU, Progress, Simulated
@@ -27,6 +28,8 @@ _TRIAL_SECONDS = 10
 _SLOWEST = 50  # A trial on the CPU may take this many times what its work should.
 #: A run on the CPU that should take longer is not repeated after its trial; and not timed, if the CPU only stands in.
 _LONG_SECONDS, UNTIMED_SECONDS = 0.5, 3.5
+#: Shows what is known of a kernel before it has run. The outcome's `pending` says what is still to come.
+Preview = Callable[[KernelOutcome], None]
 
 
 def device_for(kernel: JITKernel) -> torch.device:
@@ -62,6 +65,8 @@ class Call:
         self.is_whole = True  #: False if the results are those of a sample of the blocks.
         #: The simulator's run of the call, if there was one.
         self.simulated: Simulated | None = None
+        self._looked: races.RaceLook | None = None
+        self._right: checking.Reference | None = None
         outcome.kernel, outcome.target = kernel, str(kernel.target)
         outcome.simulator_asked = settings.options.simulate
 
@@ -78,34 +83,70 @@ class Call:
         """Whether the CPU runs the kernel only for want of a GPU."""
         return self.kernel.target.kind == "cpu" and not self._has_target and not torch.cuda.is_available()
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        """Gives what the call returns."""
+    def run(self, arguments: Sequence[Any], will_review: bool = False, preview: Preview | None = None) -> Any:
+        """Gives what the call returns. If a full review follows, what needs no binary is done while that is built."""
         self.bound = self.kernel.bind(*arguments)
         for position in self.kernel.out_idx:
             checking.poison(self.bound[self.kernel.params[position].name])
         if self._generated is not None and self._stands_in and not self._is_bearable:
             with contextlib.suppress(TileError):
                 self.kernel = self.kernel.retarget(USUAL_GPU)
+        start, ends = time.perf_counter(), list[float]()
         self._describe()
+        is_built = self._start_building(preview, lambda: ends.append(time.perf_counter()))
         given = [param for param in self.kernel.params if not param.is_output]
         self.before = checking.copied(
             self.bound, [each.name for each in given if each.written or self._generated is None]
         )
         if self.kernel.runnable:
+            if will_review and not is_built:
+                self._review_ahead()
+            if not self.kernel.is_simulated:
+                self.kernel.program(self.bound)
+            self.outcome.compile_seconds = (self.outcome.compile_seconds or 0) + [*ends, time.perf_counter()][0] - start
             self._run_on_device()
         else:
             self._run_in_simulator()
         return self.kernel.result(self.bound)
 
     def _describe(self) -> None:
-        start, outcome = time.perf_counter(), self.outcome
+        outcome = self.outcome
         outcome.kernel, outcome.target = self.kernel.variant(self.bound), str(self.kernel.target)
-        if self.kernel.runnable and not self.kernel.is_simulated:
-            self.kernel.program(self.bound)
-        outcome.compile_seconds = (outcome.compile_seconds or 0) + time.perf_counter() - start
         outcome.launches = self.kernel.launches(self.bound)
         written = simulating.written_by(self.kernel, self.bound)
         outcome.outputs = {name: reference.describe(self.bound[name]) for name in written}
+
+    def _start_building(self, preview: Preview | None, on_end: Callable[[], None]) -> bool:
+        """Gives whether there is nothing to wait for. With no device, only the report needs the binary."""
+        kernel = self.outcome.kernel
+        assert kernel is not None
+        if not kernel.target.is_gpu or not (kernel.runnable or (preview and kernel.target.kind != "cutedsl")):
+            return True
+        try:
+            building = kernel.start_building()
+        except TileError:  # It is raised again where the binary is needed.
+            return True
+        building.add_done_callback(lambda _: on_end())
+        if preview and not building.done():
+            preview(replace(self.outcome, pending=self._pending()))
+        return building.done()
+
+    def _pending(self) -> str:
+        on_device, has_reference = self.kernel.runnable, self.settings.options.ref is not None
+        steps = ["the machine code", "the run" if on_device else "the simulated run"]
+        steps += ["the comparison with the reference"] * has_reference + ["the look for races"]
+        steps += ["the timing"] * on_device
+        return f"Still to come: {', '.join(steps[:-1])} and {steps[-1]}."
+
+    def _review_ahead(self) -> None:
+        """The reference must wait if the user's code may yet define it, or if it may read what the run changes."""
+        if not self.settings.options.simulate:
+            self._looked = races.look(self.kernel, self.before, self._progress)
+        is_ours = self._generated is not None and self.outcome.outputs.keys() <= set(self._generated)
+        if is_ours and (peer := self.settings.reference):
+            self._right = reference.for_call(self.kernel, self.before, peer, self.settings)
+            with contextlib.suppress(Exception):  # The check raises it, after any failure of the kernel's own.
+                self._right.answer()
 
     def _simulate(self, prints: bool) -> Simulated:
         try:
@@ -174,7 +215,7 @@ class Call:
         One of a search's candidates needs no baseline, and no more than a plain verdict.
         """
         if twin := self._twin():
-            self.twin = twin
+            self.twin, twin._looked, self._right = twin, self._looked, None
             twin._judge(is_candidate)
         else:
             self._judge(is_candidate)
@@ -200,7 +241,8 @@ class Call:
 
     def _judge(self, is_candidate: bool) -> None:
         before = self.before if self.outcome.run == "device" else checking.copied(self.before, (), CPU)
-        verdict = Verdict(self.kernel, before, self.settings, self.outcome, self._progress, self.simulated)
+        ready = self.simulated, self._looked, self._right
+        verdict, self._right = Verdict(self.kernel, before, self.settings, self.outcome, self._progress, *ready), None
         try:
             verdict.reach(self.results if self.is_whole else None, self._stands_in, is_brief=is_candidate)
         finally:
@@ -208,7 +250,7 @@ class Call:
         self.simulated = verdict.simulated
 
     def _time(self, is_candidate: bool) -> None:
-        if not worker.can_try(self.kernel, self.bound):
+        if worker.uses_addresses(self.kernel, self.bound):
             self.outcome.remarks.append("It was run only once, since memory behind a bare address cannot be copied.")
         elif self._stands_in and not is_candidate and self._effort.seconds > UNTIMED_SECONDS:
             self.outcome.remarks.append("It was not timed, since that takes long on the CPU. --target cpu times it.")

@@ -52,10 +52,14 @@ class Simulated:
 
     @property
     def blocks(self) -> str:
-        ran, total = self.simulation.blocks_run, self.simulation.blocks_total
-        if self.is_whole:
-            return "the only block" if total == 1 else f"all {total} blocks"
-        return f"{ran} of {total} blocks" if ran else "the start of the first block"
+        return blocks_of(self.simulation)
+
+
+def blocks_of(simulation: Any) -> str:
+    ran, total = simulation.blocks_run, simulation.blocks_total
+    if not (simulation.sampled or simulation.is_cut):
+        return "the only block" if total == 1 else f"all {total} blocks"
+    return f"{ran} of {total} blocks" if ran else "the start of the first block"
 
 
 def written_by(kernel: JITKernel, bound: Mapping[str, Any]) -> list[str]:
@@ -111,8 +115,3 @@ def glance(kernel: JITKernel, before: Mapping[str, Any], progress: Progress) -> 
     run = simulate(kernel, before, GLANCE // 4, progress)
     is_enough = not run.simulation.is_cut and all(launch.blocks for launch in run.simulation.launches)
     return run if run.is_whole or is_enough else search(kernel, before, GLANCE, progress)
-
-
-def peek(kernel: JITKernel, before: Mapping[str, Any], progress: Progress) -> Simulated:
-    """Less than a glance, for a kernel that has run on a GPU."""
-    return search(kernel, before, GLANCE // 4, progress)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,20 +13,19 @@ from tilelang_core.errors import SimulationError, TileError
 
 from ..debug.diagnosis import Mismatch
 from ..options.settings import Settings
-from . import culprit, reference, trials
+from . import culprit, races, reference
 from .outcome import KernelOutcome
-from .simulating import CPU, Progress, Simulated, glance, peek
+from .simulating import CPU, Progress, Simulated, glance
 
 Tensors = Mapping[str, torch.Tensor]
 _GAP_COMPARED = 256
-_MOST_BYTES_COPIED = 1 << 31
-#: What the simulator found clean of calls on a GPU, so that an unchanged cell does not pay for it again.
-_clean: dict[Any, tuple[str | None, list[Any] | None]] = {}
-_CLEAN_KEPT = 256
 
 
 class Verdict:
-    """`before` is the call as it was before its run, and `simulated` the simulator's run of it, if there was one."""
+    """`before` is the call as it was before its run, and `simulated` the simulator's run of it, if there was one.
+
+    The look for races and the `right` answer may be ready too.
+    """
 
     def __init__(
         self,
@@ -36,11 +35,13 @@ class Verdict:
         outcome: KernelOutcome,
         progress: Progress,
         simulated: Simulated | None,
+        looked: races.RaceLook | None = None,
+        right: checking.Reference | None = None,
     ) -> None:
         self.kernel, self.before, self.outcome, self._progress = kernel, before, outcome, progress
-        self._simulated = simulated
+        self._simulated, self._looked = simulated, looked
         peer = settings.reference
-        self._reference = reference.for_call(kernel, before, peer, settings) if peer else None
+        self._reference = right or (reference.for_call(kernel, before, peer, settings) if peer else None)
         self._is_brief = False
         self.mismatch: Mismatch | None = None
         outcome.reference = peer.name if peer else None
@@ -61,8 +62,8 @@ class Verdict:
         checks = self._check(results, None)
         if wants_simulator:
             self._look()
-        elif self.outcome.run == "device" and self.kernel.target.kind != "cpu" and self._simulated is None:
-            self._look_beside_gpu()
+        elif self.outcome.run == "device" and self.kernel.target.kind != "cpu" and not (self._simulated or is_brief):
+            (self._looked or races.look(self.kernel, self.before, self._progress)).tell(self.outcome)
         simulated = self._simulated
         if simulated is not None and simulated.results is not results and self.outcome.run == "simulated":
             self._check(simulated.results, simulated.final, "")
@@ -70,30 +71,12 @@ class Verdict:
             self._check(simulated.results, simulated.final, f"Simulated on {simulated.target}, ")
         self._conclude(checks)
 
-    def _look_beside_gpu(self) -> None:
-        """A GPU hides most races, and registers that nothing wrote often hold zero."""
-        outcome, key = self.outcome, trials.key_of(self.kernel.variant(self.before), self.before)
-        tensors = [each for each in self.before.values() if isinstance(each, torch.Tensor)]
-        if key in _clean:
-            outcome.clean, outcome.traffic = _clean[key]
-        elif sum(each.nbytes for each in tensors) > _MOST_BYTES_COPIED:
-            outcome.remarks.append(
-                "The simulator did not look for races, since the tensors are large. --simulate does."
-            )
-        else:
-            self._look(peek)
-            read = (self.before[each.name] for each in self.kernel.params if each.is_tensor and each.read)
-            if outcome.clean and all(each.is_floating_point() for each in read):  # Integers may steer the accesses.
-                if len(_clean) >= _CLEAN_KEPT:
-                    del _clean[next(iter(_clean))]
-                _clean[key] = outcome.clean, outcome.traffic
-
-    def _look(self, run: Callable[..., Simulated] = glance) -> None:
+    def _look(self) -> None:
         """Raises what the simulator finds in a few blocks."""
         if self._simulated is not None or self._is_brief or worker.uses_addresses(self.kernel, self.before):
             return
         try:
-            self._simulated = run(self.kernel, self.before, self._progress)
+            self._simulated = glance(self.kernel, self.before, self._progress)
         except SimulationError as finding:
             self.outcome.culprit = getattr(finding, "culprit", None)
             raise

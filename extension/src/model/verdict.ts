@@ -18,6 +18,7 @@ export function wentWrong(kernel: KernelData): boolean {
 
 export function verdict(kernel: KernelData, { outdated }: Standing): { text: string; tone: string } {
   if (outdated) return { text: outdated === 'edited' ? 'Edited since it ran' : 'Running…', tone: 'tw-faint' };
+  if (kernel.pending) return { text: 'Not checked yet', tone: 'tw-faint' };
   if (typeof kernel.culprit === 'string') return { text: '✕ The compiler is at fault', tone: 'tw-bad' };
   if (kernel.error) return { text: `✕ ${kernel.error.kind}`, tone: 'tw-bad' };
   if (wentWrong(kernel)) return { text: '✕ Wrong', tone: 'tw-bad' };

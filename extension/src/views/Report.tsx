@@ -248,6 +248,7 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
           ))}
         </FailureText>
       )}
+      {kernel.pending && <div class="tw-partly">{kernel.pending}</div>}
       {kernel.partly && !wentWrong(kernel) && <div class="tw-partly">{kernel.partly}</div>}
       <Tabs view={view} state={{ ...state, tab }} />
       <div class="tw-body" role="tabpanel" aria-label={tab}>

@@ -5,6 +5,7 @@ from .calling import bytes_made, inputs_of, wide_products
 from .compare import Check
 from .composite import Composite, DataFlow
 from .coverage import never_written
+from .peeking import peek
 from .reference import Reference
 from .shortening import shortened
 from .supply import domain_of, generate, only_written, prepare
@@ -12,6 +13,6 @@ from .tolerance import Limits
 
 __all__ = [
     "Check", "Composite", "DataFlow", "Limits", "Reference", "as_real", "assign", "bytes_made", "copied", "domain_of",
-    "generate", "inputs_of", "is_shared", "memory_of", "never_written", "only_written", "poison", "prepare",
-    "shortened", "wide_products",
+    "generate", "inputs_of", "is_shared", "memory_of", "never_written", "only_written", "peek", "poison",
+    "prepare", "shortened", "wide_products",
 ]  # fmt: skip

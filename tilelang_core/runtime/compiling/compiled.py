@@ -7,6 +7,7 @@ import copy
 import linecache
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 from ... import ir
@@ -249,21 +250,31 @@ class CompiledKernel(abc.ABC):
         traits = self._shown.traits if bound is None else self._dispatcher.traits(bound)
         return self._program(traits, self._dispatcher.device({}) if self.runnable else None)
 
+    @entry_point
+    def start_building(self) -> Future[Any]:
+        """Start the device's compiler on a thread, for the binary that this machine will need. It ends with that."""
+        device = self._dispatcher.device({}) if self.runnable else None
+        return self._shown.building(self._arch_for(device))
+
     def _variant_for(self, traits: Traits) -> Variant:
         with self._lock:
             if traits not in self._variants:
                 self._variants[traits] = Variant(self._request, traits)
             return self._variants[traits]
 
-    def _program(self, traits: Traits, device: devices.Device | None) -> Program:
-        kind, arch = self.target.kind, self.target.arch
-        if device is not None and kind != "cpu" and not devices.runs_binary(device.arch, arch):
+    def _arch_for(self, device: devices.Device | None) -> str:
+        arch = self.target.arch
+        if device is not None and self.target.kind != "cpu" and not devices.runs_binary(device.arch, arch):
             if not devices.runs_source(device.arch, arch):
                 raise at_caller(
                     f"{self.name} was compiled for {arch}, which this GPU ({device.arch}) cannot run",
                     fix='compile with target="auto", or use kernel.simulate(...)',
                 )
             arch = device.arch.rstrip("a")
+        return arch
+
+    def _program(self, traits: Traits, device: devices.Device | None) -> Program:
+        kind, arch = self.target.kind, self._arch_for(device)
         variant = self._variant_for(traits)
         if variant.plan is None:
             raise at_caller(f"{self.name} runs in the simulator on the CPU, so it has no compiled program")

@@ -8,6 +8,7 @@ import difflib
 import re
 import sys
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...passes.driver import Compilation, NoBarrier, run_passes
 from ...passes.economy import Crowded, Economy
 from ...passes.records import Remark
 from ...targets.backends import Binary, Origin, Resources, backend_for
-from ...targets.waiting import interruptibly
+from ...targets.waiting import finished, in_background, result_of
 from ..launch.plan import Plan, Traits
 from . import cache, code_size, options, planning
 from .targets import resolve
@@ -89,7 +90,7 @@ class Variant:
         self._lock = threading.RLock()
         self._compilation: Compilation | None = None
         self._declined = False
-        self._binaries: dict[str, Binary] = {}
+        self._binaries: dict[str, Future[Binary]] = {}
         key = cache.digest("source", request.key, traits.to_json())
         #: None if the CPU back end declined the kernel, which then runs in the simulator.
         self.plan: Plan | None
@@ -172,29 +173,42 @@ class Variant:
 
     def binary(self, arch: str | None = None) -> Binary:
         """The source as machine code, for the target's architecture or for a later one."""
+        task = self.building(arch)
+        try:
+            return result_of(task)
+        except Exception:  # The cause may be mended, as a header or a missing compiler can be.
+            self._binaries.pop(arch or self.request.target.arch, None)
+            raise
+
+    def building(self, arch: str | None = None) -> Future[Binary]:
+        """`binary`, without waiting for it."""
         arch = arch or self.request.target.arch
         with self._lock:
             if arch not in self._binaries:
-                self._binaries[arch] = self._build(arch) if self.plan else Binary(b"")
+                self._binaries[arch] = self._build(arch) if self.plan else finished(Binary(b""))
             return self._binaries[arch]
 
     def binary_with_lines(self) -> Binary:
         """A second build of CUDA source, whose listings name its lines. It is never launched."""
-        return self._build(self.request.target.arch, "-lineinfo")
+        return result_of(self._build(self.request.target.arch, "-lineinfo"))
 
-    def _build(self, arch: str, *more_flags: str) -> Binary:
+    def _build(self, arch: str, *more_flags: str) -> Future[Binary]:
         """The key is the final text, so it covers whatever a callback did, and survives edits that change no code."""
         target, flags = dataclasses.replace(self.request.target, arch=arch), (*self.request.flags, *more_flags)
         versions = self.backend.version(), cache.compiler_digest()
         key = cache.digest("binary", self.text, target.kind, arch, flags, *versions)
         if self.is_closed and (entry := cache.read(key)):
             resources = {name: Resources(**used) for name, used in entry[0]["resources"].items()}
-            return Binary(entry[1], **{**entry[0], "resources": resources})
-        binary = interruptibly(self.backend.build, self.text, target, flags, self.origins)
-        if self.is_closed:
-            header = dataclasses.asdict(binary)
-            cache.write(key, header, header.pop("data"))
-        return binary
+            return finished(Binary(entry[1], **{**entry[0], "resources": resources}))
+
+        def build() -> Binary:
+            binary = self.backend.build(self.text, target, flags, self.origins)
+            if self.is_closed:
+                header = dataclasses.asdict(binary)
+                cache.write(key, header, header.pop("data"))
+            return binary
+
+        return in_background(build)
 
 
 def warm_up(target: Any = None) -> None:

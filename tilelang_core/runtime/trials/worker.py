@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from ..launch import devices, tensors
 from ..launch.blame import entry_point
 from ..launch.plan import Program
 from . import worker_memory
-from .worker_main import READY, STARTED, Answer, Job
+from .worker_main import NO_DEVICE, READY, STARTED, Answer, FunctionJob, Job
 from .worker_memory import Arrangement, CannotShare, SharedBlock
 
 __all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
@@ -39,6 +40,7 @@ __all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "tr
 _STARTUP_SECONDS = 300
 _DYING_SECONDS = 10
 _MOST_CROWDED = 20  # Processes for each core.
+_MOST_BYTES_SHARED = 1 << 31  # For work that this process could do itself.
 _START = f"from {__package__}.worker_main import main; main()"
 _SIMULATE = "kernel.simulate(...) on small CPU tensors finds the line"
 
@@ -56,7 +58,7 @@ class WorkerUnavailable(TileError):
 
 
 class _Process:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, simulates: bool) -> None:
         self.kind, self.is_ready = kind, False
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)
@@ -64,9 +66,10 @@ class _Process:
         self.connection = Connection(os.dup(self.channel.fileno()))
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         paths = dict.fromkeys([*filter(None, sys.path), str(Path(__file__).parents[3])])
+        numbers = theirs.fileno(), os.getpid(), _current_gpu(), int(simulates)
         with theirs:
             self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, kind, *map(str, (theirs.fileno(), os.getpid(), _current_gpu()))],
+                [sys.executable, "-P", "-c", _START, kind, *map(str, numbers)],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # What a kernel prints is shown by its real run.
@@ -94,9 +97,9 @@ class _Process:
             return {each.id: each.user_time + each.system_time for each in psutil.Process(self.popen.pid).threads()}
         return {}
 
-    def send(self, job: Job, block: SharedBlock) -> None:
+    def send(self, job: Job | FunctionJob, block: SharedBlock | None = None) -> None:
         self.connection.send(job)
-        if block.descriptor is not None:
+        if block and block.descriptor is not None:
             socket.send_fds(self.channel, [b"."], [block.descriptor])
 
     def end(self) -> str:
@@ -119,11 +122,13 @@ class _Worker:
         self.process: _Process | None = None
         self.lock = threading.RLock()
         self.can_share_gpu_memory = True
+        self.simulates = False
 
     def start(self, kind: str) -> _Process:
         if self.process is not None and self.process.is_ready and self.process.popen.poll() is not None:
             self.stop()
-        self.process = self.process or _Process(kind)
+        if self.process is None:
+            self.process = _Process(NO_DEVICE if kind != "cpu" and _is_exclusive() else kind, self.simulates)
         return self.process
 
     def stop(self) -> str:
@@ -145,7 +150,7 @@ class _Worker:
             raise WorkerUnavailable(f"the worker process did not start: {self.stop() or error}") from None
         return process
 
-    def run(self, program: Program, job: Job, block: SharedBlock, timeout: float) -> float | None:
+    def run(self, program: Program, job: Job, block: SharedBlock, timeout: float) -> Any:
         name, launches = program.signature.name, program.plan.launches
         where = program.signature.places[launches[0].place if len(launches) == 1 else 0]
         with self.lock:
@@ -168,7 +173,7 @@ class _Worker:
                 self.replace(program.kind)
                 raise
             if answer.error is None:
-                return answer.latency
+                return answer.value
             if not answer.is_fatal:
                 if message == STARTED or isinstance(answer.error, CannotShare) or answer.error.lineno:
                     raise answer.error
@@ -176,6 +181,38 @@ class _Worker:
             self.replace(program.kind)
             where = (answer.error.filename, answer.error.lineno) if answer.error.lineno else where
             raise Fault(f"{name} crashed in its trial run: {answer.error.message}", *where, _SIMULATE)
+
+    @contextlib.contextmanager
+    def calling(self, job: FunctionJob, block: SharedBlock) -> Iterator[Callable[[], Any]]:
+        """The worker does the job meanwhile, if it is free. Yields a function that waits for the value, or None."""
+        if (process := self.process) is None or not self.lock.acquire(blocking=False):
+            yield lambda: None
+            return
+        answers: list[Answer] = []
+
+        def value() -> Any:
+            with contextlib.suppress(EOFError, OSError):
+                answers[:] = answers or [process.receive(_STARTUP_SECONDS)]
+            return answers[0].value if answers else None
+
+        try:
+            try:
+                process.is_ready = process.is_ready or (process.connection.poll() and process.receive(0) == READY)
+                process.send(job, block) if process.is_ready else answers.append(Answer())
+            except (EOFError, OSError):  # The next trial finds that it has ended.
+                answers.append(Answer())
+            try:
+                yield value
+            except Exception:
+                value()  # It is still reading the block.
+                raise
+            value()
+        finally:
+            try:
+                if not answers or answers[0].is_fatal:
+                    self.replace(process.kind)
+            finally:
+                self.lock.release()
 
 
 _worker = _Worker()
@@ -186,8 +223,17 @@ def _current_gpu() -> int:
     return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
 
 
-def warm() -> None:
-    """Start the worker, without waiting for it. It takes a few seconds to be ready."""
+def _is_exclusive(gpu: int | None = None) -> bool:
+    """Whether only one process may use a GPU. Asking does not make this that process."""
+    return devices.gpu_kind() == "cuda" and worker_memory.is_exclusive(_current_gpu() if gpu is None else gpu)
+
+
+def warm(simulates: bool = False) -> None:
+    """Start the worker, without waiting for it. It takes a few seconds to be ready.
+
+    If it `simulates`, it then loads the compiler, so that it can take over a part of the simulator's checks.
+    """
+    _worker.simulates |= simulates
     if _worker.lock.acquire(blocking=False):
         try:
             with contextlib.suppress(OSError):  # A trial reports it.
@@ -258,6 +304,26 @@ class Trial:
         return float(self._submit(program, timeout, settings, False))
 
 
+@contextlib.contextmanager
+def meanwhile(function: Callable[[Mapping[str, Any]], Any], bound: Mapping[str, Any]) -> Iterator[Callable[[], Any]]:
+    """The worker calls a function of the compiler's on copies of a call, while this process does something else.
+
+    Yields a function that waits for its value. That is None if the worker cannot do it at once, or fails.
+    """
+    device = worker_memory.device_of(bound)
+    is_cheap = device.type == "cpu" or not (torch.version.hip or _is_exclusive(device.index))
+    is_cheap = is_cheap and Arrangement.of(bound).size <= _MOST_BYTES_SHARED
+    with contextlib.ExitStack() as stack:
+        value: Callable[[], Any] = lambda: None  # noqa: E731
+        if is_cheap and _worker.simulates and _worker.can_share_gpu_memory:
+            copies = stack.enter_context(Trial(bound))
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            job = FunctionJob(pickle.dumps(function), copies._arrangement, copies._block.handle, device.index)
+            value = stack.enter_context(_worker.calling(job, copies._block))
+        yield value
+
+
 def uses_addresses(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
     """Whether a call reaches memory through bare addresses, so that it cannot be made on copies."""
     copied = {param.name for param in kernel.params if isinstance(bound[param.name], torch.Tensor)}
@@ -269,8 +335,12 @@ def uses_addresses(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
 
 
 def can_try(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
-    """Whether a call is the same in another process."""
-    return not (kernel.is_simulated or uses_addresses(kernel, bound))
+    """Whether another process can make a call, and it is the same there."""
+    return not (kernel.is_simulated or uses_addresses(kernel, bound) or _needs_whole_gpu(kernel, bound))
+
+
+def _needs_whole_gpu(kernel: CompiledKernel, bound: Mapping[str, Any]) -> bool:
+    return kernel.target.is_gpu and _is_exclusive(worker_memory.device_of(bound).index)
 
 
 @entry_point
@@ -279,6 +349,8 @@ def trial(kernel: CompiledKernel, bound: Mapping[str, Any], timeout: float = 10,
 
     Gives True if the kernel finished, and False, having run nothing, unless `can_try`. Raises as `Trial` does.
     """
+    if _needs_whole_gpu(kernel, bound):
+        raise WorkerUnavailable("the GPU is in exclusive compute mode, so a worker process cannot share it")
     if not can_try(kernel, bound):
         return False
     program = kernel.program(bound)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import tempfile
@@ -102,6 +103,16 @@ def _driver(name: str, *args: Any) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise CannotShare(f"{name} failed with {status.name}")
     return results[0] if results else None
+
+
+@functools.cache
+def is_exclusive(gpu: int) -> bool:
+    """Whether an NVIDIA GPU's compute mode lets only one process use it. This makes no context."""
+    from cuda.bindings import driver
+
+    _driver("cuInit", 0)
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    return bool(_driver("cuDeviceGetAttribute", attribute, _driver("cuDeviceGet", gpu)))
 
 
 def _device_tensor(address: Any, size: int, device: torch.device) -> torch.Tensor:
