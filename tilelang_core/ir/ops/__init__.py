@@ -5,6 +5,7 @@ Below the tile operations, a region is one thread's run of adjacent elements alo
 
 # ruff: noqa: F403
 from .barriers import *
+from .clocks import *
 from .cp_async import *
 from .mma import *
 from .sparse import *

@@ -32,6 +32,7 @@ from .shippable import ShippableKernel
 if TYPE_CHECKING:
     from ..debugging.outline import TileInfo
     from ..debugging.records import BlockWrite, WatchedTile, WatchedTiles
+    from ..profiling.results import Profile
     from .profiler import Profiler
 
 
@@ -121,6 +122,18 @@ class JITKernel(ShippableKernel):
         from .profiler import Profiler
 
         return Profiler(self, tensor_supply_type)
+
+    # Where its time goes
+
+    @entry_point
+    def profile(self, *args: Any, counters: bool = True) -> Profile:
+        """Time each wait and each stretch of work inside the kernel, on the GPU. It changes no argument.
+
+        With `counters`, it adds the stall reasons of Nsight Compute where that works, which takes some seconds.
+        """
+        from ..profiling import interface
+
+        return interface.profile(self, self.bind(*args), (), counters)
 
     # Simulating
 

@@ -25,6 +25,8 @@ _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sy
 #: Operations that are a call of a helper with their operands: its name, given their attributes.
 _HELPERS: dict[ir.Op, Callable[[Any], str]] = {
     ops.CLUSTER_RANK: lambda _: "cluster_rank",
+    ops.MULTIPROCESSOR: lambda _: "multiprocessor",
+    ops.TALLY: lambda _: "tally",
     ops.SYNC_GRID: lambda _: "sync_grid",
     ops.SYNC_CLUSTER: lambda sync: "cluster_sync_relaxed" if sync.relaxed else f"cluster_{sync.only or 'sync'}",
     ops.NAMED_BARRIER: lambda barrier: "barrier_sync" if barrier.wait else "barrier_arrive",
@@ -57,7 +59,7 @@ class CudaEmitter(CEmitter):
 
     def helper_files(self) -> list[Path]:
         files = [_HERE / f"sm{number}.cuh" for number in (80, 89, 90) if number <= self.generation]
-        files += [family.header for family in self.target.families if family.header]
+        files += [_HERE / "clocks.cuh"] + [family.header for family in self.target.families if family.header]
         return files + [_HERE / "prelude.cuh"] * self.uses_foreign_code
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
@@ -158,6 +160,15 @@ class CudaEmitter(CEmitter):
 
     def op_mbarrier_arrive(self, node: ir.Call) -> Code:
         return self.helper("mbarrier_arrive" if len(node.args) == 1 else "mbarrier_arrive_in", *self.arguments(node))
+
+    # Clocks
+
+    def op_read_clock(self, node: ir.Call) -> Code:
+        return self.helper(ir.attrs(node).unit)
+
+    def op_await_value(self, node: ir.Call) -> Code:
+        value = ir.load(node.args[0].source, ir.starts(node.args[0]))
+        return self.helper("await_value", call("uint32_t", self.word_of(value)))
 
     # Atomics
 

@@ -1,0 +1,1 @@
+"""The profiler: a build of a kernel that times itself, and what its counters say."""

@@ -1,0 +1,125 @@
+"""The stamped build of a kernel. It starts from the finished program of the plain one, so both have one schedule."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import ir
+from ...hardware.occupancy import occupancy
+from ...passes.driver import Compilation
+from ...passes.records import Step
+from ...passes.thread import stamping
+from ..compiling import cache
+from ..compiling.compiled import CompiledKernel
+from ..compiling.variants import Variant
+from ..launch.blame import at_caller
+from ..launch.devices import Device
+from ..launch.executable import Dispatcher
+from ..launch.plan import KernelParam, Program, Traits
+
+_MOST_COUNTERS = 2**28
+
+
+class _StampedVariant(Variant):
+    def __init__(self, plain: Variant, func: ir.PrimFunc) -> None:
+        self._stamped = copy.copy(plain.compilation)
+        self._stamped.trace = [*self._stamped.trace, Step("stamp", "Times each wait and each stretch.", 0.0, func)]
+        key = cache.digest(plain.request.key, self._stamped.trace[-1].ir)
+        super().__init__(dataclasses.replace(plain.request, key=key), plain.traits)
+
+    @property
+    def compilation(self) -> Compilation:
+        return self._stamped
+
+
+class StampedBuild:
+    """For one bound call. Its tables, grids and launches are in the order of the program's kernels."""
+
+    def __init__(self, kernel: CompiledKernel, bound: Mapping[str, Any]) -> None:
+        self.kernel = kernel = kernel.variant(bound)
+        plain, shapes = kernel._shown, kernel.launches(bound)
+        assert plain.plan is not None
+        self.launches = plain.plan.launches
+        #: The grid of each launch of each kernel. A loop or a branch of the host may make that several, or none.
+        self.grids = [[each.grid for each in shapes if each.name == launch.symbol] for launch in self.launches]
+        self.blocks = [max(map(math.prod, grids), default=0) for grids in self.grids]
+        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks)
+        for launch, table, blocks in zip(self.launches, self.tables, self.blocks, strict=True):
+            if table.size(blocks) > _MOST_COUNTERS:
+                message = f"{blocks} blocks are too many to profile: their counters would take over 2 GiB"
+                raise kernel._signature.error(launch.place, message, "profile a smaller problem")
+        self.variant = _StampedVariant(plain, self.func)
+        params = list(kernel._signature.params)
+        for table, blocks in zip(self.tables, self.blocks, strict=True):
+            params.append(KernelParam(table.tensor, "tensor", "int64", [table.size(blocks)], read=True, written=True))
+            params += [KernelParam(name, "scalar", "int32", read=True) for name in table.followed]
+        signature = dataclasses.replace(kernel._signature, params=params)
+        self._dispatcher = Dispatcher(signature, kernel.target.kind, kernel.target.arch, self._program)
+
+    def keep_occupancy(self) -> None:
+        """Stamps take a few registers. If that leaves room for fewer blocks, build again within the old number."""
+        resident, used = self.kernel.occupancy(), self.variant.binary().resources
+        wanted = []
+        for each in self.launches:
+            now = occupancy(self.kernel.target, each.threads, used[each.symbol].registers, each.shared_bytes).blocks
+            wanted.append(resident[each.symbol].blocks if now < resident[each.symbol].blocks else None)
+        if any(wanted):
+            counts = iter(wanted)
+
+            def bounded(stmt: ir.Stmt) -> ir.Stmt | None:
+                if (kernel := ir.Kernel.of(stmt)) is None:
+                    return None
+                return kernel.with_options(min_blocks=next(counts) or kernel.options.min_blocks).stmt()
+
+            self.func = ir.with_body(self.func, ir.rewrite(self.func.body, bounded))
+            self.variant = _StampedVariant(self.kernel._shown, self.func)
+
+    def counters(self, device: Any) -> list[torch.Tensor]:
+        sizes = (table.size(blocks) for table, blocks in zip(self.tables, self.blocks, strict=True))
+        return [torch.zeros(size, dtype=torch.int64, device=device) for size in sizes]
+
+    def arguments(self, counters: Sequence[torch.Tensor], followed: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """What it takes beside the kernel's own arguments."""
+        given: dict[str, Any] = {}
+        for table, tensor, blocks in zip(self.tables, counters, followed, strict=True):
+            given |= {
+                table.tensor: tensor,
+                **dict(zip(table.followed, [*blocks, *[-1] * stamping.FOLLOWED], strict=False)),
+            }
+        return given
+
+    def runner(self, bound: Mapping[str, Any]) -> Callable[[], None]:
+        return self._dispatcher.runner(bound)
+
+    def _program(self, traits: Traits, device: Device) -> Program:
+        plain, plan = self.kernel._program(self.variant.traits, device), self.variant.plan
+        assert plan is not None
+        binary = self.variant.binary(plain.arch).data
+        return dataclasses.replace(plain, signature=self._dispatcher.signature, plan=plan, binary=binary)
+
+
+def require_profilable(kernel: CompiledKernel) -> None:
+    if kernel.target.kind != "cuda":
+        raise at_caller(
+            f"the profiler times CUDA kernels, and {kernel.name} was compiled for {kernel.target}",
+            fix='profile kernel.retarget("cuda") on an NVIDIA GPU, or with no GPU use its estimate()',
+        )
+    if not kernel.runnable:
+        raise at_caller(
+            f"a profile needs a GPU that runs {kernel.target}, and there is none here",
+            fix="kernel.estimate() needs no GPU",
+        )
+    body = kernel._func.body
+    if {call.args[0] for call in ir.calls(body, ir.ops.FROM_ADDRESS)} & ir.Storage(body).written(body) or any(
+        param.kind == "pointer" and param.name in kernel._signature.modified for param in kernel.params
+    ):
+        raise at_caller(
+            f"{kernel.name} writes through addresses, so the profiler's many runs could not leave your data as it is",
+            fix="pass what it writes as tensors",
+        )

@@ -1,0 +1,226 @@
+"""The one sentence of a profile.
+
+Each rule looks for one fault in the measured times, and says what part of the launch it costs. The costliest is named.
+The estimate's counts, such as bank conflicts, serve only to explain a line that was measured to be slow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...passes.records import PipelineRecord
+from .results import LaunchProfile, Place, ProfileSite, name_lines
+
+#: A fault is named if it costs this part of the whole call.
+_WORTH_NAMING = 0.15
+_UNEVEN, _VERY_UNEVEN = 1.3, 3  # The slowest block's time over a typical one's: with a loop to blame, and without.
+_FEWEST_CONFLICTS, _WORST_EFFICIENCY = 2, 0.4
+_HEAVY_SPILL = 512  # From these bytes on, a kernel's work is taken to be mostly its spills.
+
+#: Where the time of a kernel with no fault goes, and what is left to try.
+_KINDS = {
+    "product": ("on the tensor cores", "only less work or a narrower dtype would help much"),
+    "load": ("on global memory", "keep more loads in flight, or move fewer bytes if the roofline shows memory's limit"),
+    "arithmetic": ("on arithmetic", "try cheaper arithmetic there, or fast math"),
+    "barrier": ("waiting for each other", "give the warps equal work, or let more blocks share a multiprocessor"),
+    "other blocks": ("waiting for other blocks", "shorten the chain of blocks that wait for each other"),
+    "atomics": ("on atomics", "add up within the block first"),
+}
+_SAME_KIND = {"global memory": "load", "copy": "load", "store": "load", "free stage": "barrier"}
+
+
+class ProfileVerdict(NamedTuple):
+    cost: float
+    text: str
+    cause: str | None
+    place: Place
+
+
+@dataclass(frozen=True)
+class _LaunchFacts:
+    """One launch, and what is known of it without running it."""
+
+    launch: LaunchProfile
+    pipelines: Sequence[PipelineRecord]
+    spill_bytes: int
+    facts: Mapping[Place, Any]  #: The estimate's lines.
+
+    @property
+    def who(self) -> str:
+        return "The consumers" if self.launch.computing_roles == ["consumers"] else "The warps"
+
+    def sites(self, test: Callable[[ProfileSite], Any]) -> list[tuple[float, ProfileSite]]:
+        """Those that pass, with their shares, the largest first."""
+        pairs = zip(self.launch.shares.tolist(), self.launch.sites, strict=True)
+        return sorted(((share, site) for share, site in pairs if share and test(site)), key=lambda pair: -pair[0])
+
+    def share(self, test: Callable[[ProfileSite], Any]) -> float:
+        return sum(share for share, _ in self.sites(test))
+
+    def share_of(self, place: Place) -> float:
+        """Of a line's own work, and of the waits for what it loads or stores."""
+        return self.share(lambda site: place in (site.awaited if site.is_wait else (site.place, *site.others)))
+
+
+def judge(
+    launches: Sequence[LaunchProfile],
+    pipelines: Sequence[PipelineRecord],
+    spill_bytes: Mapping[str, int],
+    lines: Sequence[Any],
+) -> ProfileVerdict:
+    if not launches:
+        return ProfileVerdict(0, "The call launched nothing that could be timed.", None, (None, None))
+    facts = {(each.filename, each.lineno): each for each in lines}
+    cases = [_LaunchFacts(launch, pipelines, spill_bytes.get(launch.name, 0), facts) for launch in launches]
+    whole = sum(launch.seconds for launch in launches)
+    found = [
+        (verdict.cost * case.launch.seconds / whole, verdict, case)
+        for case in cases
+        for rule in (_idle_multiprocessors, _too_few_stages, _bank_conflicts, _strides, _spills, _atomics, _epilogue)
+        for verdict in rule(case)
+    ]
+    cost, verdict, case = max(found, key=lambda each: each[0], default=(0, None, None))
+    if verdict is None or case is None or cost < _WORTH_NAMING:
+        case = max(cases, key=lambda each: each.launch.seconds)
+        verdict = _no_fault(case)
+    if len(launches) > 1:
+        where = f"In the launch at line {case.launch.lineno} ({case.launch.seconds / whole:.0%} of the time), "
+        verdict = verdict._replace(text=where + verdict.text[0].lower() + verdict.text[1:])
+    return verdict
+
+
+def _idle_multiprocessors(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    launch = case.launch
+    finishes, heading = launch.finishes, (launch.filename, launch.lineno)
+    idle = 1 - float(finishes.mean() / finishes.max())
+    ratio = float(launch.block_seconds.max() / max(np.median(launch.block_seconds), 1e-12))
+    excess: dict[Place | None, float] = {}
+    for site, cycles in zip(launch.sites, launch.excess.tolist(), strict=True):
+        excess[site.uneven_loop] = excess.get(site.uneven_loop, 0) + cycles
+    # A loop at the kernel's own line is the compiler's, over the tiles of a persistent block.
+    loop = max(excess, key=excess.__getitem__)
+    if loop != heading and ratio >= (_UNEVEN if loop else _VERY_UNEVEN):
+        place = loop or launch.sites[int(launch.excess.argmax())].place
+        text = (
+            f"The blocks are uneven: the slowest takes {ratio:.1f} times as long as a typical one, "
+            f"{'in the loop ' if loop else ''}at line {place[1]}, so the multiprocessors are idle {idle:.0%} of the "
+            "time; split the long ones among several blocks, or start them first."
+        )
+        yield ProfileVerdict(idle, text, "uneven blocks", place)
+        return
+    used = int(np.count_nonzero(finishes > (finishes.max() + finishes.min()) / 2))
+    wave = "only wave" if finishes.min() == 0 else "last wave"
+    text = (
+        f"The {wave} of the grid at line {launch.lineno} uses {used} of {len(finishes)} multiprocessors, so they are "
+        f"idle {idle:.0%} of the time; choose tiles whose number is just under a multiple of {len(finishes)}, or far "
+        "larger."
+    )
+    yield ProfileVerdict(idle, text, "partial wave", heading)
+
+
+def _too_few_stages(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    """Loads in a loop that also computes, which could have run behind that."""
+    stages = {each["lineno"]: each["stages"] for pipeline in case.pipelines for each in pipeline["buffers"]}
+    pipelined = {pipeline["lineno"] for pipeline in case.pipelines}
+    with_products = {site.loops[-1] for site in case.launch.sites if site.activity == "product" and site.loops}
+
+    def is_starved(site: ProfileSite) -> bool:
+        in_loop = site.loops and (site.loops[-1] in with_products or site.loops[-1][1] in pipelined)
+        depths = (stages.get(lineno, 1) for _, lineno in site.awaited)
+        return bool(site.is_wait and site.activity == "load" and in_loop and 1 in depths)
+
+    if found := case.sites(is_starved):
+        loop = found[0][1].loops[-1]
+        own = [(share, site) for share, site in found if site.loops[-1] == loop]
+        share, loads = sum(share for share, _ in own), {place for _, site in own for place in site.awaited}
+        text = (
+            f"{case.who} wait {share:.0%} of the time for the load{'s' * (len(loads) > 1)} at {name_lines(loads)}, "
+            f"since the loop at line {loop[1]} has one stage and loads nothing ahead; try T.Pipelined with "
+            "num_stages=3."
+        )
+        yield ProfileVerdict(share, text, "stages", loop)
+
+
+def _bank_conflicts(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    for place, line in case.facts.items():
+        if (line.bank_conflicts or 1) >= _FEWEST_CONFLICTS:
+            share = case.share_of(place)
+            text = (
+                f"Line {place[1]} takes {share:.0%} of the time, and bank conflicts make its shared-memory accesses "
+                f"take {line.bank_conflicts:.0f} times the passes that they need; pad the tile's rows, or swizzle its "
+                "layout."
+            )
+            yield ProfileVerdict(share * (1 - 1 / line.bank_conflicts), text, "bank conflicts", place)
+
+
+def _strides(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    for place, line in case.facts.items():
+        if line.efficiency is not None and line.efficiency <= _WORST_EFFICIENCY:
+            share = case.share_of(place)
+            text = (
+                f"Line {place[1]} takes {share:.0%} of the time, and its strided accesses of global memory use only "
+                f"{line.efficiency:.0%} of the bytes that they move; let neighbouring threads take neighbouring "
+                "elements."
+            )
+            yield ProfileVerdict(share * (1 - line.efficiency), text, "strided", place)
+
+
+def _spills(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    if case.spill_bytes and (found := case.sites(lambda site: not site.is_wait)):
+        share, site = found[0]
+        largest = next(
+            (f" (the largest is at line {at[1]})" for at, line in case.facts.items() if line.spill_bytes), ""
+        )
+        text = (
+            f"Each thread spills {case.spill_bytes} bytes of registers, and line {site.lineno} takes {share:.0%} of "
+            f"the time going through them; give the block more threads, or smaller fragments{largest}."
+        )
+        working = sum(share for share, _ in found)
+        yield ProfileVerdict(working * min(1, case.spill_bytes / _HEAVY_SPILL), text, "spills", site.place)
+
+
+def _atomics(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    if found := case.sites(lambda site: site.activity == "atomics"):
+        place = found[0][1].place
+        share = case.share(lambda site: site.activity == "atomics" and site.place == place)
+        text = (
+            f"{case.who} spend {share:.0%} of the time on the atomics at line {place[1]}, which queue wherever they "
+            "meet at one address; add up within the block first, and do one atomic for each result."
+        )
+        yield ProfileVerdict(share, text, "atomics", place)
+
+
+def _epilogue(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
+    sites = case.launch.sites
+    products = [at for at, site in enumerate(sites) if site.activity == "product"]
+    if not products:
+        return
+    loop = next((sites[at].loops for at in reversed(products) if not sites[at].is_wait), ())
+    after = {id(site) for site in sites[products[-1] + 1 :] if site.loops != loop or not loop}
+    if found := case.sites(lambda site: id(site) in after and site.activity != "atomics"):
+        share, place = sum(share for share, _ in found), found[0][1].place
+        text = (
+            f"The epilogue after the last product takes {share:.0%} of the time, line {place[1]} most; make it "
+            "cheaper, as with fast math, or use tiles so small that a second block's products can run behind it."
+        )
+        # Every GEMM has an epilogue, so only a part of it is a fault, and a rule that knows its reason comes first.
+        yield ProfileVerdict(share * 0.6, text, "epilogue", place)
+
+
+def _no_fault(case: _LaunchFacts) -> ProfileVerdict:
+    kinds: dict[str, list[tuple[float, ProfileSite]]] = {}
+    for share, site in case.sites(lambda _: True):
+        kinds.setdefault(_SAME_KIND.get(site.activity, site.activity), []).append((share, site))
+    main, found = max(kinds.items(), key=lambda item: sum(share for share, _ in item[1]))
+    chief = [site for share, site in found if share >= found[0][0] / 4]
+    places = [place for site in chief for place in (main != "barrier" and site.awaited) or [site.place]]
+    share, (what, advice) = sum(share for share, _ in found), _KINDS[main]
+    text = (
+        f"No fault stands out: {case.who.lower()} spend {share:.0%} of the time {what} at {name_lines(places)}; "
+        f"{advice}."
+    )
+    return ProfileVerdict(0, text, None, places[0])
