@@ -1,0 +1,1 @@
+"""Estimates a kernel's time with no GPU. `model.py` gives the steps."""

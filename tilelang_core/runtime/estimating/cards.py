@@ -1,0 +1,111 @@
+"""What the estimate knows of a card beyond its `Target`: its clock and memory, and the constants of the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...hardware.target import Target
+from ..launch import devices
+from ..launch.devices import DeviceInfo
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Fitted on an H200 by `python -m benchmarks.estimate fit`. Times are in clocks."""
+
+    first_launch: float = 9000  #: What the timer reads for a kernel that does nothing.
+    next_launch: float = 3000
+    block_start: float = 500  #: From the end of a block until the next one runs in its place.
+    block_gap: float = 150  #: Between the starts of two blocks on one multiprocessor.
+    issue: float = 1.15  #: For each instruction, of a scheduler that has enough warps.
+    issue_alone: float = 1.6  #: And of a warp that has it to itself.
+    special: float = 8  #: For each instruction of a scheduler's special unit.
+    chained: float = 25
+    bank_pass: float = 1.05
+    operand_pass: float = 1.0
+    meeting: float = 30  #: For a barrier or a signal to be seen.
+    product: float = 1.6  #: Over the peak's time, for products that a warp waits for.
+    product_alone: float = 1.3  #: And over that, for one warp on its own.
+    background: float = 1.05  #: The same for products that run in the background.
+    background_latency: float = 100
+    power: float = 0.15  #: How far the clock drops while the tensor cores are always busy.
+    cache_power: float = 0.1  #: And while L2 is.
+    cache_latency: float = 600
+    memory_latency: float = 500  #: What a miss adds.
+    store_latency: float = 100  #: Until a bulk store has read its tile.
+    port: float = 60  #: The bytes in a clock between one multiprocessor and L2.
+    store_port: float = 32
+    cache: float = 44  #: The bytes in a clock that L2 serves for each multiprocessor, while all of them ask.
+    memory: float = 0.9  #: The share of the memory's peak that is reached.
+    dirty: float = 0.3  #: The share of L2 that earlier work left to be written back.
+    box: float = 40  #: For a thread to start a bulk copy.
+    loads_in_flight: float = 16  #: Of a thread.
+    unrolled: float = 4  #: The iterations of a plain loop whose loads overlap.
+    update: float = 3  #: For one of L2's lines to take an atomic.
+    spill: float = 0.5  #: The accesses of memory for each touch of a word that is spilled.
+
+
+class Figures(NamedTuple):
+    name: str
+    clock_hz: float
+    bytes_per_second: float
+    l2_bytes: float
+
+
+_MIB = 2**20
+#: The best-known card of each architecture, from its maker's data sheet.
+_BEST_KNOWN = {
+    "sm_75": Figures("T4", 1.59e9, 0.32e12, 4 * _MIB),
+    "sm_80": Figures("A100 80GB", 1.41e9, 2.039e12, 40 * _MIB),
+    "sm_86": Figures("A40", 1.74e9, 0.696e12, 6 * _MIB),
+    "sm_87": Figures("Jetson AGX Orin", 1.3e9, 0.205e12, 4 * _MIB),
+    "sm_89": Figures("RTX 4090", 2.52e9, 1.008e12, 72 * _MIB),
+    "sm_90": Figures("H100 SXM", 1.98e9, 3.352e12, 50 * _MIB),
+    "sm_100": Figures("B200", 1.965e9, 7.7e12, 126 * _MIB),
+    "sm_103": Figures("B300", 2.03e9, 7.7e12, 126 * _MIB),
+    "sm_120": Figures("RTX 5090", 2.41e9, 1.792e12, 96 * _MIB),
+    "sm_121": Figures("GB10", 2.42e9, 0.273e12, 24 * _MIB),
+    "gfx90a": Figures("MI210", 1.7e9, 1.638e12, 8 * _MIB),
+    "gfx942": Figures("MI300X", 2.1e9, 5.3e12, 256 * _MIB),
+    "gfx950": Figures("MI355X", 2.4e9, 8e12, 256 * _MIB),
+}
+#: The median error on kernels that the constants were not fitted to, by a word of the card's name.
+_ERRORS: dict[str, float] = {}
+#: Later cards run the warps' own matrix instructions no faster than this, in operations for each clock.
+_FASTEST_WARP_GEMMS = 4096
+
+
+@dataclass(frozen=True)
+class Card:
+    target: Target
+    multiprocessors: int
+    figures: Figures
+    constants: Constants = Constants()
+
+    @staticmethod
+    def of(target: Target, device: DeviceInfo | None = None) -> Card:
+        """With the figures of a `device`, by default the attached one if it can run the target."""
+        if device is None and devices.is_present(target.kind) and devices.runs_source(devices.gpu_arch(), target.arch):
+            device = devices.device_info()
+        usual = _best_known(target)
+        if device is None:
+            return Card(target, target.multiprocessors, usual)
+        own = device.name, device.clock_hz, device.memory_bytes_per_second, device.l2_bytes
+        figures = Figures._make(mine or theirs for mine, theirs in zip(own, usual, strict=True))
+        return Card(target, device.multiprocessors, figures)
+
+    @property
+    def error(self) -> float | None:
+        return next((error for word, error in _ERRORS.items() if word in self.figures.name.split()), None)
+
+    @property
+    def warp_gemm_rate(self) -> float:
+        """Before Hopper they are the fastest instructions that a card has, and come close to its peak."""
+        rate = min(self.target.gemm_rate, _FASTEST_WARP_GEMMS)
+        is_newest = rate < _FASTEST_WARP_GEMMS or self.target.kind == "hip"
+        return rate / (self.constants.background if is_newest else self.constants.product)
+
+
+def _best_known(target: Target) -> Figures:
+    return _BEST_KNOWN[target.arch if target.kind == "hip" else target.arch.rstrip("a")]

@@ -1,0 +1,151 @@
+"""Puts the models of a call's launches together into an `Estimate`."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import ir
+from ...targets.backends import Origin
+from ..compiling.compiled import CompiledKernel
+from ..launch.blame import at_caller
+from ..launch.devices import DeviceInfo
+from .bursts import weigh
+from .cards import Card
+from .launches import LaunchModel, Played
+from .model import launch_clocks, launch_models, seconds_of
+from .results import Estimate, LaunchEstimate, Limit, LineEstimate
+from .steps import Cost, Part
+from .verdict import suspects
+
+#: A fault is named if mending it would save this share of the time, and a unit binds if it is busy for this share.
+_WORTH_MENDING, _BINDING = 0.12, 0.6
+_LIMITS: dict[str, Limit] = {
+    "tensor": "tensor", "memory": "memory", "cache": "cache", "port": "cache", "shared": "shared", "issue": "issue",
+    "special": "issue", "atomics": "atomics",
+}  # fmt: skip
+_WORDS = {
+    "tensor": "the tensor cores are", "memory": "the device's memory is", "cache": "L2 is", "shared": "shared memory is",
+    "issue": "the warp schedulers are", "atomics": "L2's atomic units are",
+}  # fmt: skip
+_NOT_WORKED = [Cost.BACKGROUND, Cost.LOADED, Cost.COPIED, Cost.STORED]
+
+
+def models_of(
+    kernel: CompiledKernel, given: Mapping[str, Any], card: Card, is_built: bool = True
+) -> list[tuple[LaunchModel, float]]:
+    """Unless it `is_built`, the device's compiler is not asked for the registers and spills."""
+    if not kernel.target.is_gpu:
+        raise at_caller(
+            f"{kernel.name} is compiled for the CPU, and only a GPU's time can be estimated",
+            fix='name a GPU, as in kernel.retarget("sm_90a").estimate() or --target sm_90a',
+        )
+    if missing := [name for name in kernel._signature.needed if name not in given]:
+        raise at_caller(
+            f"an estimate of {kernel.name} needs its run-time size {missing[0]}",
+            fix=f"give the call's arguments, or write estimate({missing[0]}=...)",
+        )
+    resources = [kernel.resources.get(name) for name in kernel.block_sizes] if is_built else []
+    return list(launch_models(kernel.trace[-1].func, card, given, resources))
+
+
+def estimate_call(
+    kernel: CompiledKernel, args: Sequence[Any], sizes: Mapping[str, Any], device: DeviceInfo | None
+) -> Estimate:
+    known = [*kernel.sizes, *(each.name for each in kernel.params if each.kind == "scalar")]
+    for name, size in sizes.items():
+        if name not in known:
+            raise at_caller(f"{kernel.name} has no run-time size {name}", f"it has {', '.join(known) or 'none'}")
+        if name in kernel.sizes and not (isinstance(size, int | np.integer) and size >= 0):
+            raise at_caller(f"the size {name} needs a whole number that is not negative, but it is {size!r:.40}")
+    bound = kernel.bind(*args) if args else {}
+    return estimate(kernel.variant(bound) if args else kernel, {**bound, **sizes}, device)
+
+
+def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInfo | None = None) -> Estimate:
+    """`given` has the arguments and run-time sizes by name."""
+    card = Card.of(kernel.target, device)
+    runs = [(model, model.play(), times) for model, times in models_of(kernel, given, card)]
+    seconds, clock = seconds_of(card, [run[1:] for run in runs]), card.figures.clock_hz
+    times = dict.fromkeys(_LIMITS.values(), 0.0)
+    for unit, limit in _LIMITS.items():
+        times[limit] = max(times[limit], sum(played.busy[unit] * count for _, played, count in runs) / clock)
+    times["launch"] = launch_clocks(card, sum(count for *_, count in runs)) / clock
+    bound = max(times, key=times.__getitem__)
+    if bound != "launch" and times[bound] < _BINDING * (seconds - times["launch"]):
+        bound = "latency"
+    lines = _lines(runs, clock)
+    found = [(each.saved * count / clock / seconds, each) for *run, count in runs for each in suspects(*run)]
+    saved, suspect = max(found, key=lambda each: each[0], default=(0, None))
+    if suspect and saved >= _WORTH_MENDING:
+        what = suspect.what[0].upper() + suspect.what[1:]
+        verdict, cause, origin = f"{what}, which costs {saved:.0%} of the time: {suspect.advice}.", *suspect[:2]
+    else:
+        longest = max(lines, key=lambda line: line.seconds, default=None)
+        origin = (longest.filename, longest.lineno) if longest else (None, None)
+        verdict, cause = _plain_verdict(bound, times.get(bound, 0) / seconds, origin[1]), None
+    launches = tuple(_launch(model, played.clocks * count / clock) for model, played, count in runs)
+    assumed = tuple(sorted({line for model, *_ in runs for _, line in model.census.assumed if line}))
+    named = card.figures.name, card.error
+    return Estimate(seconds, bound, times, verdict, cause, *origin, *named, lines, launches, assumed)
+
+
+def _plain_verdict(bound: Limit, share: float, lineno: int | None) -> str:
+    if bound == "launch":
+        return f"The launch itself takes {share:.0%} of the time: give each call more work, or use a CUDA graph."
+    if bound == "latency":
+        return f"No unit is kept busy, and warps spend longest at line {lineno}: let more of them be resident."
+    return f"Nothing stands out: {_WORDS[bound]} busy for {share:.0%} of the time, and line {lineno} takes longest."
+
+
+def _launch(model: LaunchModel, seconds: float) -> LaunchEstimate:
+    kernel, used = model.kernel, model.resources
+    grid = model.blocks, model.resident, model.occupancy.limited_by, model.card.multiprocessors
+    sizes = used.registers, kernel.options.shared_bytes, used.spill_bytes
+    return LaunchEstimate(kernel.options.name or "", *ir.location(kernel.span), seconds, *grid, *sizes)
+
+
+def _shares(model: LaunchModel, played: Played) -> dict[Origin, float]:
+    """Of the time of the warps that compute. Those that only load for them are left out."""
+    spent, worked = Counter[tuple[int, Origin]](), Counter[int]()
+    for (role, stretch), clocks in played.timeline.working.items():
+        costs = model.costs(stretch) * model.warps[role][stretch][:, None]
+        worked[role] += clocks * bool(costs[:, Cost.PRIVATE].any())
+        costs[:, _NOT_WORKED] = 0
+        weights = np.array([weigh(each) for each in costs])
+        for part, share in zip(stretch.parts, weights / weights.sum(), strict=True):
+            spent[role, part.origin] += clocks * share
+    for (role, origin, _), clocks in played.timeline.waiting.items():
+        spent[role, origin] += clocks
+    shares = Counter[Origin]()
+    for (role, origin), clocks in spent.items():
+        shares[origin] += clocks * (2 * worked[role] >= max(worked.values(), default=0))
+    total = shares.total() or 1
+    return {origin: clocks / total for origin, clocks in shares.items()}
+
+
+def _lines(runs: Sequence[tuple[LaunchModel, Played, float]], clock: float) -> tuple[LineEstimate, ...]:
+    seconds, spills = defaultdict[Origin, float](float), Counter[Origin]()
+    parts: dict[Origin, list[tuple[Part, float]]] = defaultdict(list)
+    for model, played, times in runs:
+        spills[model.pressure.origin] += model.resources.spill_bytes
+        for origin, share in _shares(model, played).items():
+            seconds[origin] += share * played.clocks * times / clock
+        for part, count in model.executions.items():
+            parts[part.origin].append((part, count * times))
+
+    def mean(found: list[tuple[float | None, float]]) -> float | None:
+        total = sum(weight for value, weight in found if value)
+        return float(sum(value * weight for value, weight in found if value) / total) if total else None
+
+    lines = []
+    for origin in sorted({*seconds, *parts, *+spills}, key=lambda each: (each[0] or "", each[1] or 0)):
+        own = parts[origin]
+        issued = round(sum(part.cost[Cost.ISSUED] * count for part, count in own))
+        ways = mean([(part.ways, count * part.cost[Cost.PASSES] / (part.ways or 1)) for part, count in own])
+        efficiency = mean([(part.efficiency, count * part.cost[Cost.PASSES]) for part, count in own])
+        lines.append(LineEstimate(*origin, float(seconds[origin]), issued, ways, efficiency, spills[origin]))
+    return tuple(lines)
