@@ -56,7 +56,9 @@ def _draw(
     source = random.Random(seed)
     if not at_run_time:
         pairs = list(itertools.product(shapes, tiles))
-        return (Sample(name, {**shape, **tile}, **fields) for shape, tile in source.sample(pairs, min(count, len(pairs))))
+        return (
+            Sample(name, {**shape, **tile}, **fields) for shape, tile in source.sample(pairs, min(count, len(pairs)))
+        )
     return (Sample(name, tile, source.sample(shapes, at_run_time), **fields) for tile in source.sample(tiles, count))
 
 

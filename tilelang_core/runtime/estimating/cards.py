@@ -34,6 +34,7 @@ class Constants:
     cache_latency: float = 600
     memory_latency: float = 500  #: What a miss adds.
     store_latency: float = 100  #: Until a bulk store has read its tile.
+    store_backlog: float = 4000  #: How far a warp can run ahead of its stores.
     port: float = 60  #: The bytes in a clock between one multiprocessor and L2.
     store_port: float = 32
     cache: float = 44  #: The bytes in a clock that L2 serves for each multiprocessor, while all of them ask.

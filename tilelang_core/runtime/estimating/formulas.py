@@ -11,7 +11,7 @@ import numpy as np
 from ... import ir
 from ...ir import dtypes, ops
 
-#: By the `hash` of each variable. A private array counts as one variable, and any other buffer is a function of an index.
+#: By the `hash` of each variable. A private array is one variable, and any other buffer a function of an index.
 Values = Mapping[int, Any]
 #: It raises one of `UNKNOWN` if it needs a value that is not known.
 Formula = Callable[[Values], Any]

@@ -180,6 +180,7 @@ class LaunchModel:
         units = dict(zip(UNITS, busy.tolist(), strict=True))
         drawn = constants.power * units["tensor"] * self.crowd / card.multiprocessors
         slowed = clocks + drawn + constants.cache_power * units["cache"] * units["tensor"] / clocks
+        slowed = float(slowed)
         return Played(slowed, {unit: each * slowed / clocks for unit, each in units.items()}, timeline)
 
 

@@ -23,20 +23,20 @@ from .formulas import formula, value_of
 from .launches import LaunchModel, Played
 
 
-def _reader(tensor: torch.Tensor) -> Any:
+def _reader(tensor: Any) -> Any:
     """The tensor is copied to the host only if a loop, a branch or an index needs it."""
-    flat = functools.cache(lambda: tensor.detach().reshape(-1).cpu().numpy().astype(np.int64))
+    flat = functools.cache(lambda: (tensor.numpy(force=True) if torch.is_tensor(tensor) else tensor).ravel())
 
     def read(index: Any) -> Any:
-        found = flat().take(index, mode="clip")
+        found = flat().take(index, mode="clip").astype(np.int64)
         return found if np.ndim(found) else int(found)
 
     return read
 
 
 def _is_readable(buffer: ir.Buffer, value: Any) -> bool:
-    is_plain = isinstance(value, torch.Tensor) and not value.is_meta and value.numel() and not value.is_floating_point()
-    return bool(is_plain and dtypes.is_integral(ir.dtype_of(buffer)) and dtypes.bits(ir.dtype_of(buffer)) != 4)
+    has_data = isinstance(value, torch.Tensor | np.ndarray) and all(value.shape) and not getattr(value, "is_meta", 0)
+    return bool(has_data and dtypes.is_integral(ir.dtype_of(buffer)) and dtypes.bits(ir.dtype_of(buffer)) != 4)
 
 
 def launch_models(
@@ -65,7 +65,9 @@ def launch_models(
             elif type(stmt) is ir.Bind and (value := value_of(formula(stmt.value), known)) is not None:
                 known[hash(stmt.var)] = value
             elif type(stmt) is ir.IfThenElse:
-                yield from visit(stmt.then_case if value_of(formula(stmt.condition), known, 1) else stmt.else_case, times)
+                yield from visit(
+                    stmt.then_case if value_of(formula(stmt.condition), known, 1) else stmt.else_case, times
+                )
             elif type(stmt) is ir.For:  # Its middle iteration stands for all.
                 extent = value_of(formula(stmt.extent), known, 1)
                 known[hash(stmt.loop_var)] = extent // 2

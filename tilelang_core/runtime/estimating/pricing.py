@@ -54,7 +54,9 @@ class Bill:
     def __init__(self, stmt: ir.Stmt, here: Surroundings, target: Target, maps: Mapping[int, Any], late: bool) -> None:
         self._here, self._target, self._maps = here, target, maps
         is_repeated = any(not loop.is_folded for loop in here.loops)
-        self._new = functools.partial(Part, ir.location(stmt.span), here.warps, is_epilogue=late, is_repeated=is_repeated)
+        self._new = functools.partial(
+            Part, ir.location(stmt.span), here.warps, is_epilogue=late, is_repeated=is_repeated
+        )
         self.parts = [self._new(np.zeros(len(Cost)))]
         self._cost = self.parts[0].cost
         self.landing = 0.0  #: The bytes that a bulk copy brings.

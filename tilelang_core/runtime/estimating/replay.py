@@ -121,7 +121,7 @@ class _Agent:
         self.role, self.events, self.values, self.block = role, events, values, block
         self.since = 0.0
         self.origin: Origin = (None, None)  #: Of the meeting at which it waits.
-        #: For each kind of asynchronous work: when the latest ends, its line, and if it is a load; and the closed groups.
+        #: For each backlog: when its latest work ends, at which line, and if it is a load. Then its closed groups.
         self.latest: list[Any] = [(0.0, (None, None), False)] * len(Backlog)
         self.groups: list[deque[Any]] = [deque() for _ in Backlog]
 
@@ -135,9 +135,7 @@ class _Resident:
 class Replay:
     """`bursts` has those of each role, and `thread` is the variable that numbers the threads."""
 
-    def __init__(
-        self, roles: Sequence[Role], bursts: Sequence[Bursts], thread: int, constants: Constants
-    ) -> None:
+    def __init__(self, roles: Sequence[Role], bursts: Sequence[Bursts], thread: int, constants: Constants) -> None:
         self._roles, self._bursts, self._thread, self._constants = roles, bursts, thread, constants
         self._free = [0.0] * len(UNITS)
         self._ready: list[tuple[float, int, _Agent]] = []
@@ -213,7 +211,7 @@ class Replay:
             timeline.waiting[agent.role, origin, True] += end - now
             return end
         agent.latest[queue] = max(end, agent.latest[queue][0]), origin, queue is Backlog.LOADS
-        return now
+        return max(now, end - self._constants.store_backlog) if queue is Backlog.STORES else now
 
     def _meet(self, agent: _Agent, now: float, step: Meeting) -> float:
         order = step.order

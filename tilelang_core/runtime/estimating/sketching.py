@@ -17,7 +17,8 @@ from .scopes import Knowledge, OpenLoop, Surroundings
 from .steps import Assignment, Backlog, Cost, Fork, Leave, Meeting, Order, Part, Repetition, SketchStep, Stretch
 
 _COMMITS = {
-    Effect.COMMITS_COPIES: Backlog.LOADS, Effect.COMMITS_BULK_COPIES: Backlog.STORES, Effect.COMMITS_GEMMS: Backlog.GEMMS
+    Effect.COMMITS_COPIES: Backlog.LOADS, Effect.COMMITS_BULK_COPIES: Backlog.STORES,
+    Effect.COMMITS_GEMMS: Backlog.GEMMS
 }  # fmt: skip
 _AWAITS = {
     Effect.AWAITS_COPIES: Backlog.LOADS, Effect.AWAITS_BULK_COPIES: Backlog.STORES, Effect.AWAITS_GEMMS: Backlog.GEMMS
@@ -37,7 +38,7 @@ def sketch(launch: Knowledge, target: Target, maps: Mapping[int, Any]) -> list[S
 
 
 def _orders(root: Any) -> bool:
-    return any(ir.does(call, _ORDERING) or ir.op_of(call) is ops.MBARRIER_INIT for call in ir.calls(root))
+    return any(ir.does(call, _ORDERING) or ir.op_of(call) is ops.MBARRIER_INIT for call in ir.find(root, ir.Call))
 
 
 def _barrier(region: ir.Region) -> Formula:
@@ -52,7 +53,7 @@ def _conjuncts(condition: Any) -> list[Any]:
 def _can_fold(loop: ir.Stmt) -> bool:
     if loop.kind == ir.ForKind.SERIAL or ir.as_int(loop.extent) is None or _orders(loop) or ir.has_jump(loop.body):
         return False
-    barriers = [ir.starts(each) for call in ir.calls(loop) for each in regions(call, "barrier")]
+    barriers = [ir.starts(each) for call in ir.find(loop, ir.Call) for each in regions(call, "barrier")]
     if ir.variables(barriers) & set(ir.defined_in(loop)) or ir.find(loop, ir.While):
         return False
     return all(ir.as_int(inner.extent) is not None for inner in ir.find(loop.body, ir.For))
@@ -111,7 +112,7 @@ class _Sketcher:
             elif type(stmt) is not ir.AllocBuffer:
                 bill = self._pay(stmt, here)
                 self._define(stmt, here)
-                for call in ir.calls(stmt):
+                for call in ir.find(stmt, ir.Call):
                     self._order(call, stmt, bill, here)
 
     def _pay(self, stmt: ir.Stmt, here: Surroundings) -> Bill:
@@ -153,7 +154,7 @@ class _Sketcher:
             self._statements(loop.body, inside)
             return
         self._pay(loop, here)
-        multiplies = any(map(is_product, ir.calls(loop.body)))
+        multiplies = any(map(is_product, ir.find(loop.body, ir.Call)))
         self._is_epilogue &= not multiplies
         body = self.block(loop.body, inside)
         is_rolled = index is None or ir.attrs(loop).rolled

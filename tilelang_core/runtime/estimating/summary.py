@@ -28,8 +28,8 @@ _LIMITS: dict[str, Limit] = {
     "special": "issue", "atomics": "atomics",
 }  # fmt: skip
 _WORDS = {
-    "tensor": "the tensor cores are", "memory": "the device's memory is", "cache": "L2 is", "shared": "shared memory is",
-    "issue": "the warp schedulers are", "atomics": "L2's atomic units are",
+    "tensor": "the tensor cores are", "memory": "the device's memory is", "cache": "L2 is",
+    "shared": "shared memory is", "issue": "the warp schedulers are", "atomics": "L2's atomic units are",
 }  # fmt: skip
 _NOT_WORKED = [Cost.BACKGROUND, Cost.LOADED, Cost.COPIED, Cost.STORED]
 
@@ -38,11 +38,6 @@ def models_of(
     kernel: CompiledKernel, given: Mapping[str, Any], card: Card, is_built: bool = True
 ) -> list[tuple[LaunchModel, float]]:
     """Unless it `is_built`, the device's compiler is not asked for the registers and spills."""
-    if not kernel.target.is_gpu:
-        raise at_caller(
-            f"{kernel.name} is compiled for the CPU, and only a GPU's time can be estimated",
-            fix='name a GPU, as in kernel.retarget("sm_90a").estimate() or --target sm_90a',
-        )
     if missing := [name for name in kernel._signature.needed if name not in given]:
         raise at_caller(
             f"an estimate of {kernel.name} needs its run-time size {missing[0]}",
@@ -67,6 +62,11 @@ def estimate_call(
 
 def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInfo | None = None) -> Estimate:
     """`given` has the arguments and run-time sizes by name."""
+    if not kernel.target.is_gpu:
+        raise at_caller(
+            f"{kernel.name} is compiled for the CPU, and only a GPU's time can be estimated",
+            fix='name a GPU, as in kernel.retarget("sm_90a").estimate() or --target sm_90a',
+        )
     card = Card.of(kernel.target, device)
     runs = [(model, model.play(), times) for model, times in models_of(kernel, given, card)]
     seconds, clock = seconds_of(card, [run[1:] for run in runs]), card.figures.clock_hz

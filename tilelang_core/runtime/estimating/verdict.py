@@ -97,4 +97,6 @@ def _of_grid(model: LaunchModel, played: Played) -> Iterator[Suspect]:
     last = (int(is_longest.sum() if spread and is_longest.any() else model.blocks) - 1) % count + 1
     origin = ir.location(model.kernel.span)
     what = f"the last wave of the launch at line {origin[1]} uses {last} of {count} multiprocessors"
-    yield Suspect("partial wave", origin, played.clocks - even, what, "choose tiles that give more blocks, or whole waves")
+    yield Suspect(
+        "partial wave", origin, played.clocks - even, what, "choose tiles that give more blocks, or whole waves"
+    )

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from ..debugging.outline import TileInfo
     from ..debugging.records import BlockWrite, WatchedTile, WatchedTiles
     from ..profiling.results import Profile
+    from ..estimating.results import Estimate
+    from ..launch.devices import DeviceInfo
     from .profiler import Profiler
 
 
@@ -134,6 +136,17 @@ class JITKernel(ShippableKernel):
         from ..profiling import interface
 
         return interface.profile(self, self.bind(*args), (), counters)
+
+    @entry_point
+    def estimate(self, *args: Any, device: DeviceInfo | None = None, **sizes: int) -> Estimate:
+        """The time of a call and what limits it, from a model of the GPU. It needs none, and runs nothing.
+
+        Run-time sizes come from the call's arguments, or by name. Give the arguments if their data decides the work.
+        The figures are those of a `device` from `device_info`, else of the attached GPU, else of the best-known one.
+        """
+        from ..estimating.summary import estimate_call
+
+        return estimate_call(self, args, sizes, device)
 
     # Simulating
 
