@@ -27,7 +27,7 @@ class Rates:
         """`costs` has a row for each part, and `warps` says for each how many of the role's run it."""
         constants, parts = self.card.constants, stretch.parts
         total, own = (warps @ costs).tolist(), (np.minimum(warps, 1) @ costs).tolist()
-        found = []
+        found: list[Burst] = []
 
         def add(column: Cost, units: dict[int, float], **fields: Any) -> None:
             if total[column]:

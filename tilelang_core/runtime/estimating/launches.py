@@ -186,7 +186,7 @@ class LaunchModel:
 
 def _roles(steps: Sequence[SketchStep], threads: int, warp_size: int, schedulers: int) -> list[Vector]:
     """The threads of each. Neighbouring warps stay together unless they differ in their loops or their waits."""
-    apart = [
+    apart: list[Any] = [
         step.threads.reshape(-1, warp_size).any(axis=1)
         for step in every_step(steps)
         if (type(step) is Meeting and step.order in (Order.WAIT, Order.MEET))

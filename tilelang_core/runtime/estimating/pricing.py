@@ -118,15 +118,16 @@ class Bill:
 
     def _product(self, call: ir.Call, op: ir.Op) -> None:
         (m, n, k), private = ir.attrs(call).shape, regions(call, "local")
+        kept = 0.5 if "metadata:r" in op.operands else 1  # Of a sparse operand.
         families = self._target.families_of(GemmFamily)
         warps = min(next((each.warps for each in families if op in each.spells), 1), int(self._here.warps.sum()) or 1)
         bits = max(8, dtypes.bits(ir.any_attr(call, "a_dtype") or ir.dtype_of(private[0] if private else call.args[0])))
         times = self._here.times / warps
         is_background = ir.does(call, Effect.STARTS_GEMM)
-        self._cost[Cost.BACKGROUND if is_background else Cost.PRODUCTS] += 2 * m * n * k * bits / 16 * times
-        self._cost[Cost.PRIVATE] += bytes_in(private[-1]) / 4 * self._here.times if private else 0
+        self._cost[Cost.BACKGROUND if is_background else Cost.PRODUCTS] += 2 * m * n * k * kept * bits / 16 * times
+        self._cost[Cost.PRIVATE] += max(map(bytes_in, private), default=0) / 4 * self._here.times
         if is_background:
-            rows = n + m * (type(ir.args(call)[0]) is not ir.Region)
+            rows = n + m * kept * (type(ir.args(call)[0]) is not ir.Region)
             self._cost[Cost.OPERANDS] += rows * k * bits / 8 / BANK_BYTES * times
 
     # Memory

@@ -53,7 +53,7 @@ class Estimate:
 
     seconds: float
     bound: Limit
-    times: Mapping[str, float] = field(repr=False)  #: How long each of the bounds would take on its own.
+    times: Mapping[Limit, float] = field(repr=False)  #: How long each of the bounds would take on its own.
     verdict: str
     cause: Cause | None  #: What the verdict blames, if anything is worth mending.
     filename: str | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from .steps import Vector
 _ITERATIONS_SAMPLED = 16
 
 
-class OpenLoop(NamedTuple):
+@dataclass(frozen=True)
+class OpenLoop:
     index: int
     extent: int  #: In the first block, if it varies.
     is_folded: bool  #: It is unrolled and waits for nothing, so that it only multiplies the costs inside.

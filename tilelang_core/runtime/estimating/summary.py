@@ -78,7 +78,7 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
     if bound != "launch" and times[bound] < _BINDING * (seconds - times["launch"]):
         bound = "latency"
     lines = _lines(runs, clock)
-    found = [(each.saved * count / clock / seconds, each) for *run, count in runs for each in suspects(*run)]
+    found = [(each.saved * run[2] / clock / seconds, each) for run in runs for each in suspects(*run[:2])]
     saved, suspect = max(found, key=lambda each: each[0], default=(0, None))
     if suspect and saved >= _WORTH_MENDING:
         what = suspect.what[0].upper() + suspect.what[1:]
@@ -105,12 +105,13 @@ def _launch(model: LaunchModel, seconds: float) -> LaunchEstimate:
     kernel, used = model.kernel, model.resources
     grid = model.blocks, model.resident, model.occupancy.limited_by, model.card.multiprocessors
     sizes = used.registers, kernel.options.shared_bytes, used.spill_bytes
-    return LaunchEstimate(kernel.options.name or "", *ir.location(kernel.span), seconds, *grid, *sizes)
+    filename, lineno = ir.location(kernel.span)
+    return LaunchEstimate(kernel.options.name or "", filename, lineno, seconds, *grid, *sizes)
 
 
 def _shares(model: LaunchModel, played: Played) -> dict[Origin, float]:
     """Of the time of the warps that compute. Those that only load for them are left out."""
-    spent, worked = Counter[tuple[int, Origin]](), Counter[int]()
+    spent, worked = defaultdict[tuple[int, Origin], float](float), defaultdict[int, float](float)
     for (role, stretch), clocks in played.timeline.working.items():
         costs = model.costs(stretch) * model.warps[role][stretch][:, None]
         worked[role] += clocks * bool(costs[:, Cost.PRIVATE].any())
@@ -120,10 +121,10 @@ def _shares(model: LaunchModel, played: Played) -> dict[Origin, float]:
             spent[role, part.origin] += clocks * share
     for (role, origin, _), clocks in played.timeline.waiting.items():
         spent[role, origin] += clocks
-    shares = Counter[Origin]()
+    shares = defaultdict[Origin, float](float)
     for (role, origin), clocks in spent.items():
         shares[origin] += clocks * (2 * worked[role] >= max(worked.values(), default=0))
-    total = shares.total() or 1
+    total = sum(shares.values()) or 1
     return {origin: clocks / total for origin, clocks in shares.items()}
 
 

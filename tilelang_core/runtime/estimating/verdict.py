@@ -33,7 +33,7 @@ def suspects(model: LaunchModel, played: Played) -> Iterator[Suspect]:
         what = f"{spilled} bytes of each thread's arrays, the largest at line {origin[1]}, spill out of registers"
         saved = played.clocks - model.play(has_spills=False).clocks
         yield Suspect("spills", origin, saved, what, "use more threads or smaller tiles, and index them by constants")
-    waits = Counter[Origin]()
+    waits: Any = Counter()
     loading = {part.origin for part in model.executions if part.is_repeated}
     for (_, origin, is_load), clocks in played.timeline.waiting.items():
         waits[origin] += clocks * (is_load and origin in loading)
