@@ -1,4 +1,4 @@
-"""Turns what a stretch costs into the clocks that it takes of each unit of a multiprocessor."""
+"""Turns what a segment costs into the clocks that it takes of each unit of a multiprocessor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from .cards import Card
 from .replay import UNITS, Burst
-from .steps import Backlog, Cost, Stretch, Vector
+from .steps import Backlog, Cost, Segment, Vector
 
 _ISSUE, _SPECIAL, _SHARED, _TENSOR, _PORT, _CACHE, _MEMORY, _ATOMICS = range(len(UNITS))
 
@@ -23,9 +23,9 @@ class Rates:
     crowd: float = 1
     is_prefetched: bool = False  #: No loop waits for its loads.
 
-    def bursts(self, stretch: Stretch, costs: Vector, warps: Vector) -> list[Burst]:
+    def bursts(self, segment: Segment, costs: Vector, warps: Vector) -> list[Burst]:
         """`costs` has a row for each part, and `warps` says for each how many of the role's run it."""
-        constants, parts = self.card.constants, stretch.parts
+        constants, parts = self.card.constants, segment.parts
         total, own = (warps @ costs).tolist(), (np.minimum(warps, 1) @ costs).tolist()
         found: list[Burst] = []
 
@@ -33,7 +33,7 @@ class Rates:
             if total[column]:
                 origin = parts[int((costs[:, column] * warps).argmax())].origin
                 needed = [each for each in units.items() if each[1]]
-                found.append(Burst(stretch, 0 if found else weigh(total), needed, origin=origin, **fields))
+                found.append(Burst(segment, 0 if found else weigh(total), needed, origin=origin, **fields))
 
         read = total[Cost.LOADED] + total[Cost.COPIED]
         missed = total[Cost.FETCHED] / read if read else 0

@@ -1,4 +1,4 @@
-"""How often each block of a grid runs each stretch, found for all the blocks at once."""
+"""How often each block of a grid runs each segment, found for all the blocks at once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...targets.backends import Origin
 from .formulas import value_of
-from .steps import Assignment, Fork, Leave, Repetition, SketchStep, Stretch, Vector, every_step
+from .steps import Assignment, Fork, Leave, Repetition, Segment, SketchStep, Vector, every_step
 
 #: What a loop is taken to run if the data decides its length.
 ASSUMED_STEPS = 16
@@ -19,7 +19,7 @@ _STEPS_SAMPLED, _STEPS_FOLLOWED = 12, 256
 
 class Census:
     def __init__(self) -> None:
-        self.runs: dict[Stretch, Any] = defaultdict(float)
+        self.runs: dict[Segment, Any] = defaultdict(float)
         #: For each loop, how much longer it runs in some block than in another.
         self.spread: dict[Origin, float] = defaultdict(float)
         self.assumed: set[Origin] = set()
@@ -29,7 +29,7 @@ class Census:
         left: list[Any] = [False] * 4
         for step in steps:
             inner: Sequence[Any] = ()
-            if type(step) is Stretch:
+            if type(step) is Segment:
                 self.runs[step] = self.runs[step] + weight
             elif type(step) is Assignment:
                 if (value := value_of(step.value, values)) is None:

@@ -23,7 +23,7 @@ from .patterns import BANK_BYTES
 from .replay import UNITS, Replay, Role, Timeline
 from .scopes import Knowledge
 from .sketching import sketch
-from .steps import Cost, Meeting, Order, Part, Repetition, SketchStep, Stretch, Vector, every_step, only
+from .steps import Cost, LinePart, Meeting, Order, Repetition, Segment, SketchStep, Vector, every_step, only
 
 _BLOCKS_COUNTED = 8192
 _EVENTS_PLAYED = 4000
@@ -32,7 +32,7 @@ _FETCHED_AGAIN = 0.5
 _FIRST_CACHE_BYTES = 28 * 1024  # What a multiprocessor has beside its shared memory.
 
 #: Gives a part's cost as it would be without some fault.
-Cure = Callable[[Part, Vector], Vector]
+Cure = Callable[[LinePart, Vector], Vector]
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class LaunchModel:
         wave = self._indices(np.arange(min(self.blocks, self.resident * card.multiprocessors)))
         memories = frozenset(hash(each.buffer) for each in ir.accesses(kernel.body) if each.scope not in ir.PRIVATE)
         self.steps = sketch(Knowledge(kernel, target.warp_size, known, wave, memories), target, maps)
-        self.stretches = [step for step in every_step(self.steps) if type(step) is Stretch]
+        self.segments = [step for step in every_step(self.steps) if type(step) is Segment]
         self.roles: list[Role] = []
-        #: For each role and stretch: how many of its warps run each part, and how often each counted block does.
-        self.warps: list[dict[Stretch, Vector]] = []
-        self._runs: list[dict[Stretch, Vector]] = []
+        #: For each role and segment: how many of its warps run each part, and how often each counted block does.
+        self.warps: list[dict[Segment, Vector]] = []
+        self._runs: list[dict[Segment, Vector]] = []
         self.census = Census()
         self._counted = np.arange(self.blocks)
         if self.blocks > _BLOCKS_COUNTED:
@@ -70,10 +70,10 @@ class LaunchModel:
         for threads in _roles(self.steps, kernel.threads, target.warp_size, target.schedulers):
             self._add_role(threads)
         #: How often some warp runs each part, in the whole grid.
-        self.executions: dict[Part, float] = defaultdict(float)
+        self.executions: dict[LinePart, float] = defaultdict(float)
         for warps, runs in zip(self.warps, self._runs, strict=True):
-            for stretch, counts in runs.items():
-                for part, count in zip(stretch.parts, warps[stretch] * counts.mean() * self.blocks, strict=True):
+            for segment, counts in runs.items():
+                for part, count in zip(segment.parts, warps[segment] * counts.mean() * self.blocks, strict=True):
                     self.executions[part] += count
         self._find_misses()
         self._deal()
@@ -88,8 +88,8 @@ class LaunchModel:
         arrivals = {step: int((step.threads & threads).sum()) for step in own if type(step) is Meeting}
         members = threads.reshape(-1, self.card.target.warp_size).any(axis=1)
         self.roles.append(Role(first, steps, arrivals))
-        stretches = (step for step in own if type(step) is Stretch)
-        self.warps.append({step: np.array([part.warps for part in step.parts]) @ members for step in stretches})
+        segments = (step for step in own if type(step) is Segment)
+        self.warps.append({step: np.array([part.warps for part in step.parts]) @ members for step in segments})
         values = {**self._known, **self._indices(self._counted), hash(self.kernel.thread): first}
         self.census.count(only(self.steps, threads, has_meetings=False), values, np.ones(len(self._counted)))
         self._runs.append(dict(self.census.runs))
@@ -114,8 +114,8 @@ class LaunchModel:
         """Each block starts in the place that falls free first. The multiprocessor that ends last is played."""
         weights = np.full(len(self._counted), 1e-9)
         for warps, runs in zip(self.warps, self._runs, strict=True):
-            for stretch, counts in runs.items():
-                weights += weigh(warps[stretch] @ np.array([part.cost for part in stretch.parts])) * counts
+            for segment, counts in runs.items():
+                weights += weigh(warps[segment] @ np.array([part.cost for part in segment.parts])) * counts
         count = self.card.multiprocessors
         if self.blocks > _BLOCKS_COUNTED or np.ptp(weights) < 1e-6:
             self._own = np.arange(-(-self.blocks // count)) % len(weights)
@@ -135,9 +135,9 @@ class LaunchModel:
     def spilled_share(self) -> float:
         return min(1.0, self.resources.stack_bytes / 4 / max(self.pressure.words, 1))
 
-    def costs(self, stretch: Stretch, cure: Cure | None = None, has_spills: bool = True) -> Vector:
+    def costs(self, segment: Segment, cure: Cure | None = None, has_spills: bool = True) -> Vector:
         """A row for each part."""
-        costs = np.array([cure(part, part.cost.copy()) if cure else part.cost for part in stretch.parts])
+        costs = np.array([cure(part, part.cost.copy()) if cure else part.cost for part in segment.parts])
         if has_spills and self.spilled_share:
             accesses = costs[:, Cost.PRIVATE] * self.spilled_share * self.card.constants.spill
             room = _FIRST_CACHE_BYTES + self.card.target.shared_bytes - self.resident * self.kernel.options.shared_bytes
@@ -149,7 +149,7 @@ class LaunchModel:
 
     def play(self, cure: Cure | None = None, has_spills: bool = True, is_prefetched: bool = False) -> Played:
         card, constants = self.card, self.card.constants
-        costs = {stretch: self.costs(stretch, cure, has_spills) for stretch in self.stretches}
+        costs = {segment: self.costs(segment, cure, has_spills) for segment in self.segments}
         fetched = sum(part.cost[Cost.FETCHED] * count for part, count in self.executions.items())
         for each in costs.values():  # What a load displaces from L2 may have to be written back first.
             each[:, Cost.FETCHED] *= 1 + min(1.0, constants.dirty * card.figures.l2_bytes / (fetched or 1))
@@ -157,10 +157,10 @@ class LaunchModel:
         bursts = [{step: rates.bursts(step, costs[step], each[step]) for step in each} for each in self.warps]
         busy, weights = np.zeros(len(UNITS)), np.zeros(len(self._counted))
         for own, runs in zip(bursts, self._runs, strict=True):
-            for stretch, counts in runs.items():
+            for segment, counts in runs.items():
                 times = counts[self._own].sum() * self._scale
-                weights += sum(burst.weight for burst in own[stretch]) * counts * self._scale
-                for unit, clocks in (each for burst in own[stretch] for each in burst.units):
+                weights += sum(burst.weight for burst in own[segment]) * counts * self._scale
+                for unit, clocks in (each for burst in own[segment] for each in burst.units):
                     busy[unit] += clocks * times
 
         def clocks_of(own: Vector, limit: int) -> tuple[float, Timeline]:

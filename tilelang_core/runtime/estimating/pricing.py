@@ -18,7 +18,7 @@ from .arithmetic import instructions
 from .formulas import formula, names_in, value_of
 from .patterns import BANK_BYTES, BURST, SECTOR
 from .scopes import Surroundings
-from .steps import Cost, Footprint, Part, Vector
+from .steps import Cost, LinePart, TensorUse, Vector
 
 _WARPS_SAMPLED = 8
 #: So many of L2's slices work at once, so atomics on more lines than this do not contend.
@@ -55,7 +55,7 @@ class Bill:
         self._here, self._target, self._maps = here, target, maps
         is_repeated = any(not loop.is_folded for loop in here.loops)
         self._new = functools.partial(
-            Part, ir.location(stmt.span), here.warps, is_epilogue=late, is_repeated=is_repeated
+            LinePart, ir.location(stmt.span), here.warps, is_epilogue=late, is_repeated=is_repeated
         )
         self.parts = [self._new(np.zeros(len(Cost)))]
         self._cost = self.parts[0].cost
@@ -157,7 +157,7 @@ class Bill:
             self._in_sectors(part, requests, addresses, math.ceil(width), writes, call)
             moved = patterns.distinct(addresses.reshape(1, -1), BURST) * BURST / len(addresses) / len(lanes)
             times = self._here.times if call is not None or writes else self._times(names)
-            part.footprint = Footprint(hash(buffer), size, writes, moved * times, len(np.unique(blocks)) / len(blocks))
+            part.footprint = TensorUse(hash(buffer), size, writes, moved * times, len(np.unique(blocks)) / len(blocks))
             if ir.does(call, Effect.ATOMIC):
                 lines = patterns.distinct(addresses.reshape(1, -1), BANK_BYTES)
                 lines *= len(np.unique(blocks * itemsize // BANK_BYTES))
@@ -182,7 +182,7 @@ class Bill:
         sizes = (value_of(formula(size), self._here.launch.known, 1 << 40) for size in ir.shape_of(buffer))
         return float(math.prod(sizes) * dtypes.bits(ir.dtype_of(buffer)) / 8)
 
-    def _in_banks(self, part: Part, requests: Vector, width: int, writes: bool, call: Any) -> None:
+    def _in_banks(self, part: LinePart, requests: Vector, width: int, writes: bool, call: Any) -> None:
         if ir.op_of(call) in (ops.LDMATRIX, ops.STMATRIX):  # Eight lanes give the rows of each matrix.
             requests = requests[:, : 8 * int(bytes_in(regions(call, "local")[0]) // 4)]
         taken, fewest = patterns.passes(requests, min(1 << (width - 1).bit_length(), 16))
@@ -197,7 +197,7 @@ class Bill:
         lanes = self._here.threads.sum() / np.count_nonzero(self._here.warps)
         return max(1.0, patterns.repeats(requests) - (self._target.warp_size - lanes))
 
-    def _in_sectors(self, part: Part, requests: Vector, all_: Vector, width: int, writes: bool, call: Any) -> None:
+    def _in_sectors(self, part: LinePart, requests: Vector, all_: Vector, width: int, writes: bool, call: Any) -> None:
         sectors = patterns.distinct(requests, SECTOR)
         part.efficiency = min(1.0, math.ceil(patterns.distinct(requests, width) * width / SECTOR) / sectors)
         part.cost[Cost.PASSES] = patterns.distinct(requests, BANK_BYTES)
@@ -228,5 +228,5 @@ class Bill:
         part.cost[[Cost.BOXES, Cost.COPIED if is_load else Cost.STORED]] = times, inside * times
         part.cost[Cost.OPERANDS] = self.landing / BANK_BYTES
         distinct = len(set(blocks)) / len(blocks)
-        part.footprint = Footprint(hash(tensor), self._bytes_of(tensor), not is_load, inside * times, distinct)
+        part.footprint = TensorUse(hash(tensor), self._bytes_of(tensor), not is_load, inside * times, distinct)
         self.parts.append(part)

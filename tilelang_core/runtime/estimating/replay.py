@@ -15,7 +15,7 @@ from ...targets.backends import Origin
 from .cards import Constants
 from .counting import ASSUMED_STEPS, leaves
 from .formulas import UNKNOWN, value_of
-from .steps import Assignment, Backlog, Fork, Leave, Meeting, Order, Repetition, SketchStep, Stretch
+from .steps import Assignment, Backlog, Fork, Leave, Meeting, Order, Repetition, Segment, SketchStep
 
 UNITS = ("issue", "special", "shared", "tensor", "port", "cache", "memory", "atomics")
 #: A loop that only works is played in so many pieces, so that other warps get their turns.
@@ -23,9 +23,9 @@ _PIECES = 6
 
 
 class Burst(NamedTuple):
-    """One phase of a stretch in clocks, as one role runs it: its loads, its arithmetic, or what it only starts."""
+    """One phase of a segment in clocks, as one role runs it: its loads, its arithmetic, or what it only starts."""
 
-    stretch: Stretch
+    segment: Segment
     weight: float  #: A rough measure of it, to compare blocks and to tell how far a replay has come.
     units: Sequence[tuple[int, float]]  #: Those that it needs, and for how long.
     alone: float = 0  #: What arithmetic takes if no other warp is in its way.
@@ -35,7 +35,7 @@ class Burst(NamedTuple):
     origin: Origin = (None, None)
 
 
-Bursts = Mapping[Stretch, list[Burst]]
+Bursts = Mapping[Segment, list[Burst]]
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Role:
 
 @dataclass
 class Timeline:
-    """What a replay found. For each role: the clocks in each stretch, and those waited for the work of each line."""
+    """What a replay found. For each role: the clocks in each segment, and those waited for the work of each line."""
 
     clocks: float = 0
     weight: float = 0
     is_cut: bool = False
     pace: float = 0  #: The clocks for each weight, once it was under way.
-    working: dict[tuple[int, Stretch], float] = field(default_factory=lambda: defaultdict(float))
+    working: dict[tuple[int, Segment], float] = field(default_factory=lambda: defaultdict(float))
     waiting: dict[tuple[int, Origin, bool], float] = field(default_factory=lambda: defaultdict(float))
     stalls: int = 0  #: How often every warp was waiting, since the sketch had missed a signal.
 
@@ -67,7 +67,7 @@ def _events(
     for step in steps:
         if type(step) is Meeting:
             yield step
-        elif type(step) is Stretch:
+        elif type(step) is Segment:
             for burst in bursts[step]:
                 yield burst, 1, 1
         elif type(step) is Assignment:
@@ -84,7 +84,7 @@ def _events(
             return step.depth
         elif type(step) is Repetition:
             extent = None if step.index is None else int(value_of(step.control, values, ASSUMED_STEPS))
-            if extent is not None and len(step.body) == 1 and type(step.body[0]) is Stretch:
+            if extent is not None and len(step.body) == 1 and type(step.body[0]) is Segment:
                 pieces = min(_PIECES, -(-extent // 8))
                 for burst in bursts[step.body[0]] * pieces:
                     yield burst, extent / pieces, 1 if step.is_rolled else min(overlap, extent)
@@ -117,7 +117,7 @@ class _Gate:
 class _Agent:
     """One role of one block."""
 
-    def __init__(self, role: int, events: Iterator[Any], values: dict[int, Any], block: _Resident) -> None:
+    def __init__(self, role: int, events: Iterator[Any], values: dict[int, Any], block: _PlayedBlock) -> None:
         self.role, self.events, self.values, self.block = role, events, values, block
         self.since = 0.0
         self.origin: Origin = (None, None)  #: Of the meeting at which it waits.
@@ -126,7 +126,7 @@ class _Agent:
         self.groups: list[deque[Any]] = [deque() for _ in Backlog]
 
 
-class _Resident:
+class _PlayedBlock:
     def __init__(self, agents: int) -> None:
         self.running = agents
         self.gates: dict[Any, _Gate] = defaultdict(_Gate)
@@ -184,7 +184,7 @@ class Replay:
 
     def _start(self, known: dict[int, Any], now: float) -> None:
         self._last_start = now = max(now, self._last_start + self._constants.block_gap)
-        block = _Resident(len(self._roles))
+        block = _PlayedBlock(len(self._roles))
         for number, role in enumerate(self._roles):
             values = {**known, self._thread: role.thread}
             events = _events(role.steps, values, self._bursts[number], self._constants.unrolled)
@@ -194,17 +194,17 @@ class Replay:
         heapq.heappush(self._ready, (now, next(self._numbers), agent))
 
     def _work(self, agent: _Agent, now: float, burst: Burst, times: float, overlap: float) -> float:
-        stretch, weight, units, alone, latency, rounds, queue, origin = burst
+        segment, weight, units, alone, latency, rounds, queue, origin = burst
         timeline, free, end = self._timeline, self._free, now
         timeline.weight += weight * times
         for unit, clocks in units:
             free[unit] = done = (free[unit] if free[unit] > now else now) + clocks * times
-            if alone:  # Warps take turns, so a short stretch does not wait for the whole of a long one.
+            if alone:  # Warps take turns, so a short segment does not wait for the whole of a long one.
                 done = min(done, now + clocks * times * self._sharers)
             end = done if done > end else end
         if alone:
             end = max(end, now + (alone + latency / overlap) * times)
-            timeline.working[agent.role, stretch] += end - now
+            timeline.working[agent.role, segment] += end - now
             return end
         end = max(end + latency, now + latency * rounds * times / overlap) if latency else now
         if queue is None:

@@ -14,7 +14,7 @@ from ...ir import Effect, dtypes, ops
 from .formulas import OPAQUE, Formula, element, formula, names_in
 from .pricing import Bill, is_product, regions
 from .scopes import Knowledge, OpenLoop, Surroundings
-from .steps import Assignment, Backlog, Cost, Fork, Leave, Meeting, Order, Part, Repetition, SketchStep, Stretch
+from .steps import Assignment, Backlog, Cost, Fork, Leave, LinePart, Meeting, Order, Repetition, Segment, SketchStep
 
 _COMMITS = {
     Effect.COMMITS_COPIES: Backlog.LOADS, Effect.COMMITS_BULK_COPIES: Backlog.STORES,
@@ -27,7 +27,7 @@ _BLOCK_WIDE = Effect.BLOCK_BARRIER | Effect.CLUSTER_BARRIER
 _ORDERING = _BLOCK_WIDE | Effect.GROUP_BARRIER | Effect.SIGNALS | Effect.WAITS_FOR_GROUP | Effect.EXITS
 for _each in (*_COMMITS, *_AWAITS):
     _ORDERING |= _each
-#: A stretch of fewer instructions than this, and nothing else, joins the next one.
+#: A segment of fewer instructions than this, and nothing else, joins the next one.
 _SLIGHT = 24
 
 
@@ -63,8 +63,8 @@ class _Sketcher:
     def __init__(self, target: Target, maps: Mapping[int, Any]) -> None:
         self._target, self._maps = target, maps
         self._steps: list[SketchStep] = []
-        #: The work of the stretch that is still open, and the barriers on which its loads land.
-        self._parts: list[Part] = []
+        #: The work of the segment that is still open, and the barriers on which its loads land.
+        self._parts: list[LinePart] = []
         self._landings: list[Meeting] = []
         self._is_epilogue = False
 
@@ -83,7 +83,7 @@ class _Sketcher:
     def _close(self) -> None:
         if parts := [part for part in self._parts if part.cost.any()]:
             threads = np.repeat(np.any([part.warps for part in parts], axis=0), self._target.warp_size)
-            self._steps.append(Stretch(threads, frozenset(), parts))
+            self._steps.append(Segment(threads, frozenset(), parts))
         self._steps += self._landings
         self._parts, self._landings = [], []
 

@@ -1,4 +1,4 @@
-"""The sketch of a kernel: its loops, branches and waits, and between them stretches of work that are only costs."""
+"""The sketch of a kernel: its loops, branches and waits, and between them segments of work that are only costs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Cost(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Footprint:
+class TensorUse:
     """What a warp's access asks of a tensor."""
 
     tensor: int
@@ -48,7 +48,7 @@ class Footprint:
 
 
 @dataclass(eq=False)
-class Part:
+class LinePart:
     """What each active warp spends at one line."""
 
     origin: Origin
@@ -60,7 +60,7 @@ class Part:
     ways: float | None = None
     efficiency: float | None = None
     contention: float = 1  #: How many times longer its atomics take than if they were spread.
-    footprint: Footprint | None = None
+    footprint: TensorUse | None = None
 
 
 @dataclass(eq=False)
@@ -70,8 +70,8 @@ class SketchStep:
 
 
 @dataclass(eq=False)
-class Stretch(SketchStep):
-    parts: list[Part] = field(default_factory=list)
+class Segment(SketchStep):
+    parts: list[LinePart] = field(default_factory=list)
 
 
 class Order(enum.Enum):

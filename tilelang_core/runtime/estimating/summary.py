@@ -18,7 +18,7 @@ from .cards import Card
 from .launches import LaunchModel, Played
 from .model import launch_clocks, launch_models, seconds_of
 from .results import Estimate, LaunchEstimate, Limit, LineEstimate
-from .steps import Cost, Part
+from .steps import Cost, LinePart
 from .verdict import suspects
 
 #: A fault is named if mending it would save this share of the time, and a unit binds if it is busy for this share.
@@ -112,12 +112,12 @@ def _launch(model: LaunchModel, seconds: float) -> LaunchEstimate:
 def _shares(model: LaunchModel, played: Played) -> dict[Origin, float]:
     """Of the time of the warps that compute. Those that only load for them are left out."""
     spent, worked = defaultdict[tuple[int, Origin], float](float), defaultdict[int, float](float)
-    for (role, stretch), clocks in played.timeline.working.items():
-        costs = model.costs(stretch) * model.warps[role][stretch][:, None]
+    for (role, segment), clocks in played.timeline.working.items():
+        costs = model.costs(segment) * model.warps[role][segment][:, None]
         worked[role] += clocks * bool(costs[:, Cost.PRIVATE].any())
         costs[:, _NOT_WORKED] = 0
         weights = np.array([weigh(each) for each in costs])
-        for part, share in zip(stretch.parts, weights / weights.sum(), strict=True):
+        for part, share in zip(segment.parts, weights / weights.sum(), strict=True):
             spent[role, part.origin] += clocks * share
     for (role, origin, _), clocks in played.timeline.waiting.items():
         spent[role, origin] += clocks
@@ -130,7 +130,7 @@ def _shares(model: LaunchModel, played: Played) -> dict[Origin, float]:
 
 def _lines(runs: Sequence[tuple[LaunchModel, Played, float]], clock: float) -> tuple[LineEstimate, ...]:
     seconds, spills = defaultdict[Origin, float](float), Counter[Origin]()
-    parts: dict[Origin, list[tuple[Part, float]]] = defaultdict(list)
+    parts: dict[Origin, list[tuple[LinePart, float]]] = defaultdict(list)
     for model, played, times in runs:
         spills[model.pressure.origin] += model.resources.spill_bytes
         for origin, share in _shares(model, played).items():

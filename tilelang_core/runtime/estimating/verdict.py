@@ -11,7 +11,7 @@ from ...targets.backends import Origin
 from .bursts import weigh
 from .launches import LaunchModel, Played
 from .results import Cause
-from .steps import Cost, Part, Vector
+from .steps import Cost, LinePart, Vector
 
 _MOVED = [Cost.PASSES, Cost.LOADED, Cost.COPIED, Cost.STORED, Cost.FETCHED, Cost.EVICTED]
 _ARITHMETIC = [Cost.ISSUED, Cost.SPECIAL, Cost.CHAINED, Cost.PASSES]
@@ -44,10 +44,10 @@ def suspects(model: LaunchModel, played: Played) -> Iterator[Suspect]:
 
 
 def _of_parts(model: LaunchModel, played: Played) -> Iterator[Suspect]:
-    def without(cure: Callable[[Part, Vector], object]) -> tuple[Part, float] | None:
+    def without(cure: Callable[[LinePart, Vector], object]) -> tuple[LinePart, float] | None:
         """The part that a cure changes most, and the clocks that it saves."""
 
-        def cured(part: Part, cost: Vector) -> Vector:
+        def cured(part: LinePart, cost: Vector) -> Vector:
             cure(part, cost)
             return cost
 
@@ -61,7 +61,7 @@ def _of_parts(model: LaunchModel, played: Played) -> Iterator[Suspect]:
             return worst, played.clocks - model.play(cured).clocks
         return None
 
-    def scaled(columns: list[Cost], factor: Callable[[Part], float]) -> Callable[[Part, Vector], object]:
+    def scaled(columns: list[Cost], factor: Callable[[LinePart], float]) -> Callable[[LinePart, Vector], object]:
         return lambda part, cost: cost.put(columns, cost[columns] * factor(part))
 
     if found := without(scaled([Cost.PASSES], lambda part: 1 / (part.ways or 1))):

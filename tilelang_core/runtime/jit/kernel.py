@@ -32,9 +32,9 @@ from .shippable import ShippableKernel
 if TYPE_CHECKING:
     from ..debugging.outline import TileInfo
     from ..debugging.records import BlockWrite, WatchedTile, WatchedTiles
-    from ..profiling.results import Profile
     from ..estimating.results import Estimate
     from ..launch.devices import DeviceInfo
+    from ..profiling.results import Profile
     from .profiler import Profiler
 
 
