@@ -39,7 +39,7 @@ def test_every_name_of_tvm_that_only_moved_is_where_the_table_says():
         ("-O3 -Wno-deprecated-declarations -Wall -Werror -g -lcuda -L /lib --expt-extended-lambda -t4", ""),
         ("-gencode arch=compute_90a,code=sm_90a -arch=sm_80 -Xcompiler -fPIC -Xcompiler=-O2 --threads 4", ""),
         ("--Werror all-warnings -lineinfo --use_fast_math -DA=1 -UB", "-lineinfo --use_fast_math -DA=1 -UB"),
-        ("-D A=1 -isystem /a -include b.h", "--define-macro=A=1 --include-path=/a --pre-include=b.h"),
+        ("-D A=1 -isystem /a", "--define-macro=A=1 --include-path=/a"),
         ("-maxrregcount 64 --fmad false -std=c++20", "--maxrregcount=64 --fmad=false --std=c++20"),
         ("-Xptxas -v,-O2 --ptxas-options=-w", "--ptxas-options=-v --ptxas-options=-O2 --ptxas-options=-w"),
     ],
@@ -57,7 +57,7 @@ def test_a_header_given_with_include_has_the_basics(tmp_path):
     )
     flags = ["-include", "tl_templates/cuda/gemm.h", "-include", str(header)]
     assert "12345" in tilelang.compile(calling("marked"), target="sm_90a", compile_flags=flags).ptx
-    header.write_text("#include <cute/tensor.hpp>\n")
+    header.write_text("#include <cute/tensor.hpp>\nusing Tile = cute::Layout<int>;\n")
     with pytest.raises(tilelang.TileError, match="CUTLASS, which this compiler does not have"):
         tilelang.compile(calling("other"), target="sm_90a", compile_flags=flags).binary  # noqa: B018
 

@@ -22,9 +22,10 @@ from ...targets.backends import Binary, Origin, Resources, backend_for
 from ...targets.waiting import finished, in_background, result_of
 from ..launch.plan import Plan, Traits
 from . import cache, code_size, options, planning
+from .included import with_headers
 from .targets import resolve
 
-_INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--?include|--pre-include)")
+_INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--include)")
 _OWN_HEADER = re.compile(r"#\s*include\s*(?!\s|<\w)")
 
 
@@ -48,6 +49,7 @@ class Request:
     def of(
         func: ir.PrimFunc, target: Target, configs: dict[str, Any], flags: tuple[str, ...], stands_in: bool = False
     ) -> Request:
+        func, flags = with_headers(func, flags)
         listing, uses = ir.listing(func), ir.find([*func.params, func.body], ir.Var)
         # The text leaves out the dtypes of variables, and cannot tell apart two of one name.
         numbers = {name: number for number, name in enumerate(dict.fromkeys(uses))}

@@ -22,6 +22,7 @@ from .syntax import ATOM, INTEGERS, KEYWORDS, NARROW_FLOATS, SUM, TYPES, Code, s
 
 _MATH_NAMES = {f"{name}{suffix}" for name in (*ops.MATH, "fabs", "fmin", "fmax") for suffix in ("", "f")}
 _COMPOUND = {ir.Add: "+=", ir.Sub: "-=", ir.Mul: "*=", ir.Div: "/="}
+_OWN_HEADER = re.compile(r'#\s*include\s*("|<(tl_templates|cutlass|cute)/)')
 
 
 class CEmitter(COperations, StatementWalker):
@@ -78,6 +79,8 @@ class CEmitter(COperations, StatementWalker):
         body = "\n".join(text for text, _ in self.lines)
         support, offered = self.prelude_support() if self.uses_foreign_code else ("", ())
         mentioned = set(library.words("\n".join([body, *self.preludes])))
+        if any(_OWN_HEADER.search(prelude) for prelude in self.preludes):  # It may use any of them.
+            mentioned.update(offered, INTEGERS, NARROW_FLOATS.values())
         visible = [name for name in dict.fromkeys([*NARROW_FLOATS.values(), *offered]) if name in mentioned]
         helpers = library.select(self.helpers, [*visible, *re.findall(r"\btl::(\w+)", body)])
         mentioned.update(word for text in helpers.values() for word in library.words(text))

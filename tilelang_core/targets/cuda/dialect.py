@@ -64,7 +64,7 @@ class CudaEmitter(CEmitter):
 
     def prelude_support(self) -> tuple[str, Sequence[str]]:
         text = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
-        if any("__builtin_memcpy" in prelude for prelude in self.preludes):
+        if any("__builtin_memcpy" in prelude or "#include" in prelude for prelude in self.preludes):
             text += "\n#define __builtin_memcpy memcpy"  # nvcc has it, and NVRTC does not.
         return text, list(read_helpers(_HERE / "prelude.cuh"))
 

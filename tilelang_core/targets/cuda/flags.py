@@ -11,7 +11,6 @@ _WITH_VALUE = {
     "--define-macro": "-D",
     "--undefine-macro": "-U",
     "--include-path": "-I -isystem --system-include",
-    "--pre-include": "-include",
     "--ptxas-options": "-Xptxas",
     "--std": "-std",
     "--maxrregcount": "-maxrregcount",
@@ -33,10 +32,13 @@ _IGNORED = re.compile(
 )
 
 
+def words_of(flags: Sequence[str]) -> list[str]:
+    """An entry may hold several flags, or be a path with spaces in it."""
+    return [word for flag in flags for word in (shlex.split(flag) if re.match(r"[\s'\"]*-", flag) else [flag])]
+
+
 def for_nvrtc(flags: Sequence[str]) -> list[str]:
-    # An entry may hold several flags, or be a path with spaces in it.
-    words = [word for flag in flags for word in (shlex.split(flag) if re.match(r"[\s'\"]*-", flag) else [flag])]
-    options = []
+    words, options = words_of(flags), list[str]()
     while words:
         word = words.pop(0)
         name, equals, value = word.partition("=")

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -17,26 +16,14 @@ from typing import Any
 from ...errors import TileError
 from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
-from ..cfamily.syntax import INTEGERS
 from ..diagnostics import compile_error
 from .flags import for_nvrtc
+from .headers import headers
 
 _FILE = "kernel.cu"
 #: `minimal` leaves out the declarations of textures and of the device runtime, which NVRTC would parse every time.
 #: A hit in NVRTC's own cache would lack the report of ptxas, and we keep a cache anyway.
 _OPTIONS = ("--std=c++17", "--minimal", "--no-cache", "--ptxas-options=-v", "--diag-suppress=177,550,186,549")
-_C_LIBRARY = ("stdint", "stddef", "stdio", "math", "assert", "string")
-#: Host headers that the user's C may name. The source already defines what device code takes from them.
-_EMPTY_HEADERS = ("cuda.h", "cuda_runtime.h", *(form % name for name in _C_LIBRARY for form in ("%s.h", "c%s")))
-#: Headers of upstream's compiler. Many files include them and use nothing of theirs but the basics below.
-_UPSTREAM_HEADERS = "barrier common copy cuda_fp8 debug gemm instruction/wgmma intrin ldsm reduce threadblock_swizzle"
-_HEADERS = {
-    **dict.fromkeys((*_EMPTY_HEADERS, *(f"tl_templates/cuda/{name}.h" for name in _UPSTREAM_HEADERS.split())), "\n"),
-    # A header given with -include comes before the source, so it needs its own copy of what the source defines.
-    "tile_basics.h": "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#define __builtin_memcpy memcpy\n"
-    "#define TL_DEVICE __device__ __forceinline__\n"
-    + "".join(f"using {name} = {meaning};\n" for name, meaning in INTEGERS.items()),
-}
 
 
 def _nvrtc() -> Any:
@@ -81,23 +68,22 @@ def _fetch(program: Any, part: str) -> bytes:
 def compile_cubin(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
     nvrtc, arch, given = _nvrtc(), target.arch, for_nvrtc(flags)
     defaults = [option for option in _OPTIONS if not (option.startswith("--std") and any("-std=" in x for x in given))]
-    basics = ["--pre-include=tile_basics.h"] * any(option.startswith("--pre-include") for option in given)
-    folders = _include_options() if basics or "#include" in text else []
-    options = [f"--gpu-architecture={arch}", *defaults, *folders, *basics, *given]
-    names, contents = ([each.encode() for each in part] for part in (_HEADERS, _HEADERS.values()))
+    own = headers() if "#include" in text else {}
+    options = [f"--gpu-architecture={arch}", *defaults, *(_include_options() if own else []), *given]
+    names, contents = ([each.encode() for each in part] for part in (own, own.values()))
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), _FILE.encode(), len(names), contents, names)
     try:
         encoded = [option.encode() for option in dict.fromkeys(options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         log = _fetch(program, "log").rstrip(b"\0").decode(errors="replace")
-        if int(status) != 0 and basics and "#include" not in text:  # The kernel has no C of its own to need them.
-            return compile_cubin(text, target, [shlex.quote(x) for x in given if "--pre-include" not in x], origins)
         if int(status) != 0:
             error = compile_error("NVRTC", log or str(status), rf"{_FILE}\((\d+)\): (?:catastrophic )?error", origins)
             if re.search(r'open source file "cuda_\w+\.h"', log):
                 error.fix = "A kernel with its own C needs NVIDIA's headers: pip install nvidia-cuda-runtime"
-            elif re.search(r'open source file "(tl_templates|cutlass|cute)/|error.*\n.*\btl::', log) and basics:
-                error.fix = "That header needs upstream's C++ templates or CUTLASS, which this compiler does not have."
+            elif re.search(r'"(tl_templates|cutlass|cute)/|\.h\(\d+\): error.*\n.*\b(tl|cute|cutlass)::', log):
+                error.fix = (
+                    "That header needs a part of upstream's C++ or of CUTLASS, which this compiler does not have."
+                )
             raise error
         cubin, assembly = _fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0").decode()
     finally:

@@ -11,7 +11,7 @@ from ...control.launch import WARP_GROUP, flat_thread
 from ...control.loops import nested
 from ...program.builder import current, in_kernel
 from ...program.diagnostics import describe, reject
-from ...values.buffers import Address, Buffer, Region, access_ptr, region_of
+from ...values.buffers import Address, Buffer, Element, Region, access_ptr, region_of
 from ...values.scalars import Value, call, constant, is_literal, is_symbolic, scalar, truth
 from ...values.vectors import Vector
 from ..allocation import scratch
@@ -45,6 +45,8 @@ def call_extern(*args: Any, dtype: Any = None) -> Value | None:
     arrays: dict[Buffer, RegisterArray] = {}
 
     def operand(arg: Any) -> Value:
+        if isinstance(arg, Element) and arg.buffer in builder.launch.state.get("descriptors", ()):
+            return call(ir.ops.CALL_EXTERN, address_of(arg), dtype="handle", function="tl::descriptor_at")
         if not isinstance(arg, Buffer | Region):
             return scalar(arg)
         region = region_of(arg, "an operand of T.call_extern")
