@@ -28,3 +28,8 @@ template <int COUNT> TL_DEVICE void pin_words(void* registers) {
   #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(((uint32_t*)registers)[i]) :: "memory");
 }
+
+// Fails the launch. ptxas serializes WGMMAs beside a call of assert, and beside `trap` it may ignore setmaxnreg.
+TL_DEVICE void stop_unless(bool holds) {
+  if (!holds) asm volatile("brkpt;");
+}

@@ -14,6 +14,7 @@ from ..layout.algebra import OFFSET, Layout
 from ..layout.shared import swizzle_bytes, swizzled
 from ..passes.analysis import budgets
 from ..passes.analysis.gemm import Gemm, GemmOperand
+from ..passes.analysis.ordering import surely_has
 from ..passes.select.gemm_pins import GemmPins
 from ..passes.thread.lowering.context import Lowering, unrolled
 from ..targets.cfamily.syntax import TYPES, Code, call
@@ -29,6 +30,7 @@ class Wgmma(GemmFamily):
     name, feature = "WGMMA", "wgmma"
     lowers = (ops.GEMM, ops.WGMMA, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
     spells = (ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
+    spells += (ops.DEVICE_ASSERT,)
     header = Path(__file__).with_suffix(".cuh")
     warps, reads_shared = 4, True
     asynchronous, commit, wait = True, ops.WGMMA_COMMIT, ops.WGMMA_WAIT
@@ -78,6 +80,22 @@ class Wgmma(GemmFamily):
             return op.stmt(*held) if held else []
         return self.wait.stmt(*held, **ir.attrs(stmt).given)
 
+    def prologue(self, lowering: Lowering) -> ir.Body:
+        """ptxas waits after every instruction in a kernel that calls a function, wherever the call is."""
+        body = lowering.kernel.body
+        for stmt in ir.find(body, ir.Evaluate) if _starts_gemms(body) else ():
+            if ir.op_of(stmt) is ops.PRINT or (ir.op_of(stmt) is ops.DEVICE_ASSERT and not ir.attrs(stmt).automatic):
+                what = "print" if ir.op_of(stmt) is ops.PRINT else "assertion"
+                message = f"this {what} makes ptxas serialize all the kernel's WGMMAs; remove it before you time it"
+                lowering.compilation.warn(message, stmt.span)
+        return None
+
+    def op_device_assert(self, node: ir.Call, emitter: CudaEmitter) -> Code:
+        """Printing is a call, so beside these instructions the compiler's own checks stop without a message."""
+        if not ir.attrs(node).automatic or not _starts_gemms(emitter.kernel.body):
+            return emitter.op_device_assert(node)
+        return call("tl::stop_unless", *emitter.arguments(node))
+
     def op_wgmma(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         name, parameters, text, result, inputs = self.assembly(node)
         body = ptx.asm(text, result, inputs, memory=False)
@@ -124,6 +142,10 @@ class Wgmma(GemmFamily):
     def op_wgmma_wait(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         wait = f"tl::wgmma_wait<{ir.attrs(node).pending}>()"
         return Code(";\n".join([wait, *_held(node, emitter)]))
+
+
+def _starts_gemms(body: ir.Body) -> bool:
+    return surely_has(body, ir.Effect.STARTS_GEMM)
 
 
 def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmPins, facts: ir.Facts) -> str | None:

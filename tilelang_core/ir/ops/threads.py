@@ -61,8 +61,9 @@ PRINT = define(
     Effect.OBSERVABLE, pieces=tuple[str, ...],
 )  # fmt: skip
 DEVICE_ASSERT = define(
-    "device_assert", Kind.THREAD, "condition", "Aborts the launch with a `message` if this is false.",
-    Effect.NONE, message=(str, ""),
+    "device_assert", Kind.THREAD, "condition",
+    "Aborts the launch with a `message` if this is false. It is `automatic` if the compiler added it.",
+    Effect.NONE, message=(str, ""), automatic=bool,
 )  # fmt: skip
 CALL_EXTERN = define(
     "call_extern", Kind.THREAD, "*values", "Calls the C `function` that the kernel's prelude defines.",

@@ -239,7 +239,7 @@ class _Legalizer:
     def check(self, values: list[ir.Expr], facts: ir.Facts, problem: str) -> ir.Body:
         self.compilation.remark("the threads that share tile work must agree here, which costs barriers to check")
         steps, equal = agreement.all_equal(values, facts.group, self.compilation)
-        return [steps, ops.DEVICE_ASSERT.stmt(equal, message=problem)]
+        return [steps, ops.DEVICE_ASSERT.stmt(equal, message=problem, automatic=True)]
 
     # All the threads do the shared work of a branch that any of them takes
 

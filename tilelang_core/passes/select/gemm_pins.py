@@ -26,6 +26,8 @@ class GemmPins:
         self.pinned = allocations.layouts(body, "fragment", "shared")
         self.annotated = set(self.pinned)  #: Their layouts are the program's wishes, and no GEMM's yet.
         self.addressed = {call.args[0].source for call in ir.calls(body, ops.ADDRESS_OF)}
+        # Whoever asks for an asynchronous GEMM by name counts on the swizzle that it needs.
+        self.addressed -= self.storage.read([call for call in ir.calls(body, ops.GEMM) if ir.attrs(call).asynchronous])
         self.chained = any(ir.scope_of(call.args[0].source) == "fragment" for call in ir.calls(body, ops.GEMM))
 
     def start(self, reason: str) -> None:

@@ -112,7 +112,7 @@ class CompiledKernel(abc.ABC):
     def remarks(self) -> list[Remark]:
         """What was chosen or declined, and why; also in the variants that calls have needed so far."""
         variants = list(self._variants.values()) if self._shown.traits == Traits() else [self._shown]
-        return list(dict.fromkeys(remark for variant in variants for remark in variant.compilation.remarks))
+        return list(dict.fromkeys(remark for variant in variants for remark in variant.remarks))
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self._shown.text if kernel_only else f"{self._shown.text}\n{self.get_host_source()}"

@@ -26,6 +26,7 @@ from .included import with_headers
 from .targets import resolve
 
 _INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--include)")
+_SERIALIZED = re.compile(r"instructions are serialized due to (.*?) (?:in|for) (?:the )?function '")
 _OWN_HEADER = re.compile(r"#\s*include\s*(?!\s|<\w)")
 
 
@@ -112,6 +113,18 @@ class Variant:
             if self._compilation is None:
                 self._compilation = self._run_passes(frozenset(), Economy())
             return self._compilation
+
+    @property
+    def remarks(self) -> list[Remark]:
+        """Those of the passes and, once it has finished, the device compiler's about GEMMs that it serialized."""
+        remarks, task = list(self.compilation.remarks), self._binaries.get(self.request.target.arch)
+        log = task.result().log if task and task.done() and not task.exception() else ""
+        if (found := _SERIALIZED.search(log)) and not any("ptxas serialize" in each.message for each in remarks):
+            stmts = ir.walk(self.compilation.func.body)
+            first = next((stmt for stmt in stmts if ir.does(stmt, ir.Effect.STARTS_GEMM)), self.request.func)
+            message = f"ptxas serializes this kernel's WGMMAs, so each waits for the one before. Its reason: {found[1]}"
+            remarks.append(Remark(*ir.location(first.span), message, True))
+        return remarks
 
     def _run_passes(self, narrowed: frozenset[tuple[int, int]], economy: Economy) -> Compilation:
         request = self.request
