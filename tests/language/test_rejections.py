@@ -64,7 +64,7 @@ BAD = [
     ("T.alloc_shared((4,), 'float17')  #!", "float17 is not a dtype"),
     ("with T.ws(1):  #!\n    pass", "threads=256"),
     ("with T.Kernel(1):  #!\n    pass", "inside another"),
-    ("T.alloc_tmem((128, 128), 'float32')  #!", "Blackwell"),
+    ("T.clc_try_cancel()  #!", "Blackwell"),
     ("T.ptx_mma_sp(A[0])  #!", "not supported"),
     ("T.reduce_sun(f, r)  #!", "T.reduce_sum"),
     ("T.copy(A)  #!", "dst"),

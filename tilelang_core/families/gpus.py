@@ -9,6 +9,7 @@ from ..hardware.target import Target
 from . import mfma, mma, sparse
 from .cp_async import CP_ASYNC
 from .ldmatrix import LDMATRIX, STMATRIX
+from .tcgen05 import TCGEN05, TCGEN05_FLOATS
 from .tma import TMA
 from .wgmma import WGMMA
 
@@ -22,7 +23,7 @@ _ADA = (sparse.ADA, mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
 _SM90A = (WGMMA, sparse.HOPPER, *_HOPPER)
 _BLACKWELL = (sparse.ADA, mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
-_SM100A = _BLACKWELL
+_SM100A, _SM103A = (*_BLACKWELL, TCGEN05), (*_BLACKWELL, TCGEN05_FLOATS)
 _nvidia = functools.partial(Target, "cuda")
 _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
 
@@ -38,7 +39,7 @@ _CARDS = (
     _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
     _nvidia("sm_100a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
     _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
-    _nvidia("sm_103a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
+    _nvidia("sm_103a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM103A, tuned_for=132),
     _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM80, (*_ADA, STMATRIX)),
     _nvidia("sm_120a",  99 * _KIB,   48,    24,      170, 1024,  256, _SM80 | _TRADES, (*_ADA, STMATRIX)),
     _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM80, (*_ADA, STMATRIX)),

@@ -13,6 +13,7 @@ A buffer is a `Var`. Its scope is one of:
     local      one per thread
     var        a mutable scalar per thread, of shape (1,); the tracer stores its initial value
     barrier    an array of mbarriers in shared memory, of dtype uint64
+    tmem       one per block, in tensor memory; only tile operations reach it
 
 `Bind` and `AllocBuffer` hold until the end of their block. Every `For` counts from 0 to `extent`, evaluated once.
 Nodes hash and compare by identity; `same` compares by structure.

@@ -57,8 +57,9 @@ class LoopOptions(Attributes):
 
 class AllocationOptions(Attributes):
     layout: AnyLayout = None  #: Where each element of a fragment or a shared tile lies.
-    offset: int | None = None  #: Its bytes into the block's shared memory, once that is allocated.
+    offset: int | None = None  #: Once that is allocated, its bytes into shared memory or its place in tensor memory.
     counts: tuple[int, ...] | None = None  #: The arrivals of each mbarrier, until the IR initialises them itself.
+    clustered: bool = False  #: These mbarriers come from `T.alloc_cluster_barrier`.
     stages: int = 0  #: Its first axis is this many stages of a software pipeline.
     managed: bool = False  #: The schedule that made it orders its accesses, so barrier insertion leaves it alone.
     produced: bool = False  #: Producer warps fill it, ahead of whatever the text puts before them.

@@ -46,7 +46,7 @@ def verify(func: n.PrimFunc, sizes: Iterable[n.Var], after: str) -> None:
 
 
 _LOOPS = {kind: f"{kind.name.lower()} loop" for kind in n.ForKind}
-_SCOPES = ("global", "shared", "fragment", "local", "var", "barrier")
+_SCOPES = ("global", "shared", "fragment", "local", "var", "barrier", "tmem")
 
 
 def constructs(func: n.PrimFunc) -> Iterator[tuple[str, Attributes, n.Stmt]]:

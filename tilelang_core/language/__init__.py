@@ -31,6 +31,10 @@ from .ops.asynchrony import (
 )  # fmt: skip
 from .ops.instructions.emitters import TensorCoreIntrinEmitter, TensorCoreIntrinEmitterWithLadderTransform
 from .ops.instructions.mma import ptx_ldmatrix, ptx_mma, ptx_stmatrix
+from .ops.instructions.tcgen05 import (
+    alloc_tmem, deallocate_tmem, gemm_blockscaled, tcgen05_after_thread_sync, tcgen05_before_thread_sync,
+    tcgen05_cp_warpx4, tcgen05_gemm, tcgen05_gemm_blockscaled, tcgen05_mma_arrive, tcgen05_sf_warp_transpose,
+)  # fmt: skip
 from .ops.instructions.tma import copy_cluster, create_tma_descriptor, tma_load, tma_store
 from .ops.instructions.wgmma import (
     alloc_descriptor, alloc_wgmma_desc, increase_descriptor_offset, initialize_wgmma_descriptor, ptx_wgmma_rs,
@@ -93,6 +97,7 @@ Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arrive
 ptx_arrive_barrier_expect_tx, wgmma_mma = mbarrier_arrive_expect_tx, wgmma_gemm
+tcgen05_mma, tcgen05_mma_blockscaled = tcgen05_gemm, tcgen05_gemm_blockscaled
 symbolic, handle, cdiv, power, c2d_im2col = dynamic, ptr, ceildiv, pow, im2col
 get_warp_idx_sync, no_set_max_nreg = get_warp_idx, disable_warp_group_reg_alloc
 FloatImm, block, writes, ramp, broadcast, meta_var = IntImm, sblock, reads, Ramp, Broadcast, likely

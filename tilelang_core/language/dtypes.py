@@ -69,8 +69,10 @@ class dtype(str):
         """The IR's name for one lane."""
         if self.element in _UNSUPPORTED and self.startswith("float8"):
             raise reject(f"no supported device has the type {self}", "use T.float8_e4m3fn or T.float8_e5m2")
+        if self.is_float4_e2m1_unpacked():
+            raise reject(f"{self} is only for the shared operands of Blackwell's GEMMs", "use T.float4_e2m1fn")
         if self.element in _UNSUPPORTED:
-            raise reject(f"{self} needs Blackwell's tensor cores, which are not supported", "use T.float4_e2m1fn")
+            raise reject(f"{self} is a type of Blackwell's tensor cores that is not supported", "use T.float4_e2m1fn")
         return _HELD_AS.get(self.element, self.element)
 
     @property

@@ -91,7 +91,7 @@ def _coarsest(func: ir.PrimFunc) -> float:
     """The epsilon of the coarsest float of 16 bits or more that the program keeps on the chip."""
     kept = {ir.dtype_of(each.buffer) for each in ir.find(func.body, ir.AllocBuffer)}
     epsilons = [torch.finfo(getattr(torch, name)).eps for name in kept & {"float16", "bfloat16", "float32"}]
-    gemms = any(ir.dtype_of(call.args[0]) == "float32" for call in ir.calls(func.body, ops.GEMM))
+    gemms = any(ir.dtype_of(call.args[0]) == "float32" for call in ir.calls(func.body, *ops.TILE_GEMMS))
     return max([*epsilons, _TF32_EPSILON * gemms])
 
 

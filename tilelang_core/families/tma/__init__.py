@@ -51,7 +51,7 @@ class Tma(BulkCopies):
         transfer = plan(copy, layouts, facts, compilation)
         if isinstance(transfer, str):
             return transfer
-        needs_map = ir.any_attr(copy, "combiner") or ir.any_attr(copy, "cluster_mask")
+        needs_map = any(ir.any_attr(copy, name) for name in ("combiner", "cluster_mask", "pair"))
         return "it is a single row" if needs_map and not transfer.box else ""
 
     def can_halve(self, copy: ir.Stmt, layouts: _Layouts, facts: ir.Facts, compilation: Compilation) -> bool:
@@ -97,14 +97,17 @@ class Tma(BulkCopies):
         rank, multicast = len(coordinates), ir.as_int(node.args[3]) != 0
         names = [f"x{axis}" for axis in range(rank)]
         text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text += f"{'.multicast::cluster' * multicast} [%0], [%1, {ptx.vector(3, rank)}], [%2]"
+        pair = ir.attrs(node).pair
+        text += f"{'.multicast::cluster' * multicast}{'.cta_group::2' * pair} [%0], [%1, {ptx.vector(3, rank)}], [%2]"
         inputs = [ptx.shared("to"), '"l"(&map)', ptx.shared("barrier"), *(f'"r"({name})' for name in names)]
         parameters = ["void* to", "const TensorMap& map", "uint64_t* barrier", *(f"int {name}" for name in names)]
+        if pair:
+            inputs[2] = '"r"(address_in_leader(barrier))'
         if multicast:
             text += f", %{len(inputs)}"
             inputs.append('"h"(blocks)')
             parameters.append("uint16_t blocks")
-        name = f"tma_load_{rank}d{'_multicast' * multicast}"
+        name = f"tma_load_{rank}d{'_multicast' * multicast}{'_pair' * pair}"
         helper = emitter.define(name, "void", ", ".join(parameters), ptx.asm(f"{text};", (), inputs))
         return call(helper, target, tensor_map, barrier, *coordinates, *[blocks] * multicast)
 

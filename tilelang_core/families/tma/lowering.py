@@ -18,6 +18,9 @@ def lower_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     assert isinstance(transfer, Transfer), transfer
     options, barrier = ir.attrs(stmt), [lowering.value(region, facts) for region in ir.args(stmt)[2:]]
     expect = ops.MBARRIER_EXPECT.stmt(barrier[0], transfer.bytes) if barrier and not options.expected else None
+    if options.pair:
+        is_first = ir.eq(ir.floormod(ops.CLUSTER_RANK(dtype="int32"), 2), 0)
+        expect = ir.if_then(is_first, ops.MBARRIER_EXPECT.stmt(barrier[0], 2 * transfer.bytes))
     if transfer.box is None:
         body = _one_run(transfer, barrier, expect, lowering, facts)
     else:
@@ -95,7 +98,7 @@ def _boxes(transfer: Transfer, barrier: list[ir.Region], options: Any, lowering:
     offset = ir.Index.of(lowering.layout(tile).unswizzled().position(OFFSET, corner(transfer.tile)))
     memory = ir.region(lowering.physical(tile), [offset.expr()], [math.prod(box)])
     if barrier:
-        body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates)
+        body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates, pair=options.pair)
     else:
         body = ops.TMA_STORE.stmt(memory, name, *coordinates, combiner=options.combiner)
     for (index, _), count in zip(counters, counts, strict=True):

@@ -9,6 +9,7 @@ from .clocks import *
 from .cp_async import *
 from .mma import *
 from .sparse import *
+from .tcgen05 import *
 from .threads import *
 from .tiles import *
 from .tma import *

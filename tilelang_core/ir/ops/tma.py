@@ -11,9 +11,10 @@ BULK_COPY = define(
     its bytes to what the barrier expects (unless `expected` already) and does not arrive. A store, perhaps with a
     `combiner`, commits a bulk group. With `multicast`, every block of the cluster does the same load and they share
     the work. With `cluster_mask`, the load lands in each of those blocks. If `fenced`, a proxy fence for
-    global memory comes first. It is `automatic` if a schedule made it, and orders it.""",
+    global memory comes first. It is `automatic` if a schedule made it, and orders it. With `pair`, both blocks of a
+    pair do such a load, and the barrier of the first expects and gets the bytes of both.""",
     _STARTS, combiner=Combiner | None, expected=bool, multicast=bool, cluster_mask=(int, 0), fenced=bool,
-    automatic=bool,
+    automatic=bool, pair=bool,
 )  # fmt: skip
 TENSOR_MAP = define(
     "tensor_map", Kind.PURE, "buffer *sizes_then_strides",
@@ -38,8 +39,9 @@ PREFETCH_TENSOR_MAP = define(
 )  # fmt: skip
 TMA_LOAD = define(
     "tma_load", Kind.THREAD, "dst:w map barrier blocks *coordinates",
-    "Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.",
-    _STARTS, needs="tma", lowered=True,
+    """Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.
+    With `pair` it completes on the barrier of the first block of a pair.""",
+    _STARTS, needs="tma", lowered=True, pair=bool,
 )  # fmt: skip
 TMA_STORE = define(
     "tma_store", Kind.THREAD, "src:r map *coordinates", 'Stores one box, or adds it if `combiner` is "sum".',

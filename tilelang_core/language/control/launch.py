@@ -11,6 +11,7 @@ import numpy as np
 from ... import ir
 from ..program import limits
 from ..program.addressed_tiles import settled_layouts
+from ..program.barrier_numbers import renumbered
 from ..program.builder import Block, Builder, OpenKernel, current, in_kernel
 from ..program.diagnostics import describe, named, reject
 from ..program.dropped_layouts import check_addresses
@@ -112,7 +113,7 @@ class KernelLaunch:
             return
         builder = current()
         launch, builder.open_launch = builder.launch, None
-        body = builder.close(launch.root)
+        body = renumbered(builder.close(launch.root))
         check_addresses(launch.dropped_layouts, body)
         body += settled_layouts(launch.dropped_layouts, body)
         check_reads(body)

@@ -58,7 +58,7 @@ def _tile_shape(shape: Any, name: str) -> list[int]:
 
 def _home(builder: Builder, space: str) -> Block:
     """What belongs to the whole block of threads is declared at the kernel's top level, wherever it is written."""
-    return builder.launch.root if space in ("shared", "fragment", "barrier") else builder.block
+    return builder.launch.root if space in ("shared", "fragment", "barrier", "tmem") else builder.block
 
 
 def scratch(name: str, shape: Any, dtype: Any, space: str, **annotations: Any) -> Buffer:
@@ -83,6 +83,8 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", anno
         raise reject(f"the scope {describe(scope)} is unknown", f"use one of {', '.join(_SPACES)}")
     if scope == "global":
         return alloc_global(shape, dtype)
+    if _SPACES[scope] == "shared" and dtypes.is_float4_e2m1_unpacked(dtype):
+        dtype = "float4_e2m1fn"  # The GEMM that reads the tile gives it the padding that it needs.
     return scratch(current("an allocation").hint(_SPACES[scope]), shape, dtype, _SPACES[scope])
 
 
@@ -133,16 +135,21 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
 
 def alloc_barrier(arrive_count: Any) -> Buffer:
     """One initialised mbarrier, or one for each count in a list."""
+    return _barriers(arrive_count)
+
+
+def _barriers(arrive_count: Any, clustered: bool = False) -> Buffer:
     given = arrive_count if isinstance(arrive_count, list | tuple) else [arrive_count]
     counts = [static_int(count, "the arrivals of a barrier", 1) for count in given]
     if not counts or max(counts) >= 2**20:
         raise reject(f"a barrier cannot count {describe(arrive_count)} arrivals", "give counts from 1 to 1048575")
-    return scratch(in_kernel("T.alloc_barrier").hint("barrier"), [len(counts)], "uint64", "barrier", counts=counts)
+    name = in_kernel("T.alloc_barrier").hint("barrier")
+    return scratch(name, [len(counts)], "uint64", "barrier", counts=counts, clustered=clustered)
 
 
 def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
     """An mbarrier at which the other blocks of the cluster may arrive."""
-    return alloc_barrier(arrive_count)
+    return _barriers(arrive_count, clustered=True)
 
 
 def is_row_major(buffer: Buffer) -> bool:
@@ -157,6 +164,8 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
     """The same bytes with another shape or dtype: in row-major order, or at `strides` of the new elements."""
     if not isinstance(src, Buffer) or src.space in ("barrier", "var"):
         raise reject(f"only a whole buffer can be viewed or reshaped, not {describe(src)}", "slice the view instead")
+    if src.space == "tmem":
+        raise reject(f"{src} is in tensor memory, which has no views", "slice it, or allocate another tile")
     if strides is None and not is_row_major(src):
         raise reject(
             f"{src} may have gaps between its rows, so it cannot be viewed in another shape",

@@ -14,7 +14,7 @@ from ..program.diagnostics import describe, reject
 from ..values.buffers import Buffer, Element, Region, region_of, shape_text
 from ..values.scalars import Value, binary, choose, constant, convert, index, simplest, static_int
 
-_NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
+_NEARNESS = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2, "var": 2}
 _EVICTION = (None, "evict_normal", "evict_first", "evict_last", 0, 1, 2)
 _INSTRUCTIONS = (None, "tma", "cp_async", "sync")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 from ... import ir
@@ -10,6 +11,7 @@ from ..program.builder import in_kernel
 from ..program.diagnostics import describe, reject
 from ..values.buffers import Element, Region, element_of, region_of, shape_text
 from ..values.scalars import call, constant, logical_not, static_int
+from .asynchrony import barrier_of
 from .bits import reinterpret
 from .copies import tile_operation
 
@@ -40,7 +42,7 @@ def _matrix(operand: Any, role: str, spaces: tuple[str, ...], transposed: Any = 
     return (region, columns, rows) if transposed else (region, rows, columns)
 
 
-def _gemm(
+def emit_gemm(
     A: Any,
     B: Any,
     C: Any,
@@ -49,18 +51,21 @@ def _gemm(
     policy: Any,
     clear_accum: Any,
     *E: Region,
+    scales: Sequence[ir.Expr] = (),
     **options: Any,
 ) -> None:
-    a, m, k = _matrix(A, "A", ("shared", "fragment"), transpose_A)
-    k *= 2 if E else 1
-    b, inner, n = _matrix(B, "B", ("shared", "fragment"), transpose_B)
-    c, rows, columns = _matrix(C, "C", ("fragment",))
+    c, rows, columns = _matrix(C, "C", ("fragment",) if E else ("fragment", "tmem"))
+    in_tmem = c.buffer.space == "tmem"
+    a, m, k = _matrix(A, "A", ("shared", c.buffer.space), transpose_A)
+    b, inner, n = _matrix(B, "B", ("shared",) if in_tmem else ("shared", "fragment"), transpose_B)
+    k, n = k * (2 if E else 1), n * (2 if options.get("pair") else 1)
     if (k, m, n) != (inner, rows, columns):
         raise reject(
             f"T.gemm cannot multiply `{a.buffer.name}` ({m}x{k}{', transposed' * bool(transpose_A)}) by "
             f"`{b.buffer.name}` ({inner}x{n}{', transposed' * bool(transpose_B)}) "
             f"into `{c.buffer.name}` ({rows}x{columns})",
-            "the shapes must be (M, K), (K, N) and (M, N); transpose_A takes (K, M) and transpose_B takes (N, K)",
+            "the shapes must be (M, K), (K, N) and (M, N); transpose_A takes (K, M) and transpose_B takes (N, K)"
+            + "; with use_2cta each block holds half of B's N" * bool(options.get("pair")),
         )
     kinds = [operand.dtype for operand in (a, b, c)]
     if "bool" in kinds or (not kinds[2].is_float() and (kinds[0].is_float() or kinds[1].is_float())):
@@ -70,9 +75,12 @@ def _gemm(
     if constant(policy) not in (0, 1, 2):
         raise reject(f"policy must be a T.GemmWarpPolicy, but is {describe(policy)}")
     builder = tile_operation("T.gemm", a, b, c, *E)
-    flags = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": int(policy)}
-    accumulate, metadata = logical_not(clear_accum).expr, [each.place() for each in E]
-    builder.emit(ir.ops.GEMM.stmt(a.place(), b.place(), c.place(), accumulate, *metadata, **flags, **options))
+    options |= {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B)}
+    operands = a.place(), b.place(), c.place(), logical_not(clear_accum).expr
+    if in_tmem:
+        builder.emit(ir.ops.TMEM_GEMM.stmt(*operands, *scales, **options))
+    else:
+        builder.emit(ir.ops.GEMM.stmt(*operands, *(each.place() for each in E), policy=int(policy), **options))
 
 
 def gemm(
@@ -88,11 +96,14 @@ def gemm(
     wg_wait: int = 0,
     annotations: Any = None,
 ) -> None:
-    """Add `A @ B` to the fragment `C`, or with `clear_accum` overwrite it."""
+    """Add `A @ B` to `C`, a fragment or a tile in tensor memory, or with `clear_accum` overwrite it."""
+    in_tmem, packed = region_of(C, "operand C of T.gemm").buffer.space == "tmem", static_int(k_pack, "k_pack", 1)
+    if mbar is not None and not in_tmem:
+        raise reject("`mbar` of T.gemm is for a result in Blackwell's tensor memory", "leave it out")
+    hints: dict[str, Any] = {"k_pack": packed} if packed > 1 and not in_tmem else {}
+    emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, **hints)
     if mbar is not None:
-        raise reject("`mbar` of T.gemm is for Blackwell's tensor memory, which is not supported", "leave it out")
-    packed = static_int(k_pack, "k_pack", 1)
-    _gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, k_pack=packed if packed > 1 else None)
+        in_kernel("T.gemm").emit(ir.ops.TMEM_COMMIT.stmt(barrier_of(mbar, "T.gemm")))
 
 
 def wgmma_gemm(
@@ -106,7 +117,8 @@ def wgmma_gemm(
     annotations: Any = None,
 ) -> None:
     """Start a GEMM that may finish as late as `T.wait_wgmma`."""
-    _gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
+    _matrix(C, "C", ("fragment",))
+    emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
 
 
 def gemm_sp(
@@ -135,7 +147,7 @@ def gemm_sp(
             f"the metadata of a {m}x{kept} sparse operand of {a.dtype} is "
             f"{shape_text([m, 2 * kept // group])} groups of four bits, but E is {rows}x{words} of {e.dtype}"
         )
-    _gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, e, transpose_metadata=bool(transpose_E))
+    emit_gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, e, transpose_metadata=bool(transpose_E))
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:

@@ -27,6 +27,9 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
         if buffer.space == "global":
             arrange(buffer, layout)
             continue
+        if buffer.space == "tmem":
+            builder.remark(f"the layout of `{buffer.name}` is ignored: tensor memory has that of the tensor cores")
+            continue
         if buffer.space not in ("shared", "fragment"):
             builder.remark(f"`{buffer.name}` stays row-major: a thread's own storage takes no layout")
             continue

@@ -141,8 +141,8 @@ def synchronize(what: str, op: ir.Op, *operands: Any, **attributes: Any) -> None
 
 
 def _named_barrier(what: str, barrier_id: Any, count: Any, wait: bool) -> None:
-    if not 0 <= (constant(barrier_id) or 0) <= 15:
-        raise reject(f"a barrier's id must be from 0 to 15, but is {barrier_id}")
+    if (constant(barrier_id) or 0) < 0:
+        raise reject(f"a barrier's id cannot be negative, but is {barrier_id}")
     threads = in_kernel(what).launch.threads
     known = constant(count)
     if known is not None and (known % 32 or not 0 < known <= threads + 31):

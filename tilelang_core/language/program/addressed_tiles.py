@@ -14,7 +14,7 @@ def settled_layouts(dropped: dict[ir.Buffer, str], body: ir.Body) -> list[ir.Stm
         return []
     storage, added = ir.Storage(body), []
     annotated = {storage.of(call.args[0]): ir.attrs(call).layout for call in ir.calls(body, ops.ANNOTATE_LAYOUT)}
-    multiplied = storage.read(ir.calls(body, ops.GEMM))
+    multiplied = storage.read(ir.calls(body, ops.GEMM, ops.TMEM_GEMM))
     for stmt in ir.walk(body):
         for tile in storage.by_address(ir.own_exprs(stmt)):
             if tile not in annotated:

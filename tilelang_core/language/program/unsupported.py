@@ -8,13 +8,13 @@ from typing import Any
 from .diagnostics import reject
 
 _REASONS = {
-    r"alloc_tmem|deallocate_tmem|tcgen05_\w+|ptx_tcgen05_\w+|ptx_(init|deallocate)_tensor_memory": (
-        "needs Blackwell's tensor memory, which is not supported",
-        "accumulate in T.alloc_fragment with T.gemm",
+    r"tcgen05_\w+|ptx_tcgen05_\w+|ptx_(init|deallocate)_tensor_memory": (
+        "is a raw or sparse instruction of Blackwell's tensor memory, which is not supported",
+        "use T.alloc_tmem and T.tcgen05_gemm",
     ),
-    r"mma_gemm_blockscaled|gemm_blockscaled|make_blockscaled_gemm_layout": (
-        "needs Blackwell's block-scaled tensor cores, which are not supported",
-        "apply the scales to the result of T.gemm",
+    r"mma_gemm_blockscaled|make_blockscaled_gemm_layout": (
+        "belongs to Blackwell's block-scaled GEMMs into a fragment, which are not supported",
+        "use T.tcgen05_gemm_blockscaled, or apply the scales to the result of T.gemm",
     ),
     r"clc_\w+": ("needs Blackwell's cluster launch control, which is not supported", "use T.Persistent"),
     r"annotate_ws_\w+|ws_op|WS[A-Z]\w*": (

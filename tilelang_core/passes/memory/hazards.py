@@ -59,7 +59,7 @@ class Hazards:
         uses = Counter(self.storage.of(access.buffer) for access in found)
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
         self.aliased = set(uses) if automatic and compilation.variant.aliased else set()  #: Any two may overlap.
-        self.tensors |= self.aliased
+        self.tensors |= self.aliased | (allocations.declared(kernel.body, "tmem").keys() if automatic else set())
 
     def is_tracked(self, access: ir.Access) -> bool:
         owner = self.storage.of(access.buffer)

@@ -15,6 +15,7 @@ from ...hardware.copies import BulkCopies
 from ...ir import Effect, ops
 from ..analysis import budgets
 from ..analysis.ordering import late_accesses, synchronizes_by_hand
+from ..analysis.tensor_memory import operands_until
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 from ..economy import Crowded, Economy
@@ -62,12 +63,15 @@ def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list
         ranges[buffer] = _LiveRange(
             buffer, size, max(alignment, bulk.alignment if bulk and buffer in moved else 0), notes.stages
         )
-    _Liveness(ranges, body).visit(body)
+    (liveness := _Liveness(ranges, body)).visit(body)
     for buffer, live in ranges.items():
         if ir.scope_of(buffer) == "barrier" or (by_hand and _is_concurrent(buffer, body, compilation)):
             live.first, live.last = -math.inf, math.inf
         elif declared[buffer].produced:  # The producer runs ahead of everything that the text puts before it.
             live.first = -math.inf
+    for buffer, end in operands_until(body).items():
+        is_ordered = end is not None and not compilation.configs.get("tl.disable_thread_storage_sync")
+        ranges[buffer].first, ranges[buffer].last = -math.inf, liveness.times[end] if is_ordered else math.inf
     for live in map(ranges.__getitem__, ir.Storage(body).by_address(body)):
         live.first, live.last = -math.inf, math.inf
         live.alignment = max(live.alignment, min(_LONGEST_SWIZZLE, 1 << (max(live.size, 128) - 1).bit_length()))
@@ -87,6 +91,7 @@ class _Liveness:
 
     def __init__(self, ranges: dict[ir.Buffer, _LiveRange], body: ir.Stmt) -> None:
         self.ranges, self.body, self.storage, self.clock = ranges, body, ir.Storage(body), 0
+        self.times: dict[ir.Stmt | None, int] = {}
 
     def touch(self, buffers: set[ir.Buffer], first: int, last: int) -> None:
         for buffer in buffers & self.ranges.keys():
@@ -95,7 +100,7 @@ class _Liveness:
 
     def visit(self, stmt: ir.Stmt) -> None:
         self.clock += 1
-        start = self.clock
+        start = self.times[stmt] = self.clock
         if ir.is_collective(stmt) or not ir.blocks_of(stmt):
             found = ir.accesses(stmt) + late_accesses(self.body, ir.effects_of(stmt))
             self.touch({self.storage.of(access.buffer) for access in found}, start, start)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ir
+from ...hardware.tensor_memory import TensorMemory
 from ...ir import Effect, ops
 from ...layout.algebra import Layout
 from ..analysis import loads
@@ -60,6 +61,10 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
             compilation.remark(f"this loop has {left} of its {stages} stages, to leave the compiler some shared memory")
             options = ir.attrs(stmt).replace(stages=left).given
             return ir.loop(stmt.loop_var, stmt.extent, ir.rewrite(stmt.body, visit), stmt.kind, **options)
+        is_tmem = type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "tmem"
+        if (is_tmem or (op and op.needs == ops.TMEM_GEMM.needs)) and not TensorMemory.of(target):
+            fix = 'compile for "sm_100a" or "sm_103a", which the simulator runs with no such GPU'
+            raise ir.error(f"{target} has no tensor memory, which needs a Blackwell of the data centre", fix)
         if op and op.needs and not compilation.has(op.needs):
             if op.optional:
                 return stmt if ir.does(stmt, _LEFT_TO_SELECTION) else []

@@ -173,6 +173,9 @@ class _Legalizer:
                 return self.inside(stmt, facts, active, True)
             if len(active) == facts.group[1] and self.can_vote(stmt, active):
                 return self.voted(stmt, ir.expr(True), facts, active)
+            if not self.varying(rest, stmt, chosen) and not self.reaches_work(stmt.else_case, chosen):
+                then = self.confined(stmt.then_case, facts, chosen, uneven)
+                return ir.if_then(stmt.condition, then, self.block(stmt.else_case, facts, active, uneven))
             return self.insisting(stmt, facts, active, uneven)
         others = np.setdiff1d(active, chosen)
         then = self.confined(stmt.then_case, facts, chosen, uneven)
@@ -182,6 +185,19 @@ class _Legalizer:
         if adjacent and is_plain and all(ir.ThreadGroup.of(each) for each in ir.statements([then, otherwise])):
             return [then, otherwise]
         return ir.if_then(stmt.condition, then, otherwise)
+
+    def reaches_work(self, body: ir.Body, active: Any) -> bool:
+        """Whether any of these threads may come to shared work, as far as their indices tell."""
+        for stmt in filter(ir.shared_work, ir.statements(body) if len(active) else ()):
+            if (group := ir.ThreadGroup.of(stmt)) and not np.isin(active - group.first, range(group.count)).any():
+                continue
+            table = self.uniformity.of(stmt.condition, stmt).table if type(stmt) is ir.IfThenElse else None
+            if table is None:
+                return True
+            holds = np.broadcast_to(table, self.threads)[active].astype(bool)
+            if self.reaches_work(stmt.then_case, active[holds]) or self.reaches_work(stmt.else_case, active[~holds]):
+                return True
+        return False
 
     def confined(
         self, body: ir.Body, facts: ir.Facts, active: Any, uneven: bool, within: tuple[int, int] | None = None

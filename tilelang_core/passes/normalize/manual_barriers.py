@@ -1,7 +1,8 @@
 """What a program that has turned automatic barriers off counts on.
 
 Where every role of a block has as many barriers, they are the whole block's. And once a thread has gone past a copy
-from a shared tile to a tensor, all of the tile has been read, as if that thread had waited for a bulk store.
+from a shared tile to a tensor, all of the tile has been read, as if that thread had waited for a bulk store. In a
+kernel with tensor memory, such a copy also sees what its own threads have written.
 
 if tx < 128: write(S); sync_threads()      ->   if tx < 128: write(S); barrier of all 256 threads
 else: sync_threads(); read(S)                   else: barrier of all 256 threads; read(S)
@@ -16,6 +17,7 @@ import numpy as np
 
 from ... import ir
 from ...ir import ops
+from ..building import allocations
 from ..driver import Compilation
 
 
@@ -23,12 +25,13 @@ def settled(kernel: ir.Kernel, body: ir.Body, facts: ir.Facts, compilation: Comp
     """`body` is the kernel's, with its groups of threads settled."""
     if not compilation.configs.get("tl.disable_thread_storage_sync"):
         return body
+    has_tmem = bool(allocations.declared(kernel.body, "tmem"))
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if ir.op_of(stmt) is not ops.COPY or any(threads % compilation.target.warp_size for threads in here.group):
             return None
         is_store = [ir.scope_of(region.source) for region in ir.args(stmt)] == ["shared", "global"]
-        return [stmt, ops.SYNC_THREADS.stmt()] if is_store else stmt
+        return [ops.SYNC_THREADS.stmt() if has_tmem else None, stmt, ops.SYNC_THREADS.stmt()] if is_store else stmt
 
     return ir.rewrite_knowing(_across_roles(ir.seq(body), kernel.threads, compilation), facts, visit)
 

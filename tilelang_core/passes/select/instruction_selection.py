@@ -119,7 +119,7 @@ class _Chooser:
             warps = family.arrange(gemm, instruction, self.pins, facts) if instruction else f"it takes no {dtypes[0]}"
             if instruction and not isinstance(warps, str):
                 if family.passed_over:
-                    declined[family.passed_over] = "this compiler does not emit that newer instruction"
+                    declined[family.passed_over] = "that adds into a tile from T.alloc_tmem, and this into a fragment"
                 for name, reason in declined.items():
                     self.compilation.warn(f"this GEMM uses {family.name}, not {name}: {reason}")
                 return self.chosen(gemm, family, instruction, warps, facts)

@@ -21,7 +21,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     addressed = {call.args[0].source for call in ir.calls(kernel.body, ops.ADDRESS_OF)}
     by_columns = _walked_by_columns(kernel.body)
     # GEMMs and bulk copies know only the hardware's own swizzles.
-    is_free = not ir.calls(kernel.body, ops.GEMM, ops.BULK_COPY) and not pipelined(kernel.body)
+    is_free = not ir.calls(kernel.body, ops.GEMM, ops.TMEM_GEMM, ops.BULK_COPY) and not pipelined(kernel.body)
     for buffer in allocations.declared(kernel.body, "shared"):
         shape = ir.static_shape(buffer)
         layout, reason, where = row_major(shape), "row-major, since nothing asks for more", buffer.span
@@ -43,7 +43,7 @@ def lay_out_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
 
 def _walked_by_columns(body: ir.Stmt) -> dict[ir.Buffer, ir.Span]:
     """The shared tiles that a loop transposes or that may meet an accumulator, each with the first such line."""
-    has_gemms = bool(ir.calls(body, ops.GEMM))
+    has_gemms = bool(ir.calls(body, ops.GEMM, ops.TMEM_COPY))
     lines: dict[ir.Buffer, ir.Span] = {}
     for stmt in filter(ir.is_collective, ir.walk(body)):
         found, loop = ir.accesses(stmt), ir.ParallelLoop.of(stmt)

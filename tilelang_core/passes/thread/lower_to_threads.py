@@ -90,6 +90,8 @@ class _Lowerer:
         if type(stmt) is ir.Store:
             place = lowering.place(stmt.buffer, lowering.nested(stmt.indices, facts), facts)
             return ir.store(*place, lowering.value(stmt.value, facts))
+        if type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "tmem":
+            return []  # Instructions take its address.
         if type(stmt) is ir.AllocBuffer and lowering.is_tile(stmt.buffer):
             options = ir.attrs(stmt)
             return ir.allocate(lowering.physical(stmt.buffer), offset=options.offset, zeroed=options.zeroed)

@@ -65,7 +65,9 @@ class _Slice:
             kept = self.block(self.func.body)
             self.needed |= ir.variables(kept)
         body = ir.seq(kept)
-        if self.storage.read(body) & self.outputs or ir.calls(body, ops.GEMM, ops.FROM_ADDRESS, ops.TENSOR_MAP):
+        if self.storage.read(body) & self.outputs or ir.calls(
+            body, ops.GEMM, ops.TMEM_GEMM, ops.FROM_ADDRESS, ops.TENSOR_MAP
+        ):
             raise _Unknown
         return body
 

@@ -192,7 +192,7 @@ class _Follower:
 
     def operation(self, call: ir.Call, traces: set[_Trace]) -> set[_Trace]:
         op, combiner = ir.op_of(call), ir.any_attr(call, "combiner")
-        if op is ops.GEMM or combiner == "sum":
+        if op in ops.TILE_GEMMS or combiner == "sum":
             self.note(traces, "arithmetic")
         for access in ir.accesses(call):
             if access.writes and access.call is not None:

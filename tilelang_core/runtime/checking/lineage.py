@@ -43,7 +43,7 @@ def _functions(names: str) -> frozenset[ir.Op]:
     return frozenset(ops.MATH[name] for name in names.split())
 
 
-_GEMMS = (ops.GEMM, ops.MMA, ops.MFMA, ops.WGMMA)
+_GEMMS = (ops.GEMM, ops.TMEM_GEMM, ops.MMA, ops.MFMA, ops.WGMMA)
 _EXACT = _functions("abs neg copysign max_nan min_nan") | {ops.REINTERPRET, ops.SHUFFLE, ops.ADDRESS_OF}
 _TO_WHOLE = _functions("floor ceil trunc rint round")
 _APPROXIMATED = _functions("tanh erf sin cos tan") | {ops.CALL_EXTERN}
@@ -121,7 +121,7 @@ class _Tracer:
         if op in _GEMMS:
             multiplied = ir.any_attr(call, "a_dtype") or ir.dtype_of(sources[0])
             axis = -2 if ir.any_attr(call, "transpose_a") else -1
-            depth = ir.extents(sources[0])[axis] if op is ops.GEMM else ir.const(16)
+            depth = ir.extents(sources[0])[axis] if op.kind is ir.Kind.TILE else ir.const(16)
             repeats = (
                 1 if ir.as_int(ir.args(call)[:4][-1]) == 0 else self.repeats
             )  # Without accumulating, it starts anew.

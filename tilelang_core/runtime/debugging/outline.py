@@ -231,7 +231,7 @@ def _starts_anew(access: ir.Access) -> bool:
     """Whether an operation that may add to its destination does not."""
     if not access.writes:
         return False
-    if access.op is ops.GEMM:
+    if access.op in ops.TILE_GEMMS:
         return ir.as_int(ir.args(access.call)[3]) == 0
     return access.op is ops.REDUCE and bool(ir.attrs(access.call).clear)
 

@@ -90,10 +90,10 @@ def arithmetic_of(site: WriteSite, has_tf32: bool) -> Arithmetic:
             continue
         kind, is_last = ir.dtype_of(access.buffer), site.outline.storage.of(access.buffer) == site.buffer
         source = ir.args(access.call)[0]
-        if access.op is ops.GEMM or ir.any_attr(access.call, "combiner") == "sum":
+        if access.op in ops.TILE_GEMMS or ir.any_attr(access.call, "combiner") == "sum":
             if dtypes.is_float(kind):
                 round_to(kind, is_last)
-            if access.op is ops.GEMM and has_tf32 and ir.dtype_of(source) == "float32":
+            if access.op in ops.TILE_GEMMS and has_tf32 and ir.dtype_of(source) == "float32":
                 errors.append(_TF32)
             if access.op is ops.REDUCE:
                 terms = ir.as_int(ir.extents(source)[ir.attrs(access.call).dim]) or 1

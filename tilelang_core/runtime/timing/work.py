@@ -119,10 +119,10 @@ class _Counter:
             if op and type(operand) is ir.Region:
                 for effect in op.effect(position):
                     self.access(operand.source, effect, ir.starts(operand), ir.extents(operand), points)
-        if op is ops.GEMM:
+        if op in ops.TILE_GEMMS:
             a, _, c = operands[:3]
             depth = ir.extents(a)[-2 if ir.attrs(call).transpose_a else -1]
-            self.tally.add(_GEMMS, total(points, [2, *ir.extents(c), depth]))
+            self.tally.add(_GEMMS, total(points, [4 if ir.any_attr(call, "pair") else 2, *ir.extents(c), depth]))
         elif op in (ops.REDUCE, ops.SCAN) and dtypes.is_float(ir.dtype_of(operands[0])):
             self.tally.add(_ARITHMETIC, total(points, ir.extents(operands[0])))
 
@@ -218,5 +218,5 @@ def work_of(func: ir.PrimFunc, bound: Mapping[str, Any]) -> Work:
         for kind, amount in amounts.items():
             found = closer.get(kind, Bounds())
             amounts[kind] = Bounds(max(amount.least, found.least), min(amount.most, found.most))
-    operands = (ir.dtype_of(operand) for call in ir.calls(func.body, ops.GEMM) for operand in ir.args(call)[:2])
+    operands = (ir.dtype_of(operand) for call in ir.calls(func.body, *ops.TILE_GEMMS) for operand in ir.args(call)[:2])
     return Work(*_counts(amounts), frozenset(operands))

@@ -21,7 +21,7 @@ def has_work(root: Any) -> bool:
     """Whether these nodes hold anything that is counted."""
     return (
         any(access.scope == "global" for access in ir.accesses(root))
-        or bool(ir.calls(root, ops.GEMM, ops.REDUCE, ops.SCAN))
+        or bool(ir.calls(root, *ops.TILE_GEMMS, ops.REDUCE, ops.SCAN))
         or any(map(is_flop, ir.find(root, _ARITHMETIC)))
     )
 

@@ -64,8 +64,11 @@ class MBarrier:
         start = f"its initialisation by {self.block.cluster.name_agent(agent)} at {origin.seen_from(site)}"
         raise site.error(DataRace, f"data race on {self.name}: {problem} {use} and {start}", fix, [origin])
 
-    def arrive(self, agents: Any, site: SourceSite, copies: bool = False) -> None:
-        """One arrival for each thread, which releases all it has done, or with `copies` only its cp.async copies."""
+    def arrive(self, agents: Any, site: SourceSite, copies: bool = False, finished: int | None = None) -> None:
+        """One arrival for each thread, which releases all it has done, or with `copies` only its cp.async copies.
+
+        It may wait until the work of a channel has `finished`, and release that too.
+        """
         clocks = self.clocks
         while len(agents):
             if not self._pending:
@@ -74,7 +77,10 @@ class MBarrier:
                 raise site.error(SimulationError, message, fix, [each for _, each in self._arrivals])
             batch, agents = agents[: self._pending], agents[self._pending :]
             columns, time = batch + clocks.threads if copies else batch, clocks.tick()
-            self._gather(columns, time, None if copies else clocks.release(np.unique(batch)), "arrival")
+            released = None if copies else clocks.release(np.unique(batch))
+            if released is not None and finished is not None:
+                released[finished] = time
+            self._gather(columns, time, released, "arrival")
             self._arrivals.append((batch, site))
             self._pending -= len(batch)
             self._complete_if_due()

@@ -27,7 +27,7 @@ class Tile(BufferOperand):
         super().__init__(compiler, region.source, ir.starts(region), action)
         self.extents = [compiler.defined(extent, "is used as a size") for extent in ir.extents(region)]
         self._shape = declarations.sizes(compiler, ir.extents(region))
-        self._clips = clips or self.scope == "global"
+        self._clips = (clips and self.scope != "tmem") or self.scope == "global"
 
     def locate(self, lanes: Lanes) -> tuple[Any, Any]:
         """The index of each element, and which are inside the buffer (None if all are)."""

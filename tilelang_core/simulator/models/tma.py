@@ -138,11 +138,16 @@ def loader(lanes: Lanes, barrier: MBarrier) -> Actor:
     return Actor(agent, barrier.channel(agent), lasting=True, proxy=True)
 
 
+def signalled(lanes: Lanes, mask: int, pair: bool, site: SourceSite) -> list[ThreadBlock]:
+    """The blocks on whose barriers a load completes."""
+    return [peer(lanes, lanes.block.rank & ~1, site)] if pair else receivers(lanes, mask, site)
+
+
 def land(
-    lanes: Lanes, operand: BufferOperand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int
+    lanes: Lanes, operand: BufferOperand, index: Any, values: Any, taint: Any, barrier: MBarrier, size: int, pair: bool
 ) -> None:
-    """A load arrives in the shared memory of the barrier's block."""
-    block, actor = barrier.block, loader(lanes, barrier)
+    """A load arrives in the shared memory of the barrier's block, or in a `pair` of the block that started it."""
+    block, actor = lanes.block if pair else barrier.block, loader(lanes, barrier)
     barrier.check_ready(lanes, operand.site, remote=True)
     array = operand.array(lanes) if block is lanes.block else operand.array(lanes).moved_to(block.arena)
     array.write(lanes, operand.site, index, values, taint, actor)
@@ -216,13 +221,13 @@ class _Box:
 def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
     tile, handle, barrier, blocks, *corner = _instruction(call).args
     box, mask = _Box(compiler, tile, handle, corner, "TMA load"), compiler.integer(blocks, "chooses blocks")
-    operand = BarrierOperand(compiler, barrier, "TMA load")
+    operand, pair = BarrierOperand(compiler, barrier, "TMA load"), bool(ir.any_attr(call, "pair"))
 
     def load(everyone: Lanes) -> None:
         for lanes in one_by_one(everyone):
             tensor_map, site, shared, index, inside = box.locate(lanes)
             position = single(operand.position(lanes))
-            barriers = [operand.get(lanes, position, block) for block in receivers(lanes, mask(lanes), site)]
+            barriers = [operand.get(lanes, position, block) for block in signalled(lanes, mask(lanes), pair, site)]
             values, taints = np.zeros(len(index), tensor_map.array.numpy_type), None
             if inside.any():
                 values[inside], taint = tensor_map.array.read(lanes, site, index[inside], loader(lanes, barriers[0]))
@@ -230,7 +235,7 @@ def _tma_load(compiler: Compiler, call: ir.Call) -> Action:
             shared = box.cells(shared, values.itemsize)
             taints = box.regrouped(taints, len(shared))
             for each in barriers:
-                land(lanes, box.tile, shared, values.view(box.tile.safe.dtype), taints, each, tensor_map.bytes)
+                land(lanes, box.tile, shared, values.view(box.tile.safe.dtype), taints, each, tensor_map.bytes, pair)
 
     return load
 
@@ -296,7 +301,7 @@ def _bulk_load(compiler: Compiler, call: ir.Call) -> Action:
         for lanes in one_by_one(everyone):
             barrier = operand.get(lanes, single(operand.position(lanes)))
             values, taint = source.read(lanes, loader(lanes, barrier))
-            land(lanes, target, target.locate(lanes)[1], values, taint, barrier, _run_bytes(source, values))
+            land(lanes, target, target.locate(lanes)[1], values, taint, barrier, _run_bytes(source, values), False)
 
     return load
 
@@ -334,7 +339,7 @@ def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
     def load(lanes: Lanes) -> None:
         assert operand is not None
         position = single(operand.position(lanes))
-        blocks = receivers(lanes, options.cluster_mask, source.site)
+        blocks = signalled(lanes, options.cluster_mask, options.pair, source.site)
         barriers = [operand.get(lanes, position, block) for block in blocks]
         values, taint = source.read(lanes, loader(lanes, barriers[0]))
         index, inside = target.locate(lanes)
@@ -345,7 +350,7 @@ def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
             barrier.check_ready(lanes, operand.site)
             if not options.expected:
                 barrier.expect(size, operand.site)
-            land(lanes, target, index[inside], values, taint, barrier, size)
+            land(lanes, target, index[inside], values, taint, barrier, size, options.pair)
 
     def store(lanes: Lanes) -> None:
         reader, writer = storers(lanes)

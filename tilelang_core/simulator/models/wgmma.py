@@ -131,7 +131,7 @@ def _matrix_descriptor(compiler: Compiler, call: ir.Call) -> Expression:
 
 
 @functools.lru_cache(maxsize=256)
-def _canonical_layout(rows: int, depth: int, width: int, mn_major: bool, span: int, leading: int, stride: int) -> Any:
+def canonical_layout(rows: int, depth: int, width: int, mn_major: bool, span: int, leading: int, stride: int) -> Any:
     """The byte offset, before the swizzle, of each element of an operand of `rows` by `depth` (K)."""
     row, k = np.indices((rows, depth))
     line = span or 16
@@ -160,7 +160,7 @@ class _SharedMatrix:
     def read(self, lanes: Lanes, descriptor: int, actor: Actor) -> tuple[Any, Any]:
         start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
         span, width = _SWIZZLE_SPANS[descriptor >> 62], self._form[2]
-        addresses = swizzled(start + _canonical_layout(*self._form, span, leading, stride), span)
+        addresses = swizzled(start + canonical_layout(*self._form, span, leading, stride), span)
         array, site, tile = self._buffer_at(lanes, start)
         addresses = array.offset + tile.simulated(addresses - array.offset)
         if addresses.max() + width > len(array.storage.data) or addresses.min() < array.offset:
