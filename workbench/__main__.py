@@ -40,6 +40,8 @@ def _report(arguments: argparse.Namespace, rest: Sequence[str], command: argpars
         code=tuple(arguments.code.replace(",", " ").split()),
         timeout=None if arguments.timeout is None else str(arguments.timeout),
         simulate=arguments.simulate,
+        profile=arguments.profile,
+        ncu=not arguments.no_ncu,
         trial=not arguments.no_trial,
     )
     try:
@@ -65,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     command.add_argument("--target", metavar="NAME", help="for the kernels that name none")
     command.add_argument("--code", default="", metavar="NAMES", help="more listings: ptx, sass, or other targets")
     command.add_argument("--simulate", action="store_true", help="run the simulator's checks on more blocks")
+    command.add_argument("--profile", action="store_true", help="show where the time goes; with no GPU, an estimate")
+    command.add_argument("--no-ncu", action="store_true", help="leave Nsight Compute's stall reasons out of a profile")
     command.add_argument("--timeout", type=float, metavar="SECONDS", help="the limit of each trial run")
     command.add_argument("--no-trial", action="store_true", help="skip the trial runs")
     words = list(sys.argv[1:] if argv is None else argv)

@@ -176,6 +176,9 @@ class DetailData(TypedDict):
     history: list[VersionData]  #: This cell's runs of this kernel, from the oldest to the present. Empty at first.
     diagnosis: NotRequired[list[FindingData] | None]  #: Where a wrong result went wrong. The most telling is first.
     tiles: NotRequired[TilesData | None]
+    profile: NotRequired[ProfileData | None]
+    unprofiled: NotRequired[str | None]  #: Why a profile that was asked for is missing: "it did not run on a GPU".
+    estimate: NotRequired[EstimateData | None]
 
 
 class FindingData(TypedDict):
@@ -316,6 +319,103 @@ class NoteData(TypedDict):
     line: Line  #: It is shown against this. With no line it is about the whole run.
     message: str  #: That of bank conflicts starts "32-way bank conflicts in tile:", with the name of the tile's layout.
     otherLines: NotRequired[list[Line] | None]
+
+
+class ProfileData(TypedDict):
+    verdict: str
+    fault: bool  #: The verdict names something to mend.
+    line: Line  #: The one that the verdict is about.
+    note: str  #: The overhead, and whether the profiled build gave the plain one's result.
+    doubtful: bool  #: It did not, or that could not be told.
+    launches: list[LaunchProfileData]
+    countersNote: str  #: What Nsight Compute read, or why it read nothing.
+    stalls: list[StallsData]
+    pipes: list[AmountData]  #: How busy it found each pipe, from 0 to 1.
+
+
+class AmountData(TypedDict):
+    name: str
+    value: float
+
+
+class StallsData(TypedDict):
+    line: Line
+    share: float  #: Of all the samples of warps.
+    reasons: list[AmountData]  #: Parts of its own samples, the largest first.
+    pipes: list[AmountData]  #: Its instructions, counted once for each warp.
+
+
+class LaunchProfileData(TypedDict):
+    name: str
+    line: Line
+    seconds: float  #: Of the profiled build.
+    hertz: float
+    sites: list[SiteData]
+    roles: list[RoleTimeData]
+    timelines: list[TimelineData]
+    blocks: BlocksData
+
+
+class SiteData(TypedDict):
+    """One wait, or one stretch of work."""
+
+    line: Line
+    activity: str  #: What it does or waits for: "product", "load".
+    wait: bool
+    label: str  #: "waiting for the load at line 14"
+    others: list[Line]  #: The lighter lines that are timed with it.
+    loops: list[Line]  #: Those around it, outermost first.
+
+
+class RoleTimeData(TypedDict):
+    name: str
+    computes: bool  #: Its time is the kernel's, as a producer's is not.
+    cycles: list[int]  #: At each site, summed over all blocks.
+
+
+class TimelineData(TypedDict):
+    block: int
+    reason: str  #: Why this block was followed: "slowest".
+    lanes: list[LaneData]
+
+
+class LaneData(TypedDict):
+    role: str
+    first: int  #: It stands for `count` threads from this one.
+    count: int
+    sites: list[int]  #: Of its spans, each of which starts where the one before ends.
+    cycles: list[int]
+    cut: bool  #: It went on for longer than is kept here.
+
+
+class BlocksData(TypedDict):
+    count: int
+    multiprocessors: int
+    idle: float  #: The part of their time that comes after their last blocks.
+    merged: bool  #: There are too many to draw, so each bar is a time in which its multiprocessor had any block.
+    rows: list[int]  #: For each bar: its multiprocessor, and its start and length in nanoseconds.
+    starts: list[int]
+    lengths: list[int]
+
+
+class EstimateData(TypedDict):
+    seconds: float
+    basis: str  #: "from a model of the H100, with a median error of 12%"
+    verdict: str
+    fault: bool
+    line: Line
+    bound: str  #: The one of `times` that limits it.
+    times: list[AmountData]  #: The seconds that each resource would take on its own.
+    lines: list[LineEstimateData]
+
+
+class LineEstimateData(TypedDict):
+    line: Line
+    seconds: float
+    instructions: int  #: Counted once for each warp, over the whole grid.
+    conflicts: float | None  #: The passes through the banks over the fewest possible.
+    efficiency: float | None  #: The part of the global memory that it moves which it uses.
+    spillBytes: int
 
 
 class ChartData(TypedDict):

@@ -94,6 +94,8 @@ class TileMagics(Magics):
 
             --vs FUNCTION     A baseline for speed, in place of the reference. Repeat it for several.
             --flops X         The work of one call, in place of the counted work. It can use the pairs: 2*M*N*K.
+            --profile         Show where the time goes, line by line, and why. With no GPU it shows an estimate.
+            --no-ncu          Leave Nsight Compute's stall reasons out of the profile, which saves some seconds.
             --tune            Try every combination of the pairs, and give the fastest as a line to paste. Values that
                               change the tensors' shapes make a sweep. An interrupt keeps what was measured.
             --sweep           Check and time every combination of the pairs, for a chart and a table.

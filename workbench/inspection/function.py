@@ -53,6 +53,8 @@ def inspect(
     target: str | None = None,
     code: str | Sequence[str] = (),
     simulate: bool = False,
+    profile: bool = False,
+    ncu: bool = True,
     trial: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
@@ -101,6 +103,8 @@ def inspect(
         tune=tune,
         sweep=sweep,
         grad=grad,
+        profile=profile,
+        ncu=ncu,
         trial=trial,
     )
     options.flops = names.called(flops, options.pairs) if callable(flops) else names.given(flops)

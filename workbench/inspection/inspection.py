@@ -24,6 +24,7 @@ from ..run.tuning import KernelSearch, PairSearch, Sweep
 from ..schema import VERSION, ChartData, ReportData, VersionData
 from .debugging import as_right_version, look_into
 from .measurements import Measurements
+from .profiling import add_profiles
 
 TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
 #: For suggestions.
@@ -123,6 +124,7 @@ class Inspection:
     def _shown(self, run: BenchRun) -> BenchRun:
         if run.outcomes:
             look_into(run, self.pairs.settings, self.last_right(run.outcomes[-1]), self.progress)
+            add_profiles(run, self._options, self.progress)
         self.outcomes, self._notices = run.outcomes, run.notices
         return run
 
@@ -148,6 +150,7 @@ class Inspection:
             if line.conflicts:
                 conflicts[line.lineno] = max(line.ways, conflicts.get(line.lineno, 0))
         kernels = [outcome.kernel for outcome in run.outcomes if outcome.kernel]
+        main = next((outcome for outcome in reversed(run.outcomes) if outcome.kernel), last)
         return Result(
             kernel=run.call.kernel if run.call else last.shares[-1].kernel if last.shares else last.kernel,
             inputs=run.inputs,
@@ -167,6 +170,8 @@ class Inspection:
             findings=last.evidence.findings if last.evidence else [],
             first_wrong_tile=run.first_wrong_tile,
             tiles=run.tiles,
+            profile=main.profile,
+            estimate=main.estimate,
         )
 
 

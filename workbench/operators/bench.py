@@ -59,7 +59,9 @@ class OperatorBench:
                 call.check()
                 call.time(purpose is RunPurpose.CANDIDATE)
             finally:
-                if purpose is RunPurpose.SHOWN and (run.mismatch or settings.options.asks_for_tiles):
+                if purpose is RunPurpose.SHOWN and (
+                    run.mismatch or settings.options.asks_for_tiles or settings.options.profile
+                ):
                     call.keep_launches()
                 call.close()
         except UsageError:

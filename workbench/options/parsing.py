@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import LINE_FILENAME, UsageError
 from . import spelling
 
-_SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--no-trial")
+_SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--profile", "--no-ncu", "--no-trial")
 _FUNCTIONS = ("--ref", "--vs", "--call", "--inputs", "--expect")
 _NUMBERS = ("--rtol", "--atol", "--seed", "--flops", "--timeout", "--block")
 _WORDS = ("--target", "--code", "--watch", "-o")
@@ -92,6 +92,8 @@ class Options:
     tune: bool = False
     sweep: bool = False
     grad: bool = False
+    profile: bool = False
+    ncu: bool = True
     trial: bool = True
     #: How the line starts: `%%tile` and the flags as they were written, but for `--tune`.
     flags: list[str] = field(default_factory=list)

@@ -19,7 +19,7 @@ from ..debug.evidence import Evidence
 from ..errors import WrongResult, user_line
 from ..run.outcome import KernelOutcome, shown
 from ..run.timing import Timing
-from . import roofline
+from . import profiles, roofline
 from .listings import listings
 from .sources import Origin, Sources
 
@@ -65,6 +65,9 @@ def of_kernel(cell_filename: str, cell_text: str, outcome: KernelOutcome, extras
         "history": extras.history,
         "diagnosis": evidence.diagnosis(sources.line),
         "tiles": evidence.numbered_tiles(sources.line),
+        "profile": profiles.profile_data(outcome.profile, sources) if outcome.profile else None,
+        "unprofiled": outcome.unprofiled,
+        "estimate": profiles.estimate_data(outcome.estimate, sources) if outcome.estimate else None,
         "irLines": [],
         "passes": [],
     }

@@ -1,7 +1,7 @@
 """The three renderings of a report.
 
 The plain text is for terminals and for nbval. Whatever depends on the machine is kept on lines that start with "ran",
-"launches", "remark" or "fastest", so the rest is the same everywhere.
+"launches", "remark", "profile", "estimate" or "fastest", so the rest is the same everywhere.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..operators.gradients import GRADIENT
 from ..run.outcome import KernelOutcome, shown
 from ..run.timing import Timing, duration, figure
 from ..schema import MIME_TYPE, CheckData, ReportData
-from . import roofline
+from . import profiles, roofline
 from .page import page
 
 _MOST_REMARKS = 5
@@ -46,7 +46,7 @@ def plain_text(outcomes: Sequence[KernelOutcome], notices: Sequence[str] = ()) -
         # An operator tells the findings of its launches too.
         findings = outcome.evidence.findings if outcome.evidence and (outcome.error or outcome is outcomes[-1]) else []
         told = (*_facts(outcome, is_part), *(each.message.replace("`", "") for each in findings), *_remarks(outcome))
-        lines += [f"{outcome.name}({values})", *(f"  {line}" for line in told)]
+        lines += [f"{outcome.name}({values})", *(f"  {line}" for line in (*told, *profiles.told(outcome)))]
     return "\n".join([*lines, *notices])
 
 

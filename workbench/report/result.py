@@ -56,6 +56,9 @@ class Result:
     first_wrong_tile: Any = field(default=None, repr=False)
     #: The writes of the blocks that the debugger looked into, as `kernel.watch` gives them.
     tiles: list[Any] = field(default_factory=list, repr=False)
+    #: With `--profile`: what `kernel.profile` gives, if it ran on a GPU, and what `kernel.estimate` gives.
+    profile: Any = field(default=None, repr=False)
+    estimate: Any = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self._text

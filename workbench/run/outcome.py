@@ -63,6 +63,10 @@ class KernelOutcome:
     simulator_asked: bool = False
     remarks: list[str] = field(default_factory=list)  #: The workbench's own, about this run.
     evidence: Evidence | None = None  #: What the debugger found.
+    #: With `--profile`: the profile or else why there is none, and the estimate.
+    profile: Any = None
+    unprofiled: str | None = None
+    estimate: Any = None
     error: Exception | None = None
 
     def note_clean(self, simulated: Simulated) -> None:

@@ -10,6 +10,7 @@ import styles from '../../style/index.css?text';
 import labStyles from '../../style/lab.css?text';
 import { MIME_TYPE } from '../report';
 import { editorLink, showSelectedLine } from './editor';
+import { shareGutter } from './gutter';
 import { Keeper } from './keeper';
 import { DiffPanel } from './panel';
 import { plotter } from './plotly';
@@ -121,13 +122,15 @@ const panel: JupyterFrontEndPlugin<void> = {
 
 const editor: JupyterFrontEndPlugin<void> = {
   id: 'tile-workbench:editor',
-  description: 'Links the lines of cells to the IR and the code that came from them.',
+  description:
+    'Links the lines of cells to the IR and the code that came from them, and shows their shares of the time.',
   autoStart: true,
   requires: [IEditorExtensionRegistry],
   activate(_: JupyterFrontEnd, extensions: IEditorExtensionRegistry): void {
     extensions.addExtension({
       name: 'tile-workbench:link',
-      factory: ({ inline }) => (inline ? EditorExtensionRegistry.createImmutableExtension(editorLink) : null),
+      factory: ({ inline }) =>
+        inline ? EditorExtensionRegistry.createImmutableExtension([editorLink, shareGutter]) : null,
     });
   },
 };

@@ -1,9 +1,11 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
+import type { Program } from '../model/program';
 import { MIME_TYPE, type ReportData } from '../report';
 import type { Host } from '../views/context';
 import { createView, Report, type View } from '../views/Report';
+import { showShares } from './gutter';
 import { metadataOf, standingOf } from './outputs';
 
 /** Running a cell replaces its outputs. The reader's place is kept with the cell, so that it survives an edit. */
@@ -14,9 +16,12 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
   private shown: { output: IRenderMime.IMimeModel; report: ReportData } | null = null;
   private view = createView();
   private unsubscribe?: () => void;
+  private program: Program | null = null;
+  private readonly host: Host;
 
-  constructor(private readonly host: Host) {
+  constructor(host: Host) {
     super();
+    this.host = { ...host, onProgram: program => showShares(this.node, (this.program = program)) };
     this.addClass('tw-output');
   }
 
@@ -31,6 +36,7 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
 
   override dispose(): void {
     this.unsubscribe?.();
+    showShares(this.node, null);
     render(null, this.node);
     super.dispose();
   }
@@ -42,6 +48,7 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     const name = this.shown?.report.kernels?.[0]?.name ?? '';
     this.view = known.get(name) ?? this.view;
     views.set(cell, known.set(name, this.view));
+    showShares(this.node, this.program);
     this.draw();
   }
 

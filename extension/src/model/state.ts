@@ -25,6 +25,10 @@ export interface ViewState {
   exact: boolean;
   /** Held as itself, so that a new run opens on its own first wrong write. */
   write: WriteData | null;
+  /** In a profile: the launch, the role whose shares are shown, and the reason for which the block was followed. */
+  launch: string | null;
+  role: string | null;
+  followed: string | null;
 }
 
 export const FIRST_STATE: ViewState = {
@@ -44,4 +48,7 @@ export const FIRST_STATE: ViewState = {
   part: null,
   exact: false,
   write: null,
+  launch: null,
+  role: null,
+  followed: null,
 };

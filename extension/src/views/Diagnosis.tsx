@@ -24,7 +24,7 @@ async function inOtherKernel({ message }: FindingData, kernels: KernelData[]): P
 }
 
 function Finding({ finding }: { finding: FindingData }): VNode {
-  const { report, program, view, line, select, showTiles } = useScene();
+  const { report, program, line, select, showTab } = useScene();
   const [elsewhere, setElsewhere] = useState<Place | null>(null);
   useLayoutEffect(() => {
     let current = true;
@@ -34,9 +34,8 @@ function Finding({ finding }: { finding: FindingData }): VNode {
   }, [finding]);
   const write = elsewhere?.write ?? program.tiles?.writes[finding.write ?? -1];
   const show = (click: Event): void => {
-    view.update(elsewhere ?? { write });
     if (finding.line && finding.line !== line) select(finding.line);
-    showTiles(click);
+    showTab('Tiles', click, elsewhere ?? { write });
   };
   return (
     <div>

@@ -1,9 +1,11 @@
 import type { VNode } from 'preact';
 import { distinctHue } from '../model/colours';
-import { bytes, plural, range } from '../model/format';
-import type { PipelineData, PipelineBufferData } from '../report';
+import { bytes, percent, plural, range } from '../model/format';
+import { endsOf, siteShares, sum } from '../model/profile';
+import type { LaunchProfileData, Line, PipelineData, PipelineBufferData } from '../report';
 import { useScene } from './context';
-import { Quote } from './parts';
+import { Facts, Quote } from './parts';
+import { Timeline, type Window } from './Timeline';
 
 type Role = PipelineData['roles'][number];
 
@@ -30,6 +32,7 @@ const KINDS: Record<PipelineData['kind'], { title: string; how: string }> = {
 /** The columns of the schedule. */
 const MOST_SLOTS = 16;
 const MOST_STAGES_DRAWN = 8;
+const ITERATIONS_SHOWN = 8;
 
 const stageColour = (stage: number): Record<string, string> => ({ '--tw-hue': String(distinctHue(stage)) });
 
@@ -131,8 +134,42 @@ function Schedule({ pipeline }: { pipeline: PipelineData }): VNode {
         {lead && iterations > 1
           ? `While one is computed, up to ${Math.min(lead, iterations - 1)} more can be on the way.`
           : 'Loads do not overlap the computation.'}{' '}
-        This is the order that the program allows, not a measurement.
+        This is the order that the program allows, not a measurement: --profile makes one.
       </div>
+    </>
+  );
+}
+
+/** What each role did within a loop, and its first iterations as they ran. */
+function MeasuredLoop({ launch, loop }: { launch: LaunchProfileData; loop: Line }): VNode {
+  const inside = launch.sites.map(site => site.loops.includes(loop));
+  const facts = launch.roles.map((role): [string, string] => {
+    const timed = siteShares(launch, [role]).filter((_, at) => inside[at]);
+    const within = (label?: string): number =>
+      sum(timed.filter(([site]) => (label ?? site.label) === site.label).map(([, share]) => share));
+    const labels = [...new Set(timed.map(([site]) => site.label))].filter(label => within(label) >= 0.02 * within());
+    const parts = labels.sort((first, second) => within(second) - within(first));
+    const said = parts.map(label => `${percent(within(label) / within())} ${label}`).join(', ');
+    return [role.name, within() ? `${percent(within())} of the time is in this loop. Of that, ${said}.` : ''];
+  });
+  const timeline = launch.timelines.at(0);
+  const lane = timeline?.lanes.find(each => each.sites.some(site => inside[site]));
+  let opening: Window | undefined;
+  if (lane) {
+    const [ends, first] = [endsOf(lane), lane.sites.findIndex(site => inside[site])];
+    const left = lane.sites.findIndex((site, at) => at > first && !inside[site]);
+    const turns = lane.sites.flatMap((site, at) => (site === lane.sites[first] ? [at] : []));
+    const stop = Math.min(turns[ITERATIONS_SHOWN] ?? Infinity, left < 0 ? ends.length : left);
+    opening = [ends[first] - lane.cycles[first], ends[stop - 1]];
+  }
+  return (
+    <>
+      <Facts facts={facts} />
+      {timeline && (
+        <Timeline {...{ launch, timeline, opening }}>
+          <b>Its first iterations in block {timeline.block}, as measured</b>
+        </Timeline>
+      )}
     </>
   );
 }
@@ -141,6 +178,8 @@ function Loop({ pipeline }: { pipeline: PipelineData }): VNode {
   const { title, how } = KINDS[pipeline.kind] ?? { title: pipeline.kind, how: '' };
   const producers = pipeline.roles.filter(role => role.name.startsWith('producer'));
   const consumers = pipeline.roles.filter(role => !producers.includes(role));
+  const { profile } = useScene().program;
+  const launch = profile?.launches.find(each => each.sites.some(site => site.loops.includes(pipeline.line)));
   const total = pipeline.buffers.reduce((sum, buffer) => sum + buffer.stages * buffer.bytes, 0);
   return (
     <section class="tw-pipeline">
@@ -164,7 +203,7 @@ function Loop({ pipeline }: { pipeline: PipelineData }): VNode {
           ))}
         </div>
       )}
-      <Schedule pipeline={pipeline} />
+      {launch ? <MeasuredLoop launch={launch} loop={pipeline.line} /> : <Schedule pipeline={pipeline} />}
     </section>
   );
 }

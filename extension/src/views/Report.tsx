@@ -13,6 +13,7 @@ import { Layouts } from './Layouts';
 import { Quote, Toggle } from './parts';
 import { Passes } from './Passes';
 import { Pipeline } from './Pipeline';
+import { Profile } from './Profile';
 import { FailureText, Figures, Summary } from './Summary';
 import { Tiles } from './Tiles';
 import { Timing } from './Timing';
@@ -49,6 +50,12 @@ const TABS = {
     View: Timing,
     lacks: program =>
       !program.charts.length && program.history.length < 2 && 'Nothing was timed. Only a run on a device is.',
+  },
+  Profile: {
+    View: Profile,
+    lacks: ({ profile, estimate, unprofiled }) =>
+      !(profile ?? estimate ?? unprofiled) &&
+      'Add --profile after %%tile to see where the time goes, line by line. With no GPU it gives an estimate.',
   },
   Versions: {
     View: VersionsTab,
@@ -223,6 +230,7 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
 
   const { kernel, program, error } = loaded;
   useAddedCode(kernel, program, view);
+  useLayoutEffect(() => program && host.onProgram?.(program), [program]);
   const headline = <Headline kernels={kernels} kernel={wanted} standing={standing} view={view} />;
   if (!program) return <>{[headline, Boolean(error) && <Unreadable error={error} />]}</>;
 
@@ -232,9 +240,12 @@ function KernelReport(props: Props & { dark: boolean; width: number }): VNode {
     selection.set(at ? { lines: at.source, index: at.index, by } : null);
     if (at) host.onSelect?.();
   };
-  const showTiles = (click: Event): void => enter(view, 'Tiles', click);
+  const showTab: Scene['showTab'] = (tab, click, choices = {}) => {
+    view.update(choices);
+    enter(view, tab, click);
+  };
   const selectedBy = selected?.by ?? null;
-  const scene = { report, kernel, program, view, state, host, dark, width, line, selectedBy, select, showTiles };
+  const scene = { report, kernel, program, view, state, host, dark, width, line, selectedBy, select, showTab };
   const tab = tabsOf(report, kernel, program).includes(state.tab) ? state.tab : 'Summary';
   const { View, lacks } = TABS[tab];
   const lacking = lacks(program, report);

@@ -9,7 +9,7 @@ interface Row {
   remark: string;
 }
 
-function Bars({ title, rows, whole }: { title: string; rows: Row[]; whole: number }): VNode {
+export function Bars({ title, rows, whole }: { title: string; rows: Row[]; whole: number }): VNode {
   return (
     <section class="tw-card" aria-label={title}>
       <h4>{title}</h4>

@@ -21,6 +21,11 @@ interface Props {
   shows?: string;
   /** Words for how often a line is among the origins. */
   tally?: (count: number) => string;
+  /** What stands before a line's number, and after its text. */
+  margin?: (line: Line) => VNode;
+  after?: (line: Line) => string;
+  /** A line that should be in sight at first. */
+  first?: Line;
 }
 
 /** The user's program beside a listing. */
@@ -39,6 +44,7 @@ export function Source(props: Props): VNode {
     const [heading, first] = ['.tw-file', '.tw-line[title]'].map(part => box.current?.querySelector(part));
     if (box.current && heading && first)
       box.current.scrollTop += first.getBoundingClientRect().top - heading.getBoundingClientRect().bottom;
+    reveal(box.current, box.current?.querySelectorAll('.tw-line')[(props.first ?? 0) - 1]);
   }, []);
   useLayoutEffect(() => {
     if (selectedBy !== box) reveal(box.current, box.current?.querySelector('.tw-lit')?.parentElement);
@@ -48,6 +54,7 @@ export function Source(props: Props): VNode {
     <div class="tw-source tw-mono" ref={box} tabIndex={0} aria-label="Source">
       {program.lines.map(({ line, number, text, file, source, inCell, notes }) => {
         const count = counts.get(line);
+        const after = props.after?.(line);
         const startsFile = program.lines[line - 2]?.source !== source;
         return [
           startsFile && (
@@ -69,11 +76,13 @@ export function Source(props: Props): VNode {
               title={count ? tally(count) : undefined}
               onClick={() => isPlainClick() && select(line, box)}
             >
+              {props.margin?.(line)}
               <span class="tw-gutter">
                 {notes[0] && <span class={`tw-dot tw-note-${notes[0].kind}`} title={notes[0].message} />}
                 {number}
               </span>
               <Highlighted text={text} language="python" />
+              {after && <span class="tw-after">{after}</span>}
             </div>
             {notes.map(note => (line === selected || note.kind === 'finding') && <NoteText note={note} />)}
           </div>,

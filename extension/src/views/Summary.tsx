@@ -6,6 +6,7 @@ import type { CheckData, FailureData, KernelData, ResourcesData, TimingData } fr
 import { useScene } from './context';
 import { Diagnosis } from './Diagnosis';
 import { Facts, NoteText, Prose, Quote } from './parts';
+import { ProfileVerdict } from './Profile';
 import { Shares, speedup } from './Shares';
 
 const isKnown = (value: number | null | undefined): value is number => typeof value === 'number';
@@ -209,6 +210,7 @@ export function Summary(): VNode {
   return (
     <div class="tw-page" tabIndex={0}>
       <Diagnosis />
+      <ProfileVerdict />
       <div class="tw-cards">
         {kernel.checks.map(check => (
           <CheckCard check={check} />

@@ -17,6 +17,8 @@ export interface Host {
   showLine?: () => void;
   /** Called when a click in the report has selected a line. */
   onSelect?: () => void;
+  /** Called with each program that the report comes to show. */
+  onProgram?: (program: Program) => void;
 }
 
 /** What every view of one kernel works from. */
@@ -34,7 +36,8 @@ export interface Scene {
   selectedBy: object | null;
   /** Selects a line, or clears the selection if it is that line already. */
   select: (line: Line, by?: object | null) => void;
-  showTiles: (click: Event) => void;
+  /** Goes to another tab, with these choices made in it. */
+  showTab: (tab: 'Tiles' | 'Passes' | 'Code', click: Event, choices?: Partial<ViewState>) => void;
 }
 
 export const SceneContext = createContext<Scene | null>(null);

@@ -128,14 +128,14 @@ class JITKernel(ShippableKernel):
     # Where its time goes
 
     @entry_point
-    def profile(self, *args: Any, counters: bool = True) -> Profile:
+    def profile(self, *args: Any, ncu: bool = True) -> Profile:
         """Time each wait and each stretch of work inside the kernel, on the GPU. It changes no argument.
 
-        With `counters`, it adds the stall reasons of Nsight Compute where that works, which takes some seconds.
+        With `ncu`, it adds the stall reasons of Nsight Compute where that works, which takes some seconds.
         """
         from ..profiling import interface
 
-        return interface.profile(self, self.bind(*args), (), counters)
+        return interface.profile(self, self.bind(*args), ncu)
 
     @entry_point
     def estimate(self, *args: Any, device: DeviceInfo | None = None, **sizes: int) -> Estimate:

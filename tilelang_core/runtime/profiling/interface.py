@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...errors import TileError
 from ..checking.calling import written_tensors
 from ..checking.reference import check_against
 from ..checking.tolerance import Limits
 from ..compiling.compiled import CompiledKernel
+from ..estimating.results import LineEstimate
+from ..estimating.summary import estimate
 from ..launch import tensors
 from ..timing.timer import Contender, time_in_turns
 from . import nsight
@@ -23,18 +27,20 @@ from .verdicts import judge
 _TIMED_SECONDS, _MOST_RUNS = 0.05, 20
 
 
-def profile(kernel: CompiledKernel, bound: Mapping[str, Any], facts: Sequence[Any], counters: bool) -> Profile:
-    """`facts` are the lines of the call's estimate."""
+def profile(kernel: CompiledKernel, bound: Mapping[str, Any], ncu: bool) -> Profile:
     require_profilable(kernel)
     call = Rerun(kernel, bound)
     build = StampedBuild(kernel, call.bound)
     build.keep_occupancy()
+    facts: Sequence[LineEstimate] = ()
+    with contextlib.suppress(TileError):  # Only some causes need them.
+        facts = estimate(build.kernel, call.bound).lines
     found = measure(build, call, facts)
     call.restore(everything=True)
-    return replace(found, counters=nsight.measure(build.kernel, call.bound)) if counters else found
+    return replace(found, counters=nsight.measure(build.kernel, call.bound)) if ncu else found
 
 
-def measure(build: StampedBuild, call: Rerun, facts: Sequence[Any]) -> Profile:
+def measure(build: StampedBuild, call: Rerun, facts: Sequence[LineEstimate]) -> Profile:
     """A first run checks the result and finds the blocks that are worth following."""
     kernel = build.kernel
     device = kernel._dispatcher.device(call.bound).torch_device

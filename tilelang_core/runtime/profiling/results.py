@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..estimating.results import Cause
+
 Place = tuple[str | None, int | None]
 
 _WORK = {
@@ -163,9 +165,7 @@ class Profile:
     """Where a kernel's time goes."""
 
     verdict: str
-    #: "stages", "bank conflicts", "strided", "spills", "partial wave", "epilogue", "uneven blocks" or "atomics";
-    #: None if no fault stands out.
-    cause: str | None
+    cause: Cause | None  #: None if no fault stands out.
     filename: str | None  #: With `lineno`, the place that the verdict is about.
     lineno: int | None
     seconds: float  #: Of the plain build.

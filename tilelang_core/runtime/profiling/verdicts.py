@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...passes.records import PipelineRecord
+from ..estimating.results import Cause, LineEstimate
 from .results import LaunchProfile, Place, ProfileSite, name_lines
 
 #: A fault is named if it costs this part of the whole call.
@@ -36,7 +37,7 @@ _SAME_KIND = {"global memory": "load", "copy": "load", "store": "load", "free st
 class ProfileVerdict(NamedTuple):
     cost: float
     text: str
-    cause: str | None
+    cause: Cause | None
     place: Place
 
 
@@ -47,7 +48,7 @@ class _LaunchFacts:
     launch: LaunchProfile
     pipelines: Sequence[PipelineRecord]
     spill_bytes: int
-    facts: Mapping[Place, Any]  #: The estimate's lines.
+    facts: Mapping[Place, LineEstimate]
 
     @property
     def who(self) -> str:
@@ -70,7 +71,7 @@ def judge(
     launches: Sequence[LaunchProfile],
     pipelines: Sequence[PipelineRecord],
     spill_bytes: Mapping[str, int],
-    lines: Sequence[Any],
+    lines: Sequence[LineEstimate],
 ) -> ProfileVerdict:
     if not launches:
         return ProfileVerdict(0, "The call launched nothing that could be timed.", None, (None, None))
@@ -147,7 +148,7 @@ def _too_few_stages(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
 
 def _bank_conflicts(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
     for place, line in case.facts.items():
-        if (line.bank_conflicts or 1) >= _FEWEST_CONFLICTS:
+        if line.bank_conflicts is not None and line.bank_conflicts >= _FEWEST_CONFLICTS:
             share = case.share_of(place)
             text = (
                 f"Line {place[1]} takes {share:.0%} of the time, and bank conflicts make its shared-memory accesses "
