@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Any
 from .compat.finder import PathTableFinder as _Finder
 from .compat.paths import PATHS as _PATHS
 
+if sys.platform == "win32":
+    raise ImportError("Tile Workbench needs Linux or macOS. On Windows, install it inside WSL2, which has the GPU too.")
+
 if TYPE_CHECKING:  # Type checkers and editors cannot read the table.
     from .compat import env, math, testing, transform  # noqa: F401
     from .runtime import doctor  # noqa: F401
@@ -34,7 +37,7 @@ _PUBLIC = {
     ".layout": ("Fragment", "Layout"),
     ".runtime.tuning.autotune": ("AutoTuner", "autotune"),
     ".runtime.compiling.cache": ("clear_cache", "disable_cache", "enable_cache", "is_cache_enabled"),
-    ".runtime.launch.devices": ("device_info",),
+    ".runtime.launch.devices": ("device_info", "gpu_kind"),
     ".runtime.launch.executable": ("Executable",),
     ".runtime.jit.decorator": ("JITImpl", "jit", "lower", "par_compile"),
     ".runtime.jit.kernel": ("JITKernel", "compile"),

@@ -5,6 +5,7 @@ usage: python -m tilelang_core SCRIPT [ARGUMENT ...]
        python -m tilelang_core -c CODE [ARGUMENT ...]
        python -m tilelang_core switch on|off    make it mean this package in the whole environment, or stop that
        python -m tilelang_core doctor           what was found on this machine, and how to mend what was not
+       python -m tilelang_core doctor --kernels  the same, and then the library against its references
 """
 
 from __future__ import annotations
@@ -46,7 +47,11 @@ def main(arguments: list[str]) -> int:
     if first == "doctor" and not os.path.isfile(first):
         from .runtime import doctor
 
-        return doctor.main()
+        if "--kernels" not in rest:
+            return doctor.main()
+        from .kernels import _trial  # It needs TVM, which the first checks must not.
+
+        return doctor.main() or _trial.main()
     if first == "switch" and rest in ([], ["on"], ["off"]) and not os.path.isfile(first):
         return switch.main("".join(rest))
     if first in ("-h", "--help"):

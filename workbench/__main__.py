@@ -54,7 +54,8 @@ def _report(arguments: argparse.Namespace, rest: Sequence[str], command: argpars
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="tile-workbench")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="say what was found on this machine, and how to mend what was not")
+    command = commands.add_parser("doctor", help="say what was found on this machine, and how to mend what was not")
+    command.add_argument("--kernels", action="store_true", help="also check the library's kernels on this GPU")
     command = commands.add_parser("tutorials", help="copy the tutorials into a folder")
     command.add_argument("folder", nargs="?", type=Path, default=Path("tile-tutorials"), help="default: %(default)s")
     command = commands.add_parser(
@@ -77,9 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.command == "report":
         parser.exit(_report(arguments, words[end + 1 :], command))
     if arguments.command == "doctor":
-        from tilelang_core import doctor
+        from tilelang_core.__main__ import main as compiler_main
 
-        parser.exit(doctor.main())
+        parser.exit(compiler_main(["doctor", *["--kernels"] * arguments.kernels]))
     folder = arguments.folder
     try:
         copy_tutorials(folder)

@@ -5,10 +5,10 @@ Each check imports what it needs, so that a broken package is a finding and not 
 
 from __future__ import annotations
 
+import ctypes
 import importlib.metadata
 import os
 import platform
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -64,32 +64,61 @@ def _upstream() -> Finding:
     return Finding(BROKEN, text, f"give it an environment of its own: pip uninstall tilelang && {_REPIN}")
 
 
+def _from_driver() -> tuple[int, list[str]]:
+    """The CUDA version that NVIDIA's driver supports, as 12040, and its cards, whatever torch is built for."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0, []
+    version, count, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return version.value, [
+        name.value.decode() for at in range(count.value) if not driver.cuDeviceGetName(name, 256, at)
+    ]
+
+
 def _gpu() -> Finding:
     import torch
 
     from .launch import devices
 
-    if devices.gpu_kind():
-        cards = (devices.device_info(index) for index in range(torch.cuda.device_count()))
-        texts = (f"{card.name} ({card.arch}, {card.memory_bytes / 2**30:.0f} GiB)" for card in cards)
-        return Finding(OK, "; ".join(texts))
-    if shutil.which("nvidia-smi") or os.path.exists("/dev/kfd"):
-        fix = "install a torch that is built for this GPU and its driver, and check CUDA_VISIBLE_DEVICES"
-        return Finding(ABSENT, "a GPU's driver is installed, but torch finds no GPU", fix)
+    if torch.cuda.is_available():
+        cards = [
+            (torch.cuda.get_device_properties(at), devices.gpu_arch(at)) for at in range(torch.cuda.device_count())
+        ]
+        text = "; ".join(f"{card.name} ({arch}, {card.total_memory / 2**30:.0f} GiB)" for card, arch in cards)
+        if devices.gpu_kind():
+            return Finding(OK, text)
+        return Finding(
+            ABSENT, f"{text} is not one that we compile for; kernels run on the cpu target and are simulated"
+        )
+    version, names = _from_driver()
+    if names:
+        return Finding(BROKEN, f"the driver finds {', '.join(names)}, and torch does not", _for_driver(version))
+    if version:
+        return Finding(ABSENT, "NVIDIA's driver is installed, and finds no GPU", "check CUDA_VISIBLE_DEVICES")
+    if os.path.exists("/dev/kfd"):
+        return Finding(ABSENT, "AMD's driver is installed, but torch finds no GPU", "install torch's build for ROCm")
     return Finding(ABSENT, "none; kernels run on the cpu target and in the simulator")
 
 
+def _for_driver(version: int) -> str:
+    if version < 12000:
+        return "update the NVIDIA driver to 525 or later"
+    build = "cu126, which PyTorch's own index has" if version < 13000 else "the one that `pip install torch` gives"
+    return f"install torch's build for CUDA {version // 1000} ({build}); it brings the NVRTC that suits this driver"
+
+
 def _driver() -> Finding:
-    from .launch import devices
-
-    if devices.gpu_kind() != "cuda":
+    version, _ = _from_driver()
+    if not version:
         return Finding(ABSENT, "not needed without an NVIDIA GPU")
-    from cuda.bindings import driver, nvrtc
-
-    version, compiler = driver.cuDriverGetVersion()[1], nvrtc.nvrtcVersion()[1]
-    text = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if version // 1000 < compiler:
-        return Finding(BROKEN, f"{text}, but NVRTC writes code for CUDA {compiler}", "update the NVIDIA driver")
+    text, bindings = f"supports CUDA {version // 1000}.{version % 1000 // 10}", _installed("cuda-bindings") or "0"
+    if (major := version // 1000) < int(bindings.partition(".")[0]):
+        fix = 'pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12' if major == 12 else _for_driver(version)
+        return Finding(BROKEN, f"{text}, but cuda-bindings {bindings} and its NVRTC need a later one", fix)
     return Finding(OK, text)
 
 

@@ -156,7 +156,7 @@ def install(shell: InteractiveShell) -> None:
     except TileError as error:
         warnings.warn(f"`import tilelang` will not give this compiler: {error.message}", stacklevel=1)
     _freeze_heap()
-    worker.warm(simulates=torch.cuda.is_available())
+    worker.warm(simulates=bool(tilelang.gpu_kind()))
     threading.Thread(target=_warm_up, name="tile-warm-up", daemon=True).start()
 
 
@@ -177,5 +177,5 @@ def _warm_up() -> None:
     """Pay the start-up costs while the user is still reading, so that the first cell answers as soon as later ones."""
     with contextlib.suppress(Exception):  # Whatever fails here fails again in the cell, where it can be reported.
         tilelang.warm_up()
-        if not torch.cuda.is_available():
+        if not tilelang.gpu_kind():
             tilelang.warm_up("cuda")

@@ -33,7 +33,7 @@ class Launches:
         self._plain = self._asked.but(simulate=False)
         self._progress, self._has_target, self._is_candidate = progress, target is not None, is_candidate
         #: Whether the CPU does work that was meant for a GPU.
-        self.is_limited = not torch.cuda.is_available() and target != "cpu"
+        self.is_limited = not tilelang.gpu_kind() and target != "cpu"
         #: By the kernel's key, in the order of their first launches.
         self.outcomes: dict[str, KernelOutcome] = {}
         self._looks: dict[str, set[Any]] = collections.defaultdict(set)
@@ -97,7 +97,7 @@ class Launches:
             remark = f"The simulator looked at only the first {_MOST_LOOKS} different launches of this kernel."
             outcome.remarks += [remark] * (outcome.clean is not None and remark not in outcome.remarks)
             return False
-        is_wanted = self._asked.options.simulate or not (self._has_target or torch.cuda.is_available())
+        is_wanted = self._asked.options.simulate or not (self._has_target or tilelang.gpu_kind())
         if kernel.target.kind == "cpu" and is_wanted and not self._is_simulating:
             self.has_unseen = True
             return False

@@ -29,7 +29,7 @@ class Inputs:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """torch's generators start from the seed, and are afterwards as they were."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    gpus = [torch.cuda.current_device()] if tilelang.gpu_kind() else []
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
         if gpus:
@@ -100,4 +100,4 @@ def _for_torch(value: Any) -> Any:
 def usual_device(target: str | None) -> torch.device:
     """Where tensors belong, before there is a kernel to ask."""
     kind = tilelang.backend.target.determine_target(target or "auto", return_object=True).kind
-    return torch.device("cuda" if kind != "cpu" and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if kind != "cpu" and tilelang.gpu_kind() else "cpu")

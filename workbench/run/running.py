@@ -81,7 +81,7 @@ class Call:
     @property
     def _stands_in(self) -> bool:
         """Whether the CPU runs the kernel only for want of a GPU."""
-        return self.kernel.target.kind == "cpu" and not self._has_target and not torch.cuda.is_available()
+        return self.kernel.target.kind == "cpu" and not self._has_target and not tilelang.gpu_kind()
 
     def run(self, arguments: Sequence[Any], will_review: bool = False, preview: Preview | None = None) -> Any:
         """Gives what the call returns. If a full review follows, what needs no binary is done while that is built."""

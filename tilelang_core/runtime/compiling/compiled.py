@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from ... import ir
 from ...errors import TileError
 from ...hardware import occupancy
@@ -24,7 +27,7 @@ from ..launch.executable import Dispatcher, LaunchShape, Rehearsal
 from ..launch.plan import KernelParam, Program, Traits
 from . import cache, planning
 from .scope import OBSERVER, observe
-from .targets import simulates_calls
+from .targets import nearest_card, simulates_calls
 from .variants import Request, Variant
 
 #: A kernel for the CPU is simulated as it would run on this GPU.
@@ -33,6 +36,9 @@ SIMULATED = "sm_90a"
 
 class CompiledKernel(abc.ABC):
     """The part of `JITKernel` that checks, trials and timers need. The rest of it calls them in its turn."""
+
+    #: If it suits whichever of several GPUs holds its tensors: the same kernel for each, by index.
+    _for_gpus: dict[int, Self] | None = None
 
     def _build(self, prim_func: Any, request: Request, outputs: Sequence[int], given: Mapping[str, Any]) -> Self:
         self.prim_func, self._request, self._given = prim_func, request, given
@@ -85,8 +91,17 @@ class CompiledKernel(abc.ABC):
     @property
     def runnable(self) -> bool:
         """Whether this machine can run it."""
-        kind, arch = self.target.kind, self.target.arch
-        return kind == "cpu" or (devices.is_present(kind) and devices.runs_source(devices.gpu_arch(), arch))
+        kind = self.target.kind
+        return kind == "cpu" or (devices.is_present(kind) and not self._misfit(devices.gpu_arch()))
+
+    def _misfit(self, card: str) -> str | None:
+        """Why a GPU of this architecture cannot run it."""
+        if not devices.runs_source(card, self.target.arch):
+            return f"{self.name} was compiled for {self.target.arch}, which this GPU ({card}) cannot run"
+        needed = max((shared for _, shared in self.block_sizes.values()), default=0)
+        if needed > (limit := nearest_card(card).shared_bytes):
+            return f"{self.name} takes {needed:,} bytes of shared memory, and this GPU ({card}) has {limit:,}"
+        return None
 
     @property
     def is_simulated(self) -> bool:
@@ -183,6 +198,8 @@ class CompiledKernel(abc.ABC):
     # Running
 
     def __call__(self, *args: Any) -> Any:
+        if is_dynamo_compiling():  # It would trace into the launcher. `custom_op` puts a kernel in its graph.
+            return torch.compiler.disable(self.__call__)(*args)
         try:
             if (observer := OBSERVER.get()) is not None:
                 with observe(None):
@@ -192,6 +209,8 @@ class CompiledKernel(abc.ABC):
                 return result
             if self.target.is_gpu and simulates_calls() and all(getattr(each, "is_cpu", True) for each in args):
                 return self.simulate(*args)
+            if (suited := self._suited_to(args)) is not self:
+                return suited(*args)
             if not self.is_simulated:
                 return self._dispatcher.call(args)
             bound = self._dispatcher.bind(args, "cpu")
@@ -200,6 +219,16 @@ class CompiledKernel(abc.ABC):
         except TileError as error:
             shortened(error)
             raise
+
+    def _suited_to(self, args: Sequence[Any]) -> Self:
+        index = next((each.device.index for each in args if getattr(each, "is_cuda", False)), None)
+        if self._for_gpus is None or index is None or not devices.is_supported(card := devices.gpu_arch(index)):
+            return self
+        if (target := nearest_card(card)) is self.target:
+            return self
+        if index not in self._for_gpus:
+            self._for_gpus[index] = self._compile(self.prim_func, target=target, **self._given)
+        return self._for_gpus[index]
 
     @abc.abstractmethod
     def simulate(self, *args: Any) -> Any:
@@ -264,14 +293,11 @@ class CompiledKernel(abc.ABC):
 
     def _arch_for(self, device: devices.Device | None) -> str:
         arch = self.target.arch
-        if device is not None and self.target.kind != "cpu" and not devices.runs_binary(device.arch, arch):
-            if not devices.runs_source(device.arch, arch):
-                raise at_caller(
-                    f"{self.name} was compiled for {arch}, which this GPU ({device.arch}) cannot run",
-                    fix='compile with target="auto", or use kernel.simulate(...)',
-                )
-            arch = device.arch.rstrip("a")
-        return arch
+        if device is None or self.target.kind == "cpu":
+            return arch
+        if misfit := self._misfit(device.arch):
+            raise at_caller(misfit, fix='compile with target="auto", or use kernel.simulate(...)')
+        return arch if devices.runs_binary(device.arch, arch) else device.arch.rstrip("a")
 
     def _program(self, traits: Traits, device: devices.Device | None) -> Program:
         kind, arch = self.target.kind, self._arch_for(device)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
+
+import torch
 
 from ...families import gpus
 from ...hardware.target import Target
@@ -32,10 +36,36 @@ def simulates_calls() -> bool:
     return is_switched_on("TILELANG_SIMULATE")
 
 
+def _chosen(target: Any) -> Any:
+    if target in (None, "auto"):
+        return DEFAULT_TARGET.get() or os.environ.get("TILELANG_TARGET", "").strip() or "auto"
+    return target
+
+
+def follows_tensors(target: Any) -> bool:
+    """Whether a kernel for this target is left to suit whichever GPU holds its tensors."""
+    chosen = _chosen(target)
+    return not isinstance(chosen, Target) and (chosen == "auto" or _parse(chosen) in (("cuda", None), ("hip", None)))
+
+
+def nearest_card(arch: str) -> Target:
+    return gpus.GPUS[_nearest(arch)]
+
+
+@functools.cache
+def _tell_of_unsupported(name: str, arch: str) -> None:
+    logging.getLogger("tilelang_core").warning(
+        "The %s (%s) is not a GPU that we compile for, so kernels run on the cpu target and in the simulator. "
+        "Keep their tensors on the CPU.",
+        *(name, arch),
+    )
+
+
 def resolve(target: Any = None) -> Target:
     """The description of a target. It needs no GPU."""
-    if target in (None, "auto"):
-        target = DEFAULT_TARGET.get() or os.environ.get("TILELANG_TARGET", "").strip() or "auto"
+    target = _chosen(target)
+    if target == "auto" and torch.cuda.is_available() and not devices.gpu_kind():
+        _tell_of_unsupported(torch.cuda.get_device_properties(0).name, devices.gpu_arch(0))
     if isinstance(target, Target):
         return target
     without_gpu = "cuda" if simulates_calls() else "cpu"

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...errors import TileError
 from ...language.tracer.functions import PrimFunc
@@ -96,6 +97,8 @@ class JITImpl:
         return changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # It would trace into the compiler.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         try:
             settings = DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks
             usual, recent = self._recent

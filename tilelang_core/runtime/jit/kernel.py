@@ -20,7 +20,7 @@ from ..checking.supply import TensorSupplyType
 from ..compiling import cache, options
 from ..compiling.compiled import SIMULATED
 from ..compiling.scope import announce
-from ..compiling.targets import resolve
+from ..compiling.targets import follows_tensors, resolve
 from ..compiling.variants import Request
 from ..launch import binding
 from ..launch.binding import Bound
@@ -347,7 +347,8 @@ def compile_func(
     flags = options.compile_flags(configs, resolved.kind, attributes.compile_flags, compile_flags)
     request = Request.of(func, resolved, configs, flags, stands_in)
     # A kernel in memory holds its lines. A callback may depend on anything, so it is asked every time.
-    key = (request.key, *outputs, *request.places)
+    follows = resolved.is_gpu and follows_tensors(target) and torch.cuda.device_count() > 1
+    key = (request.key, follows, *outputs, *request.places)
     if own is not None and (kept := own.get((key, options.callbacks))):
         return kept
     is_shared = cache.is_cache_enabled() and request.callback is None
@@ -355,6 +356,7 @@ def compile_func(
     if kernel is None:
         given = {"out_idx": out_idx, "pass_configs": copy.copy(pass_configs), "compile_flags": compile_flags}
         kernel = JITKernel.__new__(JITKernel)._build(prim_func, request, outputs, given)
+        kernel._for_gpus = {} if follows else None
         kernel = cache.KERNELS.setdefault(key, kernel) if is_shared and kernel._shown.is_closed else kernel
     return kernel if own is None else own.setdefault((key, options.callbacks), kernel)
 

@@ -87,10 +87,15 @@ class CudaDevice(Device):
 
     def load(self, program: Program) -> Module:
         with self.context():
-            if len(self.retired) >= _UNLOAD_BATCH and not self.is_capturing(self.current_stream(self.index)):
+            if len(self.retired) >= _UNLOAD_BATCH and not any(map(self.is_capturing, self._streams_for_graphs())):
                 self._unload_retired()
             handle = _checked(cu.cuModuleLoadData(program.binary), f"loading {program.signature.name}")
         return _CudaModule(self, program, handle)
+
+    def _streams_for_graphs(self) -> list[int]:
+        """Waiting for the device would spoil a capture. Another thread's is on torch's stream, unless it chose one."""
+        usual = torch.cuda.graph.default_capture_stream
+        return [self.current_stream(self.index), usual.cuda_stream if usual else 0]
 
     def _unload_retired(self) -> None:
         handles = []

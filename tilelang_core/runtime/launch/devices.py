@@ -117,12 +117,25 @@ class CpuDevice(Device):
 
 
 def gpu_kind() -> str | None:
-    """The kind of GPU that torch can use here: "cuda", "hip" or none."""
-    return ("hip" if torch.version.hip else "cuda") if torch.cuda.is_available() else None
+    """The kind of GPU that torch can use here and that we compile for: "cuda", "hip" or none."""
+    return ("hip" if torch.version.hip else "cuda") if usual_gpu() is not None else None
+
+
+def usual_gpu() -> int | None:
+    """torch's current GPU if we compile for it, and otherwise the first that we do."""
+    if not torch.cuda.is_available():
+        return None
+    indices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    return next((index for index in indices if is_supported(gpu_arch(index))), None)
+
+
+def is_supported(arch: str) -> bool:
+    """The table of cards says the same, but a compiled kernel must run without it."""
+    return _generation(arch) >= 75 if arch.startswith("sm_") else arch in ("gfx90a", "gfx942", "gfx950")
 
 
 def gpu_arch(index: int | None = None) -> str:
-    properties = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
+    properties = torch.cuda.get_device_properties(usual_gpu() if index is None else index)
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]
     return f"sm_{properties.major}{properties.minor}" + "a" * (properties.major >= 9)
@@ -136,6 +149,8 @@ def runs_binary(device_arch: str, arch: str) -> bool:
     """Whether a GPU can load code that was built for `arch`."""
     if device_arch == arch:
         return True
+    if "sm_87" in (device_arch, arch):  # Jetson's binaries are its own.
+        return False
     return runs_source(device_arch, arch) and _generation(arch) // 10 == _generation(device_arch) // 10
 
 
@@ -160,7 +175,7 @@ def device_for(kind: str, where: torch.device | None = None) -> Device:
     """The device that runs a kind of target: the one that holds the tensors, or else torch's current one."""
     if kind == "cpu":
         return _open("cpu", 0)
-    return _open("hip" if kind == "hip" else "cuda", torch.cuda.current_device() if where is None else where.index)
+    return _open("hip" if kind == "hip" else "cuda", (usual_gpu() or 0) if where is None else where.index)
 
 
 @functools.cache
@@ -178,7 +193,7 @@ def device_info(index: int | None = None) -> DeviceInfo:
     if kind is None:
         target = importlib.import_module("...targets.cpu", __package__).host_target()
         return DeviceInfo(target.arch, "cpu", target.arch, torch.get_num_threads())
-    facts = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
+    facts = torch.cuda.get_device_properties(usual_gpu() if index is None else index)
     return DeviceInfo(
         name=facts.name,
         kind=kind,

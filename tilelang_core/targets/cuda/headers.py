@@ -44,7 +44,7 @@ def headers() -> dict[str, str]:
     return {
         **dict.fromkeys((*empty, *(f"tl_templates/cuda/{name}.h" for name in _UPSTREAM.split())), "\n"),
         **dict.fromkeys(_CUTLASS, "#include <tile/cutlass.cuh>\n"),
-        "type_traits": "#include <cuda/std/type_traits>\nnamespace std { using namespace cuda::std; }\n",
+        "type_traits": (here / "type_traits.cuh").read_text(),
         "tile/cutlass.cuh": (here / "cutlass.cuh").read_text(),
         "tile/wgmma_forms.cuh": "\n".join(forms),
         "tl_templates/cuda/instruction/wgmma.h": (here / "wgmma_templates.cuh").read_text(),

@@ -1,9 +1,10 @@
-"""clang and lld as the compiler for AMD GPUs: ROCm's own if it is installed, or else the system's."""
+"""The compiler for AMD GPUs: ROCm's clang, from its wheels or its folder; the system's; or else hipRTC."""
 
 from __future__ import annotations
 
 import functools
 import glob
+import importlib.util
 import os
 import re
 import shlex
@@ -17,10 +18,13 @@ from ...errors import TileError
 from ...hardware.target import Target
 from ..backends import Binary, Origin, Resources
 from ..diagnostics import compile_error
+from . import hiprtc
 
 _FILE = "kernel.hip"
+_ERROR = rf"{_FILE}:(\d+):\d+: (?:fatal )?error"
+_AS_A_PROGRAM = ("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib")
 _OPTIONS = (
-    *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-O3", "-std=c++17"),
+    *("-O3", "-std=c++17"),
     "-mcode-object-version=5",
     "-fno-strict-aliasing",  # Arrays are read both by element and as packed words.
     "-ffp-contract=on",  # The default would also fuse across the rounding of a narrow float.
@@ -35,11 +39,14 @@ _SETTINGS = (
     "oclc_abi_version_500", "oclc_correctly_rounded_sqrt_on", "oclc_daz_opt_off", "oclc_finite_only_off",
     "oclc_unsafe_math_off", "oclc_wavefrontsize64_on",
 )  # fmt: skip
-_INSTALL = "Install ROCm, or on Debian: apt install clang-22 lld-22 rocm-device-libs"
+_INSTALL = "Install torch's build for ROCm, or ROCm, or on Debian: apt install clang-22 lld-22 rocm-device-libs"
 
 
-def _rocm() -> str:
-    return os.environ.get("ROCM_PATH", "/opt/rocm")
+def _roots() -> list[str]:
+    """Where ROCm's LLVM may be. Since ROCm 7, torch brings it in a wheel."""
+    wheel = importlib.util.find_spec("_rocm_sdk_core")
+    wheels = [f"{folder}/lib" for folder in wheel.submodule_search_locations or ()] if wheel else []
+    return [*filter(None, [os.environ.get("ROCM_PATH")]), *wheels, "/opt/rocm"]
 
 
 def _run(*command: str | Path, folder: str | None = None) -> subprocess.CompletedProcess[str]:
@@ -48,7 +55,7 @@ def _run(*command: str | Path, folder: str | None = None) -> subprocess.Complete
 
 def _tools(name: str) -> list[str]:
     """The installed versions of an LLVM program, best first."""
-    names = [f"{_rocm()}/llvm/bin/{name}", *(f"{name}-{major}" for major in range(30, 18, -1)), name]
+    names = [*(f"{root}/llvm/bin/{name}" for root in _roots()), *(f"{name}-{n}" for n in range(30, 18, -1)), name]
     return [path for path in map(shutil.which, names) if path]
 
 
@@ -70,17 +77,15 @@ def compiler(arch: str) -> str:
 
 @functools.cache
 def version() -> str:
-    return "; ".join(f"{os.path.realpath(clang)} {os.stat(clang).st_mtime_ns}" for clang in _tools("clang"))
+    files = [*_tools("clang"), *filter(None, [hiprtc.library()])]
+    return "; ".join(f"{os.path.realpath(file)} {os.stat(file).st_mtime_ns}" for file in files)
 
 
 def _device_libraries(arch: str) -> list[Path]:
     """ROCm's math and I/O libraries, and the files that hold their settings."""
-    patterns = [os.environ.get("HIP_DEVICE_LIB_PATH", ""), f"{_rocm()}/amdgcn/bitcode", "/usr/lib/*/amdgcn/bitcode"]
-    patterns += [
-        f"{root}/lib/clang/*/{lib}amdgcn/bitcode"
-        for root in (f"{_rocm()}/llvm", "/usr/lib/llvm-*")
-        for lib in ("", "lib/")
-    ]
+    llvms = [*(f"{root}/llvm" for root in _roots()), "/usr/lib/llvm-*"]
+    homes = [*_roots(), *llvms, "/usr/lib/*", *(f"{llvm}/lib/clang/*{lib}" for llvm in llvms for lib in ("", "/lib"))]
+    patterns = [os.environ.get("HIP_DEVICE_LIB_PATH", ""), *(f"{home}/amdgcn/bitcode" for home in homes)]
     for folder in (Path(match) for pattern in patterns for match in sorted(glob.glob(pattern), reverse=True)):
         if (folder / "ocml.bc").exists():
             # A library older than the device takes it for the latest one that it knows.
@@ -92,8 +97,13 @@ def _device_libraries(arch: str) -> list[Path]:
 
 
 def compile_hsaco(text: str, target: Target, flags: Sequence[str] = (), origins: Sequence[Origin] = ()) -> Binary:
-    arch = target.arch
-    command = [compiler(arch), *_OPTIONS, f"--offload-arch={arch}"]
+    arch, given = target.arch, [word for flag in flags for word in shlex.split(flag) if not _IGNORED.fullmatch(word)]
+    if hiprtc.library() and not any(arch in _architectures(clang) for clang in _tools("clang")):
+        data, log = hiprtc.compile_source(text, _FILE, [*_OPTIONS, f"--offload-arch={arch}", *given])
+        if not data:
+            raise compile_error("hipRTC", log, _ERROR, origins)
+        return Binary(data, log, None, resources(data))
+    command = [compiler(arch), *_AS_A_PROGRAM, *_OPTIONS, f"--offload-arch={arch}"]
     if needed := re.search(r"__ocml_(\w+)_f|\b(printf)\(", text):
         libraries = _device_libraries(arch)
         if not libraries:
@@ -103,12 +113,12 @@ def compile_hsaco(text: str, target: Target, flags: Sequence[str] = (), origins:
             raise TileError(message, *next(uses, (None, None)), fix=_INSTALL)
         for path in libraries:
             command += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(path)]
-    command += [word for flag in flags for word in shlex.split(flag) if not _IGNORED.fullmatch(word)]
+    command += given
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _FILE).write_text(text, encoding="utf-8")
         result = _run(*command, _FILE, "-o", "kernel.hsaco", folder=folder)
         if result.returncode:
-            error = compile_error("clang", result.stderr, rf"{_FILE}:(\d+):\d+: (?:fatal )?error", origins)
+            error = compile_error("clang", result.stderr, _ERROR, origins)
             error.fix = _INSTALL if re.search(r"lld\S* doesn't exist|unable to execute", result.stderr) else None
             raise error
         data = Path(folder, "kernel.hsaco").read_bytes()
