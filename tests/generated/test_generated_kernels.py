@@ -29,6 +29,7 @@ PATTERNS = {
     "a store to a run-time slice": (111, r"Out\d+\[.*:(Idx\d+\[bx \+ 1\]|.*count % \d+)"),
     "a 64-bit index in a pipeline": (110, r'(?s)Idx\d+: [^\n]*"int64".*Pipelined.*T.gemm'),
     "a store past a fragment": (468, r"T.copy\(f\d+, .* # refused"),
+    "a tile loaded page by page": (447, r"(?s)Pipelined.*for p\d+ in.*T.copy"),
     "conversions with little room": (49, r"(f\d+)\[i, j\].* - .*\1\["),
 }
 

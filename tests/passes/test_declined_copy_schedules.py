@@ -165,8 +165,8 @@ def test_no_producer_that_would_make_an_accumulator_spill():
     assert_says(gemm(rows=256, columns=192, threads=512, stages=2), NO_PRODUCER, "spill", LOOP)
 
 
-def test_a_small_tile_that_the_producer_leaves_to_the_consumers():
-    assert_says(summed("small"), f"`small` {LATE}", "16 bytes", LOAD)
+def test_a_small_tile_that_the_producer_copies_with_its_own_threads():
+    assert_says(summed("small"), "the producer's threads load `small`", "16 bytes", LOAD)
 
 
 def test_threads_load_what_the_engine_cannot():

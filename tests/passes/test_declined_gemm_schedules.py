@@ -142,9 +142,10 @@ def small(form, dtype="float16", threads=128):
                 if form != "conditional" or k == n:
                     T.gemm(a, a, acc, transpose_B=True, clear_accum=k == 0 if form == "advised" else False)
             limit = Limits[block]
+            counter = T.alloc_var("int32", init=limit)
             for i, j in T.Parallel(64, T.min(n, 64) if form == "ragged" else 64):
                 if form == "memory":
-                    acc[i, j] = T.if_then_else(j < Limits[block], acc[i, j], -1e9)
+                    acc[i, j] = T.if_then_else(j < counter, acc[i, j], -1e9)
                 elif form == "stripes":
                     acc[i, j] = T.if_then_else((j + block) % 3 == 0, acc[i, j], -1e9)
                 elif form == "relu":
@@ -163,7 +164,7 @@ def test_why_a_clear_is_not_folded(form, reason):
     assert_says(small(form), CLEARED, reason, "T.clear")
 
 
-@pytest.mark.parametrize(("form", "reason"), [("memory", "reads `Limits`"), ("stripes", "<="), ("ragged", "extents")])
+@pytest.mark.parametrize(("form", "reason"), [("memory", "reads `counter`"), ("stripes", "<="), ("ragged", "extents")])
 def test_why_a_mask_is_not_skipped(form, reason):
     assert_says(small(form), EVERY_TILE, reason, "T.Parallel", "sm_80")
 

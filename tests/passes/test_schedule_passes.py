@@ -1,6 +1,7 @@
 """What each pass of the third stage does: it decides when things happen, and in which block and warp."""
 
 import tilelang_core.language as T
+from tests.faults.test_paged_loads import handshake, paged
 from tests.passes.listings import Matrix, assert_leaves_alone, assert_rewrites, gemm
 
 Halves = T.Tensor((64, 64), "float16")
@@ -30,6 +31,27 @@ def attention(steps=4):
             T.copy(acc, Out)
 
     return attention
+
+
+def test_separate_loads_gives_each_tile_a_loop_over_its_pages():
+    diff = """
+          for step in range(3, stages=2):
+              for p in range(4):
+                  copy(K[page, :, :], k[p * 16 :+ 16, :])
+        +     for p in range(4):
+                  copy(V[page, :, :], v[p * 16 :+ 16, :])
+    """
+    assert_rewrites("sm_90a", "separate_loads", paged("pages"), diff)
+
+
+def test_stage_handshakes_lets_the_programs_own_producer_run_ahead():
+    diff = """
+        - mbarrier_wait(ready..., k % 2)
+        + mbarrier_wait(ready[stage], phase)
+        + gemm(a[stage, :, :], a[stage, :, :], total, ...)
+        + mbarrier_arrive(free[stage])
+    """
+    assert_rewrites("sm_90a", "stage_handshakes", handshake(), diff)
 
 
 def test_skip_masks_masks_only_the_tiles_that_the_diagonal_cuts():

@@ -34,6 +34,15 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return forward("encode", map, type, rank, address, sizes, strides, box, steps, interleave, swizzle, l2, fill);
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                 const cuuint64_t* sizes, const cuuint64_t* strides, const int* lower, const int* upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion l2, CUtensorMapFloatOOBfill fill) {
+  return forward("encode_im2col", map, type, rank, address, sizes, strides, lower, upper, channels, pixels, steps,
+                 interleave, swizzle, l2, fill);
+}
+
 CUresult cuLaunchKernel(CUfunction f, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned rows,
                         unsigned layers, unsigned shared, CUstream stream, void** arguments, void** extra) {
   return forward("launch", f, x, y, z, threads, rows, layers, shared, stream, arguments, extra);

@@ -129,6 +129,13 @@ class Launchers:
         assert result % 64 == 0
         ctypes.memmove(result, made.getPtr(), 128)
 
+    def _encode_im2col(self, result, kind, rank, address, sizes, strides, lower, upper, channels, pixels, steps, *rest):
+        wide = [list(map(real.cuuint64_t, (ctypes.c_uint64 * rank).from_address(at))) for at in (sizes, strides)]
+        corners = [list((ctypes.c_int * 2).from_address(at)) for at in (lower, upper)]
+        steps = list(map(real.cuuint32_t, (ctypes.c_uint32 * rank).from_address(steps)))
+        described = real.CUtensorMapDataType(kind), rank, address, *wide, *corners, channels, pixels, steps
+        ctypes.memmove(result, self.driver.cuTensorMapEncodeIm2col(*described, *rest)[1].getPtr(), 128)
+
     def _launch(self, function, *rest):
         return self.driver.cuLaunchKernel(self.functions[function], *rest)
 

@@ -145,6 +145,16 @@ class Driver:
         ctypes.memmove(made.getPtr(), struct.pack("<Q120s", address, rest), 128)
         return OK, made
 
+    def cuTensorMapEncodeIm2col(
+        self, kind, rank, address, sizes, strides, lower, upper, channels, pixels, steps, *rest
+    ):
+        assert rank == 4 and all(-128 <= corner < 128 for corner in lower + upper)
+        assert all(int(size) + high > low for size, low, high in zip(sizes[1:3], lower, upper, strict=True))
+        box = list(map(real.cuuint32_t, (channels, pixels, 1, 1)))
+        result = self.cuTensorMapEncodeTiled(kind, rank, address, sizes, strides, box, steps, *rest)
+        self.maps[-1]["window"] = [lower, upper, list(map(int, steps))]
+        return result
+
     def cuLaunchKernel(self, function, x, y, z, threads, rows, layers, shared, stream, pointers, extra, how="plain"):
         if getattr(self._thread, "context", 0) != CONTEXT:
             return (real.CUresult.CUDA_ERROR_INVALID_CONTEXT,)

@@ -18,7 +18,7 @@ class CpAsync(ThreadCopies):
     name, feature = "cp.async", "cp_async"
     lowers = (ops.CP_ASYNC,)
     spells = (ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_WAIT, ops.CP_ASYNC_ARRIVE)
-    op, commit, least_bits = ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, 32
+    op, commit, arrive, least_bits = ops.CP_ASYNC, ops.CP_ASYNC_COMMIT, ops.CP_ASYNC_ARRIVE, 32
 
     def wait(self, pending: int) -> ir.Stmt:
         return ops.CP_ASYNC_WAIT.stmt(pending=pending)

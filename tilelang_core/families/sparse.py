@@ -15,7 +15,7 @@ from ..hardware.gemm import MatrixInstruction, Warps
 from ..ir import dtypes, ops
 from ..layout.algebra import REGISTER, Layout
 from ..passes.analysis.gemm import Gemm, GemmOperand
-from ..passes.building.sparsity import metadata_bits
+from ..passes.analysis.sparsity import metadata_bits
 from ..passes.select.gemm_pins import GemmPins
 from ..passes.thread.lowering.context import Lowering
 from ..targets.cfamily.syntax import TYPES, Code, call
@@ -55,7 +55,7 @@ class SparseMma(WarpGemm):
 
 class SparseWgmma(Wgmma):
     name, feature, sparse = "wgmma.sp", "wgmma_sp", True
-    lowers, spells, header = (ops.GEMM,), (ops.WGMMA_SP,), None
+    lowers, spells, header = (ops.GEMM,), (ops.WGMMA_SP,), None  # type: ignore[assignment]
 
     def arrange(self, gemm: Gemm, instruction: MatrixInstruction, pins: GemmPins, facts: ir.Facts) -> Warps | str:
         warps = super().arrange(gemm, instruction, pins, facts)

@@ -28,6 +28,7 @@ class ThreadCopies(CopyFamily):
 
     op: ClassVar[ir.Op]  #: Copies one run, or writes zeros unless its third operand holds.
     commit: ClassVar[ir.Op]
+    arrive: ClassVar[ir.Op]  #: One arrival on a barrier, once this thread's copies have landed.
     least_bits: ClassVar[int]  #: Of a run.
 
 
@@ -45,7 +46,11 @@ class BulkCopies(CopyFamily):
         raise NotImplementedError
 
     def refusal(self, copy: ir.Stmt, layouts: Mapping[ir.Buffer, Layout], facts: ir.Facts, compilation: Any) -> str:
-        """Why it cannot do a copy, in words for the user. Empty if it can."""
+        """Why it cannot do a copy, or a load of several pieces, in words for the user. Empty if it can."""
+        raise NotImplementedError
+
+    def start(self, load: ir.Stmt, barrier: ir.Region, facts: ir.Facts, expected: bool = False) -> ir.Stmt:
+        """A load that it does not refuse, as bulk copies. The barrier may have `expected` their bytes already."""
         raise NotImplementedError
 
     def can_halve(self, copy: ir.Stmt, layouts: Mapping[ir.Buffer, Layout], facts: ir.Facts, compilation: Any) -> bool:

@@ -11,9 +11,11 @@ from ._attention import attention, attention_backward, mla_decode
 from ._catalogue import CATALOGUE
 from ._entry import Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
+from ._paged import paged_decode
 from ._quantized import block_scaled_gemm, per_token_cast, w4a16_gemv
 from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
+from ._sparse import sparse_gemm
 
 __all__ = [
     "CATALOGUE",
@@ -29,9 +31,11 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "mla_decode",
+    "paged_decode",
     "per_token_cast",
     "rms_norm",
     "softmax",
+    "sparse_gemm",
     "split_k_gemm",
     "topk_routing",
     "w4a16_gemv",

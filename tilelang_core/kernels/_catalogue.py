@@ -13,9 +13,11 @@ from . import _references as references
 from ._attention import attention, attention_backward, mla_decode
 from ._entry import Draw, Entry
 from ._gemm import block_sparse_gemm, conv2d, gemm, grouped_gemm, split_k_gemm
+from ._paged import paged_decode
 from ._quantized import block_scaled_gemm, per_token_cast, w4a16_gemv
 from ._recurrent import gated_delta_rule
 from ._rows import add, cumsum, rms_norm, softmax, topk_routing
+from ._sparse import sparse_gemm
 
 _FLOAT32 = 2.0**-24
 
@@ -64,6 +66,21 @@ def _sparse_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
 def _scaled_operands(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
     scales = [draw.normal("float32", rows, math.ceil(o.K / 128)).sigmoid() for rows in (o.M, math.ceil(o.N / 128))]
     return [*_operands(o, draw), *scales]
+
+
+def _two_of_four(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    places = draw.normal("float32", o.M, o.K // 4, 4).argsort(-1)[..., :2].sort(-1).values
+    words = (places.view(o.M, -1, 8) << torch.arange(0, 16, 2, device=draw.device)).sum(-1)
+    return [draw.normal(o.dtype, o.M, o.K // 2), words.short(), draw.normal(o.dtype, o.N, o.K)]
+
+
+def _paged_cache(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
+    """The pages are shuffled, and each sequence ends somewhere in the last quarter of its row of the table."""
+    caches = [draw.normal(o.dtype, o.pages, o.page_size, o.groups, o.dim) for _ in range(2)]
+    table = draw.normal("float32", o.batch * o.most_pages).argsort().view(o.batch, -1) % o.pages
+    longest = o.most_pages * o.page_size
+    lengths = draw.integers(longest - longest // 4, longest + 1, o.batch)
+    return [draw.normal(o.dtype, o.batch, o.heads, o.dim), *caches, table.int(), lengths]
 
 
 def _images(o: SimpleNamespace, draw: Draw) -> list[torch.Tensor]:
@@ -229,6 +246,16 @@ _ENTRIES = (
         _COMPACT_GEMM,
     ),
     _entry(
+        "sparse_gemm",
+        sparse_gemm,
+        {"M": 72, "N": 136, "K": 272},
+        {"M": 8192, "N": 8192, "K": 8192},
+        _two_of_four,
+        _gemm_error,
+        _gemm_flops,
+        {**_COMPACT_GEMM, "block_K": 64},
+    ),
+    _entry(
         "conv2d",
         conv2d,
         {"batch": 2, "height": 9, "width": 11, "channels": 16, "filters": 24, "stride": 2},
@@ -251,6 +278,16 @@ _ENTRIES = (
         _attention_error,
         lambda o: 2 * o.batch * o.heads * o.length * (2 * o.dim + o.rope_dim),
         {"block_H": 16, "block_N": 32, "stages": 1, "threads": 128},
+    ),
+    _entry(
+        "paged_decode",
+        paged_decode,
+        {"batch": 1, "heads": 6, "groups": 2, "pages": 12, "most_pages": 9, "dim": 64},
+        {"batch": 64, "heads": 64, "groups": 8, "pages": 16384, "most_pages": 256},
+        _paged_cache,
+        _attention_error,
+        None,
+        {"block_N": 32},
     ),
     _entry(
         "gated_delta_rule",

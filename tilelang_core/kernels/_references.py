@@ -43,6 +43,17 @@ def block_sparse_gemm(A: Tensor, B: Tensor, Mask: Tensor) -> Tensor:
     return gemm(A, torch.where(kept, B, 0))
 
 
+def dense_of(A: Tensor, Places: Tensor) -> Tensor:
+    """The matrix whose kept elements these are."""
+    places = Places.long()[..., None] >> torch.arange(0, 16, 2, device=A.device) & 3
+    dense = A.new_zeros(len(A), A.shape[1] // 2, 4)
+    return dense.scatter(-1, places.view(len(A), -1, 2), A.view(len(A), -1, 2)).flatten(1)
+
+
+def sparse_gemm(A: Tensor, Places: Tensor, B: Tensor) -> Tensor:
+    return gemm(dense_of(A, Places), B)
+
+
 def block_scaled_gemm(A: Tensor, B: Tensor, A_scales: Tensor, B_scales: Tensor) -> Tensor:
     (N, K), of_A, of_B = B.shape, A_scales.repeat_interleave(128, 1), B_scales.repeat_interleave(128, 1)
     return gemm(A.double() * of_A[:, :K], B.double() * of_B.repeat_interleave(128, 0)[:N, :K])
@@ -86,6 +97,14 @@ def attention_backward(
         return dscores @ k, dscores.T @ q, weights.T @ dout
 
     return _stacked([head(*matrices) for matrices in _heads(Q, K, V, Out, LogSumExp, dOut)], Q)
+
+
+def paged_decode(Q: Tensor, K: Tensor, V: Tensor, Table: Tensor, Lengths: Tensor) -> Tensor:
+    def sequence(q: Tensor, pages: Tensor, length: int) -> Tensor:
+        k, v = (cache[pages].flatten(0, 1)[:length].transpose(0, 1).double() for cache in (K, V))
+        return (_scores(q.double().unflatten(0, (len(k), -1)), k, False).softmax(-1) @ v).flatten(0, 1)
+
+    return torch.stack([sequence(*each) for each in zip(Q, Table, Lengths.tolist(), strict=True)])
 
 
 def mla_decode(Q: Tensor, Q_rope: Tensor, Cache: Tensor, K_rope: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from .transfers import LONGEST_AXIS, Transfer, plan
 def lower_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     transfer = plan(stmt, lowering.layouts, facts, lowering.compilation)
     assert isinstance(transfer, Transfer), transfer
-    options, barrier = ir.attrs(stmt), [lowering.value(region, facts) for region in ir.args(stmt)[2:]]
+    options, barrier = ir.attrs(stmt), [lowering.value(region, facts) for region in ir.args(stmt)[2:3]]
     expect = ops.MBARRIER_EXPECT.stmt(barrier[0], transfer.bytes) if barrier and not options.expected else None
     if options.pair:
         is_first = ir.eq(ir.floormod(ops.CLUSTER_RANK(dtype="int32"), 2), 0)
@@ -24,7 +24,8 @@ def lower_copy(stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
     if transfer.box is None:
         body = _one_run(transfer, barrier, expect, lowering, facts)
     else:
-        body = [expect, _boxes(transfer, barrier, options, lowering, facts)]
+        tap = [lowering.value(offset, facts) for offset in ir.args(stmt)[3:]]
+        body = [expect, _boxes(transfer, barrier, tap, options, lowering, facts)]
     fence = ops.FENCE.stmt(kind="proxy_global") if options.fenced else None
     body = [fence, body, None if barrier else ops.BULK_COMMIT.stmt()]
     return body if facts.group[1] == 1 else ir.ThreadGroup(facts.group[0], 1, body).stmt()
@@ -62,8 +63,10 @@ def _one_run(
     return ir.if_then(inside, load, [zeros, ops.FENCE.stmt(kind="proxy_shared")])
 
 
-def _boxes(transfer: Transfer, barrier: list[ir.Region], options: Any, lowering: Lowering, facts: ir.Facts) -> ir.Body:
-    """One instruction for each box of the tile. A copy with a barrier is a load."""
+def _boxes(
+    transfer: Transfer, barrier: list[ir.Region], tap: list[ir.Expr], options: Any, lowering: Lowering, facts: ir.Facts
+) -> ir.Body:
+    """One instruction for each box of the tile. A copy with a barrier is a load, and one with a `tap` is im2col's."""
     box = list(transfer.box or ())
     counts = [size // part for size, part in zip(transfer.shape, box, strict=True)]
     counters = [facts.counter("box", count) for count in counts]
@@ -85,7 +88,7 @@ def _boxes(transfer: Transfer, barrier: list[ir.Region], options: Any, lowering:
     buffer, tile = transfer.tensor.source, transfer.tile.source
     parts = dict(zip(regions.long_axes(transfer.tensor), box, strict=True))
     starts, shape = corner(transfer.tensor), ir.shape_of(buffer)
-    axes = [axis for axis in reversed(range(len(shape))) if axis in parts or ir.as_int(shape[axis]) != 1]
+    axes = [axis for axis in reversed(range(len(shape))) if tap or axis in parts or ir.as_int(shape[axis]) != 1]
     # Along an axis of size 1, any index but 0 puts the whole box outside the tensor. So does a corner past its end.
     units = [axis for axis, start in enumerate(starts) if axis not in axes and start.value != 0]
     wide = [ir.dtype_of(start) == "int64" for start in ir.starts(transfer.tensor)]
@@ -94,11 +97,13 @@ def _boxes(transfer: Transfer, barrier: list[ir.Region], options: Any, lowering:
         inside = ir.all_of([ir.eq(_coordinate(starts[axis], wide[axis]), 0) for axis in units])
         beyond = ir.mul(ir.ceildiv(shape[axes[-1]], 16), 16)
         coordinates[-1] = ir.select(inside, coordinates[-1], ir.cast(beyond, ir.dtype_of(coordinates[-1])))
-    name = _tensor_map(buffer, axes, [parts.get(axis, 1) for axis in axes], transfer.swizzle, lowering)
+    name = _tensor_map(buffer, axes, [parts.get(axis, 1) for axis in axes], transfer.swizzle, options.window, lowering)
     offset = ir.Index.of(lowering.layout(tile).unswizzled().position(OFFSET, corner(transfer.tile)))
     memory = ir.region(lowering.physical(tile), [offset.expr()], [math.prod(box)])
     if barrier:
-        body = ops.TMA_LOAD.stmt(memory, name, barrier[0], blocks, *coordinates, pair=options.pair)
+        body = ops.TMA_LOAD.stmt(
+            memory, name, barrier[0], blocks, *coordinates, *tap, pair=options.pair, im2col=bool(tap)
+        )
     else:
         body = ops.TMA_STORE.stmt(memory, name, *coordinates, combiner=options.combiner)
     for (index, _), count in zip(counters, counts, strict=True):
@@ -114,12 +119,15 @@ def _coordinate(start: ir.Index, is_wide: bool) -> ir.Expr:
     return ir.cast(near.expr("int64"), "int32")
 
 
-def _tensor_map(buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, lowering: Lowering) -> ir.Var:
+def _tensor_map(
+    buffer: ir.Buffer, axes: list[int], box: list[int], swizzle: int, window: tuple[int, ...], lowering: Lowering
+) -> ir.Var:
     """The handle of a map over these axes, innermost first. Equal maps are made once."""
     shape, strides = ir.shape_of(buffer), ir.strides_of(buffer)
     pitches = [ir.expr(16) if ir.as_int(shape[axis]) == 1 else strides[axis] for axis in axes[1:]]
     sizes = [shape[axis] for axis in axes]
-    call = ops.TENSOR_MAP(lowering.storage.of(buffer), *sizes, *pitches, dtype="handle", box=box, swizzle=swizzle)
+    form = {"box": box, "swizzle": swizzle, "window": window}
+    call = ops.TENSOR_MAP(lowering.storage.of(buffer), *sizes, *pitches, dtype="handle", **form)
     for made in lowering.on_host:
         if ir.same(made.value, call):
             return made.var

@@ -6,22 +6,24 @@ from .threads import Combiner
 _STARTS = Effect.STARTS_BULK_COPY | Effect.ASYNC_PROXY
 
 BULK_COPY = define(
-    "tma_copy", Kind.TILE, "src:r dst:w barrier?",
+    "tma_copy", Kind.TILE, "src:r dst:w barrier? *tap",
     """A `copy` between global and shared memory that the group's first thread starts and nobody waits for. A load adds
     its bytes to what the barrier expects (unless `expected` already) and does not arrive. A store, perhaps with a
     `combiner`, commits a bulk group. With `multicast`, every block of the cluster does the same load and they share
     the work. With `cluster_mask`, the load lands in each of those blocks. If `fenced`, a proxy fence for
     global memory comes first. It is `automatic` if a schedule made it, and orders it. With `pair`, both blocks of a
-    pair do such a load, and the barrier of the first expects and gets the bytes of both.""",
+    pair do such a load, and the barrier of the first expects and gets the bytes of both. With a `window`, as in
+    `tensor_map`, the rows of `dst` are the pixels that follow the start of `src`, each moved by `tap` (x, then y).""",
     _STARTS, combiner=Combiner | None, expected=bool, multicast=bool, cluster_mask=(int, 0), fenced=bool,
-    automatic=bool, pair=bool,
+    automatic=bool, pair=bool, window=(tuple[int, ...], ()),
 )  # fmt: skip
 TENSOR_MAP = define(
     "tensor_map", Kind.PURE, "buffer *sizes_then_strides",
     """Bound to a handle outside the kernels: a tiled tensor map of a global buffer, with zero fill. It takes a size for
     each axis, innermost first, then the element stride of each axis after the first. `box` is the tile, innermost
-    first, and `swizzle` is 0, 32, 64 or 128 bytes.""",
-    box=tuple[int, ...], swizzle=(int, 0),
+    first, and `swizzle` is 0, 32, 64 or 128 bytes. With a `window` (lower corner, upper corner and stride, the same
+    along width and height) it is an im2col map of an NHWC image, and `box` starts with channels and pixels.""",
+    box=tuple[int, ...], swizzle=(int, 0), window=(tuple[int, ...], ()),
 )  # fmt: skip
 BOX_LOAD = define(
     "box_load", Kind.THREAD, "tensor:r tile:w barrier map start *coordinates",
@@ -40,8 +42,8 @@ PREFETCH_TENSOR_MAP = define(
 TMA_LOAD = define(
     "tma_load", Kind.THREAD, "dst:w map barrier blocks *coordinates",
     """Loads one box, coordinates innermost first. `blocks` is the multicast mask, or the constant 0 for this block.
-    With `pair` it completes on the barrier of the first block of a pair.""",
-    _STARTS, needs="tma", lowered=True, pair=bool,
+    With `pair` it completes on the barrier of the first block of a pair. With `im2col` the last two are the tap.""",
+    _STARTS, needs="tma", lowered=True, pair=bool, im2col=bool,
 )  # fmt: skip
 TMA_STORE = define(
     "tma_store", Kind.THREAD, "src:r map *coordinates", 'Stores one box, or adds it if `combiner` is "sum".',

@@ -131,6 +131,7 @@ class Parallel(Loop):
         width = (annotations or {}).get("coalesced_width", coalesced_width)
         self.width = None if width is None else static_int(width, "coalesced_width", 1)
         self.layout = loop_layout
+        self.window: tuple[int, ...] | None = None
 
     def run(self) -> Iterator[Any]:
         builder = in_kernel("T.Parallel")
@@ -146,7 +147,7 @@ class Parallel(Loop):
         if ir.has_jump(body):  # The iterations have no order, so a jump can end only its own.
             body = [ir.loop(ir.var("once"), 1, body)]
         if body and all(constant(extent) != 0 for extent in extents):
-            options = ir.LoopOptions(coalesced_width=self.width, layout=layout)
+            options = ir.LoopOptions(coalesced_width=self.width, layout=layout, window=self.window)
             loop = ir.ParallelLoop(tuple(block.indices), counts, body, options)
             if declined and (flat := _over_one_index(builder, loop, self.layout)):
                 loop, declined = flat, None
@@ -329,9 +330,11 @@ def _expanded(loop: Loop) -> Iterator[tuple[Value, ...]]:
     builder.hints = hints
 
 
-def parallel(*extents: Any, loop_layout: Any = None) -> Any:
+def parallel(*extents: Any, loop_layout: Any = None, window: tuple[int, ...] | None = None) -> Any:
     """A parallel loop as a `with` block, for operations that expand into loops. So are the next three."""
-    return _expanded(Parallel(*extents, loop_layout=loop_layout))
+    loop = Parallel(*extents, loop_layout=loop_layout)
+    loop.window = window
+    return _expanded(loop)
 
 
 def lanes(count: Any) -> Any:

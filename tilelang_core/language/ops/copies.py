@@ -309,13 +309,15 @@ def im2col(
     rows, columns = tile.extents[-2:]
     down, across = ((size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1 for size in (height, width))
     first_row, first_column = builder.settle("step", index(nhw_step)) * rows, builder.settle("step", index(c_step))
-    with parallel(rows, columns) as (i, j):
-        pixel = builder.bind("pixel", first_row + i)
+    window = tuple(each for each in map(constant, (kernel, stride, dilation, pad)) if each is not None)
+    with parallel(rows, columns, window=window if len(window) == 4 else None) as (i, j):
         if constant(channels) is not None and channels % columns == 0:  # The whole tile lies under one tap.
             tap, channel = first_column // (channels // columns), first_column % (channels // columns) * columns + j
         else:
             tap, channel = (first_column * columns + j) // channels, (first_column * columns + j) % channels
-        tap = builder.bind("tap", tap)
+        tap = index(tap)  # The loop starts by naming it, even if it is a constant: the copy engine needs it.
+        builder.append(ir.bind(name := builder.scalar("tap", tap.held), builder.adopt(tap.expr)))
+        tap, pixel = tap.held_in(name, True), builder.bind("pixel", first_row + i)
         y = pixel // across % down * stride + tap // kernel * dilation - pad
         x = pixel % across * stride + tap % kernel * dilation - pad
         image = pixel // (down * across)

@@ -6,7 +6,7 @@ one load's contents to the next, so each can have a stage of its own.
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from ...layout.algebra import Layout
 from ..building import allocations, regions
 from ..driver import Compilation
 from ..records import PipelineRecord
+from .tile_loads import loaded_region, loaded_tile
 
 _STAGE_ALIGNMENT = 128  # In bytes, so that every stage suits a bulk copy and meets the banks as the first does.
 
@@ -74,41 +75,6 @@ def first_call(body: ir.Body, effects: ir.Effect) -> str | None:
     return None
 
 
-def copied_bytes(copy: ir.Stmt) -> int:
-    """Of a copy whose size is constant."""
-    target = ir.args(copy)[1]
-    return math.prod(extent.value for extent in ir.extents(target)) * ir.dtypes.bits(ir.dtype_of(target)) // 8
-
-
-def loaded_tile(stmt: ir.Stmt) -> ir.Buffer | None:
-    """The shared tile that a statement fills from global memory: by a copy, or by a parallel loop that gathers."""
-    if ir.op_of(stmt) is ops.COPY:
-        return _copied_tile(stmt)
-    loop = ir.ParallelLoop.of(stmt)
-    return _gathered_tile(loop) if loop and ir.is_pure(stmt) else None
-
-
-def _copied_tile(copy: ir.Stmt) -> ir.Buffer | None:
-    source, target = ir.args(copy)
-    if (ir.scope_of(source.source), ir.scope_of(target.source)) != ("global", "shared"):
-        return None
-    fixed = all(ir.as_int(each) is not None for each in (*ir.starts(target), *ir.extents(target)))
-    plain = not ir.attrs(copy).combiner and not ir.attrs(copy).asynchronous
-    return target.source if fixed and plain else None
-
-
-def _gathered_tile(loop: ir.ParallelLoop) -> ir.Buffer | None:
-    stmts = ir.statements(loop.body)
-    if not stmts or type(stmts[-1]) is not ir.Store:
-        return None
-    *binds, store = stmts
-    if ir.scope_of(store.buffer) != "shared" or any(type(each) is not ir.Bind for each in binds):
-        return None
-    replaces = regions.stores_whole(loop, store) and store.buffer not in ir.variables(store.value)
-    from_global = any(access.scope == "global" for access in ir.accesses([*binds, store.value]))
-    return store.buffer if replaces and from_global else None
-
-
 def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined]]:
     """The shared tiles that are streams, each with the places where it is filled; and the loads of other tiles."""
     fillings: Streams = defaultdict(list)
@@ -143,9 +109,14 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined
         if buffer in storage.by_address(body):
             return "an instruction goes by its addresses"
         if covered[buffer] != total[buffer]:
-            return "something else writes it, or reads what an earlier iteration or another branch loaded"
-        if len(found) > 1 and not all(type(stmt) is ir.For or regions.is_whole(ir.args(stmt)[1]) for stmt in copies):
+            return (
+                "something else writes it, or reads what an earlier iteration or another branch loaded; "
+                "load all of it in every iteration, with zeros where there is nothing to load"
+            )
+        if len(found) > 1 and not all(regions.is_whole(loaded_region(stmt)) for stmt in copies):
             return "it is loaded in several places, and not whole in each"
+        if any(_overlap(*pair) for filling in found for pair in itertools.combinations(filling.copies, 2)):
+            return "two of its loads write the same elements"
         if not all(filling.readers for filling in found):
             return "nothing reads what one of its loads brings"
         if any(ir.has_jump(each.statements(range(each.loads[0], each.readers[-1] + 1))) for each in found):
@@ -155,6 +126,18 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined
     reasons = {buffer: why for buffer, found in fillings.items() if (why := why_not(buffer, found))}
     streams = {buffer: found for buffer, found in fillings.items() if buffer not in reasons}
     return streams, [(filling, why) for buffer, why in reasons.items() for filling in fillings[buffer]]
+
+
+def _overlap(first: ir.Stmt, second: ir.Stmt) -> bool:
+    """Whether two loads of a tile have an element in common. Once they run ahead, either may land last."""
+    a, b = (
+        [range(at.value, at.value + size.value) for at, size in _axes(loaded_region(each))] for each in (first, second)
+    )
+    return all(x.start < y.stop and y.start < x.stop for x, y in zip(a, b, strict=True))
+
+
+def _axes(region: ir.Region) -> Iterable[tuple[ir.Expr, ir.Expr]]:
+    return zip(ir.starts(region), ir.extents(region), strict=True)
 
 
 def remark_declined(declined: Iterable[Declined], compilation: Compilation) -> None:

@@ -7,8 +7,10 @@ from . import (
     overlap_gemms,
     place_waits,
     rasterization,
+    separate_loads,
     skip_masks,
     software_pipelining,
+    stage_handshakes,
     stage_outputs,
     warp_specialization,
 )
@@ -25,6 +27,8 @@ STAGE = Stage(
     3,
     "schedule",
     [
+        Pass(separate_loads.separate_loads, needs=[_AS_WRITTEN], optional=True),
+        Pass(stage_handshakes.stage_handshakes, needs=[_AS_WRITTEN], optional=True),
         Pass(skip_masks.skip_masks, needs=[_AS_WRITTEN], optional=True),
         Pass(fold_clears.fold_clears, needs=[_AS_WRITTEN], optional=True),
         Pass(loop_invariant_operands.hold_operands, needs=[_AS_WRITTEN], optional=True),

@@ -10,7 +10,7 @@ import math
 
 from ... import ir
 from ...ir import ops
-from ..analysis import loads
+from ..analysis import tile_loads
 from ..analysis.grids import GridDependence
 from ..analysis.producers import ProducerPlan
 from ..building import allocations
@@ -25,7 +25,7 @@ def pair_blocks(
     """The kernel with its shared loads marked, the axis on which blocks pair up, and what a remark should say of it."""
     even = [axis for axis in (0, 1) if (ir.as_int(kernel.grid[axis]) or 1) % 2 == 0]
     choices = [(axis, _shared_loads(kernel, plan, uses, axis, compilation)) for axis in even]
-    axis, shared = max(choices, key=lambda choice: sum(map(loads.copied_bytes, choice[1])), default=(0, []))
+    axis, shared = max(choices, key=lambda choice: sum(map(tile_loads.loaded_bytes, choice[1])), default=(0, []))
     is_large = math.prod(ir.as_int(size) or 1 for size in kernel.grid) >= _MANY_TILES
     # Only rows that straddle cache lines in a large grid make L2 limit the loads.
     strained = is_large and any(_straddles_lines(ir.args(copy)[0].source, compilation) for copy in shared)

@@ -7,37 +7,63 @@ After:   if row < column + N - 1: the same loop;  else: fill(S, 0)
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import ops
+from ..analysis import loads
 from ..building import regions
-from ..building.inlining import inline_indices
 from ..driver import Compilation, kernel_pass
+
+_MOST_NAMES = 8
+_CONNECTIVES = {ir.And: ir.And, ir.BitwiseAnd: ir.And, ir.Or: ir.Or, ir.BitwiseOr: ir.Or}
 
 
 @kernel_pass
 def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Applies a mask on an accumulator only to the tiles that it cuts."""
     accumulators = {call.args[2].source for call in ir.calls(kernel.body, ops.GEMM)}
+    around = {stmt: loop for loop in loads.pipelined(kernel.body) for stmt in ir.statements(loop.body)}
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         loop = ir.ParallelLoop.of(stmt)
         if loop is None:
             return None
-        mask = _mask(inline_indices(loop.body, set(loop.indices)))
+        mask = _mask(_without_names(loop.body))
         if mask is None or mask.store.buffer not in accumulators:
             return stmt
         is_static = all(ir.as_int(extent) is not None for extent in loop.extents)
         untouched = _throughout(mask.condition, mask.holds, loop, here) if is_static else None
         if untouched is None:
-            if reason := _obstacle(mask.condition, loop, is_static):
+            if reason := _obstacle(mask.condition, loop, is_static, here):
                 compilation.remark(f"this mask is applied to every tile, even to those that it does not cut: {reason}")
             return stmt
+        if stmt in around and _removes_tiles(mask, loop, around[stmt], here):
+            compilation.remark(
+                "the tiles that this mask removes are loaded and multiplied all the same, since a NaN in them would "
+                "show; end the pipelined loop at the last tile that it keeps, as in T.ceildiv(length, block)"
+            )
         plain = _unmasked(loop, mask, compilation)
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)
 
     return ir.rewrite_knowing(kernel.body, facts, visit) if accumulators else kernel.body
+
+
+def _without_names(body: ir.Stmt) -> ir.Stmt:
+    """The last statement of a block, with the values of the names before it written out."""
+    *binds, last = ir.statements(body) or [body]
+    if len(binds) > _MOST_NAMES or not all(type(bind) is ir.Bind and ir.is_pure(bind.value) for bind in binds):
+        return body
+    for bind in reversed(binds):
+        last = ir.substitute(last, {bind.var: bind.value})
+    return last
+
+
+def _removes_tiles(mask: _Mask, loop: ir.ParallelLoop, outer: ir.For, facts: ir.Facts) -> bool:
+    """Whether a loop of constant length may come to tiles of which the mask keeps nothing."""
+    removed = _throughout(mask.condition, not mask.holds, loop, facts) if ir.as_int(outer.extent) else None
+    return removed is not None and outer.loop_var in ir.variables(facts.decide(removed))
 
 
 class _Mask(NamedTuple):
@@ -68,16 +94,16 @@ def _mask(body: ir.Stmt) -> _Mask | None:
     return _Mask(body, condition, holds, value) if max(weights) >= 0 else None
 
 
-def _obstacle(condition: ir.Expr, loop: ir.ParallelLoop, is_static: bool) -> str | None:
+def _obstacle(condition: ir.Expr, loop: ir.ParallelLoop, is_static: bool, facts: ir.Facts) -> str | None:
     """Why a tile cannot be tested as a whole. None if the condition is about the data, and not about positions."""
-    loads, indices = ir.find(condition, ir.Load), set(loop.indices)
-    if not ir.variables(condition) & indices or ir.variables(loads) & indices:
+    read, indices = ir.find(condition, ir.Load), set(loop.indices)
+    if not ir.variables(condition) & indices or ir.variables(read) & indices:
         return None
     if not is_static:
         return "the extents of its loop are not constants"
-    if loads:
-        return f"its condition reads `{loads[0].source.name}`; read that into a plain variable before the loop"
-    return "what it keeps must be given by <, <=, > or >= on sums of multiples of the indices, joined by `and`"
+    if own := [load.source for load in read if not _is_common(load, facts)]:
+        return f"its condition reads `{own[0].name}`; read that into a plain variable before the loop"
+    return "what it keeps must be given by <, <=, > or >= on sums of multiples of the indices"
 
 
 def _unmasked(loop: ir.ParallelLoop, mask: _Mask, compilation: Compilation) -> ir.Body:
@@ -90,17 +116,47 @@ def _unmasked(loop: ir.ParallelLoop, mask: _Mask, compilation: Compilation) -> i
     return compilation.clone(dataclasses.replace(loop, body=ir.store(store.buffer, store.indices, value)).stmt())
 
 
+def _is_common(load: ir.Load, facts: ir.Facts) -> bool:
+    """Whether every thread can read an element, even if the mask would not have, and reads the same."""
+    if ir.scope_of(load.source) == "shared":
+        return ir.as_int(regions.inside(load.source, load.indices, facts)) == 1
+    return ir.scope_of(load.source) == "global"
+
+
 def _throughout(condition: Any, holds: bool, loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Expr | None:
     """A condition on the tile under which `condition` is `holds` at every element."""
-    if type(condition) is (ir.And if holds else ir.Or):
-        parts = [_throughout(part, holds, loop, facts) for part in (condition.a, condition.b)]
-        return None if parts[0] is None or parts[1] is None else ir.all_of(parts)
+    if type(condition) is ir.Not:
+        return _throughout(condition.a, not holds, loop, facts)
+    if (kind := _CONNECTIVES.get(type(condition))) and ir.dtype_of(condition) == "bool":
+        a, b = (_throughout(part, holds, loop, facts) for part in (condition.a, condition.b))
+        if (kind is ir.And) == holds:
+            return None if a is None or b is None else ir.binary(ir.And, a, b)
+        return a if a is None or b is None else ir.binary(ir.Or, a, b)
+    if not ir.is_pure(condition) or not all(_is_common(load, facts) for load in ir.find(condition, ir.Load)):
+        return None
+    if ir.variables(condition).isdisjoint(loop.indices):
+        return condition if holds else ir.negate(condition)
     for index, extent in zip(loop.indices, loop.extents, strict=True):
         facts.declare(index, 0, extent.value - 1)
-    margin = facts.margin(condition) if ir.is_arithmetic(condition) else None
-    if margin is None:
+    if (margin := facts.margin(condition)) is None:
         return None
     moving, rest = (margin if holds else -1 - margin).split(loop.indices)
-    if not moving.variables <= set(loop.indices):
-        return None
-    return ir.le(0, (rest + int(moving.low)).expr(ir.dtype_of(condition.a)))
+    least, dtype = rest + int(moving.low), ir.dtype_of(condition.a)
+    may_wrap = any(math.isfinite(end) and abs(end) > ir.dtypes.limits(dtype)[1] for end in least.bounds)
+    if may_wrap or not moving.variables <= set(loop.indices):
+        return _by_extremes(condition, holds, loop, facts)
+    return ir.le(0, least.expr(dtype))
+
+
+def _by_extremes(comparison: Any, holds: bool, loop: ir.ParallelLoop, facts: ir.Facts) -> ir.Expr | None:
+    """The same for sides that come from data, and may wrap: neither does within the tile, and their ends compare so."""
+    ends, checks, dtype = [], [], ir.dtype_of(comparison.a)
+    for side in (comparison.a, comparison.b):
+        moving, rest = facts.index(side).split(loop.indices)
+        if not moving.variables <= set(loop.indices) or max(map(abs, moving.bounds)) >= 2**30:
+            return None
+        ends.append([(rest + int(end)).expr(dtype) for end in moving.bounds])
+        checks += [facts.decide(ir.le(*ends[-1]))] if moving.terms else []
+    (a_low, a_high), (b_low, b_high), is_less = *ends, type(comparison) in (ir.LT, ir.LE)
+    closest = ir.binary(type(comparison), *((a_high, b_low) if is_less == holds else (a_low, b_high)))
+    return ir.all_of([*checks, closest if holds else ir.negate(closest)])

@@ -3,18 +3,20 @@
     for k: load(k); use(k)      becomes      start load(0), load(1);  for k: wait(k); start load(k + 2); use(k)
 
 Each load takes the best way that applies: a bulk copy, the threads' own asynchronous copies, or, on a device with
-neither, a wait in registers. What none of them suits stays in its place.
+neither, a wait in registers. What none of them suits stays in its place. In a loop of one stage, each tile is refilled
+as soon as its last reader has finished.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from ... import ir
 from ...hardware.copies import BulkCopies, ThreadCopies
 from ...ir import Effect, ops
 from ...layout.algebra import Layout
-from ..analysis import loads
+from ..analysis import loads, tile_loads
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 
@@ -40,16 +42,37 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
             compilation.pipelines.append(loads.describe_loop(loop, "serial", [], []))
             if loads.stages_of(loop) > 1:
                 why = _why_serial(loop) if any(loop.same_as(each.loop) for each, _ in declined) else None
-                why = why or "it has no load of a shared tile that can run ahead"
-                compilation.warn(f"this loop runs serially: {why}", loop.span)
+                cost = ", so each iteration waits for memory" * bool(why or _tiles_from_tensors(loop))
+                compilation.warn(f"this loop runs serially{cost}: {why or _why_no_loads(loop, declined)}", loop.span)
     return [pipeliner.barriers, body]
+
+
+def _tiles_from_tensors(loop: ir.For) -> list[ir.Buffer]:
+    """The shared tiles that a loop fills straight from global memory, in any way."""
+    moves = (ir.accesses(stmt) for stmt in ir.walk(loop.body) if not ir.blocks_of(stmt))
+    moves = (found for found in moves if any(each.scope == "global" and each.reads for each in found))
+    return [each.buffer for found in moves for each in found if each.scope == "shared" and each.writes]
+
+
+def _why_no_loads(loop: ir.For, declined: list[loads.Declined]) -> str:
+    """Why a loop that could load ahead has nothing to load, and what to write instead."""
+    if call := loads.first_call(loop, Effect.STARTS_BULK_COPY | Effect.STARTS_COPY):
+        return f"it starts its own copies, with {call}; give their tiles and barriers a stage axis, or use T.copy"
+    explained = {each.buffer for each, _ in declined}
+    for tile in (each for each in _tiles_from_tensors(loop) if each not in explained):
+        return (
+            f"which elements of `{tile.name}` it loads may vary, or other work is mixed in; "
+            "load all of it in every iteration, with zeros where there is nothing to load"
+        )
+    advice = "" if explained else "; copy its inputs to shared tiles first"
+    return f"it has no load of a shared tile that can run ahead{advice}"
 
 
 def _why_serial(loop: ir.For | None) -> str | None:
     """Only an innermost pipeline runs ahead, with a known number of iterations and no waits of its own."""
-    if loop is None or loads.stages_of(loop) < 2:
+    if loop is None:
         return "it is in no loop of several stages"
-    if any(loads.stages_of(inner) > 1 for inner in loads.pipelined(loop.body)):
+    if any(loads.stages_of(inner) >= min(loads.stages_of(loop), 2) for inner in loads.pipelined(loop.body)):
         return "it holds another pipelined loop, and only the innermost loads ahead"
     if call := loads.first_call(loop, _WAITS | _COUNTS_COPIES):
         return f"no load may move ahead of {call}"
@@ -78,7 +101,7 @@ class _Pipeliner:
                 return [(each, why if each.loop is filling.loop else elsewhere) for each in fillings]
         for filling in fillings:
             self.loops[filling.loop].append(filling)
-        if self.copies:
+        if self.copies and loads.stages_of(fillings[0].loop) > 1:
             buffer, stages = fillings[0].buffer, max(loads.stages_of(filling.loop) for filling in fillings)
             self.versions[buffer] = loads.versioned(buffer, self.layouts[buffer], stages)
         return []
@@ -88,6 +111,8 @@ class _Pipeliner:
         loop = filling.loop
         if (why := _why_serial(loop)) or loop is None:
             return why
+        if min(loads.stages_of(each.loop) for each in fillings) == 1 and not self.can_refill(loop, filling, fillings):
+            return "it is in no loop of several stages"
         if sum(loop.same_as(each.loop) for each in fillings) > 1:
             return "it is loaded twice in one iteration; give each load a tile of its own"
         if any(type(stmt) is not ir.IfThenElse for stmt in filling.around[filling.around.index(loop) + 1 :]):
@@ -96,6 +121,14 @@ class _Pipeliner:
             self.slicers[loop] = self.slicer(loop)
         needed = self.slicers[loop].needed(filling.copies)
         return needed if isinstance(needed, str) else None
+
+    def can_refill(self, loop: ir.For, filling: loads.Filling, fillings: list[loads.Filling]) -> bool:
+        """Whether a tile with one stage can be loaded for the next iteration while this one goes on."""
+        if not self.copies or any(loads.stages_of(stmt) > 1 for each in fillings for stmt in each.around):
+            return False
+        if not filling.around[-1].same_as(loop) or filling.buffer in ir.defined_in(loop) or ir.as_int(loop.extent) == 1:
+            return False
+        return all(map(tile_loads.only_moves, filling.copies))
 
     def slicer(self, loop: ir.For) -> loads.Slicer:
         written, own = self.storage.written(loop), set(ir.defined_in(loop))
@@ -119,16 +152,19 @@ class _Pipeliner:
         if stmt not in self.loops:
             body = ir.rewrite_knowing(stmt.body, facts.inside(stmt), self.visit)
             return ir.loop(stmt.loop_var, stmt.extent, body, stages=loads.stages_of(stmt), rolled=True)
-        pipeline = _StagedLoop(stmt, self, facts, self.copies) if self.copies else _RegisterLoop(stmt, self, facts)
-        return pipeline.lower()
+        if not self.copies:
+            return _RegisterLoop(stmt, self, facts).lower()
+        if loads.stages_of(stmt) == 1:
+            return _refilled(stmt, self, facts, self.copies)
+        return _StagedLoop(stmt, self, facts, self.copies).lower()
 
 
 class _PipelinedLoop:
-    """What both kinds of pipeline need: the slice of a loop that loads, and a way to run it for another iteration."""
+    """What every kind of pipeline needs: the slice of a loop that loads, and a way to run it for another iteration."""
 
-    def __init__(self, loop: ir.For, owner: _Pipeliner, facts: ir.Facts) -> None:
+    def __init__(self, loop: ir.For, owner: _Pipeliner, facts: ir.Facts, only: Sequence[loads.Filling] = ()) -> None:
         self.loop, self.owner, self.facts, self.compilation = loop, owner, facts, owner.compilation
-        self.fillings, self.slicer = owner.loops[loop], owner.slicers[loop]
+        self.fillings, self.slicer = only or owner.loops[loop], owner.slicers[loop]
         self.loads = {stmt: filling for filling in self.fillings for stmt in filling.copies}
         kept = self.slicer.needed(list(self.loads))
         assert not isinstance(kept, str)
@@ -158,6 +194,33 @@ class _PipelinedLoop:
         self.compilation.pipelines.append(loads.describe_loop(self.loop, kind, roles, buffers))
 
 
+def _refilled(loop: ir.For, owner: _Pipeliner, facts: ir.Facts, copies: ThreadCopies) -> ir.Body:
+    """A loop of one stage. Tiles with the same last reader make a group of copies, and barriers are placed later."""
+    fillings, stmts, k = owner.loops[loop], ir.statements(loop.body), loop.loop_var
+    ends = sorted({filling.readers[-1] for filling in fillings})
+    groups = [
+        _PipelinedLoop(loop, owner, facts, [each for each in fillings if each.readers[-1] == end]) for end in ends
+    ]
+
+    def start(group: _PipelinedLoop, iteration: ir.Expr) -> ir.Body:
+        return [
+            group.ahead(iteration, {load: tile_loads.by_threads(load) for load in group.loads}),
+            copies.commit.stmt(),
+        ]
+
+    body: list[ir.Body] = []
+    for position, stmt in enumerate(stmts):
+        starts = [at for at, group in enumerate(groups) if min(each.readers[0] for each in group.fillings) == position]
+        with ir.at(stmt.span):
+            if starts:  # The later groups of the last iteration, and the earlier ones of this, may stay in flight.
+                body.append(copies.wait(len(groups) - 1 - starts[-1] + sum(end < position for end in ends)))
+            body.append(None if any(stmt in group.loads for group in groups) else stmt)
+            body += [start(group, ir.add(k, 1)) for group, end in zip(groups, ends, strict=True) if end == position]
+    _PipelinedLoop(loop, owner, facts).report(copies.name.lower(), 1)
+    first = [[group.setup, start(group, ir.const(0, ir.dtype_of(k)))] for group in groups]
+    return [first, ir.loop(k, groups[0].count, body, rolled=True)]
+
+
 class _RegisterLoop(_PipelinedLoop):
     """Without asynchronous copies the next tile waits in registers, and one shared tile is enough."""
 
@@ -178,12 +241,14 @@ class _RegisterLoop(_PipelinedLoop):
 
     def halves(self, load: ir.Stmt, tile: ir.Buffer) -> tuple[ir.Stmt, ir.Stmt]:
         """A load as its way into a new fragment, and the copy from there to the tile."""
-        is_copy = ir.op_of(load) is ops.COPY
-        target = ir.args(load)[1] if is_copy else ir.whole(tile)
+        target = tile_loads.loaded_region(load)
         held = self.compilation.scratch(f"{tile.name}_next", ir.extents(target), ir.dtype_of(target), "fragment")
         self.setup.append(ir.allocate(held))
         with ir.at(load.span):
-            fetch = ops.COPY.stmt(ir.args(load)[0], ir.whole(held)) if is_copy else ir.substitute(load, {tile: held})
+            if ir.op_of(load) is ops.COPY:
+                fetch = ops.COPY.stmt(ir.args(load)[0], ir.whole(held))
+            else:
+                fetch = tile_loads.as_gather(load, ir.whole(held)).stmt()
             return fetch, ops.COPY.stmt(ir.whole(held), target)
 
 
@@ -269,9 +334,6 @@ class _StagedLoop(_PipelinedLoop):
         ]
 
     def asynchronous(self, load: ir.Stmt, stage: ir.Var) -> ir.Stmt:
-        with ir.at(load.span):
-            if load in self.bulk:
-                return ops.BULK_COPY.stmt(*ir.args(load), ir.region(self.full, [stage]), automatic=True)
-            if gather := ir.ParallelLoop.of(load):
-                return gather.with_options(asynchronous=True).stmt()
-            return ops.COPY.stmt(*ir.args(load), **ir.attrs(load).given, asynchronous=True)
+        if self.engine and load in self.bulk:
+            return self.engine.start(load, ir.region(self.full, [stage]), self.loads[load].facts)
+        return tile_loads.by_threads(load)

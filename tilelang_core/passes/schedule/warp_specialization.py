@@ -6,6 +6,8 @@
 The producer runs the slice of the program that the loads depend on. Each ring of stages has two arrays of mbarriers:
 `full` completes when a stage's bytes have landed, and `empty` when every consumer warp has finished with it. Both
 sides count the fillings, so loads under conditions, in nested loops or in several loops need nothing more.
+
+What no bulk copy can load, such as a gather, the producer's threads copy. They are then a warp or a warp group.
 """
 
 from __future__ import annotations
@@ -16,8 +18,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ... import ir
+from ...hardware.copies import ThreadCopies
 from ...ir import ops
-from ..analysis import budgets, loads, producers
+from ..analysis import loads, producers, tile_loads
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
 
@@ -46,6 +49,7 @@ class _Specializer:
     def __init__(self, kernel: ir.Kernel, plan: producers.ProducerPlan, compilation: Compilation) -> None:
         self.kernel, self.plan, self.compilation = kernel, plan, compilation
         self.lanes = compilation.target.warp_size
+        self.loaders = compilation.target.warp_group if plan.gathers else self.lanes if plan.by_threads else 1
         self.layouts = allocations.layouts(kernel.body, "shared")
         self.declarations: list[ir.Stmt] = []
         self.counters: list[ir.Body] = []
@@ -59,14 +63,14 @@ class _Specializer:
         for buffers in self.filled_together():
             self.add(self.ring(buffers))
         kernel = self.kernel
-        budget = budgets.producer_budget(kernel, self.plan.bytes, self.plan.family, self.compilation.target)
+        budget = self.plan.budget(kernel, self.compilation.target)
         grow = shrink = None
         if budget.consumer and budget.producer:
             grow = ops.SET_MAX_REGISTERS.stmt(count=budget.consumer, increase=True)
             shrink = ops.SET_MAX_REGISTERS.stmt(count=budget.producer, increase=False)
         loading = self.compilation.clone([self.counters, self.plan.slicer.project(self.plan.kept, self.producer)])
         with ir.at(next(iter(self.described)).span):
-            loader = ir.ThreadGroup(kernel.threads, 1, loading).stmt()
+            loader = ir.ThreadGroup(kernel.threads, self.loaders, loading).stmt()
             producer = ir.ThreadGroup(kernel.threads, budget.threads, [shrink, loader])
             consumer = ir.ThreadGroup(0, kernel.threads, [grow, self.counters, ir.rewrite(kernel.body, self.consume)])
             # No block may exit while its partner can still signal it.
@@ -92,13 +96,18 @@ class _Specializer:
         for loop, buffers in self.described.items():
             self.compilation.pipelines.append(loads.describe_loop(loop, "specialized", roles, buffers))
             names = ", ".join(f"`{each['name']}`" for each in buffers)
-            how = f"by {self.plan.family.name}, up to {loads.stages_of(loop)} stages ahead"
+            way = "" if self.plan.by_threads else f"by {self.plan.family.name}"
+            how = f"{way or 'asynchronously'}, up to {loads.stages_of(loop)} stages ahead"
             self.compilation.remark(f"a producer warp loads {names} {how}", loop.span)
+        for buffer, why in self.plan.by_threads.items():
+            message = f"the producer's threads load `{buffer.name}`, not {self.plan.family.name}: {why}"
+            self.compilation.remark(message, self.plan.streams[buffer][0].copies[0].span)
         loads.remark_declined(self.plan.left, self.compilation)
 
     def ring(self, buffers: list[ir.Buffer]) -> _Ring:
         fillings, stages = self.plan.streams[buffers[0]], self.plan.stages[buffers[0]]
-        is_shared = any(ir.attrs(copy).multicast for each in buffers for copy in self.plan.streams[each][0].copies)
+        copies = [copy for each in buffers for copy in self.plan.streams[each][0].copies]
+        is_shared = any(ir.any_attr(call, "multicast") for call in ir.calls(copies, ops.COPY))
         blocks = math.prod(self.kernel.options.cluster or ()) if is_shared else 1
         refilled = len(fillings) > 1 or any(type(stmt) in (ir.For, ir.While) for stmt in fillings[0].around)
 
@@ -108,7 +117,8 @@ class _Specializer:
                 self.declarations.append(ir.allocate(made, counts=[arrivals] * stages))
             return made
 
-        full = barrier("full", 1)
+        by_threads = not self.plan.by_threads.keys().isdisjoint(buffers)
+        full = barrier("full", 1 + by_threads * (self.loaders + self.loaders // self.lanes))
         empty = barrier("empty", self.kernel.threads // self.lanes * blocks) if refilled else None
         return _Ring(buffers, stages, full, empty, blocks)
 
@@ -143,13 +153,17 @@ class _Specializer:
                 ir.store(counter, [0], ir.add(count, 1)),
             ]
             free = None if empty is None else ops.MBARRIER_WAIT.stmt(empty, ir.sub(1, phase))
-            start = [advance, free, ops.MBARRIER_EXPECT.stmt(full, sum(map(loads.copied_bytes, copies)), arrive=True)]
-        for copy in copies:
-            with ir.at(copy.span):
-                issue = ops.BULK_COPY.stmt(
-                    *ir.args(copy), full, expected=True, automatic=True, multicast=ir.attrs(copy).multicast
-                )
-            self.producer[copy] = [start if copy is copies[0] else None, loads.at_stage(issue, staged)]
+            bulk = [copy for copy in copies if tile_loads.loaded_tile(copy) not in self.plan.by_threads]
+            expect = ops.MBARRIER_EXPECT.stmt(full, sum(map(tile_loads.loaded_bytes, bulk)), arrive=True)
+            start, end = [advance, self.by_first([free, expect])], None
+            if len(bulk) < len(
+                copies
+            ):  # Only threads that `full` waits for may wait for `empty`: others could miss it.
+                start, end = [advance, free, self.by_first(expect)], self.arrivals(full)
+        for copy, facts in ((copy, filling.facts) for filling in fillings for copy in filling.copies):
+            issue = self.plan.family.start(copy, full, facts, True) if copy in bulk else tile_loads.by_threads(copy)
+            issue = loads.at_stage(issue, staged)
+            self.producer[copy] = [start if copy == copies[0] else None, issue, end if copy == copies[-1] else None]
         self.before[copies[0]].append(advance)
         with ir.at(first_reader.span):
             self.before[first_reader].append(ops.MBARRIER_WAIT.stmt(full, phase))
@@ -158,6 +172,16 @@ class _Specializer:
             self.reads[reader].update(staged)
         if empty is not None:
             self.release(ring, empty, readers, last_reader, fillings)
+
+    def by_first(self, body: ir.Body) -> ir.Body:
+        return ir.ThreadGroup(self.kernel.threads, 1, body).stmt() if self.loaders > 1 else body
+
+    def arrivals(self, full: ir.Region) -> ir.Body:
+        """Each thread arrives when its copies land, and each warp for what its lanes had to store themselves."""
+        copies = ThreadCopies.of(self.compilation.target)
+        assert copies is not None
+        is_first = ir.eq(ir.floormod(self.kernel.thread, self.lanes), 0)
+        return [copies.arrive.stmt(full), ops.SYNC_WARP.stmt(-1), ir.if_then(is_first, ops.MBARRIER_ARRIVE.stmt(full))]
 
     def release(
         self, ring: _Ring, empty: ir.Region, readers: list[ir.Stmt], last: ir.Stmt, fillings: tuple[loads.Filling, ...]

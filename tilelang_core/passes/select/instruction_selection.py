@@ -13,8 +13,9 @@ import itertools
 from ... import ir
 from ...hardware.gemm import GemmFamily, MatrixInstruction, Warps
 from ...ir import ops
+from ..analysis import sparsity
 from ..analysis.gemm import Gemm, asynchronous_family
-from ..building import allocations, regions, sparsity
+from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 from .gemm_pins import GemmPins
 from .register_trades import settle_budgets

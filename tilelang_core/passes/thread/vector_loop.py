@@ -102,7 +102,7 @@ class VectorLoop:
             return wide
         name, step = self.facts.counter("e", target.length)
         place, value = target.part(step, 1), ir.load(source.buffer, ir.starts(source.part(step, 1)))
-        single = ir.store(target.buffer, ir.starts(place), value)
+        single = ir.store(target.buffer, ir.starts(place), ir.if_then_else(more[0], value, 0) if more else value)
         if op is ops.ATOMIC_VECTOR:
             single = ir.evaluate(ops.ATOMIC(place, value, dtype=ir.dtype_of(value), combiner="sum"))
         return ir.if_then(is_aligned, wide, unrolled(name, target.length, single))
@@ -118,6 +118,7 @@ class VectorLoop:
 
     def direct(self, stmt: ir.Stmt) -> ir.Body:
         """A plain copy needs no registers of its own."""
+        valid, stmt = self.unmasked(stmt)
         if type(stmt) is not ir.Store or type(stmt.value) is not ir.Load:
             return None
         if self.storage.of(stmt.value.source).same_as(self.storage.of(stmt.buffer)):
@@ -132,11 +133,27 @@ class VectorLoop:
         if copier and source.buffer.name not in self.compilation.safe_values:
             width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
             if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= copier.least_bits:
-                return self.moves(target, source, copier.op, True, width=width)
+                return self.moves(target, source, copier.op, valid, width=width)
+        if ir.as_int(valid) != 1:
+            return None
         if "local" not in scopes:
             held = self.registers(source)
             return [self.before, self.moves(held, source), self.moves(target, held)]
         return self.moves(target, source) if scopes.count("local") == 1 else None
+
+    def unmasked(self, stmt: ir.Stmt) -> tuple[ir.Expr, ir.Stmt]:
+        """A store of a run or else of zeros, as its condition and a plain store: an asynchronous copy can do both."""
+        if not self.lanes.copier or type(stmt) is not ir.Store or ir.op_of(stmt.value) is not ops.IF_THEN_ELSE:
+            return ir.expr(True), stmt
+        test, a, b = ir.args(stmt.value)
+        test, zero = self.lanes.shared(test, self.facts), ir.const(0, ir.dtype_of(a))
+        test, a, b = (ir.negate(test), b, a) if ir.same(a, zero) else (test, a, b)
+        is_shared = ir.is_pure(test) and not ir.variables(test) & {self.lane, *self.overlaps.unknown}
+        # The indices are then computed even where the test fails, and shared memory has no bounds checks.
+        if not (is_shared and ir.same(b, zero)) or any(each.scope == "shared" for each in ir.accesses(a)):
+            return ir.expr(True), stmt
+        inner, plain = self.unmasked(ir.store(stmt.buffer, stmt.indices, a))
+        return ir.all_of([test, inner]), plain
 
     def with_loads_ahead(self, stmt: ir.Stmt, condition: ir.Expr, certain: bool = True) -> ir.Stmt:
         if type(stmt) in (ir.For, ir.While, ir.AttrStmt):

@@ -190,7 +190,14 @@ class _HostPlanner:
             buffer, *sizes = ir.args(stmt.value)
             options, buffer = ir.attrs(stmt.value), getattr(buffer, "source", buffer)
             described = [self.names[buffer], ir.dtype_of(buffer), [self.encode(size) for size in sizes]]
-            return ["tensor_map", self.define(stmt.var), *described, list(options.box), options.swizzle]
+            return [
+                "tensor_map",
+                self.define(stmt.var),
+                *described,
+                list(options.box),
+                options.swizzle,
+                *options.window,
+            ]
         if kind is ir.Bind:
             return ["bind", self.define(stmt.var), self.encode(stmt.value)]
         if kind is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "global":

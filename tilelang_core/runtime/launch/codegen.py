@@ -107,9 +107,9 @@ class _HostWriter(PythonWriter):
         self.line(f"{self.local(name)} = {memory}.data_ptr()")
 
     def write_tensor_map(
-        self, place: int, name: str, buffer: str, dtype: str, sizes: list[Expression], box: list[int], swizzle: int
+        self, place: int, name: str, buffer: str, dtype: str, sizes: list[Expression], box: list[int], *form: int
     ) -> None:
-        encoder = self.constant("tensor_map", self.device.tensor_map_encoder(dtype, box, swizzle))
+        encoder = self.constant("tensor_map", self.device.tensor_map_encoder(dtype, box, *form))
         self.line(f"{self.local(name)} = {encoder}({self.local(buffer)}, {', '.join(map(self.value, sizes))})")
 
     def write_check(self, place: int, condition: Expression, message: str) -> None:

@@ -106,12 +106,10 @@ class CudaDevice(Device):
         for handle in handles:
             cu.cuModuleUnload(handle)
 
-    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
+    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int, *window: int) -> Callable[..., bytes]:
         rank, width = len(box), scalars.bits(dtype)
         data_type = getattr(cu.CUtensorMapDataType, tensor_map_type(dtype))
         options = (
-            [cu.cuuint32_t(size) for size in box],
-            [cu.cuuint32_t(1)] * rank,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -123,17 +121,21 @@ class CudaDevice(Device):
         @functools.lru_cache(maxsize=_MAPS_KEPT)
         def encode(address: int, *measures: int) -> bytes:
             sizes, strides = measures[:rank], measures[rank:]
-            if min(sizes) <= 0 or not address:
-                address, sizes = nothing().data_ptr(), (1,) * rank
+            lower, upper, stride = window or (0, 0, 1)
+            if min(sizes) <= 0 or not address or (window and min(sizes[1:3]) + upper <= lower):
+                address, sizes, lower, upper = nothing().data_ptr(), (1,) * rank, 0, 0
+            shape = [[lower] * 2, [upper] * 2, *box[:2]] if window else [[cu.cuuint32_t(size) for size in box]]
+            shape.append([cu.cuuint32_t(stride if axis in (1, 2) else 1) for axis in range(rank)])
             # The stride of an axis of one element is never used, but the driver still checks it.
             pitches, packed = [], -(-sizes[0] * width // 128) * 16
-            for size, stride in zip(sizes[1:], strides, strict=True):
-                pitches.append(stride * width // 8 if size > 1 else packed)
+            for size, apart in zip(sizes[1:], strides, strict=True):
+                pitches.append(apart * width // 8 if size > 1 else packed)
                 packed = max(pitches[-1] * size, 16)
             extents = [cu.cuuint64_t(size) for size in sizes]
             steps = [cu.cuuint64_t(pitch) for pitch in pitches or [packed]]  # The driver wants an array even at rank 1.
             with self.context():
-                result = cu.cuTensorMapEncodeTiled(data_type, rank, address, extents, steps, *options)
+                encoder = cu.cuTensorMapEncodeIm2col if window else cu.cuTensorMapEncodeTiled
+                result = encoder(data_type, rank, address, extents, steps, *shape, *options)
             doing = f"describing a {dtype} tensor of sizes {sizes[::-1]} and byte strides {pitches[::-1]} for TMA"
             return ctypes.string_at(_checked(result, doing).getPtr(), 128)
 

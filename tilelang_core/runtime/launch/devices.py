@@ -72,7 +72,7 @@ class Device(abc.ABC):
         """Bytes for one call. torch reuses them only for later work on the same stream."""
         return torch.empty(size, dtype=torch.uint8, device=self.torch_device)
 
-    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
+    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int, *window: int) -> Callable[..., bytes]:
         """A function of an address, sizes and strides (as in the operation `tensor_map`) that gives the map."""
         raise TileError(f"{self.arch} has no tensor maps")
 

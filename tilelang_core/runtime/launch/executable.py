@@ -233,7 +233,7 @@ class Rehearsal(Device, Module):
     def load(self, program: Program) -> Module:
         return self
 
-    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int) -> Callable[..., bytes]:
+    def tensor_map_encoder(self, dtype: str, box: Sequence[int], swizzle: int, *window: int) -> Callable[..., bytes]:
         return lambda *measures: b""
 
     def launcher(self, launch: Launch) -> Launcher:

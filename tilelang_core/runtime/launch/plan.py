@@ -151,6 +151,7 @@ class Plan:
         ["alias", place, name, other]                   another name for a buffer's address
         ["scratch", place, name, elements, dtype]
         ["tensor_map", place, name, buffer, dtype, sizes then strides, box, swizzle]
+                                                        for im2col, the window's two corners and its stride follow
         ["check", place, condition, message]
         ["if", place, condition, statements, statements]
         ["for", place, name, extent, statements]

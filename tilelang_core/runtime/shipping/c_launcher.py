@@ -283,12 +283,13 @@ class _LauncherWriter:
         self.line(f"const Int {self.local(name)} = call.scratch({size});")
 
     def write_tensor_map(
-        self, plan: Plan, name: str, buffer: str, dtype: str, sizes: list[Expression], box: list[int], swizzle: int
+        self, plan: Plan, name: str, buffer: str, dtype: str, sizes: list[Expression], box: list[int], *form: int
     ) -> None:
-        measures, rank = list(map(self.value, sizes)), len(box)
+        measures, rank, (swizzle, *window) = list(map(self.value, sizes)), len(box), form
         described = [tensor_map_type(dtype), str(scalars.bits(dtype)), self.local(buffer)]
         described += [_braces(measures[:rank]), _braces(measures[rank:]), _braces(box)]
         described.append(f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")
+        described += [_braces(window)] if window else []
         self.line(f"const CUtensorMap {self.local(name)} = call.tensor_map({', '.join(described)});")
 
     def write_check(self, plan: Plan, condition: Expression, message: str) -> None:

@@ -236,11 +236,14 @@ class Call {
   }
 
   // Sizes, strides and box run from the innermost axis outwards. That axis has no stride.
+  // A map for im2col has a window: its lower corner, its upper corner and its stride.
   CUtensorMap tensor_map(CUtensorMapDataType type, int bits, Int address, Ints sizes, const Ints& strides,
-                         const std::vector<cuuint32_t>& box, CUtensorMapSwizzle swizzle) {
-    if (!address || *std::min_element(sizes.begin(), sizes.end()) <= 0) {
+                         const std::vector<cuuint32_t>& box, CUtensorMapSwizzle swizzle, std::vector<int> window = {}) {
+    const bool no_pixels = !window.empty() && std::min(sizes[1], sizes[2]) + window[1] <= window[0];
+    if (!address || no_pixels || *std::min_element(sizes.begin(), sizes.end()) <= 0) {
       // A map cannot be empty. This stands in for an empty tensor: loads give zeros, and stores harm nothing.
       address = scratch(16), sizes.assign(sizes.size(), 1);
+      if (!window.empty()) window[0] = window[1] = 0;
       checked(cuMemsetD8Async(CUdeviceptr(address), 0, 16, stream_), "clearing scratch memory");
     }
     // The stride of an axis of one element is never used, but the driver still checks it.
@@ -251,8 +254,17 @@ class Call {
       extents[axis] = fitted<cuuint64_t>(sizes[axis]), pitches[axis - 1] = fitted<cuuint64_t>(pitch);
       packed = most(pitch * sizes[axis], 16);
     }
-    const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
     CUtensorMap map;
+    if (!window.empty()) {
+      const int lower[2] = {window[0], window[0]}, upper[2] = {window[1], window[1]};
+      const cuuint32_t steps[4] = {1, cuuint32_t(window[2]), cuuint32_t(window[2]), 1};
+      checked(cuTensorMapEncodeIm2col(&map, type, 4, (void*)uintptr_t(address), extents, pitches, lower, upper, box[0],
+                                      box[1], steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+              "describing an image for TMA");
+      return map;
+    }
+    const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
     checked(cuTensorMapEncodeTiled(&map, type, cuuint32_t(sizes.size()), (void*)uintptr_t(address), extents, pitches,
                                    box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

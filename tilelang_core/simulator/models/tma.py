@@ -100,6 +100,39 @@ class TensorMap:
         return index, inside
 
 
+class Im2colMap(TensorMap):
+    """Its box is a column of pixels of an NHWC image, which wraps at the sides of the window's bounding box."""
+
+    def __init__(self, window: tuple[int, ...], *tiled: Any) -> None:
+        super().__init__(*tiled)
+        self.window = window
+
+    def faults(self) -> Iterator[str]:
+        """What cuTensorMapEncodeIm2col would refuse, or more."""
+        yield from super().faults()
+        lower, upper, stride = self.window
+        if len(self.sizes) != 4 or not (min(lower, upper) >= -128 and max(lower, upper) < 128 and 0 < stride <= 8):
+            yield f"an image of {len(self.sizes)} axes cannot have the window {self.window}"
+
+    def elements(self, corner: list[int]) -> tuple[Any, Any]:
+        return column_of_pixels(self.sizes, self.strides, self.window, self.box[:2], corner)
+
+
+def column_of_pixels(
+    sizes: list[int], strides: list[int], window: tuple[int, ...], box: list[int], corner: list[int]
+) -> tuple[Any, Any]:
+    """The offset of each element that an im2col load takes, and whether it is inside the image."""
+    (lower, upper, stride), (channel, x, y, image, *tap) = window, corner
+    across, down = (len(range(lower, size + upper, stride)) for size in sizes[1:3])
+    if not (x in range(lower, sizes[1] + upper, stride) and y in range(lower, sizes[2] + upper, stride)):
+        raise ir.error(f"an im2col load starts at the pixel ({y}, {x}), which is outside the window's bounding box")
+    pixel = ((image * down + (y - lower) // stride) * across + (x - lower) // stride + np.arange(box[1]))[:, None]
+    steps = pixel % across, pixel // across % down
+    places = [step * stride + lower + offset for step, offset in zip(steps, tap, strict=True)]
+    axes = np.stack(np.broadcast_arrays(channel + np.arange(box[0]), *places, pixel // (across * down)), -1)
+    return (axes @ strides).reshape(-1), ((axes >= 0) & (axes < sizes)).all(-1).reshape(-1)
+
+
 @handles(ops.TENSOR_MAP)
 def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
     slot, options = compiler.slot(buffer_of(call.args[0])), ir.attrs(call)
@@ -111,7 +144,8 @@ def _tensor_map(compiler: Compiler, call: ir.Call) -> Expression:
         if array.storage is None:
             return array
         rank = (len(values) + 1) // 2
-        tensor_map = TensorMap(array, values[:rank], values[rank:], box, swizzle)
+        tiled = array, values[:rank], values[rank:], box, swizzle
+        tensor_map = Im2colMap(options.window, *tiled) if options.window else TensorMap(*tiled)
         for fault in tensor_map.faults() if array.size else ():
             raise site.error(SimulationError, f"the driver would refuse the tensor map of {array.name}: {fault}")
         return tensor_map
@@ -181,6 +215,8 @@ class _Box:
         tensor_map, corner, site = self._map(lanes), self._corner(lanes), self.tile.site
         if not isinstance(tensor_map, TensorMap):
             raise site.error(SimulationError, f"the {site.action} is of a tensor that is {tensor_map.reason}")
+        if len(corner) != len(tensor_map.sizes) + 2 * isinstance(tensor_map, Im2colMap):
+            raise site.error(SimulationError, f"the {site.action} has the wrong mode or rank for its tensor map")
         array, start, _ = self.tile.locate(lanes)
         bits = tensor_map.array.bits
         start = int(self._addresses.on_device(single(start) * array.bits // 8)) * 8 // array.bits
@@ -326,11 +362,28 @@ def _bulk_store(compiler: Compiler, call: ir.Call) -> Action:
     return store
 
 
+class _Pixels(Tile):
+    """The source of a bulk copy that has a window."""
+
+    def __init__(self, compiler: Compiler, call: ir.Call) -> None:
+        image = call.args[0]
+        super().__init__(compiler, image, "TMA load", clips=True)
+        self._corner = declarations.sizes(compiler, [*ir.starts(image)[::-1], *call.args[3:]])
+        self._window, self._box = ir.attrs(call).window, [extent.value for extent in ir.extents(image)[:1:-1]]
+
+    def locate(self, lanes: Lanes) -> tuple[Any, Any]:
+        array = self.array(lanes)
+        sizes, strides = list(array.shape[::-1]), list(array.strides[::-1])
+        index, inside = column_of_pixels(sizes, strides, self._window, self._box, self._corner(lanes))
+        return index[None], inside[None]
+
+
 @handles(ops.BULK_COPY)
 def _tma_copy(compiler: Compiler, call: ir.Call) -> Compiled:
     """The copy of a whole tile, before it is cut into boxes."""
     options, loads = ir.attrs(call), ir.scope_of(call.args[0].source) == "global"
     source, target = (Tile(compiler, each, "TMA load" if loads else "TMA store", clips=True) for each in call.args[:2])
+    source = _Pixels(compiler, call) if options.window else source
     operand = BarrierOperand(compiler, call.args[2], "TMA load") if loads else None
     cast = arithmetic.caster(source.dtype, target.dtype)
     # A wait for the store may not have been placed yet.

@@ -10,7 +10,7 @@ from typing import Any
 from ... import ir
 from ...ir import dtypes, ops
 from ...passes.analysis.gemm import Gemm
-from ...passes.building.sparsity import densified
+from ...passes.analysis.sparsity import densified
 from ...passes.driver import Compilation, kernel_pass
 
 

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 
 from ... import ir
-from ..analysis.gemm import Gemm, GemmOperand
 from ..driver import Compilation
+from .gemm import Gemm, GemmOperand
 
 
 def metadata_bits(metadata: GemmOperand, row: ir.Expr, position: ir.Expr, bits: int) -> ir.Expr:
