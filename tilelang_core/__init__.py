@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table.
     from .compat import env, math, testing, transform  # noqa: F401
     from .runtime import doctor  # noqa: F401
     from .runtime.checking import interface as checking  # noqa: F401
+    from .runtime.remote import interface as remote  # noqa: F401
     from .runtime.trials import worker  # noqa: F401
     from .runtime.tuning import autotune as autotuner  # noqa: F401
 

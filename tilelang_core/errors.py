@@ -37,6 +37,10 @@ class CannotCompare(TileError):
     """Two versions of a kernel whose tiles do not correspond, as with other tile sizes."""
 
 
+class ExecutorError(TileError):
+    """An executor could not be used to reach another machine. This says nothing about the kernel."""
+
+
 class SimulationError(TileError):
     """A fault that the simulator found. `other_lines` are the further lines involved."""
 

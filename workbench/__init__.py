@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
     from .errors import UsageError, WrongResult
     from .inspection.function import inspect
+    from .options.settings import run_on
     from .report.result import Result
     from .versions.difference import diff
 
-__all__ = ["MIME_TYPE", "Result", "UsageError", "WrongResult", "diff", "inspect", "load_ipython_extension"]
+__all__ = ["MIME_TYPE", "Result", "UsageError", "WrongResult", "diff", "inspect", "load_ipython_extension", "run_on"]
 
 # These load on first use, so that `python -m workbench` need not wait for torch and TVM.
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "WrongResult": "errors",
     "diff": "versions.difference",
     "inspect": "inspection.function",
+    "run_on": "options.settings",
 }
 
 

@@ -106,6 +106,7 @@ PATHS: dict[str, str | dict[str, str]] = {
     "checking": "runtime.checking.interface",
     "doctor": "runtime.doctor",
     "without_gpu": "compat.without_gpu",
+    "remote": "runtime.remote.interface",
     "worker": "runtime.trials.worker",
     # Where a pickle of a compiled program of format 1 may look for its classes.
     "runtime.plan": {"runtime.launch.plan": "KernelParam, Launch, Plan, Program, Signature, Traits"},

@@ -7,17 +7,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tilelang_core as tilelang
-from tilelang_core.errors import TileError
+from tilelang_core.errors import ExecutorError, TileError
 
 from ..errors import UsageError
-from ..operators.bench import OperatorBench
-from ..options.pairs import Pairs, Picks
+from ..inspection.inspection import Inspection
+from ..options.pairs import Picks
 from ..options.settings import is_array
-from ..run.bench import KernelBench
 from ..run.outcome import KernelOutcome
 from ..run.recorder import MOST_KERNELS, Recorder
 from ..run.runs import Bench, BenchRun, RunPurpose
-from ..run.simulating import Progress
 from ..run.subject import Subject
 from .bindings import preserved
 from .body import Body
@@ -26,8 +24,9 @@ from .body import Body
 class BodyBench:
     """A body that reads some of the pairs runs again for each choice of them."""
 
-    def __init__(self, body: Body, pairs: Pairs, progress: Progress, preview: Callable[..., None]) -> None:
-        self._body, self._pairs, self._progress, self._preview = body, pairs, progress, preview
+    def __init__(self, body: Body, inspection: Inspection, preview: Callable[..., None]) -> None:
+        pairs = self._pairs = inspection.pairs
+        self._body, self._inspection, self._preview = body, inspection, preview
         self._settings, self._options = pairs.settings, pairs.settings.options
         self._seen = body.reads(pairs.names)
 
@@ -43,7 +42,7 @@ class BodyBench:
             try:
                 rest = self._after_body(picks, target, purpose, values)
             except Exception as error:
-                if purpose is RunPurpose.SHOWN or isinstance(error, UsageError):
+                if purpose is RunPurpose.SHOWN or isinstance(error, UsageError | ExecutorError):
                     raise
                 return BenchRun([KernelOutcome("the body", target or "auto", error=error)])
             return rest if isinstance(rest, BenchRun) else rest.run(picks, target, purpose, values)
@@ -58,20 +57,23 @@ class BodyBench:
             return values[name]
 
         preview = functools.partial(self._preview, is_last=False) if purpose is RunPurpose.SHOWN else None
-        recorder = Recorder(self._settings, self._progress, target is not None, preview)
+        recorder = self._inspection.recorder(target is not None, preview)
+        usual = self._inspection.target_for(target)
         waits = {name: self._pairs.used_by([name]) - set(self._pairs.names) for name in self._seen}
         try:
-            with tilelang.default_target(target), tilelang.observe(recorder):
+            with tilelang.default_target(usual), tilelang.observe(recorder):
                 self._body.run(waits, value_of)
+        except ExecutorError:
+            raise
         except TileError as error:
-            return BenchRun([recorder.failure(error, target)], values=values)
+            return BenchRun([recorder.failure(error, usual)], values=values)
         if self._options.call:
-            return OperatorBench(self._pairs, self._progress, self._seen)
+            return self._inspection.operator_bench(self._seen)
         if recorder.calls:
             return self._reviewed(recorder, picks, purpose, values)
         if (source := self._last_kernel(recorder)) is not None:
             others = [each for each in recorder.kernels.values() if each is not source]
-            return KernelBench(Subject(source), self._pairs, self._progress, others, self._seen, self._preview)
+            return self._inspection.kernel_bench(Subject(source), others, self._seen, self._preview)
         if name := self._body.undecorated():
             raise UsageError(f"{name} is a plain function. Put @tilelang.jit above it to make it a kernel.")
         options = self._options
@@ -86,7 +88,7 @@ class BodyBench:
         """The body called kernels itself."""
         used = self._seen | self._pairs.spare
         values = self._pairs.values(picks, known, used)
-        run = recorder.review(self._settings.knowing(values), purpose is RunPurpose.CANDIDATE)
+        run = recorder.review(self._settings.knowing(values), purpose)
         run.values, last = values, run.outcomes[-1]
         last.parameters = {**last.parameters, **{name: each for name, each in values.items() if not is_array(each)}}
         if recorder.left_out or len(run.outcomes) > MOST_KERNELS:

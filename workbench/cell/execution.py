@@ -65,10 +65,8 @@ class Cell:
 
     def _execute(self) -> Any:
         inspection = self._inspection
-        bench = BodyBench(self._body, inspection.pairs, self.controls.progress, self._preview)
-        run = inspection.start(
-            bench.settled(inspection.named_target), functools.partial(self.controls.progress, at_once=True)
-        )
+        bench = BodyBench(self._body, inspection, self._preview).settled(inspection.named_target)
+        run = inspection.start(bench, functools.partial(self.controls.progress, at_once=True))
         if not run.outcomes:
             return self._body.value
         if inspection.can_run_again or run.outcomes[-1].kernel:

@@ -105,6 +105,8 @@ class TileMagics(Magics):
             --target NAME     auto (the GPU, else cpu), cpu, cuda, hip, cutedsl, or an architecture such as sm_80,
                               sm_90a or gfx942. One whose device is absent is simulated. A problem too large for
                               the CPU is then only "Partly checked"; --target cpu compares all of it.
+            --on EXECUTOR     Compile here, but run, check and time where this concurrent.futures.Executor or Dask
+                              client has its GPU. workbench.run_on(executor) makes it the default, and None undoes it.
             --code NAMES      More code for the report: ptx, sass, or other targets, with commas between them.
 
         Safety. A new kernel first runs in a worker process, so a fault or a hang does not cost the notebook.

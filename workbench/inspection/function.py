@@ -13,17 +13,15 @@ import tilelang_core as tilelang
 from tilelang_core import JITKernel
 
 from ..errors import UsageError, presented
-from ..operators.bench import OperatorBench
 from ..operators.wrapper import holds_tensors
 from ..options.pairs import literal, title_of
 from ..options.parsing import Options, Pair
 from ..options.settings import Settings
 from ..report.result import Result
-from ..run.bench import KernelBench
 from ..run.factories import Factory, as_kernel, uses_kernels
 from ..run.inputs import signature_of
 from ..run.outcome import outcome_for
-from ..run.runs import Bench, BenchRun
+from ..run.runs import BenchRun
 from ..run.subject import Subject
 from .inspection import Inspection
 
@@ -51,6 +49,7 @@ def inspect(
     tune: bool = False,
     sweep: bool = False,
     target: str | None = None,
+    on: Any = None,
     code: str | Sequence[str] = (),
     simulate: bool = False,
     profile: bool = False,
@@ -94,6 +93,7 @@ def inspect(
         expect=names.given(expect),
         block=names.given(watch_block),
         targets=(str(target),) if target else (),
+        on=names.given(on),
         code=tuple(word.strip() for each in _listed(code) for word in each.split(",")),
         rtol=names.given(rtol),
         atol=names.given(atol),
@@ -113,8 +113,9 @@ def inspect(
         kernel = Factory(f)
     options.call = None if kernel else names.of(f)
     inspection = Inspection(Settings(options, names.values, names.titles))
-    given = inspection.pairs, inspection.progress
-    bench: Bench = KernelBench(Subject(kernel), *given) if kernel else OperatorBench(*given)
+    bench = (
+        inspection.kernel_bench(Subject(kernel), has_arguments=bool(args)) if kernel else inspection.operator_bench()
+    )
     with tilelang.observe(None):
         run = inspection.start(bench)
         result = inspection.result(run, *inspection.report())

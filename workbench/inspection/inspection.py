@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tilelang_core as tilelang
@@ -11,6 +12,7 @@ from tilelang_core.errors import TileError
 
 from ..debug.earlier import KEPT_FOR_A_CELL, RightVersion
 from ..errors import UsageError, without_frames
+from ..operators.bench import OperatorBench
 from ..options.pairs import Pairs, Picks
 from ..options.parsing import suggestion
 from ..options.settings import Settings
@@ -18,13 +20,17 @@ from ..report import charts, contents, listings, render
 from ..report.result import Result
 from ..run.bench import KernelBench
 from ..run.outcome import KernelOutcome, shown
+from ..run.recorder import Recorder
+from ..run.running import Preview
 from ..run.runs import Bench, BenchRun, RunPurpose
 from ..run.simulating import Progress
+from ..run.subject import Subject
 from ..run.tuning import KernelSearch, PairSearch, Sweep
 from ..schema import VERSION, ChartData, ReportData, VersionData
 from .debugging import as_right_version, look_into
 from .measurements import Measurements
 from .profiling import add_profiles
+from .remote import Elsewhere, RemoteBench, RemoteKernelBench, RemoteRecorder
 
 TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
 #: For suggestions.
@@ -74,6 +80,40 @@ class Inspection:
     def is_interrupted(self) -> bool:
         return self._search is not None and self._search.is_interrupted
 
+    @functools.cached_property
+    def _elsewhere(self) -> Elsewhere | None:
+        if (executor := self.pairs.settings.executor) is None:
+            return None
+        keeps_tensors = self._options.output is not None or not self._options.flags  # `inspect` always gives a result.
+        return Elsewhere(executor, self.progress, self.last_right, keeps_tensors)
+
+    def target_for(self, target: str | None) -> str | None:
+        """What the user's own code should compile for."""
+        return self._elsewhere.target_for(target) if self._elsewhere else target
+
+    def kernel_bench(
+        self,
+        subject: Subject,
+        others: Sequence[tilelang.JITKernel] = (),
+        spare: Collection[str] = (),
+        preview: Preview | None = None,
+        has_arguments: bool = False,
+    ) -> Bench:
+        """If it `has_arguments`, its `inputs` only hands over tensors that exist already."""
+        if self._elsewhere and self._options.inputs and not has_arguments:
+            return RemoteBench(self._elsewhere, self.pairs, spare, subject)
+        given = subject, self.pairs, self.progress, others, spare, preview
+        return RemoteKernelBench(self._elsewhere, *given) if self._elsewhere else KernelBench(*given)
+
+    def operator_bench(self, spare: Collection[str] = ()) -> Bench:
+        if self._elsewhere:
+            return RemoteBench(self._elsewhere, self.pairs, spare, None)
+        return OperatorBench(self.pairs, self.progress, spare)
+
+    def recorder(self, has_target: bool, preview: Preview | None) -> Recorder:
+        given = self.pairs.settings, self.progress, has_target, preview
+        return RemoteRecorder(self._elsewhere, *given) if self._elsewhere else Recorder(*given)
+
     def start(self, work: Bench | BenchRun, progress: Progress | None = None) -> BenchRun:
         """The first run, after any search. `work` may be a run that was made already, and cannot be repeated."""
         if isinstance(work, BenchRun):
@@ -93,7 +133,7 @@ class Inspection:
 
     def _explore(self, bench: Bench, progress: Progress) -> Exception | None:
         """Picks what to show. Gives its failure, if that must fail the cell."""
-        if self._options.tune and isinstance(bench, KernelBench):
+        if self._options.tune and isinstance(bench, KernelBench) and bench.can_build(self.named_target):
             search: PairSearch = KernelSearch(bench, self.named_target, progress)
         else:
             search = (PairSearch if self._options.tune else Sweep)(self.pairs, self._run, progress)

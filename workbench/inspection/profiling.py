@@ -21,7 +21,7 @@ def add_profiles(run: BenchRun, options: Options, progress: Progress) -> None:
         return
     calls = {id(call.outcome): call for call in (*run.calls, run.call) if call and call.before}
     for outcome in run.outcomes:
-        if (kernel := outcome.kernel) is None:
+        if (kernel := outcome.kernel) is None or outcome.profile or outcome.unprofiled:  # As after `--on`.
             continue
         call = calls.get(id(outcome))
         arguments = [call.before[each.name] for each in kernel.params if not each.is_output] if call else []

@@ -18,7 +18,7 @@ from ..errors import LINE_FILENAME, UsageError
 from . import spelling
 
 _SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--profile", "--no-ncu", "--no-trial")
-_FUNCTIONS = ("--ref", "--vs", "--call", "--inputs", "--expect")
+_FUNCTIONS = ("--ref", "--vs", "--call", "--inputs", "--expect", "--on")
 _NUMBERS = ("--rtol", "--atol", "--seed", "--flops", "--timeout", "--block")
 _WORDS = ("--target", "--code", "--watch", "-o")
 #: What other languages and libraries call a value.
@@ -80,6 +80,7 @@ class Options:
     watch: str | None = None
     expect: str | None = None
     block: str | None = None
+    on: str | None = None
     targets: tuple[str, ...] = ()
     code: tuple[str, ...] = ()
     rtol: str | None = None

@@ -7,6 +7,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,20 @@ from ..errors import UsageError
 from .parsing import Options, evaluate, free_names
 
 _LONGEST_NAME = 48
+_usual_executor: Any = None
+
+
+def run_on(executor: Any) -> None:
+    """From now on, cells and `inspect` run kernels through this executor, as with `--on`. None brings them back."""
+    global _usual_executor
+    _usual_executor = _checked(executor, "run_on")
+
+
+def _checked(executor: Any, what: str) -> Any:
+    if executor is None or isinstance(executor, Executor) or hasattr(executor, "get_executor"):
+        return executor
+    advice = f" For an address, write distributed.Client({executor!r})." * isinstance(executor, str)
+    raise UsageError(f"{what} needs a concurrent.futures.Executor or Dask's Client, not {executor!r:.60}.{advice}")
 
 
 def is_array(value: Any) -> bool:
@@ -59,6 +74,19 @@ class Settings:
         settings = Settings(dataclasses.replace(self.options, **options), self._namespace, self._titles)
         settings._pairs = self._pairs
         return settings
+
+    def portable(self) -> Settings:
+        """For a run on another machine: with no pairs to evaluate, and only the names that the flags use."""
+        used, known = set().union(*map(free_names, self.options.expressions)), {**self._pairs, **self._namespace}
+        options = dataclasses.replace(self.options, pairs=[], on=None)
+        return Settings(options, {name: known[name] for name in used if name in known}, self._titles)
+
+    @functools.cached_property
+    def executor(self) -> Any:
+        """None to run here."""
+        if (text := self.options.on) is None:
+            return _usual_executor
+        return _checked(evaluate(text, self._namespace, "--on", "Make the executor in an earlier cell"), "--on")
 
     @functools.cached_property
     def reference(self) -> Peer | None:

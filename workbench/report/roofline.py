@@ -23,7 +23,7 @@ def roof(timing: Timing, target: str) -> Roof | None:
     """None on the CPU, and for a card whose figures we cannot learn."""
     if target == "cpu":
         return None
-    device = tilelang.device_info()
+    device = timing.device or tilelang.device_info()
     try:  # The kernel may have been compiled for an earlier card than this one.
         card = tilelang.backend.target.determine_target(device.arch, return_object=True)
     except tilelang.TileError:

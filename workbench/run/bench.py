@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tilelang_core import JITKernel, checking
-from tilelang_core.errors import OutOfBounds, TileError
+from tilelang_core.errors import ExecutorError, OutOfBounds, TileError
 
 from ..errors import UsageError, WrongResult, at_declaration, without_our_caller
 from ..options.pairs import Pairs, Picks
-from ..options.settings import is_array
+from ..options.settings import Settings, is_array
 from . import reference
 from .arguments import advice_on_integers, arguments_for
 from .inputs import make_inputs, usual_device
@@ -68,6 +68,10 @@ class KernelBench:
     def compile(self, picks: Picks, target: str | None) -> JITKernel:
         return self._compile(self._supply(self.pairs.values(picks), target), target)
 
+    def can_build(self, target: str | None) -> bool:
+        """Whether a search may build its candidates' binaries in this process."""
+        return True
+
     def problem_of(self, picks: Picks, kernel: JITKernel) -> str:
         return _problem(self._supply(self.pairs.values(picks), kernel.target.kind), kernel)
 
@@ -83,38 +87,65 @@ class KernelBench:
         """A search that has compiled the kernel gives it as `candidate`."""
         values = given = self.pairs.values(picks, known)
         shown = {name: value for name, value in values.items() if not is_array(value)}
-        outcome, call, problem = KernelOutcome(self.subject.name, target or "auto", shown), None, ""
+        outcome, problem = KernelOutcome(self.subject.name, target or "auto", shown), ""
         try:
             supply, start = self._supply(values, target), time.perf_counter()
             kernel = candidate or self._compile(supply, target)
             outcome.compile_seconds = time.perf_counter() - start
             outcome.parameters = {**(kernel.config or {}), **shown}
             given, problem = supply.for_kernel(kernel), _problem(supply, kernel)
-            generated = [param.name for param in kernel.params if param.name not in given]
-            settings = self.pairs.settings.knowing(values)
-            call = Call(kernel, settings, outcome, self._progress, generated, target is not None)
-            self._call(call, given, generated, purpose)
-            call.review(purpose is RunPurpose.CANDIDATE, is_timed)
-        except UsageError:
+            settings, defaults = self.pairs.settings.knowing(values), self.subject.defaults
+            call = GeneratedCall(kernel, settings, outcome, given, defaults, target is not None, purpose, is_timed)
+            run = self._make(call, target)
+        except (UsageError, ExecutorError):
             raise
         except Exception as error:
-            failure = at_declaration(without_our_caller(error), call.kernel if call else None)
-            outcome.error = _with_advice(failure, call, given)
-        key = outcome.kernel.key if outcome.kernel else None
-        outcomes = [*(outcome_for(each) for each in self._others if each.key != key), outcome]
-        run = BenchRun.ending_with(call, outcomes) if call else BenchRun(outcomes)
+            outcome.error = _with_advice(without_our_caller(error), None, given)
+            run = BenchRun([outcome])
+        key = last.key if (last := run.outcomes[-1].kernel) else None
+        run.outcomes[:0] = [outcome_for(each) for each in self._others if each.key != key]
         run.values, run.problem = values, problem
         return run
 
-    def _call(self, call: Call, values: dict[str, Any], generated: list[str], purpose: RunPurpose) -> None:
-        kernel, device, on_copies = call.kernel, device_for(call.kernel), purpose is not RunPurpose.SHOWN
-        given = arguments_for(kernel, {**self.subject.defaults, **values}, device, call.settings.seed)
+    def _make(self, call: GeneratedCall, target: str | None) -> BenchRun:
+        return call.make(self._progress, self._preview if call.purpose is RunPurpose.SHOWN else None)
+
+
+@dataclass(frozen=True)
+class GeneratedCall:
+    """A call of a compiled kernel with the `given` values, and generated tensors for the rest."""
+
+    kernel: JITKernel
+    settings: Settings
+    outcome: KernelOutcome
+    given: dict[str, Any]
+    defaults: dict[str, Any]  #: For the scalars that are not given.
+    has_target: bool
+    purpose: RunPurpose
+    is_timed: bool
+
+    def make(self, progress: Progress, preview: Preview | None = None) -> BenchRun:
+        """Runs, checks and times it. A failure is left in the outcome."""
+        generated = [param.name for param in self.kernel.params if param.name not in self.given]
+        call = Call(self.kernel, self.settings, self.outcome, progress, generated, self.has_target)
+        try:
+            self._run(call, generated, preview)
+            call.review(self.purpose is RunPurpose.CANDIDATE, self.is_timed)
+        except UsageError:
+            raise
+        except Exception as error:
+            self.outcome.error = _with_advice(at_declaration(without_our_caller(error), call.kernel), call, self.given)
+        return BenchRun.ending_with(call, [self.outcome])
+
+    def _run(self, call: Call, generated: list[str], preview: Preview | None) -> None:
+        kernel, device, on_copies = self.kernel, device_for(self.kernel), self.purpose is not RunPurpose.SHOWN
+        given = arguments_for(kernel, {**self.defaults, **self.given}, device, self.settings.seed)
         written = [param.name for param in kernel.params if param.written and param.name in given]
         arguments = checking.copied(given, written if on_copies else (), device)
         own = {name: value for name, value in arguments.items() if name in generated}
-        checking.prepare(kernel, own, reference.inputs_of(kernel, call.settings.reference), generated)
-        call.run([*arguments.values()], purpose is not RunPurpose.CANDIDATE, None if on_copies else self._preview)
-        for name in () if on_copies else set(written) & set(values):
+        checking.prepare(kernel, own, reference.inputs_of(kernel, self.settings.reference), generated)
+        call.run([*arguments.values()], self.purpose is not RunPurpose.CANDIDATE, preview)
+        for name in () if on_copies else set(written) & set(self.given):
             if isinstance(given[name], torch.Tensor):
                 checking.assign(given[name], arguments[name])
 

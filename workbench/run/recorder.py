@@ -13,7 +13,7 @@ from ..errors import WrongResult, at_declaration
 from ..options.settings import Settings
 from .outcome import KernelOutcome, outcome_for
 from .running import Call, Preview
-from .runs import BenchRun
+from .runs import BenchRun, RunPurpose
 from .simulating import Progress
 from .timing import problem_of
 
@@ -67,24 +67,26 @@ class Recorder:
         is_ours = self._failed is not None and self._failed.error is error
         return self._failed if self._failed and is_ours else failed_to_compile(error, target)
 
-    def review(self, settings: Settings, is_candidate: bool) -> BenchRun:
+    def review(self, settings: Settings, purpose: RunPurpose) -> BenchRun:
         """Checks and times the calls in order. The reference and the baselines are those of the last one's function."""
         calls = list(self.calls.values())
         for call in calls:
             is_last = call.kernel.name == calls[-1].kernel.name and _interface(call) == _interface(calls[-1])
             call.settings = settings if is_last else settings.but(ref=None, vs=())
             try:
-                call.review(is_candidate)
+                call.review(purpose is RunPurpose.CANDIDATE)
             except TileError as error:
                 call.outcome.error = at_declaration(error, call.kernel)
                 is_mismatch = isinstance(error, WrongResult) or " raised " in error.message
                 if is_mismatch and is_last and calls[0].settings is not settings:
                     error.fix = ". Also, ".join(filter(None, (error.fix, _FOR_A_WRAPPER)))
-        uncalled = [outcome_for(kernel) for key, kernel in self.kernels.items() if key not in self.calls]
-        run = BenchRun.ending_with(calls[-1], [*uncalled, *(call.outcome for call in calls)])
+        run = BenchRun.ending_with(calls[-1], [*self._uncalled(), *(call.outcome for call in calls)])
         read = (calls[0].before[param.name] for param in calls[0].kernel.params if param.read)
         run.calls, run.problem = calls, problem_of([*read, *run.outputs])
         return run
+
+    def _uncalled(self) -> list[KernelOutcome]:
+        return [outcome_for(kernel) for key, kernel in self.kernels.items() if key not in self.calls]
 
 
 def is_capturing() -> bool:

@@ -34,6 +34,8 @@ class Timing:
     is_noisy: bool = False
     #: Equal for calls with tensors of the same shapes and dtypes, and the same whole numbers as arguments.
     problem: str = ""
+    #: The GPU's `DeviceInfo`. It may be another machine's.
+    device: Any = None
 
     @property
     def seconds(self) -> float:
@@ -117,7 +119,8 @@ def in_turns(own: Contender, rivals: Sequence[Rival], device: Any) -> Timing:
     count = len(ours.samples)
     method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * on_gpu
     baselines = {rival.peer.name: times for rival, times in zip(rivals, theirs, strict=True)}
-    return Timing(ours.samples, method, None, None, frozenset(), baselines, ours.is_noisy)
+    card = tilelang.device_info() if on_gpu else None
+    return Timing(ours.samples, method, None, None, frozenset(), baselines, ours.is_noisy, device=card)
 
 
 def _warmed(rival: Rival) -> Contender:

@@ -203,6 +203,14 @@ class Variant:
                 self._binaries[arch] = self._build(arch) if self.plan else finished(Binary(b""))
             return self._binaries[arch]
 
+    def binaries(self) -> dict[str, Binary]:
+        """Those that have been built, by architecture."""
+        return {arch: task.result() for arch, task in self._binaries.items() if task.done() and not task.exception()}
+
+    def adopt(self, binaries: dict[str, Binary]) -> None:
+        """Take those that another machine built from this source."""
+        self._binaries.update({arch: finished(binary) for arch, binary in binaries.items()})
+
     def binary_with_lines(self) -> Binary:
         """A second build of CUDA source, whose listings name its lines. It is never launched."""
         return result_of(self._build(self.request.target.arch, "-lineinfo"))

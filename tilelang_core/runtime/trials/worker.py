@@ -32,10 +32,12 @@ from ..launch import devices, tensors
 from ..launch.blame import entry_point
 from ..launch.plan import Program
 from . import worker_memory
-from .worker_main import NO_DEVICE, READY, STARTED, Answer, FunctionJob, Job
+from .worker_main import NO_DEVICE, READY, STARTED, Answer, FunctionJob, Job, is_gpu_lost
 from .worker_memory import Arrangement, CannotShare, SharedBlock
 
-__all__ = ["Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "stop", "trial", "uses_addresses", "warm"]
+__all__ = [
+    "Fault", "Hang", "Trial", "WorkerUnavailable", "can_try", "is_gpu_lost", "stop", "trial", "uses_addresses", "warm",
+]  # fmt: skip
 
 _STARTUP_SECONDS = 300
 _DYING_SECONDS = 10
@@ -128,7 +130,9 @@ class _Worker:
         if self.process is not None and self.process.is_ready and self.process.popen.poll() is not None:
             self.stop()
         if self.process is None:
-            self.process = _Process(NO_DEVICE if kind != "cpu" and _is_exclusive() else kind, self.simulates)
+            self.process = _Process(
+                NO_DEVICE if kind not in ("cpu", NO_DEVICE) and _is_exclusive() else kind, self.simulates
+            )
         return self.process
 
     def stop(self) -> str:
@@ -215,8 +219,10 @@ class _Worker:
                 self.lock.release()
 
 
-_worker = _Worker()
+#: The first runs kernels. The second runs whole functions, and has a first of its own.
+_worker, _deputy = _Worker(), _Worker()
 os.register_at_fork(after_in_child=_worker.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=_deputy.__init__)  # type: ignore[misc]
 
 
 def _current_gpu() -> int:
@@ -246,6 +252,28 @@ def warm(simulates: bool = False) -> None:
 def stop() -> None:
     """End the worker and free its memory. The next trial starts another."""
     _worker.stop()
+    _deputy.stop()
+
+
+def apart(function: Callable[[], Any], seconds: float) -> Any:
+    """What a function gives in another process. That serves the next too, unless it dies, hangs or loses its GPU."""
+    with _deputy.lock:
+        process, answer = _deputy.ready(NO_DEVICE), Answer(is_fatal=True)
+        try:
+            process.send(FunctionJob(pickle.dumps(function)))
+            answer = process.receive(seconds)
+        except TimeoutError:
+            raise Hang(f"the run did not end in {seconds:g} s", fix="if it is only slow, raise the timeout") from None
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.popen.wait(1)
+            raise Fault(f"the run crashed its process: {_deputy.stop()}") from None
+        finally:
+            if answer.is_fatal:
+                _deputy.replace(NO_DEVICE)
+    if answer.error is not None:
+        raise answer.error
+    return answer.value
 
 
 class Trial:

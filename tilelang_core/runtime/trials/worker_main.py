@@ -124,7 +124,7 @@ def _run(job: Job, descriptor: int | None, connection: Connection) -> Answer:
 
 def _call(job: FunctionJob, descriptor: int | None) -> Answer:
     if job.arrangement is None:
-        return Answer(pickle.loads(job.function)(), is_fatal=_is_gpu_lost())
+        return Answer(pickle.loads(job.function)(), is_fatal=is_gpu_lost())
     if _loading.is_alive():
         return Answer()
     device = torch.device("cpu" if job.gpu is None or job.handle is None else f"cuda:{job.gpu}")
@@ -132,7 +132,8 @@ def _call(job: FunctionJob, descriptor: int | None) -> Answer:
         return Answer(pickle.loads(job.function)(job.arrangement.bound(block)))
 
 
-def _is_gpu_lost() -> bool:
+def is_gpu_lost() -> bool:
+    """Whether a fault has left this process unable to use its GPU."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -145,9 +146,9 @@ def _answer(job: Job | FunctionJob, descriptor: int | None, connection: Connecti
     try:
         return _run(job, descriptor, connection) if isinstance(job, Job) else _call(job, descriptor)
     except TileError as error:
-        return Answer(error=error.with_traceback(None), is_fatal=_is_gpu_lost())
+        return Answer(error=error.with_traceback(None), is_fatal=is_gpu_lost())
     except RuntimeError as error:  # torch's report of a fault, or of memory running out.
-        return Answer(error=TileError(str(error).partition("\n")[0]), is_fatal=_is_gpu_lost())
+        return Answer(error=TileError(str(error).partition("\n")[0]), is_fatal=is_gpu_lost())
 
 
 def main() -> None:
