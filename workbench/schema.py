@@ -261,7 +261,8 @@ class CodeData(TypedDict):
 
 class LayoutChoiceData(TypedDict):
     name: str
-    kind: Literal["fragment", "shared", "loop"]
+    #: In tensor memory, "tmem", a layout's thread is the lane, and its register counts elements along that.
+    kind: Literal["fragment", "shared", "tmem", "loop"]
     dtype: str | None
     bits: int | None  #: The size of an element, which places it in a bank.
     layout: LayoutData  #: What `Layout.to_data` gives.

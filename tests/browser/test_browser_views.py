@@ -142,6 +142,15 @@ def test_a_chosen_thread_lights_its_elements_before_and_after_a_conversion(draw)
     assert [canvas.evaluate(opaque) for canvas in view.locator("canvas").all()] == [list(range(24, 32)), [13, 45]]
 
 
+def test_a_tile_in_tensor_memory_shows_its_lanes_and_columns(draw):
+    choice = layout_choice("64x64: 4t32 16t1, 64r1", kind="tmem")
+    view = show(draw(report(detail={"layouts": [choice]})), "Layouts")
+    view.get_by_label("Row", exact=True).fill("17")
+    view.get_by_label("Column", exact=True).fill("9")
+    expect(view.locator(".tw-owner")).to_contain_text("lane 33 (reached by warp 1), column 4")
+    expect(view).to_contain_text("32 of 32 bits")
+
+
 def test_a_large_layout_recolours_at_once(draw):
     choice = layout_choice("256x256: 2t128 2r128 4t32 2r2 8t4, 32r4 4t1 2r1")
     view = show(draw(report(detail={"layouts": [choice]})), "Layouts")

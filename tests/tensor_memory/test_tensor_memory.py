@@ -222,7 +222,7 @@ def test_what_the_hardware_cannot_do_is_refused_at_its_line(words):
     ("case", "target", "words"),
     [
         ({}, "sm_90a", 'compile for "sm_100a"'),
-        ({}, "sm_120a", "sm_120a has no tensor memory"),
+        ({}, "sm_120a", "tensor memory, and sm_120a has none"),
         ({"dtypes": ("int8", "int8", "int32")}, "sm_103a", "no integers on sm_103a"),
         ({"dtypes": ("float16", "bfloat16", "float32")}, "sm_100a", "cannot add float16 times bfloat16"),
         ({"dtypes": ("float32",) * 3, "mn_major": (False, True)}, "sm_100a", "K as their last axis"),

@@ -26,7 +26,7 @@ class LayoutChoice:
     """The layout of a buffer or parallel loop, and the line that decided it."""
 
     name: str
-    kind: str  #: "fragment", "shared" or "loop"
+    kind: str  #: "fragment", "shared", "tmem" or "loop"
     dtype: str | None
     layout: Layout
     filename: str | None

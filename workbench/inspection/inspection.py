@@ -36,7 +36,7 @@ TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
 #: For suggestions.
 _CARDS = {
     "gpu": "cuda", "h100": "sm_90a", "h200": "sm_90a", "hopper": "sm_90a", "a100": "sm_80", "ampere": "sm_80",
-    "3090": "sm_86", "4090": "sm_89", "5090": "sm_120", "b200": "sm_100", "mi2": "gfx90a", "mi30": "gfx942",
+    "3090": "sm_86", "4090": "sm_89", "5090": "sm_120", "b200": "sm_100a", "mi2": "gfx90a", "mi30": "gfx942",
     "mi35": "gfx950",
 }  # fmt: skip
 

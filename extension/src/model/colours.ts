@@ -33,7 +33,9 @@ function tone(tile: Tile, property: Property, value: number): [number, number] {
     case 'warp':
       return [distinctHue(value), 0.5];
     case 'lane':
-      return [(value / tile.warpSize) * 330, (value % 4) / 3];
+      return tile.tmem ? tone(tile, 'thread', value) : [(value / tile.warpSize) * 330, (value % 4) / 3];
+    case 'column':
+      return [(value / tile.width) * 300, (value % 2) * 0.6 + 0.2];
     case 'bank':
       // Four banks make the 16 bytes that a thread reads at once.
       return [[0, 30, 55, 110, 170, 205, 250, 305][value >> 2], (value % 4) / 4];

@@ -5,11 +5,14 @@ import { Cells } from './cells';
 const REPLICA = -1;
 export const BANKS = 32;
 const BANK_BITS = 32;
+const COLUMN_BITS = 32;
 
-export type Property = 'thread' | 'warp' | 'lane' | 'register' | 'bank' | 'offset';
+export type Property = 'thread' | 'warp' | 'lane' | 'register' | 'bank' | 'offset' | 'column';
 
 export class Tile extends Cells {
   readonly shared: boolean;
+  /** It is in tensor memory, whose lanes take the place of threads. */
+  readonly tmem: boolean;
   private readonly layout: LayoutData;
   private readonly tables: Partial<Record<Property, Int32Array>> = {};
 
@@ -20,6 +23,7 @@ export class Tile extends Cells {
     super(choice.layout.shape);
     this.layout = choice.layout;
     this.shared = choice.kind === 'shared';
+    this.tmem = choice.kind === 'tmem';
   }
 
   private digits(axis: DigitData['axis']): DigitData[] {
@@ -69,6 +73,11 @@ export class Tile extends Cells {
     return this.choice.bits ?? BANK_BITS;
   }
 
+  /** The columns of tensor memory that it takes. */
+  get width(): number {
+    return Math.ceil((this.extent('register') * this.bits) / COLUMN_BITS);
+  }
+
   /** A property of every element. Of a replicated one it tells of the first thread that holds it. */
   values(property: Property): Int32Array {
     return (this.tables[property] ??= this.compute(property));
@@ -84,7 +93,9 @@ export class Tile extends Cells {
       case 'warp':
         return this.values('thread').map(thread => Math.floor(thread / warpSize));
       case 'lane':
-        return this.values('thread').map(thread => thread % warpSize);
+        return this.values('thread').map(thread => (this.tmem ? thread : thread % warpSize));
+      case 'column':
+        return this.values('register').map(element => Math.floor((element * bits) / COLUMN_BITS));
       case 'bank':
         return this.values('offset').map(offset => Math.floor((offset * bits) / BANK_BITS) % BANKS);
       default:

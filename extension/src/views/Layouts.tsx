@@ -20,9 +20,10 @@ const LOUPE_HEIGHT = 250;
 /** Elements of this many pixels are large enough, and leave the inspector at the side. */
 const AMPLE_CELL = 8;
 
-const GROUPS = { fragment: 'Fragments', shared: 'Shared tiles', loop: 'Parallel loops' };
+const GROUPS = { fragment: 'Fragments', shared: 'Shared tiles', tmem: 'Tensor memory', loop: 'Parallel loops' };
 const THREAD_PROPERTIES: Property[] = ['thread', 'warp', 'lane', 'register'];
 const SHARED_PROPERTIES: Property[] = ['bank', 'offset'];
+const TMEM_PROPERTIES: Property[] = ['lane', 'warp', 'column'];
 
 const shapeOf = (choice: LayoutChoiceData): string => choice.layout.shape.join('×') || 'scalar';
 
@@ -71,6 +72,13 @@ export function Holder({ tile, element }: { tile: Tile; element: number }): VNod
   const holders = tile.holders(element);
   const others = holders.slice(1, 4).join(', ') + (holders.length > 4 ? ` and ${holders.length - 4} more` : '');
   const register = tile.choice.kind === 'loop' ? 'iteration' : 'register';
+  if (tile.tmem) {
+    return (
+      <div>
+        <b>lane {get('lane')}</b> (reached by warp {get('warp')}), column {get('column')}
+      </div>
+    );
+  }
   return tile.shared ? (
     <div>
       <b>bank {get('bank')}</b>, offset {get('offset')} (byte {Math.floor((get('offset') * tile.bits) / 8)})
@@ -145,12 +153,15 @@ function Loupe(props: { tile: Tile; property: Property; element: number; owned: 
         style={{ '--tw-fill': `rgb(${colourOf(tile.get(property, at)).join()})` }}
       >
         {tile.get(tile.shared ? 'bank' : 'thread', at)}
-        <small>{tile.shared ? tile.get('offset', at) : `r${tile.get('register', at)}`}</small>
+        <small>
+          {tile.shared ? tile.get('offset', at) : tile.tmem ? tile.get('column', at) : `r${tile.get('register', at)}`}
+        </small>
       </td>
     );
+  const title = tile.tmem ? 'Lane, above the column' : 'Thread, above the register';
   const columns = around(element % tile.columns, tile.columns);
   return (
-    <table class="tw-loupe" title={tile.shared ? 'Bank, above the offset' : 'Thread, above the register'}>
+    <table class="tw-loupe" title={tile.shared ? 'Bank, above the offset' : title}>
       {around(Math.floor(element / tile.columns), tile.rows).map(row => (
         <tr>{columns.map(column => cell(row * tile.columns + column))}</tr>
       ))}
@@ -168,8 +179,9 @@ function LayoutFacts({ tile }: { tile: Tile }): VNode {
     <Facts
       facts={[
         ['Tile', `${shapeOf(tile.choice)} ${dtype ?? ''}${padded ? `, padded to ${tile.covered.join('×')}` : ''}`],
-        ['Threads', !tile.shared && `${tile.extent('thread')}${copies}`],
-        ['Each has', !tile.shared && each],
+        ['Threads', !tile.shared && !tile.tmem && `${tile.extent('thread')}${copies}`],
+        ['Each has', !tile.shared && !tile.tmem && each],
+        ['Columns', tile.tmem && `${tile.width} of 32 bits`],
         ['Size', tile.shared && bytes((tile.extent('offset') * tile.bits) / 8)],
         [
           'Swizzle',
@@ -181,7 +193,7 @@ function LayoutFacts({ tile }: { tile: Tile }): VNode {
 }
 
 function OwnerInput(props: { tile: Tile; owner: number | null; onChange: (owner: number | null) => void }): VNode {
-  const name = props.tile.shared ? 'Bank' : 'Thread';
+  const name = props.tile.shared ? 'Bank' : props.tile.tmem ? 'Lane' : 'Thread';
   return (
     <label title={`Light the elements of one ${name.toLowerCase()}, or click one in the grid`}>
       {name}{' '}
@@ -289,7 +301,8 @@ function Explorer({ choice, menu }: { choice: LayoutChoiceData; menu: VNode | fa
   useLayoutEffect(() => setZoom(1), [tile]);
   useLayoutEffect(() => setOwner(null), [tile.shared]);
 
-  const propertiesOf = (each: Tile): Property[] => (each.shared ? SHARED_PROPERTIES : THREAD_PROPERTIES);
+  const propertiesOf = (each: Tile): Property[] =>
+    each.shared ? SHARED_PROPERTIES : each.tmem ? TMEM_PROPERTIES : THREAD_PROPERTIES;
   const propertyOf = (each: Tile): Property =>
     propertiesOf(each).includes(preferred) ? preferred : propertiesOf(each)[0];
   const owned = useMemo(() => tiles.map(each => (owner === null ? null : each.ownedBy(owner))), [tiles, owner]);

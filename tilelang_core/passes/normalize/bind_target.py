@@ -64,7 +64,7 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         is_tmem = type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "tmem"
         if (is_tmem or (op and op.needs == ops.TMEM_GEMM.needs)) and not TensorMemory.of(target):
             fix = 'compile for "sm_100a" or "sm_103a", which the simulator runs with no such GPU'
-            raise ir.error(f"{target} has no tensor memory, which needs a Blackwell of the data centre", fix)
+            raise ir.error(f"this needs Blackwell's tensor memory, and {target} has none", fix)
         if op and op.needs and not compilation.has(op.needs):
             if op.optional:
                 return stmt if ir.does(stmt, _LEFT_TO_SELECTION) else []
