@@ -98,6 +98,9 @@ class TileMagics(Magics):
             --no-ncu          Leave Nsight Compute's stall reasons out of the profile, which saves some seconds.
             --tune            Try every combination of the pairs, and give the fastest as a line to paste. Values that
                               change the tensors' shapes make a sweep. An interrupt keeps what was measured.
+                              With block_M=auto it finds the values itself, and times the most promising dozen. For a
+                              GPU that is absent, it ranks them by their estimates.
+            --yes             Go ahead with a search of over 1,000 combinations.
             --sweep           Check and time every combination of the pairs, for a chart and a table.
 
         Targets.

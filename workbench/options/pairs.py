@@ -44,6 +44,20 @@ class Pairs:
             self._listed[position] = dataclasses.replace(pair, choices=tuple(titles), titles=shown)
         return self._listed[position]
 
+    def left_to_auto(self, defaults: Mapping[str, Any]) -> list[int]:
+        """The positions of the pairs that say `auto`. A parameter whose default is text may mean the word itself."""
+        return [
+            position
+            for position, pair in enumerate(self._typed)
+            if not pair.unpacks and len(pair.choices) == 1 and pair.captions[0].strip("'\"") == "auto"
+            if not (pair.captions == ("auto",) and self.settings.defines("auto"))
+            if not any(isinstance(defaults.get(name), str) for name in pair.names)
+        ]
+
+    def settle(self, position: int, values: Iterable[Any]) -> None:
+        """Give a pair that was left to `auto` these plain values."""
+        self._listed[position] = dataclasses.replace(self._typed[position], choices=tuple(map(repr, values)), titles=())
+
     def _before(self, position: int) -> Settings:
         """The settings with the earlier pairs that this one's iterables use."""
         pair = self._typed[position]
@@ -89,6 +103,12 @@ class Pairs:
             pair = self._pair(position)
             if pair.names[0] in known:
                 values.update({name: known[name] for name in pair.names})
+            elif pair.choices[pick] == "auto" and not self.settings.defines("auto"):
+                advice = "It needs a cell that ends with the kernel's function, and whose body does not use that pair"
+                advice = advice if self.settings.options.tune else "Add --tune"
+                raise UsageError(
+                    f"{pair.label}=auto leaves a kernel's parameter to the search. {advice}, or list values."
+                )
             else:
                 value = self.settings.knowing(values).value(pair.choices[pick], pair.label)
                 values.update(_parts(pair, value) if pair.unpacks else dict.fromkeys(pair.names, value))

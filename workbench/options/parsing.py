@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import LINE_FILENAME, UsageError
 from . import spelling
 
-_SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--profile", "--no-ncu", "--no-trial")
+_SWITCHES = ("--simulate", "--tune", "--sweep", "--grad", "--yes", "--profile", "--no-ncu", "--no-trial")
 _FUNCTIONS = ("--ref", "--vs", "--call", "--inputs", "--expect", "--on")
 _NUMBERS = ("--rtol", "--atol", "--seed", "--flops", "--timeout", "--block")
 _WORDS = ("--target", "--code", "--watch", "-o")
@@ -95,6 +95,7 @@ class Options:
     grad: bool = False
     profile: bool = False
     ncu: bool = True
+    yes: bool = False
     trial: bool = True
     #: How the line starts: `%%tile` and the flags as they were written, but for `--tune`.
     flags: list[str] = field(default_factory=list)
@@ -125,7 +126,7 @@ def parse(line: str) -> Options:
     for item in _items(spelling.plain(line, FLAGS)):
         if flag := _FLAG.match(item):
             _set_flag(options, flag.group(), item[flag.end() :].strip().removeprefix("=").strip())
-            options.flags += [item] * (item != "--tune")
+            options.flags += [item] * (item not in ("--tune", "--yes"))
         elif names := _NAMES.match(item) or _UNPACKED.match(item):
             _add_pair(options, tuple(re.findall(r"\w+", names.group())), item[names.end() :], names.re is _UNPACKED)
         else:

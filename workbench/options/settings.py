@@ -133,6 +133,9 @@ class Settings:
     def flops(self) -> float | None:
         return self._number("--flops", self.options.flops)
 
+    def defines(self, name: str) -> bool:
+        return name in self._namespace
+
     def value(self, text: str, what: str) -> Any:
         return evaluate(text, {**self._namespace, **self._pairs} if self._pairs else self._namespace, what)
 

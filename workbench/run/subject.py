@@ -82,6 +82,12 @@ class Subject:
         return self.source.signature.parameters if self.is_function else {}
 
     @property
+    def declared(self) -> dict[str, Any]:
+        """The defaults of the function's own parameters. One that is declared as text and has none gets ""."""
+        texts = {name: "" for name, each in self._parameters.items() if each.annotation in (str, "str")}
+        return texts | {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
+
+    @property
     def defaults(self) -> dict[str, Any]:
         """The numbers that the function's own signature gives, for scalars that no pair does."""
         own = {name: each.default for name, each in self._parameters.items() if is_number(each.default)}

@@ -1,23 +1,25 @@
-"""`--tune` and `--sweep`: they try every combination of the pairs."""
+"""`--tune` and `--sweep`: they try every combination of the pairs, or with `auto` the most promising."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from tilelang_core import JITKernel, autotuner, checking
 
 from ..errors import UsageError, WrongResult, without_frames
 from ..options.pairs import Pairs, Picks
+from .auto import settle_pairs
 from .bench import KernelBench
 from .inputs import seeded
 from .runs import BenchRun, RunPurpose
 from .simulating import Progress
 from .timing import duration
 
-_FAILURES_LISTED = 8
+_FAILURES_LISTED, _RANKS_LISTED = 8, 10
 
 
 class PairSearch(autotuner.SearchLoop):
@@ -37,12 +39,22 @@ class PairSearch(autotuner.SearchLoop):
 
     def run(self) -> None:
         """An interrupt ends the search, and keeps what was measured."""
+        options = self.pairs.settings.options
+        if options.tune and self.total > autotuner.MANY and not options.yes:
+            raise UsageError(
+                f"The pairs have {self.total:,} combinations, which may take {self.total / 120:.0f} minutes or more. "
+                "Add --yes to try them all, or leave some values to the estimate, as in block_M=auto."
+            )
         try:
             self.try_all()
+            self.finish()
         except KeyboardInterrupt:
             self.is_interrupted = True
         finally:
             self.agreements.clear()  # They hold results.
+
+    def finish(self) -> None:
+        """Called once all have been tried."""
 
     def tries(self, is_timed: bool) -> Iterator[tuple[int, autotuner.Attempt]]:
         for position, picks in enumerate(self.configs):
@@ -55,7 +67,7 @@ class PairSearch(autotuner.SearchLoop):
 
     def _trying(self, picks: Picks) -> contextlib.AbstractContextManager[None]:
         """Random tensors that the user's code makes are the same for every combination."""
-        self.progress(f"Trying {self.pairs.described(picks)}", self.done, len(self.configs))
+        self.progress(f"Trying {self.pairs.described(picks)}", self.done, self.total)
         return seeded(0)
 
     def _attempt(self, picks: Picks, run: BenchRun) -> autotuner.Attempt:
@@ -105,7 +117,8 @@ class PairSearch(autotuner.SearchLoop):
     @property
     def chosen(self) -> Picks:
         """What the cell goes on to show: the last problem's winner, or else something that ran or failed."""
-        return (self.winners[-1:] or self.untimed or list(self.failures) or self.configs)[0]
+        ranked = [self.configs[at] for each in self.rankings[-1:] for at in each if self.configs[at] in self.untimed]
+        return (self.winners[-1:] or ranked or self.untimed or list(self.failures) or self.configs)[0]
 
     @property
     def fatal(self) -> dict[Picks, Exception]:
@@ -124,6 +137,10 @@ class PairSearch(autotuner.SearchLoop):
         total = len(self.configs)
         count = f"{self.done} of {total} combinations before the interrupt" if self.done < total else None
         lines = [f"Tried {count or f'{total} combination' + 's' * (total > 1)}."]
+        if self.spaces:
+            estimated = f"estimated {len(self.forecasts)} and " * bool(self.forecasts)
+            cut = " before the interrupt" * self.is_interrupted
+            lines = [f"Of {total:,} combinations that may fit, {estimated}tried {self.done}{cut}."]
         for picks, error in itertools.islice(self.failures.items(), _FAILURES_LISTED):
             reason = "the result is wrong" if isinstance(error, WrongResult) else getattr(error, "message", str(error))
             which = self.pairs.described(picks) or self.pairs.written(picks)
@@ -140,13 +157,27 @@ class PairSearch(autotuner.SearchLoop):
         lines = self._tally("left out")
         if undecided := [complaint for complaint, is_decided in self.disputes if not is_decided]:
             lines.append(f"  their results differ, so add --ref to find the right ones: {undecided[0]}")
-        if self.untimed and not self.times:
+        for ranking in filter(None, self.rankings):
+            lines += self._table(ranking)
+        if self.untimed and not self.times and not self.rankings:
             lines.append("  fastest: unknown, since the simulator gives no times")
         recalled = f", {self.recalled} of the times remembered from earlier" if self.recalled else ""
         for picks, times in zip(self.winners, self.times.values(), strict=True):
             doubt = ", but the times were too noisy to be sure" if self._noisy & set(times) else ""
             lines.append(f"  fastest ({duration(times[picks])}{recalled}{doubt}): {self.line(picks)}")
         return lines
+
+    def _table(self, ranking: list[int]) -> list[str]:
+        rows = [("estimate", "registers", "spills", "shared", "blocks/SM", "")]
+        failed = self.failures
+        for position in (ranking := [at for at in ranking if self.configs[at] not in failed])[:_RANKS_LISTED]:
+            seconds, registers, shared, spills, resident, _ = self.forecasts[position]
+            sizes = str(registers), f"{spills} B", f"{shared / 1024:.0f} KiB", str(resident)
+            rows.append((duration(seconds), *sizes, self.pairs.described(self.configs[position])))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+        table = ["  " + "  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in rows]
+        best = [f"  fastest by the estimate, not measured: {self.line(self.configs[at])}" for at in ranking[:1]]
+        return [*table, *best] if best else []
 
     def line(self, picks: Picks) -> str:
         """The line to paste."""
@@ -157,7 +188,12 @@ class KernelSearch(PairSearch):
     """For one kernel on generated inputs, whose candidates can be compiled in parallel."""
 
     def __init__(self, bench: KernelBench, target: str | None, progress: Progress) -> None:
+        spaces = settle_pairs(bench, target)
         super().__init__(bench.pairs, lambda picks, purpose: bench.run(picks, target, purpose), progress)
+        if spaces:
+            self.configs = [picks for space in spaces for picks in space]
+            positions = {picks: position for position, picks in enumerate(self.configs)}
+            self.spaces = [{positions[picks]: point for picks, point in space.items()} for space in spaces]
         self._bench, self._target = bench, target
         self._mistake: UsageError | None = None
 
@@ -165,12 +201,19 @@ class KernelSearch(PairSearch):
         return autotuner.SearchLoop.tries(self, is_timed)
 
     def build(self, config: Picks) -> JITKernel:
-        self.progress(f"Compiling {self.pairs.described(config)}", self.done, len(self.configs))
+        self.progress(f"Compiling {self.pairs.described(config)}", self.done, self.total)
         try:
             return self._bench.compile(config, self._target)
         except UsageError as mistake:
             self._mistake = self._mistake or mistake
             raise
+
+    def finish(self) -> None:
+        self.rank_untimed()
+
+    def bound_for(self, config: Picks, kernel: JITKernel) -> Mapping[str, Any]:
+        with seeded(0):
+            return self._bench.bound_for(config, kernel)
 
     def recorded(self, outcome: object) -> None:
         if self._mistake is not None:

@@ -22,6 +22,8 @@ class Observer(Protocol):
 
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
+#: It is asked, with a request and traits, for a variant's plan and source before the passes run. It may give None.
+LOWERED_ELSEWHERE: ContextVar[Any] = ContextVar("lowered_elsewhere", default=None)
 
 
 def is_switched_on(variable: str) -> bool:

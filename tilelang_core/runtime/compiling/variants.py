@@ -23,6 +23,7 @@ from ...targets.waiting import finished, in_background, result_of
 from ..launch.plan import Plan, Traits
 from . import cache, code_size, options, planning
 from .included import with_headers
+from .scope import LOWERED_ELSEWHERE
 from .targets import resolve
 
 _INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--include)")
@@ -100,7 +101,8 @@ class Variant:
         if entry := cache.read(key):
             self.plan, self.text = entry[0] and Plan.from_json(entry[0]), entry[1].decode()
         else:
-            self.plan, self.text = self._emit()
+            elsewhere = LOWERED_ELSEWHERE.get()
+            self.plan, self.text = (elsewhere and elsewhere(request, traits)) or self._emit()
             cache.write(key, self.plan and dataclasses.asdict(self.plan), self.text.encode())
         self.origins = [request.places[place] for place in self.plan.lines] if self.plan else []
         if request.callback is not None:

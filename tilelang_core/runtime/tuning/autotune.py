@@ -7,9 +7,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import os
 import threading
 import types
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -23,19 +25,26 @@ from ..compiling.scope import announce, observe, setting
 from ..compiling.targets import DEFAULT_TARGET
 from ..jit.decorator import JITImpl
 from ..jit.kernel import JITKernel, compile_func
-from ..launch.blame import at_caller, entry_point
+from ..launch.blame import at_caller, caller, entry_point
 from ..launch.tensors import hollow
 from .loop import Attempt, Outcome, SearchLoop
 from .search import AutotuneResult, Config, Search, Setup
 from .sizes import Winners
+from .space import AUTO, coordinates, first_values, tile_space
 from .steps import ProfileArgs, compile_all
 from .store import Winner
+from .workshop import Forecast
 
 __all__ = ["AutoTuner", "AutotuneResult", "Outcome", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
-__all__ += ["Attempt", "SearchLoop", "Winner", "compile_all"]  # For tools that run a search of their own.
+__all__ += ["Attempt", "SearchLoop", "Winner", "compile_all", "Forecast"]  # For tools that run a search of their own.
 
+__all__ += ["MANY", "coordinates", "tile_space"]
+
+#: A search that would time more configurations than this takes long enough to speak up first.
+MANY = 1000
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 _SEARCHES_KEPT = 256
+_LEFT = object()  # Stands for a value that is left to `auto`.
 
 
 def set_autotune_inputs(*inputs: Any) -> contextlib.AbstractContextManager[None]:
@@ -48,13 +57,47 @@ def get_autotune_inputs() -> list[Any] | None:
 
 
 def _checked_configs(configs: Any) -> list[Config]:
+    """A dict of lists stands for every combination. Each may still have values that are left to `auto`."""
+    if isinstance(configs, Mapping) and configs and all(map(_is_axis, configs.values())):
+        axes = [[_LEFT] if isinstance(values, str) else values for values in configs.values()]
+        return [dict(zip(configs, each, strict=True)) for each in itertools.product(*axes)]
     listed = list(configs) if hasattr(configs, "__iter__") and not isinstance(configs, Mapping) else []
     if not listed or not all(isinstance(config, Mapping) for config in listed):
         raise at_caller(
-            f"configs must be a list of one or more dicts, but it is {configs!r:.60}",
-            fix='write configs=[{"block_M": 64}, {"block_M": 128}]',
+            f"configs must be a list of one or more dicts, or a dict of lists, but it is {configs!r:.60}",
+            fix='write configs=[{"block_M": 64}, {"block_M": 128}], or configs={"block_M": "auto"}',
         )
     return [dict(config) for config in listed]
+
+
+def _is_axis(values: Any) -> bool:
+    return values == AUTO if isinstance(values, str) else isinstance(values, list | range) and bool(values)
+
+
+def _defaults(function: Callable[..., Any]) -> Config:
+    parameters = (function.signature if isinstance(function, JITImpl) else inspect.signature(function)).parameters
+    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+
+
+def _settled(setup: Setup, function: Callable[..., Any]) -> Setup:
+    """With each value that is left to `auto` replaced by those worth trying."""
+    names = [name for name, value in setup.configs[0].items() if value is _LEFT]
+    if not names:
+        if len(setup.configs) > MANY:
+            advice = 'With configs={"block_M": "auto", ...} it estimates them and times a dozen.'
+            message, (filename, lineno) = f"autotune may time all {len(setup.configs):,} configurations.", caller()
+            warnings.warn_explicit(f"{message} {advice}", RuntimeWarning, filename or "", lineno or 0)
+        return setup
+    configs, points = [], []
+    for number, listed in enumerate(setup.configs):
+
+        def build(chosen: Config, listed: Config = listed) -> JITKernel:
+            return setup.build({**listed, **chosen})
+
+        for chosen in tile_space(build, names, _defaults(function), setup.profile.checks).configs:
+            configs.append({**listed, **chosen})
+            points.append([*coordinates(chosen), number])
+    return dataclasses.replace(setup, configs=configs, points=points)
 
 
 def _keywords(config: Config) -> Config:
@@ -116,8 +159,7 @@ class AutoTuner:
         """
         given = {"warmup": warmup, "rep": rep, "timeout": timeout, **settings}
         profile = _with(self._profile, {name: value for name, value in given.items() if value is not None})
-        configs = _checked_configs(self.configs() if callable(self.configs) else self.configs)
-        setup = Setup(self._build, configs, profile, executor, progress, self.generate_cache_key({}, {}))
+        setup = self._setup(profile, executor, progress)
         search = Search(setup, get_autotune_inputs())
         try:
             result = Winners(setup, search.run(), search.inputs).result
@@ -126,6 +168,17 @@ class AutoTuner:
         announce(result.kernel)
         self.best = result
         return result
+
+    @entry_point
+    def rank(self) -> list[tuple[Config, Forecast]]:
+        """The best configurations by their estimates, fastest first. It needs no GPU, and runs and checks nothing."""
+        search = Search(self._setup(self._profile), get_autotune_inputs())
+        return [(search.configs[position], search.forecasts[position]) for position in search.ranked()]
+
+    def _setup(self, profile: ProfileArgs, *where: Any) -> Setup:
+        configs = _checked_configs(self.configs() if callable(self.configs) else self.configs)
+        setup = Setup(self._build, configs, profile, *where)
+        return _settled(dataclasses.replace(setup, salt=self.generate_cache_key({}, {})), self.fn)
 
     def __call__(self) -> AutotuneResult:
         return self.run()
@@ -209,7 +262,7 @@ class AutoTuneImpl:
 
     def constants(self, **kwargs: Any) -> list[str]:
         """The sizes that the function declares with `T.const`."""
-        return self.jit_impl.constants(**{**_keywords(self._configs((), kwargs)[0]), **kwargs})
+        return self.jit_impl.constants(**{**self._example(self._configs((), kwargs)[0]), **kwargs})
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
@@ -226,6 +279,10 @@ class AutoTuneImpl:
             kwargs = {name: value for name, value in kwargs.items() if name in accepted}
         return _checked_configs(self.configs(*args, **kwargs))
 
+    def _example(self, config: Config) -> Config:
+        left = [name for name, value in config.items() if value is _LEFT]
+        return {**_keywords(config), **first_values(left, _defaults(self.jit_impl))}
+
     def _function(self, config: Config) -> JITImpl:
         if (key := repr(config.get("pass_configs"))) not in self._functions:
             self._functions[key] = _configured(self.jit_impl, config)
@@ -239,7 +296,7 @@ class AutoTuneImpl:
     def _winner(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Winners | None, list[Any]]:
         """None if the call gives a tunable value itself."""
         if self._sample is None:
-            self._sample = _keywords(dict(ChainMap(*self._configs(args, kwargs))))
+            self._sample = self._example(dict(ChainMap(*self._configs(args, kwargs))))
         names = list(self.jit_impl.signature.parameters)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if not self._sample.keys().isdisjoint(given):
@@ -285,9 +342,10 @@ class AutoTuneImpl:
         has_own = any(isinstance(value, torch.Tensor) for value in arguments)
         if has_own and (earlier or (inputs is None and self.profile.supply_prog is None)):
             inputs = arguments
-        configs = earlier[0].configs if earlier else self._configs(args, kwargs)
         salt = self.get_tunner().generate_cache_key({}, {})
-        setup = first = Setup(build, configs, self.profile, self.executor, self.progress, salt)
+        setup = Setup(build, [] if earlier else self._configs(args, kwargs), self.profile, self.executor, self.progress)
+        setup = dataclasses.replace(earlier[0], build=build) if earlier else _settled(setup, self.jit_impl)
+        setup = first = dataclasses.replace(setup, salt=salt)
         favourite = earlier[1].result if earlier else None
         if favourite and favourite.kernel.sizes and inputs is None and self.profile.supply_prog is None:
             # It is checked when it is called.
@@ -307,7 +365,8 @@ def autotune(
 ) -> Any:
     """Decorate a `jit` function, so that a call which gives none of the tunable values uses the fastest of `configs`.
 
-    `configs` is a list of keyword dicts, or a function of the call's arguments that returns one. A new value for an
+    `configs` is a list of keyword dicts, a dict with a list or "auto" for each name, or a function of the call's
+    arguments that returns either. A new value for an
     argument in `do_not_specialize` reuses the winner if that is still right. The `settings` are `warmup`, `rep`,
     `timeout`, `supply_type`, `supply_prog`, `ref_prog`, `rtol`, `atol`, `max_mismatched_ratio`, `skip_check`,
     `manual_check_prog`, `early_stop` and `early_stop_factor`. `executor` and `progress` are as for `AutoTuner.run`.

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from ...errors import TileError
 from ..checking.agreement import Agreement
 from ..checking.tolerance import Limits
 from ..jit.kernel import JITKernel
+from ..launch import devices
+from .guide import TIMINGS, Guide
 from .steps import compile_all
 from .store import Winner, recall, remember, search_key
+from .workshop import Forecast, Question, Workshop, cores, request_of
+
+#: Fewer configurations than this are not worth starting processes for.
+_WORTH_FORKING = 4
+#: With no GPU, so many of a space's best are built, and so many of those may be run to find one that is right.
+_RANKED, _RUN_UNTIMED = 10, 3
+_FIRST_TRIED = 40
+_MOST_INTEGERS = 1 << 16  # The largest tensor of indices or lengths that an estimate is given.
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,19 @@ class SearchLoop:
         #: For each problem whose candidates disagree: how, and whether those in the wrong could be told.
         self.disputes: list[tuple[str, bool]] = []
         #: So many are compiled together and then timed, since a compiler at work would disturb the timing.
-        self.batch = 2 * (os.cpu_count() or 1)
+        self.batch = 2 * cores()
+        #: If there are any, only the most promising of each are tried. Each says where some of the positions lie.
+        self.spaces: Sequence[Mapping[int, Sequence[float]]] = ()
+        self.forecasts: dict[int, Forecast] = {}
+        #: For each space, or each problem, the positions that are best by their forecasts, if nothing could be timed.
+        self.rankings: list[list[int]] = []
+        self.is_remote = False  #: Candidates are timed on another machine.
+        self._workshop = Workshop()
+
+    @property
+    def total(self) -> int:
+        """How many are expected to be tried."""
+        return max(len(self.known), sum(min(TIMINGS, len(each)) for each in self.spaces) or len(self.configs))
 
     def build(self, config: Any) -> JITKernel:
         raise NotImplementedError
@@ -66,6 +90,10 @@ class SearchLoop:
     def attempt(self, config: Any, kernel: JITKernel, is_timed: bool) -> Attempt:
         raise NotImplementedError
 
+    def bound_for(self, config: Any, kernel: JITKernel) -> Mapping[str, Any]:
+        """A candidate's call, for its run-time sizes and its tensors of integers."""
+        raise NotImplementedError
+
     def recorded(self, outcome: Outcome) -> None:
         """Called as each outcome becomes known."""
 
@@ -74,17 +102,98 @@ class SearchLoop:
             for position, attempt in self.tries(is_timed):
                 self._record(position, attempt)
         finally:
+            self._workshop.close()
             self._settle()
 
     def tries(self, is_timed: bool) -> Iterator[tuple[int, Attempt]]:
         """The attempt at each position. Each has its entry in `problems`, and in `kernels` if it is unchecked."""
-        for start in range(0, len(self.configs), self.batch):
+        for space in self.spaces:
+            yield from self._promising(space, is_timed)
+        for start in () if self.spaces else range(0, len(self.configs), self.batch):
             compiled = list(self._compiled(range(start, min(start + self.batch, len(self.configs)))))
             yield from self.attempts(compiled, is_timed)
 
-    def _compiled(self, positions: range) -> Iterator[int]:
+    def rank_untimed(self) -> None:
+        """Forecast the candidates that were right, but whose GPU is not here."""
+        problems: dict[str, list[int]] = {}
+        for position, outcome in () if self.spaces else self.known.items():
+            if outcome.error is None and outcome.latency is None and self.kernels[position].target.is_gpu:
+                problems.setdefault(self.problems[position], []).append(position)
+        try:
+            for positions in problems.values():
+                found = self._forecast(positions, True, self._question(positions[0]))
+                self.rankings.append(sorted(found, key=lambda position: found[position].seconds))
+        finally:
+            self._workshop.close()
+
+    def guide(self, space: Mapping[int, Sequence[float]], is_whole: bool = False) -> Guide | None:
+        """One that has surveyed a space, or all of it; or None if its first configurations do not compile."""
+        first = next((at for each in list(space)[:_FIRST_TRIED] for at in list(self._compiled([each]))), None)
+        if first is None:
+            return None
+        is_gpu = self.kernels[first].target.is_gpu
+        guide = Guide(space, functools.partial(self._forecast, question=self._question(first)) if is_gpu else None)
+        guide.survey(len(space) if is_whole else None)
+        return guide
+
+    def _promising(self, space: Mapping[int, Sequence[float]], is_timed: bool) -> Iterator[tuple[int, Attempt]]:
+        if (guide := self.guide(space)) is None:
+            return
+        kernel = next(iter(self.kernels.values()))
+        times: dict[int, float | None] = {}
+        can_time = is_timed and (kernel.runnable or self.is_remote)
+        if not can_time:
+            self.rankings.append(guide.ranked(_RANKED))
+        for position in guide.to_time(times) if can_time else self.rankings[-1][:_RUN_UNTIMED]:
+            times[position] = None
+            for _, attempt in self.attempts(list(self._compiled([position])), is_timed):
+                times[position] = attempt.latency
+                yield position, attempt
+                if not can_time and attempt.error is None:
+                    return
+
+    def _question(self, position: int) -> Question:
+        kernel = self.kernels[position]
+        given = {}
+        is_needed = kernel.sizes or any(each.read and "float" not in each.dtype for each in kernel.params)
+        is_needed = is_needed or any(each.kind == "scalar" for each in kernel.params)
+        for name, value in self.bound_for(self.configs[position], kernel).items() if is_needed else ():
+            if not torch.is_tensor(value):
+                given[name] = value
+            elif value.dtype in (torch.bool, torch.uint8, torch.int32, torch.int64) and value.numel() <= _MOST_INTEGERS:
+                given[name] = value.numpy(force=True)
+        return Question(given, devices.device_info() if kernel.runnable and kernel.target.is_gpu else None)
+
+    def _forecast(self, positions: Sequence[int], is_built: bool, question: Question) -> dict[int, Forecast]:
+        """Of those that compile. Unless it `is_built`, a kernel only goes through the passes."""
+        tasks, found = {}, {}
+        for position in list(self._compiled(positions)) if is_built else positions:
+            if is_built:
+                kernel = self.kernels[position]
+                resources = [kernel.resources.get(name) for name in kernel.block_sizes]
+                tasks[position] = self._workshop.start(kernel._request, question._replace(resources=resources))
+            else:
+                with contextlib.suppress(Exception):  # The function refuses these values.
+                    request = request_of(functools.partial(self.build, self.configs[position]))
+                    tasks[position] = self._workshop.start(request, question)
+        for position, task in tasks.items():
+            with contextlib.suppress(TileError):
+                found[position] = self.forecasts[position] = self._workshop.forecast(task)
+        return found
+
+    def _compiled(self, positions: Sequence[int]) -> Iterator[int]:
+        """The first kernel says whether the target is a GPU, whose passes are worth other processes."""
+        yield from (position for position in positions if position in self.kernels)
+        missing = [position for position in positions if position not in self.kernels and position not in self.known]
+        alone = missing[: not self.kernels and len(missing) > _WORTH_FORKING]
+        for part in filter(None, (alone, missing[len(alone) :])):
+            is_gpu = any(kernel.target.is_gpu for kernel in self.kernels.values())
+            forks = is_gpu and (bool(self.spaces) or len(self.configs) > _WORTH_FORKING)
+            yield from self._built(part, self._workshop if forks else None)
+
+    def _built(self, positions: Sequence[int], workshop: Workshop | None) -> Iterator[int]:
         builders = (functools.partial(self.build, self.configs[position]) for position in positions)
-        for position, kernel in zip(positions, compile_all(builders), strict=True):
+        for position, kernel in zip(positions, compile_all(builders, workshop), strict=True):
             try:
                 if isinstance(kernel, TileError):
                     raise kernel

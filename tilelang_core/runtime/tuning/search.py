@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import copy
 import functools
 import warnings
@@ -15,8 +16,10 @@ from ...errors import TileError
 from ...targets.waiting import as_completed, result_of
 from ..compiling.scope import observe
 from ..jit.kernel import JITKernel
+from ..launch.binding import Bound
 from ..launch.blame import at_caller, caller
 from ..trials import worker, worker_memory
+from .guide import TIMINGS
 from .loop import Attempt, Outcome, SearchLoop
 from .steps import Problem, ProfileArgs, compile_all, measure_elsewhere, sizing_scalars
 from .store import Winner, card_name, recall, remember, search_key
@@ -54,6 +57,8 @@ class Setup:
     executor: concurrent.futures.Executor | None = None
     progress: Callable[[Outcome, int, int], None] | None = None
     salt: str = ""  #: A winner is remembered only for searches with the same one.
+    #: Where each configuration lies, if only the most promising are to be timed.
+    points: Sequence[Sequence[float]] = ()
 
 
 class Search(SearchLoop):
@@ -61,6 +66,7 @@ class Search(SearchLoop):
         super().__init__(setup.configs, setup.profile.limits)
         self.setup, self.profile, self.inputs = setup, setup.profile, inputs
         self.batch = len(self.configs) if setup.executor else self.batch
+        self.spaces, self.is_remote = [dict(enumerate(setup.points))] * bool(setup.points), setup.executor is not None
         self._problem: tuple[str, Problem] | None = None  # One at a time: they can be large.
         self._result: AutotuneResult | None = None
 
@@ -83,6 +89,17 @@ class Search(SearchLoop):
                 key = self.key()
                 self._result = (key and self.recalled_result(recall(key))) or self.searched(key)
         return self._result
+
+    def ranked(self, count: int = TIMINGS) -> list[int]:
+        """The positions of the best configurations by their estimates."""
+        self.spaces = self.spaces or [{position: [position] for position in range(len(self.configs))}]
+        with observe(None), contextlib.closing(self._workshop):
+            guide = self.guide(self.spaces[0], is_whole=not self.setup.points)
+            if guide is None:
+                raise self.nothing_worked()
+            if not self.forecasts:
+                raise at_caller("only a GPU's kernels can be ranked by their estimates", 'name a target="sm_90a"')
+            return guide.ranked(count)
 
     def searched(self, key: str | None) -> AutotuneResult:
         if self.setup.executor is None and key:
@@ -136,10 +153,11 @@ class Search(SearchLoop):
         """A configuration's kernel, if it is right for these inputs."""
         if self.profile.skip_check:
             return self.compiled(config)
-        others = [] if self.profile.checks else [each for each in self.configs if each != config]
+        rivals = self.configs[: TIMINGS if self.spaces else None]
+        others = [] if self.profile.checks else [each for each in rivals if each != config]
         few = others[:: max(1, (len(others) - 1) // (_WITNESSES - 1))][:_WITNESSES]
         for witnesses in (few, others):
-            trial = Search(replace(self.setup, configs=[config, *witnesses], progress=None), self.inputs)
+            trial = Search(replace(self.setup, configs=[config, *witnesses], progress=None, points=()), self.inputs)
             trial.try_all(is_timed=False)
             if trial.known[0].error is not None or trial.disputes:
                 return None
@@ -154,6 +172,9 @@ class Search(SearchLoop):
 
     def problem_of(self, config: Config, kernel: JITKernel) -> str:
         return repr([_form(kernel), self.sizes(kernel), self.profile.timing()])
+
+    def bound_for(self, config: Config, kernel: JITKernel) -> Bound:
+        return self.problem(kernel).bound
 
     def problem(self, kernel: JITKernel) -> Problem:
         form = _form(kernel) + repr([(each.read, each.written) for each in kernel.params])
@@ -212,7 +233,7 @@ class Search(SearchLoop):
 
     def recorded(self, outcome: Outcome) -> None:
         if self.setup.progress is not None:
-            self.setup.progress(outcome, len(self.known), len(self.configs))
+            self.setup.progress(outcome, len(self.known), self.total)
 
     # The end
 
@@ -238,7 +259,7 @@ class Search(SearchLoop):
         reasons = "".join(f"\n  {config}: {error.message}" for config, error in failures[:_FAILURES_SHOWN])
         first = failures[0][1]
         where = (first.filename, first.lineno) if first.lineno else caller()
-        return TileError(f"none of the {len(self.configs)} configurations worked:{reasons}", *where, first.fix)
+        return TileError(f"none of the {len(self.known)} configurations worked:{reasons}", *where, first.fix)
 
 
 def _form(kernel: JITKernel) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +20,6 @@ from ..checking.calling import inputs_of, written_tensors
 from ..checking.reference import Reference, returned_names
 from ..checking.supply import TensorSupplyType, generate, prepare
 from ..checking.tolerance import Limits
-from ..compiling.scope import observe
 from ..jit.kernel import JITKernel
 from ..launch import devices, tensors
 from ..launch.binding import Bound
@@ -30,6 +28,7 @@ from ..launch.tensors import listed
 from ..timing.timer import do_bench
 from ..trials import worker, worker_memory
 from ..trials.worker_memory import Arrangement
+from .workshop import Builder, Workshop, cores
 
 
 def as_tile_error(error: Exception) -> TileError:
@@ -45,11 +44,11 @@ def as_tile_error(error: Exception) -> TileError:
     return wrapped
 
 
-def compile_all(builders: Iterable[Callable[[], JITKernel]]) -> Iterator[JITKernel | TileError]:
+def compile_all(builders: Iterable[Builder], workshop: Workshop | None = None) -> Iterator[JITKernel | TileError]:
     """The kernel of each builder in order, with its binary built, or why there is none.
 
-    The passes are Python, so they run here, and stop a kernel that cannot fit before the device's compiler sees it.
-    That compiler runs outside Python's lock, on as many threads as there are cores.
+    A `workshop` runs the passes of a GPU's kernels on every core. They stop one that cannot fit before the device's
+    compiler sees it. That compiler runs outside Python's lock, on as many threads as there are cores.
     """
 
     def build(kernel: JITKernel) -> JITKernel:
@@ -62,12 +61,14 @@ def compile_all(builders: Iterable[Callable[[], JITKernel]]) -> Iterator[JITKern
         except Exception as error:
             return as_tile_error(error)
 
-    pool, pending = ThreadPoolExecutor(os.cpu_count(), "tile-compile"), deque[Future[JITKernel]]()
+    pool, pending = ThreadPoolExecutor(cores(), "tile-compile"), deque[Future[JITKernel]]()
+    builders, shop = list(builders), workshop or Workshop()
     try:
+        for builder in builders if workshop else ():
+            shop.prepare(builder)
         for builder in builders:
             try:
-                with observe(None):
-                    pending.append(pool.submit(build, builder()))
+                pending.append(pool.submit(build, shop.build(builder)))
             except Exception as error:
                 pending.append(Future())
                 pending[-1].set_exception(error)
