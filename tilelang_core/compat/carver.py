@@ -1,18 +1,16 @@
-"""`tilelang.carver`: facts about the GPU. There are no tile recommendations: use `autotune`.
+"""`tilelang.carver`: facts about the GPU. `templates.py` recommends tiles.
 
 With no GPU attached the facts are those of the target's best-known card, so kernels still compile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from ..runtime.compiling.targets import resolve
 from ..runtime.launch import devices
-from ..runtime.launch.blame import at_caller
 
 _UNITS = {"bytes": 1, "kb": 2**10, "mb": 2**20}
 
@@ -82,13 +80,5 @@ class CDNA(_Arch):
         super().__init__(target)
 
 
-def _absent(name: str) -> Callable[..., NoReturn]:
-    """A name that can be imported, so that a script's other paths run, and that refuses when it is used."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise at_caller(f"{name} is not supported: we recommend no tiles", "list the configurations for autotune")
-
-    return refuse
-
-
-MatmulTemplate, NoRasterization = _absent("carver's MatmulTemplate"), _absent("carver's NoRasterization")
+def auto_infer_current_arch() -> CUDA | CDNA:
+    return CDNA() if devices.gpu_kind() == "hip" else CUDA()

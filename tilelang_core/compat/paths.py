@@ -4,6 +4,8 @@ _PARTS_OF_THE_LANGUAGE = (
     "annotations atomic builtin common copy_op customize eager fill_op frame gemm_op kernel logical loop "
     "math_intrinsics meta proxy reduce_op scan_op symbolics tile_schedule tir utils warp_specialize"
 )
+_TEMPLATES = "ElementwiseTemplate, FlashAttentionTemplate, GEMVTemplate, GeneralReductionTemplate, MatmulTemplate"
+_RASTERIZATIONS = "NoRasterization, Rasterization2DColumn, Rasterization2DRow"
 
 #: By path: the module that it is another name for, or the names that it gathers from each of several modules.
 PATHS: dict[str, str | dict[str, str]] = {
@@ -14,12 +16,17 @@ PATHS: dict[str, str | dict[str, str]] = {
     "backend": {"backend": "target"},
     "backend.target": {"compat.targets": "determine_target"},
     "cache": {"runtime.compiling.cache": "clear_cache", "runtime.jit.kernel": "compile as cached"},
-    "carver": {"carver": "arch"},
-    "carver.arch": {"compat.carver": "CDNA, CUDA", "carver.arch": "driver"},
+    "carver": {
+        "carver": "arch, roller, template",
+        "carver.arch": "CDNA, CUDA",
+        "compat.templates": f"{_TEMPLATES}, Hint, {_RASTERIZATIONS}",
+    },
+    "carver.arch": {"compat.carver": "CDNA, CUDA, auto_infer_current_arch", "carver.arch": "driver"},
     "carver.arch.driver": "compat.carver",
-    "carver.roller": {},
-    "carver.roller.rasterization": {"compat.carver": "NoRasterization"},
-    "carver.template": {"compat.carver": "MatmulTemplate"},
+    "carver.roller": {"carver.roller": "hint, rasterization", "compat.templates": f"Hint, {_RASTERIZATIONS}"},
+    "carver.roller.hint": {"compat.templates": "Hint"},
+    "carver.roller.rasterization": {"compat.templates": _RASTERIZATIONS},
+    "carver.template": {"compat.templates": f"BaseTemplate, {_TEMPLATES}"},
     "contrib": {},
     "contrib.nvcc": {
         "compat.targets": "get_cuda_version, get_cuda_version as get_nvcc_version, get_target_arch, have_bf16, "

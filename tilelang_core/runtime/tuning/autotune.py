@@ -170,10 +170,10 @@ class AutoTuner:
         return result
 
     @entry_point
-    def rank(self) -> list[tuple[Config, Forecast]]:
+    def rank(self, count: int = 10) -> list[tuple[Config, Forecast]]:
         """The best configurations by their estimates, fastest first. It needs no GPU, and runs and checks nothing."""
         search = Search(self._setup(self._profile), get_autotune_inputs())
-        return [(search.configs[position], search.forecasts[position]) for position in search.ranked()]
+        return [(search.configs[position], search.forecasts[position]) for position in search.ranked(count)]
 
     def _setup(self, profile: ProfileArgs, *where: Any) -> Setup:
         configs = _checked_configs(self.configs() if callable(self.configs) else self.configs)

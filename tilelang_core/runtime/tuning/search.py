@@ -90,7 +90,7 @@ class Search(SearchLoop):
                 self._result = (key and self.recalled_result(recall(key))) or self.searched(key)
         return self._result
 
-    def ranked(self, count: int = TIMINGS) -> list[int]:
+    def ranked(self, count: int) -> list[int]:
         """The positions of the best configurations by their estimates."""
         self.spaces = self.spaces or [{position: [position] for position in range(len(self.configs))}]
         with observe(None), contextlib.closing(self._workshop):

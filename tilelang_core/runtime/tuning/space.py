@@ -12,11 +12,12 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ... import ir
+from ...hardware.gemm import GemmFamily
 from ...hardware.target import Target
 from ...ir import ops
 from ..compiling.variants import Request
@@ -90,15 +91,18 @@ def tile_space(
     sides = {key for own in splitting for key in own if key[0] == "gemm"}
 
     def grown(config: Mapping[str, Any]) -> _Sizes:
-        found = {key: size for key, size in sizes.items() if key[0] in ("staged", "held", "summed", "blocks")}
-        found.update({key: sizes[key] for key in sides})
+        found = {
+            key: size
+            for key, size in sizes.items()
+            if key[0] in ("staged", "held", "summed", "blocks", "threads", "gemm")
+        }
         for name, own in powers.items():
             for key in own.keys() & found.keys():
                 found[key] *= (config[name] / first[name]) ** own[key]
         return found
 
     every = [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
-    faults = [_fault(grown(config), target) if target.is_gpu else 0 for config in every]
+    faults = [_fault(grown(config), sides, target) if target.is_gpu else 0 for config in every]
     least = min(faults)
     configs = [config for config, fault in zip(every, faults, strict=True) if fault == least]
     configs.sort(key=lambda config: math.dist(coordinates(config), coordinates(first)))
@@ -218,8 +222,8 @@ def _covering(
     return [each for each in offered if each <= enough and is_safe(each)] or [value]
 
 
-def _fault(sizes: _Sizes, target: Target) -> int:
-    """2 if it cannot fit, 1 if it must spill or leave most threads idle, and else 0."""
+def _fault(sizes: _Sizes, sides: Collection[Any], target: Target) -> int:
+    """2 if it cannot fit, 1 if it must spill or leave warps idle, and else 0. The `sides` divide the grid."""
     staged = defaultdict[Any, float](float)
     for key, size in sizes.items():
         staged[key[1:3]] += size * (key[0] == "staged")
@@ -227,7 +231,20 @@ def _fault(sizes: _Sizes, target: Target) -> int:
         return 2
     summed, held, blocks = ([sizes[key] for key in sizes if key[0] == kind] for kind in ("summed", "held", "blocks"))
     if summed:
-        is_short = any(size < _FULL_SIDE for key, size in sizes.items() if key[0] == "gemm")
+        is_short = any(size < _FULL_SIDE for key, size in sizes.items() if key in sides)
         is_wasteful = is_short and max(blocks) > _PLENTY * target.multiprocessors
+        is_wasteful |= not all(_divides(sizes, key, target) for key in sizes if key[0] == "gemm" and key[-1] == -2)
         return int(is_wasteful or not _FEWEST_ACCUMULATORS <= max(summed) <= _MOST_ACCUMULATORS)
     return int(not 1 <= max(held, default=1) <= target.most_registers)
+
+
+def _divides(sizes: _Sizes, key: tuple[Any, ...], target: Target) -> bool:
+    """Whether the warps can share a GEMM evenly, with the card's best instructions if it has the rows for them."""
+    rows, columns, warps = sizes[key], sizes[*key[:-1], -1], int(sizes["threads", key[1]]) // target.warp_size
+    for family in target.families_of(GemmFamily):
+        unit_rows, unit_columns, _ = family.instructions[0].shape
+        unit_rows, teams = unit_rows * family.warps, warps // family.warps
+        if rows >= unit_rows and teams:
+            splits = ((down, teams // down) for down in range(1, teams + 1) if teams % down == 0)
+            return any(rows % (unit_rows * down) == columns % (unit_columns * across) == 0 for down, across in splits)
+    return True
