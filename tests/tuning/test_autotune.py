@@ -104,7 +104,7 @@ def test_when_nothing_works_the_reasons_are_given():
     with pytest.raises(TileError, match=r"(?s)none of the 2 .*must be even.*differs from the reference"):
         tuner([{"block": 3}, {"factor": 3}]).run()
     with pytest.raises(TileError, match="list of one or more dicts"):
-        tuner({"block": [32, 64]}).run()
+        tuner({"block": 64}).run()
     with pytest.raises(TileError, match="no option refprog"):
         tuner([{}], refprog=None)
 

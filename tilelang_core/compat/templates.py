@@ -94,8 +94,8 @@ class BaseTemplate:
 
 def _of_gemm(warps: int, rows: int, columns: int, depth: int, stages: int) -> Hint:
     down = math.gcd(warps, rows // 16)
-    shape = [rows, columns], [rows // down, max(1, columns * down // warps)], [], [depth], []
-    return Hint(*shape, stages, Rasterization2DColumn(8), use_tc=True, use_async=stages > 1)
+    warp, order = [rows // down, max(1, columns * down // warps)], Rasterization2DColumn(8)
+    return Hint([rows, columns], warp, [], [depth], [], stages, order, use_tc=True, use_async=stages > 1)
 
 
 @dataclass

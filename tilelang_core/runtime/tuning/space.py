@@ -63,7 +63,7 @@ def tile_space(
 
     first, request = _first(trace, names, defaults)
     sizes, form, target = _sizes_in(request.func), _form(request.func), request.target
-    values, powers = {}, {}
+    values, powers = dict[str, list[Any]](), {}
 
     def probe(name: str, value: int) -> _Sizes | None:
         with contextlib.suppress(Exception):
