@@ -114,3 +114,72 @@ def training() -> list[Sample]:
         *_draw(12, 24, "tiled_sums", sums, _product(
             block_M=(8, 32), block_N=(64, 256), stages=(0, 1, 2, 4), threads=(128, 256))),
     ]  # fmt: skip
+
+
+def held_out() -> list[Sample]:
+    """The three kernels of the library that were fitted to, at other sizes, and eleven that were not."""
+    gemms = _named(
+        "M N K", (4096, 4096, 4096), (1024, 1024, 1024), (64, 8192, 8192), (2048, 11008, 4096), (8192, 2048, 640)
+    )
+    heads = _named(_HEADS, (4, 16, 2048, 128, False), (1, 32, 4096, 128, True), (8, 16, 1024, 64, True))
+    rows = _named("M N", (8192, 8192), (32768, 512), (2048, 4096))
+    plain = [tile for tile in _GEMM_TILES if {tile["block_M"], tile["block_N"]} <= {64, 128} and tile["threads"] < 384]
+    images = _named("batch height width channels filters", (32, 28, 28, 256, 256), (16, 56, 56, 64, 128))
+    return [
+        *_draw(21, 30, "gemm", gemms, _GEMM_TILES),
+        *_draw(22, 14, "attention", heads, _ATTENTION_TILES),
+        *_draw(23, 12, "softmax", rows, _ROW_TILES),
+        *_draw(24, 10, "rms_norm", rows, _ROW_TILES),
+        *_draw(25, 8, "cumsum", rows, _product(block_M=(1, 4, 8), block_N=(256, 512), threads=(128, 256))),
+        *_draw(26, 8, "per_token_cast", rows, _product(block_M=(8, 32, 64), threads=(128, 256))),
+        *_draw(27, 8, "topk_routing", _named("tokens experts k", (32768, 128, 4), (8192, 256, 8)), _product(
+            block_M=(4, 16, 32), threads=(128, 256))),
+        *_draw(28, 8, "w4a16_gemv", _named("N K", (14336, 4096), (16384, 16384)), _product(
+            rows=(1, 2, 4, 8), threads=(64, 128))),
+        *_draw(29, 8, "split_k_gemm", _named("M N K splits", (256, 512, 16384, 8), (1024, 1024, 8192, 2)), plain),
+        *_draw(30, 8, "grouped_gemm", _named("M N K groups", (8192, 2048, 2048, 8)), plain),
+        *_draw(31, 8, "conv2d", images, plain),
+        *_draw(32, 4, "attention_backward", heads, _named("block_M block_N threads", (64, 128, 256), (64, 64, 128))),
+        *_draw(33, 4, "mla_decode", _named("batch heads length", (64, 128, 2048), (128, 64, 1024)), _product(
+            block_N=(32, 64))),
+        *_draw(34, 4, "gated_delta_rule", _named("batch heads length dim", (4, 16, 2048, 128)), _product(
+            chunk=(32, 64), block_V=(32, 64))),
+    ]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A shape at which `auto` is compared with trying every one of some tiles."""
+
+    name: str
+    shape: Mapping[str, Any]
+    tiles: Sequence[Mapping[str, Any]]
+
+
+def contests() -> list[Contest]:
+    def gemm_tiles(rows: Sequence[int], columns: Sequence[int]) -> list[dict[str, Any]]:
+        return [
+            tile
+            for tile in _product(
+                block_M=rows, block_N=columns, block_K=(32, 64, 128), stages=(2, 3, 4, 6), threads=(128, 256))
+            if (tile["block_M"] + tile["block_N"]) * tile["block_K"] * tile["stages"] * 2 <= 224 * 1024
+            if tile["block_M"] * tile["block_N"] <= 128 * tile["threads"]
+        ]  # fmt: skip
+
+    large, attention = gemm_tiles((64, 128, 256), (64, 128, 256)), [
+        {"block_M": rows, "threads": threads, **rest}
+        for rows, threads in ((64, 128), (128, 128), (128, 256), (192, 384), (256, 256))
+        for rest in _product(block_N=(32, 64, 128), stages=(1, 2, 3))
+    ]  # fmt: skip
+    rows = _product(block_M=(1, 2, 4, 8, 16), threads=(64, 128, 256, 512, 1024))
+    gemms = _named("M N K", (4096, 4096, 4096), (1024, 1024, 1024), (2304, 4096, 1024))
+    heads = _named(_HEADS, (4, 16, 2048, 128, False), (2, 16, 4096, 128, True), (8, 16, 1024, 64, False))
+    return [
+        *(Contest("gemm", shape, large) for shape in gemms),
+        Contest("gemm", {"M": 64, "N": 8192, "K": 8192}, gemm_tiles((32, 64), (32, 64, 128))),
+        *(Contest("attention", shape, attention) for shape in heads),
+        *(
+            Contest("softmax", shape, [t for t in rows if 1 <= t["block_M"] * shape["N"] / t["threads"] <= 256])
+            for shape in _named("M N", (8192, 8192), (65536, 128), (4096, 2000))
+        ),
+    ]  # fmt: skip
