@@ -90,9 +90,8 @@ def auto() -> None:
         own, best = final(contest, result.kernel, [options for _, options in ranked[:_FINALISTS]])
         timings = sum(outcome.latency is not None for outcome in result.outcomes)
         shape = "×".join(str(int(each)) for each in contest.shape.values())
-        print(
-            f"| {contest.name} | {shape} | {len(ranked)} | {best * 1e6:.1f} | {own * 1e6:.1f} | {timings} | {spent:.1f} |"
-        )
+        times = f"{best * 1e6:.1f} | {own * 1e6:.1f}"
+        print(f"| {contest.name} | {shape} | {len(ranked)} | {times} | {timings} | {spent:.1f} |")
 
 
 def fit() -> None:

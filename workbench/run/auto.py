@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilelang_core import JITKernel, autotuner
+from tilelang_core import JITKernel, TileError, autotuner
 
+from ..errors import without_our_caller
 from ..options.pairs import Picks
 from .bench import KernelBench
 
@@ -30,10 +31,13 @@ def settle_pairs(bench: KernelBench, target: str | None) -> list[dict[Picks, lis
         return bench.compile(listed, target)
 
     is_checked = pairs.settings.options.ref is not None
-    spaces = {
-        listed: autotuner.tile_space(functools.partial(build, listed), names, declared, is_checked)
-        for listed in pairs.combinations()
-    }
+    try:
+        spaces = {
+            listed: autotuner.tile_space(functools.partial(build, listed), names, declared, is_checked)
+            for listed in pairs.combinations()
+        }
+    except TileError as error:
+        raise without_our_caller(error) from None
     values = {name: sorted({*itertools.chain(*(each.values[name] for each in spaces.values()))}) for name in names}
     for position, name in zip(positions, names, strict=True):
         pairs.settle(position, values[name])

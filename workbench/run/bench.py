@@ -76,9 +76,8 @@ class KernelBench:
         """A call of a candidate, which is not run."""
         given = self._supply(self.pairs.values(picks), kernel.target.kind).for_kernel(kernel)
         values, device = {**self.subject.defaults, **given}, device_for(kernel)
-        return kernel.bind(
-            *checking.copied(arguments_for(kernel, values, device, self.pairs.settings.seed), (), device).values()
-        )
+        arguments = arguments_for(kernel, values, device, self.pairs.settings.seed)
+        return kernel.bind(*checking.copied(arguments, (), device).values())
 
     def problem_of(self, picks: Picks, kernel: JITKernel) -> str:
         return _problem(self._supply(self.pairs.values(picks), kernel.target.kind), kernel)
