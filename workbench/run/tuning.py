@@ -195,6 +195,7 @@ class KernelSearch(PairSearch):
             positions = {picks: position for position, picks in enumerate(self.configs)}
             self.spaces = [{positions[picks]: point for picks, point in space.items()} for space in spaces]
         self._bench, self._target = bench, target
+        self.is_remote = bench.pairs.settings.options.on is not None
         self._mistake: UsageError | None = None
 
     def tries(self, is_timed: bool) -> Iterator[tuple[int, autotuner.Attempt]]:
