@@ -63,12 +63,12 @@ class StampedBuild:
         self._dispatcher = Dispatcher(signature, kernel.target.kind, kernel.target.arch, self._program)
 
     def keep_occupancy(self) -> None:
-        """Stamps take a few registers. If that leaves room for fewer blocks, build again within the old number."""
+        """Stamps take a few registers. If that changes how many blocks fit, build again for the old number."""
         resident, used = self.kernel.occupancy(), self.variant.binary().resources
         wanted = []
         for each in self.launches:
             now = occupancy(self.kernel.target, each.threads, used[each.symbol].registers, each.shared_bytes).blocks
-            wanted.append(resident[each.symbol].blocks if now < resident[each.symbol].blocks else None)
+            wanted.append(resident[each.symbol].blocks if now != resident[each.symbol].blocks else None)
         if any(wanted):
             counts = iter(wanted)
 
