@@ -231,6 +231,12 @@ class Slow(NamedTuple):
 
         return [make(param) for param in kernel.params[:-1]]
 
+    def is_named_by(self, found):
+        """Whether a profile or an estimate gives the cause and one of its lines."""
+        words = {"one stage": "stages", "strided loads": "strided", "slow epilogue": "epilogue"}
+        word = words.get(self.cause, self.cause.removeprefix("contended "))
+        return found.cause == word and found.lineno in self.lines
+
     @property
     def lines(self):
         """The numbers, in this file, of the lines that count."""

@@ -8,7 +8,9 @@ import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tests.places import assert_same, integers, line_of
+from tests.generated import checking
+from tests.generated.moves import generate
+from tests.places import PLACES, assert_same, integers, line_of
 from tests.profiling.simulated import run_stamped
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
@@ -189,3 +191,12 @@ def test_without_a_gpu_it_points_to_the_estimate(target, message):
         kernel.profile(torch.zeros(128, 128).half(), torch.zeros(128, 64).half())
     assert "estimate()" in caught.value.fix
     assert caught.value.filename == __file__
+
+
+@pytest.mark.parametrize("seed", [9, 25, 45, 53, 71, 110])
+def test_random_kernels_stay_right(seed):
+    """They have loops that threads leave apart, early returns, roles and pipelines."""
+    program = generate(seed)
+    values = checking.arguments(program)
+    run_stamped(checking.compiled(program, PLACES["sm_90a"]), *values)
+    checking.compare(program, values)

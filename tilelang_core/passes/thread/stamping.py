@@ -233,7 +233,7 @@ class _Stamper:
         body: list[ir.Body] = []
         for each in found:
             body.append(self.compound(each, loops) if each.inner else each.body)
-            if each.is_timed or (ends and each is found[-1] and not each.inner):
+            if each.is_timed or (ends and each is found[-1]):
                 body.append(self.stamp(each, (*loops, *each.loops)))
         return body
 
