@@ -42,6 +42,15 @@ def paged(form, threads=128, stages=2):
                         elif form == "cleared":
                             T.clear(k[first : first + PAGE, :])
                             T.clear(v[first : first + PAGE, :])
+                elif form == "indices":
+                    numbers, picks = T.alloc_shared((PAGES,), "int32"), T.alloc_fragment((rows,), "int32")
+                    T.copy(Table[step * PAGES], numbers)
+                    for j in T.Parallel(rows):
+                        picks[j] = Table[step * PAGES + j // PAGE]
+                    for j, d in T.Parallel(rows, DIM):
+                        k[j, d] = T.if_then_else(picks[j] == -1, 0, K[picks[j], j % PAGE, d])
+                    for j, d in T.Parallel(rows, DIM):
+                        v[j, d] = T.if_then_else(numbers[j // PAGE] >= 0, V[numbers[j // PAGE], j % PAGE, d], 0)
                 elif form == "rows":
                     for p in T.serial(PAGES):
                         for r in T.serial(PAGE):
@@ -88,7 +97,7 @@ def ahead(kernel):
 
 
 @on_gpus
-@pytest.mark.parametrize("form", ["pages", "cleared", "rows", "branches", "twice"])
+@pytest.mark.parametrize("form", ["pages", "cleared", "rows", "branches", "twice", "indices"])
 def test_both_tiles_are_loaded_ahead(where, form):
     kind = {"sm_90a": "specialized" if form == "pages" else "cp.async", "sm_80": "cp.async", "gfx942": "registers"}
     assert ahead(check(where, form)) == (kind[where.target], 2)

@@ -2,13 +2,21 @@
 
 Before:  for p: page = Table[p]; copy(K[page], k[p]); copy(V[page], v[p])
 After:   for p: page = Table[p]; copy(K[page], k[p]);   for p: page = Table[p]; copy(V[page], v[p])
+
+A gather whose indices the same iteration put in a tile reads them from their tensor instead.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from ... import ir
+from ...ir import ops
 from ..analysis import loads, tile_loads
 from ..analysis.ordering import synchronizations
+from ..building import regions
+from ..building.inlining import without_names
 from ..driver import Compilation, kernel_pass
 
 
@@ -34,7 +42,11 @@ def separate_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         if not loads.stages_of(stmt):
             return None
-        return ir.descend(stmt, here, lambda body, inner: _live(ir.rewrite_knowing(body, inner, split), storage))
+        loop = ir.descend(stmt, here, lambda body, inner: _live(ir.rewrite_knowing(body, inner, split), storage))
+        if compilation.variant.aliased or ir.calls(kernel.body, ops.FROM_ADDRESS) or synchronizations(loop):
+            return loop
+        rest = ir.rewrite(kernel.body, lambda each: [] if each.same_as(stmt) else None)
+        return _with_indices_forwarded(loop, rest, storage)
 
     return ir.rewrite_knowing(kernel.body, facts, visit) if loads.pipelined(kernel.body) else kernel.body
 
@@ -65,21 +77,60 @@ def _for_tile(stmt: ir.Stmt, tile: ir.Buffer) -> ir.Stmt:
 
 def _as_choice(stmt: ir.Stmt) -> ir.Stmt:
     """If-conversion: a branch whose arms store to one element becomes one store of a choice."""
-    arms = [ir.statements(arm) for arm in ir.blocks_of(stmt)] if type(stmt) is ir.IfThenElse else []
-    if len(arms) != 2 or not all(arm and type(arm[-1]) is ir.Store for arm in arms):
+    arms = list(map(without_names, ir.blocks_of(stmt))) if type(stmt) is ir.IfThenElse else []
+    if len(arms) != 2 or not all(type(arm) is ir.Store for arm in arms):
         return stmt
-    stores = []
-    for *binds, store in arms:
-        if any(type(bind) is not ir.Bind for bind in binds):
-            return stmt
-        for bind in reversed(binds):
-            store = ir.substitute(store, {bind.var: bind.value})
-        stores.append(store)
-    first, second = stores
+    first, second = arms
     if not ir.same(list(first.indices), list(second.indices)):
         return stmt
     with ir.at(first.span):
         return ir.store(first.buffer, first.indices, ir.if_then_else(stmt.condition, first.value, second.value))
+
+
+def _with_indices_forwarded(loop: ir.For, rest: ir.Stmt, storage: ir.Storage) -> ir.Stmt:
+    """Forward substitution of tiles of indices into the gathers of a loop. A tile that nothing else reads then goes."""
+    written, stmts = storage.written([rest, loop]), ir.statements(loop.body)
+    known: dict[ir.Buffer, tuple[ir.Stmt, Sequence[ir.Var], ir.Expr]] = {}
+    forwarded: dict[ir.Buffer, list[ir.Stmt]] = defaultdict(list)
+
+    def source(load: ir.Load) -> ir.Expr:
+        if load.source not in known:
+            return load
+        _, names, value = known[load.source]
+        places = [ir.cast(index, ir.dtype_of(name)) for name, index in zip(names, load.indices, strict=True)]
+        return ir.substitute(value, dict(zip(names, places, strict=True)))
+
+    result = []
+    for stmt in stmts:
+        used = storage.read(stmt) & known.keys()
+        if used and tile_loads.loaded_tile(stmt) is not None and tile_loads.only_moves(stmt):
+            stmt = ir.replace(stmt, ir.Load, source)
+            for tile in used:
+                forwarded[tile].append(known[tile][0])
+        known = {tile: each for tile, each in known.items() if tile not in storage.written(stmt)}
+        if (table := _table(stmt)) and not storage.is_viewed(table[0]):
+            read = storage.read(table[2])
+            if all(ir.scope_of(each) == "global" for each in read) and read.isdisjoint(written):
+                known[table[0]] = stmt, *table[1:]
+        result.append(stmt)
+    dead = [stmt for tile in forwarded.keys() - storage.read([rest, *result]) for stmt in forwarded[tile]]
+    return ir.map_blocks(loop, lambda _: [stmt for stmt in result if stmt not in dead]) if forwarded else loop
+
+
+def _table(stmt: ir.Stmt) -> tuple[ir.Buffer, Sequence[ir.Var], ir.Expr] | None:
+    """The tile of integers that a statement sets whole, with names for its indices and the value at those."""
+    if ir.op_of(stmt) is ops.COPY and tile_loads.is_plain_copy(stmt) and regions.is_whole(ir.args(stmt)[1]):
+        source, target = ir.args(stmt)
+        tile, names = target.source, regions.counters(ir.extents(target))
+        value = ir.load(source.source, regions.element(source, [names[axis] for axis in regions.long_axes(target)]))
+    elif (loop := ir.ParallelLoop.of(stmt)) and type(store := without_names(loop.body)) is ir.Store:
+        if not regions.stores_whole(loop, store) or not ir.is_pure(store):
+            return None
+        tile, names, value = store.buffer, list(loop.indices), store.value
+    else:
+        return None
+    is_table = ir.scope_of(tile) in ("shared", "fragment") and not ir.dtypes.is_float(ir.dtype_of(tile))
+    return (tile, names, ir.cast(value, ir.dtype_of(tile))) if is_table else None
 
 
 def _live(body: ir.Stmt, storage: ir.Storage) -> ir.Body:

@@ -14,9 +14,9 @@ from ... import ir
 from ...ir import ops
 from ..analysis import loads
 from ..building import regions
+from ..building.inlining import without_names
 from ..driver import Compilation, kernel_pass
 
-_MOST_NAMES = 8
 _CONNECTIVES = {ir.And: ir.And, ir.BitwiseAnd: ir.And, ir.Or: ir.Or, ir.BitwiseOr: ir.Or}
 
 
@@ -30,7 +30,7 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         loop = ir.ParallelLoop.of(stmt)
         if loop is None:
             return None
-        mask = _mask(_without_names(loop.body))
+        mask = _mask(without_names(loop.body))
         if mask is None or mask.store.buffer not in accumulators:
             return stmt
         is_static = all(ir.as_int(extent) is not None for extent in loop.extents)
@@ -48,16 +48,6 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)
 
     return ir.rewrite_knowing(kernel.body, facts, visit) if accumulators else kernel.body
-
-
-def _without_names(body: ir.Stmt) -> ir.Stmt:
-    """The last statement of a block, with the values of the names before it written out."""
-    *binds, last = ir.statements(body) or [body]
-    if len(binds) > _MOST_NAMES or not all(type(bind) is ir.Bind and ir.is_pure(bind.value) for bind in binds):
-        return body
-    for bind in reversed(binds):
-        last = ir.substitute(last, {bind.var: bind.value})
-    return last
 
 
 def _removes_tiles(mask: _Mask, loop: ir.ParallelLoop, outer: ir.For, facts: ir.Facts) -> bool:
