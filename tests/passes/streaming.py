@@ -294,3 +294,20 @@ def dequantize(S: T.Tensor((ROWS, 4), "float32"), X: T.Tensor((ROWS, COLUMNS), "
     with T.Kernel(ROWS // TILE) as block:
         for i, j in T.Parallel(TILE, COLUMNS):
             Y[block * TILE + i, j] = X[block * TILE + i, j].astype("float32") * S[block * TILE + i, j // 128]
+
+
+@case(lambda: (half(),), lambda x: torch.stack([-x[:, 1::2], x[:, ::2]], 2).flatten(1))
+def rotate_pairs_by_a_choice(X: Half, Y: Half):
+    with T.Kernel(ROWS // TILE) as block:
+        for i, j in T.Parallel(TILE, COLUMNS):
+            row = block * TILE + i
+            Y[row, j] = T.if_then_else(j % 2 == 0, -X[row, j + 1], X[row, j - 1])
+
+
+@case(lambda: (half(ROWS * COLUMNS),), lambda x: x.view(-1, 2, 64).flip(1).flatten() - x.view(-1, 2).flip(1).flatten())
+def chosen_indices(X: Flat, Y: Flat):
+    with T.Kernel(ROWS * COLUMNS // 2048) as block:
+        for n in T.Parallel(2048):
+            at = block * 2048 + n
+            far, near = T.if_then_else(at % 128 < 64, at + 64, at - 64), T.if_then_else(at % 2 == 0, at + 1, at - 1)
+            Y[at] = X[far] - X[near]

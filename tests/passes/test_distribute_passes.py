@@ -128,3 +128,26 @@ def test_infer_layouts_goes_through_shared_memory_where_no_thread_holds_both_ele
         +     B[i, j] = tile_converted[i, j] + tile_converted[j, i]
     """
     assert_rewrites("sm_80", "infer_layouts", symmetrize, diff)
+
+
+def test_merge_loops_frees_rows_that_do_not_depend_on_each_other():
+    def by_rows(shift):
+        @T.prim_func
+        def by_rows(A: Matrix, B: Matrix):
+            with T.Kernel(1):
+                tile = T.alloc_fragment((64, 64), "float32")
+                T.copy(A, tile)
+                for row in T.serial(64):
+                    for j in T.Parallel(64):
+                        tile[row, j] = 2 * tile[row ^ 1 if shift else row, j]
+                T.copy(tile, B)
+
+        return by_rows
+
+    diff = """
+        - for row in range(64):
+        -     for j in parallel(64):
+        + for row, j in parallel(64, 64):
+    """
+    assert_rewrites("sm_80", "merge_loops", by_rows(False), diff)
+    assert_leaves_alone("sm_80", "merge_loops", by_rows(True))

@@ -62,8 +62,8 @@ def test_a_swap_of_neighbours_is_refused_by_name_or_harmless(first, second):
         ("specialize_warps", "pipeline_loops must come after specialize_warps: it needs .* a producer"),
         ("plan_shared", "insert_barriers must come after plan_shared: it needs the offset"),
         ("insert_barriers", "lower_to_threads must come after insert_barriers: it belongs to the stage thread"),
-        ("lower_to_threads", "vectorize must come after lower_to_threads: it needs one thread's program"),
-        ("vectorize", "guard_accesses must come after vectorize: it leaves no accesses without bounds checks"),
+        ("lower_to_threads", "hoist_loads must come after lower_to_threads: it needs one thread's program"),
+        ("batch_loads", "guard_accesses must come after batch_loads: it leaves no accesses without bounds checks"),
     ],
 )
 def test_a_harmful_swap_says_why(first, message):

@@ -132,3 +132,59 @@ def test_vectorize_says_why_a_vector_loop_stays_scalar(case, reason):
 
     remarks = [remark.message for remark in tilelang.compile(fill, target="sm_80").remarks]
     assert remarks == ([f"this loop is not vectorized: {reason}"] if reason else [])
+
+
+def test_hoist_loads_makes_a_checked_load_once_for_each_row():
+    def scaled(rows):
+        @T.prim_func
+        def scaled(S: T.Tensor((rows,), "float32"), B: T.Tensor((4, 1024), "float32")):
+            with T.Kernel(1):
+                for i, j in T.Parallel(4, 1024):
+                    B[i, j] *= S[i]
+
+        return scaled
+
+    diff = """
+        - B[...] = B[...] * S[r // 2]
+        + for n in unroll(4):
+        +     S_held[n] = S[n]
+        + for r in unroll(8):
+        +     B[...] = B[...] * S_held[r // 2]
+    """
+    assert_rewrites("sm_80", "hoist_loads", scaled(3), diff)
+    assert_leaves_alone("sm_80", "hoist_loads", scaled(4))
+
+
+def test_batch_loads_starts_the_loads_of_all_rounds_before_the_first_division():
+    @T.prim_func
+    def inverse(A: T.Tensor((2048,), "float32"), B: T.Tensor((2048,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(2048):
+                B[i] = 1 / A[i]
+
+    diff = """
+        - move(A_run, A[...])
+        + for r in unroll(4):
+        +     move(A_early[r * 4 :+ 4], A[...])
+        + for r... in unroll(4):
+        +     move(A_run, A_early[r... * 4 :+ 4])
+    """
+    assert_rewrites("sm_80", "batch_loads", inverse, diff)
+    assert_leaves_alone("sm_80", "batch_loads", double)
+
+
+def test_promote_arrays_chooses_among_registers():
+    @T.prim_func
+    def alternate(A: Vector, B: Vector):
+        with T.Kernel(1):
+            tx = T.get_thread_binding()
+            pair = T.alloc_local((2,), "float32")
+            T.copy(A[0:2], pair)
+            B[tx] = pair[tx % 2]
+
+    diff = """
+        - B[tx] = pair[tx % 2]
+        + B[tx] = ...pair[1]...pair[0]...
+    """
+    assert_rewrites("sm_80", "promote_arrays", alternate, diff)
+    assert_leaves_alone("sm_80", "promote_arrays", double)

@@ -156,7 +156,7 @@ class Facts:
                 times = value.terms.get(atom, 0) // factor
                 if times > 0 and (value - fact * times).low >= 0:
                     return True
-        return False
+        return (undivided := _undivided(value)) is not None and self.nonnegative(undivided)
 
     def margin(self, condition: Any) -> Index | None:
         """For an ordering of integers, a value that is at least 0 exactly when it holds."""
@@ -187,7 +187,7 @@ class Facts:
             return self
         facts = copy.copy(self)
         facts._nonnegative = (fact, *self._nonnegative[:_RECENT_FACTS])
-        return facts
+        return facts if (undivided := _undivided(fact)) is None else facts._with(undivided)
 
     def given(self, condition: Any, holds: bool = True) -> Facts:
         """These facts and one more."""
@@ -236,8 +236,20 @@ class Facts:
         """The facts for the rest of the block."""
         if type(stmt) is n.Bind and n.dtype_of(stmt.var) in _INDEX_TYPES:
             value = self.exact(stmt.value)
-            self.declare(stmt.var, value.low, value.high, value.multiple or 1)
+            name = self.declare(stmt.var, value.low, value.high, value.multiple or 1)
+            for fact in self._nonnegative:  # An upper bound of the value is one of its name.
+                if value.terms and all(fact.terms.get(atom) == -factor for atom, factor in value.terms.items()):
+                    return self._with(fact + value - name)
         return self.given(stmt.value.args[0]) if op_of(stmt) is ops.ASSUME else self
+
+
+def _undivided(value: Index) -> Index | None:
+    """For `a // d + b`, the value `a + d * b`, which is negative exactly when that is."""
+    for atom, factor in value.terms.items():
+        if atom.kind is n.FloorDiv and factor == 1 and math.isinf(atom.high):
+            dividend, divisor = atom.operands
+            return dividend + (value - Index({atom: 1})) * divisor.const
+    return None
 
 
 def descend(stmt: n.Stmt, facts: Facts, visit: Callable[[n.Stmt, Facts], build.Body]) -> n.Stmt:

@@ -7,7 +7,7 @@ import contextlib
 from dataclasses import dataclass
 
 from ..builder import Builder
-from . import control, indices, loads, products, roles, threads, tiles
+from . import control, indices, loads, products, registers, roles, threads, tiles
 
 _MOST_ATTEMPTS = 200
 #: Moves that can stand anywhere that the whole block comes, and their weights among those of `control.fill_body`.
@@ -59,6 +59,7 @@ THEMES = (
 )
 _CROWDED = Theme(tiles.crowded, 2, (64, 128))  # It has every fiftieth seed.
 _IN_PIECES = Theme(loads.in_pieces, 2, (128,), plain=True)  # So has this.
+_STREAMED = Theme(registers.streamed, 4, (32, 64, 96, 128))  # And this every twenty-fifth.
 
 
 def _around(b, move):
@@ -83,6 +84,7 @@ def _built(b):
     theme = b.random.choices(THEMES, [each.weight for each in THEMES])[0]
     theme = _CROWDED if b.seed % 50 == 49 else theme
     theme = _IN_PIECES if b.seed % 50 == 47 else theme
+    theme = _STREAMED if b.seed % 25 == 23 else theme
     b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
     b.guests = _GUESTS
     for _ in range(_MOST_ATTEMPTS):

@@ -17,9 +17,20 @@ def widest_run(buffer: ir.Buffer) -> int:
     return 128 // ir.dtypes.bits(ir.dtype_of(buffer))
 
 
+def constant_tensors(kernel: ir.Kernel, compilation: Compilation) -> set[ir.Buffer]:
+    """The tensors of which it is harmless to load elements that the program does not, or sooner than it does."""
+    if compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased:
+        return set()
+    written = ir.Storage(compilation.func.body).written(kernel.body)
+    if any(call.args[0] in written for call in ir.calls(compilation.func.body, ops.FROM_ADDRESS)):
+        return set()
+    return set(compilation.func.params) - written
+
+
 class Widths:
-    def __init__(self, storage: ir.Storage, compilation: Compilation) -> None:
-        self.storage, self.compilation = storage, compilation
+    def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
+        self.storage, self.compilation = ir.Storage(kernel.body), compilation
+        self.constant = constant_tensors(kernel, compilation)
         declared = ir.calls(compilation.func.body, ops.FROM_ADDRESS)
         #: Where the tensors of `T.make_tensor` start. Only the running kernel can tell whether that is aligned.
         self.addresses = {call.args[0]: call.args[1] for call in declared}
@@ -40,6 +51,9 @@ class Widths:
     def may_alias(self, tensor: ir.Buffer) -> bool:
         """Whether a tensor may share memory with one that is no view of it."""
         return self.compilation.variant.aliased or self.storage.of(tensor) in self.addresses
+
+    def is_constant(self, buffer: ir.Buffer) -> bool:
+        return self.storage.of(buffer) in self.constant
 
     def is_wide_sum(self, atomic: ir.Call) -> bool:
         """Whether the device can do several of this atomic at once."""

@@ -16,7 +16,7 @@ def inline_indices(body: ir.Stmt, moving: set[ir.Var]) -> ir.Stmt:
         elif type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in ("int32", "int64", "bool"):
             value = ir.substitute(stmt.value, values)
             used = ir.find(value, ir.Var)
-            if ir.is_arithmetic(value) and len(used) <= 16 and moving.intersection(used):
+            if ir.is_arithmetic(value) and len(used) <= 32 and moving.intersection(used):
                 values[stmt.var] = value
     if not values:
         return body

@@ -1,7 +1,15 @@
 """Stage 4: turns tile operations into parallel loops, and gives their elements to threads."""
 
 from ..stage import Pass, Stage
-from . import expand_copies, expand_gemms, expand_reductions, layout_inference, normalize_loops, resolve_views
+from . import (
+    expand_copies,
+    expand_gemms,
+    expand_reductions,
+    layout_inference,
+    merge_loops,
+    normalize_loops,
+    resolve_views,
+)
 
 _OPERANDS = "the copies that load the operands of GEMMs"
 _PARTIALS = "the copies and fills that reductions and scans become"
@@ -18,6 +26,7 @@ STAGE = Stage(
         Pass(expand_copies.expand_copies, needs=[_OPERANDS, _PARTIALS], establishes=_LOOPS),
         Pass(normalize_loops.normalize_loops, needs=[_LOOPS], establishes=_CONSTANT),
         Pass(resolve_views.resolve_views, needs=[_CONSTANT], establishes=_DIRECT),
+        Pass(merge_loops.merge_loops, needs=[_DIRECT], optional=True),
         Pass(layout_inference.infer_layouts, needs=[_DIRECT]),
     ],
     removes=["copy", "fill", "reduce"],

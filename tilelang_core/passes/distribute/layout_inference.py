@@ -17,6 +17,7 @@ from collections import defaultdict
 from ... import ir
 from ...layout import distribute, transfer
 from ...layout.algebra import REGISTER, THREAD, Layout
+from ..analysis.budgets import most_registers
 from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import leaves, owners, refuse_if_layout_shows
 from ..analysis.vector_widths import Widths
@@ -35,7 +36,7 @@ _CONVERSION = 4096  # What its barriers cost, in elements moved.
 def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
     storage, rules = ir.Storage(kernel.body), []
-    widths = Widths(storage, compilation)
+    widths = Widths(kernel, compilation)
     loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
     serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
 
@@ -61,8 +62,20 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     solver = _best(solver)
     for buffer, (reason, where) in solver.reasons.items():
         compilation.record(buffer, solver.fragments[buffer], reason, where)
+    for buffer, layout in solver.fragments.items():
+        _warn_if_it_spills(buffer, layout, most_registers(kernel, compilation.target), compilation)
     body = Converter(kernel, {rule: solver.loops[rule] for rule in rules}, solver.fragments, compilation).run(facts)
     return allocations.with_layouts(body, solver.fragments)
+
+
+def _warn_if_it_spills(buffer: ir.Buffer, layout: Layout, most: int, compilation: Compilation) -> None:
+    registers = layout.extent(REGISTER) * ir.dtypes.bits(ir.dtype_of(buffer)) // 32
+    if registers > most:
+        compilation.warn(
+            f"`{buffer.name}` takes {registers} registers of each thread, which has {most}, so it spills to local "
+            "memory; use a smaller tile or more threads",
+            buffer.span,
+        )
 
 
 def _best(start: _Solver) -> _Solver:

@@ -148,7 +148,8 @@ def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, wid
                 continue  # Its gaps stay open.
             width = widest_run(access.buffer)
             if is_global and is_whole:
-                width = widths.of(access, first - first.const % stride, facts)
+                is_free = widths.is_constant(access.buffer) and stride == 1 and not loop.options.asynchronous
+                width = widths.of(access, first - (first.const if is_free else first.const % stride), facts)
             weight = -math.prod(sizes[each] for each in indices), not is_global
             runs.append((weight, stride, not access.writes, dim, max(1, width // stride)))
     if not runs:

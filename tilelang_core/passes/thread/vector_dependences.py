@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ... import ir
 from ...hardware.copies import ThreadCopies
 from ..analysis.vector_widths import Widths
@@ -28,7 +30,33 @@ class VectorLanes:
             rises, rest = found
             if (rest + int(not rises)).multiple % self.count == 0:
                 return self._at(condition, 0)
+        if type(condition) in ir.COMPARISONS and ir.dtype_of(condition.a) in ("int32", "int64"):
+            sides = [facts.exact(side) for side in (condition.a, condition.b)]
+            if all(side.variables <= {self.lane} for side in sides):
+                return ir.binary(type(condition), *(side.expr(ir.dtype_of(condition.a)) for side in sides))
         return condition
+
+    def table(self, node: ir.Expr) -> list[int] | None:
+        """An expression's value in each lane, if it depends on nothing else."""
+        try:
+            return list(np.broadcast_to(ir.tabulate(node, {self.lane: np.arange(self.count)}), self.count).tolist())
+        except KeyError:
+            return None
+
+    def index(self, node: ir.Expr, facts: ir.Facts) -> ir.Index:
+        """An index in which what both arms of a choice share is taken out: `i + 1 if c else i - 1` has the term `i`."""
+
+        def factored(choice: Any) -> Any:
+            dtype, is_lazy = ir.dtype_of(choice), ir.op_of(choice) is ir.ops.IF_THEN_ELSE
+            if not (is_lazy or type(choice) is ir.Select) or dtype != ir.dtype_of(node):
+                return choice
+            test = self.shared(choice.args[0] if is_lazy else choice.condition, facts)
+            a, b = map(facts.index, ir.intervals.arms(choice))
+            both = ir.Index({atom: factor for atom, factor in a.terms.items() if b.terms.get(atom) == factor})
+            choose = ir.if_then_else if (a - both).terms or (b - both).terms else ir.select
+            return ir.add(both.expr(dtype), choose(test, (a - both).expr(dtype), (b - both).expr(dtype)))
+
+        return facts.index(ir.replace(node, (ir.Call, ir.Select), factored))
 
     def in_all(self, condition: Any, facts: ir.Facts) -> ir.Expr | None:
         """A condition under which this one holds in every lane."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from ..analysis.vector_widths import Widths
 from .lowering.context import unrolled
 from .vector_dependences import Overlaps, VectorLanes, unchecked
 
-_PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_PAIRED = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,20 @@ class _Run:
         return ir.region(self.buffer, starts, [*[1] * len(self.leading), width])
 
 
+@dataclass(frozen=True)
+class _Reach:
+    """When part of the loop's body is evaluated."""
+
+    condition: ir.Expr  #: It is not unless this holds, which is the same in all lanes.
+    certain: bool  #: Under that condition, every lane evaluates it.
+    lanes: Sequence[int]  #: No others do.
+
+
 class VectorLoop:
     """One vector loop, as wide loads, then its scalar body, then wide stores."""
 
-    def __init__(
-        self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths, constant: set[ir.Buffer]
-    ) -> None:
-        self.lanes, self.stmts, self.facts, self.widths, self.constant = lanes, stmts, facts, widths, constant
+    def __init__(self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts, widths: Widths) -> None:
+        self.lanes, self.stmts, self.facts, self.widths = lanes, stmts, facts, widths
         self.lane, self.count = lanes.lane, lanes.count
         self.storage, self.compilation = widths.storage, widths.compilation
         self.overlaps = Overlaps(lanes, stmts, facts, widths)
@@ -62,7 +71,7 @@ class VectorLoop:
         body, interleaved = [], self.sink_interleaved(stmts)
         for position, stmt in enumerate(stmts):
             with ir.at(stmt.span):
-                stmt = self.with_loads_ahead(stmt, ir.expr(True))
+                stmt = self.with_loads_ahead(stmt, _Reach(ir.expr(True), True, range(self.count)))
                 self.changed += [access for access in ir.accesses(stmt) if access.writes]
                 if held := interleaved.get(position):
                     body.append(ir.store(held.buffer, [held.place.expr()], stmt.value))
@@ -70,27 +79,49 @@ class VectorLoop:
                     body.append(self.sink(stmt, stmts[position + 1 :]))
         return [self.before, self.paired(ir.seq(body)), self.after]
 
-    def run(self, buffer: ir.Buffer, indices: Any, gaps: bool = False) -> _Run | None:
-        """The run that an access makes, if it is aligned enough for a wide one. With `gaps` it may skip elements."""
-        facts, lane = self.facts, self.facts.index(self.lane)
+    def walk(self, buffer: ir.Buffer, indices: Any) -> tuple[list[ir.Expr], ir.Index, ir.Index, str] | None:
+        """If only the last index moves with the lane: the others, its moving part and the rest of it, and its dtype."""
         indices = [*map(unchecked, indices)]
         if not indices or buffer in self.overlaps.defined or ir.variables(indices) & self.overlaps.unknown:
             return None
         *leading, last = indices
         if not ir.is_pure(indices) or ir.dtype_of(last) not in ("int32", "int64"):
             return None
-        leading = [facts.simplify(index) for index in leading]
-        moving, first = facts.index(last).split([self.lane])
+        leading = [self.facts.simplify(index) for index in leading]
+        moving, first = self.lanes.index(last, self.facts).split([self.lane])
+        is_along = moving.terms and self.lane not in ir.variables(leading)
+        return (leading, moving, first, ir.dtype_of(last)) if is_along else None
+
+    def run(self, buffer: ir.Buffer, indices: Any, gaps: bool = False) -> _Run | None:
+        """The run that an access makes, if it is aligned enough for a wide one. With `gaps` it may skip elements."""
+        if (walk := self.walk(buffer, indices)) is None:
+            return None
+        (leading, moving, first, dtype), facts, lane = walk, self.facts, self.facts.index(self.lane)
         # Several lanes may take each element, as when they unpack it.
         lengths = {self.count // times: lane // times for times in (1, 2, 4, 8) if self.count % times == 0}
         lengths |= {self.count * step: lane * step for step in (2, 4) if gaps}
         length = next((length for length, place in lengths.items() if (moving - place).value == 0), None)
-        if length is None or not moving.terms or self.lane in ir.variables(leading):
+        if length is None:
             return None
         skipped = first.const % max(1, length // self.count)
         width = math.gcd(length, self.widths.aligned(buffer, leading, first - skipped, facts))
-        run = _Run(buffer, leading, first - skipped, ir.dtype_of(last), moving + skipped, length, width)
+        run = _Run(buffer, leading, first - skipped, dtype, moving + skipped, length, width)
         return run if width > max(1, length // self.count) else None
+
+    def window(self, load: ir.Load, lanes: Sequence[int]) -> _Run | None:
+        """An aligned run around what these lanes load in any order, as `X[i + 1]` and `X[i ^ 1]` do."""
+        if (walk := self.walk(load.source, load.indices)) is None:
+            return None
+        leading, moving, first, dtype = walk
+        if (table := self.lanes.table(moving.expr(dtype))) is None:
+            return None
+        offsets, base = {table[lane] + first.const for lane in lanes}, first - first.const
+        width = math.gcd(self.count, self.widths.aligned(load.source, leading, base, self.facts))
+        if len(offsets) < 2:
+            return None
+        low, high = min(offsets) // width * width, (max(offsets) // width + 1) * width
+        run = _Run(load.source, leading, base + low, dtype, moving + (first.const - low), high - low, width)
+        return run if 2 * run.length <= len(offsets) * width else None
 
     def moves(self, target: _Run, source: _Run, op: ir.Op = ops.MOVE, *more: Any, width: int = 0) -> ir.Stmt:
         width = width or min(target.width, source.width)
@@ -155,35 +186,44 @@ class VectorLoop:
         inner, plain = self.unmasked(ir.store(stmt.buffer, stmt.indices, a))
         return ir.all_of([test, inner]), plain
 
-    def with_loads_ahead(self, stmt: ir.Stmt, condition: ir.Expr, certain: bool = True) -> ir.Stmt:
+    def with_loads_ahead(self, stmt: ir.Stmt, reach: _Reach) -> ir.Stmt:
         if type(stmt) in (ir.For, ir.While, ir.AttrStmt):
             return stmt
-        stmt = ir.map_exprs(stmt, lambda node: self.hoist(node, condition, certain))
-        return ir.map_blocks(stmt, lambda child: self.with_loads_ahead(child, condition, False))
+        arms = self.arms(stmt.condition, reach) if type(stmt) is ir.IfThenElse else [reach]
+        stmt, inner = ir.map_exprs(stmt, lambda node: self.hoist(node, reach)), itertools.cycle(arms)
+        return ir.map_blocks(stmt, lambda child: self.with_loads_ahead(child, next(inner)))
 
-    def hoist(self, node: Any, condition: ir.Expr, certain: bool) -> Any:
-        """An expression whose runs come from registers. If `certain`, all lanes evaluate it under `condition`."""
+    def arms(self, test: ir.Expr, reach: _Reach) -> list[_Reach]:
+        """The reach of what runs if a test holds that may differ between the lanes, and if it does not."""
+        table = self.lanes.table(self.lanes.shared(test, self.facts))
+        chosen = ([lane for lane in reach.lanes if table is None or table[lane] == holds] for holds in (True, False))
+        return [_Reach(reach.condition, False, lanes) for lanes in chosen]
+
+    def hoist(self, node: Any, reach: _Reach) -> Any:
+        """An expression whose runs come from registers."""
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             test, a, b = node.args
             test = self.lanes.shared(test, self.facts)
-            if ir.variables(test) & {self.lane, *self.overlaps.unknown} or not ir.is_pure(test) or not certain:
-                test = self.hoist(test, condition, certain)
-                return ir.if_then_else(test, self.hoist(a, condition, False), self.hoist(b, condition, False))
-            a = self.hoist(a, ir.all_of([condition, test]), certain)
-            b = self.hoist(b, ir.all_of([condition, ir.negate(test)]), certain)
-            return ir.if_then_else(test, a, b)
+            if ir.variables(test) & {self.lane, *self.overlaps.unknown} or not ir.is_pure(test) or not reach.certain:
+                return ir.if_then_else(self.hoist(test, reach), *map(self.hoist, (a, b), self.arms(test, reach)))
+            arms = (_Reach(ir.all_of([reach.condition, each]), True, reach.lanes) for each in (test, ir.negate(test)))
+            return ir.if_then_else(test, *map(self.hoist, (a, b), arms))
         if type(node) in (ir.And, ir.Or):
-            return ir.binary(type(node), self.hoist(node.a, condition, certain), self.hoist(node.b, condition, False))
-        if type(node) is ir.Load and (value := self.loaded_ahead(node, condition, certain)) is not None:
+            second = dataclasses.replace(reach, certain=False)
+            return ir.binary(type(node), self.hoist(node.a, reach), self.hoist(node.b, second))
+        if type(node) is ir.Load and (value := self.loaded_ahead(node, reach)) is not None:
             return value
-        return ir.map_operands(node, lambda operand: self.hoist(operand, condition, certain))
+        return ir.map_operands(node, lambda operand: self.hoist(operand, reach))
 
-    def loaded_ahead(self, load: ir.Load, condition: ir.Expr, certain: bool) -> ir.Expr | None:
+    def loaded_ahead(self, load: ir.Load, reach: _Reach) -> ir.Expr | None:
         """The register that a wide load before the loop puts this element in, if there can be one."""
-        is_constant = self.storage.of(load.source) in self.constant
-        if ir.scope_of(load.source) in ir.PRIVATE or not (certain or (is_constant and ir.is_arithmetic(load.indices))):
+        is_constant = self.widths.is_constant(load.source)
+        may_guess = is_constant and ir.is_arithmetic(load.indices)
+        if ir.scope_of(load.source) in ir.PRIVATE or not (reach.certain or may_guess):
             return None
-        run = self.run(load.source, load.indices, gaps=True)
+        run = self.run(load.source, load.indices, gaps=True) or (
+            self.window(load, reach.lanes) if is_constant else None
+        )
         if run is None or not self.can_move(load.source, load.indices, False, self.changed):
             return None
         key = self.key(run)
@@ -191,8 +231,8 @@ class VectorLoop:
             return None
         if (held := self.loaded.get(key)) is None:
             held = self.registers(run)
-            self.before.append(ir.if_then(condition, self.moves(held, run)))
-            if ir.as_int(condition) == 1:
+            self.before.append(ir.if_then(reach.condition, self.moves(held, run)))
+            if ir.as_int(reach.condition) == 1:
                 self.loaded[key] = held
         return ir.load(held.buffer, [run.place.expr()])
 

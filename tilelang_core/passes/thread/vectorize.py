@@ -33,16 +33,20 @@ _STRIP = 16  # Any other goes through this many iterations at a time.
 def vectorize(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Merges each thread's accesses of neighbouring elements into wide ones, and its conversions into pairs."""
     vectorizer = _Vectorizer(kernel, compilation)
-    return ir.rewrite_knowing(kernel.body, facts, vectorizer.visit)
+    body = ir.rewrite_knowing(kernel.body, facts, vectorizer.visit)
+    for store in ir.find(body, ir.Store):
+        if ir.scope_of(store.buffer) not in ir.PRIVATE and ir.dtypes.bits(ir.dtype_of(store.buffer)) == 4:
+            compilation.warn(
+                f"each 4-bit element of `{store.buffer.name}` is stored by two atomic operations, since another thread "
+                "may have the rest of its byte; store neighbouring elements in one loop, from an even index",
+                store.span,
+            )
+    return body
 
 
 class _Vectorizer:
     def __init__(self, kernel: ir.Kernel, compilation: Compilation) -> None:
-        self.storage, self.compilation = ir.Storage(kernel.body), compilation
-        self.widths = Widths(self.storage, compilation)
-        unguarded = compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased
-        #: The tensors of which it is harmless to load elements that the program does not.
-        self.constant = set() if unguarded else set(compilation.func.params) - self.storage.written(kernel.body)
+        self.widths, self.compilation = Widths(kernel, compilation), compilation
 
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if type(stmt) is not ir.For:
@@ -119,6 +123,8 @@ class _Vectorizer:
                     continue
                 before, after = rest[:position], rest[position + 1 :]
                 then = self.loop(lanes, [before, stmt.then_case, after], facts.given(test), splits + copies)
+                if copies and not _is_widened(then):
+                    continue
                 if test is condition:
                     otherwise = self.loop(lanes, [before, stmt.else_case, after], facts, splits + copies)
                 else:
@@ -128,7 +134,7 @@ class _Vectorizer:
             loops = (at for at, stmt in enumerate(rest) if type(stmt) is ir.For and is_fixed(stmt.extent))
             at = next((at for at in loops if not copies or _has_runs(rest[at], lanes.lane)), None)
             staged = None if at is None else self.around(lanes, rest, at, facts, splits)
-            return [names, staged or VectorLoop(lanes, rest, facts, self.widths, self.constant).lower()]
+            return [names, staged or VectorLoop(lanes, rest, facts, self.widths).lower()]
 
     def around(self, lanes: VectorLanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
         """All lanes do what precedes an inner loop, then each of its iterations, then the rest; None if they cannot."""

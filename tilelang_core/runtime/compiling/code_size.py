@@ -71,9 +71,12 @@ def _copies(stmt: ir.Stmt) -> int:
     return 1 if stmt.kind == ir.ForKind.SERIAL or extent is None else extent
 
 
-def _weight(stmt: ir.Stmt) -> int:
+def _weight(stmt: ir.Stmt, threads: int = 1) -> int:
+    """Of one thread's part of a statement, if so many share its parallel loops."""
+    if loop := ir.ParallelLoop.of(stmt):
+        return -(-math.prod(ir.as_int(extent) or 1 for extent in loop.extents) // threads) * _weight(loop.body)
     if ir.blocks_of(stmt) or type(stmt) is ir.SeqStmt:
-        return _copies(stmt) * sum(map(_weight, ir.blocks_of(stmt)))
+        return _copies(stmt) * sum(_weight(inner, threads) for inner in ir.blocks_of(stmt))
     tensors = sum(ir.is_buffer(name) and ir.scope_of(name) == "global" for name in ir.variables(stmt))
     each = _MOVE_WEIGHT if ir.op_of(stmt) is ir.ops.MOVE else _GLOBAL_WEIGHT
     return len(ir.find(stmt, (ir.Load, ir.Store, ir.Call))) + tensors * (each - 1)
@@ -85,14 +88,15 @@ def roll_long_loops(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     def visit(stmt: ir.Stmt) -> ir.Body:
         if type(stmt) is not ir.For or stmt.kind != ir.ForKind.UNROLLED:
             return None
-        if _weight(stmt) <= _HEAVIEST_UNROLL:
+        if _weight(stmt, threads) <= _HEAVIEST_UNROLL:
             return stmt
         body = ir.rewrite(stmt.body, visit)
-        if _copies(stmt) * _weight(body) <= _HEAVIEST_UNROLL:
+        if _copies(stmt) * _weight(body, threads) <= _HEAVIEST_UNROLL:
             return ir.map_blocks(stmt, lambda _: body)
         compilation.remark("This loop is not unrolled: written out, it would take too long to compile.", stmt.span)
         return ir.loop(stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL, rolled=True)
 
+    threads = min((kernel.threads for kernel in ir.kernels(func)), default=1)
     is_asked = any(loop.kind == ir.ForKind.UNROLLED for loop in ir.find(func.body, ir.For))
     return ir.with_body(func, ir.rewrite(func.body, visit)) if is_asked else func
 

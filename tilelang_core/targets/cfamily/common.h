@@ -181,14 +181,19 @@ struct fp8_e8_t {  // float8_e8m0fnu: a power of two, with no sign. Zero becomes
   }
 };
 
+TL_DEVICE float saturate(float x) { return fminf(fmaxf(x, 0.0f), 1.0f); }
+
 struct fp4_e2_t {  // float4_e2m1fn, which saturates, in the low half of a byte.
   uint8_t bits;
   fp4_e2_t() = default;
+  // The code rises by 4 from 0 to 2, by 2 from there to 4, and by 1 to 6. Adding 2^23 rounds it to the even integer.
   TL_DEVICE explicit fp4_e2_t(float x) {
-    bits = x != x ? 8 : sign_of(x) << 3 | min(encode_magnitude<1, 1>(x), 7u);
+    const float half = fabsf(x) * 0.5f;
+    const float code = 8388608.0f + 4 * saturate(half) + 2 * saturate(half - 1) + saturate(half - 2);
+    bits = (bitcast<uint32_t>(code) | (x != x ? 1 : sign_of(x)) << 3) & 15;
   }
+  // As a float16 these bits are 2^14 times too small.
   TL_DEVICE explicit operator float() const {
-    const float magnitude = decode_magnitude<1, 1>(bits & 7);
-    return bits & 8 ? -magnitude : magnitude;
+    return float(bitcast<half_t>(uint16_t((bits & 7) << 9 | (bits & 8) << 12))) * 16384.0f;
   }
 };

@@ -38,8 +38,8 @@ class CExpressions(SourceWriter):
         """A function of C's math library, for float32 or float64."""
         return self.library_prefix + (name if dtype == "float64" else f"{name}f")
 
-    def narrow_arithmetic(self, kind: type, dtype: str) -> str | None:
-        """A helper that does this operator on narrow floats directly, and rounds as float32 and a cast would."""
+    def narrow_arithmetic(self, kind: type | str, dtype: str) -> str | None:
+        """A helper that does this operator or function on narrow floats, and rounds as float32 and a cast would."""
         return None
 
     def expr(self, node: ir.Expr, use: Purpose = Purpose.DATA) -> Code:
@@ -80,6 +80,8 @@ class CExpressions(SourceWriter):
         dtype = ir.dtype_of(node)
         if type(node) is ir.FloatImm:
             return floating(node.value, "float64" if dtype == "float64" else "float32")
+        if dtype in ("float16", "bfloat16") and ir.op_of(node) is ir.ops.MATH["abs"]:  # It needs no rounding.
+            return call(self.math_function("fabs", "float32"), self.widened(node.args[0]))
         return call("float", self.expr(node)) if dtype in NARROW_FLOATS else self.expr(node, use)
 
     def narrowed(self, value: Code, dtype: str) -> Code:

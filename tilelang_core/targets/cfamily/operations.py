@@ -66,6 +66,8 @@ class COperations(CExpressions):
         dtype = ir.dtype_of(operands[0])
         if dtypes.is_integral(dtype):
             return self._integer_math(name, operands, dtype)
+        if helper := self.narrow_arithmetic(name, dtype):
+            return call(helper, *map(self.expr, operands))
         values = [self.widened(operand) for operand in operands]
         wide = "float64" if dtype == "float64" else "float32"
         if name in _TESTS:

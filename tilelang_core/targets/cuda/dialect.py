@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from . import ptx
 
 _HERE = Path(__file__).parent
 _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
-_ARITHMETIC = {ir.Add: "add", ir.Sub: "sub", ir.Mul: "mul"}
+_ARITHMETIC = {ir.Add: "add.rn", ir.Sub: "sub.rn", ir.Mul: "mul.rn"}
+#: These have an instruction for bfloat16 before Hopper too.
+_EXACT = {ir.Min: "min", ir.Max: "max", "abs": "abs", "neg": "neg"}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
 #: Operations that are a call of a helper with their operands: its name, given their attributes.
@@ -85,19 +87,30 @@ class CudaEmitter(CEmitter):
         self.ranges.set(self.warp_start, self.ranges.of(self.kernel.thread))
         return {**super().coordinates(), self.warp_start: "__shfl_sync(0xffffffffu, threadIdx.x, 0)"}
 
+    def prologue(self, arguments: Mapping[ir.Var, str]) -> Mapping[ir.Var, str]:
+        """NVRTC learns no bound from `__launch_bounds__`, so it would test every round of a padded loop."""
+        counters = {loop.loop_var for loop in ir.find(self.kernel.body, ir.For) if loop.kind == ir.ForKind.UNROLLED}
+        tested = (ir.variables(branch.condition) for branch in ir.find(self.kernel.body, ir.IfThenElse))
+        lines = dict(super().prologue(arguments))
+        if any(names & counters and names - counters == {self.kernel.thread} for names in tested):
+            lines[self.kernel.thread] += f" __builtin_assume(threadIdx.x < {self.kernel.threads});"
+        return lines
+
     def selector(self, group: ir.ThreadGroup) -> ir.Var:
         """Once a branch on the thread index holds a barrier, ptxas keeps no GEMM's descriptor in uniform registers."""
         whole_warps = group.first % 32 == 0 and group.count % 32 == 0
         return self.warp_start if whole_warps and self.has_descriptors else self.kernel.thread
 
-    def narrow_arithmetic(self, kind: type, dtype: str) -> str | None:
-        if kind not in _ARITHMETIC or not (dtype == "float16" or (dtype == "bfloat16" and self.generation >= 90)):
+    def narrow_arithmetic(self, kind: type | str, dtype: str) -> str | None:
+        name = (_EXACT if dtype == "bfloat16" and self.generation < 90 else _EXACT | _ARITHMETIC).get(kind)
+        if name is None or dtype not in ("float16", "bfloat16"):
             return None
-        name, ctype = _ARITHMETIC[kind], TYPES[dtype]
-        operands = '"=h"(bits) : "h"(bitcast<uint16_t>(a)), "h"(bitcast<uint16_t>(b))'
-        body = f'asm("{name}.rn.{ptx.TYPES[dtype]} %0, %1, %2;" : {operands});'
-        parameters, result = f"{ctype} a, {ctype} b", f"return bitcast<{ctype}>(bits);"
-        return self.define(f"{name}_{ptx.TYPES[dtype]}", ctype, parameters, "uint16_t bits;", body, result)
+        names, ctype, suffix = "a" if isinstance(kind, str) else "ab", TYPES[dtype], ptx.TYPES[dtype]
+        places = ", ".join(f"%{place}" for place in range(len(names) + 1))
+        inputs = ", ".join(f'"h"(bitcast<uint16_t>({each}))' for each in names)
+        body = f'asm("{name}.{suffix} {places};" : "=h"(bits) : {inputs});'
+        parameters, result = ", ".join(f"{ctype} {each}" for each in names), f"return bitcast<{ctype}>(bits);"
+        return self.define(f"{name[:3]}_{suffix}", ctype, parameters, "uint16_t bits;", body, result)
 
     def operation(self, node: ir.Call, use: Purpose) -> Code:
         op = ir.op_of(node)

@@ -124,10 +124,12 @@ TL_DEVICE void sync_grid() {
     asm("mov.u64 %0, %%gridid;" : "=l"(launch));
     uint32_t* counter = counters + launch % 256;
     const uint32_t others = gridDim.x * gridDim.y * gridDim.z - 1;
-    __threadfence();
-    const uint32_t old = atomicAdd(counter, blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000u - others);
-    while ((old ^ *(volatile uint32_t*)counter) < 0x80000000u) {}
-    __threadfence();
+    const uint32_t share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000u - others;
+    uint32_t old, now;
+    asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(share) : "memory");
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    } while ((old ^ now) < 0x80000000u);
   }
   __syncthreads();
 }

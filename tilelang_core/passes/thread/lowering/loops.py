@@ -42,8 +42,9 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
     if width > 1:
         asynchronous = loop.options.asynchronous
         body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
-    if rounds > _MOST_UNROLLED and not any(access.scope == "fragment" for access in found):
-        return ir.loop(outer, rounds, body, unroll_factor=4)
+    room = 1 if ir.find(loop.body, ir.Call) else 2  # Without functions the code is short, so more loads can fly.
+    if rounds > _MOST_UNROLLED * room and not any(access.scope == "fragment" for access in found):
+        return ir.loop(outer, rounds, body, unroll_factor=4 * room)
     return unrolled(outer, rounds, body)
 
 

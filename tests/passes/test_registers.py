@@ -1,0 +1,134 @@
+"""What a thread keeps in registers, and the remarks where it cannot."""
+
+import linecache
+
+import pytest
+import torch
+
+import tilelang_core.language as T
+from tests.places import PLACES, assert_same, integers, line_of, on_gpus
+from tilelang_core.errors import OutOfBounds
+
+HOPPER = PLACES["sm_90a"]
+
+
+def warnings(kernel):
+    return [(remark.lineno, remark.message) for remark in kernel.remarks if remark.is_warning]
+
+
+def rotated_rows(dtype):
+    """Each thread loads and stores the rows of an array in an order of its own."""
+    Rows = T.Tensor((128, 4, 4), dtype)
+
+    @T.prim_func
+    def kernel(A: Rows, B: Rows):
+        with T.Kernel(1):
+            tx, held = T.get_thread_binding(), T.alloc_local((4, 4), dtype)
+            for j in T.unroll(4):
+                for k in T.vectorized(4):
+                    held[(j + tx) % 4, k] = A[tx, j, k]
+            held[tx // 4 % 4, 0] += 1
+            for j in T.unroll(4):
+                for k in T.vectorized(4):
+                    B[tx, j, k] = held[(j + tx // 2) % 4, k]
+
+    return kernel
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
+def test_an_array_may_be_indexed_by_the_thread(where, dtype):
+    a = integers(128, 4, 4, dtype=dtype, limit=50)
+    held = torch.stack([rows.roll(tx, 0) for tx, rows in enumerate(a)])
+    held[range(128), torch.arange(128) // 4 % 4, 0] += 1
+    expected = torch.stack([rows.roll(-(tx // 2), 0) for tx, rows in enumerate(held)])
+    assert_same(where.run(rotated_rows(dtype), a), expected)
+
+
+def test_such_an_array_stays_out_of_local_memory():
+    kernel = HOPPER.compile(rotated_rows("bfloat16"))
+    assert [used.stack_bytes for used in kernel.resources.values()] == [0]
+    assert not warnings(kernel)
+
+
+def lookup(size):
+    @T.prim_func
+    def kernel(A: T.Tensor((size,), "float32"), Picks: T.Tensor((4096,), "int32"), B: T.Tensor((4096,), "float32")):
+        with T.Kernel(1):
+            table = T.alloc_local((size,), "float32")
+            T.copy(A, table)
+            for i in T.Parallel(4096):
+                B[i] = table[Picks[i]]
+
+    return kernel
+
+
+def test_a_long_table_gets_a_remark_at_its_index():
+    ((line, message),) = warnings(HOPPER.compile(lookup(64)))
+    assert linecache.getline(__file__, line).strip() == "B[i] = table[Picks[i]]"
+    assert message.startswith("`table` lives in local memory (256 bytes a thread")
+
+
+def test_the_simulator_still_sees_an_index_outside_a_short_table():
+    with pytest.raises(OutOfBounds, match="table"):
+        HOPPER.run(lookup(4), integers(4), torch.full((4096,), 4, dtype=torch.int32))
+
+
+def test_a_store_of_half_a_byte_gets_a_remark():
+    def packed(step):
+        @T.prim_func
+        def kernel(X: T.Tensor((1024,), "float32"), Y: T.Tensor((1024 * step,), "float4_e2m1fn")):
+            with T.Kernel(1):
+                for i in T.Parallel(1024):
+                    Y[i * step] = X[i]
+
+        return HOPPER.compile(kernel)
+
+    assert not warnings(packed(1))
+    ((line, message),) = warnings(packed(3))
+    assert line == line_of("Y[i * step] = X[i]") and "two atomic operations" in message
+
+
+def test_fragments_that_overflow_the_registers_get_a_remark():
+    def doubled(threads):
+        @T.prim_func
+        def kernel(A: T.Tensor((16384,), "float32"), B: T.Tensor((16384,), "float32")):
+            with T.Kernel(1, threads=threads):
+                row = T.alloc_fragment((16384,), "float32")
+                T.copy(A, row)
+                T.copy(row, B)
+
+        return HOPPER.compile(kernel)
+
+    assert not warnings(doubled(128))
+    ((line, message),) = warnings(doubled(32))
+    assert line == line_of('row = T.alloc_fragment((16384,), "float32")')
+    assert "512 registers" in message
+
+
+def test_a_padded_loop_does_not_spill():
+    """Only its last round needs a test. With a branch in each, all the values would have to be held."""
+
+    @T.prim_func
+    def kernel(X: T.Tensor((1, 3600), "float16"), Y: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=32):
+            x, total = T.alloc_fragment((1, 3600), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=1)
+            T.copy(total, Y)
+
+    assert HOPPER.compile(kernel).ptx.count(" bra ") < 8
+
+
+def test_a_grid_of_whole_tiles_needs_no_bounds_checks():
+    length = T.dynamic("length")
+
+    @T.prim_func
+    def kernel(A: T.Tensor((length,), "float32"), B: T.Tensor((length,), "float32")):
+        with T.Kernel(length // 512) as bx:
+            for i in T.Parallel(512):
+                B[bx * 512 + i] = A[bx * 512 + i]
+            for i in T.serial(T.get_thread_binding(), length, 128):
+                B[i] += 1
+
+    assert "if (" not in HOPPER.compile(kernel).get_kernel_source()
