@@ -128,10 +128,32 @@ def irregular(owner, seen):
     return kernel
 
 
-@pytest.mark.parametrize("owner", ["loop", "fragment", "fewer threads"])
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize("owner", ["loop", "fragment"])
 @pytest.mark.parametrize("seen", [1, 2, 3])
-def test_a_layout_that_the_loop_would_miss_is_not_dropped(owner, seen):
-    error = refusal(lambda: irregular(owner, seen))
+def test_an_irregular_layout_that_the_loop_can_see_is_kept(where, owner, seen):
+    (threads,) = IRREGULAR.map_forward_thread([torch.arange(128)])
+    assert_same(
+        where.run(irregular(owner, seen), VALUES), VALUES[threads.argsort()[threads ^ 1]] if seen == 3 else threads
+    )
+
+
+@on("sm_90a")
+def test_it_may_give_threads_different_numbers_of_iterations(where):
+    layout = T.Fragment((20, 24), lambda i, j: ((i * i + j) % 50, i))
+
+    @T.prim_func
+    def kernel(B: T.Tensor((20, 24), "int32")):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(20, 24, loop_layout=layout):
+                B[i, j] = T.get_thread_binding()
+
+    assert_same(where.run(kernel), (torch.arange(20)[:, None] ** 2 + torch.arange(24)) % 50)
+
+
+@pytest.mark.parametrize("seen", [1, 2, 3])
+def test_a_layout_that_the_loop_would_miss_is_not_dropped(seen):
+    error = refusal(lambda: irregular("fewer threads", seen))
     assert "depends on which thread runs an iteration" in error.message
 
 

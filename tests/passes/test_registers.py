@@ -132,3 +132,36 @@ def test_a_grid_of_whole_tiles_needs_no_bounds_checks():
                 B[i] += 1
 
     assert "if (" not in HOPPER.compile(kernel).get_kernel_source()
+
+
+def paired(dtype, partner):
+    """The loop runs `j` on the thread that holds `tile[j]` only if `partner` is the layout of the tile."""
+    own = T.Fragment((512,), lambda j: (j % 128, j // 128))
+
+    @T.prim_func
+    def kernel(A: T.Tensor((512,), dtype), B: T.Tensor((512,), dtype)):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((512,), dtype)
+            T.annotate_layout({tile: own})
+            T.copy(A, tile)
+            for j in T.Parallel(512, loop_layout=T.Fragment((512,), forward_thread_fn=partner)):
+                tile[j] += T.get_thread_binding() % 4
+            T.copy(tile, B)
+
+    return kernel
+
+
+PARTNERS = {
+    "lanes reordered": lambda j: j % 128 // 32 * 32 + j % 4 * 8 + j // 4 % 8,
+    "lanes for registers": lambda j: j % 128 // 2 * 2 + j // 128 % 2,
+    "other warps": lambda j: j // 4,
+}
+
+
+@on_gpus
+@pytest.mark.parametrize(("name", "dtype"), [*zip(PARTNERS, ["int8", "float16", "float32"], strict=True)])
+def test_a_conversion_within_warps_needs_no_shared_memory(where, name, dtype):
+    kernel, a = where.compile(paired(dtype, PARTNERS[name])), integers(512, dtype=dtype, limit=50)
+    assert_same(where.call(kernel, a), a + PARTNERS[name](torch.arange(512)) % 4)
+    assert any("by shuffles" in remark.message for remark in kernel.remarks) == (name != "other warps")
+    assert any(size for _, size in kernel.block_sizes.values()) == (name == "other warps")

@@ -53,6 +53,7 @@ class LoopOptions(Attributes):
     name: str | None = None  #: Of a parallel loop, as the report shows it.
     layout: AnyLayout = None  #: Of a parallel loop: which thread runs each iteration.
     coalesced_width: int | None = None  #: Of a parallel loop: the adjacent iterations that one thread should run.
+    exchanges: bool = False  #: It copies a fragment into one of its own layout, by shuffles.
     window: tuple[int, ...] | None = None  #: It is a `T.im2col` of this size, stride, dilation and padding.
 
 

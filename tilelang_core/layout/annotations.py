@@ -140,6 +140,13 @@ class Fragment(ProgramLayout):
     def first_thread(self) -> int:
         return int(self._threads().min())
 
+    def elements_by_thread(self) -> list[list[int]]:
+        """The row-major numbers of the elements whose first copy each thread holds, in the order of its registers."""
+        threads = self._threads()[..., 0].ravel()
+        registers = [table.ravel() for table in super()._places()] if self.numbers_registers else []
+        order = np.lexsort([np.arange(len(threads)), *reversed(registers)])
+        return [order[threads[order] == thread].tolist() for thread in range(self.get_thread_size())]
+
     def get_thread_size(self) -> int:
         return int(self._threads().max()) + 1
 

@@ -115,6 +115,19 @@ def is_local(loop: Layout, access: IndexMap, fragment: Layout) -> bool:
     return bool(np.all(agree))
 
 
+def source_registers(old: Layout, new: Layout, warp_size: int) -> list[list[int]] | None:
+    """For each register of `new`, those of `old` that it comes from. None if some warp lacks an element."""
+    threads = new.extent(THREAD)
+    thread, register = np.indices((threads, new.extent(REGISTER)))
+    element = [np.broadcast_to(each, thread.shape) for each in new.index(thread, register)]
+    exists = np.all([index < size for index, size in zip(element, new.shape, strict=True)], axis=0)
+    holder = old.position(THREAD, element) + old.replica(thread)
+    if threads != old.extent(THREAD) or np.any(exists & (holder // warp_size != thread // warp_size)):
+        return None
+    places = np.broadcast_to(old.position(REGISTER, element), thread.shape)
+    return [np.unique(column[chosen]).tolist() for column, chosen in zip(places.T, exists.T, strict=True)]
+
+
 def keeps_copies_equal(loop: Layout, fragment: Layout) -> bool:
     """Whether threads that hold copies of an element run the same iterations, so that a write reaches every copy."""
     thread = np.arange(fragment.extent(THREAD))

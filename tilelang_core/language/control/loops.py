@@ -14,6 +14,7 @@ from ...layout.annotations import accepted
 from ..program import dropped_layouts, limits
 from ..program.builder import CONDITIONAL, Block, Builder, current, in_kernel
 from ..program.diagnostics import reject
+from ..program.tabled_loops import by_table
 from ..values.scalars import Value, binary, choose, constant, convert, index, position, static_int
 
 _SHORT_STEP = 2**16
@@ -148,15 +149,18 @@ class Parallel(Loop):
             body = [ir.loop(ir.var("once"), 1, body)]
         if body and all(constant(extent) != 0 for extent in extents):
             options = ir.LoopOptions(coalesced_width=self.width, layout=layout, window=self.window)
-            loop = ir.ParallelLoop(tuple(block.indices), counts, body, options)
+            loop, tabled = ir.ParallelLoop(tuple(block.indices), counts, body, options), None
             if declined and (flat := _over_one_index(builder, loop, self.layout)):
                 loop, declined = flat, None
+            elif (declined or self.layout is None) and (tabled := _over_a_table(builder, loop, self.layout)):
+                loop, declined = tabled, None
             elif declined:
                 builder.remark(declined)
             loop = _flatten(builder, loop) if is_outermost else loop
             if self.layout is not None and not is_outermost:
                 declined = "the layout of a T.Parallel inside another is ignored"
-            dropped_layouts.check_loop(builder, loop, self.layout, declined)
+            if declined or not tabled:
+                dropped_layouts.check_loop(builder, loop, self.layout, declined)
             has_barrier = is_outermost and ir.calls(body, ir.ops.SYNC_THREADS)
             builder.append(_one_each(builder, loop) if has_barrier else loop.stmt())
 
@@ -179,6 +183,25 @@ def _over_one_index(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.
     return (
         ir.ParallelLoop((number,), (ir.const(count),), [_split(number, loop), loop.body], options) if digits else None
     )
+
+
+def _over_a_table(builder: Builder, loop: ir.ParallelLoop, layout: Any) -> ir.ParallelLoop | None:
+    """A loop that can tell its threads apart, if its layout, or that of a fragment that it follows, is irregular."""
+    irregular, indices = builder.launch.irregular_layouts, list(loop.indices)
+    if layout is None and irregular:
+        followed = (each.buffer for each in ir.accesses(loop.body) if ir.same(each.starts, indices))
+        layout = next((irregular[buffer] for buffer in followed if buffer in irregular), None)
+    if layout is None or tuple(map(ir.as_int, loop.extents)) != layout.shape or builder.inside("parallel"):
+        return None
+    if not (builder.block.active.all() and dropped_layouts.shows_threads(builder, loop.body)):
+        return None
+    if (found := by_table(layout, builder.launch.threads)) is None:
+        return None
+    (counters, digits, value), number = found, ir.var("number")
+    builder.remark("this loop's layout is irregular, so each thread looks up its iterations, and no access is wide")
+    body = ir.if_then(ir.lt(number, math.prod(layout.shape)), [_split(number, loop), loop.body])
+    options = loop.options.replace(layout=digits)
+    return ir.ParallelLoop(tuple(counters), digits.shape, ir.seq(ir.bind(number, value), body), options)
 
 
 def _one_each(builder: Builder, loop: ir.ParallelLoop) -> ir.Stmt:

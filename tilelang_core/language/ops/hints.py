@@ -50,6 +50,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             builder.emit(ir.ops.ANNOTATE_LAYOUT.stmt(buffer.var, layout=digits))
         elif declined:
             builder.launch.dropped_layouts[buffer.base.var] = declined
+            if isinstance(layout, Fragment):
+                builder.launch.irregular_layouts[buffer.var] = layout
             builder.remark(f"for `{buffer.name}`, {declined}")
 
 

@@ -49,6 +49,7 @@ class OpenKernel:
     #: The fragments that a parallel loop stores past the end of, with the shapes that it needs.
     grown: dict[ir.Buffer, list[int]] = field(default_factory=dict)
     dropped_layouts: dict[ir.Buffer, str] = field(default_factory=dict)  #: Why each annotated one is not kept.
+    irregular_layouts: dict[ir.Buffer, Any] = field(default_factory=dict)  #: The fragments' layouts among those.
     first_threads: dict[ir.Buffer, int] = field(default_factory=dict)  #: Of the fragments' annotated layouts.
     lent: list[LentFragment] = field(default_factory=list)  #: Each time that C code gets a fragment.
     state: dict[str, Any] = field(default_factory=dict)  #: What operations remember for later ones.

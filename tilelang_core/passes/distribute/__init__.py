@@ -30,6 +30,6 @@ STAGE = Stage(
         Pass(layout_inference.infer_layouts, needs=[_DIRECT]),
     ],
     removes=["copy", "fill", "reduce"],
-    introduces=["parallel loop.name", "finalize_reducer.across"],
+    introduces=["parallel loop.name", "parallel loop.exchanges", "finalize_reducer.across"],
     completes=["parallel loop.layout", "fragment.layout"],
 )

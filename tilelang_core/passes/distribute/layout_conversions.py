@@ -1,7 +1,9 @@
-"""Layout conversion: writes the chosen layouts into the program, and goes through shared memory where they disagree.
+"""Layout conversion: writes the chosen layouts into the program, and converts a fragment where they disagree.
 
 Before:  for i, j in parallel: y[i, j] = x[j, i]
 After:   x_converted = x, in shared memory; for i, j in parallel: y[i, j] = x_converted[j, i]
+
+A short conversion within warps goes by shuffles, to another fragment. Any other goes through shared memory.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import Effect, ops
-from ...layout import distribute
+from ...layout import distribute, transfer
 from ...layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from ...layout.fit import split
 from ...layout.shared import swizzled
@@ -28,6 +30,7 @@ from .bands import Band
 from .layout_rules import FragmentUse, LoopRule
 
 _MOST_UNROLLED = 16
+_MOST_SHUFFLES = 32  # For each thread. Wide accesses of shared memory and their barrier cost about as much.
 _MOST_SCRATCH = 2048  # Elements of shared memory for combining partial results across warps.
 _Decisions = dict[LoopRule, tuple[Layout, str]]  #: Each parallel loop's layout and the reason, in program order.
 
@@ -52,7 +55,7 @@ class Converter:
     def visit(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         if ir.ParallelLoop.of(stmt):
             rule, decision = next(self.decisions)
-            return self.loop(rule, *decision)
+            return self.loop(rule, *decision, facts.group)
         if ir.op_of(stmt) is ops.FINALIZE_REDUCER:
             return self.finalize(stmt, facts)
         if ir.is_collective(stmt) or ir.does(stmt, Effect.AWAITS_GEMMS | Effect.FENCES_GEMMS):
@@ -125,27 +128,53 @@ class Converter:
         inner = in_shared(stmt, staged, Divergence.of(self.kernel), facts.group)
         return self.around(inner, staged, set(staged), set(written))
 
-    def loop(self, rule: LoopRule, layout: Layout, reason: str) -> ir.Body:
-        """A parallel loop with its layout, on shared copies of the fragments that lie differently."""
+    def loop(self, rule: LoopRule, layout: Layout, reason: str, group: Group) -> ir.Body:
+        """A parallel loop with its layout, on copies of the fragments that lie differently."""
         astray = [use for use in rule.uses if not use.reduces and not use.fits(layout, self.fragments[use.buffer])]
-        banded = self.worth_banding(rule, astray)
-        whole = dict.fromkeys(use.buffer for use in astray if all(band.use is not use for band in banded))
-        banded = [band for band in banded if band.use.buffer not in whole]
-        staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
+        converts = list(dict.fromkeys(use.buffer.name for use in astray))
+        near = {use.buffer: found for use in astray if (found := self.within_warps(rule, layout, use, group))}
+        astray = [use for use in astray if use.buffer not in near]
         written = {use.buffer for use in rule.uses if use.writes}
         certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
         replaced = {use.buffer for use in rule.uses if use.writes and use.mapping.is_identity and certain}
         needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
-        body = ir.substitute(rule.loop.body, staged)
         if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
             single = distribute.spread(rule.shape, rule.threads, replicas=False)
-            return self.loop(rule, single, "each iteration must run once")
+            return self.loop(rule, single, "each iteration must run once", group)
+        banded = self.worth_banding(rule, astray)
+        whole = dict.fromkeys(use.buffer for use in astray if all(band.use is not use for band in banded))
+        banded = [band for band in banded if band.use.buffer not in whole]
+        staged = {buffer: self.staging(buffer, "this loop") for buffer in whole}
+        staged |= {buffer: self.twin(buffer, *found) for buffer, found in near.items()}
+        body = ir.substitute(rule.loop.body, staged)
         name = self.compilation.fresh(f"loop_{ir.location(rule.loop.span)[1]}")
-        converts = list(dict.fromkeys(use.buffer.name for use in astray))
         self.compilation.record(name, layout, reason, rule.loop.span, converts)
         loop = dataclasses.replace(rule.loop, body=body).with_options(name=name, layout=layout)
         inner = self.in_bands(loop, banded, needed) if banded else loop.stmt()
         return self.around(inner, staged, needed, written)
+
+    def within_warps(self, rule: LoopRule, layout: Layout, use: FragmentUse, group: Group) -> tuple[Layout, int] | None:
+        """A layout of a fragment that suits a loop, and the shuffles there and back, if a few will do."""
+        old, lanes = self.fragments[use.buffer], self.compilation.target.warp_size
+        if group[0] % lanes or group[1] % lanes or self.some_returned or self.owners.get(use.buffer) != [group]:
+            return None
+        new = transfer.push(layout, use.mapping, old.shape)
+        uses = [each for each in rule.uses if each.buffer.same_as(use.buffer)]
+        if not new or new.extent(REGISTER) > _MOST_SHUFFLES or not all(each.fits(layout, new) for each in uses):
+            return None
+        ways = [(old, new), (new, old)][: 1 + any(each.writes for each in uses)]
+        found = [transfer.source_registers(*way, lanes) for way in ways]
+        count = sum(len(choices) for way in found for choices in way or ())
+        return (new, count) if None not in found and count <= _MOST_SHUFFLES else None
+
+    def twin(self, buffer: ir.Buffer, layout: Layout, shuffles: int) -> ir.Buffer:
+        twin = self.compilation.scratch(f"{buffer.name}_converted", layout.shape, ir.dtype_of(buffer), "fragment")
+        self.fragments[twin] = layout
+        self.compilation.remark(
+            f"this loop needs `{buffer.name}` on other lanes than line {self.compilation.layouts[buffer.name].lineno} "
+            f"put it on, so it is converted by shuffles (at most {shuffles} for each thread)"
+        )
+        return twin
 
     def worth_banding(self, rule: LoopRule, astray: list[FragmentUse]) -> list[Band]:
         """The conversions that would crowd shared memory, where each iteration needs one row or column of them."""
@@ -177,7 +206,7 @@ class Converter:
     def around(
         self, stmt: ir.Body, staged: dict[ir.Buffer, ir.Buffer], needed: set[ir.Buffer], written: set[ir.Buffer]
     ) -> ir.Body:
-        """A statement between the filling of the `needed` shared copies and the return of those `written`."""
+        """A statement between the filling of the `needed` copies and the return of those `written`."""
         return [
             [self.declare(shared) for shared in staged.values()],
             [self.transfer(buffer, shared, outward=True) for buffer, shared in staged.items() if buffer in needed],
@@ -196,7 +225,7 @@ class Converter:
         return shared
 
     def declare(self, shared: ir.Buffer) -> ir.Stmt:
-        layout = swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
+        layout = self.fragments.get(shared) or swizzled(ir.static_shape(shared), ir.dtypes.bits(ir.dtype_of(shared)))
         self.compilation.record(shared, layout, "a conversion goes through it")
         return ir.allocate(shared, layout=layout)
 
@@ -205,7 +234,9 @@ class Converter:
         shape = ir.static_shape(fragment)
         indices = regions.counters(shape)
         body = ir.store(target, indices, ir.load(source, indices))
-        return ir.ParallelLoop(tuple(indices), shape, body, ir.LoopOptions(layout=self.fragments[fragment])).stmt()
+        exchanges = shared in self.fragments
+        options = ir.LoopOptions(layout=self.fragments[target if exchanges else fragment], exchanges=exchanges)
+        return ir.ParallelLoop(tuple(indices), shape, body, options).stmt()
 
     def finalize(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Say which threads hold parts of one result: copies of the partial that ran different iterations."""

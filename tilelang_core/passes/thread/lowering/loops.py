@@ -7,6 +7,7 @@ from collections.abc import Callable
 from .... import ir
 from ....layout.algebra import REGISTER
 from .context import Lowering, unrolled
+from .exchanges import lower_exchange
 
 _MOST_UNROLLED = 16  # Rounds of a loop that touches no fragment; a longer one is unrolled in part.
 Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
@@ -15,6 +16,8 @@ Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
 def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower: Lower) -> ir.Body:
     """Rounds of vector loops over this thread's iterations, masked where the layout is padded or replicated."""
     layout = loop.options.layout
+    if loop.options.exchanges:
+        return lower_exchange(loop, lowering, facts)
     for family in lowering.compilation.target.families:
         if (whole := family.lower_loop(loop, layout, lowering, facts)) is not None:
             return whole
