@@ -311,3 +311,21 @@ def chosen_indices(X: Flat, Y: Flat):
             at = block * 2048 + n
             far, near = T.if_then_else(at % 128 < 64, at + 64, at - 64), T.if_then_else(at % 2 == 0, at + 1, at - 1)
             Y[at] = X[far] - X[near]
+
+
+@case(lambda: (half(2304),), lambda x: x + 1)
+def grid_stride(X: T.Tensor((LENGTH,), "float16"), Y: T.Tensor((LENGTH,), "float16")):
+    with T.Kernel(3) as block:
+        first = block * 128 + T.get_thread_binding()
+        for at in T.serial(first, LENGTH, 3 * 128):
+            Y[at] = X[at] + 1
+
+
+@case(lambda: (half(ROWS * COLUMNS),), lambda x: x + 1)
+def advancing_variable(X: Flat, Y: Flat):
+    with T.Kernel(3) as block:
+        at = T.alloc_var("int32", block * 1024)
+        while at < ROWS * COLUMNS:
+            for j in T.Parallel(1024):
+                Y[at + j] = X[at + j] + 1
+            at += 3 * 1024

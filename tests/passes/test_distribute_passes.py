@@ -151,3 +151,23 @@ def test_merge_loops_frees_rows_that_do_not_depend_on_each_other():
     """
     assert_rewrites("sm_80", "merge_loops", by_rows(False), diff)
     assert_leaves_alone("sm_80", "merge_loops", by_rows(True))
+
+
+def test_share_strided_loops_moves_only_iterations_that_no_thread_needs_as_its_own():
+    def strided(reads_back):
+        @T.prim_func
+        def strided(A: T.Tensor((1024,), "float32"), B: T.Tensor((1024,), "float32"), C: Vector):
+            with T.Kernel(1):
+                for i in T.serial(T.get_thread_binding(), 1024, 128):
+                    B[i] = A[i]
+                if reads_back:
+                    C[T.get_thread_binding()] = B[T.get_thread_binding()]
+
+        return strided
+
+    diff = """
+        - for i_count in range(...):
+        + for turn, t in parallel(8, 128):
+    """
+    assert_rewrites("sm_80", "share_strided_loops", strided(False), diff)
+    assert_leaves_alone("sm_80", "share_strided_loops", strided(True))

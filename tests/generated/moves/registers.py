@@ -1,7 +1,7 @@
 """Moves about one thread's registers: reused and neighbouring loads, loads under branches, and indexed arrays."""
 
-from ..model import Masked, Operation
-from ..statements.control import Branch, Let, Loop
+from ..model import Masked, Number, Operation
+from ..statements.control import Branch, Let, Loop, Strided
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Reduce
 from . import tiles
 
@@ -74,5 +74,27 @@ def _row_by_row(b):
     tiles.store(b, sums)
 
 
+def _strided(b):
+    """Threads stride over a row, and may then use what they stored there."""
+    length, dtype, n = b.pick([5, 17]) * b.threads + b.pick([0, 8, 3]), b.pick(_VALUES), b.fresh("n")
+    out, value = b.destination((length,), dtype).element([n]), b.source((length,), dtype).element([n])
+    bounds = b.pick(["tx", "tx + 8", "tx + count"]), b.pick([str(length), f"{length} - 8 * count"])
+    for _ in range(b.pick([1, 1, 2])):
+        b.emit(Strided(n, *bounds, b.threads * b.pick([1, 1, 2]), (Assign(out, value, dtype),)))
+        value = _difference(out, Number("tx % 5"))
+
+
+def _advancing(b):
+    """A loop that starts where a variable says."""
+    (count, length), dtype, at = _shape(b), b.pick(_VALUES), b.fresh("t")
+    total = b.written(b.tile((length,), "float32", "fragment").whole())
+    term = b.input((2 * length,), dtype).element([f"{at} + i"])
+    update = Elementwise((length,), (Assign(total.element("i"), _difference(term, total.element("i")), "float32"),))
+    b.emit(Fill(total, "0"))
+    b.emit(Let(at, b.pick(["0", "bx * 8", "bx * 2"]), variable=True))
+    step = Let(at, b.pick([f"{at} + 16", f"{at} + 4 * count", f"{at} // 2 + 8", f"{at} + 1"]))
+    b.emit(Loop("serial", b.fresh("k"), 0, str(count), body=(update, step)))
+
+
 def streamed(b):
-    b.pick([_scaled, _neighbours, _neighbours, _picked_rows, _table, _row_by_row])(b)
+    b.pick([_strided, _advancing, _scaled, _neighbours, _neighbours, _picked_rows, _table, _row_by_row])(b)

@@ -9,6 +9,7 @@ from . import (
     merge_loops,
     normalize_loops,
     resolve_views,
+    share_strided_loops,
 )
 
 _OPERANDS = "the copies that load the operands of GEMMs"
@@ -24,6 +25,7 @@ STAGE = Stage(
         Pass(expand_gemms.expand_products, establishes=_OPERANDS),
         Pass(expand_reductions.expand_reductions, establishes=_PARTIALS),
         Pass(expand_copies.expand_copies, needs=[_OPERANDS, _PARTIALS], establishes=_LOOPS),
+        Pass(share_strided_loops.share_strided_loops, optional=True),
         Pass(normalize_loops.normalize_loops, needs=[_LOOPS], establishes=_CONSTANT),
         Pass(resolve_views.resolve_views, needs=[_CONSTANT], establishes=_DIRECT),
         Pass(merge_loops.merge_loops, needs=[_DIRECT], optional=True),

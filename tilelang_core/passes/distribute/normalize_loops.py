@@ -15,6 +15,7 @@ from ..driver import Compilation, kernel_pass
 
 _MOST_PADDING = 4096
 _MOST_TERMS = 16  # Of a name that is written out.
+_LONGEST_RUN = 32  # The most elements that one access takes.
 _CHUNK = 8  # Iterations for each thread in one round of a loop whose extent is known only at run time.
 
 
@@ -33,7 +34,52 @@ def normalize_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
             return ir.map_blocks(stmt, lambda _: body)
         return None
 
-    return ir.rewrite_knowing(_with_slices_written_out(kernel.body), facts, visit)
+    return ir.rewrite_knowing(_with_alignments_stated(_with_slices_written_out(kernel.body), facts), facts, visit)
+
+
+def _multiples(body: ir.Stmt, facts: ir.Facts) -> dict[ir.Buffer, int]:
+    """For the integer variables that have one, a power of two that divides every value which they are given."""
+    storage, stored = ir.Storage(body), [stmt.buffer for stmt in ir.find(body, ir.Store)]
+    exposed = {access.buffer for access in ir.accesses(body) if access.call is not None}
+    integers = (name for name in stored if ir.scope_of(name) == "var" and ir.dtype_of(name) in ("int32", "int64"))
+    multiples = {name: _LONGEST_RUN for name in integers if name not in exposed and not storage.is_viewed(name)}
+
+    def scaled(load: ir.Load) -> ir.Expr:
+        return ir.mul(ir.var("some", ir.dtype_of(load)), multiples[load.source]) if load.source in multiples else load
+
+    def learn(stmt: ir.Stmt, here: ir.Facts) -> None:
+        if type(stmt) is ir.Store and stmt.buffer in multiples:
+            value = here.index(ir.replace(stmt.value, ir.Load, scaled))
+            multiples[stmt.buffer] = math.gcd(multiples[stmt.buffer], value.multiple)
+
+    known = None
+    while multiples and known != multiples:
+        known = dict(multiples)
+        ir.rewrite_knowing(body, facts, learn)
+        multiples = {name: size for name, size in multiples.items() if size > 1}
+    return multiples
+
+
+def _with_alignments_stated(body: ir.Stmt, facts: ir.Facts) -> ir.Stmt:
+    """A loop that starts from a variable such as `at += 2048` gets a name for it, which is known to be a multiple."""
+    multiples = _multiples(body, facts)
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if type(stmt) is not ir.For or stmt.kind not in (ir.ForKind.PARALLEL, ir.ForKind.VECTORIZED):
+            return None
+        found = ir.accesses(stmt)
+        fixed = {access.buffer for access in found} - {access.buffer for access in found if access.writes}
+        fixed -= set(ir.defined_in(stmt))
+        names = {each: ir.var(each.name, ir.dtype_of(each)) for each in multiples if each in fixed}
+        if not names or not any(access.scope == "global" for access in found):
+            return stmt
+        stated = [
+            [ir.bind(name, ir.load(each, [0])), ir.ops.ASSUME.stmt(ir.eq(ir.floormod(name, multiples[each]), 0))]
+            for each, name in names.items()
+        ]
+        return [stated, ir.replace(stmt, ir.Load, lambda load: names.get(load.source, load))]
+
+    return ir.rewrite(body, visit) if multiples else body
 
 
 def _with_slices_written_out(body: ir.Stmt) -> ir.Stmt:
