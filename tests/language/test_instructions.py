@@ -570,3 +570,23 @@ def test_a_header_can_use_upstreams_names_for_wgmma(tmp_path):
 def test_such_a_header_multiplies(tmp_path):
     a, b = integers(64, 64, dtype="float16"), integers(48, 64, dtype="float16")
     assert_same(with_products_in_c(tmp_path / "product.h")(a.cuda(), b.cuda()).cpu(), 2 * a.float() @ b.float().T)
+
+
+@on_hopper
+@pytest.mark.parametrize("first", [16, 3])
+def test_a_bulk_copy_from_a_column_that_only_the_run_knows(where, first):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 128), "float16"), At: T.Tensor((1,), "int32"), B: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=256):
+            tile, full, column = T.alloc_shared((64, 64), "float16"), T.alloc_barrier(128), T.alloc_local(1, "int32")
+            column[0] = At[0]
+            if T.get_thread_binding() < 128:
+                T.tma_copy(A[:, column[0] : column[0] + 64], tile, barrier=full)
+                T.barrier_arrive(full)
+            else:
+                T.barrier_wait(full, 0)
+                T.copy(tile, B)
+
+    a, compiled = integers(64, 128, dtype="float16"), where.compile(kernel)
+    assert_same(where.call(compiled, a, torch.tensor([first], dtype=torch.int32)), a[:, first : first + 64])
+    assert "tl::tma_load" in compiled.get_kernel_source()

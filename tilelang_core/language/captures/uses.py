@@ -93,6 +93,8 @@ def _use(steps: Sequence[dis.Instruction], position: int, name: str, scope: str)
 
 def _imports(steps: Sequence[dis.Instruction], position: int) -> Iterator[Import]:
     def variable(step: dis.Instruction) -> str | None:
+        if step.opname.startswith("STORE_FAST_"):  # Python 3.13 joins two steps of one line.
+            return str(step.argval[0])
         return step.argval if step.opname in ("STORE_FAST", "STORE_DEREF") else None
 
     module, line = steps[position].argval, steps[position].positions.lineno  # type: ignore[union-attr]
@@ -116,8 +118,10 @@ def _scan(code: CodeType, found: Uses, is_outermost: bool) -> None:
             found.uses.append(_use(steps, position, step.argval, "global" if step.opname in _GLOBAL else "variable"))
         elif "LOAD_FAST" in step.opname:
             *others, last = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            uses = [Use(name, "variable", (), Manner.READ, None) for name in others]
+            uses = [Use(name, "variable", (), Manner.READ, None) for name in others if "STORE" not in step.opname]
             uses.append(_use(steps, position, last, "variable"))
+            if step.opname != "LOAD_FAST_AND_CLEAR":  # Python 3.13 passes a cell to an inner function this way.
+                uses = [use for use in uses if use.name not in (*code.co_cellvars, *code.co_freevars)]
             found.uses.extend(use for use in uses if is_outermost or any(use.name == i.variable for i in imports))
     for inner in inner_code(code):
         _scan(inner, found, False)

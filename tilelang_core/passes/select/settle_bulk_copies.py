@@ -1,6 +1,7 @@
 """Legalization of the program's own bulk copies: threads do those that the target's copy engine cannot.
 
 bulk_copy(A[i, 0:3], tile, barrier)      becomes      copy(A[i, 0:3], tile); sync_threads()
+bulk_copy(A[i, n :+ 64], tile, barrier)  becomes      either, by whether `n` turns out to be aligned
 """
 
 from __future__ import annotations
@@ -32,9 +33,25 @@ def settle_bulk_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilat
                 f"this multicast needs {name}, which cannot do it: {reason}",
                 "copy a tile whose rows are multiples of 16 bytes",
             )
-        compilation.remark(f"threads do this copy, not {name}: {reason}")
         # Whoever arrives next speaks for the whole group, so the group must have finished.
-        return [ops.COPY.stmt(*ir.args(stmt)[:2], combiner=ir.attrs(stmt).combiner), ops.SYNC_THREADS.stmt()]
+        by_threads = [ops.COPY.stmt(*ir.args(stmt)[:2], combiner=ir.attrs(stmt).combiner), ops.SYNC_THREADS.stmt()]
+        is_aligned, aligned = _if_aligned(stmt)
+        if bulk and ir.as_int(is_aligned) is None and not bulk.refusal(aligned, layouts, here, compilation):
+            compilation.remark(f"threads do this copy, not {name}, whenever its rows do not start on 16 bytes")
+            return ir.if_then(is_aligned, aligned, by_threads)
+        compilation.remark(f"threads do this copy, not {name}: {reason}")
+        return by_threads
 
     body = ir.rewrite_knowing(kernel.body, facts, visit)
     return bulk.with_stores_awaited(body, compilation) if bulk else body
+
+
+def _if_aligned(copy: ir.Stmt) -> tuple[ir.Expr, ir.Stmt]:
+    """Whether a copy's rows start on 16 bytes of the tensor, and the copy in a form that shows it if they do."""
+    operands = list(ir.args(copy))
+    at = next(at for at, region in enumerate(operands) if ir.scope_of(region.source) == "global")
+    tensor, unit = operands[at], max(128 // ir.dtypes.bits(ir.dtype_of(operands[at])), 1)
+    *others, start = ir.starts(tensor)
+    rounded = ir.mul(ir.floordiv(start, unit), unit)
+    operands[at] = ir.region(tensor.source, [*others, rounded], ir.extents(tensor))
+    return ir.eq(ir.floormod(start, unit), 0), ops.BULK_COPY.stmt(*operands, **ir.attrs(copy).given)
