@@ -6,6 +6,7 @@ import torch
 import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.places import assert_same, integers, on, on_nvidia
+from tilelang_core.runtime.checking.supply import generate
 
 ALLOCATORS = {"s": T.alloc_shared, "f": T.alloc_fragment}
 
@@ -89,6 +90,13 @@ def test_eight_bit_floats(where, options, instruction):
 def test_a_shape_that_no_sparse_instruction_takes_is_expanded(where):
     remarks = [remark.message for remark in check(where, sizes=(64, 32, 16)).remarks]
     assert any("expanded in shared memory" in each and "multiples of 16, 8 and 32" in each for each in remarks)
+
+
+@pytest.mark.parametrize(("dtype", "codes"), [("float16", {4, 8, 9, 12, 13, 14}), ("float32", {4, 14})])
+def test_generated_metadata_is_valid(dtype, codes):
+    kernel = tilelang.compile(sparse_product(dtype)[0], target="cpu")
+    metadata = generate(kernel, kernel.params[1], device="cpu", seed=0)
+    assert set((metadata[..., None] >> torch.arange(0, 16, 4) & 15).unique().tolist()) == codes
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

@@ -185,7 +185,7 @@ def conv2d(
     dilation: int = 1,
     padding: int = 1,
     dtype: str = "bfloat16",
-    block_M: int = 128,
+    block_M: int = 256,
     block_N: int = 128,
     block_K: int = 64,
     stages: int = 3,

@@ -10,10 +10,10 @@ def sparse_gemm(
     N: int,
     K: int,
     dtype: str = "bfloat16",
-    block_M: int = 256,
-    block_N: int = 128,
+    block_M: int = 128,
+    block_N: int = 256,
     block_K: int = 128,
-    stages: int = 3,
+    stages: int = 2,
     threads: int = 256,
 ) -> T.PrimFunc:
     """C = A @ B.T, where A keeps two of every four elements along K. `Places` has two bits for each, lowest first."""
@@ -36,8 +36,8 @@ def sparse_gemm(
             T.use_swizzle(8)
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
-                T.copy(Places[by * block_M, k * block_K // 16], places)
                 T.copy(A[by * block_M, k * block_K // 2], A_shared)
+                T.copy(Places[by * block_M, k * block_K // 16], places)
                 T.copy(B[bx * block_N, k * block_K], B_shared)
                 T.gemm_sp(A_shared, places, B_shared, acc, transpose_B=True)
             T.copy(acc, C[by * block_M, bx * block_N])

@@ -19,6 +19,8 @@ _ON_BITS = (ops.REINTERPRET, ops.CALL_EXTERN, *(ops.MATH[name] for name in ("pop
 _POWERS = tuple(ops.MATH[name] for name in ("exp", "exp2", "exp10", "pow"))
 #: Sums of products of such values stay within 32 bits, and yet they do not fit in 8.
 _MODERATE = 200
+#: The places that a sparse operand can keep of a group, in rising order.
+_CODES = {"two of four": (0b0100, 0b1000, 0b1001, 0b1100, 0b1101, 0b1110), "one of two": (0b0100, 0b1110)}
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,11 @@ class Domain:
     is_distinct: bool = False  #: They say where to store, so two that are equal would race.
     is_rising: bool = False  #: They are the borders of segments, from `low` to `high` itself.
     is_repeated: bool = False  #: They say what to update, so two that are equal must both count.
+    codes: tuple[int, ...] = ()  #: They are the metadata of a sparse GEMM, and each four bits are one of these.
 
     def __str__(self) -> str:
+        if self.codes:
+            return "random places for the elements of a sparse operand"
         if self.is_rising:
             return f"random offsets that rise from {self.low} to {self.high}"
         return f"random integers from {self.low} to {self.high - 1}"
@@ -62,6 +67,8 @@ def domains(flow: Flow) -> dict[str, Domain]:
 def _domain(param: ir.Var, uses: _Uses, flow: Flow) -> Domain:
     dtype, kinds = ir.dtype_of(param), uses.kinds
     least, greatest = dtypes.limits(dtype)
+    if sparsity := kinds & _CODES.keys():
+        return Domain(least, greatest + 1, codes=_CODES[min(sparsity)])
     if uses.indices or uses.positions:
         lows, highs, ends = zip(*(uses.indices or [(0, max(uses.positions), max(uses.positions))]), strict=True)
         if uses.indices and _is_read_in_pairs(param, flow):
@@ -194,6 +201,9 @@ class _Follower:
         op, combiner = ir.op_of(call), ir.any_attr(call, "combiner")
         if op in ops.TILE_GEMMS or combiner == "sum":
             self.note(traces, "arithmetic")
+        for metadata in ir.args(call)[4:] if op is ops.GEMM else ():
+            is_wide = dtypes.bits(ir.dtype_of(call.args[0])) == 32
+            self.note(self.held[self.flow.root(metadata.source)], "one of two" if is_wide else "two of four")
         for access in ir.accesses(call):
             if access.writes and access.call is not None:
                 self.index(access.buffer, access.starts, "update" if combiner else "store")

@@ -102,6 +102,10 @@ def _draw(
 
 def _integers(domain: Domain, count: int, place: Mapping[str, Any]) -> torch.Tensor:
     low, high = domain.low, min(domain.high, 2**63 - 1)
+    if domain.codes:
+        shifts = torch.arange(0, (domain.high - low).bit_length() - 1, 4, device=place["device"])
+        picks = torch.randint(len(domain.codes), (count, len(shifts)), **place)
+        return (torch.tensor(domain.codes, device=picks.device)[picks] << shifts).sum(-1)
     if domain.is_rising:
         values = torch.randint(low, high + 1, (count,), **place).sort().values
         values[-1:], values[:1] = high, low
