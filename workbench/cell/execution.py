@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -21,6 +22,7 @@ from ..run.outcome import KernelOutcome, shown
 from ..run.runs import BenchRun
 from ..schema import VERSION, Metadata, ReportData, VersionData
 from ..versions.snapshot import snapshots_of
+from . import garbage
 from .bindings import Bindings, preserved
 from .body import Body
 from .body_bench import BodyBench
@@ -56,7 +58,8 @@ class Cell:
     def execute(self) -> Any:
         """Gives the value of the body's last expression. Raises the first failure, once the report shows it."""
         try:
-            return self._execute()
+            with contextlib.nullcontext() if self._options.tune or self._options.sweep else garbage.seldom_collected():
+                return self._execute()
         finally:
             self.controls.end()
             self._output.end_preview()

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from IPython.core.error import UsageError as MagicUsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
@@ -22,7 +20,7 @@ from tilelang_core.errors import TileError
 from ..errors import UsageError, presented
 from ..inspection.function import of_kernel
 from ..options.parsing import FLAGS
-from . import body
+from . import body, garbage
 from .execution import Cell
 from .history import CellHistory
 from .output import Editor
@@ -160,18 +158,9 @@ def install(shell: InteractiveShell) -> None:
         tilelang.alias()
     except TileError as error:
         warnings.warn(f"`import tilelang` will not give this compiler: {error.message}", stacklevel=1)
-    _freeze_heap()
+    garbage.freeze_libraries()
     worker.warm(simulates=bool(tilelang.gpu_kind()))
     threading.Thread(target=_warm_up, name="tile-warm-up", daemon=True).start()
-
-
-def _freeze_heap() -> None:
-    """A compile often sets off a full garbage collection, which would take half as long again to walk torch and TVM.
-
-    A frozen tensor would be hidden from the simulator, which seeks the owner of a bare address among living objects.
-    """
-    if not any(issubclass(type(each), torch.Tensor) for each in gc.get_objects()):
-        gc.freeze()
 
 
 def _displayed(kernel: tilelang.JITKernel) -> dict[str, Any]:
