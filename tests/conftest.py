@@ -31,7 +31,8 @@ def _gpu_runs(target):
     if torch.version.hip:
         return torch.cuda.get_device_properties(0).gcnArchName.startswith(target)
     major = torch.cuda.get_device_capability()[0]
-    return {"cuda": True, "sm_80": major >= 8, "cutedsl": major >= 8, "sm_90a": major == 9}.get(target, False)
+    runs = {"cuda": True, "sm_75": True, "sm_80": major >= 8, "cutedsl": major >= 8, "sm_90a": major == 9}
+    return runs.get(target, False)
 
 
 @pytest.fixture(scope="module", autouse=True)

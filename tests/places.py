@@ -1,13 +1,16 @@
 """The places where a test can run a kernel, behind one interface that takes and gives CPU tensors."""
 
+import contextlib
 import importlib.util
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
 
 import tilelang_core as tilelang
+from tilelang_core.runtime.compiling.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Place:
     name: str
     target: str
     simulated: bool = False
+    as_ptx: bool = False  #: The driver gets the target's own PTX, so a later card runs the very same instructions.
 
     @property
     def device(self):
@@ -39,7 +43,8 @@ class Place:
             simulation = kernel.simulate_bound(bound, blocks=None)
             assert not simulation.sampled
         else:
-            kernel.run(bound)
+            with loading_ptx() if self.as_ptx else contextlib.nullcontext():
+                kernel.run(bound)
         for value, copy in zip(arguments, placed, strict=True):
             if copy is not value:
                 value.untyped_storage().copy_(copy.untyped_storage())
@@ -50,6 +55,16 @@ class Place:
 
     def run(self, func, *arguments, outputs=1, **options):
         return self.call(self.compile(func, outputs, **options), *arguments)
+
+
+def loading_ptx():
+    build = Variant.binary
+
+    def ptx(variant, arch=None):
+        binary = build(variant)
+        return replace(binary, data=binary.ptx.encode() + b"\0")
+
+    return mock.patch.object(Variant, "binary", ptx)
 
 
 def _copied(tensor, device):
@@ -78,12 +93,19 @@ PLACES = {
         Place("gpu_cutedsl", "cutedsl"),
     )
 }
+#: A card of each kind. Those that are not among `PLACES` run only the tests that name them.
+CARDS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx942")
+EVERY_PLACE = {
+    **PLACES,
+    **{card: Place(card, card, simulated=True) for card in CARDS},
+    "gpu_sm_75": Place("gpu_sm_75", "sm_75", as_ptx=True),
+}
 
 
 def _cases(targets):
     return [
         pytest.param(place, id=place.name, marks=[pytest.mark.gpu(place.target)] * (place.device == "cuda"))
-        for place in PLACES.values()
+        for place in (EVERY_PLACE if targets else PLACES).values()
         if not targets or place.target in targets
     ]
 

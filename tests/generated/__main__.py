@@ -25,12 +25,14 @@ def _seeds(text):
 
 
 def _shrink(options):
-    from ..places import PLACES
+    from ..places import EVERY_PLACE
     from .checking import failure, shrink
 
     for seed in options.seeds:
         program = generate(seed)
-        place = next((PLACES[name] for name in options.on if failure(program, PLACES[name], options.build)), None)
+        place = next(
+            (EVERY_PLACE[name] for name in options.on if failure(program, EVERY_PLACE[name], options.build)), None
+        )
         if place is None:
             print(f"# Seed {seed} is right.")
             continue
@@ -50,7 +52,7 @@ def main():
     names = [
         "cpu",
         *(prefix + arch for prefix in ("", "gpu_") for arch in ("sm_80", "sm_90a", "gfx942")),
-        "gpu_cutedsl",
+        *("gpu_cutedsl", "sm_75", "sm_86", "sm_89", "sm_100", "sm_120", "gpu_sm_75"),
     ]
     parser.add_argument("seeds", type=_seeds, help="such as 17, 0:500 or 3,9,20:30")
     parser.add_argument("--on", type=lambda text: text.split(","), default=names[:4], help=f"any of {','.join(names)}")

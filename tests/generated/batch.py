@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_REPORTS = 60
 
 def _work(connection, names, build):
     """Answer each seed with its theme, and for each place its failure or None, and the CPU seconds."""
-    from ..places import PLACES
+    from ..places import EVERY_PLACE
     from .checking import failure
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -27,10 +27,10 @@ def _work(connection, names, build):
         seed, start, results = connection.recv(), time.process_time(), {}
         program = generate(seed)
         for name in names:
-            found = failure(program, PLACES[name], build)
+            found = failure(program, EVERY_PLACE[name], build)
             results[name], start = (found, time.process_time() - start), time.process_time()
         # A fault on a GPU spoils the process's context.
-        spoilt = any(found and PLACES[name].device == "cuda" for name, (found, _) in results.items())
+        spoilt = any(found and EVERY_PLACE[name].device == "cuda" for name, (found, _) in results.items())
         connection.send((results, spoilt or done == _SEEDS_PER_WORKER - 1))
         gc.collect()
         gc.freeze()

@@ -43,7 +43,7 @@ def machine_code(binary, name):
 @pytest.mark.parametrize("name", [*NVIDIA, *AMD, CUTE])
 def test_every_matrix_instruction(name):
     target = target_of(name)
-    family = target.families_of(GemmFamily)[-1]
+    family = next(each for each in target.families_of(GemmFamily) if each.feature in ("mma", "mfma"))
     (op,), instructions = family.spells, family.instructions
     source, binary = build(several(product(op, each, target.warp_size) for each in instructions), name)
     assert binary.resources[source.entries[0].name].stack_bytes == 0

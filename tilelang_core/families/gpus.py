@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 from ..hardware.target import Target
 from . import mfma, mma, sparse
 from .cp_async import CP_ASYNC
+from .fma import FMA
 from .ldmatrix import LDMATRIX, STMATRIX
 from .tcgen05 import TCGEN05, TCGEN05_FLOATS
 from .tma import TMA
@@ -15,21 +17,25 @@ from .wgmma import WGMMA
 
 _KIB = 1024
 _BARRIERS = frozenset({"mbarrier", "named_barriers"})
-_SM80 = _BARRIERS | {"directed_rounding"}
+_SM75 = frozenset({"named_barriers", "directed_rounding"})
+_SM80 = _SM75 | _BARRIERS
 _SM90 = _SM80 | {"clusters", "vector_atomics"}
 _TRADES = frozenset({"setmaxnreg"})  # Only code for one card alone, whose name ends in "a", may have it.
+_TURING = (mma.TURING, FMA, LDMATRIX)
 _AMPERE = (sparse.AMPERE, mma.AMPERE, CP_ASYNC, LDMATRIX)
 _ADA = (sparse.ADA, mma.ADA, CP_ASYNC, LDMATRIX)
 _HOPPER = (*_ADA, STMATRIX, TMA)
 _SM90A = (WGMMA, sparse.HOPPER, *_HOPPER)
 _BLACKWELL = (sparse.ADA, mma.BLACKWELL, CP_ASYNC, LDMATRIX, STMATRIX, TMA)
 _SM100A, _SM103A = (*_BLACKWELL, TCGEN05), (*_BLACKWELL, TCGEN05_FLOATS)
+_TURING_SHARED: dict[str, Any] = {"reserved_bytes": 0, "shared_unit": 256}
 _nvidia = functools.partial(Target, "cuda")
 _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_bytes=127 * _KIB)
 
 # fmt: off
 _CARDS = (
     #       name    shared memory  warps blocks    SMs  GEMM float  features and families
+    _nvidia("sm_75",    64 * _KIB,   32,    16,       40, 1024,  128, _SM75, _TURING, **_TURING_SHARED),
     _nvidia("sm_80",   163 * _KIB,   64,    32,      108, 2048,  128, _SM80, _AMPERE),
     _nvidia("sm_86",    99 * _KIB,   48,    16,       84, 1024,  256, _SM80, _AMPERE),
     _nvidia("sm_87",   163 * _KIB,   48,    16,       16, 2048,  256, _SM80, _AMPERE),
@@ -53,7 +59,7 @@ GPUS = {card.arch: card for card in _CARDS}
 
 
 def cutedsl(arch: str) -> Target:
-    """An NVIDIA GPU as the CuTe DSL back end drives it: with the instructions that every generation has."""
+    """An NVIDIA GPU as the CuTe DSL back end drives it: with the instructions of every generation since Ampere."""
     device = GPUS[arch]
     spelled = (mma.Mma, type(CP_ASYNC), type(LDMATRIX))
     families = tuple(family for family in device.families if isinstance(family, spelled))

@@ -25,9 +25,12 @@ class Mma(WarpGemm):
         if ir.op_of(stmt) is not ops.MMA:
             return super().lower(stmt, lowering, facts)
         a, b, c = map(ir.dtype_of, ir.args(stmt))
-        if not self.instruction((a, b, c)):
-            target = lowering.compilation.target
+        target, instruction = lowering.compilation.target, self.instruction((a, b, c))
+        if not instruction:
             raise ir.error(f"{target} has no {self.name} that adds {a} times {b} into {c}", "use T.gemm")
+        if any(size > most for size, most in zip(ir.attrs(stmt).shape, instruction.shape, strict=True)):
+            shape = "m{}n{}k{}".format(*instruction.shape)
+            raise ir.error(f"the largest {self.name} of {target} for {a} is {shape}", "use that shape, or T.gemm")
         return None
 
     def op_mma(self, node: ir.Call, emitter: CEmitter) -> Code:
@@ -65,15 +68,24 @@ def _mma(a: str, b: str, c: str) -> MatrixInstruction:
     return MatrixInstruction((a, b, c), left, right, Layout.parse("16x8: 2r2 8t4, 4t1 2r1"))
 
 
+def _turing(a: str, b: str, c: str) -> MatrixInstruction:
+    """Turing's are 16 bytes deep, and those for integers have only 8 rows."""
+    run = 32 // dtypes.bits(a)
+    rows = "8x{}: 8t4" if c == "int32" else "16x{}: 2r2 8t4"
+    left, right = (Layout.parse(f"{each.format(4 * run)}, 4t1 {run}r1") for each in (rows, "8x{}: 8t4"))
+    return MatrixInstruction((a, b, c), left, right, Layout.parse(f"{rows.format(8)}, 4t1 2r1"))
+
+
+_HALVES = [("float16", "float16", c) for c in ("float32", "float16")]
+_BYTES = [(a, b, "int32") for a, b in itertools.product(("int8", "uint8"), repeat=2)]
 _DOUBLES = Layout.parse("8x4: 8t4, 4t1")  # Either operand of m8n8k4.
 _MMA = (
-    _mma("float16", "float16", "float32"),
-    _mma("float16", "float16", "float16"),
+    *itertools.starmap(_mma, _HALVES + _BYTES),
     _mma("bfloat16", "bfloat16", "float32"),
     _mma("float32", "float32", "float32"),
-    *(_mma(a, b, "int32") for a, b in itertools.product(("int8", "uint8"), repeat=2)),
     MatrixInstruction(("float64", "float64", "float64"), _DOUBLES, _DOUBLES, Layout.parse("8x8: 8t4, 4t1 2r1")),
 )
 _MMA_FP8 = tuple(_mma(a, b, "float32") for a, b in itertools.product(("float8_e4m3fn", "float8_e5m2"), repeat=2))
+TURING = Mma(tuple(itertools.starmap(_turing, _HALVES + _BYTES)))
 AMPERE, ADA = Mma(_MMA), Mma(_MMA + _MMA_FP8)
 BLACKWELL = Mma(ADA.instructions, passed_over="tcgen05")

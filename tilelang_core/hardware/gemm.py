@@ -55,6 +55,7 @@ class GemmFamily(Family):
     passed_over: str | None = None
 
     warps: ClassVar[int] = 1  #: How many warps issue one instruction together.
+    advice: ClassVar[str] = ""  #: What ends the remark that it was chosen over a faster family.
     sparse: ClassVar[bool] = False  #: It does the GEMMs that have metadata, and no others.
     #: It reads operands from shared memory itself. For any other, they are loaded into registers a step at a time.
     reads_shared: ClassVar[bool] = False

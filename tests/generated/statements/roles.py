@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tilelang_core.runtime.compiling.targets import resolve
+
 from .base import Statement, indented, lines_of, run_all, simpler_bodies
 from .control import run_scoped
 from .tiles import Copy
@@ -47,7 +49,9 @@ class Roles(Statement):
     has_mbarriers: bool = True
 
     def on(self, target):
-        return replace(self, has_mbarriers=not target.startswith("gfx"), by_tma=self.by_tma and target == "sm_90a")
+        features = resolve(target).features
+        has_mbarriers = "mbarrier" in features or target == "cpu"
+        return replace(self, has_mbarriers=has_mbarriers, by_tma=self.by_tma and "tma" in features)
 
     def _among(self, bodies):
         """Each role's lines, under the condition that picks its threads."""

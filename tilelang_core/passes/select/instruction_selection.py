@@ -122,7 +122,7 @@ class _Chooser:
                 if family.passed_over:
                     declined[family.passed_over] = "that adds into a tile from T.alloc_tmem, and this into a fragment"
                 for name, reason in declined.items():
-                    self.compilation.warn(f"this GEMM uses {family.name}, not {name}: {reason}")
+                    self.compilation.warn(f"this GEMM uses {family.name}, not {name}: {reason}{family.advice}")
                 return self.chosen(gemm, family, instruction, warps, facts)
             declined[family.name] = str(warps)
         raise AssertionError(f"the last GEMM family of {self.target} must apply wherever it has an instruction")

@@ -82,6 +82,8 @@ def resolve(target: Any = None) -> Target:
     if arch not in gpus.GPUS or gpus.GPUS[arch].kind != family:
         known = ", ".join(name for name, gpu in gpus.GPUS.items() if gpu.kind == family)
         raise at_caller(f"{arch} is not a {family} architecture that we compile for", f'use "cpu" or one of {known}')
+    if kind == "cutedsl" and "mbarrier" not in gpus.GPUS[arch].features:
+        raise at_caller(f"the CuTe DSL starts at sm_80, and this is {arch}", 'use target="cuda"')
     return gpus.cutedsl(arch) if kind == "cutedsl" else gpus.GPUS[arch]
 
 

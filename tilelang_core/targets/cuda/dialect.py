@@ -20,8 +20,12 @@ from . import ptx
 _HERE = Path(__file__).parent
 _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add.rn", ir.Sub: "sub.rn", ir.Mul: "mul.rn"}
-#: These have an instruction for bfloat16 before Hopper too.
-_EXACT = {ir.Min: "min", ir.Max: "max", "abs": "abs", "neg": "neg"}
+_SIGNS, _EXTREMES = {"abs": "abs", "neg": "neg"}, {ir.Min: "min", ir.Max: "max"}
+#: The instructions for 16-bit floats, by the first generation that has them.
+_NARROW: dict[str, dict[int, dict[Any, str]]] = {
+    "float16": {75: _ARITHMETIC | _SIGNS, 80: _EXTREMES},
+    "bfloat16": {80: _SIGNS | _EXTREMES, 90: _ARITHMETIC},
+}
 _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync", "down": "__shfl_down_sync"}
 
 #: Operations that are a call of a helper with their operands: its name, given their attributes.
@@ -60,7 +64,7 @@ class CudaEmitter(CEmitter):
         return ptx.generation(self.target.arch)
 
     def helper_files(self) -> list[Path]:
-        files = [_HERE / f"sm{number}.cuh" for number in (80, 89, 90) if number <= self.generation]
+        files = [_HERE / f"sm{number}.cuh" for number in (75, 80, 89, 90) if number <= self.generation]
         files += [_HERE / "clocks.cuh"] + [family.header for family in self.target.families if family.header]
         return files + [_HERE / "prelude.cuh"] * self.uses_foreign_code
 
@@ -102,8 +106,8 @@ class CudaEmitter(CEmitter):
         return self.warp_start if whole_warps and self.has_descriptors else self.kernel.thread
 
     def narrow_arithmetic(self, kind: type | str, dtype: str) -> str | None:
-        name = (_EXACT if dtype == "bfloat16" and self.generation < 90 else _EXACT | _ARITHMETIC).get(kind)
-        if name is None or dtype not in ("float16", "bfloat16"):
+        tables = (table for first, table in _NARROW.get(dtype, {}).items() if first <= self.generation)
+        if (name := next((table[kind] for table in tables if kind in table), None)) is None:
             return None
         names, ctype, suffix = "a" if isinstance(kind, str) else "ab", TYPES[dtype], ptx.TYPES[dtype]
         places = ", ".join(f"%{place}" for place in range(len(names) + 1))
