@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -18,11 +22,13 @@ import tilelang_core
 from tilelang_core.kernels import CATALOGUE
 
 from . import host
-from .cases import CASES, LARGE_GEMMS, LATENCY_BARS, VENDORS, Case
+from .cases import CASES, LATENCY_BARS, MEANS, Case
 from .contender import Contender
 from .timing import device_ms
+from .vendors import VENDORS
 
-_ROUNDS = 6
+_ROUNDS, _MOST_WORKERS = 6, 16
+FAILED: list[str] = []  #: The rows that could not be measured.
 
 
 class Upstream:
@@ -34,18 +40,12 @@ class Upstream:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process: Any = subprocess.Popen(command, env=environment, text=True, **pipes)
 
-    def send(self, *request: Any) -> None:
+    def ask(self, *request: Any) -> Any:
         print(json.dumps(request), file=self.process.stdin, flush=True)
-
-    def receive(self) -> Any:
         answer = json.loads(self.process.stdout.readline() or '{"error": "its process ended"}')
         if "error" in answer:
             print(f"upstream: {answer['error']}", file=sys.stderr)
         return answer.get("value")
-
-    def ask(self, *request: Any) -> Any:
-        self.send(*request)
-        return self.receive()
 
 
 def _row(*cells: Any) -> None:
@@ -63,61 +63,112 @@ def _verdict(value: float | None, bar: float | None, at_most: bool = False) -> s
     return f"{'<=' if at_most else '>='} {bar:.2f}x {'holds' if holds else 'MISSED'}"
 
 
+@contextlib.contextmanager
+def _whatever_fails(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        FAILED.append(label)
+        _row(label, f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+
+
+def _hide_gpus() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _program(label: str, arch: str) -> bytes:
+    return bytes(Contender(tilelang_core, CATALOGUE).compile(label, target=arch).program().to_bytes())
+
+
+def _host_figures() -> list[str]:
+    return list(host.measure())
+
+
+def _loaded(built: Future[bytes]) -> Callable[[], Any]:
+    return functools.cache(lambda: tilelang_core.Executable(tilelang_core.Program.from_bytes(built.result())))
+
+
 def _speed(case: Case, ours: Contender, upstream: Upstream | None) -> float | None:
     """Print a case's row, and return its ratio to the vendor. Contenders take turns, in every order equally often."""
     entry, options, inputs = CATALOGUE[case.kernel], ours.options(case), ours.inputs(case.label)
     ours.check(case.label)
     timers: dict[str, Callable[[], float]] = {"ours": lambda: ours.time(case.label)}
-    if case.vendor:
-        work = VENDORS[case.vendor](options, *inputs)
-        timers["vendor"] = lambda: device_ms(work)
+    vendor, prepare = VENDORS.get(case.kernel, (None, None))
+    if prepare:
+        with _whatever_fails(f"{case.label}, by {vendor}"):
+            (work := prepare(options, *inputs))()
+            timers["vendor"] = lambda: device_ms(work)
     if upstream and upstream.ask("time", case.label):
         timers["upstream"] = lambda: upstream.ask("time", case.label)
     orders = itertools.islice(itertools.cycle(itertools.permutations(timers)), _ROUNDS)
     rounds = [{name: timers[name]() for name in order} for order in orders]
     ms = {name: statistics.median(each[name] for each in rounds) for name in timers}
-    flops, moved = entry.flops(options), entry.bytes(inputs, ours.kernels[case.label].result()(*inputs))
-    rate = f"{flops / ms['ours'] / 1e9:.0f} TFLOP/s" if flops else f"{moved / ms['ours'] / 1e6:.0f} GB/s"
-    peer = ms.get("vendor" if case.vendor else "upstream")
+    flops, moved = entry.flops(options), entry.bytes(inputs, ours.kernels[case.label]()(*inputs))
+    if case.kernel == "paged_decode":  # It reads the cache only up to each sequence's length.
+        moved = 2 * int(inputs[-1].sum()) * inputs[1][0, 0].nbytes
+    rate = flops / ms["ours"] / 1e9 if flops else moved / ms["ours"] / 1e6
+    peer = ms.get("vendor" if vendor else "upstream")
     ratio = peer / ms["ours"] if peer else None
-    against = f"{_ratio(peer, ms['ours'])} {case.vendor}" if case.vendor else None
-    against_upstream = _ratio(ms.get("upstream"), ms["ours"])
-    _row(case.label, f"{ms['ours']:.4f}", rate, against, against_upstream, _verdict(ratio, case.bar))
+    verdict = _verdict(ratio, case.bar)
+    if case.least_rate:
+        verdict = f">= {case.least_rate} TFLOP/s {'holds' if round(rate) >= case.least_rate else 'MISSED'}"
+    against = f"{_ratio(peer, ms['ours'])} {vendor}" if vendor and peer else None
+    shown = f"{rate:.0f} {'TFLOP/s' if flops else 'GB/s'}"
+    _row(case.label, f"{ms['ours']:.4f}", shown, against, _ratio(ms.get("upstream"), ms["ours"]), verdict)
     return ratio
 
 
-def _on_gpu(cases: list[Case], site: str | None, latency: bool) -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
-    ours, upstream = Contender(tilelang_core, CATALOGUE), Upstream(site) if site else None
-    labels = [case.label for case in cases]
-    if upstream:
-        upstream.send("build", labels)
-    ours.build(labels)
-    if upstream:
-        upstream.receive()
+def _speeds(cases: list[Case], ours: Contender, upstream: Upstream | None) -> None:
     _row("Work", "ms", "Rate", "Speed against the vendor", "Speed against upstream", "Bar")
     _row(*["---"] * 6)
-    ratios = {case.label: _speed(case, ours, upstream) for case in cases}
-    if all(ratios.get(case.label) for case in LARGE_GEMMS):
-        mean = statistics.geometric_mean(ratios[case.label] or 0 for case in LARGE_GEMMS)
-        _row("geometric mean of the first three", None, None, f"{mean:.2f}x cuBLAS", None, _verdict(mean, 1.0))
-    if latency:
-        print()
-        _waits(ours, upstream)
+    ratios = {}
+    for case in cases:
+        with _whatever_fails(case.label):
+            ratios[case.label] = _speed(case, ours, upstream)
+    for label, (rows, bar) in MEANS.items():
+        if all(ratios.get(case.label) for case in rows):
+            mean = statistics.geometric_mean(ratios[case.label] or 0 for case in rows)
+            _row(f"geometric mean of {label}", None, None, f"{mean:.2f}x cuBLAS", None, _verdict(mean, bar))
 
 
 def _waits(ours: Contender, upstream: Upstream | None) -> None:
     def row(label: str, unit: str, bar: float, method: str, *arguments: str) -> None:
-        mine = getattr(ours, method)(*arguments)
-        theirs = upstream.ask(method, *arguments) if upstream else None
-        verdict = _verdict(mine / theirs if theirs else None, bar, at_most=True)
-        _row(label, f"{mine:.2f} {unit}", theirs and f"{theirs:.2f} {unit}", _ratio(mine, theirs), verdict)
+        with _whatever_fails(label):
+            mine = getattr(ours, method)(*arguments)
+            theirs = upstream.ask(method, *arguments) if upstream else None
+            verdict = _verdict(mine / theirs if theirs else None, bar, at_most=True)
+            _row(label, f"{mine:.2f} {unit}", theirs and f"{theirs:.2f} {unit}", _ratio(mine, theirs), verdict)
 
     _row("Wait", "Ours", "Upstream", "Share", "Bar")
     _row(*["---"] * 5)
     for name, bar in LATENCY_BARS.items():
         row(f"new source to first result, {name}", "s", bar, "latency", name)
     row("launch on three tensors", "us", 1.0, "launch")
+
+
+def _cell_waits() -> None:
+    with _whatever_fails("an edited attention cell"):
+        from . import cells  # It needs Jupyter, which the other rows do not.
+
+        print(*(f"- {line}" for line in cells.measure()), sep="\n", end="\n\n", flush=True)
+
+
+def _on_gpu(cases: list[Case], site: str | None, is_whole: bool, pool: Executor) -> Future[list[str]] | None:
+    """The kernels are compiled while Jupyter starts, and the host's figures are taken while the GPU is timed."""
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
+    ours, arch, labels = Contender(tilelang_core, CATALOGUE), tilelang_core.device_info().arch, [c.label for c in cases]
+    ours.kernels = {label: _loaded(pool.submit(_program, label, arch)) for label in labels}
+    if is_whole:
+        _cell_waits()
+    if upstream := Upstream(site) if site else None:
+        upstream.ask("build", labels)
+    figures = pool.submit(_host_figures) if is_whole else None
+    _speeds(cases, ours, upstream)
+    if figures:
+        print()
+        wait([figures])
+        _waits(ours, upstream)
+    return figures
 
 
 def main() -> None:
@@ -128,15 +179,20 @@ def main() -> None:
     parser.add_argument(
         "--only", metavar="TEXT", nargs="+", help="time only the rows whose labels contain one of these"
     )
-    arguments = parser.parse_args()
+    arguments, figures = parser.parse_args(), None
     os.environ["CUDA_CACHE_DISABLE"] = "1"
-    if torch.cuda.is_available():
-        cases = [case for case in CASES if not arguments.only or any(text in case.label for text in arguments.only)]
-        _on_gpu(cases, arguments.upstream, not arguments.only)
-    if not arguments.only:
-        print()
-        for line in host.measure():
-            print(f"- {line}", flush=True)
+    # A forked worker has the imports already. All start at the first task, which must come before CUDA does.
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _hide_gpus) as pool:
+        pool.submit(int).result()
+        if torch.cuda.is_available():
+            cases = [each for each in CASES if any(text in each.label for text in arguments.only or [""])]
+            figures = _on_gpu(cases, arguments.upstream, not arguments.only, pool)
+        if not arguments.only:
+            with _whatever_fails("the figures that need no GPU"):
+                print("", *(f"- {line}" for line in (figures or pool.submit(_host_figures)).result()), sep="\n")
+    if FAILED:
+        sys.exit(f"failed: {', '.join(FAILED)}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,9 @@
-"""What is timed: kernels of the library at stated sizes and tiles, and the vendor's way to do the same work."""
+"""What is timed: kernels of the library at stated sizes and tiles, and the bar of each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -17,66 +11,58 @@ class Case:
     label: str
     kernel: str  #: Its name in the library's catalogue.
     options: dict[str, Any] = field(default_factory=dict)  #: Changes to the catalogue's large size.
-    vendor: str | None = None  #: A key of `VENDORS`.
     bar: float | None = None  #: The least ratio to the vendor, or to upstream if there is no vendor.
+    least_rate: int | None = None  #: A bar in TFLOP/s, for work that has no vendor's kernel in torch.
 
 
-def _cublas(options: dict[str, Any], a: torch.Tensor, b: torch.Tensor) -> Work:
-    b = b.T if options.get("transpose_B", True) else b
-    return lambda: a @ b
+def _gemm(m: int, n: int, k: int, bar: float | None, *tiles: int) -> Case:
+    chosen = dict(zip(("block_M", "block_N", "block_K", "stages", "threads"), tiles, strict=False))
+    return Case(f"GEMM {m}x{n}x{k}", "gemm", {"M": m, "N": n, "K": k, **chosen}, bar)
 
 
-def _scaled_mm(options: dict[str, Any], a: torch.Tensor, b: torch.Tensor) -> Work:
-    one = torch.ones((), device="cuda")
-    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+def _softmax(rows: int, length: int, bar: float, **tiles: int) -> Case:
+    return Case(f"softmax {rows}x{length}", "softmax", {"M": rows, "N": length, **tiles}, bar)
 
 
-def _cudnn(options: dict[str, Any], *tensors: torch.Tensor) -> Work:
-    def work() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=options["causal"])
-
-    return work
-
-
-def _copy(options: dict[str, Any], x: torch.Tensor, *_: torch.Tensor) -> Work:
-    y = torch.empty_like(x)
-    return lambda: y.copy_(x)
-
-
-def _gemv(options: dict[str, Any], *_: torch.Tensor) -> Work:
-    weights = torch.randn(options["N"], options["K"], device="cuda", dtype=torch.bfloat16)
-    x = torch.randn(1, options["K"], device="cuda", dtype=torch.bfloat16)
-    return lambda: x @ weights.T
-
-
-VENDORS: dict[str, Callable[..., Work]] = {
-    "cuBLAS": _cublas, "_scaled_mm": _scaled_mm, "cuDNN": _cudnn, "copy": _copy, "bf16 GEMV": _gemv,
-}  # fmt: skip
-
-
-def _gemm(m: int, n: int, k: int, bar: float | None, **tiles: int) -> Case:
-    return Case(f"GEMM {m}x{n}x{k}", "gemm", {"M": m, "N": n, "K": k, **tiles}, "cuBLAS", bar)
-
-
-#: Their geometric mean has the bar.
-LARGE_GEMMS = [_gemm(4096, 4096, 4096, None), _gemm(8192, 8192, 8192, None), _gemm(2048, 14336, 4096, None)]
-_AGAINST_UPSTREAM = (
-    "attention_backward", "attention_backward_causal", "mla_decode", "split_k_gemm", "grouped_gemm",
-    "block_sparse_gemm", "conv2d", "add", "cumsum", "topk_routing", "per_token_cast",
-)  # fmt: skip
+_LARGE_GEMMS = [_gemm(4096, 4096, 4096, None), _gemm(8192, 8192, 8192, None), _gemm(2048, 14336, 4096, None)]
+_MODEL_GEMMS = [
+    _gemm(64, 4096, 14336, 0.95, 64, 32, 256, 4, 128),
+    _gemm(256, 4096, 4096, 0.95, 128, 64, 64, 8),
+    _gemm(32768, 1024, 512, 0.95),
+    _gemm(512, 6144, 4096, 0.95, 128, 192, 64, 5),
+    _gemm(1536, 3072, 3072, 0.95, 192, 192, 64, 3, 384),
+    _gemm(2304, 4096, 14336, 0.95),
+    _gemm(512, 512, 32768, 0.95, 128, 128, 64, 5),
+]
+#: Rows whose geometric mean has a bar.
+MEANS = {"the three large GEMMs": (_LARGE_GEMMS, 1.0), "the seven GEMMs of models": (_MODEL_GEMMS, 1.02)}
+_AGAINST_UPSTREAM = ("split_k_gemm", "block_sparse_gemm", "add", "cumsum", "topk_routing", "per_token_cast")
 CASES = [
-    *LARGE_GEMMS,
-    _gemm(1024, 1024, 1024, 0.9, block_M=64, block_N=128, stages=6, threads=128),
-    _gemm(16, 8192, 8192, 0.9, block_M=16, block_N=64, block_K=256, stages=4, threads=128),
+    *_LARGE_GEMMS,
+    *_MODEL_GEMMS,
+    _gemm(1024, 1024, 1024, 0.9, 64, 128, 64, 6, 128),
+    _gemm(16, 8192, 8192, 0.9, 16, 64, 256, 4, 128),
     _gemm(4000, 4008, 4104, 0.9),
-    Case("GEMM 4096x4096x4096, B as (K, N)", "gemm_kn", {}, "cuBLAS", 0.9),
-    Case("FP8 GEMM 8192x8192x8192", "fp8_gemm", {}, "_scaled_mm", 1.0),
-    Case("attention 4x32x4096x128", "attention", {}, "cuDNN", 1.0),
-    Case("attention 4x32x4096x128, causal", "attention_causal", {}, "cuDNN", 1.0),
-    Case("softmax 32768x8192", "softmax", {}, "copy", 0.97),
-    Case("RMSNorm 32768x8192", "rms_norm", {}, "copy", 0.97),
-    Case("W4A16 GEMV 8192x8192", "w4a16_gemv", {}, "bf16 GEMV", 2.5),
+    Case("GEMM 4096x4096x4096, B as (K, N)", "gemm_kn", {}, 0.9),
+    Case("FP8 GEMM 8192x8192x8192", "fp8_gemm", {}, 1.0),
+    Case("FP8 GEMM 4096x7168x7168, block scales", "block_scaled_gemm", {}, 1.0),
+    Case("grouped GEMM 16384x4096x4096, 8 groups", "grouped_gemm", {}, 1.0),
+    Case("2:4 sparse GEMM 8192x8192x8192", "sparse_gemm", {}, 0.9),
+    Case("convolution 64x56x56x128, 3x3", "conv2d", {}, 0.95),
+    Case("attention 4x32x4096x128", "attention", {}, 1.0),
+    Case("attention 4x32x4096x128, causal", "attention_causal", {}, 1.0),
+    Case("attention backward", "attention_backward", {}, 0.95),
+    Case("attention backward, causal", "attention_backward_causal", {}, 0.95),
+    Case("MLA decode", "mla_decode", least_rate=600),
+    Case("paged decode", "paged_decode"),
+    Case("gated delta rule", "gated_delta_rule"),
+    _softmax(2**20, 128, 0.85, block_M=32),
+    _softmax(32768, 4099, 0.85),
+    _softmax(32768, 8192, 0.97),
+    _softmax(4096, 32768, 0.85, threads=1024),
+    _softmax(1024, 131072, 0.85, threads=1024),
+    Case("RMSNorm 32768x8192", "rms_norm", {}, 0.97),
+    Case("W4A16 GEMV 8192x8192", "w4a16_gemv", {}, 2.5),
     *(Case(name, name, bar=1.0) for name in _AGAINST_UPSTREAM),
 ]
 #: Kernels whose time from new source to first result is measured, with the most it may be as a share of upstream's.

@@ -8,7 +8,9 @@ import json
 import os
 import statistics
 import sys
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,13 @@ from .cases import CASES, Case
 from .timing import device_ms, host_us
 
 _BY_LABEL = {case.label: case for case in CASES}
+_TRACING = threading.Lock()
 
 
 class Contender:
     def __init__(self, tilelang: Any, catalogue: dict[str, Any]) -> None:
         self.tilelang, self.catalogue = tilelang, catalogue
-        self.kernels: dict[str, Any] = {}
+        self.kernels: dict[str, Callable[[], Any]] = {}  #: Each gives its kernel, once that is built.
         tilelang.disable_cache()
 
     def options(self, case: Case) -> dict[str, Any]:
@@ -35,29 +38,25 @@ class Contender:
         case = _BY_LABEL[label]
         return self.catalogue[case.kernel].inputs(self.options(case), "cuda")
 
+    def compile(self, label: str, **how: Any) -> Any:
+        with _TRACING:
+            factory = self.catalogue[_BY_LABEL[label].kernel].factory
+            func = factory.get_tir(**self.options(_BY_LABEL[label]))
+        return self.tilelang.compile(func, out_idx=factory.out_idx, pass_configs=factory.pass_configs, **how)
+
     def build(self, labels: list[str]) -> None:
-        """Trace one after another, then compile side by side."""
-        entries = [self.catalogue[_BY_LABEL[label].kernel] for label in labels]
-        traced = [
-            entry.factory.get_tir(**self.options(_BY_LABEL[label]))
-            for entry, label in zip(entries, labels, strict=True)
-        ]
-
-        def compiled(entry: Any, func: Any) -> Any:
-            factory = entry.factory
-            return self.tilelang.compile(func, out_idx=factory.out_idx, pass_configs=factory.pass_configs)
-
+        """Compile side by side. Upstream waits for nvcc most of the time, so threads will do."""
         with ThreadPoolExecutor() as pool:
-            for label, entry, func in zip(labels, entries, traced, strict=True):
-                self.kernels[label] = pool.submit(compiled, entry, func)  # A failure then costs only its row.
+            for label in labels:
+                self.kernels[label] = pool.submit(self.compile, label).result  # A failure then costs only its row.
 
     def check(self, label: str) -> None:
         case, inputs = _BY_LABEL[label], self.inputs(label)
-        self.catalogue[case.kernel].check(self.options(case), inputs, self.kernels[label].result()(*inputs))
+        self.catalogue[case.kernel].check(self.options(case), inputs, self.kernels[label]()(*inputs))
         torch.cuda.empty_cache()
 
     def time(self, label: str) -> float:
-        return device_ms(functools.partial(self.kernels[label].result(), *self.inputs(label)))
+        return device_ms(functools.partial(self.kernels[label](), *self.inputs(label)))
 
     def latency(self, name: str) -> float:
         """Seconds from calling a factory with sizes it has not seen to having the result; the median of three."""

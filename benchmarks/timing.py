@@ -17,7 +17,7 @@ def _flush() -> torch.Tensor:
     return torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
-def device_ms(function: Callable[[], object], budget_ms: float = 40) -> float:
+def device_ms(function: Callable[[], object], budget_ms: float = 15) -> float:
     """The median time of a call between two CUDA events, with L2 flushed before each."""
 
     def sample(count: int) -> list[float]:
@@ -31,7 +31,7 @@ def device_ms(function: Callable[[], object], budget_ms: float = 40) -> float:
         return [start.elapsed_time(end) for start, end in events]
 
     estimate = min(sample(3)) + 0.1
-    return statistics.median(sample(max(7, int(budget_ms / estimate))))
+    return statistics.median(sample(max(5, int(budget_ms / estimate))))
 
 
 def host_us(function: Callable[[], object], calls: int = 2000) -> float:
