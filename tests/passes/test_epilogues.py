@@ -42,9 +42,7 @@ def scaled_product(form, block_N, dynamic):
 
 @on_hopper
 @pytest.mark.parametrize(("block_N", "dynamic"), [(64, False), (256, False), (256, True)])
-@pytest.mark.parametrize(
-    ("form", "staged"), [("plain", True), ("bounds", True), ("short", False), ("backwards", False)]
-)
+@pytest.mark.parametrize(("form", "staged"), [("plain", True), ("bounds", True), ("short", True), ("backwards", False)])
 def test_a_loop_stores_what_it_says(where, form, staged, block_N, dynamic):
     a, b, scale = integers(ROWS, DEPTH, dtype="float16"), integers(COLUMNS, DEPTH, dtype="float16"), integers(ROWS)
     c, product = (

@@ -21,6 +21,7 @@ from ...ir import Effect, ops
 from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ..analysis import budgets, epilogues, loads
+from ..analysis.divergence import Divergence
 from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
@@ -126,7 +127,7 @@ class _Stager:
         kernel = self.kernel = outputs.kernel
         self.group = self.compilation.target.warp_group
         self.layouts = allocations.layouts(kernel.body, "shared")
-        self.fragments = allocations.layouts(kernel.body, "fragment")
+        self.fragments = epilogues.likely_layouts(kernel.body)
         self.room = budgets.spare_bytes(kernel, self.compilation.target, {})
         tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
         self.in_stages = sum(ir.bytes_of(tile) for tile, notes in tiles.items() if notes.stages)
@@ -138,7 +139,7 @@ class _Stager:
 
         def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
             is_tile_loop = self.kernel.options.persistent and stmt in ir.statements(body)
-            if epilogue := epilogues.find(stmt, here, guarded):
+            if epilogue := epilogues.find(stmt, here, guarded, self.is_uniform):
                 return self.unless_declined(epilogue.target, lambda: self.split(epilogue, here)) or stmt
             if ir.blocks_of(stmt) and type(stmt) is not ir.IfThenElse and not is_tile_loop:
                 for store in filter(self.outputs.is_plain_store, ir.walk(stmt)):
@@ -151,6 +152,16 @@ class _Stager:
 
         staged = ir.rewrite_knowing(body, facts, visit)
         return [self.declarations, staged, self.bulk.wait(0) if self.declarations else None]
+
+    def is_uniform(self, value: ir.Expr) -> bool:
+        """It may load only the threads' own variables, and tensors that the kernel does not write."""
+        storage, divergence = self.outputs.storage, Divergence.of(self.kernel)
+        written = storage.written(self.kernel.body)
+        is_settled = all(
+            ir.scope_of(each) in ir.PRIVATE or (ir.scope_of(each) == "global" and each not in written)
+            for each in storage.read(value)
+        )
+        return is_settled and not divergence.varies(value)
 
     def unless_declined(self, target: ir.Region, rewrite: Callable[[], ir.Body | str]) -> ir.Body:
         """What `rewrite` makes of a store. If that is a reason, it leaves a remark, unless the tile is too small."""
@@ -172,17 +183,27 @@ class _Stager:
         return refusal or [ops.BULK_COPY.stmt(source, target, automatic=True), self.bulk.wait(0)]
 
     def split(self, epilogue: epilogues.Epilogue, facts: ir.Facts) -> ir.Body | str:
-        """The loop into registers of the accumulator's layout, and their staged copy."""
+        """The loop into registers of the accumulator's layout, and their staged copy. Partial tiles keep the loop."""
         tensor, layout = epilogue.target.source, self.fragments.get(epilogue.accumulator)
         if layout is None:
             return f"`{epilogue.accumulator.name}` has no layout from a GEMM; store it with T.copy"
         values = self.compilation.scratch(f"{tensor.name}_values", layout.shape, ir.dtype_of(tensor), "fragment")
         self.fragments[values], source = layout, ir.whole(values)
-        copy = self.outputs.why_unstaged(source, epilogue.target, facts) or self.staged(source, epilogue.target)
+        starts, binds, tests = ir.starts(epilogue.target), [], [epilogue.is_whole]
+        for axis, size in enumerate(ir.shape_of(tensor)):
+            start = starts[axis]
+            if not (ir.is_arithmetic(start) and facts.nonnegative(facts.exact(start))):  # A bulk copy must know that.
+                last, starts[axis] = (ir.as_int(size) or 2**30) - 1, ir.var(f"{tensor.name}_start", ir.dtype_of(start))
+                binds.append(ir.bind(starts[axis], ir.maximum(ir.minimum(start, last), 0)))
+                tests.append(ir.eq(starts[axis], start))
+                facts = facts.after(binds[-1])
+        target, is_whole = ir.region(tensor, starts, ir.extents(epilogue.target)), ir.all_of(tests)
+        copy = self.outputs.why_unstaged(source, target, facts) or self.staged(source, target)
         if isinstance(copy, str):
             return copy
         self.compilation.record(values, layout, f"it follows `{epilogue.accumulator.name}`")
-        return [ir.allocate(values, layout=layout), epilogue.into(values), copy]
+        staged = [ir.allocate(values, layout=layout), epilogue.into(values), copy]
+        return [binds, ir.if_then(is_whole, staged, epilogue.loop.stmt())]
 
     def staged(self, source: ir.Region, target: ir.Region) -> ir.Body | str:
         if self.compilation.economy.no_staging:
