@@ -20,8 +20,14 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) { 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) { return forward("load", module, image); }
 CUresult cuModuleGetFunction(CUfunction* to, CUmodule from, const char* name) { return forward("find", to, from, name); }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute which, int to) { return forward("set", f, which, to); }
-CUresult cuMemAllocAsync(CUdeviceptr* to, size_t size, CUstream stream) { return forward("allocate", to, size, stream); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps*) { return *pool = CUmemoryPool(1), CUDA_SUCCESS; }
+CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return forward("free", address, stream); }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* to, size_t size, CUmemoryPool pool, CUstream stream) {
+  return pool ? forward("allocate", to, size, stream) : CUDA_ERROR_INVALID_VALUE;
+}
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream) {
   return forward("fill", address, value, size);

@@ -230,7 +230,7 @@ class Call {
     if (bytes <= 0) return 0;
     CUdeviceptr address = 0;
     scratch_.reserve(scratch_.size() + 1);
-    checked(cuMemAllocAsync(&address, fitted<size_t>(bytes), stream_), "allocating scratch memory");
+    checked(cuMemAllocFromPoolAsync(&address, fitted<size_t>(bytes), pool(), stream_), "allocating scratch memory");
     scratch_.push_back(address);
     return address;
   }
@@ -314,6 +314,31 @@ class Call {
     early.value.programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config = {x, y, z, threads, 1, 1, shared, stream_, &early, 1};
     return cuLaunchKernelEx(&config, handle, arguments, nullptr);
+  }
+
+  // The device's own pool gives all its memory back at each synchronization, and the next call would wait to map it.
+  CUmemoryPool pool() {
+    static std::mutex lock;
+    static std::map<unsigned long long, CUmemoryPool> pools;
+    const char* doing = "making a pool of scratch memory";
+    unsigned long long id = 0;
+    checked(cuCtxGetId(context_, &id), doing);
+    const std::lock_guard<std::mutex> guard(lock);
+    CUmemoryPool& made = pools[id];
+    if (!made) {
+      CUmemPoolProps properties = {};
+      properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+      properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+      cuuint64_t kept = 64 << 20;
+      checked(cuCtxGetDevice(&properties.location.id), doing);
+      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;  // A graph may be under capture.
+      checked(cuThreadExchangeStreamCaptureMode(&mode), doing);
+      CUresult status = cuMemPoolCreate(&made, &properties);
+      if (!status) status = cuMemPoolSetAttribute(made, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept);
+      cuThreadExchangeStreamCaptureMode(&mode);
+      checked(status, doing);
+    }
+    return made;
   }
 
   CUstream stream_;
