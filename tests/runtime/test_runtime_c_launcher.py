@@ -150,6 +150,11 @@ def test_tensor_maps_are_the_same(both, c, m, k):
     assert launched.shared_bytes > 48 * 1024 and (c.driver.maps or k == 65)
 
 
+def test_a_long_sum_is_split_alike(both):
+    launches = both("matmul", halves(8, 16384), halves(16384, 128), torch.zeros(8, 128))
+    assert [each.how for each in launches] == ["plain", "early"] and launches[0].grid[0] > 1
+
+
 def test_several_launches_share_their_scratch(both):
     assert len(both("two_steps", torch.zeros(300), torch.zeros(300))) == 2
 

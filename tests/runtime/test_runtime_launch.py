@@ -248,5 +248,5 @@ def test_launches_and_occupancy_need_no_gpu():
     (launch,) = kernel.launches(kernel.bind(torch.zeros(5000), torch.zeros(5000)))
     assert (launch.grid, launch.threads) == ((10, 1, 1), 128)
     assert kernel.occupancy()[launch.name][:3] == (16, 64, 64)
-    (busy,) = build(kernels.matmul()).occupancy().values()
+    busy = build(kernels.matmul()).occupancy()["matmul_kernel"]
     assert busy.blocks in (1, 2) and busy.limited_by in ("registers", "shared memory")

@@ -30,6 +30,14 @@ class GridDependence:
                 pending += [self.values[name]] if name in self.values else []
         return names
 
+    def at_launch(self, count: ir.Expr) -> ir.Expr | None:
+        """A count in terms of what the host knows, if it is the same plain arithmetic in every block."""
+        while bound := ir.variables(count) & self.values.keys():
+            count = ir.substitute(count, {name: self.values[name] for name in bound})
+        own = {*self.kernel.blocks, self.kernel.thread, *ir.defined_in(self.kernel.body)}
+        is_plain = not ir.find(count, (ir.Call, ir.Load)) and ir.dtype_of(count) == "int32"
+        return count if is_plain and not ir.variables(count) & own else None
+
     def axes(self, node: Any) -> set[int]:
         names = self.expanded(node)
         unknown = any(ir.is_buffer(name) and ir.scope_of(name) in (*ir.PRIVATE, "fragment") for name in names)

@@ -2,8 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ... import ir
 from ...ir import ops
+from ..driver import Compilation
+
+#: The block indices of a tile, by axis, from its place in the order in which tiles start.
+Walk = Callable[[ir.Expr], dict[int, ir.Expr]]
+
+
+def multiprocessors_of(compilation: Compilation) -> ir.Var:
+    """The run-time size in which a launch gives the multiprocessors of its card."""
+    size = next((size for size in compilation.sizes if size.name == ir.MULTIPROCESSORS), None)
+    if size is None:
+        compilation.sizes.append(size := ir.var(ir.MULTIPROCESSORS))
+    return size
+
+
+def walk(kernel: ir.Kernel, narrow: int, panel: int) -> Walk:
+    """Along the `narrow` axis first, in strips that are `panel` wide unless that is 0."""
+    grid = [ir.expr(size) for size in kernel.grid]
+    plane = ir.mul(grid[0], grid[1])
+
+    def locate(tile: ir.Expr) -> dict[int, ir.Expr]:
+        number, layer = ir.floormod(tile, plane), ir.floordiv(tile, plane)
+        if panel:
+            x, y = in_panels(number, grid, narrow, panel)
+            return {0: x, 1: y, 2: layer}
+        return {narrow: ir.floormod(number, grid[narrow]), 1 - narrow: ir.floordiv(number, grid[narrow]), 2: layer}
+
+    return locate
 
 
 def in_panels(number: ir.Expr, grid: list[ir.Expr], narrow: int, panel: int) -> list[ir.Expr]:

@@ -19,10 +19,8 @@ from ...ir import ops
 from ..analysis import budgets, loads
 from ..analysis.grids import GridDependence
 from ..analysis.producers import ProducerPlan
-from ..building import allocations
-from ..building.tile_order import in_panels, tile_body
+from ..building.tile_order import Walk, multiprocessors_of, tile_body
 from ..driver import Compilation
-from . import multicast
 
 _LEAST_STAGING = 32768  # Shared memory that a persistent kernel keeps free for its output.
 #: The block indices of a tile, by axis, from the number of its item and its place within that item.
@@ -62,26 +60,13 @@ def is_possible(kernel: ir.Kernel, plan: ProducerPlan, compilation: Compilation)
     return False
 
 
-def persistent(
-    kernel: ir.Kernel, plan: ProducerPlan, uses: GridDependence, panel: int, compilation: Compilation
-) -> ir.Kernel:
-    """The kernel as a loop over tiles that all take as long, walked first along the axis on which blocks pair up."""
-    grid = [ir.expr(size) for size in kernel.grid]
-    kernel, paired, note = multicast.pair_blocks(kernel, plan, uses, compilation)
-    narrow = int(bool(panel) and kernel.options.panel_order != "column") if paired is None else paired
-    plane = ir.mul(grid[0], grid[1])
-
-    def locate(item: ir.Expr, _: ir.Expr) -> dict[int, ir.Expr]:
-        number, layer = ir.floormod(item, plane), ir.floordiv(item, plane)
-        if panel:
-            x, y = in_panels(number, grid, narrow, allocations.round_up(panel, 2))
-            return {0: x, 1: y, 2: layer}
-        return {narrow: ir.floormod(number, grid[narrow]), 1 - narrow: ir.floordiv(number, grid[narrow]), 2: layer}
-
+def persistent(kernel: ir.Kernel, plan: ProducerPlan, walk: Walk, note: str, compilation: Compilation) -> ir.Kernel:
+    """The kernel as a loop over tiles that all take as long."""
     compilation.remark(
         f"one block fills a multiprocessor, so each is persistent and takes tile after tile{note and '; '}{note}"
     )
-    return _deepened(_tile_loop(kernel, ir.mul(plane, grid[2]), 1, locate, compilation), plan, compilation)
+    tiles = functools.reduce(ir.mul, map(ir.expr, kernel.grid))
+    return _deepened(_tile_loop(kernel, tiles, 1, lambda item, _: walk(item), compilation), plan, compilation)
 
 
 def folded(kernel: ir.Kernel, uses: GridDependence, compilation: Compilation) -> ir.Kernel | None:
@@ -122,9 +107,7 @@ def _why_not_folded(kernel: ir.Kernel, uses: GridDependence, compilation: Compil
 
 def _tile_loop(kernel: ir.Kernel, items: ir.Expr, each: int, locate: _Locate, compilation: Compilation) -> ir.Kernel:
     """One block a multiprocessor, each taking `each` tiles of every item that falls to it."""
-    multiprocessors = next((size for size in compilation.sizes if size.name == ir.MULTIPROCESSORS), None)
-    if multiprocessors is None:
-        compilation.sizes.append(multiprocessors := ir.var(ir.MULTIPROCESSORS))
+    multiprocessors = multiprocessors_of(compilation)
     cluster = math.prod(kernel.options.cluster or ())
     workers = ir.minimum(items, ir.mul(ir.floordiv(multiprocessors, cluster), cluster))
     worker, turn, item = ir.var("worker"), ir.var("turn"), ir.var("item")

@@ -15,18 +15,31 @@ from ... import ir
 from ...ir import Effect, ops
 from ..analysis import loads, producers
 from ..analysis.grids import GridDependence
-from ..building.tile_order import in_panels, tile_body
-from ..driver import Compilation, kernel_pass
-from . import persistence
+from ..building import allocations
+from ..building.tile_order import in_panels, tile_body, walk
+from ..driver import Compilation
+from . import multicast, persistence, split_k
 
 _PANEL = 16
 _FEW_WAVES = 8
 _MOST_TILES = 2**30
 
 
-@kernel_pass
-def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel:
-    """Orders the tiles for the cache and for balance, and makes a block that fills its multiprocessor persistent."""
+def schedule_blocks(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
+    """Orders the tiles for the cache and for balance, splits a last wave, and makes large blocks persistent."""
+
+    def visit(stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+        if (kernel := ir.Kernel.of(stmt)) is None:
+            return None
+        result = _scheduled(kernel, facts.in_kernel(kernel), compilation)
+        if isinstance(result, split_k.Split):
+            return [result.host, result.first.stmt(), result.second]
+        return stmt if result is kernel else result.stmt()
+
+    return ir.with_body(func, ir.rewrite_knowing(func.body, compilation.facts(), visit))
+
+
+def _scheduled(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Kernel | split_k.Split:
     plan = producers.plan(kernel, facts, compilation)
     if reason := _why_order_matters(kernel):
         if kernel.options.panel:
@@ -36,9 +49,11 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         return kernel
     grid, uses, panel = [ir.expr(size) for size in kernel.grid], GridDependence(kernel), kernel.options.panel or 0
     best_panel = _PANEL if isinstance(plan, producers.ProducerPlan) and uses.loads_cross() else 0
-    if persistence.would_pay(plan, kernel, compilation) and persistence.is_possible(kernel, plan, compilation):
-        if not uses.uneven:
-            return persistence.persistent(kernel, plan, uses, max(panel, best_panel), compilation)
+    stays = persistence.would_pay(plan, kernel, compilation) and persistence.is_possible(kernel, plan, compilation)
+    if isinstance(plan, producers.ProducerPlan) and not uses.uneven:
+        if even := _even(kernel, plan, max(panel, best_panel), stays, facts, compilation):
+            return even
+    elif stays:
         if folded := persistence.folded(kernel, uses, compilation):
             return folded
         is_small = persistence.waves(kernel, compilation) <= _FEW_WAVES
@@ -52,6 +67,21 @@ def schedule_blocks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
         compilation.remark("later blocks run more iterations, so the grid's first axis is walked backwards")
         return _renumbered(kernel, {0: ir.sub(ir.sub(grid[0], 1), kernel.blocks[0])})
     return kernel
+
+
+def _even(
+    kernel: ir.Kernel, plan: producers.ProducerPlan, panel: int, stays: bool, facts: ir.Facts, compilation: Compilation
+) -> ir.Kernel | split_k.Split | None:
+    """For tiles that all take as long, and are walked first along the axis on which blocks pair up."""
+    paired, note = None, ""
+    if stays:
+        kernel, paired, note = multicast.pair_blocks(kernel, plan, GridDependence(kernel), compilation)
+    narrow = int(bool(panel) and kernel.options.panel_order != "column") if paired is None else paired
+    order = walk(kernel, narrow, allocations.round_up(panel, 2))
+    split = split_k.split(GridDependence(kernel), order, facts, compilation)
+    if split and stays:
+        split.first = persistence.persistent(split.first, plan, lambda item: {0: item}, note, compilation)
+    return split or (persistence.persistent(kernel, plan, order, note, compilation) if stays else None)
 
 
 def _why_order_matters(kernel: ir.Kernel) -> str | None:

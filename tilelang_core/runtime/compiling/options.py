@@ -87,7 +87,10 @@ class PassConfigKey(enum.StrEnum):
     CUDA_KERNELS_OUTPUT_DIR = enum.auto()
 
 
-_SCHEDULES = ("tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast", "tile.fold")
+_SCHEDULES = (
+    "tile.disable_persistent", "tile.disable_overlap", "tile.disable_hold", "tile.multicast", "tile.fold",
+    "tile.split_k",
+)  # fmt: skip
 HONOURED = frozenset([*map(str, list(PassConfigKey)[:9]), *_SCHEDULES, "tile.disable_passes"])
 
 Callback = Callable[[str, Any], str]

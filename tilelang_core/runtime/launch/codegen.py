@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from .writes import increment_versions, note_writes
 Call = Callable[[Sequence[Any]], Any]
 #: What a launcher gives for a call that it was not written for.
 MISS = object()
+_SHORT, _REMEMBERED = 80, 1024
 
 
 class PythonWriter:
@@ -96,15 +98,21 @@ class _HostWriter(PythonWriter):
         self.places += [place] * (len(self.lines) + ahead - len(self.places))
 
     def write_bind(self, place: int, name: str, value: Expression) -> None:
-        self.line(f"{self.local(name)} = {self.value(value, exact=False)}")
+        """Long arithmetic on integers is remembered. A float cannot be a key, since 0.0 equals -0.0."""
+        text = self.value(value, exact=False)
+        if len(text) > _SHORT and "float" not in text:
+            names = ", ".join(map(self.local, sorted(expressions.names_in(value))))
+            function = functools.lru_cache(_REMEMBERED)(eval(f"lambda {names}: {text}", dict(expressions.HELPERS)))
+            text = f"{self.constant('remembered', function)}({names})"
+        self.line(f"{self.local(name)} = {text}")
 
     def write_alias(self, place: int, name: str, other: str) -> None:
         self.line(f"{self.local(name)} = {self.local(other)}")
 
     def write_scratch(self, place: int, name: str, count: Expression, dtype: str) -> None:
         memory, allocate = self.local(f"{name} memory"), self.constant("scratch", self.device.scratch)
-        self.line(f"{memory} = {allocate}((max({self.value(count)}, 0) * {scalars.bits(dtype)} + 7) // 8)")
-        self.line(f"{self.local(name)} = {memory}.data_ptr()")
+        self.line(f"size = ({self.value(count)} * {scalars.bits(dtype)} + 7) // 8")
+        self.line(f"{self.local(name)} = ({memory} := {allocate}(size)).data_ptr() if size > 0 else 0")
 
     def write_tensor_map(
         self, place: int, name: str, buffer: str, dtype: str, sizes: list[Expression], box: list[int], *form: int

@@ -342,6 +342,8 @@ def _kernel(compiler: Compiler, kernel: ir.Kernel) -> Action:
         )
         # What a later launch reads must be complete, and a kernel in a host loop is its own successor.
         later = compiler.kernels[position - compiler.program.repeats :]
+        empty = {each for each in survey.writes if getattr(values.get(compiler.slot(each)), "size", None) == 0}
+        later = [other for other in later if not other.reads & empty]  # It would take up results, and there are none.
         needed = any(survey.writes & other.reads for other in later)
         started = LaunchScheduler(compiler.run, kernel, survey, grid(lanes), site, code, copied & ordinary & written)
         started.start(variables, values, read, written, needed, len(later))
