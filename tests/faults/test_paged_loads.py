@@ -13,6 +13,7 @@ def paged(form, threads=128, stages=2):
     """Two products of the rows that a table picks. A page whose number is negative holds zeros."""
     cache, rows = T.Tensor((20, PAGE, DIM), "float16"), PAGES * PAGE
     M = threads // 2
+    by_eights = T.Fragment((rows, DIM), lambda j, d: ((j * 8 + d // 8) % threads, j * 8 // threads * 8 + d % 8))
 
     @T.prim_func
     def kernel(
@@ -65,7 +66,7 @@ def paged(form, threads=128, stages=2):
                             T.copy(K[p, :, :], k[p * PAGE : (p + 1) * PAGE, :])
                             T.copy(V[p, :, :], v[p * PAGE : (p + 1) * PAGE, :])
                     else:
-                        for j, d in T.Parallel(rows, DIM):
+                        for j, d in T.Parallel(rows, DIM, loop_layout=by_eights if form == "gather" else None):
                             page = Table[step * PAGES + j // PAGE]
                             if page >= 0:
                                 k[j, d] = K[page, j % PAGE, d]
@@ -127,6 +128,27 @@ def test_a_page_that_may_be_skipped_keeps_its_loop_serial(where):
 def test_with_one_stage_each_tile_is_refilled_after_its_last_reader(where, form):
     kernel = check(where, form, stages=1)
     assert ahead(kernel) == ("cp.async", 2) and "cp_async_wait<1>" in kernel.get_kernel_source()
+
+
+@on("sm_80", "gfx942")
+def test_loads_and_their_readers_in_an_inner_loop_run_ahead_across_both_loops(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((12, 128), "float32"), Order: T.Tensor((4,), "int32"), B: T.Tensor((4, 128), "float32")):
+        with T.Kernel(1):
+            row, total = T.alloc_shared((128,), "float32"), T.alloc_fragment((128,), "float32")
+            for k in T.Pipelined(4, num_stages=3):
+                first = Order[k] * 3
+                T.fill(total, k)
+                for part in T.serial(3):
+                    T.copy(A[first + part, :], row)
+                    for i in T.Parallel(128):
+                        total[i] = total[i] * 2 + row[i]
+                T.copy(total, B[k, :])
+
+    a, order, compiled = integers(12, 128), torch.tensor([2, 0, 3, 1], dtype=torch.int32), where.compile(kernel)
+    expected = torch.tensor([4.0, 2, 1]) @ a.view(4, 3, 128)[order] + 8 * torch.arange(4)[:, None]
+    assert_same(where.call(compiled, a, order), expected)
+    assert ahead(compiled)[1] == 1
 
 
 def handshake(form=""):

@@ -49,7 +49,7 @@ def summed(form="", threads=128, rows=64, width=64, stages=2):
                 if form == "carried":
                     T.copy(tile, total)
                 if form == "inner loop":
-                    for part in T.serial(2):
+                    for part in T.serial(Flags[step]):
                         T.copy(A[part * rows, 0], tile)  # The load.
                         T.copy(tile, total)
                 elif form == "computed":

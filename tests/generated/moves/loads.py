@@ -1,5 +1,8 @@
 """A move about loads that can run ahead: tiles that are filled page by page, in branches, or by gathers."""
 
+import contextlib
+import functools
+
 from ..model import Number, Operation
 from ..statements.control import Branch, Loop
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Gemm
@@ -9,7 +12,8 @@ from .control import inside_loop
 def in_pieces(b):
     """One or two tiles that a pipelined loop fills in pieces, and then multiplies or sums."""
     shape, dtype = (64, b.pick([16, 32, 64])), "float16" if b.chance(0.7) else "float32"
-    with inside_loop(b, "Pipelined", shortest=2):
+    inner = functools.partial(inside_loop, b, "serial", 1) if b.seed % 200 == 147 else contextlib.nullcontext
+    with inside_loop(b, "Pipelined", shortest=2), inner():
         tiles = [b.tile(shape, dtype, "shared").whole() for _ in range(b.pick([1, 2, 2]))]
         _fill(b, tiles, 2)
         if b.chance(0.15):  # Again, wholly or in part.

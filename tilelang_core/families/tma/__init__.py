@@ -81,6 +81,7 @@ class Tma(BulkCopies):
     def can_halve(self, copy: ir.Stmt, layouts: _Layouts, facts: ir.Facts, compilation: Compilation) -> bool:
         """Each block takes half the rows of a box, and a swizzle repeats every eight."""
         transfer = plan(copy, layouts, facts, compilation) if ir.op_of(copy) else None
+        transfer = None if self.is_off(compilation, copy) else transfer
         box = transfer.box or () if isinstance(transfer, Transfer) and transfer.swizzle else ()
         return len(box) > 1 and box[-2] % 16 == 0
 

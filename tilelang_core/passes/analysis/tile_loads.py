@@ -140,14 +140,17 @@ def only_moves(load: ir.Stmt) -> bool:
 
 
 def by_threads(load: ir.Stmt) -> ir.Stmt:
-    """A load as the threads' own asynchronous copies. Pages go in one loop, as each may be too small to share."""
+    """A load as the threads' own asynchronous copies. Other threads may do it, so a layout that it had goes.
+
+    Pages go in one loop, since each may be too small to share out.
+    """
     is_paged = any(loop.kind != ir.ForKind.PARALLEL for loop in ir.find(load, ir.For))
 
     def start(piece: ir.Stmt) -> ir.Body:
         if gather := ir.ParallelLoop.of(piece):
-            return gather.with_options(asynchronous=True).stmt()
+            return gather.with_options(asynchronous=True, layout=None).stmt()
         if ir.op_of(piece) is ops.COPY:
-            return ops.COPY.stmt(*ir.args(piece), **ir.attrs(piece).given, asynchronous=True)
+            return ops.COPY.stmt(*ir.args(piece), **ir.attrs(piece).replace(asynchronous=True, layout=None).given)
         return None
 
     return ir.rewrite(as_gather(load, loaded_region(load)).stmt() if is_paged else load, start)

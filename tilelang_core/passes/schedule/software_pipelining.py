@@ -18,6 +18,7 @@ from ...ir import Effect, ops
 from ...layout.algebra import Layout
 from ..analysis import loads, tile_loads
 from ..building import allocations
+from ..building.coalescing import coalesced
 from ..driver import Compilation, kernel_pass
 
 _WAITS = Effect.WAITS_FOR_GROUP | Effect.WAITS_FOR_BLOCKS | Effect.CLUSTER_BARRIER  # For what a load may then read.
@@ -31,6 +32,10 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     if not (pipelined := loads.pipelined(body)):
         return body
     streams, declined = ({}, []) if kernel.options.consumers else loads.find_streams(body, facts)
+    if not compilation.variant.aliased and (merged := _with_inner_loops(streams, body)):
+        body = ir.rewrite(body, merged.get)
+        streams, declined = loads.find_streams(body, facts)
+        pipelined = loads.pipelined(body)
     pipeliner = _Pipeliner(body, compilation)
     for fillings in streams.values():
         declined += pipeliner.take(fillings)
@@ -45,6 +50,19 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 cost = ", so each iteration waits for memory" * bool(why or _tiles_from_tensors(loop))
                 compilation.warn(f"this loop runs serially{cost}: {why or _why_no_loads(loop, declined)}", loop.span)
     return [pipeliner.barriers, body]
+
+
+def _with_inner_loops(streams: loads.Streams, body: ir.Stmt) -> dict[ir.Stmt, ir.Stmt]:
+    """Each pipelined loop whose tiles are all loaded and used in one inner loop, and the two as one."""
+    by_loop: dict[ir.Stmt, list[loads.Filling]] = defaultdict(list)
+    for filling in (each for fillings in streams.values() for each in fillings if loads.stages_of(each.loop) > 1):
+        by_loop[filling.loop].append(filling)
+    merged = {}
+    for loop, fillings in by_loop.items():
+        inner, *others = {next(iter(each.around[each.around.index(loop) + 1 :]), None) for each in fillings}
+        if not others and type(inner) is ir.For and not _why_serial(loop):
+            merged[loop] = coalesced(loop, inner, fillings[0].facts, ir.Storage(body))
+    return {loop: both for loop, both in merged.items() if both is not None}
 
 
 def _tiles_from_tensors(loop: ir.For) -> list[ir.Buffer]:
