@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...families.gpus import GPUS
 from ...hardware.target import Target
 from ..launch import devices
 from ..launch.devices import DeviceInfo
@@ -89,6 +90,7 @@ class Card:
         """With the figures of a `device`, by default the attached one if it can run the target."""
         if device is None and devices.is_present(target.kind) and devices.runs_source(devices.gpu_arch(), target.arch):
             device = devices.device_info()
+        target = GPUS.get(device.arch, target) if device else target  # A later card runs earlier code at its own rates.
         usual = _best_known(target)
         if device is None:
             return Card(target, target.multiprocessors, usual)

@@ -109,7 +109,8 @@ class ProfileArgs:
 
     def timing(self, best: float | None = None) -> dict[str, Any]:
         baseline = best * self.early_stop_factor if best and self.early_stop else None
-        return {"warmup": self.warmup, "rep": self.rep, "backend": self.backend, "early_stop_baseline": baseline}
+        lengths = {"warmup": self.warmup, "rep": self.rep, "early_stop_baseline": baseline}
+        return {**lengths, "backend": self.backend, "return_mode": "median"}  # One stall of the host spoils a mean.
 
     @property
     def timing_timeout(self) -> float:
