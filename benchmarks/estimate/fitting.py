@@ -43,13 +43,15 @@ def fit(measured: Sequence[Measured], card: Card, rounds: int = 4, names: Sequen
         rounded = (float(f"{each:.3g}") for each in np.exp(point))
         return dataclasses.replace(card.constants, **dict(zip(names, rounded, strict=True)))
 
-    def at(point: np.ndarray) -> np.ndarray:
-        return errors(measured, dataclasses.replace(card, constants=constants(point)))
+    def at(point: np.ndarray, some: Sequence[int] = range(len(measured))) -> np.ndarray:
+        return errors([measured[each] for each in some], dataclasses.replace(card, constants=constants(point)))
 
-    point, now = start, at(start)
+    point, now, slopes = start, at(start), np.ones((len(measured), len(names)))
     for turn in range(rounds):
         step = _STEP * (-1) ** turn
-        slopes = np.array([(at(point + step * axis) - now) / step for axis in np.eye(len(names))]).T
+        for column, axis in zip(slopes.T, np.eye(len(names)), strict=True):
+            moving = np.flatnonzero(column)  # A time that a constant did not change is not asked again.
+            column[moving] = (at(point + step * axis, moving) - now[moving]) / step
         for damping in (0.1, 1, 10):
             weighted = slopes.T / np.maximum(1, np.abs(now) / _OUTLYING)
             curvature = weighted @ slopes + (_STIFFNESS + damping) * np.eye(len(names))

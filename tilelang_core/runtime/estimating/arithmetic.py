@@ -22,6 +22,11 @@ _FUNCTIONS = {
 _COSTS = {ops.MATH[name]: costs for names, costs in _FUNCTIONS.items() for name in names}
 _DIVISIONS = (ir.Div, ir.Mod, ir.FloorDiv, ir.FloorMod)
 _SUMS = (ir.Add, ir.Sub)
+_AT_FULL_RATE = (ir.Add, ir.Sub, ir.Mul, ir.Div)
+
+
+def is_slow(node: Any) -> bool:
+    return type(node) not in _AT_FULL_RATE and ir.op_of(node) not in _COSTS
 
 
 def instructions(node: Any, parent: Any) -> tuple[float, float]:

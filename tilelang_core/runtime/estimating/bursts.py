@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from .cards import Card
-from .replay import UNITS, Burst
+from .replay import ATOMICS, CACHE, ISSUE, MEMORY, PORT, SHARED, SPECIAL, TENSOR, Burst
 from .steps import Backlog, Cost, Segment, Vector
-
-_ISSUE, _SPECIAL, _SHARED, _TENSOR, _PORT, _CACHE, _MEMORY, _ATOMICS = range(len(UNITS))
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,18 @@ class Rates:
         missed = total[Cost.FETCHED] / read if read else 0
         latency = constants.cache_latency + min(1, missed) * constants.memory_latency
         latency *= not (self.is_prefetched and parts[0].is_repeated)
-        loading, copying = (self._path(total[each], constants.port, missed) for each in (Cost.LOADED, Cost.COPIED))
+        loading = self._path(total[Cost.LOADED], constants.port, missed)
+        padded = total[Cost.COPIED] + total[Cost.NARROW] * constants.narrow
+        copying = self._path(padded, constants.port, missed * total[Cost.COPIED] / (padded or 1))
+        copying[PORT] += total[Cost.FILLED] / constants.fill
         storing = self._path(total[Cost.STORED], constants.store_port, total[Cost.EVICTED] / (total[Cost.STORED] or 1))
-        storing[_ATOMICS] = total[Cost.UPDATES] * constants.update * self.crowd
-        multiplying = {_TENSOR: total[Cost.BACKGROUND] / self.card.target.gemm_rate * constants.background}
+        storing[ATOMICS] = total[Cost.UPDATES] * constants.update * self.crowd
+        multiplying = {TENSOR: total[Cost.BACKGROUND] / self.card.target.gemm_rate * constants.background}
+        multiplying[ISSUE] = multiplying[TENSOR] * constants.background_issue
         reader = multiplying if total[Cost.BACKGROUND] else copying if total[Cost.COPIED] else storing
-        reader[_SHARED] = total[Cost.OPERANDS] * constants.operand_pass
+        reader[SHARED] = total[Cost.OPERANDS] * constants.operand_pass
 
-        add(Cost.LOADED, loading, latency=latency, rounds=max(1, own[Cost.LOADS] / constants.loads_in_flight))
+        add(Cost.LOADED, loading, latency=latency, loads=own[Cost.LOADS])
         add(Cost.ISSUED, self._working(total), alone=self._alone(own), latency=own[Cost.CHAINED] * constants.chained)
         add(Cost.COPIED, copying, latency=latency, queue=Backlog.LOADS)
         add(Cost.BACKGROUND, multiplying, latency=constants.background_latency, queue=Backlog.GEMMS)
@@ -61,17 +63,20 @@ class Rates:
 
     def _working(self, total: Sequence[float]) -> dict[int, float]:
         constants, target = self.card.constants, self.card.target
+        issued = total[Cost.ISSUED] * constants.issue + total[Cost.SLOW] * constants.slow
+        issued += total[Cost.SPECIAL] * constants.special_issue
         return {
-            _ISSUE: total[Cost.ISSUED] * constants.issue * self._slots / target.schedulers,
-            _SPECIAL: total[Cost.SPECIAL] * constants.special * target.warp_size / 32 / target.schedulers,
-            _SHARED: total[Cost.PASSES] * constants.bank_pass,
-            _TENSOR: total[Cost.PRODUCTS] / self.card.warp_gemm_rate,
+            ISSUE: issued * self._slots / target.schedulers,
+            SPECIAL: total[Cost.SPECIAL] * constants.special * target.warp_size / 32 / target.schedulers,
+            SHARED: total[Cost.PASSES] * constants.bank_pass,
+            TENSOR: total[Cost.PRODUCTS] / self.card.warp_gemm_rate,
         }
 
     def _alone(self, own: Sequence[float]) -> float:
         constants, target = self.card.constants, self.card.target
+        issued = own[Cost.ISSUED] * max(constants.issue_alone, self._slots)
         return own[Cost.BOXES] * constants.box + max(
-            own[Cost.ISSUED] * max(constants.issue_alone, self._slots),
+            issued + own[Cost.SLOW] * constants.slow + own[Cost.SPECIAL] * constants.special_alone,
             own[Cost.SPECIAL] * constants.special * target.warp_size / 32,
             own[Cost.PRODUCTS] / self.card.warp_gemm_rate * target.schedulers * constants.product_alone,
         )
@@ -81,7 +86,7 @@ class Rates:
         memory = card.figures.bytes_per_second / card.figures.clock_hz * card.constants.memory
         cache = max(card.constants.cache * card.multiprocessors, 1.2 * memory)
         everyone = moved * self.crowd
-        return {_PORT: moved / port, _CACHE: everyone / cache, _MEMORY: everyone * missed / memory}
+        return {PORT: moved / port, CACHE: everyone / cache, MEMORY: everyone * missed / memory}
 
 
 def weigh(cost: Sequence[float] | Vector) -> float:

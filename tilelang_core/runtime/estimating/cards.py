@@ -15,13 +15,16 @@ from ..launch.devices import DeviceInfo
 class Constants:
     """Fitted on an H200 by `python -m benchmarks.estimate fit`. Times are in clocks."""
 
-    first_launch: float = 9000  #: What the timer reads for a kernel that does nothing.
+    first_launch: float = 7800  #: What the timer reads for a kernel that does nothing.
     next_launch: float = 3000
-    block_start: float = 500  #: From the end of a block until the next one runs in its place.
+    block_start: float = 300  #: From the end of a block until the next one runs in its place.
     block_gap: float = 150  #: Between the starts of two blocks on one multiprocessor.
-    issue: float = 1.15  #: For each instruction, of a scheduler that has enough warps.
+    issue: float = 1.05  #: For each instruction, of a scheduler that has enough warps.
     issue_alone: float = 1.6  #: And of a warp that has it to itself.
     special: float = 8  #: For each instruction of a scheduler's special unit.
+    slow: float = 0.4  #: What an instruction at half the rate adds to either.
+    special_issue: float = 1  #: What one of the special unit adds to the first.
+    special_alone: float = 3  #: And to the second.
     chained: float = 25
     bank_pass: float = 1.05
     operand_pass: float = 1.0
@@ -30,22 +33,25 @@ class Constants:
     product_alone: float = 1.3  #: And over that, for one warp on its own.
     background: float = 1.05  #: The same for products that run in the background.
     background_latency: float = 100
+    background_issue: float = 0.1  #: The share of their time for which they keep other instructions from the registers.
     power: float = 0.15  #: How far the clock drops while the tensor cores are always busy.
     cache_power: float = 0.1  #: And while L2 is.
     cache_latency: float = 600
     memory_latency: float = 500  #: What a miss adds.
     store_latency: float = 100  #: Until a bulk store has read its tile.
     store_backlog: float = 4000  #: How far a warp can run ahead of its stores.
-    port: float = 60  #: The bytes in a clock between one multiprocessor and L2.
+    port: float = 70  #: The bytes in a clock between one multiprocessor and L2.
     store_port: float = 32
-    cache: float = 44  #: The bytes in a clock that L2 serves for each multiprocessor, while all of them ask.
+    cache: float = 60  #: The bytes in a clock that L2 serves for each multiprocessor, while all of them ask.
     memory: float = 0.9  #: The share of the memory's peak that is reached.
     dirty: float = 0.3  #: The share of L2 that earlier work left to be written back.
     box: float = 40  #: For a thread to start a bulk copy.
+    fill: float = 12  #: The bytes in a clock that the copy engine makes up outside a tensor.
+    narrow: float = 0.6  #: The share of the rest of a cache line that a narrow row still costs.
     loads_in_flight: float = 16  #: Of a thread.
-    unrolled: float = 4  #: The iterations of a plain loop whose loads overlap.
-    update: float = 3  #: For one of L2's lines to take an atomic.
-    spill: float = 0.5  #: The accesses of memory for each touch of a word that is spilled.
+    unrolled: float = 8  #: The iterations of a plain loop whose loads overlap.
+    update: float = 3.5  #: For one of L2's lines to take an atomic.
+    spill: float = 0.7  #: The accesses of memory for each touch of a word that is spilled.
 
 
 class Figures(NamedTuple):

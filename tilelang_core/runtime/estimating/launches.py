@@ -133,7 +133,8 @@ class LaunchModel:
 
     @property
     def spilled_share(self) -> float:
-        return min(1.0, self.resources.stack_bytes / 4 / max(self.pressure.words, 1))
+        """Of the touches of a thread's arrays. The device's compiler spills first what is touched least."""
+        return min(1.5, self.resources.stack_bytes / 4 / max(self.pressure.words, 1)) ** 2
 
     def costs(self, segment: Segment, cure: Cure | None = None, has_spills: bool = True) -> Vector:
         """A row for each part."""
@@ -150,9 +151,13 @@ class LaunchModel:
     def play(self, cure: Cure | None = None, has_spills: bool = True, is_prefetched: bool = False) -> Played:
         card, constants = self.card, self.card.constants
         costs = {segment: self.costs(segment, cure, has_spills) for segment in self.segments}
-        fetched = sum(part.cost[Cost.FETCHED] * count for part, count in self.executions.items())
-        for each in costs.values():  # What a load displaces from L2 may have to be written back first.
-            each[:, Cost.FETCHED] *= 1 + min(1.0, constants.dirty * card.figures.l2_bytes / (fetched or 1))
+        fetched, evicted = sum(
+            (part.cost[[Cost.FETCHED, Cost.EVICTED]] * n for part, n in self.executions.items()), np.zeros(2)
+        )
+        # What earlier work left in L2 is written back as loads displace it, as our own stores are left for later work.
+        displaced = max(0.0, min(fetched, constants.dirty * card.figures.l2_bytes) - evicted)
+        for each in costs.values():
+            each[:, Cost.FETCHED] *= 1 + displaced / (fetched or 1)
         rates = Rates(card, self.crowd, is_prefetched)
         bursts = [{step: rates.bursts(step, costs[step], each[step]) for step in each} for each in self.warps]
         busy, weights = np.zeros(len(UNITS)), np.zeros(len(self._counted))

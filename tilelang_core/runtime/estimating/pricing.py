@@ -14,15 +14,15 @@ from ...hardware.gemm import GemmFamily
 from ...hardware.target import Target
 from ...ir import Effect, dtypes, ops
 from . import patterns
-from .arithmetic import instructions
+from .arithmetic import instructions, is_slow
 from .formulas import formula, names_in, value_of
 from .patterns import BANK_BYTES, BURST, SECTOR
 from .scopes import Surroundings
 from .steps import Cost, LinePart, TensorUse, Vector
 
 _WARPS_SAMPLED = 8
-#: So many of L2's slices work at once, so atomics on more lines than this do not contend.
-_SLICES = 64
+#: So many of L2's slices update a sector at once, and so many neighbouring lines lie in the same one.
+_SLICES, _LINES_TOGETHER = 96, 4
 #: Most of an index becomes an instruction's constant offset, or is shared with its neighbours.
 _SHARE_OF_INDICES = 0.25
 
@@ -91,6 +91,7 @@ class Bill:
             issued, special = instructions(node, parent)
             times = share * self._times(names)
             self._cost[Cost.ISSUED] += issued * times
+            self._cost[Cost.SLOW] += issued * times * is_slow(node)
             self._cost[Cost.SPECIAL] += special * times
         return names
 
@@ -103,6 +104,7 @@ class Bill:
             return
         times = self._here.times
         self._cost[Cost.ISSUED] += times
+        self._cost[Cost.SLOW] += times * (op is ops.CONVERT_PAIR)
         if is_product(call):
             self._product(call, op)
         elif ir.does(call, Effect.STARTS_BULK_COPY):
@@ -161,9 +163,10 @@ class Bill:
             if ir.does(call, Effect.ATOMIC):
                 lines = patterns.distinct(addresses.reshape(1, -1), BANK_BYTES)
                 lines *= len(np.unique(blocks * itemsize // BANK_BYTES))
-                spread = min(lines, math.ceil(size / BANK_BYTES), _SLICES)
-                part.contention = self._repeats(requests) * _SLICES / spread
-                part.cost[Cost.UPDATES] = patterns.distinct(requests, SECTOR) * part.contention / _SLICES
+                spread = max(1, min(lines, math.ceil(size / BANK_BYTES)) / _LINES_TOGETHER)
+                fewest = patterns.distinct(requests, SECTOR) / _SLICES
+                updates = self._repeats(requests) * max(fewest, patterns.distinct(requests, BANK_BYTES) / spread)
+                part.cost[Cost.UPDATES], part.contention = updates, updates / fewest
         part.cost *= self._here.times if call is not None or writes else self._times(names)
         part.cost[Cost.CHAINED] = scope == "shared" and not writes
         if is_guess:
@@ -204,10 +207,10 @@ class Bill:
         if writes:
             part.cost[Cost.STORED] = sectors * SECTOR
         elif ir.does(call, Effect.STARTS_COPY):
-            part.cost[Cost.COPIED] = sectors * SECTOR
+            part.cost[[Cost.COPIED, Cost.PASSES]] = sectors * SECTOR, 0
         else:  # The first cache serves what the block has just loaded.
-            share = requests.shape[1] / all_.size
-            part.cost[[Cost.LOADS, Cost.LOADED]] = 1, patterns.distinct(all_.reshape(1, -1), SECTOR) * SECTOR * share
+            missed = patterns.distinct(all_.reshape(1, -1), SECTOR) * requests.shape[1] / all_.size
+            part.cost[[Cost.LOADS, Cost.LOADED]] = min(1, missed / sectors), missed * SECTOR
 
     def _bulk_copy(self, call: ir.Call, op: ir.Op) -> None:
         operands, is_load = ir.args(call), bool(regions(call, "barrier"))
@@ -218,14 +221,21 @@ class Bill:
             sizes = (value_of(formula(each), self._here.launch.known, math.inf) for each in ir.args(made)[1:])
             itemsize = dtypes.bits(ir.dtype_of(tensor)) / 8
             whole, inside = math.prod(box) * itemsize, math.prod(map(min, box, sizes)) * itemsize
+            row = box[0] * itemsize
         elif found := regions(call, "global"):
             tensor, place, whole, inside = found[0].source, ir.starts(found[0]), bytes_in(found[0]), bytes_in(found[0])
+            row = whole
         else:
             return
         blocks = list(zip(*(self._here.in_wave(formula(each)).tolist() for each in place), strict=True))
         part, times = self._new(np.zeros(len(Cost))), self._here.times
         self.landing = whole * receivers(call) * times
         part.cost[[Cost.BOXES, Cost.COPIED if is_load else Cost.STORED]] = times, inside * times
+        if is_load:
+            part.cost[[Cost.FILLED, Cost.NARROW]] = (
+                (whole - inside) * times,
+                max(0, BANK_BYTES / row - 1) * inside * times,
+            )
         part.cost[Cost.OPERANDS] = self.landing / BANK_BYTES
         distinct = len(set(blocks)) / len(blocks)
         part.footprint = TensorUse(hash(tensor), self._bytes_of(tensor), not is_load, inside * times, distinct)

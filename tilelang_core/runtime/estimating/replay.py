@@ -18,6 +18,7 @@ from .formulas import UNKNOWN, value_of
 from .steps import Assignment, Backlog, Fork, Leave, Meeting, Order, Repetition, Segment, SketchStep
 
 UNITS = ("issue", "special", "shared", "tensor", "port", "cache", "memory", "atomics")
+ISSUE, SPECIAL, SHARED, TENSOR, PORT, CACHE, MEMORY, ATOMICS = range(len(UNITS))
 #: A loop that only works is played in so many pieces, so that other warps get their turns.
 _PIECES = 6
 
@@ -30,7 +31,7 @@ class Burst(NamedTuple):
     units: Sequence[tuple[int, float]]  #: Those that it needs, and for how long.
     alone: float = 0  #: What arithmetic takes if no other warp is in its way.
     latency: float = 0  #: The further wait for its results.
-    rounds: float = 0  #: How often the warp waits that long for loads. Each covers as many as can be in flight.
+    loads: float = 0  #: Those that the warp waits for. One wait covers as many as can be in flight.
     queue: Backlog | None = None  #: Where it goes on in the background.
     origin: Origin = (None, None)
 
@@ -194,19 +195,20 @@ class Replay:
         heapq.heappush(self._ready, (now, next(self._numbers), agent))
 
     def _work(self, agent: _Agent, now: float, burst: Burst, times: float, overlap: float) -> float:
-        segment, weight, units, alone, latency, rounds, queue, origin = burst
+        segment, weight, units, alone, latency, loads, queue, origin = burst
         timeline, free, end = self._timeline, self._free, now
         timeline.weight += weight * times
         for unit, clocks in units:
             free[unit] = done = (free[unit] if free[unit] > now else now) + clocks * times
-            if alone:  # Warps take turns, so a short segment does not wait for the whole of a long one.
-                done = min(done, now + clocks * times * self._sharers)
+            if alone or unit == ISSUE:  # Warps take turns, so a short burst does not wait for the whole of a long one.
+                done = min(done, now + clocks * times * (self._sharers if alone else 1))
             end = done if done > end else end
         if alone:
             end = max(end, now + (alone + latency / overlap) * times)
             timeline.working[agent.role, segment] += end - now
             return end
-        end = max(end + latency, now + latency * rounds * times / overlap) if latency else now
+        rounds = times * max(min(1, loads) / overlap, loads / self._constants.loads_in_flight) if loads else 0
+        end = max(end + latency, now + latency * rounds) if latency else now
         if queue is None:
             timeline.waiting[agent.role, origin, True] += end - now
             return end

@@ -20,20 +20,23 @@ class Cost(enum.IntEnum):
 
     ISSUED = 0  #: Instructions.
     SPECIAL = enum.auto()  #: Those of the slow unit for exponentials and reciprocals.
+    SLOW = enum.auto()  #: Those that issue at half the rate: comparisons, choices, conversions and logic.
     CHAINED = enum.auto()  #: Those whose result the next must wait for, such as shuffles.
     PRIVATE = enum.auto()  #: The words of its own arrays that a thread touches.
     PASSES = enum.auto()  #: Through the banks of shared memory, which are also the first cache.
     PRODUCTS = enum.auto()  #: Operations on the tensor cores, as if on 16-bit values, that the warp waits for.
     BACKGROUND = enum.auto()  #: Those that run while it goes on.
     OPERANDS = enum.auto()  #: The passes that those take.
-    LOADS = enum.auto()  #: Instructions that load from global memory into registers.
+    LOADS = enum.auto()  #: Instructions that load from global memory into registers, and miss the first cache.
     LOADED = enum.auto()  #: The bytes that they take from L2.
     COPIED = enum.auto()  #: The bytes of asynchronous loads.
     BOXES = enum.auto()  #: Copies handed to the copy engine.
+    FILLED = enum.auto()  #: The bytes of its loads that lie outside their tensors.
+    NARROW = enum.auto()  #: What the rows of its boxes fall short of whole cache lines.
     STORED = enum.auto()  #: The bytes that go to L2.
     FETCHED = enum.auto()  #: The bytes that L2 takes from the device's memory.
     EVICTED = enum.auto()  #: The bytes that it gives to it.
-    UPDATES = enum.auto()  #: Atomic updates of a sector, over the number of L2's lines that share the work.
+    UPDATES = enum.auto()  #: Atomic updates, over the number that L2 can make at once.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from .results import Cause
 from .steps import Cost, LinePart, Vector
 
 _MOVED = [Cost.PASSES, Cost.LOADED, Cost.COPIED, Cost.STORED, Cost.FETCHED, Cost.EVICTED]
-_ARITHMETIC = [Cost.ISSUED, Cost.SPECIAL, Cost.CHAINED, Cost.PASSES]
+_ARITHMETIC = [Cost.ISSUED, Cost.SLOW, Cost.SPECIAL, Cost.CHAINED, Cost.PASSES]
 
 
 class Suspect(NamedTuple):
