@@ -96,7 +96,8 @@ class Card:
         """With the figures of a `device`, by default the attached one if it can run the target."""
         if device is None and devices.is_present(target.kind) and devices.runs_source(devices.gpu_arch(), target.arch):
             device = devices.device_info()
-        target = GPUS.get(device.arch, target) if device else target  # A later card runs earlier code at its own rates.
+        if device and devices.runs_source(device.arch, target.arch):  # A later card runs earlier code at its own rates.
+            target = GPUS.get(device.arch, target)
         usual = _best_known(target)
         if device is None:
             return Card(target, target.multiprocessors, usual)
