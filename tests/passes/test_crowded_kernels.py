@@ -1,11 +1,11 @@
-"""A kernel whose own tiles fit shared memory still fits beside the buffers that the compiler adds."""
+"""A kernel whose tiles fit shared memory with one stage compiles, whatever buffers the compiler adds."""
 
 import pytest
 import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
-from tests.places import assert_same, integers, line_of, on_gpus, on_hopper, on_nvidia
+from tests.places import assert_same, integers, line_of, on, on_gpus, on_hopper, on_nvidia
 from tilelang_core.runtime.compiling.targets import resolve
 
 
@@ -101,16 +101,44 @@ def test_a_producer_gives_way_where_stages_must_reuse_an_earlier_tile(where):
     assert_same(where.run(kernel, a), a[:, ::2].reshape(64, 256) * 127)
 
 
-def test_tiles_that_do_not_fit_as_written_are_refused_as_written():
+@on("sm_80", "sm_86", "sm_90a", "sm_120")
+def test_a_pipeline_gets_the_stages_that_fit_and_another_kernel_keeps_its_own(where):
     @T.prim_func
-    def kernel(A: T.Tensor((4, 64, 256), "float32"), B: T.Tensor((4, 64, 256), "float32")):
+    def kernel(A: T.Tensor((9, 32, 256), "float32"), B: T.Tensor((2, 32, 256), "float32")):
         with T.Kernel(1, threads=128):
-            tile = T.alloc_shared((64, 256), "float32")
+            large, total = T.alloc_shared((32, 256), "float32"), T.alloc_fragment((32, 256), "float32")
+            T.clear(total)
+            for k in T.Pipelined(9, num_stages=8):
+                T.copy(A[k, :, :], large)
+                for i, j in T.Parallel(32, 256):
+                    total[i, j] += large[31 - i, j] * k
+            T.copy(total, B[0, :, :])
+        with T.Kernel(1, threads=128):
+            small = T.alloc_shared((256,), "float32")
+            for k in T.Pipelined(32, num_stages=8):
+                T.copy(A[0, k, :], small)
+                for j in T.Parallel(256):
+                    B[1, k, j] = small[255 - j]
+
+    a, compiled = integers(9, 32, 256), where.compile(kernel)
+    weighted = (a * torch.arange(9).view(9, 1, 1)).sum(0)
+    assert_same(where.call(compiled, a), torch.stack([weighted.flip(0), a[0].flip(1)]))
+    fitting = resolve(where.target).shared_bytes // 32768
+    assert [pipeline["buffers"][0]["stages"] for pipeline in compiled.pipelines] == [fitting, 8]
+    (warning,) = (remark for remark in compiled.remarks if remark.is_warning)
+    assert f"{fitting} of its 8 stages" in warning.message and warning.lineno == line_of("T.Pipelined(9")
+
+
+def test_tiles_that_do_not_fit_with_one_stage_are_refused_as_written():
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 256, 256), "float32"), B: T.Tensor((4, 256, 256), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((256, 256), "float32")
             for k in T.Pipelined(4, num_stages=4):
                 T.copy(A[k, :, :], tile)
                 T.copy(tile, B[k, :, :])
 
-    with pytest.raises(tilelang.TileError, match=r"tile: 262144 bytes \(4 stages of 65536\)") as caught:
+    with pytest.raises(tilelang.TileError, match=r"tile: 1048576 bytes \(4 stages of 262144\)") as caught:
         tilelang.compile(kernel, target="sm_90a")
     assert caught.value.lineno == line_of("tile = T.alloc_shared")
     assert caught.value.trace[-1].name == "infer_layouts"

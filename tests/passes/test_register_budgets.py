@@ -81,7 +81,7 @@ def test_a_product_builds_within_its_registers(where, rows, columns, threads, bl
         ("sm_90a", 512, 5, 2, "at most 4 blocks of 512 threads"),
         ("sm_86", 512, 4, 2, "at most 3 blocks"),
         ("sm_80", 32, 33, 2, "at most 32 blocks"),
-        ("sm_90a", 128, 4, 4, "bytes of shared memory"),
+        ("sm_90a", 128, 16, 4, "bytes of shared memory"),
         ("gfx942", 128, 5, 2, "bytes of shared memory"),
     ],
 )

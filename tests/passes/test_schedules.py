@@ -85,8 +85,8 @@ def test_every_line_of_every_pass_has_a_source_line():
 
 
 def test_too_much_shared_memory_lists_buffers_stages_and_limit():
-    with pytest.raises(TileError, match=r"(?s)allows 232448.*B_shared: 262144 bytes \(8 stages of 32768\)") as caught:
-        build("gemm", stages=8).get_kernel_source()
+    with pytest.raises(TileError, match=r"(?s)allows 232448.*B_shared: 524288 bytes \(2 stages of 262144\)") as caught:
+        build("gemm", block_K=512, stages=2).get_kernel_source()
     assert "B_shared = T.alloc_shared" in str(caught.value)
 
 

@@ -19,7 +19,8 @@ _KIB = 1024
 _BARRIERS = frozenset({"mbarrier", "named_barriers"})
 _SM75 = frozenset({"named_barriers", "directed_rounding"})
 _SM80 = _SM75 | _BARRIERS
-_SM90 = _SM80 | {"clusters", "vector_atomics"}
+_SM120 = _SM80 | {"clusters", "vector_atomics"}
+_SM90 = _SM120 | {"multicast"}
 _TRADES = frozenset({"setmaxnreg"})  # Only code for one card alone, whose name ends in "a", may have it.
 _TURING = (mma.TURING, FMA, LDMATRIX)
 _AMPERE = (sparse.AMPERE, mma.AMPERE, CP_ASYNC, LDMATRIX)
@@ -46,10 +47,10 @@ _CARDS = (
     _nvidia("sm_100a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
     _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
     _nvidia("sm_103a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM103A, tuned_for=132),
-    _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM80, (*_ADA, STMATRIX)),
-    _nvidia("sm_120a",  99 * _KIB,   48,    24,      170, 1024,  256, _SM80 | _TRADES, (*_ADA, STMATRIX)),
-    _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM80, (*_ADA, STMATRIX)),
-    _nvidia("sm_121a",  99 * _KIB,   48,    24,       48, 1024,  256, _SM80 | _TRADES, (*_ADA, STMATRIX)),
+    _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM120, _HOPPER),
+    _nvidia("sm_120a",  99 * _KIB,   48,    24,      170, 1024,  256, _SM120 | _TRADES, _HOPPER),
+    _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM120, _HOPPER),
+    _nvidia("sm_121a",  99 * _KIB,   48,    24,       48, 1024,  256, _SM120 | _TRADES, _HOPPER),
     _amd(   "gfx90a",   64 * _KIB,   32,    32,      104, 1024,  128, families=(mfma.CDNA2,)),
     _amd(   "gfx942",   64 * _KIB,   32,    32,      304, 2048,  256, families=(mfma.CDNA3,)),
     _amd(   "gfx950",  160 * _KIB,   32,    32,      256, 4096,  256, families=(mfma.CDNA4,)),

@@ -9,7 +9,7 @@ from .family import Family
 
 _Kind = TypeVar("_Kind", bound=Family)
 #: The optional hardware that belongs to no family. Vector atomics take float32 too, and up to 16 bytes.
-_FEATURES = {"mbarrier", "named_barriers", "clusters", "setmaxnreg", "vector_atomics", "directed_rounding"}
+_FEATURES = {"mbarrier", "named_barriers", "clusters", "multicast", "setmaxnreg", "vector_atomics", "directed_rounding"}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A small library of kernels, written in the language as a user would write them.
 
-Each factory takes sizes and tiles and returns a compiled kernel. The default tiles suit an H100; `CATALOGUE` has
-tiles for smaller GPUs, with inputs, a reference and a tolerance for every kernel.
+Each factory takes sizes and tiles and returns a compiled kernel. The default tiles suit an H100, and are halved
+for a card that has no room for them. `CATALOGUE` has inputs, a reference and a tolerance for every kernel.
 
 The benchmarks also load this package on upstream TileLang. So it takes nothing from `tilelang_core` but the names that
 upstream has too, and its modules import each other relatively.

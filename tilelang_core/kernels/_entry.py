@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-import tilelang_core as tilelang
-
 Options = Mapping[str, Any]
 _HOPPER_SHARED_BYTES = ("sm_90", "sm_100", "sm_103")
 
@@ -45,6 +43,10 @@ class Entry:
     _flops: Callable[[SimpleNamespace], float] | None = field(default=None, repr=False)
     compact: Options = field(default_factory=dict)  #: Tiles that fit 64 KB of shared memory.
 
+    def __post_init__(self) -> None:
+        names = self.factory.signature.parameters
+        self.factory._tile_sizes = tuple(name for name in names if name.startswith("block_") or name == "chunk")
+
     def options_for(self, arch: str, options: Options) -> dict[str, Any]:
         """`options`, with the tiles and the FP8 format that suit an architecture such as "sm_80" or "gfx942"."""
         fitted = dict(options) if arch.startswith(_HOPPER_SHARED_BYTES) else {**options, **self.compact}
@@ -54,10 +56,7 @@ class Entry:
 
     def compile(self, options: Options, target: Any = None) -> Any:
         """The kernel for a target of one's choice; calling the factory always takes the default target."""
-        factory = self.factory
-        return tilelang.compile(
-            factory.get_tir(**options), out_idx=factory.out_idx, target=target, pass_configs=factory.pass_configs
-        )
+        return self.factory.with_options(target=target)(**options)
 
     def inputs(self, options: Options, device: str = "cpu", seed: int = 0) -> list[torch.Tensor]:
         return self._draw(self._complete(options), Draw(device, seed))

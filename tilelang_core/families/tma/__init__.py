@@ -122,7 +122,8 @@ class Tma(BulkCopies):
         offsets = ["dx", "dy"] * ir.attrs(node).im2col
         rank, multicast = len(coordinates) - len(offsets), ir.as_int(node.args[3]) != 0
         names = [f"x{axis}" for axis in range(rank)]
-        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(offsets)}"
+        space = "cluster" if "multicast" in emitter.target.features else "cta"  # See sm120.cuh.
+        text = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{'.im2col' * bool(offsets)}"
         text += ".mbarrier::complete_tx::bytes"
         pair = ir.attrs(node).pair
         text += f"{'.multicast::cluster' * multicast}{'.cta_group::2' * pair} [%0], [%1, {ptx.vector(3, rank)}], [%2]"

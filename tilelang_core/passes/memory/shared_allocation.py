@@ -18,7 +18,7 @@ from ..analysis.ordering import late_accesses, synchronizes_by_hand
 from ..analysis.tensor_memory import operands_until
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
-from ..economy import Crowded, Economy
+from ..economy import Crowded, Economy, OutOfSharedMemory, StageLimit
 
 _LONGEST_SWIZZLE = 1024  # The bytes after which any swizzle repeats. The hardware swizzles by the address.
 _LEAST_BAND = 256  # With fewer bytes to a band, a conversion would cost more than a stage is worth.
@@ -49,7 +49,7 @@ def plan_shared(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     total = _place(ranges, _WORTH_SHARING)
     if total > limit and (total := _place(ranges, 0)) > limit:
         refusal = _refusal(kernel, ranges, total, limit, compilation)
-        economy = _next_economy(body, ranges, limit, compilation)
+        economy = _next_economy(kernel, ranges, limit, compilation)
         raise Crowded(refusal, economy) if economy else refusal
     body = allocations.annotate(body, {live.buffer: {"offset": live.offset} for live in ranges})
     return dataclasses.replace(kernel, body=body).with_options(shared_bytes=total)
@@ -61,7 +61,7 @@ def _live_ranges(body: ir.Stmt, by_hand: bool, compilation: Compilation) -> list
     for buffer, notes in declared.items():
         size, alignment = allocations.footprint(buffer, notes.layout)
         ranges[buffer] = _LiveRange(
-            buffer, size, max(alignment, bulk.alignment if bulk and buffer in moved else 0), notes.stages
+            buffer, size, max(alignment, bulk.alignment if bulk and buffer in moved else 0), notes.stages or 1
         )
     (liveness := _Liveness(ranges, body)).visit(body)
     for buffer, live in ranges.items():
@@ -144,10 +144,10 @@ def _place(ranges: list[_LiveRange], smallest_shared: int) -> int:
     return max((live.offset + live.size for live in placed), default=0)
 
 
-def _next_economy(body: ir.Stmt, ranges: list[_LiveRange], limit: int, compilation: Compilation) -> Economy | None:
-    """The cheapest saving that is left, for a kernel whose own tiles fit."""
-    economy, notes = compilation.economy, allocations.declared(body, "shared", "barrier")
-    if not economy.no_staging and ir.calls(body, ops.BULK_COPY):
+def _next_economy(kernel: ir.Kernel, ranges: list[_LiveRange], limit: int, compilation: Compilation) -> Economy | None:
+    """The cheapest saving that is left."""
+    economy, notes = compilation.economy, allocations.declared(kernel.body, "shared", "barrier")
+    if not economy.no_staging and ir.calls(kernel.body, ops.BULK_COPY):
         return economy._replace(no_staging=True)
     asked = [
         live for live in ranges if live.buffer.name not in compilation.own_buffers and not notes[live.buffer].scratch
@@ -156,21 +156,34 @@ def _next_economy(body: ir.Stmt, ranges: list[_LiveRange], limit: int, compilati
     band = min(free, compilation.divisible_bytes // 2, (economy.conversion_bytes or limit) // 2)
     if band >= _LEAST_BAND:
         return economy._replace(conversion_bytes=band)
-    if free < 0:
-        return economy._replace(no_producer=True) if any(each.produced for each in notes.values()) else None
-    has_stages = any(live.stages > 1 for live in ranges)
-    return economy._replace(conversion_bytes=None, fewer_stages=economy.fewer_stages + 1) if has_stages else None
+    if free < 0 and not economy.no_producer and any(each.produced for each in notes.values()):
+        return economy._replace(no_producer=True)
+    line = ir.location(kernel.span)
+    most = min([max(live.stages for live in ranges), *(x.stages for x in economy.stage_limits if x.line == line)])
+    stages = next((count for count in range(most - 1, 0, -1) if _place(_with_stages(asked, count), 0) <= limit), None)
+    if stages is None:
+        return None
+    reason = (
+        f"as the block would need {limit - free} bytes of shared memory, and it has {limit} on {compilation.target}"
+    )
+    reason = reason if free < 0 else "to leave the compiler some shared memory"
+    # What was given up so far may fit again.
+    return Economy(stage_limits=(*economy.stage_limits, StageLimit(line, stages, reason)))
+
+
+def _with_stages(ranges: list[_LiveRange], most: int) -> list[_LiveRange]:
+    return [dataclasses.replace(live, size=live.size // live.stages * min(live.stages, most)) for live in ranges]
 
 
 def _refusal(kernel: ir.Kernel, ranges: list[_LiveRange], total: int, limit: int, compilation: Compilation) -> Any:
     target = compilation.target
     if total <= target.shared_bytes:
         reason = f"a block needs {total} bytes of shared memory, and {target} has {limit} for each"
-        return budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles or fewer stages")
+        return budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles")
     ranges = sorted(ranges, key=lambda live: -live.size)
     lines = [f"this kernel needs {total} bytes of shared memory, and {target} allows {target.shared_bytes}:"]
     for live in ranges[:12]:
         stages = f" ({live.stages} stages of {live.size // live.stages})" if live.stages > 1 else ""
         line = ir.location(live.buffer.span)[1]
         lines.append(f"    {live.buffer.name}: {live.size} bytes{stages}, line {line}")
-    return ir.error("\n".join(lines), "use smaller tiles or fewer stages", ranges[0].buffer.span)
+    return OutOfSharedMemory("\n".join(lines), *ir.location(ranges[0].buffer.span), fix="use smaller tiles")

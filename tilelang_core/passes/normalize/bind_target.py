@@ -32,6 +32,7 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
     """Fills in the warp size, expands warp reductions, and applies fast math and layout annotations."""
     target, fast = compilation.target, compilation.configs.get("tl.enable_fast_math")
     pinned: dict[ir.Buffer, Layout] = {}
+    limits = [limit for limit in compilation.economy.stage_limits if limit.line == ir.location(kernel.span)]
 
     def call(node: ir.Call) -> Any:
         op = ir.op_of(node)
@@ -56,10 +57,9 @@ def bind_target(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
             pinned[buffer] = ir.attrs(stmt).layout
             compilation.record(buffer, pinned[buffer], "T.annotate_layout asks for it")
             return []
-        if (fewer := compilation.economy.fewer_stages) and (stages := loads.stages_of(stmt)) > 1:
-            left = max(1, stages - fewer)
-            compilation.remark(f"this loop has {left} of its {stages} stages, to leave the compiler some shared memory")
-            options = ir.attrs(stmt).replace(stages=left).given
+        if limits and (stages := loads.stages_of(stmt)) > limits[-1].stages:
+            compilation.warn(f"this loop has {limits[-1].stages} of its {stages} stages, {limits[0].reason}")
+            options = ir.attrs(stmt).replace(stages=limits[-1].stages).given
             return ir.loop(stmt.loop_var, stmt.extent, ir.rewrite(stmt.body, visit), stmt.kind, **options)
         is_tmem = type(stmt) is ir.AllocBuffer and ir.scope_of(stmt.buffer) == "tmem"
         if (is_tmem or (op and op.needs == ops.TMEM_GEMM.needs)) and not TensorMemory.of(target):

@@ -23,6 +23,8 @@ def pair_blocks(
     kernel: ir.Kernel, plan: ProducerPlan, uses: GridDependence, compilation: Compilation
 ) -> tuple[ir.Kernel, int | None, str]:
     """The kernel with its shared loads marked, the axis on which blocks pair up, and what a remark should say of it."""
+    if not compilation.has("multicast"):
+        return kernel, None, f"{compilation.target} has no multicast" * bool(compilation.configs.get("tile.multicast"))
     even = [axis for axis in (0, 1) if (ir.as_int(kernel.grid[axis]) or 1) % 2 == 0]
     choices = [(axis, _shared_loads(kernel, plan, uses, axis, compilation)) for axis in even]
     axis, shared = max(choices, key=lambda choice: sum(map(tile_loads.loaded_bytes, choice[1])), default=(0, []))

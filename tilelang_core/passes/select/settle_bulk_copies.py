@@ -25,6 +25,10 @@ def settle_bulk_copies(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilat
             return []
         if op is not ops.BULK_COPY:
             return None
+        if bulk and ir.attrs(stmt).cluster_mask and not compilation.has("multicast"):
+            raise ir.error(
+                f"{compilation.target} has no multicast", "have each block load the tile, with no cluster_mask"
+            )
         reason = bulk.refusal(stmt, layouts, here, compilation) if bulk else f"{name} is absent or turned off"
         if not reason:
             return stmt

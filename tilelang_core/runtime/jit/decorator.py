@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import copy
 import functools
@@ -24,6 +25,7 @@ from torch.compiler import is_dynamo_compiling
 from ...errors import TileError
 from ...language.tracer.functions import PrimFunc
 from ...language.tracer.source import KernelSource
+from ...passes.economy import OutOfSharedMemory
 from ...targets.waiting import result_of
 from ..compiling import cache, options
 from ..compiling.scope import OBSERVER, announce, observe
@@ -35,6 +37,7 @@ from .shortcuts import Shortcut, shortcut
 
 _KERNELS_KEPT = 256
 _SHORTCUTS_TRIED = 4
+_LEAST_TILE = 16
 _PATIENCE_SECONDS = 1.0  #: Spent on traces that changed nothing, before the user is told why.
 # `os.environ.get` takes a tenth of a launch to say that a name is not set.
 _ENVIRONMENT: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
@@ -65,6 +68,8 @@ class JITImpl:
         functools.update_wrapper(self, func, updated=())
         self.func, self.out_idx, self.target = func, out_idx, target
         self.pass_configs, self.compile_flags = pass_configs, compile_flags
+        #: Parameters whose defaults are tile sizes that may be halved, for a card that has no room for them.
+        self._tile_sizes: tuple[str, ...] = ()
         self._source = KernelSource(func)
         self._is_lazy: bool | None = None
         self._made: dict[Any, _Made] = {}
@@ -94,6 +99,7 @@ class JITImpl:
         names = ("out_idx", "target", "pass_configs", "compile_flags")
         changed = JITImpl(self.func, **{**{name: getattr(self, name) for name in names}, **changes})
         changed._source = self._source  # It may hold names from the frames around the definition.
+        changed._tile_sizes = self._tile_sizes
         return changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -173,8 +179,7 @@ class JITImpl:
         with observe(None):
             traced = self._source.trace(args, kwargs)
         is_certain = captures is None or captures.accounts_for_trace()
-        settings = self.out_idx, self.target, self.pass_configs, self.compile_flags
-        kernel = compile_func(traced, *settings, own=self._programs)
+        kernel, kwargs = self._fitted(traced, args, kwargs)
         if kernel in self._traced:
             self._note_waste(time.perf_counter() - start, captures.unknown)
         self._traced.add(kernel)
@@ -190,6 +195,21 @@ class JITImpl:
             if len(self._made) > _KERNELS_KEPT:
                 del self._made[next(iter(self._made))]
         return made
+
+    def _fitted(self, traced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, dict[str, Any]]:
+        """The kernel, and the keywords that gave it. Until it fits, the largest default tile size is halved."""
+        settings = self.out_idx, self.target, self.pass_configs, self.compile_flags
+        try:
+            return compile_func(traced, *settings, own=self._programs), kwargs
+        except OutOfSharedMemory:
+            given = self.signature.bind_partial(*args, **kwargs).arguments if self._tile_sizes else {}
+            sizes = {name: self.signature.parameters[name].default for name in self._tile_sizes if name not in given}
+            while max(sizes.values(), default=0) > _LEAST_TILE:
+                sizes[max(reversed(sizes), key=sizes.__getitem__)] //= 2
+                with contextlib.suppress(TileError), observe(None):
+                    traced = self._source.trace(args, kwargs | sizes)
+                    return compile_func(traced, *settings, own=self._programs), kwargs | sizes
+            raise
 
     def _note_waste(self, seconds: float, unknown: str | None) -> None:
         before, self._wasted_seconds = self._wasted_seconds, self._wasted_seconds + seconds

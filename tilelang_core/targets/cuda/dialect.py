@@ -64,7 +64,7 @@ class CudaEmitter(CEmitter):
         return ptx.generation(self.target.arch)
 
     def helper_files(self) -> list[Path]:
-        files = [_HERE / f"sm{number}.cuh" for number in (75, 80, 89, 90) if number <= self.generation]
+        files = [_HERE / f"sm{number}.cuh" for number in (75, 80, 89, 90, 120) if number <= self.generation]
         files += [_HERE / "clocks.cuh"] + [family.header for family in self.target.families if family.header]
         return files + [_HERE / "prelude.cuh"] * self.uses_foreign_code
 
