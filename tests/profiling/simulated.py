@@ -7,10 +7,10 @@ from tilelang_core.runtime.profiling import interface
 from tilelang_core.runtime.profiling.build import StampedBuild
 
 
-def run_stamped(kernel, *arguments, followed=(0,)):
+def run_stamped(kernel, *arguments, followed=(0,), left_out=None):
     """Gives the call's result and its launches. The simulator raises if a stamp races or strays."""
     bound = kernel.bind(*arguments)
-    build = StampedBuild(kernel, bound)
+    build = StampedBuild(kernel, bound, left_out)
     ir.verify(build.func, build.kernel._shown.compilation.sizes, "stamp")
     counters = build.counters("cpu")
     chosen = [{block: "first" for block in followed if block < count} for count in build.blocks]

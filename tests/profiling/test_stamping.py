@@ -15,6 +15,7 @@ from tests.profiling.simulated import run_stamped
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
 from tilelang_core.passes.thread import stamping
+from tilelang_core.runtime.profiling import interface, reading
 from tilelang_core.runtime.profiling.build import StampedBuild
 
 
@@ -91,9 +92,22 @@ def test_a_timeline_has_each_iteration_in_order_and_adds_up_to_the_sums(target):
     assert [activity for activity, _ in itertools.groupby(steps)][:8] == ["load", "product"] * 4
 
 
+def test_a_brief_site_that_loses_its_stamp_is_timed_with_the_next():
+    whole = profiled_gemm(steps=8)
+    brief = interface.brief_sites([whole])
+    assert brief[whole.name] and all(
+        whole.shares[site] < 0.04 and whole.sites[site].loops for site in brief[whole.name]
+    )
+    fewer = profiled_gemm(steps=8, left_out=brief)
+    assert fewer.sites == whole.sites
+    for role, cycles in fewer.cycles.items():
+        assert set(np.flatnonzero(cycles)) == set(np.flatnonzero(whole.cycles[role])) - brief[whole.name]
+    assert 0.8e9 < fewer.hertz <= 1e9
+
+
 def test_a_long_loop_cuts_the_timeline_and_not_the_sums(monkeypatch):
     whole = profiled_gemm(steps=8)
-    for module in (stamping, tilelang.runtime.profiling.reading):
+    for module in (stamping, reading):
         monkeypatch.setattr(module, "DEPTH", 4)
     cut = profiled_gemm(steps=8)
     assert {role: list(each) for role, each in cut.cycles.items()} == {

@@ -1,5 +1,7 @@
 """Each rule of the verdict, on times that are made up to show one fault. On a GPU, on the planted kernels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -35,10 +37,10 @@ def gemm(load=5, product=85, after=10, last="arithmetic", **more):
     return launch(*waits, (site(AFTER, last), after), **more)
 
 
-def verdict(*launches, stages=3, spills=0, **facts):
+def verdict(*launches, stages=3, spills=0, memory=0, **facts):
     pipelines = [{"lineno": LOOP, "buffers": [{"lineno": LOAD, "stages": stages}]}]
-    lines = [LineEstimate("k.py", AFTER, 0, 0, **facts)]
-    found = judge(launches, pipelines, {"k": spills}, lines)
+    counted = SimpleNamespace(lines=[LineEstimate("k.py", AFTER, 0, 0, **facts)], times={"tensor": 0, "memory": memory})
+    found = judge(launches, 1.0, pipelines, {"k": spills}, counted)
     return found.cause, found.place[1], found.text
 
 
@@ -53,6 +55,11 @@ def test_waiting_for_loads_is_blamed_on_the_stages_only_if_there_are_too_few():
     assert (cause, lineno) == ("stages", LOOP)
     assert text.startswith("The consumers wait 38% of the time for the load at line 11")
     assert verdict(gemm(load=60, product=30), stages=4)[:2] == (None, LOAD)
+
+
+def test_stages_are_not_blamed_while_memory_is_at_its_limit():
+    cause, _, text = verdict(gemm(load=60, product=30), stages=1, memory=0.9)
+    assert cause is None and "its bytes alone need about 90%" in text
 
 
 def test_a_long_epilogue():

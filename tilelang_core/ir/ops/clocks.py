@@ -6,7 +6,7 @@ from ..registry import Effect, Kind, define
 
 READ_CLOCK = define(
     "read_clock", Kind.THREAD, "",
-    "The multiprocessor's `cycles` as a uint32 that wraps, or the device's `nanoseconds` as an int64.",
+    "The multiprocessor's `cycles` or the device's `nanoseconds`, as a uint32 that wraps.",
     Effect.VARIES, lowered=True, unit=Literal["cycles", "nanoseconds"],
 )  # fmt: skip
 MULTIPROCESSOR = define(
@@ -19,6 +19,6 @@ AWAIT_VALUE = define(
 )  # fmt: skip
 TALLY = define(
     "tally", Kind.THREAD, "counter:rw cycles condition",
-    "Adds a uint32 to a global int64 or to a uint32 variable, if the condition holds. It is done where it stands.",
+    "Adds a uint32 to a global element or to a variable, if the condition holds. It is done where it stands.",
     Effect.OBSERVABLE, lowered=True,
 )  # fmt: skip

@@ -3,13 +3,13 @@
 Before:  mbarrier_wait(full); gemm...
 After:   mbarrier_wait(full); now = clock; held += now - then if tx % 32 == 3 else 0; then = now; gemm...; now = clock
 
-The first warp of each warp group and of each role is a lane, and has a row of 64-bit counters in global memory for its
-block. Thread n of the warp holds the cycles of stamp n in a register, so a stamp has no branch and touches no memory.
-The warp adds them to its row once in each iteration of a loop. Where a warp may split, as a producer's does, its first
-thread adds to the row at each stamp instead.
+The first warp of each warp group and of each role is a lane, and has a row of counters in global memory for its block.
+Thread n of the warp holds the cycles of stamp n in a register, so a stamp has no branch and touches no memory, and adds
+them to the row at the end. Where a warp may split, as a producer's does, its first thread adds to the row at each stamp
+instead. That takes about 100 cycles. A counter has 32 bits, which last a block over a second. The host adds them up.
 
-In the few blocks that are followed, each iteration starts a new row. The stamps of one row run in the order of the
-text, so those rows are a timeline.
+In the few blocks that are followed, each iteration of a loop stores what is held and starts a new row. The stamps of
+one row run in the order of the text, so those rows are a timeline.
 
 This is not in the list of passes. It takes a finished program, whose schedule it therefore cannot change.
 """
@@ -17,7 +17,7 @@ This is not in the list of passes. It takes a finished program, whose schedule i
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ... import ir
@@ -27,7 +27,7 @@ from ..analysis.waits import Place
 from ..driver import Compilation
 from .stretches import Stretch, is_role, stretches
 
-#: The first columns of a row. The times are in nanoseconds.
+#: The first columns of a row. The times are in nanoseconds, and wrap.
 MULTIPROCESSOR, START, END, HEADER = range(4)
 #: The blocks that are followed, and the rows that each lane has there. The last row sums all that came after it.
 FOLLOWED, DEPTH = 3, 4096
@@ -41,7 +41,7 @@ class StampSite:
     activity: str  #: What it does, or what it waits for.
     is_wait: bool
     awaited: tuple[Place, ...]  #: The lines that started what it waits for.
-    others: tuple[Place, ...]  #: The lighter lines that are timed with it.
+    others: tuple[Place, ...]  #: The other lines that are timed with it.
     loops: tuple[Place, ...]  #: Those around it and in it, outermost first.
     uneven_loop: Place | None  #: The innermost of those whose length may differ between blocks.
 
@@ -71,8 +71,13 @@ class StampTable:
         return (FOLLOWED * DEPTH + blocks) * len(self.lanes) * self.width
 
 
-def stamp(compilation: Compilation, blocks: Sequence[int]) -> tuple[ir.PrimFunc, list[StampTable]]:
-    """Makes each kernel time its own waits and work. `blocks` is the size of each grid."""
+def stamp(
+    compilation: Compilation, blocks: Sequence[int], left_out: Sequence[Collection[int]]
+) -> tuple[ir.PrimFunc, list[StampTable]]:
+    """Makes each kernel time its own waits and work. `blocks` is the size of each grid.
+
+    A site of a kernel that is `left_out` gets no stamp, and so is timed with the next.
+    """
     func, params = compilation.func, list(compilation.func.params)
     tables: list[StampTable] = []
 
@@ -81,9 +86,9 @@ def stamp(compilation: Compilation, blocks: Sequence[int]) -> tuple[ir.PrimFunc,
             return None
         names = [compilation.fresh(stem) for stem in ("counters", *["followed_block"] * FOLLOWED)]
         table = StampTable(names[0], names[1:], _lanes(kernel, compilation.target.warp_group))
-        stamper = _Stamper(kernel, table, compilation.target.warp_size)
+        stamper = _Stamper(kernel, table, compilation.target.warp_size, left_out[len(tables)])
         body = stamper.body()
-        counters = ir.buffer(table.tensor, [table.size(blocks[len(tables)])], "int64", "global")
+        counters = ir.buffer(table.tensor, [table.size(blocks[len(tables)])], "uint32", "global")
         params.extend([counters, *stamper.followed])
         tables.append(table)
         return replace(kernel, body=ir.substitute(body, {stamper.counters: counters})).stmt()
@@ -136,10 +141,10 @@ class _Held:
 
 
 class _Stamper:
-    def __init__(self, kernel: ir.Kernel, table: StampTable, warp_size: int) -> None:
-        self.kernel, self.table, self.warp_size = kernel, table, warp_size
+    def __init__(self, kernel: ir.Kernel, table: StampTable, warp_size: int, left_out: Collection[int]) -> None:
+        self.kernel, self.table, self.warp_size, self.left_out = kernel, table, warp_size, left_out
         self.uneven, self.divergence = _uneven_loops(kernel), Divergence.of(kernel)
-        self.counters = ir.buffer(table.tensor, [1], "int64", "global")
+        self.counters = ir.buffer(table.tensor, [1], "uint32", "global")
         self.followed = [ir.var(name) for name in table.followed]
         self.is_first, self.is_lane = ir.var("is_first", "bool"), ir.var("is_lane", "bool")
         self.last_row, self.width, self.own_stamp = ir.var("last_row"), ir.var("row_width"), ir.var("own_stamp")
@@ -192,14 +197,17 @@ class _Stamper:
             ir.bind(self.own_stamp, ir.floormod(thread, self.warp_size)),
             ir.allocate(self.row),
             ir.store(self.row, [0], ir.mul(ir.select(is_followed, in_timeline, in_sums), width)),
-            ir.bind(self.last_row, ir.select(is_followed, ir.add(row, (DEPTH - 1) * width), row)),
+            ir.bind(
+                self.last_row, ir.select(ir.all_of([is_followed, self.is_lane]), ir.add(row, (DEPTH - 1) * width), row)
+            ),
             ir.if_then(self.is_first, header),
             ir.allocate(self.then),
             ir.store(self.then, [0], _cycles()),
         ]
 
     def column(self, number: ir.Value) -> list[ir.Expr]:
-        return [ir.add(ir.load(self.row, [0]), number)]
+        """In 64 bits, a constant column becomes part of the instruction."""
+        return [ir.add(ir.cast(ir.load(self.row, [0]), "int64"), number)]
 
     def note(self, column: int, value: ir.Expr) -> ir.Stmt:
         return ir.store(self.counters, self.column(column), value)
@@ -211,22 +219,30 @@ class _Stamper:
             body = self.block(found, loops, ends)
         else:
             held = self.held = _Held(len(self.table.sites))
-            body = [self.block(found, loops, ends), self.flush(held.first)]
+            body = [self.block(found, loops, ends)]
+            for register, column in self.registers(held.first):
+                cycles = ir.load(register, [0])
+                counts = ir.all_of([self.is_lane, ir.ne(cycles, 0)])
+                body.append(ops.TALLY.stmt(ir.region(self.counters, column), cycles, counts))
             body, self.held = [[[ir.allocate(each), ir.store(each, [0], 0)] for each in held.registers], body], None
         return [body, ir.if_then(self.is_first, self.note(END, _nanoseconds())) if ends else None]
 
-    def flush(self, first: int, stop: int | None = None) -> ir.Body:
-        """Empties the registers that hold some of the stamps from `first` up to `stop`, or up to the latest."""
-        if self.held is None:
-            return None
-        body, stop = [], len(self.table.sites) if stop is None else stop
-        for number, register in enumerate(self.held.registers):
-            start, cycles = self.held.first + number * self.warp_size, ir.load(register, [0])
-            if first < start + self.warp_size and start < stop:
-                counter = ir.region(self.counters, self.column(ir.add(self.own_stamp, HEADER + start)))
-                body += [ops.TALLY.stmt(counter, cycles, ir.all_of([self.is_lane, ir.ne(cycles, 0)]))]
-                body += [ir.store(register, [0], 0)]
-        return body
+    def registers(self, first: int) -> Iterator[tuple[ir.Buffer, list[ir.Expr]]]:
+        """Those that hold the stamps from `first` to the latest, each with this thread's place in the row."""
+        if self.held is not None:
+            for number, register in enumerate(self.held.registers):
+                start = self.held.first + number * self.warp_size
+                if first < start + self.warp_size:
+                    yield register, self.column(ir.add(self.own_stamp, HEADER + start))
+
+    def end_row(self, first: int, starts_next: bool) -> ir.Body:
+        """In a timeline that has room, it moves the cycles of the stamps from `first` on from registers to the row."""
+        row, body = ir.load(self.row, [0]), []
+        for register, column in self.registers(first):
+            cycles = ir.load(register, [0])
+            body += [ir.if_then(ir.ne(cycles, 0), ir.store(self.counters, column, cycles)), ir.store(register, [0], 0)]
+        body += [ir.store(self.row, [0], ir.add(row, self.width))] * starts_next
+        return ir.if_then(ir.lt(row, self.last_row), body) if body else None
 
     def block(self, found: list[Stretch], loops: tuple[ir.Stmt, ...], ends: bool = False) -> ir.Body:
         """Light statements at the end are timed with whatever comes next, unless nothing does."""
@@ -245,21 +261,22 @@ class _Stamper:
         if type(stmt) is ir.IfThenElse:
             return ir.map_blocks(stmt, lambda _: self.block(next(blocks), loops))
         with ir.at(stmt.span):
-            before, body = self.flush(0, first), self.block(next(blocks), (*loops, stmt))
-            next_row = ir.store(self.row, [0], ir.minimum(self.column(self.width)[0], self.last_row))
-            iteration = [self.flush(first), next_row, body]
+            before, body = self.end_row(0, starts_next=False), self.block(next(blocks), (*loops, stmt))
+            iteration = [self.end_row(first, starts_next=True), body]
         return [before, ir.map_blocks(stmt, lambda _: iteration)]
 
     def stamp(self, stretch: Stretch, loops: tuple[ir.Stmt, ...]) -> ir.Body:
         now, number = ir.var("now", "uint32"), len(self.table.sites)
         self.table.sites.append(self.site(stretch, loops))
+        if number in self.left_out:
+            return None
         cycles = ir.sub(now, ir.load(self.then, [0]))
         with ir.at(stretch.body[-1].span):
             if self.held is None:
                 count = ops.TALLY.stmt(ir.region(self.counters, self.column(HEADER + number)), cycles, self.is_first)
             else:
                 position, thread = divmod(number - self.held.first, self.warp_size)
-                if position == len(self.held.registers):
+                while position >= len(self.held.registers):
                     self.held.registers.append(ir.buffer("held", [1], "uint32", "var"))
                 count = ops.TALLY.stmt(
                     ir.region(self.held.registers[position], [0]), cycles, ir.eq(self.own_stamp, thread)
@@ -272,19 +289,24 @@ class _Stamper:
             ir.location(each.span) for each in loops if type(each) is ir.While or each.kind == ir.ForKind.SERIAL
         )
         uneven = next((ir.location(each.span) for each in reversed(loops) if each in self.uneven), None)
-        others = tuple(each for each in stretch.weights if each != place and each not in around)
+        others = tuple(each for each in sorted(stretch.notable_places, key=lambda each: each[1] or 0) if each != place)
         if awaited is None:
             is_load = stretch.activity == "load"
             return StampSite(place, stretch.activity, is_load, (place,) * is_load, others, around, uneven)
-        is_compilers = place in self.headings  # It placed the wait at no statement of the user's.
-        if is_compilers and awaited.places and awaited.what in ("product", "store"):
+        if place in self.headings and awaited.places and awaited.what in ("product", "store"):
             place = awaited.places[-1]
         return StampSite(place, awaited.what, True, awaited.places, (), around, uneven)
 
-    @property
+    @functools.cached_property
     def headings(self) -> set[Place]:
-        loops = (each for each in ir.find(self.kernel.body, ir.For) if each.kind == ir.ForKind.SERIAL)
-        return {ir.location(each.span) for each in (self.kernel, *loops)}
+        """A wait at one of these lines is the schedule's, and uses no result. It is charged to what it waits for."""
+        copies = Effect.STARTS_COPY | Effect.STARTS_BULK_COPY
+        found = (
+            each
+            for each in ir.walk(self.kernel.body)
+            if ir.does(each, copies) or (type(each) is ir.For and each.kind == ir.ForKind.SERIAL)
+        )
+        return {ir.location(each.span) for each in (self.kernel, *found)}
 
 
 def _threads_of(stmt: ir.Stmt) -> range | None:
@@ -297,4 +319,4 @@ def _cycles() -> ir.Expr:
 
 
 def _nanoseconds() -> ir.Expr:
-    return ops.READ_CLOCK(dtype="int64", unit="nanoseconds")
+    return ops.READ_CLOCK(dtype="uint32", unit="nanoseconds")

@@ -1,7 +1,8 @@
 """Cuts a thread's program into the stretches that are worth timing.
 
 A stamp costs a few instructions, and the device compiler mixes no code across it. So each wait, copy and product is a
-stretch, and so is each line of heavy arithmetic, while light lines join a neighbour.
+stretch, and so is each line of heavy arithmetic, while light lines join a neighbour. In a loop of background products
+all neighbouring arithmetic stays together: few warps are resident there, and only mixing lines keeps the pipes busy.
 """
 
 from __future__ import annotations
@@ -43,6 +44,10 @@ class Stretch:
     def place(self) -> Place:
         return max(self.weights, key=self.weights.__getitem__, default=ir.location(self.body[-1].span))
 
+    @property
+    def notable_places(self) -> list[Place]:
+        return [place for place, weight in self.weights.items() if weight >= NOTABLE]
+
     def __add__(self, other: Stretch) -> Stretch:
         kinds = {each.activity for each in (self, other) if each.is_heavy} or {"arithmetic"}
         is_mixed = "load" in kinds and len(kinds) > 1
@@ -73,6 +78,10 @@ def _is_unrolled(loop: ir.Stmt) -> bool:
 class _Cutter:
     def __init__(self, body: ir.Stmt) -> None:
         self.waits = waits(body)
+        loops = [each for each in ir.find(body, (ir.For, ir.While)) if not _is_unrolled(each)]
+        of_products = [each for each in loops if ir.calls_that_may(each, Effect.STARTS_GEMM)]
+        innermost = (each for each in of_products if not set(ir.find(each.body, (ir.For, ir.While))) & set(of_products))
+        self.among_products = {ir.location(stmt.span) for each in innermost for stmt in ir.walk(each)}
 
     def block(self, body: ir.Stmt, awaits_loads: bool = False) -> list[Stretch]:
         by_line: list[Stretch] = []
@@ -83,7 +92,7 @@ class _Cutter:
                 by_line.append(each)
         found: list[Stretch] = []
         for each in by_line:
-            if found and (joined := _joined(found[-1], each)):
+            if found and (joined := _joined(found[-1], each, each.place in self.among_products)):
                 found[-1] = joined
             else:
                 found.append(each)
@@ -160,13 +169,13 @@ def _as_one_line(first: Stretch, second: Stretch) -> Stretch:
     return replace(whole, activity="load") if is_copy else whole
 
 
-def _joined(first: Stretch, second: Stretch) -> Stretch | None:
+def _joined(first: Stretch, second: Stretch, is_among_products: bool) -> Stretch | None:
     if first.inner or second.inner or first.awaited or (first.is_timed and ir.has_jump(second.body)):
         return None
     if second.awaited:  # Only the wait's own line is charged.
         return None if first.is_timed else replace(second, body=first.body + second.body)
     if first.activity == second.activity == "arithmetic":
-        return None if first.is_heavy and second.is_heavy else first + second
+        return None if first.is_heavy and second.is_heavy and not is_among_products else first + second
     return None if first.is_timed and second.is_timed else first + second
 
 

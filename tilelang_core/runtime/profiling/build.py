@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,10 @@ class _StampedVariant(Variant):
 class StampedBuild:
     """For one bound call. Its tables, grids and launches are in the order of the program's kernels."""
 
-    def __init__(self, kernel: CompiledKernel, bound: Mapping[str, Any]) -> None:
+    def __init__(
+        self, kernel: CompiledKernel, bound: Mapping[str, Any], left_out: Mapping[str, Collection[int]] | None = None
+    ) -> None:
+        """`left_out` has the sites that need no stamp, by the name of their launch."""
         self.kernel = kernel = kernel.variant(bound)
         plain, shapes = kernel._shown, kernel.launches(bound)
         assert plain.plan is not None
@@ -49,40 +52,57 @@ class StampedBuild:
         #: The grid of each launch of each kernel. A loop or a branch of the host may make that several, or none.
         self.grids = [[each.grid for each in shapes if each.name == launch.symbol] for launch in self.launches]
         self.blocks = [max(map(math.prod, grids), default=0) for grids in self.grids]
-        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks)
+        skipped = [(left_out or {}).get(launch.symbol, ()) for launch in self.launches]
+        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks, skipped)
         for launch, table, blocks in zip(self.launches, self.tables, self.blocks, strict=True):
             if table.size(blocks) > _MOST_COUNTERS:
-                message = f"{blocks} blocks are too many to profile: their counters would take over 2 GiB"
+                message = f"{blocks} blocks are too many to profile: their counters would take over 1 GiB"
                 raise kernel._signature.error(launch.place, message, "profile a smaller problem")
         self.variant = _StampedVariant(plain, self.func)
         params = list(kernel._signature.params)
         for table, blocks in zip(self.tables, self.blocks, strict=True):
-            params.append(KernelParam(table.tensor, "tensor", "int64", [table.size(blocks)], read=True, written=True))
+            params.append(KernelParam(table.tensor, "tensor", "uint32", [table.size(blocks)], read=True, written=True))
             params += [KernelParam(name, "scalar", "int32", read=True) for name in table.followed]
         signature = dataclasses.replace(kernel._signature, params=params)
         self._dispatcher = Dispatcher(signature, kernel.target.kind, kernel.target.arch, self._program)
 
     def keep_occupancy(self) -> None:
-        """Stamps take a few registers. If that changes how many blocks fit, build again for the old number."""
-        resident, used = self.kernel.occupancy(), self.variant.binary().resources
-        wanted = []
+        """Stamps take a few registers. If that changes how many blocks fit, it builds again for the old number.
+
+        Spills would distort more than fewer blocks do, unless all blocks must be resident at once.
+        """
+        resident, free = self.kernel.occupancy(), self.variant.binary().resources
+        wanted = {}
         for each in self.launches:
-            now = occupancy(self.kernel.target, each.threads, used[each.symbol].registers, each.shared_bytes).blocks
-            wanted.append(resident[each.symbol].blocks if now != resident[each.symbol].blocks else None)
-        if any(wanted):
-            counts = iter(wanted)
+            now = occupancy(self.kernel.target, each.threads, free[each.symbol].registers, each.shared_bytes).blocks
+            if now != resident[each.symbol].blocks:
+                wanted[each.symbol] = resident[each.symbol].blocks
+        if wanted:
+            stamped = self.func
+            self._bound(stamped, wanted)
+            used = self.variant.binary().resources
+            spilling = [
+                each.symbol
+                for each in self.launches
+                if used[each.symbol].spill_bytes > free[each.symbol].spill_bytes and not each.cooperative
+            ]
+            if spilling:
+                self._bound(stamped, {name: blocks for name, blocks in wanted.items() if name not in spilling})
 
-            def bounded(stmt: ir.Stmt) -> ir.Stmt | None:
-                if (kernel := ir.Kernel.of(stmt)) is None:
-                    return None
-                return kernel.with_options(min_blocks=next(counts) or kernel.options.min_blocks).stmt()
+    def _bound(self, func: ir.PrimFunc, resident: Mapping[str, int]) -> None:
+        counts = (resident.get(each.symbol) for each in self.launches)
 
-            self.func = ir.with_body(self.func, ir.rewrite(self.func.body, bounded))
-            self.variant = _StampedVariant(self.kernel._shown, self.func)
+        def bounded(stmt: ir.Stmt) -> ir.Stmt | None:
+            if (kernel := ir.Kernel.of(stmt)) is None:
+                return None
+            return kernel.with_options(min_blocks=next(counts) or kernel.options.min_blocks).stmt()
+
+        self.func = ir.with_body(func, ir.rewrite(func.body, bounded))
+        self.variant = _StampedVariant(self.kernel._shown, self.func)
 
     def counters(self, device: Any) -> list[torch.Tensor]:
         sizes = (table.size(blocks) for table, blocks in zip(self.tables, self.blocks, strict=True))
-        return [torch.zeros(size, dtype=torch.int64, device=device) for size in sizes]
+        return [torch.zeros(size, dtype=torch.int32, device=device).view(torch.uint32) for size in sizes]
 
     def arguments(self, counters: Sequence[torch.Tensor], followed: Sequence[Sequence[int]]) -> dict[str, Any]:
         """What it takes beside the kernel's own arguments."""

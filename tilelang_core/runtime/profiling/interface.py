@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...errors import TileError
@@ -14,9 +17,10 @@ from ..checking.calling import written_tensors
 from ..checking.reference import check_against
 from ..checking.tolerance import Limits
 from ..compiling.compiled import CompiledKernel
-from ..estimating.results import LineEstimate
+from ..estimating.results import Estimate
 from ..estimating.summary import estimate
 from ..launch import tensors
+from ..launch.blame import at_caller
 from ..timing.timer import Contender, time_in_turns
 from . import nsight
 from .build import StampedBuild, require_profilable
@@ -25,6 +29,10 @@ from .results import HardwareCounters, LaunchProfile, Profile
 from .verdicts import judge
 
 _TIMED_SECONDS, _MOST_RUNS = 0.05, 20
+#: Above this overhead, the kernel is built again without the stamps of its brief sites.
+_LITTLE_OVERHEAD = 1.03
+_BRIEF_CYCLES, _BRIEF_SHARE, _MOST_LEFT_OUT = 80, 0.04, 0.12
+_LONGEST_SECONDS = 1  # In this, 32 bits of cycles do not wrap on any GPU.
 
 
 def profile(kernel: CompiledKernel, bound: Mapping[str, Any], ncu: bool) -> Profile:
@@ -32,15 +40,36 @@ def profile(kernel: CompiledKernel, bound: Mapping[str, Any], ncu: bool) -> Prof
     call = Rerun(kernel, bound)
     build = StampedBuild(kernel, call.bound)
     build.keep_occupancy()
-    facts: Sequence[LineEstimate] = ()
-    with contextlib.suppress(TileError):  # Only some causes need them.
-        facts = estimate(build.kernel, call.bound).lines
-    found = measure(build, call, facts)
+    guess = None
+    with contextlib.suppress(TileError):  # Only some causes need it.
+        guess = estimate(build.kernel, call.bound)
+    found = measure(build, call, guess)
+    if found.overhead > _LITTLE_OVERHEAD and (brief := brief_sites(found.launches)):
+        build = StampedBuild(kernel, call.bound, brief)
+        build.keep_occupancy()
+        found = measure(build, call, guess)
     call.restore(everything=True)
     return replace(found, counters=nsight.measure(build.kernel, call.bound)) if ncu else found
 
 
-def measure(build: StampedBuild, call: Rerun, facts: Sequence[LineEstimate]) -> Profile:
+def brief_sites(launches: Sequence[LaunchProfile]) -> dict[str, set[int]]:
+    """The sites in loops that were found to take little longer than their stamps, and so do better without them."""
+    found: dict[str, set[int]] = defaultdict(set)
+    for launch in launches:
+        visits = defaultdict(list)
+        for span in (span for timeline in launch.timelines for lane in timeline.lanes for span in lane.spans):
+            visits[span.site].append(span.cycles)
+        shares = np.max([cycles / max(cycles.sum(), 1) for cycles in launch.cycles.values()], axis=0)
+        spare = _MOST_LEFT_OUT
+        for site in sorted(visits, key=lambda site: shares[site]):
+            is_brief = launch.sites[site].loops and statistics.fmean(visits[site]) < _BRIEF_CYCLES
+            if is_brief and shares[site] <= min(spare, _BRIEF_SHARE):
+                found[launch.name].add(site)
+                spare -= shares[site]
+    return found
+
+
+def measure(build: StampedBuild, call: Rerun, guess: Estimate | None) -> Profile:
     """A first run checks the result and finds the blocks that are worth following."""
     kernel = build.kernel
     device = kernel._dispatcher.device(call.bound).torch_device
@@ -55,16 +84,18 @@ def measure(build: StampedBuild, call: Rerun, facts: Sequence[LineEstimate]) -> 
     def start_afresh() -> None:
         call.restore()
         for each in tallies:
-            each.zero_()
+            tensors.clear(each)
 
     # The counters are those of the last timed run, so they were made with L2 flushed, as the time was.
     contenders = [Contender(plain, call.restore, is_warm=True), Contender(stamped, start_afresh, is_warm=True)]
     timed = time_in_turns(contenders, device, seconds=_TIMED_SECONDS, most_runs=_MOST_RUNS)
     seconds, slowed = (each.median for each in timed)
+    if slowed > _LONGEST_SECONDS:
+        message = f"a call of {kernel.name} takes {seconds:.1f} s, and the profiler's clocks last {_LONGEST_SECONDS} s"
+        raise at_caller(message, fix="profile a smaller problem")
     launches = read(build, tallies, followed, slowed)
-    verdict = judge(
-        launches, kernel.pipelines, {name: each.spill_bytes for name, each in kernel.resources.items()}, facts
-    )
+    spills = {name: each.spill_bytes for name, each in kernel.resources.items()}
+    verdict = judge(launches, seconds, kernel.pipelines, spills, guess)
     unasked = HardwareCounters("No stall reasons: they were not asked for.")
     return Profile(verdict.text, verdict.cause, *verdict.place, seconds, slowed / seconds, agrees, launches, unasked)
 

@@ -12,6 +12,7 @@ from .results import BlockTimeline, LaunchProfile, Place, ProfileSite, TimelineL
 
 #: A lane with less than this part of the longest one's cycles only passed by: its threads have no role.
 _IDLE_LANE = 0.01
+_WRAP = 2**32
 
 
 class Recording:
@@ -21,11 +22,13 @@ class Recording:
         self.table, self.followed = table, followed
         lanes, width = len(table.lanes), table.width
         split = FOLLOWED * lanes * DEPTH * width
-        values = counters.cpu().numpy()
+        values = counters.view(torch.int32).cpu().numpy().view(np.uint32)
         self.timelines = values[:split].reshape(FOLLOWED, lanes, DEPTH, width)
-        self.rows = values[split:].reshape(-1, lanes, width).copy()
+        self.rows = values[split:].reshape(-1, lanes, width).astype(np.int64)
         for timeline, block in zip(self.timelines, followed, strict=False):
-            self.rows[block] = np.concatenate([timeline[..., :HEADER].max(1), timeline[..., HEADER:].sum(1)], axis=1)
+            self.rows[block] = np.concatenate(
+                [timeline[..., :HEADER].max(1), timeline[..., HEADER:].sum(1, np.int64)], axis=1
+            )
         self.lane_cycles = self.rows[..., HEADER:].sum(2)
         self.block_cycles = self.lane_cycles.max(1)
 
@@ -38,12 +41,13 @@ class Recording:
     def profile(self, name: str, place: Place, multiprocessors: int, seconds: float) -> LaunchProfile:
         """`seconds` is that of the whole call. It gives the clock's rate if no lane lived to read the time twice."""
         rows, totals = self.rows, self.lane_cycles.sum(0)
-        elapsed = np.where(rows[..., END] > 0, rows[..., END] - rows[..., START], 0)
+        elapsed = np.where(rows[..., END] > 0, (rows[..., END] - rows[..., START]) % _WRAP, 0)
         counted = self.lane_cycles[rows[..., END] > 0].sum()
         hertz = (
             counted / elapsed.sum() * 1e9 if counted and elapsed.sum() else max(self.block_cycles.max(), 1) / seconds
         )
-        starts = (rows[:, 0, START] - rows[:, 0, START].min()) / 1e9
+        since = (rows[:, 0, START] - rows[0, 0, START] + _WRAP // 2) % _WRAP
+        starts = (since - since.min()) / 1e9
         lengths = self.block_cycles / hertz
         busy = [number for number, total in enumerate(totals) if total >= _IDLE_LANE * totals.max()]
         roles: dict[str, list[int]] = {}
@@ -79,7 +83,7 @@ class Recording:
 
 def _lane(lane: StampLane, rows: np.ndarray) -> TimelineLane:
     """The last row sums all that did not fit, so it is no part of the timeline."""
-    counts = rows[:-1, HEADER:]
+    counts = rows[:-1, HEADER:].astype(np.int64)
     order, sites = np.nonzero(counts)
     cycles = counts[order, sites]
     spans = map(TimelineSpan, sites.tolist(), (np.cumsum(cycles) - cycles).tolist(), cycles.tolist())

@@ -41,7 +41,7 @@ class ProfileSite:
     activity: str
     is_wait: bool
     awaited: tuple[Place, ...]  #: The lines that started what it waits for.
-    others: tuple[Place, ...]  #: The lighter lines that are timed with it.
+    others: tuple[Place, ...]  #: The other lines that are timed with it.
     loops: tuple[Place, ...]  #: The loops around it, outermost first.
     uneven_loop: Place | None  #: The innermost of those whose length may differ between blocks.
 
@@ -140,6 +140,7 @@ class LineProfile:
     waiting: int
     waits: Mapping[str, int]  #: The cycles of waiting, by what for: "the load at line 14".
     share: float  #: Working and waiting, as a part of the role's time.
+    others: tuple[Place, ...]  #: The lines whose work is timed together with its own.
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,12 @@ class Profile:
                 for place, parts in sorted(by_line.items(), key=lambda item: (item[0][0] or "", item[0][1] or 0)):
                     waits = {what: count for what, count in sorted(parts.items(), key=lambda item: -item[1]) if what}
                     share = sum(parts.values()) / int(cycles.sum())
-                    found.append(LineProfile(*place, role, number, parts[None], sum(waits.values()), waits, share))
+                    own = (
+                        site for site, count in zip(launch.sites, cycles, strict=True) if count and site.place == place
+                    )
+                    others = tuple(dict.fromkeys(other for site in own for other in site.others))
+                    times = parts[None], sum(waits.values()), waits, share
+                    found.append(LineProfile(*place, role, number, *times, others))
         return found
 
     @property
@@ -242,4 +248,5 @@ def _describe(line: LineProfile) -> str:
     scale = line.share / (line.working + line.waiting)
     parts = [(line.working * scale, "working")] + [(count * scale, f"for {what}") for what, count in line.waits.items()]
     said = [f"{part:.0%} {what.replace('for ', 'waiting for ', 1)}" for part, what in parts if part >= 0.005]
-    return f"  line {line.lineno}: {', '.join(said)}"
+    together = f" (with {name_lines(line.others)})" if line.others else ""
+    return f"  line {line.lineno}{together}: {', '.join(said)}"

@@ -13,19 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...passes.records import PipelineRecord
-from ..estimating.results import Cause, LineEstimate
+from ..estimating.results import Cause, Estimate, LineEstimate
 from .results import LaunchProfile, Place, ProfileSite, name_lines
 
 #: A fault is named if it costs this part of the whole call.
 _WORTH_NAMING = 0.15
 _UNEVEN, _VERY_UNEVEN = 1.3, 3  # The slowest block's time over a typical one's: with a loop to blame, and without.
 _FEWEST_CONFLICTS, _WORST_EFFICIENCY = 2, 0.4
+#: Some work is needed, or is mixed with other work, so only this part of its time is taken for a fault.
+_PARTLY, _MIXED = 0.6, 0.4
+_AT_THE_LIMIT = 0.7
 _HEAVY_SPILL = 512  # From these bytes on, a kernel's work is taken to be mostly its spills.
 
 #: Where the time of a kernel with no fault goes, and what is left to try.
 _KINDS = {
     "product": ("on the tensor cores", "only less work or a narrower dtype would help much"),
-    "load": ("on global memory", "keep more loads in flight, or move fewer bytes if the roofline shows memory's limit"),
+    "load": ("on global memory", "keep more loads in flight, with larger tiles, more stages or more resident blocks"),
     "arithmetic": ("on arithmetic", "try cheaper arithmetic there, or fast math"),
     "barrier": ("waiting for each other", "give the warps equal work, or let more blocks share a multiprocessor"),
     "other blocks": ("waiting for other blocks", "shorten the chain of blocks that wait for each other"),
@@ -49,6 +52,9 @@ class _LaunchFacts:
     pipelines: Sequence[PipelineRecord]
     spill_bytes: int
     facts: Mapping[Place, LineEstimate]
+    #: The part of the call's time that its products and its bytes need, each at the card's rate.
+    tensor_use: float
+    memory_use: float
 
     @property
     def who(self) -> str:
@@ -62,21 +68,28 @@ class _LaunchFacts:
     def share(self, test: Callable[[ProfileSite], Any]) -> float:
         return sum(share for share, _ in self.sites(test))
 
-    def share_of(self, place: Place) -> float:
-        """Of a line's own work, and of the waits for what it loads or stores."""
-        return self.share(lambda site: place in (site.awaited if site.is_wait else (site.place, *site.others)))
+    def sites_of(self, place: Place) -> list[tuple[float, ProfileSite]]:
+        """A line's own work, and the waits for what it loads or stores."""
+        return self.sites(lambda site: place in (site.awaited if site.is_wait else (site.place, *site.others)))
+
+    def at_most_idle(self, share: float) -> float:
+        """Warps that wait cost nothing while other blocks keep the tensor cores or the memory busy."""
+        return min(share, 1 - max(self.tensor_use, self.memory_use))
 
 
 def judge(
     launches: Sequence[LaunchProfile],
+    seconds: float,
     pipelines: Sequence[PipelineRecord],
     spill_bytes: Mapping[str, int],
-    lines: Sequence[LineEstimate],
+    estimate: Estimate | None,
 ) -> ProfileVerdict:
+    """`seconds` is the time of the plain call."""
     if not launches:
         return ProfileVerdict(0, "The call launched nothing that could be timed.", None, (None, None))
-    facts = {(each.filename, each.lineno): each for each in lines}
-    cases = [_LaunchFacts(launch, pipelines, spill_bytes.get(launch.name, 0), facts) for launch in launches]
+    facts = {(each.filename, each.lineno): each for each in estimate.lines} if estimate else {}
+    uses = [min(1, estimate.times[unit] / seconds) if estimate else 0 for unit in ("tensor", "memory")]
+    cases = [_LaunchFacts(launch, pipelines, spill_bytes.get(launch.name, 0), facts, *uses) for launch in launches]
     whole = sum(launch.seconds for launch in launches)
     found = [
         (verdict.cost * case.launch.seconds / whole, verdict, case)
@@ -143,13 +156,13 @@ def _too_few_stages(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
             f"since the loop at line {loop[1]} has one stage and loads nothing ahead; try T.Pipelined with "
             "num_stages=3."
         )
-        yield ProfileVerdict(share, text, "stages", loop)
+        yield ProfileVerdict(case.at_most_idle(share), text, "stages", loop)
 
 
 def _bank_conflicts(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
     for place, line in case.facts.items():
         if line.bank_conflicts is not None and line.bank_conflicts >= _FEWEST_CONFLICTS:
-            share = case.share_of(place)
+            share = sum(share for share, _ in case.sites_of(place))
             text = (
                 f"Line {place[1]} takes {share:.0%} of the time, and bank conflicts make its shared-memory accesses "
                 f"take {line.bank_conflicts:.0f} times the passes that they need; pad the tile's rows, or swizzle its "
@@ -161,13 +174,15 @@ def _bank_conflicts(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
 def _strides(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
     for place, line in case.facts.items():
         if line.efficiency is not None and line.efficiency <= _WORST_EFFICIENCY:
-            share = case.share_of(place)
+            found = case.sites_of(place)
+            share = sum(share for share, _ in found)
+            own = sum(share * (_MIXED if site.activity == "global memory" else 1) for share, site in found)
             text = (
                 f"Line {place[1]} takes {share:.0%} of the time, and its strided accesses of global memory use only "
                 f"{line.efficiency:.0%} of the bytes that they move; let neighbouring threads take neighbouring "
                 "elements."
             )
-            yield ProfileVerdict(share * (1 - line.efficiency), text, "strided", place)
+            yield ProfileVerdict(own * (1 - line.efficiency), text, "strided", place)
 
 
 def _spills(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
@@ -192,7 +207,7 @@ def _atomics(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
             f"{case.who} spend {share:.0%} of the time on the atomics at line {place[1]}, which queue wherever they "
             "meet at one address; add up within the block first, and do one atomic for each result."
         )
-        yield ProfileVerdict(share, text, "atomics", place)
+        yield ProfileVerdict(share * _PARTLY, text, "atomics", place)
 
 
 def _epilogue(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
@@ -208,8 +223,7 @@ def _epilogue(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
             f"The epilogue after the last product takes {share:.0%} of the time, line {place[1]} most; make it "
             "cheaper, as with fast math, or use tiles so small that a second block's products can run behind it."
         )
-        # Every GEMM has an epilogue, so only a part of it is a fault, and a rule that knows its reason comes first.
-        yield ProfileVerdict(share * 0.6, text, "epilogue", place)
+        yield ProfileVerdict(case.at_most_idle(share) * _PARTLY, text, "epilogue", place)
 
 
 def _no_fault(case: _LaunchFacts) -> ProfileVerdict:
@@ -218,8 +232,12 @@ def _no_fault(case: _LaunchFacts) -> ProfileVerdict:
         kinds.setdefault(_SAME_KIND.get(site.activity, site.activity), []).append((share, site))
     main, found = max(kinds.items(), key=lambda item: sum(share for share, _ in item[1]))
     chief = [site for share, site in found if share >= found[0][0] / 4]
-    places = [place for site in chief for place in (main != "barrier" and site.awaited) or [site.place]]
+    places = [place for site in chief for place in (main != "barrier" and site.awaited) or [site.place, *site.others]]
     share, (what, advice) = sum(share for share, _ in found), _KINDS[main]
+    if max(case.tensor_use, case.memory_use) >= _AT_THE_LIMIT and main != "product":
+        need, less = ("products", "work") if case.tensor_use > case.memory_use else ("bytes", "traffic")
+        use = max(case.tensor_use, case.memory_use)
+        advice = f"its {need} alone need about {use:.0%} of it, so only less {less} would help much"
     text = (
         f"No fault stands out: {case.who.lower()} spend {share:.0%} of the time {what} at {name_lines(places)}; "
         f"{advice}."

@@ -12,8 +12,8 @@ from ..engine.machine import Cluster
 from ..engine.operands import LaneOperand, narrow
 from .atomics import update
 
-#: The cycle counter starts just short of wrapping, as a device's may.
-_FIRST_CYCLE = 2**32 - 20
+#: A clock starts just short of wrapping, as a device's may.
+_FIRST_READING = 2**32 - 20
 
 
 class _StepClock:
@@ -29,9 +29,11 @@ class _StepClock:
 
 @handles(ops.READ_CLOCK)
 def _read_clock(compiler: Compiler, call: ir.Call) -> Expression:
-    if ir.attrs(call).unit == "cycles":
-        return lambda lanes: np.uint32((_FIRST_CYCLE + lanes.block.cluster.state(_StepClock).read()) % 2**32)
-    return lambda lanes: np.int64(compiler.run.steps + lanes.block.cluster.state(_StepClock).read())
+    def read(lanes: Lanes) -> np.uint32:
+        earlier = compiler.run.steps if ir.attrs(call).unit == "nanoseconds" else 0
+        return np.uint32((_FIRST_READING + earlier + lanes.block.cluster.state(_StepClock).read()) % 2**32)
+
+    return read
 
 
 @handles(ops.MULTIPROCESSOR)
@@ -47,7 +49,7 @@ def _await_value(compiler: Compiler, call: ir.Call) -> Action:
 @handles(ops.TALLY)
 def _tally(compiler: Compiler, call: ir.Call) -> Action:
     counter = LaneOperand(compiler, call.args[0], "atomic", run=False)
-    cycles = compiler.defined(ir.cast(call.args[1], counter.dtype), "is counted")
+    cycles = compiler.defined(call.args[1], "is counted")
     condition = compiler.defined(call.args[2], "decides a count")
 
     def tally(lanes: Lanes) -> None:

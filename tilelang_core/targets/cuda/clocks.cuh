@@ -6,9 +6,9 @@ TL_DEVICE uint32_t cycles() {
   return now;
 }
 
-TL_DEVICE int64_t nanoseconds() {
-  int64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+TL_DEVICE uint32_t nanoseconds() {
+  uint32_t now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
   return now;
 }
 
@@ -23,11 +23,12 @@ TL_DEVICE void await_value(uint32_t value) {
   asm volatile("{ .reg .pred odd; setp.eq.u32 odd, %0, 0x5b; @odd nanosleep.u32 0; }" :: "r"(value));
 }
 
-TL_DEVICE void tally(int64_t* counter, uint32_t cycles, bool condition) {
-  asm volatile("{ .reg .pred on; setp.ne.u32 on, %2, 0; @on red.relaxed.gpu.global.add.u64 [%0], %1; }"
-               :: "l"(counter), "l"(uint64_t(cycles)), "r"(uint32_t(condition)));
+TL_DEVICE void tally_global(uint32_t* counter, uint32_t cycles, bool condition) {
+  asm volatile("{ .reg .pred on; setp.ne.u32 on, %2, 0; @on red.relaxed.gpu.global.add.u32 [%0], %1; }"
+               :: "l"(counter), "r"(cycles), "r"(uint32_t(condition)));
 }
-TL_DEVICE void tally(uint32_t* held, uint32_t cycles, bool condition) {
+
+TL_DEVICE void tally_var(uint32_t* held, uint32_t cycles, bool condition) {
   asm volatile("{ .reg .pred on; setp.ne.u32 on, %2, 0; @on add.u32 %0, %0, %1; }"
                : "+r"(*held) : "r"(cycles), "r"(uint32_t(condition)));
 }

@@ -32,7 +32,6 @@ _SHUFFLES = {"idx": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sy
 _HELPERS: dict[ir.Op, Callable[[Any], str]] = {
     ops.CLUSTER_RANK: lambda _: "cluster_rank",
     ops.MULTIPROCESSOR: lambda _: "multiprocessor",
-    ops.TALLY: lambda _: "tally",
     ops.SYNC_GRID: lambda _: "sync_grid",
     ops.SYNC_CLUSTER: lambda sync: "cluster_sync_relaxed" if sync.relaxed else f"cluster_{sync.only or 'sync'}",
     ops.NAMED_BARRIER: lambda barrier: "barrier_sync" if barrier.wait else "barrier_arrive",
@@ -182,6 +181,9 @@ class CudaEmitter(CEmitter):
 
     def op_read_clock(self, node: ir.Call) -> Code:
         return self.helper(ir.attrs(node).unit)
+
+    def op_tally(self, node: ir.Call) -> Code:
+        return self.helper(f"tally_{ir.scope_of(node.args[0].source)}", *self.arguments(node))
 
     def op_await_value(self, node: ir.Call) -> Code:
         value = ir.load(node.args[0].source, ir.starts(node.args[0]))
