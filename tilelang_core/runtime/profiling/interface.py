@@ -21,7 +21,7 @@ from ..estimating.results import Estimate
 from ..estimating.summary import estimate
 from ..launch import tensors
 from ..launch.blame import at_caller
-from ..timing.timer import Contender, time_in_turns
+from ..timing.timer import Contender, Times, time_in_turns
 from . import nsight
 from .build import StampedBuild, require_profilable
 from .reading import Recording
@@ -29,6 +29,7 @@ from .results import HardwareCounters, LaunchProfile, Profile
 from .verdicts import judge
 
 _TIMED_SECONDS, _MOST_RUNS = 0.05, 20
+_DISTURBED, _MOST_RETRIES = 1.1, 8
 #: Above this overhead, the kernel is built again without the stamps of its brief sites.
 _LITTLE_OVERHEAD = 1.03
 _BRIEF_CYCLES, _BRIEF_SHARE, _MOST_LEFT_OUT = 80, 0.04, 0.12
@@ -86,18 +87,27 @@ def measure(build: StampedBuild, call: Rerun, guess: Estimate | None) -> Profile
         for each in tallies:
             tensors.clear(each)
 
-    # The counters are those of the last timed run, so they were made with L2 flushed, as the time was.
     contenders = [Contender(plain, call.restore, is_warm=True), Contender(stamped, start_afresh, is_warm=True)]
     timed = time_in_turns(contenders, device, seconds=_TIMED_SECONDS, most_runs=_MOST_RUNS)
     seconds, slowed = (each.median for each in timed)
     if slowed > _LONGEST_SECONDS:
         message = f"a call of {kernel.name} takes {seconds:.1f} s, and the profiler's clocks last {_LONGEST_SECONDS} s"
         raise at_caller(message, fix="profile a smaller problem")
+    end_on_a_typical_run(contenders[1], timed[1], device)
     launches = read(build, tallies, followed, slowed)
     spills = {name: each.spill_bytes for name, each in kernel.resources.items()}
     verdict = judge(launches, seconds, kernel.pipelines, spills, guess)
     unasked = HardwareCounters("No stall reasons: they were not asked for.")
     return Profile(verdict.text, verdict.cause, *verdict.place, seconds, slowed / seconds, agrees, launches, unasked)
+
+
+def end_on_a_typical_run(stamped: Contender, times: Times, device: Any) -> None:
+    """The counters are those of the last run. If another program took the GPU during it, they hold that time too."""
+    last = times.samples[-1]
+    for _ in range(_MOST_RETRIES):
+        if last <= _DISTURBED * times.median:
+            return
+        last = time_in_turns([stamped], device, seconds=0, runs=1)[0].samples[-1]
 
 
 def read(
