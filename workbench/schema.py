@@ -364,7 +364,7 @@ class SiteData(TypedDict):
     activity: str  #: What it does or waits for: "product", "load".
     wait: bool
     label: str  #: "waiting for the load at line 14"
-    others: list[Line]  #: The lighter lines that are timed with it.
+    others: list[Line]  #: The other lines that are timed with it.
     loops: list[Line]  #: Those around it, outermost first.
 
 

@@ -9,7 +9,7 @@ export interface LineShare {
   waiting: number;
   /** By label, the largest first. */
   parts: [string, number][];
-  /** The lighter lines whose time it holds. */
+  /** The other lines whose time it holds. */
   others: Line[];
 }
 

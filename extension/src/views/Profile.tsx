@@ -22,8 +22,10 @@ const RESOURCES: Record<string, string> = {
 
 function Advice(props: { of: ProfileData | EstimateData; children?: ComponentChildren }): VNode {
   const { verdict, fault, line } = props.of;
+  // Beside a measurement, an estimate is only a second opinion.
+  const isMain = props.of === (useScene().program.profile ?? props.of);
   return (
-    <section class={classes('tw-advice', fault && 'tw-fault')} aria-label="Verdict">
+    <section class={classes('tw-advice', fault && isMain && 'tw-fault')} aria-label={isMain ? 'Verdict' : 'Estimate'}>
       <div>
         {props.children} <Prose text={verdict} />
       </div>
@@ -60,7 +62,8 @@ function faults(line: LineEstimateData | undefined): string {
 }
 
 function SharedSource({ shares, estimated }: { shares: Map<Line, LineShare>; estimated: boolean }): VNode {
-  const { estimate, profile } = useScene().program;
+  const { program } = useScene();
+  const { estimate, profile } = program;
   const shown = useMemo(() => [...shares].filter(([, each]) => each.working + each.waiting >= LEAST_SHARE), [shares]);
   const origins = useMemo(() => shown.map(([line]) => line), [shown]);
   const margin = (line: Line): VNode => {
@@ -75,7 +78,9 @@ function SharedSource({ shares, estimated }: { shares: Map<Line, LineShare>; est
   const after = (line: Line): string => {
     const share = shares.get(line);
     const found = faults(estimate?.lines.find(each => each.line === line));
-    return [share && describeShare(share), found].filter(Boolean).join('; ');
+    const holder = shown.find(([, each]) => each.others.includes(line));
+    const together = holder && `timed with ${describeLine(program, holder[0])}`;
+    return [share && describeShare(share), together, found].filter(Boolean).join('; ');
   };
   const hottest = (profile ?? estimate)?.line;
   return (
@@ -114,8 +119,8 @@ function LineDetails({ shares }: { shares: Map<Line, LineShare> }): VNode | null
       <Facts
         facts={[
           ['Measured', share && describeShare(share)],
-          ['Includes', share?.others.length ? `the light work of ${names(share.others)}` : null],
-          ['Timed with', !share && names(holders)],
+          ['Includes', share?.others.length ? `the work of ${names(share.others)}` : null],
+          ['Timed with', names(holders)],
           ['Stalls (ncu)', stalls && `${percent(stalls.share)} of all samples: ${listed(stalls.reasons, percent)}`],
           ['Pipes (ncu)', stalls?.pipes.length ? `${listed(stalls.pipes, significant)} instructions` : null],
           ['Estimate', counted && `${duration(counted.seconds)}, ${integer(counted.instructions)} warp instructions`],

@@ -11,6 +11,7 @@ import { handleKey, useScene, useSize } from './context';
 /** In pixels. */
 const LANE_HEIGHT = 26;
 const LEAST_DRAG = 4;
+const NARROW_WIDTH = 530;
 const LEAST_CYCLES = 50;
 
 /** The cycles at the left and right edges. */
@@ -45,9 +46,9 @@ export function TimeAxis({ from, to, width }: { from: number; to: number; width:
   );
 }
 
-function laneName({ role, first, count }: LaneData, lanes: LaneData[]): string {
+function laneName({ role, first, count }: LaneData, lanes: LaneData[], isNarrow: boolean): string {
   return lanes.filter(lane => lane.role === role).length > 1
-    ? `${role.split(' ')[0]} ${first}–${first + count - 1}`
+    ? `${isNarrow ? '' : role.split(' ')[0]} ${first}–${first + count - 1}`
     : role;
 }
 
@@ -155,7 +156,7 @@ export function Timeline({ launch, timeline, opening, children }: Props): VNode 
     return [...new Map(used.map(each => [kindOf(each), each]))].sort(([first], [second]) => (first < second ? -1 : 1));
   }, [lanes]);
   return (
-    <section class="tw-timeline" aria-label="Timeline">
+    <section class="tw-spans" aria-label="Timeline">
       <div class="tw-heading">
         {children}
         <span class="tw-grow" />
@@ -175,7 +176,7 @@ export function Timeline({ launch, timeline, opening, children }: Props): VNode 
         <div style={{ lineHeight: `${LANE_HEIGHT}px` }}>
           {lanes.map(each => (
             <div class="tw-name" title={`${each.role}, timed in the warp of thread ${each.first}`}>
-              {laneName(each, lanes)}
+              {laneName(each, lanes, width < NARROW_WIDTH)}
             </div>
           ))}
         </div>
@@ -194,7 +195,7 @@ export function Timeline({ launch, timeline, opening, children }: Props): VNode 
           <TimeAxis from={from / launch.hertz} to={to / launch.hertz} width={width} />
         </div>
       </div>
-      <div class="tw-readout" role="status">
+      <div class="tw-span-readout" role="status">
         {site ? (
           `${describeLine(program, site.line)}: ${site.label}, ${plural(lane.cycles[at], 'cycle')} (${duration(lane.cycles[at] / launch.hertz)})`
         ) : (
