@@ -38,37 +38,22 @@ def attention(form="", threads=256, rows=128, columns=128, depth=64, width=128, 
             q = T.alloc_shared((rows, depth * 2 if form == "slice" else depth), "float16")
             k, v = T.alloc_shared((columns, depth), "float16"), T.alloc_shared((columns, width), "float16")
             s, acc = T.alloc_fragment((rows, columns), "float32"), T.alloc_fragment((rows, width), "float32")
-            p = (T.alloc_shared if form == "shared" else T.alloc_fragment)((rows, columns), "float16")
-            wide = T.alloc_fragment((rows, 2 * columns), "float16") if form == "copied" else p
-            T.fill(wide, 1)
+            p = T.alloc_fragment((rows, columns), "float16")
             T.copy(Q, q[:, :depth])
-            if form == "rescale only":
-                T.fill(v, 1)
             T.fill(acc, 1)
             for step in T.Pipelined(Count[0] if form == "counted" else steps, num_stages=stages):
                 if form == "jump" and step == Count[0]:
                     continue
-                if form == "early read":
-                    for i, j in T.Parallel(rows, width):
-                        acc[i, j] *= 2
                 T.copy(K[step * columns, 0], k)
                 T.gemm(q[:, :depth], k, s, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                 if form == "barrier":
                     T.sync_threads()
-                if form == "rescale only":
-                    for i, j in T.Parallel(rows, width):
-                        acc[i, j] *= 2
-                else:
-                    T.copy(s, wide[:, :columns])
-                if form != "rescale only":
-                    T.copy(V[step * columns, 0], v)
+                for i, j in T.Parallel(rows, columns):
+                    s[i, j] = T.exp(s[i, j])
+                T.copy(s, p)
+                T.copy(V[step * columns, 0], v)
                 if form != "conditional" or step > 0:
-                    T.gemm(wide[:, :columns], v, acc, policy=BY_ROWS)
-                if form == "third":
-                    T.gemm(wide[:, :columns], v, acc, policy=BY_ROWS)
-                if form == "more":
-                    for i, j in T.Parallel(rows, width):
-                        acc[i, j] *= 2
+                    T.gemm(p, v, acc, policy=BY_ROWS)
             T.copy(acc, Out)
 
     return attention
@@ -102,22 +87,19 @@ def test_why_an_operand_is_not_held(options, reason):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"stages": 1}, "two or more stages"),
-        ({"threads": 384, "rows": 192}, "at most 256 threads, and this block has 384"),
+        ({"stages": 1}, "only one stage"),
         ({"width": 256}, "try smaller tiles"),
-        ({"form": "third"}, "exactly two GEMMs, and the loop has 3"),
         ({"form": "conditional"}, "under a condition"),
         ({"form": "jump"}, "a break, continue or return"),
         ({"form": "counted"}, "extent reads memory"),
-        ({"form": "shared"}, "from a fragment"),
-        ({"form": "more"}, "the last statement"),
-        ({"form": "copied", "columns": 64}, "each iteration makes `wide_operand`"),
-        ({"form": "early read"}, "both use `acc`"),
-        ({"form": "rescale only"}, "prepares the second GEMM's accumulator"),
     ],
 )
 def test_why_two_gemms_do_not_overlap(options, reason):
     assert_says(attention(**options), NO_OVERLAP, reason, "T.Pipelined")
+
+
+def test_only_a_producer_lets_a_gemm_run_late():
+    assert_says(attention(), NO_OVERLAP, "a producer warp", "T.Pipelined", **{"tl.disable_warp_specialized": True})
 
 
 def test_a_schedule_that_is_switched_off_says_nothing():

@@ -25,7 +25,8 @@ def attention(steps=4):
                 T.copy(K[step * 128, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True)
                 for i, j in T.Parallel(128, 128):
-                    weights[i, j] = T.exp(scores[i, j])
+                    scores[i, j] = T.exp(scores[i, j])
+                T.copy(scores, weights)
                 T.copy(V[step * 128, 0], v)
                 T.gemm(weights, v, acc, policy=T.GemmWarpPolicy.FullRow)
             T.copy(acc, Out)
@@ -207,15 +208,15 @@ def test_stage_outputs_stores_an_accumulator_through_shared_memory():
 def test_overlap_products_runs_the_second_gemm_an_iteration_late():
     diff = """
         -     gemm(q_held, k[k_stage, :, :], scores, ...)
-        -         weights[i, j] = float16(exp(scores[i, j]))
+        -         scores[i, j] = exp(scores[i, j])
         -     gemm(weights, v[v_stage, :, :], acc, ...)
         + gemm(q_held, k[k_stage, :, :], scores, ...)
-        +     weights[i, j] = float16(exp(scores[i, j]))
+        +     scores[i, j] = exp(scores[i, j])
         + for step_before in range(3, ...):
         +     gemm(q_held, k[k_stage, :, :], scores, ...)
-        +     gemm(weights, v[last_v_stage, :, :], acc, ...)
-        +         weights[i, j] = float16(exp(scores[i, j]))
-        + gemm(weights, v[last_v_stage, :, :], acc, ...)
+        +     gemm(weights, v[v_stage_before, :, :], acc, ...)
+        +         scores[i, j] = exp(scores[i, j])
+        + gemm(weights, v[v_stage_before, :, :], acc, ...)
     """
     assert_rewrites("sm_90a", "overlap_products", attention(), diff)
     assert_leaves_alone("sm_90a", "overlap_products", gemm())

@@ -33,3 +33,10 @@ template <int COUNT> TL_DEVICE void pin_words(void* registers) {
 TL_DEVICE void stop_unless(bool holds) {
   if (!holds) asm volatile("brkpt;");
 }
+
+// Ends a basic block with a branch that is never taken. ptxas hoists a wait to the top of its block, above the
+// arithmetic that was meant to run under the GEMM.
+TL_DEVICE void end_block() {
+  asm volatile("{ .reg .pred p; .reg .b32 n; AGAIN: mov.u32 n, %nctaid.z; setp.eq.u32 p, n, 0; @p bra.uni AGAIN; }"
+               ::: "memory");
+}

@@ -29,8 +29,10 @@ _THREADS, _ROWS, _MOST_COLUMNS = 128, 64, 256  # Of one instruction.
 class Wgmma(GemmFamily):
     name, feature = "WGMMA", "wgmma"
     lowers = (ops.GEMM, ops.WGMMA, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
-    spells = (ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
-    spells += (ops.DEVICE_ASSERT,)
+    spells = (
+        *(ops.WGMMA, ops.MATRIX_DESCRIPTOR, ops.WGMMA_FENCE, ops.WGMMA_COMMIT, ops.WGMMA_WAIT),
+        *(ops.PIN_REGISTERS, ops.DEVICE_ASSERT),
+    )
     header = Path(__file__).with_suffix(".cuh")
     warps, reads_shared = 4, True
     asynchronous, commit, wait = True, ops.WGMMA_COMMIT, ops.WGMMA_WAIT
@@ -141,7 +143,7 @@ class Wgmma(GemmFamily):
 
     def op_wgmma_wait(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         wait = f"tl::wgmma_wait<{ir.attrs(node).pending}>()"
-        return Code(";\n".join([wait, *_held(node, emitter)]))
+        return Code(";\n".join([*["tl::end_block()"] * ir.attrs(node).after_work, wait, *_held(node, emitter)]))
 
 
 def _starts_gemms(body: ir.Body) -> bool:

@@ -114,8 +114,8 @@ def attention_backward(
 ) -> T.PrimFunc:
     """The gradients of `attention` for Q, K and V, from its inputs, its outputs and the gradient of Out.
 
-    A block owns `block_N` keys and walks over the queries, so its scores are transposed. Every block adds to dQ, which
-    is therefore summed in float32 between a launch that clears it and one that rounds it.
+    A block owns `block_N` keys and walks over the queries, so its scores and its part of dQ are transposed. Every
+    block adds to dQ, which is therefore summed in float32 between a launch that clears it and one that rounds it.
     """
     shape = (batch, heads, length, dim)
     scale = 1 / math.sqrt(dim)
@@ -133,6 +133,7 @@ def attention_backward(
         dV: T.Tensor(shape, dtype),
     ) -> None:
         Delta = T.alloc_global(shape[:3], "float32")
+        Exponent = T.alloc_global(shape[:3], "float32")
         dQ_sum = T.alloc_global(shape, "float32")
 
         with T.Kernel(T.ceildiv(length, block_M), heads, batch, threads=threads) as (bx, h, b):
@@ -144,6 +145,8 @@ def attention_backward(
                 dQ_sum[b, h, row, j] = 0.0
             T.reduce_sum(products, sums, dim=1)
             T.copy(sums, Delta[b, h, bx * block_M])
+            for i in T.Parallel(block_M):
+                Exponent[b, h, bx * block_M + i] = LogSumExp[b, h, bx * block_M + i] * LOG2_E
 
         with T.Kernel(T.ceildiv(length, block_N), heads, batch, threads=threads) as (bx, h, b):
             K_shared = T.alloc_shared((block_N, dim), dtype)
@@ -151,13 +154,13 @@ def attention_backward(
             Q_shared = T.alloc_shared((block_M, dim), dtype)
             dOut_shared = T.alloc_shared((block_M, dim), dtype)
             dscores_shared = T.alloc_shared((block_N, block_M), dtype)
-            log_sum_exp = T.alloc_shared((block_M,), "float32")
+            exponent = T.alloc_shared((block_M,), "float32")
             delta = T.alloc_shared((block_M,), "float32")
             scores = T.alloc_fragment((block_N, block_M), "float32")
             dweights = T.alloc_fragment((block_N, block_M), "float32")
             weights = T.alloc_fragment((block_N, block_M), dtype)
             dscores = T.alloc_fragment((block_N, block_M), dtype)
-            dq = T.alloc_fragment((block_M, dim), "float32")
+            dq = T.alloc_fragment((dim, block_M), "float32")
             dk = T.alloc_fragment((block_N, dim), "float32")
             dv = T.alloc_fragment((block_N, dim), "float32")
 
@@ -171,33 +174,36 @@ def attention_backward(
             ):
                 T.copy(Q[b, h, q * block_M, 0], Q_shared)
                 T.copy(dOut[b, h, q * block_M, 0], dOut_shared)
-                T.copy(LogSumExp[b, h, q * block_M], log_sum_exp)
+                T.copy(Exponent[b, h, q * block_M], exponent)
                 T.copy(Delta[b, h, q * block_M], delta)
 
                 T.gemm(K_shared, Q_shared, scores, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                 T.gemm(V_shared, dOut_shared, dweights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                 for j, i in T.Parallel(block_N, block_M):
-                    scores[j, i] = T.exp2(scores[j, i] * (scale * LOG2_E) - log_sum_exp[i] * LOG2_E)
+                    scores[j, i] = T.exp2(scores[j, i] * (scale * LOG2_E) - exponent[i])
                 if causal or length % block_N:
                     for j, i in T.Parallel(block_N, block_M):
                         visible = bx * block_N + j <= (q * block_M + i if causal else length - 1)
                         scores[j, i] = T.if_then_else(visible, scores[j, i], 0.0)
                 for j, i in T.Parallel(block_N, block_M):
-                    dscores[j, i] = scores[j, i] * (dweights[j, i] - delta[i]) * scale
+                    dscores[j, i] = scores[j, i] * (dweights[j, i] - delta[i])
                 T.copy(scores, weights)
 
                 T.gemm(weights, dOut_shared, dv, policy=BY_ROWS)
                 T.gemm(dscores, Q_shared, dk, policy=BY_ROWS)
                 T.copy(dscores, dscores_shared)
-                T.gemm(dscores_shared, K_shared, dq, transpose_A=True, clear_accum=True)
-                T.atomic_add(dQ_sum[b, h, q * block_M, 0], dq)
+                T.gemm(K_shared, dscores_shared, dq, transpose_A=True, clear_accum=True)
+                for j, i in T.Parallel(dim, block_M):
+                    T.atomic_add(dQ_sum[b, h, q * block_M + i, j], dq[j, i])
 
+            for j, i in T.Parallel(block_N, dim):
+                dk[j, i] *= scale
             T.copy(dk, dK[b, h, bx * block_N, 0])
             T.copy(dv, dV[b, h, bx * block_N, 0])
 
         with T.Kernel(T.ceildiv(length, block_M), heads, batch, threads=threads) as (bx, h, b):
             for i, j in T.Parallel(block_M, dim):
-                dQ[b, h, bx * block_M + i, j] = dQ_sum[b, h, bx * block_M + i, j]
+                dQ[b, h, bx * block_M + i, j] = dQ_sum[b, h, bx * block_M + i, j] * scale
 
     return attention_backward
 

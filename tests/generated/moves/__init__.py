@@ -7,7 +7,7 @@ import contextlib
 from dataclasses import dataclass
 
 from ..builder import Builder
-from . import control, indices, loads, long_sums, products, registers, roles, threads, tiles
+from . import control, indices, loads, long_sums, products, registers, roles, schedules, threads, tiles
 
 _MOST_ATTEMPTS = 200
 #: Moves that can stand anywhere that the whole block comes, and their weights among those of `control.fill_body`.
@@ -61,6 +61,8 @@ _CROWDED = Theme(tiles.crowded, 2, (64, 128))  # It has every fiftieth seed.
 _IN_PIECES = Theme(loads.in_pieces, 2, (128,), plain=True)  # So has this.
 _STREAMED = Theme(registers.streamed, 4, (32, 64, 96, 128))  # And this every twenty-fifth.
 _LONG_SUM = Theme(long_sums.long_sum, 2, (128,), plain=True)  # And this every fiftieth.
+#: These take longer. From seed 1000 on, each has the seeds that leave this remainder by 50.
+_LARGE = {47: Theme(schedules.backward, 1, (128, 256), plain=True), 48: Theme(schedules.latent, 1, (256,), plain=True)}
 
 
 def _around(b, move):
@@ -87,6 +89,7 @@ def _built(b):
     theme = _IN_PIECES if b.seed % 50 == 47 else theme
     theme = _STREAMED if b.seed % 25 == 23 else theme
     theme = _LONG_SUM if b.seed % 50 == 41 else theme
+    theme = _LARGE.get(b.seed % 50, theme) if b.seed >= 1000 else theme
     b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
     b.guests = _GUESTS
     for _ in range(_MOST_ATTEMPTS):

@@ -30,6 +30,6 @@ WGMMA_COMMIT = define(
 WGMMA_WAIT = define(
     "wgmma_wait", Kind.SYNC, "*operands:r",
     """Waits until at most `pending` groups remain. The regions are what the finished products used: the device compiler
-    must not move accesses of those registers across it.""",
-    Effect.AWAITS_GEMMS, needs="wgmma", optional=True, pending=(int, 0),
+    must not move accesses of those registers across it. With `after_work`, it must stay below the arithmetic.""",
+    Effect.AWAITS_GEMMS, needs="wgmma", optional=True, pending=(int, 0), after_work=bool,
 )  # fmt: skip

@@ -6,6 +6,7 @@ thread's. `stage_bytes` is the shared memory of all the stages that a producer f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -100,6 +101,16 @@ def spare_bytes(kernel: ir.Kernel, target: Target, stages: Mapping[ir.Buffer, in
     tiles = allocations.declared(allocations.without_unused(kernel.body), "shared")
     used = sum(ir.bytes_of(tile) * stages.get(tile, 1) for tile in tiles)
     return target.shared_bytes // (kernel.options.min_blocks or 1) - used - _PADDING
+
+
+def resident_blocks(kernel: ir.Kernel, shared_bytes: int, target: Target) -> int:
+    """Roughly how many blocks with so much shared memory run on a multiprocessor together. 0 if none fits."""
+    threads = kernel.options.consumers or kernel.threads
+    registers = min(registers_needed(kernel, threads), target.most_registers) * (threads + target.warp_size)
+    by_registers = kernel.options.min_blocks or max(target.register_file // registers, 1)
+    tiles = math.prod(ir.as_int(size) or by_registers * target.multiprocessors for size in kernel.grid)
+    by_memory = (target.shared_bytes + target.reserved_bytes) // (shared_bytes + _PADDING + target.reserved_bytes)
+    return min(by_registers, by_memory, -(-tiles // target.multiprocessors))
 
 
 def fills_multiprocessor(kernel: ir.Kernel, stage_bytes: int, bulk: BulkCopies, target: Target) -> bool:

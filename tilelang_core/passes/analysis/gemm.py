@@ -102,3 +102,18 @@ class Gemm:
 def asynchronous_family(target: Target) -> GemmFamily | None:
     """The family whose GEMMs run while their threads go on, if the target has one."""
     return next((family for family in target.families_of(GemmFamily) if family.asynchronous), None)
+
+
+def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
+    """An asynchronous GEMM that the program does not wait for itself."""
+    gemm = Gemm.of(stmt)
+    return gemm if gemm and gemm.in_background and not gemm.options.asynchronous else None
+
+
+def released_by(stmt: ir.Stmt) -> Any:
+    """If the statement hands pipeline stages back, what says which buffers it `frees` and the `depth` of their ring."""
+    if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ir.ops.MBARRIER_ARRIVE:
+        stmt = stmt.then_case
+    elif type(stmt) is not ir.For:
+        return None
+    return options if (options := ir.attrs(stmt)).frees else None

@@ -92,6 +92,9 @@ class _Liveness:
     def __init__(self, ranges: dict[ir.Buffer, _LiveRange], body: ir.Stmt) -> None:
         self.ranges, self.body, self.storage, self.clock = ranges, body, ir.Storage(body), 0
         self.times: dict[ir.Stmt | None, int] = {}
+        #: The tiles whose bulk stores all lie ahead, so that no wait is for them yet.
+        self.unsent = {self.storage.of(each.buffer) for each in late_accesses(body, Effect.AWAITS_BULK_COPIES)}
+        self.unsent -= {self.storage.of(each.buffer) for each in late_accesses(body, Effect.AWAITS_COPIES)}
 
     def touch(self, buffers: set[ir.Buffer], first: int, last: int) -> None:
         for buffer in buffers & self.ranges.keys():
@@ -102,10 +105,13 @@ class _Liveness:
         self.clock += 1
         start = self.times[stmt] = self.clock
         if ir.is_collective(stmt) or not ir.blocks_of(stmt):
-            found = ir.accesses(stmt) + late_accesses(self.body, ir.effects_of(stmt))
-            self.touch({self.storage.of(access.buffer) for access in found}, start, start)
+            late = {self.storage.of(access.buffer) for access in late_accesses(self.body, ir.effects_of(stmt))}
+            self.touch(self.storage.touched(stmt) | late - self.unsent, start, start)
+            self.unsent -= self.storage.touched(stmt)
             return
         self.touch(self.storage.touched(ir.own_exprs(stmt)), start, start)
+        if type(stmt) in (ir.For, ir.While):
+            self.unsent -= self.storage.touched(stmt)
         for child in ir.blocks_of(stmt):
             self.visit(child)
         if type(stmt) in (ir.For, ir.While):
@@ -118,6 +124,8 @@ class _Liveness:
         for stmt in ir.statements(loop.body):
             fresh |= _overwritten(stmt) - seen
             seen |= self.storage.touched(stmt)
+        sums = [call for call in ir.calls(loop, ops.BULK_COPY) if ir.attrs(call).automatic and ir.attrs(call).combiner]
+        fresh -= self.storage.read(sums)  # The wait for each is in the next iteration.
         return self.storage.touched(loop) - (set() if ir.has_jump(loop.body) else fresh)
 
 

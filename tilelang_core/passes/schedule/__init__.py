@@ -2,6 +2,7 @@
 
 from ..stage import Pass, Stage
 from . import (
+    early_reads,
     fold_clears,
     loop_invariant_operands,
     overlap_gemms,
@@ -12,6 +13,7 @@ from . import (
     software_pipelining,
     stage_handshakes,
     stage_outputs,
+    stage_sums,
     warp_specialization,
 )
 
@@ -32,6 +34,7 @@ STAGE = Stage(
         Pass(skip_masks.skip_masks, needs=[_AS_WRITTEN], optional=True),
         Pass(fold_clears.fold_clears, needs=[_AS_WRITTEN], optional=True),
         Pass(loop_invariant_operands.hold_operands, needs=[_AS_WRITTEN], optional=True),
+        Pass(stage_sums.stage_sums, needs=[_AS_WRITTEN], optional=True),
         Pass(stage_outputs.forward_outputs, establishes=_FORWARDED, optional=True),
         Pass(rasterization.schedule_blocks, needs=[_FORWARDED], establishes=_ORDERED, optional=True),
         Pass(
@@ -43,7 +46,9 @@ STAGE = Stage(
         ),
         Pass(software_pipelining.pipeline_loops, needs=[_ROLES], establishes=_PIPELINED, optional=True),
         Pass(stage_outputs.stage_outputs, needs=[_PIPELINED], establishes=_STAGED, optional=True),
+        Pass(early_reads.read_early, needs=[_PIPELINED], optional=True),
         Pass(overlap_gemms.overlap_products, needs=[_PIPELINED], establishes=_OVERLAPPED, optional=True),
+        Pass(stage_sums.send_sums, needs=[_STAGED, _OVERLAPPED], optional=True),
         Pass(place_waits.place_waits, needs=[_STAGED, _OVERLAPPED]),
     ],
     introduces=[

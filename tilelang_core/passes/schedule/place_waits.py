@@ -10,16 +10,16 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 from ... import ir
 from ...ir import Effect, ops
-from ..analysis.gemm import Gemm, asynchronous_family
+from ..analysis.gemm import asynchronous_family, automatic_gemm, released_by
 from ..analysis.ordering import synchronizations
 from ..driver import Compilation, kernel_pass
 
 #: A GEMM may stay in flight across an operation that orders threads, if that has no effects but these.
 _HARMLESS = Effect.WAITS_FOR_GROUP | Effect.COMMITS_COPIES | Effect.AWAITS_COPIES | Effect.FENCES | Effect.WARP_BARRIER
+_HARMLESS |= Effect.AWAITS_BULK_COPIES
 
 
 @dataclass
@@ -35,25 +35,15 @@ class _InFlight:
         return [self.result, *sorted(self.operands, key=lambda buffer: buffer.name)]
 
 
-def released_by(stmt: ir.Stmt) -> Any:
-    """If the statement hands pipeline stages back, what says which buffers it `frees` and the `depth` of their ring."""
-    if type(stmt) is ir.IfThenElse and ir.op_of(stmt.then_case) is ops.MBARRIER_ARRIVE:
-        stmt = stmt.then_case
-    elif type(stmt) is not ir.For:
-        return None
-    return options if (options := ir.attrs(stmt)).frees else None
-
-
 def _starves(releases: list[ir.Stmt], spare: int) -> bool:
     """Whether holding these releases back would leave some ring fewer than `spare` stages."""
     held = Counter((tuple(each.frees), each.depth) for each in map(released_by, releases))
     return any(count + spare > stages for (_, stages), count in held.items())
 
 
-def automatic_gemm(stmt: ir.Stmt) -> Gemm | None:
-    """An asynchronous GEMM that the program does not wait for itself."""
-    gemm = Gemm.of(stmt)
-    return gemm if gemm and gemm.in_background and not gemm.options.asynchronous else None
+def _computes_tile(stmt: ir.Stmt) -> bool:
+    tiles = (access.buffer for access in ir.accesses(stmt) if access.scope == "fragment")
+    return ir.is_collective(stmt) and any(len(ir.shape_of(tile)) > 1 for tile in tiles)
 
 
 @kernel_pass
@@ -130,6 +120,7 @@ def _visible_throughout(body: ir.Stmt) -> set[ir.Var]:
 class _Scheduler:
     def __init__(self, storage: ir.Storage, wait_op: ir.Op, compilation: Compilation) -> None:
         self.storage, self.wait_op, self.compilation = storage, wait_op, compilation
+        self.has_worked = False  #: The threads have computed a tile under a GEMM, and have not waited since.
 
     def finished(self, body: ir.Body, facts: ir.Facts) -> ir.Body:
         """A block that leaves nothing in flight."""
@@ -152,7 +143,10 @@ class _Scheduler:
             flying.append(_InFlight(gemm.c.buffer, {each.buffer for each in gemm.operands}))
             return [wait, gemm.stmt(asynchronous=True)]
         if not any(map(automatic_gemm, ir.walk(stmt))):
-            return [self.wait(flying, self.needed(stmt, flying)), stmt]
+            wait = self.wait(flying, self.needed(stmt, flying))
+            is_branch = ir.does(stmt, Effect.WAITS_FOR_GROUP) or ir.ThreadGroup.of(stmt)
+            self.has_worked = bool(flying) and not is_branch and (self.has_worked or _computes_tile(stmt))
+            return [wait, stmt]
         wait = self.wait(flying, len(flying))
         if type(stmt) is ir.For and (carried := self.carried(stmt, facts)) is not None:
             return [wait, carried]
@@ -181,13 +175,15 @@ class _Scheduler:
         done, flying[:] = flying[:count], flying[count:]
         busy = {buffer for group in flying for buffer in group.buffers if ir.scope_of(buffer) == "fragment"}
         used = dict.fromkeys(buffer for group in done for buffer in group.buffers if buffer not in busy)
-        return [self.wait_op.stmt(*map(ir.whole, used), pending=len(flying)), [group.releases for group in done]]
+        wait = self.wait_op.stmt(*map(ir.whole, used), pending=len(flying), after_work=self.has_worked)
+        self.has_worked = False
+        return [wait, [group.releases for group in done]]
 
     def carried(self, loop: ir.For, facts: ir.Facts) -> ir.Body:
         """The loop with its GEMMs left in flight into the next iteration, or None if something needs them."""
         flying: list[_InFlight] = []
         body = self.block(loop.body, facts.inside(loop), flying)
-        releases = [stmt for group in flying for stmt in group.releases]
+        releases, self.has_worked = [stmt for group in flying for stmt in group.releases], False
         if ir.calls(ir.statements(body), self.wait_op) or not releases or _starves(releases * 2, spare=0):
             return None
         inner = set(ir.defined_in(loop.body))

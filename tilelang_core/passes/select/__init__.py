@@ -1,7 +1,7 @@
 """Stage 2: selects the instructions for GEMMs and copies, and the layouts that they need."""
 
 from ..stage import Pass, Stage
-from . import instruction_selection, settle_bulk_copies, shared_layouts, tensor_memory_layouts
+from . import instruction_selection, narrow_products, settle_bulk_copies, shared_layouts, tensor_memory_layouts
 
 _PINNED = "the layouts that the GEMMs pin"
 _ALL_PINNED = "the layouts that tensor memory pins"
@@ -11,6 +11,7 @@ STAGE = Stage(
     2,
     "select",
     [
+        Pass(narrow_products.narrow_products, optional=True),
         Pass(instruction_selection.choose_instructions, establishes=_PINNED),
         Pass(tensor_memory_layouts.lay_out_tensor_memory, needs=[_PINNED], establishes=_ALL_PINNED),
         Pass(shared_layouts.lay_out_shared, needs=[_PINNED, _ALL_PINNED], establishes=_LAID_OUT),
