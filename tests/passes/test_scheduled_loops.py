@@ -162,13 +162,7 @@ def test_narrow_products_gives_the_scores_to_one_warp_group():
 @on_hopper
 @pytest.mark.parametrize(
     ("seed", "remark"),
-    [
-        (1497, "issued in the next"),
-        (1997, "issued in the next"),
-        (1347, "reordered"),
-        (1048, "too narrow"),
-        (1298, "too narrow"),
-    ],
+    [(1195, "issued in the next"), (1545, "issued in the next"), (1095, "reordered"), (1046, "too narrow")],
 )
 def test_generated_loops_are_scheduled_and_right(where, seed, remark):
     checking.check(program := generate(seed), where)

@@ -62,7 +62,7 @@ _IN_PIECES = Theme(loads.in_pieces, 2, (128,), plain=True)  # So has this.
 _STREAMED = Theme(registers.streamed, 4, (32, 64, 96, 128))  # And this every twenty-fifth.
 _LONG_SUM = Theme(long_sums.long_sum, 2, (128,), plain=True)  # And this every fiftieth.
 #: These take longer. From seed 1000 on, each has the seeds that leave this remainder by 50.
-_LARGE = {47: Theme(schedules.backward, 1, (128, 256), plain=True), 48: Theme(schedules.latent, 1, (256,), plain=True)}
+_LARGE = {45: Theme(schedules.backward, 1, (128, 256), plain=True), 46: Theme(schedules.latent, 1, (256,), plain=True)}
 
 
 def _around(b, move):
