@@ -170,7 +170,8 @@ class JITImpl:
         if self._is_lazy is None:
             self.is_lazy(*args, **kwargs)
         values, arguments = self._source.split(args, kwargs)
-        key = values, (DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks)
+        settings = DEFAULT_TARGET.get(), _ENVIRONMENT.get(_TARGET_VARIABLE), options.callbacks
+        key = values, settings, *self._default_tiles(args, kwargs)
         made = self._made.get(key)
         return key, made if made and made.is_certain else self._make(key, made, args, kwargs), arguments
 
@@ -196,14 +197,18 @@ class JITImpl:
                 del self._made[next(iter(self._made))]
         return made
 
+    def _default_tiles(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+        """The tile sizes that a call leaves at their defaults."""
+        given = self.signature.bind_partial(*args, **kwargs).arguments if self._tile_sizes else {}
+        return {name: self.signature.parameters[name].default for name in self._tile_sizes if name not in given}
+
     def _fitted(self, traced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, dict[str, Any]]:
         """The kernel, and the keywords that gave it. Until it fits, the largest default tile size is halved."""
         settings = self.out_idx, self.target, self.pass_configs, self.compile_flags
         try:
             return compile_func(traced, *settings, own=self._programs), kwargs
         except OutOfSharedMemory:
-            given = self.signature.bind_partial(*args, **kwargs).arguments if self._tile_sizes else {}
-            sizes = {name: self.signature.parameters[name].default for name in self._tile_sizes if name not in given}
+            sizes = self._default_tiles(args, kwargs)
             while max(sizes.values(), default=0) > _LEAST_TILE:
                 sizes[max(reversed(sizes), key=sizes.__getitem__)] //= 2
                 with contextlib.suppress(TileError), observe(None):
