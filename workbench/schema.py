@@ -408,6 +408,7 @@ class EstimateData(TypedDict):
     bound: str  #: The one of `times` that limits it.
     times: list[AmountData]  #: The seconds that each resource would take on its own.
     lines: list[LineEstimateData]
+    launches: NotRequired[list[str]]  #: A sentence on the waves and the occupancy of each.
 
 
 class LineEstimateData(TypedDict):

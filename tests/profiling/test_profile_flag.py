@@ -42,6 +42,10 @@ def test_with_no_gpu_there_is_an_estimate_and_it_says_so(target):
     assert told[0] == "  profile: none, since it did not run on a GPU"
     assert f"from a model of the {result.estimate.card}" in told[1] and "error" in told[1]
     assert told[2] == f"  estimate: {result.estimate.verdict}"
+    (waves,) = result.detail["estimate"]["launches"]
+    assert f"runs {SIZE // 2048} blocks in" in waves and told[3].endswith(waves)
+    measured = [each["line"] for each in result.detail["notes"] if "sectors of global memory" in each["message"]]
+    assert measured == strided * (target != "cpu")
 
 
 def test_nothing_is_profiled_unasked():

@@ -26,6 +26,7 @@ from .sources import Origin, Sources
 #: For the packed passes of one kernel. A notebook holds them twice.
 _BUDGET_BYTES = 200_000
 _FEWEST_LINES = 50
+_WASTEFUL = 0.25  # An access that uses no more than this share of the global memory that it moves gets a note.
 #: Each step with its listing, or with None if it changed nothing.
 _Changes = list[tuple[Any, Any]]
 
@@ -201,6 +202,12 @@ def _notes(outcome: KernelOutcome, sources: Sources) -> list[schema.NoteData]:
                 f"banks, where {traffic.ideal} would do."
             )
             notes.append(note("bank", sources.line(traffic.filename, traffic.lineno), message))
+        elif traffic.scope == "global" and traffic.efficiency <= _WASTEFUL:
+            message = (
+                f"Neighbouring threads access {traffic.buffer} far apart: {traffic.transactions} sectors of global "
+                f"memory, where {traffic.ideal} would do."
+            )
+            notes.append(note("remark", sources.line(traffic.filename, traffic.lineno), message))
     return notes
 
 

@@ -131,6 +131,7 @@ def estimate_data(estimate: Any, sources: Sources) -> schema.EstimateData:
         "bound": estimate.bound,
         "times": _amounts(estimate.times),
         "lines": lines,
+        "launches": list(map(str, estimate.launches)),
     }
 
 
@@ -153,6 +154,7 @@ def told(outcome: KernelOutcome) -> Iterator[str]:
     yield f"estimate: {duration(estimate.seconds)}, {_basis(estimate)}"
     if profile is None:
         yield f"estimate: {estimate.verdict}"
+        yield from (f"estimate:   {launch}" for launch in estimate.launches)
         longest = sorted(estimate.lines, key=lambda each: -each.seconds)[:_LINES_TOLD]
         for line in (each for each in estimate.lines if each in longest and each.seconds >= 0.05 * estimate.seconds):
             yield f"estimate:   line {line.lineno}: {line.seconds / estimate.seconds:.0%} of the time"

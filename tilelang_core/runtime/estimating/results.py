@@ -46,6 +46,11 @@ class LaunchEstimate:
         """The multiprocessors that it uses."""
         return min(self.multiprocessors, (self.blocks - 1) % (self.resident * self.multiprocessors) + 1)
 
+    def __str__(self) -> str:
+        blocks = f"{self.blocks:,} block{'s' * (self.blocks > 1)}"
+        room = f"{self.resident} on each of {self.multiprocessors} multiprocessors, limited by {self.limited_by}"
+        return f"The launch at line {self.lineno} runs {blocks} in {self.waves:,.2f} waves: {room}."
+
 
 @dataclass(frozen=True)
 class Estimate:
