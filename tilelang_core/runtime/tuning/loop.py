@@ -18,7 +18,7 @@ from ..launch import devices
 from .guide import TIMINGS, Guide
 from .steps import compile_all
 from .store import Winner, recall, remember, search_key
-from .workshop import Forecast, Question, Workshop, cores, request_of
+from .workshop import Builder, Forecast, Question, Workshop, cores
 
 #: Fewer configurations than this are not worth starting processes for.
 _WORTH_FORKING = 4
@@ -74,6 +74,7 @@ class SearchLoop:
         self.rankings: list[list[int]] = []
         self.is_remote = False  #: Candidates are timed on another machine.
         self._workshop = Workshop()
+        self._builders: dict[int, Builder] = {}
 
     @property
     def total(self) -> int:
@@ -103,6 +104,7 @@ class SearchLoop:
                 self._record(position, attempt)
         finally:
             self._workshop.close()
+            self._builders.clear()  # They refer back to this search, which may hold large tensors.
             self._settle()
 
     def tries(self, is_timed: bool) -> Iterator[tuple[int, Attempt]]:
@@ -171,10 +173,13 @@ class SearchLoop:
             if is_built:
                 kernel = self.kernels[position]
                 resources = [kernel.resources.get(name) for name in kernel.block_sizes]
-                tasks[position] = self._workshop.start(kernel._request, question._replace(resources=resources))
+                if (earlier := self.forecasts.get(position)) and _guessed_right(earlier, kernel):
+                    found[position] = self.forecasts[position] = earlier._replace(registers=resources[0].registers)
+                else:
+                    tasks[position] = self._workshop.start(kernel._request, question._replace(resources=resources))
             else:
                 with contextlib.suppress(Exception):  # The function refuses these values.
-                    request = request_of(functools.partial(self.build, self.configs[position]))
+                    request = self._workshop.request_of(self._builder(position))
                     tasks[position] = self._workshop.start(request, question)
         for position, task in tasks.items():
             with contextlib.suppress(TileError):
@@ -191,9 +196,11 @@ class SearchLoop:
             forks = is_gpu and (bool(self.spaces) or len(self.configs) > _WORTH_FORKING)
             yield from self._built(part, self._workshop if forks else None)
 
+    def _builder(self, position: int) -> Builder:
+        return self._builders.setdefault(position, functools.partial(self.build, self.configs[position]))
+
     def _built(self, positions: Sequence[int], workshop: Workshop | None) -> Iterator[int]:
-        builders = (functools.partial(self.build, self.configs[position]) for position in positions)
-        for position, kernel in zip(positions, compile_all(builders, workshop), strict=True):
+        for position, kernel in zip(positions, compile_all(map(self._builder, positions), workshop), strict=True):
             try:
                 if isinstance(kernel, TileError):
                     raise kernel
@@ -236,3 +243,11 @@ class SearchLoop:
         """The position of the winner, among all or for one problem."""
         timed = {at: each.latency for at, each in self.known.items() if each.latency is not None}
         return min((at for at in timed if problem in (None, self.problems[at])), key=timed.__getitem__, default=None)
+
+
+def _guessed_right(forecast: Forecast, kernel: JITKernel) -> bool:
+    """Whether a built kernel has the occupancy that its forecast assumed, and neither of them spills."""
+    if len(kernel.block_sizes) != 1 or len(kernel.resources) != 1:
+        return False
+    (used,), (fit,) = kernel.resources.values(), kernel.occupancy().values()
+    return fit.blocks == forecast.resident and not (used.stack_bytes or forecast.spill_bytes)

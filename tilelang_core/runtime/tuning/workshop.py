@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -84,6 +85,8 @@ class Workshop:
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
         self._tasks: dict[str, Future[Any]] = {}
+        #: A trace takes this process's own time, so each builder's is made once.
+        self.request_of = functools.cache(request_of)
 
     def start(self, request: Request, question: Question | None = None) -> Future[Any]:
         """Begin the passes. `forecast` takes what this gives."""
@@ -102,7 +105,7 @@ class Workshop:
     def prepare(self, builder: Builder) -> None:
         """Begin the passes that `build` will need. That also reports whatever goes wrong."""
         with contextlib.suppress(Exception):
-            if (request := request_of(builder)).key not in self._tasks:
+            if (request := self.request_of(builder)).key not in self._tasks:
                 self.start(request)
 
     def build(self, builder: Builder) -> JITKernel:
@@ -125,6 +128,7 @@ class Workshop:
         if self._pool is not None:
             self._pool.shutdown(wait=False, cancel_futures=True)
         self._pool, self._tasks = None, {}
+        self.request_of.cache_clear()
 
 
 def _answer(task: Future[Any]) -> Any:
