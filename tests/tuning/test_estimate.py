@@ -10,6 +10,7 @@ from tilelang_core import TileError
 from tilelang_core.families.gpus import GPUS
 from tilelang_core.kernels import CATALOGUE
 from tilelang_core.runtime.estimating.cards import Card
+from tilelang_core.runtime.estimating.steps import Cost
 from tilelang_core.runtime.estimating.summary import models_of
 from tilelang_core.runtime.launch.devices import DeviceInfo
 
@@ -95,6 +96,13 @@ def test_sizes_come_by_name_and_a_larger_problem_takes_no_more_steps():
         kernel.estimate(m=0.5, k=64)
 
 
+def test_a_launch_finds_in_l2_what_the_one_before_has_written():
+    kernel = library("gemm", M=128, N=1024, K=16384)
+    (first, _), (second, _) = models_of(kernel, {}, Card.of(kernel.target, H200), is_built=False)
+    fetched = [sum(part.cost[Cost.FETCHED] * n for part, n in each.executions.items()) for each in (first, second)]
+    assert fetched == [pytest.approx(2 * (128 + 1024) * 16384, rel=0.2), 0]
+
+
 def test_a_loop_whose_length_is_not_known_is_owned_up_to():
     slow = next(each for each in SLOW if each.cause == "uneven blocks")
     estimate = slow.compile("sm_90a", size=16).estimate()
@@ -105,3 +113,7 @@ def test_every_card_has_figures_and_the_cpu_has_none():
     assert all(Card.of(target).figures.bytes_per_second > 1e11 for target in GPUS.values())
     with pytest.raises(TileError, match="only a GPU's time"):
         library("add", "cpu").estimate()
+    with pytest.raises(TileError, match="which the NVIDIA H200 cannot run"):
+        library("add", "gfx942").estimate(device=H200)
+    with pytest.raises(TileError, match="needs a DeviceInfo"):
+        library("add").estimate(device="cuda")

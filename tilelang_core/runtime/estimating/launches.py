@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +43,11 @@ class Played:
 
 
 class LaunchModel:
-    """With no `resources` from the device's compiler, they are guessed."""
+    """With no `resources` from the device's compiler, they are guessed. The last launch wrote `recent` tensors."""
 
     def __init__(
         self, kernel: ir.Kernel, grid: Sequence[int], known: Values, maps: Mapping[int, Any], card: Card,
-        resources: Resources | None,
+        resources: Resources | None, recent: Collection[int] = (),
     ) -> None:  # fmt: skip
         target = card.target
         self.kernel, self.card, self.blocks, self._grid, self._known = kernel, card, math.prod(grid), grid, known
@@ -75,7 +75,7 @@ class LaunchModel:
             for segment, counts in runs.items():
                 for part, count in zip(segment.parts, warps[segment] * counts.mean() * self.blocks, strict=True):
                     self.executions[part] += count
-        self._find_misses()
+        self._find_misses(recent)
         self._deal()
 
     def _indices(self, blocks: Any) -> dict[int, Any]:
@@ -95,18 +95,20 @@ class LaunchModel:
         self._runs.append(dict(self.census.runs))
         self.census.runs.clear()
 
-    def _find_misses(self) -> None:
+    def _find_misses(self, recent: Collection[int]) -> None:
         """A tensor that fits L2 is moved once. Of a larger one, each wave moves what its blocks do not share."""
         sites = defaultdict(list)
         for part, count in self.executions.items():
             if footprint := part.footprint:
                 sites[footprint.tensor, footprint.writes].append((part, footprint, count))
-        for (_, writes), found in sites.items():
+        for (tensor, writes), found in sites.items():
             size = found[0][1].tensor_bytes
             fits = size <= self.card.figures.l2_bytes / 2
             moved = [footprint.bytes * (1 if fits else footprint.distinct) for _, footprint, _ in found]
             asked = sum(each * count for each, (*_, count) in zip(moved, found, strict=True))
             needed = min(asked, size) + (0 if fits else _FETCHED_AGAIN * max(0, asked - size))
+            if tensor in recent and not writes and needed <= self.card.figures.l2_bytes / 2:
+                needed = 0
             for each, (part, *_) in zip(moved, found, strict=True):
                 part.cost[Cost.EVICTED if writes else Cost.FETCHED] = each * needed / asked if asked else 0
 

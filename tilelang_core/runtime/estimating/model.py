@@ -52,14 +52,20 @@ def launch_models(
         elif ir.is_buffer(name) and name not in written and _is_readable(name, value):
             known[hash(name)] = _reader(value)
     maps: dict[int, Any] = {}
+    recent: set[int] = set()
     used = dict(zip((hash(each.thread) for each in ir.kernels(func)), resources, strict=False))
 
     def visit(body: Any, times: float) -> Iterator[tuple[LaunchModel, float]]:
+        nonlocal recent
         for stmt in ir.statements(body):
             if kernel := ir.Kernel.of(stmt):
                 grid = [int(value_of(formula(size), known, 1)) for size in kernel.grid]
                 if min(grid) > 0 and times > 0:
-                    yield LaunchModel(kernel, grid, dict(known), maps, card, used.get(hash(kernel.thread))), times
+                    own = used.get(hash(kernel.thread))
+                    model = LaunchModel(kernel, grid, dict(known), maps, card, own, recent)
+                    uses = filter(None, (part.footprint for part in model.executions))
+                    recent = {each.tensor for each in uses if each.writes}
+                    yield model, times
             elif type(stmt) is ir.Bind and ir.op_of(stmt.value) is ops.TENSOR_MAP:
                 maps[hash(stmt.var)] = stmt.value
             elif type(stmt) is ir.Bind and (value := value_of(formula(stmt.value), known)) is not None:

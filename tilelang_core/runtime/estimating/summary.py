@@ -12,7 +12,7 @@ from ... import ir
 from ...targets.backends import Origin
 from ..compiling.compiled import CompiledKernel
 from ..launch.blame import at_caller
-from ..launch.devices import DeviceInfo
+from ..launch.devices import DeviceInfo, runs_source
 from .bursts import weigh
 from .cards import Card
 from .launches import LaunchModel, Played
@@ -66,6 +66,15 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
         raise at_caller(
             f"{kernel.name} is compiled for the CPU, and only a GPU's time can be estimated",
             fix='name a GPU, as in kernel.retarget("sm_90a").estimate() or --target sm_90a',
+        )
+    if device is not None and not isinstance(device, DeviceInfo):
+        raise at_caller(
+            f"device needs a DeviceInfo, but it is {device!r:.40}", "give what tilelang.device_info() returns"
+        )
+    if device is not None and not runs_source(device.arch, kernel.target.arch):
+        raise at_caller(
+            f"{kernel.name} is compiled for {kernel.target.arch}, which the {device.name} cannot run",
+            fix=f'estimate kernel.retarget("{device.arch}")',
         )
     card = Card.of(kernel.target, device)
     runs = [(model, model.play(), times) for model, times in models_of(kernel, given, card)]
