@@ -211,7 +211,10 @@ class _Solver:
         widths = [other.width for other in others if other.fastest == len(other.shape) - 1 and other.size >= rule.size]
         if not widths or rule.loop.options.coalesced_width is not None:
             return rule.width
-        return min(widths) if rule.fastest is None else rule.width
+        # A longer run than one store takes would leave every sector of a tensor half written by each instruction.
+        storing = (other for other in self.rules if other.uses and other.stores and other.size == rule.size)
+        stored = [other.width for other in storing if other.fastest == len(other.shape) - 1 and other.width > 1]
+        return min(widths) if rule.fastest is None else min([rule.width, *stored])
 
     def decide(self, rule: LoopRule, layout: Layout, reason: str) -> None:
         self.loops[rule] = layout, reason

@@ -47,6 +47,7 @@ class LoopRule:
     width: int  #: The run of neighbours that makes its widest memory access 16 bytes.
     fastest: int | None  #: The dimension along which its memory accesses are contiguous.
     replicable: bool  #: Several threads may run one iteration, if only one of them writes memory.
+    stores: bool  #: It writes a tensor.
 
     @property
     def size(self) -> int:
@@ -81,7 +82,8 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     valued = len(effects) > sum(ir.may(stmt, Effect.OBSERVABLE) for stmt in ir.walk(loop.body))
     changes_fragments = any(use.writes or use.reduces for use in uses)
     replicable = not (changes_fragments and (reads_back or valued or _carries(loop, found)))
-    return LoopRule(loop, shape, facts.group[1], uses, loop.options.coalesced_width or width, fastest, replicable)
+    width, stores = loop.options.coalesced_width or width, any(ir.scope_of(buffer) == "global" for buffer in written)
+    return LoopRule(loop, shape, facts.group[1], uses, width, fastest, replicable, stores)
 
 
 def _carries(loop: ir.ParallelLoop, found: list[ir.Access]) -> bool:

@@ -64,7 +64,8 @@ def _is_candidate(loop: ir.For) -> bool:
         return False
     divides = any(ir.dtypes.is_float(ir.dtype_of(node)) for node in ir.find(loop.body, ir.Div))
     functions = ir.calls(loop.body, *(ops.MATH[name] for name in _BRANCHING))
-    branches = any(len(ir.accesses(ir.blocks_of(each))) > 2 for each in ir.find(loop.body, ir.IfThenElse))
+    arms = (ir.blocks_of(each) for each in ir.find(loop.body, ir.IfThenElse))
+    branches = any(len(ir.accesses(each)) > 2 for each in arms)  # A branch around one copy becomes a predicate.
     return divides or branches or not all(ir.attrs(call).fast for call in functions)
 
 
@@ -116,7 +117,10 @@ class _Fission:
         loads: list[ir.Stmt] = []
         stmt = ir.map_exprs(stmt, lambda node: self.value(node, ir.expr(True), loops, loads))
         if type(stmt) is ir.IfThenElse and self.is_early(stmt.condition):
-            arms = zip(self.block(stmt.then_case, loops), self.block(stmt.else_case, loops), strict=True)
+            before, then = self.bits, self.block(stmt.then_case, loops)
+            # The other arm's loads would take registers of their own, and it is usually the edge of a tensor.
+            otherwise = (None, stmt.else_case) if self.bits > before else self.block(stmt.else_case, loops)
+            arms = zip(then, otherwise, strict=True)
             first, second = (ir.if_then(stmt.condition, *arm) for arm in arms)
             return [loads, first], second
         is_name = type(stmt) is ir.Bind

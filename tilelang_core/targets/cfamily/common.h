@@ -194,6 +194,6 @@ struct fp4_e2_t {  // float4_e2m1fn, which saturates, in the low half of a byte.
   }
   // As a float16 these bits are 2^14 times too small.
   TL_DEVICE explicit operator float() const {
-    return float(bitcast<half_t>(uint16_t((bits & 7) << 9 | (bits & 8) << 12))) * 16384.0f;
+    return float(bitcast<half_t>(uint16_t(int(uint32_t(bits) << 28) >> 19 & 0x8e00))) * 16384.0f;
   }
 };
