@@ -74,8 +74,11 @@ class CudaEmitter(CEmitter):
         return text, list(read_helpers(_HERE / "prelude.cuh"))
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
-        # A stated number of blocks invites ptxas to use every register, and only setmaxnreg needs that.
-        blocks = kernel.options.min_blocks or (1 if ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
+        # Stating one block invites ptxas to use every register. setmaxnreg needs that, and a small grid has them spare.
+        is_alone = (
+            math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid) <= self.target.multiprocessors
+        )
+        blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.cluster
         if not cluster or (math.prod(cluster) == 1 and "clusters" not in self.target.features):
@@ -132,6 +135,13 @@ class CudaEmitter(CEmitter):
         if stem not in self.helpers:
             raise ir.error(f"`{stem}` is not available on {self.target}.", "Compile for sm_90a.")
         return call(f"tl::{name}", *arguments)
+
+    def op_move(self, node: ir.Call) -> Code:
+        """The streaming load is also one of data that nothing changes while the kernel runs."""
+        length, source = size(node.args[0]), node.args[1].source
+        if ir.attrs(node).streams and length >= 8 and self.signature.is_exclusive(source):
+            return self.helper(f"stream{length}", *self.arguments(node))
+        return super().op_move(node)
 
     # Warps
 
