@@ -1,6 +1,7 @@
 """What a thread keeps in registers, and the remarks where it cannot."""
 
 import linecache
+import re
 
 import pytest
 import torch
@@ -165,3 +166,32 @@ def test_a_conversion_within_warps_needs_no_shared_memory(where, name, dtype):
     assert_same(where.call(kernel, a), a + PARTNERS[name](torch.arange(512)) % 4)
     assert any("by shuffles" in remark.message for remark in kernel.remarks) == (name != "other warps")
     assert any(size for _, size in kernel.block_sizes.values()) == (name == "other warps")
+
+
+def test_a_tensor_that_may_change_during_the_launch_is_not_streamed():
+    Rows = T.Tensor((4096, 1024), "float16")
+
+    def program(how):
+        @T.prim_func
+        def kernel(A: Rows, B: Rows, C: Rows):
+            with T.Kernel(16, 64) as (bx, by):
+                tile = T.alloc_shared((64, 64), "float16")
+                T.clear(tile)
+                if how == "by a bulk store":
+                    T.tma_copy(tile, B[by * 64, bx * 64])
+                    T.tma_store_wait()
+                elif how == "by a store":
+                    T.copy(tile, B[by * 64, bx * 64])
+                elif how == "by the kernel before":
+                    T.pdl_sync()
+                for i, j in T.Parallel(64, 64):
+                    C[by * 64 + i, bx * 64 + j] = B[by * 64 + i, bx * 64 + j] + A[by * 64 + i, bx * 64 + j]
+
+        return HOPPER.compile(kernel)
+
+    def streamed(kernel):
+        return set(re.findall(r"tl::stream16\((\w)_run", kernel.get_kernel_source()))
+
+    assert streamed(program("never")) == {"A", "B"}
+    assert streamed(program("by a bulk store")) == streamed(program("by a store")) == {"A"}
+    assert streamed(program("by the kernel before")) == set()

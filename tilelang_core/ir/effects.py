@@ -89,6 +89,13 @@ class Storage:
         return [buffer for buffer in dict.fromkeys(named) if n.scope_of(buffer) == "shared"]
 
 
+def written_by(body: n.Stmt, program: n.Stmt) -> set[n.Buffer]:
+    """The buffers whose storage a part of a program may write, through any view or tensor map."""
+    storage, stored = Storage(program), {call.args[1] for call in traverse.calls(body, ops.TMA_STORE)}
+    maps = (bind.value for bind in traverse.find(program, n.Bind) if bind.var in stored) if stored else ()
+    return storage.written(body).union(storage.of(made.args[0]) for made in maps)
+
+
 @by_node
 def is_collective(stmt: n.Stmt) -> bool:
     """Whether the threads of the group share this statement's work."""

@@ -39,10 +39,7 @@ class KernelInterface:
     @functools.cached_property
     def written(self) -> set[ir.Var]:
         """The buffers whose storage the kernel may write, through any view or tensor map."""
-        storage, body = ir.Storage(self.func.body), self.kernel.body
-        maps = {stmt.var: stmt.value for stmt in self.host if type(stmt) is ir.Bind}
-        mapped = (maps[call.args[1]].args[0] for call in ir.calls(body, ops.TMA_STORE))
-        return storage.written(body).union(map(storage.of, mapped))
+        return ir.written_by(self.kernel.body, self.func.body)
 
     def is_exclusive(self, buffer: ir.Buffer) -> bool:
         """Whether this thread's accesses may be reordered freely, given that no other argument overlaps the buffer."""

@@ -21,7 +21,7 @@ def constant_tensors(kernel: ir.Kernel, compilation: Compilation) -> set[ir.Buff
     """The tensors of which it is harmless to load elements that the program does not, or sooner than it does."""
     if compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased:
         return set()
-    written = ir.Storage(compilation.func.body).written(kernel.body)
+    written = ir.written_by(kernel.body, compilation.func.body)
     if any(call.args[0] in written for call in ir.calls(compilation.func.body, ops.FROM_ADDRESS)):
         return set()
     return set(compilation.func.params) - written
