@@ -75,9 +75,8 @@ class CudaEmitter(CEmitter):
 
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         # Stating one block invites ptxas to use every register. setmaxnreg needs that, and a small grid has them spare.
-        is_alone = (
-            math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid) <= self.target.multiprocessors
-        )
+        grid = math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid)
+        is_alone = grid <= self.target.multiprocessors and ir.find(kernel.body, ir.For)
         blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.cluster
