@@ -6,6 +6,8 @@ import pytest
 
 from tilelang_core import doctor
 from tilelang_core.__main__ import main
+from tilelang_core.kernels import _trial
+from tilelang_core.runtime.trials import worker_memory
 
 
 def report(capsys):
@@ -27,6 +29,14 @@ def test_a_working_installation(capsys):
 def test_a_working_gpu(capsys):
     _, states, lines = report(capsys)
     assert states["GPU"] == states["GPU run"] == "ok", lines
+
+
+@pytest.mark.gpu
+def test_a_gpu_in_exclusive_mode_is_checked_in_this_process(capsys, monkeypatch):
+    monkeypatch.setattr(worker_memory, "is_exclusive", lambda gpu: True)
+    monkeypatch.setattr(_trial, "CATALOGUE", {"softmax": _trial.CATALOGUE["softmax"]})
+    assert main(["doctor", "--kernels"]) == 0
+    assert "1 of 1 are right" in capsys.readouterr().out
 
 
 def test_a_clash_with_upstream_and_its_ffi(capsys, monkeypatch):

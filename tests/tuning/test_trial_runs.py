@@ -17,6 +17,7 @@ import tilelang_core.language as T
 from tilelang_core.errors import OutOfBounds, TileError
 from tilelang_core.runtime.trials import worker, worker_memory
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -257,8 +258,14 @@ def test_a_gpu_in_exclusive_mode_is_left_to_this_process(monkeypatch):
     monkeypatch.setattr(worker.devices, "gpu_kind", lambda: "cuda")
     monkeypatch.setattr(worker_memory, "is_exclusive", lambda gpu: True)
     monkeypatch.setattr(worker, "_worker", worker._Worker())
-    monkeypatch.setattr(worker, "_Process", lambda kind, _: started.append(kind))
+    monkeypatch.setattr(worker, "_deputy", worker._Worker())
+    monkeypatch.setattr(subprocess, "Popen", lambda words, env, **_: started.append((words[4], env.get(VISIBLE))))
+    monkeypatch.setenv(VISIBLE, "3")
     worker.warm()
-    assert started == [worker.NO_DEVICE] and not worker.can_try(kernel, bound)
+    worker._worker.process = None
+    worker._worker.start("cpu")
+    worker._deputy.start(worker.NO_DEVICE)  # It makes the runs of --on, and so it is the one that needs the GPU.
+    assert started == [(worker.NO_DEVICE, ""), ("cpu", ""), (worker.NO_DEVICE, "3")]
+    assert not worker.can_try(kernel, bound)
     with pytest.raises(worker.WorkerUnavailable, match="exclusive compute mode"):
         worker.trial(kernel, bound)

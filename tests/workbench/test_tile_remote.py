@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import socket
+import time
 
 import pytest
 import torch
@@ -87,6 +88,10 @@ def test_a_dask_cluster_that_crashes_and_loses_its_worker(notebook, monkeypatch)
         monkeypatch.setattr(interface, "_MOST_MOMENTS_ALONE", 0)
         lost = notebook.run("--on client N=1000", ADD, fails=True)
         assert isinstance(lost.error, ExecutorError) and "Dask has no worker" in lost.error.message
+        cluster.sync(cluster.scheduler.close)
+        while client.status == "running":
+            time.sleep(0.01)
+        assert "make a new Client" in notebook.run("--on client N=1000", ADD, fails=True).error.fix
 
 
 def test_generated_tensors_stay_there(notebook, wire):

@@ -22,8 +22,9 @@ def _outcome(entry: Entry) -> tuple[str, str]:
     except TileError as error:
         return "refused", error.message
     try:
-        if target.is_gpu:  # A fault or a hang there must not take the later kernels with it.
-            worker.trial(kernel, kernel.bind(*inputs), timeout=_TRIAL_SECONDS)
+        # A fault or a hang on a GPU must not take the later kernels with it.
+        if target.is_gpu and worker.can_try(kernel, bound := kernel.bind(*inputs)):
+            worker.trial(kernel, bound, timeout=_TRIAL_SECONDS)
         return "right", f"the largest error is {entry.check(options, inputs, kernel(*inputs)):.0%} of its bound"
     except AssertionError as error:
         return "WRONG", str(error)

@@ -188,8 +188,8 @@ def _runs(on_gpu: bool) -> Finding:
     if (kind := devices.gpu_kind() if on_gpu else "cpu") is None:
         return Finding(ABSENT, "there is no GPU to run on")
     kernel, x = _doubling(kind), torch.randn(256, device=devices.torch_type(kind))
-    if kind == (devices.gpu_kind() or "cpu"):
-        worker.trial(kernel, kernel.bind(x), timeout=60)
+    if kind == (devices.gpu_kind() or "cpu") and worker.can_try(kernel, bound := kernel.bind(x)):
+        worker.trial(kernel, bound, timeout=60)
     if not torch.equal(kernel(x), 2 * x):
         fix = "please report this, with this output"
         return Finding(BROKEN, f"a kernel for {kernel.target} gave a wrong result", fix)

@@ -97,6 +97,8 @@ class Remote:
 
     def _reply(self, request: bytes, device: str, seconds: float) -> Reply:
         given = self._packages, edition(self._packages), request, device, seconds, uuid.uuid4().hex
+        if self._has_lost_scheduler():  # Dask would wait for it until its timeout.
+            raise _unconnected()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")  # Dask's advice is not for our users.
@@ -106,6 +108,8 @@ class Remote:
             finally:
                 task.cancel()
         except Exception as error:
+            if self._has_lost_scheduler():
+                raise _unconnected() from None
             cause = type(error).__name__ + f": {error}" * bool(str(error))
             fix = "check that it is open and has a worker, with the same version of this package as here"
             raise ExecutorError(f"the executor gave no result: {cause}", fix=fix) from None
@@ -117,6 +121,9 @@ class Remote:
             raise ExecutorError(reply.message, fix=reply.fix)
         return reply  # type: ignore[no-any-return]
 
+    def _has_lost_scheduler(self) -> bool:
+        return getattr(getattr(self._executor, "_client", None), "status", "running") != "running"
+
     def _result(self, task: concurrent.futures.Future[Any]) -> Any:
         """Other executors fail a task whose worker is lost. Dask would keep it until another worker came."""
         workers, alone = getattr(getattr(self._executor, "_client", None), "nthreads", None), 0
@@ -126,6 +133,11 @@ class Remote:
             if alone > _MOST_MOMENTS_ALONE:
                 raise ConnectionError("Dask has no worker")
         return task.result()
+
+
+def _unconnected() -> ExecutorError:
+    fix = "check the scheduler and any tunnel to it, and then make a new Client"
+    return ExecutorError("Dask's client is not connected to its scheduler", fix=fix)
 
 
 def _toolchain(target: Target) -> str | None:

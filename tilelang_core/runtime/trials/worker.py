@@ -60,7 +60,7 @@ class WorkerUnavailable(TileError):
 
 
 class _Process:
-    def __init__(self, kind: str, simulates: bool) -> None:
+    def __init__(self, kind: str, simulates: bool, sees_gpus: bool) -> None:
         self.kind, self.is_ready = kind, False
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)
@@ -69,10 +69,11 @@ class _Process:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         paths = dict.fromkeys([*filter(None, sys.path), str(Path(__file__).parents[3])])
         numbers = theirs.fileno(), os.getpid(), _current_gpu(), int(simulates)
+        hidden = {} if sees_gpus else {"CUDA_VISIBLE_DEVICES": ""}
         with theirs:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, kind, *map(str, numbers)],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
+                env={**os.environ, **hidden, "PYTHONPATH": os.pathsep.join(map(str, paths))},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # What a kernel prints is shown by its real run.
                 stderr=self.log,
@@ -130,9 +131,10 @@ class _Worker:
         if self.process is not None and self.process.is_ready and self.process.popen.poll() is not None:
             self.stop()
         if self.process is None:
-            self.process = _Process(
-                NO_DEVICE if kind not in ("cpu", NO_DEVICE) and _is_exclusive() else kind, self.simulates
-            )
+            # Even a job for the CPU can open a GPU that it sees, as when it asks whether a fault has cost it that.
+            is_shut_out = self is not _deputy and _is_exclusive()
+            sees_gpus = not (is_shut_out and all(map(_is_exclusive, range(torch.cuda.device_count()))))
+            self.process = _Process(NO_DEVICE if is_shut_out and kind != "cpu" else kind, self.simulates, sees_gpus)
         return self.process
 
     def stop(self) -> str:
