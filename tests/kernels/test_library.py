@@ -34,9 +34,10 @@ def test_attention_over_several_heads_with_whole_tiles(where):
     ("name", "options", "schedule"),
     [
         ("gemm", {"M": 264, "N": 400, "K": 136}, "by multicast"),
+        ("grouped_gemm", {"M": 150, "N": 264, "K": 72, "groups": 2}, "by multicast"),
         ("attention_causal", {"batch": 1, "heads": 3, "length": 200, "dim": 128, "causal": True}, "in pairs"),
     ],
-    ids=["gemm", "attention"],
+    ids=["gemm", "grouped", "attention"],
 )
 def test_more_ragged_tiles_than_persistent_blocks(where, name, options, schedule):
     entry = CATALOGUE[name]

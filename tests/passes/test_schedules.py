@@ -3,9 +3,11 @@
 import re
 
 import pytest
+import torch
 
 import tilelang_core as tilelang
-from tests.places import on_hopper
+import tilelang_core.language as T
+from tests.places import assert_same, integers, on_hopper
 from tilelang_core.errors import TileError
 from tilelang_core.kernels import CATALOGUE
 
@@ -45,6 +47,36 @@ def test_a_block_that_takes_several_tiles_gets_them_all_right(switch, stages):
     kernel = build("gemm", configs={switch: True} if switch else {}, **options)
     inputs = entry.inputs(options)
     entry.check(options, inputs, kernel.simulate(*inputs, blocks=None))
+
+
+@on_hopper
+@pytest.mark.parametrize("way", ["by", "branch", "count", "break"])
+def test_blocks_share_a_load_only_if_its_variable_is_the_same_in_both(where, way):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((256, 32), "float16"), B: T.Tensor((512, 32), "float16"), C: T.Tensor((128, 512), "float32")
+    ):
+        with T.Kernel(2, 1, threads=256) as (bx, by):
+            a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((256, 16), "float16")
+            c, first = T.alloc_fragment((128, 256), "float32"), T.alloc_var("int32", init=by)
+            for step in T.serial(bx if way == "count" else 2):
+                if way == "break" and step == bx:
+                    break
+                if way != "branch" or step < bx:
+                    first += 1
+            row = first * 64
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[row, k * 16], a)
+                T.copy(B[bx * 256, k * 16], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, C[0, bx * 256])
+
+    a, b = integers(256, 32, dtype="float16"), integers(512, 32, dtype="float16")
+    compiled, whole = where.compile(kernel, pass_configs={"tile.multicast": True}), a.float() @ b.float().T
+    expected = whole[128:] if way == "by" else torch.cat([whole[:128, :256], whole[64:192, 256:]], 1)
+    assert_same(where.call(compiled, a, b), expected)
+    assert any("by multicast" in remark.message for remark in compiled.remarks) == (way == "by")
 
 
 @on_hopper

@@ -97,12 +97,46 @@ def test_each_call_chooses_for_its_own_sizes(where):
 
 
 @on_hopper
-def test_persistent_pairs_of_blocks_split_too(where):
+@pytest.mark.parametrize("is_persistent", [True, False])
+def test_pairs_of_blocks_split_too(where, is_persistent):
     entry, options = CATALOGUE["gemm"], {"M": 136, "N": 520, "K": 128, "block_K": 16}
-    kernel = where.compile(entry.factory.get_tir(**options), pass_configs={**FORCED, "tile.multicast": True})
+    stages = 3 if is_persistent else 17
+    func = entry.factory.get_tir(**options, stages=stages)
+    kernel = where.compile(func, pass_configs={**FORCED, "tile.multicast": True})
     inputs = entry.inputs(options)
     entry.check(options, inputs, where.call(kernel, *inputs))
     assert "split-K" in said(kernel) and "by multicast" in said(kernel)
+    assert ("each is persistent" in said(kernel)) == is_persistent
+
+
+@on_hopper
+def test_two_sums_from_one_macro_stay_apart(where):
+    @T.macro
+    def cleared():
+        total = T.alloc_fragment((64, 32), "float32")
+        T.clear(total)
+        return total
+
+    @T.prim_func
+    def gated(
+        A: T.Tensor((64, DEPTH), "float16"), B: T.Tensor((64, DEPTH), "float16"), C: T.Tensor((64, 32), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((64, 16), "float16")
+            gate, up = cleared(), cleared()
+            for k in T.Pipelined(T.ceildiv(DEPTH, 16), num_stages=2):
+                T.copy(A[0, k * 16], a)
+                T.copy(B[0, k * 16], b)
+                T.gemm(a, b[:32, :], gate, transpose_B=True)
+                T.gemm(a, b[32:, :], up, transpose_B=True)
+            for i, j in T.Parallel(64, 32):
+                C[i, j] = T.max(gate[i, j], 0) - up[i, j]
+
+    a, b = integers(64, DEPTH, dtype="float16"), integers(64, DEPTH, dtype="float16")
+    gate, up = (a.float() @ b.float().T).chunk(2, 1)
+    kernel = where.compile(gated, pass_configs=FORCED)
+    assert_same(where.call(kernel, a, b), gate.relu() - up)
+    assert "split-K" in said(kernel)
 
 
 def test_a_narrow_sum_is_not_rounded_again():

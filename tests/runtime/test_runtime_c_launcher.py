@@ -274,7 +274,7 @@ MAIN = r"""
 
 int main() {
   int wrong = 0;
-  for (int k : {320, 65, 0}) {
+  for (int k : {16384, 8192, 320, 65, 0}) {  // The long sums are split, and so need scratch memory.
     const int m = 200, n = 128;
     half *a, *b;
     float* c;
@@ -284,7 +284,15 @@ int main() {
     for (int i = 0; i < m * k; ++i) a[i] = float(i % 7 - 3);
     for (int i = 0; i < k * n; ++i) b[i] = float(i % 5 - 2);
     for (int i = 0; i < m * n; ++i) c[i] = 0.5f;
+    const bool captured = k == 16384;
+    if (captured) cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
     if (matmul_launch(a, b, c, m, k, stream)) return puts(matmul_error()), 1;
+    if (captured) {
+      cudaGraph_t graph;
+      cudaGraphExec_t ready;
+      if (cudaStreamEndCapture(stream, &graph) || cudaGraphInstantiate(&ready, graph)) return puts("no graph"), 1;
+      if (cudaGraphLaunch(ready, stream) || cudaGraphLaunch(ready, stream)) return puts("no replay"), 1;
+    }
     if (cudaStreamSynchronize(stream)) return puts("the kernel failed"), 1;
     for (int i = 0; i < m * n; ++i) {
       int sum = 0;

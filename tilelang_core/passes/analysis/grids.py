@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ... import ir
@@ -40,12 +41,35 @@ class GridDependence:
 
     def axes(self, node: Any) -> set[int]:
         names = self.expanded(node)
-        unknown = any(ir.is_buffer(name) and ir.scope_of(name) in (*ir.PRIVATE, "fragment") for name in names)
+        held = [name for name in names if ir.is_buffer(name) and ir.scope_of(name) in (*ir.PRIVATE, "fragment")]
+        inputs = [self._computed_from(name) for name in held]
+        unknown = None in inputs
+        names = names.union(*filter(None, inputs))
         return {
             axis
             for axis, block in enumerate(self.kernel.blocks)
             if (unknown or block in names) and ir.as_int(self.kernel.grid[axis]) != 1
         }
+
+    def _computed_from(self, held: ir.Buffer) -> set[ir.Var] | None:
+        """The names that a variable's values depend on, if plain stores set it from constant tensors."""
+        sources = self._slicer.sources.get(held) if self._slicer.is_stable(held) else None
+        if not sources or not all(type(each) in (ir.AllocBuffer, ir.Store) and ir.is_pure(each) for each in sources):
+            return None
+        needed = self._slicer.needed(sources)
+        return None if isinstance(needed, str) else ir.variables([ir.own_exprs(stmt) for stmt in needed])
+
+    @functools.cached_property
+    def _slicer(self) -> loads.Slicer:
+        storage = ir.Storage(self.kernel.body)
+        written = storage.written(self.kernel.body)
+
+        def is_traced(name: ir.Var) -> bool:
+            if not ir.is_buffer(name) or ir.scope_of(name) in ir.PRIVATE:
+                return not storage.is_viewed(name)
+            return ir.scope_of(name) == "global" and storage.of(name) not in written
+
+        return loads.Slicer(ir.seq(self.kernel.body), storage, is_traced)
 
     def loads_cross(self) -> bool:
         """Whether one tile is loaded by a whole row of blocks and another by a whole column, as in a GEMM."""

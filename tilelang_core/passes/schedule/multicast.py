@@ -1,4 +1,4 @@
-"""Multicast: where L2 is the limit, two persistent blocks that load the same tile form a cluster and load half each.
+"""Multicast: where L2 is the limit, two large blocks that load the same tile form a cluster and load half each.
 
 copy(A[by, k], tile)      becomes      copy(A[by, k], tile, multicast=True), in a cluster of blocks bx and bx + 1
 """

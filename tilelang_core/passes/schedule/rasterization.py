@@ -9,6 +9,7 @@ longest go first. A block that fills a whole multiprocessor takes many tiles ins
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 from ... import ir
@@ -16,7 +17,7 @@ from ...ir import Effect, ops
 from ..analysis import loads, producers
 from ..analysis.grids import GridDependence
 from ..building import allocations
-from ..building.tile_order import in_panels, tile_body, walk
+from ..building.tile_order import Walk, in_panels, tile_body, walk
 from ..driver import Compilation
 from . import multicast, persistence, split_k
 
@@ -74,14 +75,26 @@ def _even(
 ) -> ir.Kernel | split_k.Split | None:
     """For tiles that all take as long, and are walked first along the axis on which blocks pair up."""
     paired, note = None, ""
-    if stays:
+    if persistence.would_pay(plan, kernel, compilation):
         kernel, paired, note = multicast.pair_blocks(kernel, plan, GridDependence(kernel), compilation)
     narrow = int(bool(panel) and kernel.options.panel_order != "column") if paired is None else paired
     order = walk(kernel, narrow, allocations.round_up(panel, 2))
     split = split_k.split(GridDependence(kernel), order, facts, compilation)
-    if split and stays:
+    if stays and split:
         split.first = persistence.persistent(split.first, plan, lambda item: {0: item}, note, compilation)
-    return split or (persistence.persistent(kernel, plan, order, note, compilation) if stays else None)
+    elif stays:
+        return persistence.persistent(kernel, plan, order, note, compilation)
+    elif paired is not None:
+        compilation.remark(note)
+        return split or _in_a_row(kernel, order)
+    return split
+
+
+def _in_a_row(kernel: ir.Kernel, order: Walk) -> ir.Kernel:
+    """The kernel on a grid of one axis."""
+    blocks, tiles = (ir.var("tile"), ir.var("_by"), ir.var("_bz")), functools.reduce(ir.mul, map(ir.expr, kernel.grid))
+    grid = (tiles, ir.const(1), ir.const(1))
+    return dataclasses.replace(kernel, blocks=blocks, grid=grid, body=tile_body(kernel, order(blocks[0])))
 
 
 def _why_order_matters(kernel: ir.Kernel) -> str | None:
