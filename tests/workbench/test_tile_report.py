@@ -14,7 +14,7 @@ import workbench
 from tilelang_core.runtime.launch.devices import DeviceInfo
 from workbench import schema
 from workbench.__main__ import main
-from workbench.report import assembly, charts, contents, render
+from workbench.report import assembly, charts, contents, render, roofline
 from workbench.run.outcome import KernelOutcome
 from workbench.run.timing import Timing
 
@@ -170,6 +170,39 @@ def test_the_roofline_comes_from_the_cards_own_figures(monkeypatch):
     chart = charts.of_run(KernelOutcome("matmul", "sm_90a", timing=timing))[1]
     assert "1071 TFLOP/s and 3352 GB/s" in chart["caption"] and "64%" in chart["caption"]
     assert plotly.graph_objects.Figure(chart["figure"]).data[1].y == (687.2,)
+
+
+T4 = DeviceInfo("Tesla T4", "cuda", "sm_75", 40, 1_590_000_000, 5_001_000_000, 256)
+A40 = DeviceInfo("NVIDIA A40", "cuda", "sm_86", 84, 1_740_000_000, 7_251_000_000, 384)
+RTX_4090 = DeviceInfo("NVIDIA GeForce RTX 4090", "cuda", "sm_89", 128, 2_520_000_000, 10_501_000_000, 384)
+H100 = DeviceInfo("NVIDIA H100", "cuda", "sm_90a", 132, 1_980_000_000, 2_619_000_000, 5120)
+MI300X = DeviceInfo("AMD Instinct MI300X", "hip", "gfx942", 304, 2_100_000_000, 1_300_000_000, 8192)
+
+
+@pytest.mark.parametrize(
+    ("card", "operands", "sums", "teraflops", "gigabytes"),
+    [
+        (T4, "float16", "float32", 65, 320),
+        (T4, "bfloat16", "float32", 8.1, 320),
+        (A40, "bfloat16", "float32", 149.7, 696),
+        (A40, "float8_e4m3fn", "float32", 149.7, 696),
+        (RTX_4090, "float16", "float32", 165.2, 1008),
+        (RTX_4090, "float16", "float16", 330.3, 1008),
+        (RTX_4090, "float8_e4m3fn", "float32", 330.3, 1008),
+        (RTX_4090, "int8", "int32", 660.6, 1008),
+        (RTX_4090, "float32", "float32", 82.6, 1008),
+        (RTX_4090, "", "float32 float64", 82.6, 1008),
+        (RTX_4090, "", "float64", 1.29, 1008),
+        (H100, "float64", "float64", 67, 3352),
+        (H100, "", "float64", 33.5, 3352),
+        (MI300X, "float32", "float32", 163.4, 5325),
+        (MI300X, "float8_e4m3fnuz", "float32", 2615, 5325),
+    ],
+)
+def test_a_roof_is_the_makers_figure(card, operands, sums, teraflops, gigabytes):
+    timing = Timing([1], "one run", 1, 1, frozenset(operands.split()), device=card, sums=frozenset(sums.split()))
+    roof = roofline.roof(timing, card.arch)
+    assert (roof.flops / 1e12, roof.bytes / 1e9) == pytest.approx((teraflops, gigabytes), rel=0.01)
 
 
 def test_the_tutorials_are_copied_out_but_never_over_the_readers_work(tmp_path):

@@ -17,7 +17,8 @@ def work_of(kernel):
 def test_a_product_counts_each_matrix_once():
     with tilelang.default_target("cpu"):
         work = work_of(kernels.gemm(256, 512, 1024))
-    assert work == tilelang.Work(2 * 256 * 512 * 1024, 2 * (256 * 1024 + 512 * 1024 + 256 * 512), {"bfloat16"})
+    moved = 2 * (256 * 1024 + 512 * 1024 + 256 * 512)
+    assert work == tilelang.Work(2 * 256 * 512 * 1024, moved, {"bfloat16"}, {"float32"})
 
 
 def test_a_loop_whose_length_depends_on_the_block():
@@ -150,7 +151,7 @@ def test_a_branch_whose_arms_do_the_same_work_is_counted_at_any_size():
                 else:
                     X[bx * 1024 + j] *= 2
 
-    assert work_on(leaky, torch.empty(1 << 20)) == tilelang.Work(1 << 20, 8 << 20, frozenset())
+    assert work_on(leaky, torch.empty(1 << 20)) == tilelang.Work(1 << 20, 8 << 20, frozenset(), {"float32"})
 
 
 @pytest.mark.parametrize(("value", "written"), [(-1.0, 1), (1.0, 0)])

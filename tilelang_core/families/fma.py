@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import ir
 from ..hardware.gemm import MatrixInstruction
+from ..hardware.target import Target
 from ..ir import ops
 from ..layout.algebra import REGISTER, Layout
 from ..passes.analysis.gemm import Gemm, GemmOperand
@@ -24,6 +25,9 @@ class Fma(WarpGemm):
     spells = (ops.WARP_FMA,)
     header = Path(__file__).with_name("fma.cuh")
     advice = "; the conversion is exact, but float16 operands would be several times as fast"
+
+    def rate(self, instruction: MatrixInstruction, target: Target, is_rationed: bool) -> float:
+        return target.float_rate
 
     def lower(self, stmt: ir.Stmt, lowering: Lowering, facts: ir.Facts) -> ir.Body:
         """One call does a warp's whole step of k, so that each operand is shuffled once."""

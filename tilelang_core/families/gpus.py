@@ -35,25 +35,25 @@ _amd = functools.partial(Target, "hip", warp_size=64, reserved_bytes=0, private_
 
 # fmt: off
 _CARDS = (
-    #       name    shared memory  warps blocks    SMs  GEMM float  features and families
-    _nvidia("sm_75",    64 * _KIB,   32,    16,       40, 1024,  128, _SM75, _TURING, **_TURING_SHARED),
-    _nvidia("sm_80",   163 * _KIB,   64,    32,      108, 2048,  128, _SM80, _AMPERE),
-    _nvidia("sm_86",    99 * _KIB,   48,    16,       84, 1024,  256, _SM80, _AMPERE),
-    _nvidia("sm_87",   163 * _KIB,   48,    16,       16, 2048,  256, _SM80, _AMPERE),
-    _nvidia("sm_89",    99 * _KIB,   48,    24,      128, 1024,  256, _SM80, _ADA),
-    _nvidia("sm_90",   227 * _KIB,   64,    32,      132, 4096,  256, _SM90, _HOPPER),
-    _nvidia("sm_90a",  227 * _KIB,   64,    32,      132, 4096,  256, _SM90 | _TRADES, _SM90A),
-    _nvidia("sm_100",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
-    _nvidia("sm_100a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM100A, tuned_for=132),
-    _nvidia("sm_103",  227 * _KIB,   64,    32,      148, 8192,  256, _SM90, _BLACKWELL, tuned_for=132),
-    _nvidia("sm_103a", 227 * _KIB,   64,    32,      148, 8192,  256, _SM90 | _TRADES, _SM103A, tuned_for=132),
-    _nvidia("sm_120",   99 * _KIB,   48,    24,      170, 1024,  256, _SM120, _HOPPER),
-    _nvidia("sm_120a",  99 * _KIB,   48,    24,      170, 1024,  256, _SM120 | _TRADES, _HOPPER),
-    _nvidia("sm_121",   99 * _KIB,   48,    24,       48, 1024,  256, _SM120, _HOPPER),
-    _nvidia("sm_121a",  99 * _KIB,   48,    24,       48, 1024,  256, _SM120 | _TRADES, _HOPPER),
-    _amd(   "gfx90a",   64 * _KIB,   32,    32,      104, 1024,  128, families=(mfma.CDNA2,)),
-    _amd(   "gfx942",   64 * _KIB,   32,    32,      304, 2048,  256, families=(mfma.CDNA3,)),
-    _amd(   "gfx950",  160 * _KIB,   32,    32,      256, 4096,  256, families=(mfma.CDNA4,)),
+    # The name; shared memory; resident warps and blocks; SMs; rates of GEMMs, float32 and float64; features; families
+    _nvidia("sm_75",    64 * _KIB, 32, 16,   40, 1024,  128,     (4, 4), _SM75, _TURING, **_TURING_SHARED),
+    _nvidia("sm_80",   163 * _KIB, 64, 32,  108, 2048,  128,  (128, 64), _SM80, _AMPERE),
+    _nvidia("sm_86",    99 * _KIB, 48, 16,   84, 1024,  256,     (4, 4), _SM80, _AMPERE),
+    _nvidia("sm_87",   163 * _KIB, 48, 16,   16, 2048,  256,     (4, 4), _SM80, _AMPERE),
+    _nvidia("sm_89",    99 * _KIB, 48, 24,  128, 1024,  256,     (4, 4), _SM80, _ADA),
+    _nvidia("sm_90",   227 * _KIB, 64, 32,  132, 4096,  256, (256, 128), _SM90, _HOPPER),
+    _nvidia("sm_90a",  227 * _KIB, 64, 32,  132, 4096,  256, (256, 128), _SM90 | _TRADES, _SM90A),
+    _nvidia("sm_100",  227 * _KIB, 64, 32,  148, 8192,  256, (128, 128), _SM90, _BLACKWELL, tuned_for=132),
+    _nvidia("sm_100a", 227 * _KIB, 64, 32,  148, 8192,  256, (128, 128), _SM90 | _TRADES, _SM100A, tuned_for=132),
+    _nvidia("sm_103",  227 * _KIB, 64, 32,  148, 8192,  256,     (4, 4), _SM90, _BLACKWELL, tuned_for=132),
+    _nvidia("sm_103a", 227 * _KIB, 64, 32,  148, 8192,  256,     (4, 4), _SM90 | _TRADES, _SM103A, tuned_for=132),
+    _nvidia("sm_120",   99 * _KIB, 48, 24,  170, 1024,  256,     (4, 4), _SM120, _HOPPER),
+    _nvidia("sm_120a",  99 * _KIB, 48, 24,  170, 1024,  256,     (4, 4), _SM120 | _TRADES, _HOPPER),
+    _nvidia("sm_121",   99 * _KIB, 48, 24,   48, 1024,  256,     (4, 4), _SM120, _HOPPER),
+    _nvidia("sm_121a",  99 * _KIB, 48, 24,   48, 1024,  256,     (4, 4), _SM120 | _TRADES, _HOPPER),
+    _amd(   "gfx90a",   64 * _KIB, 32, 32,  104, 1024,  128, (256, 128), families=(mfma.CDNA2,)),
+    _amd(   "gfx942",   64 * _KIB, 32, 32,  304, 2048,  256, (256, 128), families=(mfma.CDNA3,)),
+    _amd(   "gfx950",  160 * _KIB, 32, 32,  256, 4096,  256, (128, 128), families=(mfma.CDNA4,)),
 )
 # fmt: on
 GPUS = {card.arch: card for card in _CARDS}

@@ -6,6 +6,7 @@ import itertools
 
 from .. import ir
 from ..hardware.gemm import MatrixInstruction
+from ..hardware.target import Target
 from ..ir import dtypes, ops
 from ..layout.algebra import Layout
 from ..targets.cfamily.emitter import CEmitter
@@ -13,6 +14,7 @@ from ..targets.cfamily.syntax import TYPES, Code, call
 from ..targets.writer import length, size
 from .warp_gemm import WarpGemm
 
+_FLOAT32_RATE = 256
 _FLOAT8 = {"float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8", "float8_e5m2": "bf8", "float8_e5m2fnuz": "bf8"}
 
 
@@ -20,6 +22,10 @@ class Mfma(WarpGemm):
     name, feature = "MFMA", "mfma"
     spells = (ops.MFMA,)
     swapped = True  # A lane then gets neighbours along n, which suit both wide stores and the next GEMM.
+
+    def rate(self, instruction: MatrixInstruction, target: Target, is_rationed: bool) -> float:
+        """An instruction takes the same time however deep it is."""
+        return _FLOAT32_RATE if instruction.dtypes[0] == "float32" else target.gemm_rate * instruction.shape[2] / 16
 
     def op_mfma(self, node: ir.Call, emitter: CEmitter) -> Code:
         a, b, c = node.args

@@ -10,6 +10,12 @@ from ..layout.algebra import REGISTER, REPLICA, THREAD, Layout
 from .family import Family
 
 Warps = tuple[int, int]  #: How many warps divide a GEMM along m, and along n.
+#: Wider types that hold every value of a type, for when no instruction takes the type itself.
+WIDER = {
+    "int4": ("int8",), "uint4": ("int8", "uint8"), "float16": ("float32",), "bfloat16": ("float32",),
+    "int8": ("float16", "bfloat16"), "uint8": ("float16", "bfloat16"),
+    **dict.fromkeys((*ir.dtypes.FLOAT8[:-1], "float4_e2m1fn"), ("float16", "bfloat16")),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ class GemmFamily(Family):
 
     def instruction(self, dtypes: tuple[str, ...]) -> MatrixInstruction | None:
         return next((each for each in self.instructions if each.dtypes == dtypes), None)
+
+    def rate(self, instruction: MatrixInstruction, target: Any, is_rationed: bool) -> float:
+        """Operations in a clock of one multiprocessor. A GeForce rations those that add into float32."""
+        return float(target.gemm_rate * 16 / ir.dtypes.bits(instruction.dtypes[0]) / (1 + is_rationed))
 
     def accumulator_registers(self, columns: int, dtype: str) -> int:
         """The registers of a thread that one instruction takes at once, in a warp with so many columns to compute."""

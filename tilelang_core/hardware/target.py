@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .family import Family
+from .gemm import WIDER, GemmFamily
 
 _Kind = TypeVar("_Kind", bound=Family)
 #: The optional hardware that belongs to no family. Vector atomics take float32 too, and up to 16 bytes.
@@ -25,6 +26,7 @@ class Target:
     #: Operations in a clock of one multiprocessor: in dense 16-bit GEMMs, and in float32 arithmetic.
     gemm_rate: int = 0
     float_rate: int = 0
+    double_rates: tuple[int, int] = (0, 0)  #: The same two for float64.
     features: frozenset[str] = frozenset()  #: Some of `_FEATURES`. That of each family is added to those given.
     families: tuple[Family, ...] = ()  #: Where two can do the same work, the earlier is preferred.
     tuned_for: int | None = None  #: The multiprocessors that guide the schedules, if they were tuned on another card.
@@ -48,6 +50,23 @@ class Target:
     def families_of(self, kind: type[_Kind]) -> list[_Kind]:
         """The families that answer the questions of one class, such as `GemmFamily`."""
         return [family for family in self.families if isinstance(family, kind)]
+
+    def peak_rate(self, operands: str | None, sums: str, card: str = "") -> float:
+        """Operations in a clock of one multiprocessor: in GEMMs of such `operands`, or with none in plain arithmetic.
+
+        `card` is the device's name. A GeForce's tensor cores add into float32 at half the speed of their like.
+        """
+        if sums == "float64":
+            return self.double_rates[operands is None]
+        if operands is None:
+            return self.float_rate
+        if operands.startswith("float4") and "tcgen05" in self.features:
+            return 4 * self.gemm_rate
+        for dtype in (operands, *WIDER.get(operands, ())):
+            for family in (each for each in self.families_of(GemmFamily) if not each.sparse):
+                if found := next((each for each in family.instructions if each.dtypes[0] == dtype), None):
+                    return family.rate(found, self, is_rationed="GeForce" in card and sums == "float32")
+        return self.float_rate
 
     @property
     def is_gpu(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 import tilelang_core as tilelang
@@ -30,8 +29,10 @@ def roof(timing: Timing, target: str) -> Roof | None:
         return None
     if not (card.gemm_rate and device.clock_hz and device.memory_bytes_per_second):
         return None
-    bits = max((int(re.findall(r"\d+", dtype)[0]) for dtype in timing.operands), default=None)
-    per_clock = card.float_rate if bits in (None, 64) else card.gemm_rate * 16 / max(bits, 8)
+    # Plain arithmetic is held to float64's rate only if all of it is in float64.
+    is_double = "float64" in timing.operands or {each for each in timing.sums if "float" in each} == {"float64"}
+    sums = "float64" if is_double else "float32" if "float32" in timing.sums else "float16"
+    per_clock = min(card.peak_rate(operands, sums, device.name) for operands in timing.operands or [None])
     return Roof(device.name, per_clock * device.multiprocessors * device.clock_hz, device.memory_bytes_per_second)
 
 

@@ -36,6 +36,7 @@ class Timing:
     problem: str = ""
     #: The GPU's `DeviceInfo`. It may be another machine's.
     device: Any = None
+    sums: frozenset[str] = frozenset()
 
     @property
     def seconds(self) -> float:
@@ -90,7 +91,7 @@ def timed(
     timing = in_turns(Contender(kernel.runner(bound), restorer(own, before, updated), is_warm=True), rivals, device)
     work, problem = tilelang.count_work(kernel, before), problem_of(before[param.name] for param in kernel.params)
     flops = work.flops if flops is None else flops
-    return replace(timing, flops=flops, bytes=work.bytes, operands=work.operands, problem=problem)
+    return replace(timing, flops=flops, bytes=work.bytes, operands=work.operands, sums=work.sums, problem=problem)
 
 
 def problem_of(arguments: Iterable[Any]) -> str:

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 
 from ... import ir
-from ...hardware.gemm import GemmFamily, MatrixInstruction, Warps
+from ...hardware.gemm import WIDER, GemmFamily, MatrixInstruction, Warps
 from ...ir import ops
 from ..analysis import sparsity
 from ..analysis.gemm import Gemm, asynchronous_family
@@ -19,13 +19,6 @@ from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 from .gemm_pins import GemmPins
 from .register_trades import settle_budgets
-
-#: Wider types that hold every value of a type, for when no instruction takes the type itself.
-_WIDER = {
-    "int4": ("int8",), "uint4": ("int8", "uint8"), "float16": ("float32",), "bfloat16": ("float32",),
-    "int8": ("float16", "bfloat16"), "uint8": ("float16", "bfloat16"),
-    **dict.fromkeys((*ir.dtypes.FLOAT8[:-1], "float4_e2m1fn"), ("float16", "bfloat16")),
-}  # fmt: skip
 
 
 @kernel_pass
@@ -87,7 +80,7 @@ class _Chooser:
         a, b, c = (ir.dtype_of(each.region) for each in (gemm.a, gemm.b, gemm.c))
         usual = "int32" if ir.dtypes.is_integer(c) else "float32"
         results = (c,) if c == "float64" else (c, usual)
-        choices = itertools.product(results, (a, *_WIDER.get(a, ())), (b, *_WIDER.get(b, ())))
+        choices = itertools.product(results, (a, *WIDER.get(a, ())), (b, *WIDER.get(b, ())))
         found = (family.instruction((x, y, z)) for z, x, y in choices for family in reversed(self.families(gemm)))
         return next(filter(None, found), None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,11 +69,11 @@ _BEST_KNOWN = {
     "sm_80": Figures("A100 80GB", 1.41e9, 2.039e12, 40 * _MIB),
     "sm_86": Figures("A40", 1.74e9, 0.696e12, 6 * _MIB),
     "sm_87": Figures("Jetson AGX Orin", 1.3e9, 0.205e12, 4 * _MIB),
-    "sm_89": Figures("RTX 4090", 2.52e9, 1.008e12, 72 * _MIB),
+    "sm_89": Figures("GeForce RTX 4090", 2.52e9, 1.008e12, 72 * _MIB),
     "sm_90": Figures("H100 SXM", 1.98e9, 3.352e12, 50 * _MIB),
     "sm_100": Figures("B200", 1.965e9, 7.7e12, 126 * _MIB),
     "sm_103": Figures("B300", 2.03e9, 7.7e12, 126 * _MIB),
-    "sm_120": Figures("RTX 5090", 2.41e9, 1.792e12, 96 * _MIB),
+    "sm_120": Figures("GeForce RTX 5090", 2.41e9, 1.792e12, 96 * _MIB),
     "sm_121": Figures("GB10", 2.42e9, 0.273e12, 24 * _MIB),
     "gfx90a": Figures("MI210", 1.7e9, 1.638e12, 8 * _MIB),
     "gfx942": Figures("MI300X", 2.1e9, 5.3e12, 256 * _MIB),
@@ -109,10 +110,10 @@ class Card:
     def error(self) -> float | None:
         return next((error for word, error in _ERRORS.items() if word in self.figures.name.split()), None)
 
-    @property
+    @functools.cached_property
     def warp_gemm_rate(self) -> float:
         """Before Hopper they are the fastest instructions that a card has, and come close to its peak."""
-        rate = min(self.target.gemm_rate, _FASTEST_WARP_GEMMS)
+        rate = min(self.target.peak_rate("float16", "float32", self.figures.name), _FASTEST_WARP_GEMMS)
         is_newest = rate < _FASTEST_WARP_GEMMS or self.target.kind == "hip"
         return rate / (self.constants.background if is_newest else self.constants.product)
 

@@ -40,8 +40,8 @@ class DeviceInfo:
 
     @property
     def memory_bytes_per_second(self) -> int:
-        """The peak, for memory that transfers twice in each clock."""
-        return 2 * self.memory_clock_hz * self.memory_bus_bits // 8
+        """The peak. Memory transfers twice in each clock, or four times in the one that an MI300 or MI350 reports."""
+        return (4 if self.arch in ("gfx942", "gfx950") else 2) * self.memory_clock_hz * self.memory_bus_bits // 8
 
 
 class Module(abc.ABC):

@@ -15,7 +15,7 @@ from ... import ir
 from ...ir import dtypes, ops
 from ..compiling.compiled import CompiledKernel
 from .work_points import Jump, Points
-from .work_steering import Steering, has_work, is_flop
+from .work_steering import Steering, flops_in, has_work, is_flop
 from .work_traffic import Bounds, Rows, Tally, total
 
 _GEMMS, _ARITHMETIC = "gemms", "arithmetic"
@@ -32,6 +32,8 @@ class Work:
     bytes: int | None
     #: The dtypes that GEMMs multiply.
     operands: frozenset[str]
+    #: The dtypes of the results of what `flops` counts.
+    sums: frozenset[str]
 
 
 class _Counter:
@@ -218,5 +220,8 @@ def work_of(func: ir.PrimFunc, bound: Mapping[str, Any]) -> Work:
         for kind, amount in amounts.items():
             found = closer.get(kind, Bounds())
             amounts[kind] = Bounds(max(amount.least, found.least), min(amount.most, found.most))
-    operands = (ir.dtype_of(operand) for call in ir.calls(func.body, *ops.TILE_GEMMS) for operand in ir.args(call)[:2])
-    return Work(*_counts(amounts), frozenset(operands))
+    gemms = [ir.args(call) for call in ir.calls(func.body, *ops.TILE_GEMMS)]
+    operands = frozenset(ir.dtype_of(operand) for gemm in gemms for operand in gemm[:2])
+    folded = (ir.args(call)[0] for call in ir.calls(func.body, ops.REDUCE, ops.SCAN))
+    sums = [gemm[2] for gemm in gemms] or [*flops_in(func.body), *folded]
+    return Work(*_counts(amounts), operands, frozenset(map(ir.dtype_of, sums)))

@@ -17,12 +17,16 @@ def is_flop(node: Any) -> bool:
     return is_arithmetic and dtypes.is_float(ir.dtype_of(node))
 
 
+def flops_in(root: Any) -> list[Any]:
+    return list(filter(is_flop, ir.find(root, _ARITHMETIC)))
+
+
 def has_work(root: Any) -> bool:
     """Whether these nodes hold anything that is counted."""
     return (
         any(access.scope == "global" for access in ir.accesses(root))
         or bool(ir.calls(root, *ops.TILE_GEMMS, ops.REDUCE, ops.SCAN))
-        or any(map(is_flop, ir.find(root, _ARITHMETIC)))
+        or bool(flops_in(root))
     )
 
 
