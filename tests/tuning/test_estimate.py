@@ -12,6 +12,7 @@ from tilelang_core.kernels import CATALOGUE
 from tilelang_core.runtime.estimating.cards import Card
 from tilelang_core.runtime.estimating.steps import Cost
 from tilelang_core.runtime.estimating.summary import models_of
+from tilelang_core.runtime.estimating.verdict import suspects
 from tilelang_core.runtime.launch.devices import DeviceInfo
 
 H100 = DeviceInfo("NVIDIA H100 80GB HBM3", "cuda", "sm_90a", 132, 1_980_000_000, 2_619_000_000, 5120, l2_bytes=50 << 20)
@@ -101,6 +102,12 @@ def test_a_launch_finds_in_l2_what_the_one_before_has_written():
     (first, _), (second, _) = models_of(kernel, {}, Card.of(kernel.target, H200), is_built=False)
     fetched = [sum(part.cost[Cost.FETCHED] * n for part, n in each.executions.items()) for each in (first, second)]
     assert fetched == [pytest.approx(2 * (128 + 1024) * 16384, rel=0.2), 0]
+
+
+@pytest.mark.parametrize("name", ["attention_causal", "block_scaled_gemm", "per_token_cast"])
+def test_no_fault_is_found_in_paired_tiles_early_loads_or_interleaved_ones(name):
+    model, result = played(library(name))
+    assert max(each.saved for each in suspects(model, result)) < 0.12 * result.clocks
 
 
 def test_a_loop_whose_length_is_not_known_is_owned_up_to():

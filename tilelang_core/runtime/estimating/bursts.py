@@ -48,7 +48,8 @@ class Rates:
         reader = multiplying if total[Cost.BACKGROUND] else copying if total[Cost.COPIED] else storing
         reader[SHARED] = total[Cost.OPERANDS] * constants.operand_pass
 
-        add(Cost.LOADED, loading, latency=latency, loads=own[Cost.LOADS])
+        ahead = Backlog.REGISTERS if segment.loads_ahead else None
+        add(Cost.LOADED, loading, latency=latency * min(1, own[Cost.LOADS]), loads=own[Cost.LOADS], queue=ahead)
         add(Cost.ISSUED, self._working(total), alone=self._alone(own), latency=own[Cost.CHAINED] * constants.chained)
         add(Cost.COPIED, copying, latency=latency, queue=Backlog.LOADS)
         add(Cost.BACKGROUND, multiplying, latency=constants.background_latency, queue=Backlog.GEMMS)

@@ -15,6 +15,8 @@ from .steps import Assignment, Fork, Leave, Repetition, Segment, SketchStep, Vec
 #: What a loop is taken to run if the data decides its length.
 ASSUMED_STEPS = 16
 _STEPS_SAMPLED, _STEPS_FOLLOWED = 12, 256
+#: A loop over tiles may alternate long ones with short ones, which a sample would miss. So many are all counted.
+_TILES_COUNTED = 96
 
 
 class Census:
@@ -23,6 +25,7 @@ class Census:
         #: For each loop, how much longer it runs in some block than in another.
         self.spread: dict[Origin, float] = defaultdict(float)
         self.assumed: set[Origin] = set()
+        self._depth = 0
 
     def count(self, steps: Sequence[SketchStep], values: dict[int, Any], weight: Vector) -> list[Any]:
         """Gives the blocks that leave these steps early, for each depth of `Leave`."""
@@ -43,7 +46,9 @@ class Census:
                 found = [self.count(body, values, share) for body, share in arms if body and share.any()]
                 inner = [np.any(np.broadcast_arrays(*each), axis=0) for each in zip(*found, strict=True)]
             elif type(step) is Repetition:
+                self._depth += 1
                 inner = [False, False, False, self._loop(step, values, weight)]
+                self._depth -= 1
             elif type(step) is Leave:
                 inner = [(weight > 0) & (depth == step.depth) for depth in range(4)]
             for depth, blocks in enumerate(inner):
@@ -64,6 +69,8 @@ class Census:
             longest = _STEPS_FOLLOWED
         elif not is_followed or longest > _STEPS_FOLLOWED:
             samples = min(longest, _STEPS_SAMPLED if any(loop.index in step.uses for step in inside) else 1)
+            if samples > 1 and self._depth == 1 and any(type(step) is Repetition for step in inside):
+                samples = min(longest, _TILES_COUNTED)
             for sample in range(samples):
                 is_whole = samples == longest
                 values[loop.index] = sample if is_whole else extent * (2 * sample + 1) // (2 * samples)

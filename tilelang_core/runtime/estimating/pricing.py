@@ -170,7 +170,7 @@ class Bill:
         part.cost *= self._here.times if call is not None or writes else self._times(names)
         part.cost[Cost.CHAINED] = scope == "shared" and not writes
         if is_guess:
-            part.ways = part.efficiency = None
+            part.ways, part.efficiency, part.used = None, None, 1
         self.parts.append(part)
         return names
 
@@ -203,13 +203,17 @@ class Bill:
     def _in_sectors(self, part: LinePart, requests: Vector, all_: Vector, width: int, writes: bool, call: Any) -> None:
         sectors = patterns.distinct(requests, SECTOR)
         part.efficiency = min(1.0, math.ceil(patterns.distinct(requests, width) * width / SECTOR) / sectors)
+        whole = all_.reshape(1, -1)
+        part.used = min(
+            1.0, math.ceil(patterns.distinct(whole, width) * width / SECTOR) / patterns.distinct(whole, SECTOR)
+        )
         part.cost[Cost.PASSES] = patterns.distinct(requests, BANK_BYTES)
         if writes:
             part.cost[Cost.STORED] = sectors * SECTOR
         elif ir.does(call, Effect.STARTS_COPY):
             part.cost[[Cost.COPIED, Cost.PASSES]] = sectors * SECTOR, 0
         else:  # The first cache serves what the block has just loaded.
-            missed = patterns.distinct(all_.reshape(1, -1), SECTOR) * requests.shape[1] / all_.size
+            missed = patterns.distinct(whole, SECTOR) * requests.shape[1] / all_.size
             part.cost[[Cost.LOADS, Cost.LOADED]] = min(1, missed / sectors), missed * SECTOR
 
     def _bulk_copy(self, call: ir.Call, op: ir.Op) -> None:

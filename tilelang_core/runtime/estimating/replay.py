@@ -207,12 +207,12 @@ class Replay:
             end = max(end, now + (alone + latency / overlap) * times)
             timeline.working[agent.role, segment] += end - now
             return end
-        rounds = times * max(min(1, loads) / overlap, loads / self._constants.loads_in_flight) if loads else 0
+        rounds = times * max(1 / overlap, loads / self._constants.loads_in_flight) if loads else 0
         end = max(end + latency, now + latency * rounds) if latency else now
         if queue is None:
             timeline.waiting[agent.role, origin, True] += end - now
             return end
-        agent.latest[queue] = max(end, agent.latest[queue][0]), origin, queue is Backlog.LOADS
+        agent.latest[queue] = max(end, agent.latest[queue][0]), origin, queue in (Backlog.LOADS, Backlog.REGISTERS)
         return max(now, end - self._constants.store_backlog) if queue is Backlog.STORES else now
 
     def _meet(self, agent: _Agent, now: float, step: Meeting) -> float:

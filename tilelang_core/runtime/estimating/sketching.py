@@ -50,6 +50,17 @@ def _conjuncts(condition: Any) -> list[Any]:
     return [*_conjuncts(condition.a), *_conjuncts(condition.b)] if type(condition) is ir.And else [condition]
 
 
+def _loaded_into(stmt: ir.Stmt) -> Any:
+    """The private variable into which a statement loads, if it does nothing else."""
+    if ir.op_of(stmt) is ops.MOVE:
+        name = ir.args(stmt)[0].source
+    elif type(stmt) in (ir.Bind, ir.Store) and type(stmt.value) is ir.Load:
+        name = stmt.var if type(stmt) is ir.Bind else stmt.buffer
+    else:
+        return None
+    return name if type(stmt) is ir.Bind or ir.scope_of(name) in ir.PRIVATE else None
+
+
 def _can_fold(loop: ir.Stmt) -> bool:
     if loop.kind == ir.ForKind.SERIAL or ir.as_int(loop.extent) is None or _orders(loop) or ir.has_jump(loop.body):
         return False
@@ -67,34 +78,53 @@ class _Sketcher:
         self._parts: list[LinePart] = []
         self._landings: list[Meeting] = []
         self._is_epilogue = False
+        #: The variables into which loads are on their way, and whether an earlier segment started them.
+        self._coming: frozenset[int] = frozenset()
+        self._is_ahead = self._is_stalled = False
 
     def block(self, body: Any, here: Surroundings) -> list[SketchStep]:
         return self._apart(lambda: self._statements(body, here))
 
     def _apart(self, read: Callable[[], None]) -> list[SketchStep]:
         outer = self._steps, self._parts, self._landings
+        loading = self._coming, self._is_ahead, self._is_stalled
         self._steps, self._parts, self._landings = [], [], []
+        self._coming, self._is_ahead, self._is_stalled = frozenset(), False, False
         read()
         self._close()
         steps = self._steps
         self._steps, self._parts, self._landings = outer
+        self._coming, self._is_ahead, self._is_stalled = loading
         return steps
 
-    def _close(self) -> None:
+    def _close(self, may_go_on: bool = False) -> None:
+        """A warp waits for a load into registers only where it needs the value, if it `may_go_on`."""
         if parts := [part for part in self._parts if part.cost.any()]:
             threads = np.repeat(np.any([part.warps for part in parts], axis=0), self._target.warp_size)
-            self._steps.append(Segment(threads, frozenset(), parts))
+            is_ahead = may_go_on and bool(self._coming) and not self._is_stalled
+            self._steps.append(Segment(threads, frozenset(), parts, is_ahead))
+            if is_ahead and any(part.cost[Cost.LOADS] for part in parts):
+                self._steps.append(Meeting(threads, frozenset(), Order.COMMIT, (None, None), queue=Backlog.REGISTERS))
+            self._coming, self._is_ahead, self._is_stalled = self._coming if is_ahead else frozenset(), is_ahead, False
         self._steps += self._landings
         self._parts, self._landings = [], []
 
     def _add(self, step: SketchStep) -> None:
         cost = sum((part.cost for part in self._parts), np.zeros(len(Cost)))
         if type(step) is Leave or cost[Cost.ISSUED] > _SLIGHT or cost[Cost.PASSES :].any():
-            self._close()
+            self._close(may_go_on=type(step) is Meeting)
         self._steps.append(step)
+
+    def _await_loads(self, stmt: ir.Stmt, here: Surroundings) -> None:
+        if self._coming and self._coming & names_in(stmt):
+            was_ahead, self._coming, self._is_ahead = self._is_ahead, frozenset(), False
+            if was_ahead:
+                self._add(Meeting(here.threads, frozenset(), Order.AWAIT, (None, None), queue=Backlog.REGISTERS))
+            self._is_stalled |= not was_ahead
 
     def _statements(self, body: Any, here: Surroundings) -> None:
         for stmt in ir.statements(body) if here.shares.any() else ():
+            self._await_loads(stmt, here)
             if group := ir.ThreadGroup.of(stmt):
                 place = np.arange(len(here.shares)) - group.first
                 members = here.shares * ((place >= 0) & (place < group.count))
@@ -118,6 +148,10 @@ class _Sketcher:
     def _pay(self, stmt: ir.Stmt, here: Surroundings) -> Bill:
         bill = Bill(stmt, here, self._target, self._maps, self._is_epilogue)
         self._parts += bill.parts
+        if any(part.cost[Cost.LOADS] for part in bill.parts):
+            name = _loaded_into(stmt)
+            self._coming |= {hash(name)} if name is not None else set()
+            self._is_stalled |= name is None
         return bill
 
     def _define(self, stmt: ir.Stmt, here: Surroundings) -> None:

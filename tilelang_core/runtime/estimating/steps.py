@@ -62,6 +62,7 @@ class LinePart:
     #: For an access of shared memory, its passes over the fewest possible; of global memory, the inverse for sectors.
     ways: float | None = None
     efficiency: float | None = None
+    used: float = 1  #: The share of its sectors that the block uses in the end, if not in one instruction.
     contention: float = 1  #: How many times longer its atomics take than if they were spread.
     footprint: TensorUse | None = None
 
@@ -75,6 +76,7 @@ class SketchStep:
 @dataclass(eq=False)
 class Segment(SketchStep):
     parts: list[LinePart] = field(default_factory=list)
+    loads_ahead: bool = False  #: Only a later segment needs what it loads into registers.
 
 
 class Order(enum.Enum):
@@ -92,7 +94,7 @@ class Order(enum.Enum):
 class Backlog(enum.IntEnum):
     """The kinds of asynchronous work."""
 
-    LOADS, STORES, GEMMS = range(3)
+    LOADS, STORES, GEMMS, REGISTERS = range(4)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ from .launches import LaunchModel, Played
 from .results import Cause
 from .steps import Cost, LinePart, Vector
 
-_MOVED = [Cost.PASSES, Cost.LOADED, Cost.COPIED, Cost.STORED, Cost.FETCHED, Cost.EVICTED]
+#: What each instruction moves, and what a cache merges over the instructions of a block.
+_REQUESTED, _MERGED = [Cost.PASSES, Cost.COPIED, Cost.STORED], [Cost.LOADED, Cost.FETCHED, Cost.EVICTED]
 _ARITHMETIC = [Cost.ISSUED, Cost.SLOW, Cost.SPECIAL, Cost.CHAINED, Cost.PASSES]
 
 
@@ -44,11 +45,12 @@ def suspects(model: LaunchModel, played: Played) -> Iterator[Suspect]:
 
 
 def _of_parts(model: LaunchModel, played: Played) -> Iterator[Suspect]:
-    def without(cure: Callable[[LinePart, Vector], object]) -> tuple[LinePart, float] | None:
+    def without(*cures: Callable[[LinePart, Vector], object]) -> tuple[LinePart, float] | None:
         """The part that a cure changes most, and the clocks that it saves."""
 
         def cured(part: LinePart, cost: Vector) -> Vector:
-            cure(part, cost)
+            for cure in cures:
+                cure(part, cost)
             return cost
 
         lines, gains = Counter[Origin](), {}
@@ -68,7 +70,8 @@ def _of_parts(model: LaunchModel, played: Played) -> Iterator[Suspect]:
         part, saved = found
         what = f"line {part.origin[1]} has {part.ways:.3g}-way bank conflicts in shared memory"
         yield Suspect("bank conflicts", part.origin, saved, what, "pad the tile's rows, or swizzle it")
-    if found := without(scaled(_MOVED, lambda part: part.efficiency or 1)):
+    cures = scaled(_REQUESTED, lambda part: part.efficiency or 1), scaled(_MERGED, lambda part: part.used)
+    if found := without(*cures):
         part, saved = found
         what = f"the strided access at line {part.origin[1]} uses {part.efficiency:.0%} of the bytes that it moves"
         yield Suspect("strided", part.origin, saved, what, "let neighbouring threads take neighbouring elements")
