@@ -29,9 +29,12 @@ def test_default_tiles_are_right(name, card):
     cards.check_result(name, EVERY_PLACE[card])
 
 
-@pytest.mark.parametrize("card", ["sm_75", "sm_89", "sm_100", "sm_120"])
-def test_the_readmes_kernel_builds_without_heavy_spills(card):
-    assert cards.spilled_bytes("readme", card) <= cards.MOST_SPILLED_BYTES
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [("readme", "sm_75"), ("readme", "sm_120"), ("sparse_gemm", "sm_100"), ("attention_backward", "sm_100")],
+)
+def test_default_tiles_build_without_heavy_spills(name, card):
+    assert cards.spilled_bytes(name, card) <= cards.MOST_SPILLED_BYTES
 
 
 @pytest.mark.parametrize(("seed", "card"), list(enumerate(["sm_75", "sm_86", "sm_89", "sm_100", "sm_120"] * 2, 30)))

@@ -168,6 +168,8 @@ def can_afford(kernel: ir.Kernel, budget: ProducerBudget, target: Target) -> boo
     at_launch, alone = (launch_registers(each, blocks, target) for each in (threads, kernel.threads))
     has = budget.consumer or at_launch
     is_enough = all(has >= registers_to_hold(gemm, kernel.threads) for gemm in gemms)
+    if ops.SET_MAX_REGISTERS.needs not in target.features and ir.calls(kernel.body, ops.GEMM):
+        is_enough &= has + _MARGIN >= min(registers_needed(kernel, kernel.threads), alone)
     if blocks > 1:
         widest = max([_registers_of_widest(kernel, target), *(gemm.family(target).least_registers for gemm in gemms)])
         is_enough &= has >= min(registers_needed(kernel, kernel.threads), alone) and at_launch >= min(widest, alone)

@@ -77,6 +77,7 @@ class CudaEmitter(CEmitter):
         # Stating one block invites ptxas to use every register. setmaxnreg needs that, and a small grid has them spare.
         grid = math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid)
         is_alone = grid <= self.target.multiprocessors and ir.find(kernel.body, ir.For)
+        is_alone = is_alone or (self.generation >= 100 and self._fills_the_registers(kernel))
         blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.cluster
@@ -85,6 +86,12 @@ class CudaEmitter(CEmitter):
         if "clusters" not in self.target.features:
             raise ir.error(f"Clusters of blocks are not available on {self.target}.", "Compile for sm_90a.")
         return f"{bounds} {call('__cluster_dims__', *cluster)}"
+
+    def _fills_the_registers(self, kernel: ir.Kernel) -> bool:
+        """For Blackwell, some versions of ptxas give a kernel that must spill only 32, unless it states one block."""
+        buffers = (stmt.buffer for stmt in ir.find(kernel.body, ir.AllocBuffer))
+        words = sum(ir.bytes_of(buffer) for buffer in buffers if ir.scope_of(buffer) == "local") // 4
+        return 2 * words >= min(self.target.register_file // kernel.threads, self.target.most_registers)
 
     def coordinates(self) -> dict[ir.Var, str]:
         self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
