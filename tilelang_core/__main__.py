@@ -3,8 +3,8 @@
 usage: python -m tilelang_core SCRIPT [ARGUMENT ...]
        python -m tilelang_core -m MODULE [ARGUMENT ...]
        python -m tilelang_core -c CODE [ARGUMENT ...]
-       python -m tilelang_core switch on|off    make it mean this package in the whole environment, or stop that
-       python -m tilelang_core doctor           what was found on this machine, and how to mend what was not
+       python -m tilelang_core switch on|off     make it mean this package in the whole environment, or stop that
+       python -m tilelang_core doctor            what was found on this machine, and how to mend what was not
        python -m tilelang_core doctor --kernels  the same, and then the library against its references
 """
 

@@ -257,6 +257,12 @@ def test_a_file_that_cannot_be_right_is_refused(sample, edit, message):
         tilelang.load(edited(sample, edit))(torch.zeros(2, 4), 2.0)
 
 
+def test_a_jit_function_says_how_to_get_a_kernel_to_export(tmp_path):
+    for export in mapped.export, mapped.export_c:
+        with pytest.raises(TileError, match=r"mapped\.compile\(\.\.\.\)"):
+            export(tmp_path / "mapped")
+
+
 def test_a_failed_export_keeps_the_old_file(tmp_path):
     kernel, path = build(kernels.add(8), -1, "cpu"), tmp_path / "old"
     path.write_text("old")

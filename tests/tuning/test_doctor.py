@@ -6,6 +6,7 @@ import pytest
 
 from tilelang_core import doctor
 from tilelang_core.__main__ import main
+from tilelang_core.compat import switch
 from tilelang_core.kernels import _trial
 from tilelang_core.runtime.trials import worker_memory
 
@@ -45,6 +46,15 @@ def test_a_clash_with_upstream_and_its_ffi(capsys, monkeypatch):
     assert status == 1
     assert (states["TVM"], states["upstream"], states["CPU run"]) == ("BROKEN", "BROKEN", "absent")
     assert any("pip uninstall tilelang" in line and "apache-tvm-ffi==0.1.14.post1" in line for line in lines)
+
+
+def test_the_switch_is_no_clash_and_hides_none(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(switch._STAND_IN)
+    assert doctor._upstream().state == "ok"
+    (real := tmp_path / "tilelang-0.1.9.dist-info").mkdir()
+    (real / "METADATA").write_text("Name: tilelang\nVersion: 0.1.9\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert "tilelang 0.1.9 is installed" in doctor._upstream().text
 
 
 def test_a_package_that_will_not_import_is_a_finding(capsys, monkeypatch):

@@ -34,7 +34,7 @@ def _outcome(entry: Entry) -> tuple[str, str]:
 
 def main() -> int:
     """Print a row for each. The status is 1 if one that compiled was not right."""
-    print(f"\nThe library for {resolve('auto')}, at small and ragged sizes:")
+    print(f"\nThe library for {resolve('auto')}, at small and ragged sizes. Rounding alone can take all of a bound.")
     states, width = [], max(map(len, CATALOGUE))
     for name, entry in CATALOGUE.items():
         start = time.perf_counter()

@@ -12,6 +12,7 @@ import platform
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import RELEASE
@@ -20,6 +21,7 @@ from ..errors import TileError
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 #: The only pair that is known to work: other releases of the ffi crash this TVM.
 PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_PACKAGE = Path(__file__).parents[1]
 _REPIN = "pip install " + " ".join(f"{name}=={version}" for name, version in PINNED.items())
 
 
@@ -30,10 +32,9 @@ class Finding(NamedTuple):
 
 
 def _installed(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    """What `switch on` puts in place of upstream's package does not count."""
+    found = importlib.metadata.distributions(name=distribution)
+    return next((each.version for each in found if not Path(str(each.locate_file(""))).is_relative_to(_PACKAGE)), None)
 
 
 def _python() -> Finding:

@@ -16,7 +16,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -146,6 +146,14 @@ class JITImpl:
     def constants(self, **kwargs: Any) -> list[str]:
         """The sizes that the function declares with `T.const`, given its compile-time values."""
         return self._source.constants(kwargs)
+
+    def export(self, *_: Any, **__: Any) -> NoReturn:
+        """Only a compiled kernel has one set of sizes and options to export."""
+        name = getattr(self, "__name__", "function")
+        fix = f"export the kernel for some arguments: {name}.compile(...)"
+        raise at_caller(f"{name} is a jit function, and not yet a compiled kernel", fix=fix)
+
+    export_c = export
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
