@@ -77,7 +77,7 @@ def test_a_header_given_with_include_has_the_basics(tmp_path):
         (cuda.target_has_async_copy, "sm_80 sm_89 sm_90a sm_120"),
         (cuda.target_has_stmatrix, "sm_90a sm_120"),
         (nvcc.have_pdl, "sm_90a sm_120"),
-        (nvcc.have_tma, "sm_90a"),
+        (nvcc.have_tma, "sm_90a sm_120"),
     ],
 )
 def test_questions_about_a_target(question, true_of):

@@ -117,7 +117,7 @@ def test_the_simulator_looks_for_races_by_default(notebook, short_simulations):
 
 @pytest.mark.no_gpu
 def test_a_kernel_too_large_for_the_gpu_is_still_checked_on_the_cpu(notebook):
-    ran = notebook.run("--ref torch.matmul M=N=K=512 block=512 stages=4", MATMUL)
+    ran = notebook.run("--ref torch.matmul M=N=K=512 block=512 stages=4", MATMUL.replace("64", "256"))
     assert ran.kernel["clean"] is None and any("could not look for races" in n["message"] for n in ran.detail["notes"])
 
 

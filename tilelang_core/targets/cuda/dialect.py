@@ -76,7 +76,7 @@ class CudaEmitter(CEmitter):
     def kernel_attributes(self, kernel: ir.Kernel) -> str:
         # Stating one block invites ptxas to use every register. setmaxnreg needs that, and a small grid has them spare.
         grid = math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid)
-        is_alone = grid <= self.target.multiprocessors and ir.find(kernel.body, ir.For)
+        is_alone = grid <= self.target.multiprocessors and bool(ir.find(kernel.body, ir.For))
         is_alone = is_alone or (self.generation >= 100 and self._fills_the_registers(kernel))
         blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
