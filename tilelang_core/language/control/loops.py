@@ -276,7 +276,8 @@ def vectorized(start: Any, stop: Any = None, *, annotations: Any = None) -> Loop
     """A loop that each thread does with vector instructions where it can."""
     launch = current("T.vectorized").open_launch
     is_asynchronous = launch and launch.state.get("async_scope", [False])[-1]
-    return Range(start, stop, None, ir.ForKind.VECTORIZED, **({"asynchronous": True} if is_asynchronous else {}))
+    annotations = {"asynchronous": True} if is_asynchronous else {}
+    return Range(start, stop, None, ir.ForKind.VECTORIZED, **annotations)
 
 
 def Pipelined(

@@ -77,7 +77,7 @@ def compiler(arch: str) -> str:
 
 @functools.cache
 def version() -> str:
-    files = [*_tools("clang"), *filter(None, [hiprtc.library()])]
+    files = [str(file) for file in (*_tools("clang"), hiprtc.library()) if file]
     return "; ".join(f"{os.path.realpath(file)} {os.stat(file).st_mtime_ns}" for file in files)
 
 
