@@ -2,6 +2,7 @@
 
 from ..stage import Pass, Stage
 from . import (
+    deepen_pipelines,
     early_reads,
     fold_clears,
     loop_invariant_operands,
@@ -37,6 +38,7 @@ STAGE = Stage(
         Pass(stage_sums.stage_sums, needs=[_AS_WRITTEN], optional=True),
         Pass(stage_outputs.forward_outputs, establishes=_FORWARDED, optional=True),
         Pass(rasterization.schedule_blocks, needs=[_FORWARDED], establishes=_ORDERED, optional=True),
+        Pass(deepen_pipelines.deepen_pipelines, needs=[_ORDERED, _AS_WRITTEN], optional=True),
         Pass(
             warp_specialization.specialize_warps,
             needs=[_ORDERED],

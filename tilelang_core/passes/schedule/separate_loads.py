@@ -3,21 +3,26 @@
 Before:  for p: page = Table[p]; copy(K[page], k[p]); copy(V[page], v[p])
 After:   for p: page = Table[p]; copy(K[page], k[p]);   for p: page = Table[p]; copy(V[page], v[p])
 
-A gather whose indices the same iteration put in a tile reads them from their tensor instead.
+A gather whose indices the same iteration put in a tile reads them from their tensor instead. So do the bounds,
+branches and indices that read a table from before the loop, if a producer can then load.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ... import ir
 from ...ir import ops
-from ..analysis import loads, tile_loads
+from ..analysis import loads, producers, tile_loads
+from ..analysis.divergence import Divergence
 from ..analysis.ordering import synchronizations
 from ..building import regions
 from ..building.inlining import without_names
 from ..driver import Compilation, kernel_pass
+
+_Table = tuple[ir.Buffer, Sequence[ir.Var], ir.Expr]  # A tile, names for its indices, and the value at those.
 
 
 @kernel_pass
@@ -48,7 +53,13 @@ def separate_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         rest = ir.rewrite(kernel.body, lambda each: [] if each.same_as(stmt) else None)
         return _with_indices_forwarded(loop, rest, storage)
 
-    return ir.rewrite_knowing(kernel.body, facts, visit) if loads.pipelined(kernel.body) else kernel.body
+    if not loads.pipelined(kernel.body):
+        return kernel.body
+    kernel = dataclasses.replace(kernel, body=ir.rewrite_knowing(kernel.body, facts, visit))
+    direct = dataclasses.replace(kernel, body=_with_tables_forwarded(kernel, compilation))
+    if direct.body is kernel.body or isinstance(producers.plan(kernel, facts, compilation), producers.ProducerPlan):
+        return kernel.body
+    return (direct if isinstance(producers.plan(direct, facts, compilation), producers.ProducerPlan) else kernel).body
 
 
 def _only_loads(stmt: ir.Stmt) -> bool:
@@ -94,11 +105,7 @@ def _with_indices_forwarded(loop: ir.For, rest: ir.Stmt, storage: ir.Storage) ->
     forwarded: dict[ir.Buffer, list[ir.Stmt]] = defaultdict(list)
 
     def source(load: ir.Load) -> ir.Expr:
-        if load.source not in known:
-            return load
-        _, names, value = known[load.source]
-        places = [ir.cast(index, ir.dtype_of(name)) for name, index in zip(names, load.indices, strict=True)]
-        return ir.substitute(value, dict(zip(names, places, strict=True)))
+        return _entry(load, *known[load.source][1:]) if load.source in known else load
 
     result = []
     for stmt in stmts:
@@ -117,8 +124,53 @@ def _with_indices_forwarded(loop: ir.For, rest: ir.Stmt, storage: ir.Storage) ->
     return ir.map_blocks(loop, lambda _: [stmt for stmt in result if stmt not in dead]) if forwarded else loop
 
 
-def _table(stmt: ir.Stmt) -> tuple[ir.Buffer, Sequence[ir.Var], ir.Expr] | None:
-    """The tile of integers that a statement sets whole, with names for its indices and the value at those."""
+def _with_tables_forwarded(kernel: ir.Kernel, compilation: Compilation) -> ir.Stmt:
+    """Forward substitution of the tables that a kernel fills once, into the statements that its loads depend on."""
+    stmts, storage = ir.statements(kernel.body), ir.Storage(kernel.body)
+    if compilation.variant.aliased or ir.calls(kernel.body, ops.FROM_ADDRESS):
+        return kernel.body
+    written, known = storage.written(kernel.body), {}
+    for position, stmt in enumerate(stmts):
+        if (table := _table(stmt)) and not storage.is_viewed(table[0]):
+            is_fixed = all(ir.scope_of(each) == "global" and each not in written for each in storage.read(table[2]))
+            is_once = table[0] not in storage.written([each for each in stmts if not each.same_as(stmt)])
+            is_first = table[0] not in storage.read(stmts[:position])
+            value = ir.substitute(table[2], {name: ir.const(0, ir.dtype_of(name)) for name in table[1]})
+            if is_fixed and is_once and is_first and not Divergence.of(kernel).varies(value):
+                known[table[0]] = stmt, *table[1:]
+    copies = [each for each in ir.walk(kernel.body) if tile_loads.loaded_tile(each) not in (None, *known)]
+    needed = loads.Slicer(ir.seq(stmts), storage, lambda _: True).needed(copies) if known else set()
+    if isinstance(needed, str) or not needed:
+        return kernel.body
+    forwarded = set()
+
+    def source(load: ir.Load) -> ir.Expr:
+        if load.source not in known:
+            return load
+        forwarded.add(load.source)
+        return _entry(load, *known[load.source][1:])
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if stmt not in needed or not storage.read(stmt) & known.keys():
+            return stmt
+        if stmt in copies:
+            return ir.replace(stmt, ir.Load, source)
+        inner = ir.map_blocks(stmt, lambda block: ir.rewrite(block, visit))
+        return ir.map_exprs(inner, lambda value: ir.replace(value, ir.Load, source))
+
+    body = ir.rewrite(kernel.body, visit)
+    dead = [known[tile][0] for tile in forwarded - storage.read(body)]
+    return ir.rewrite(body, lambda stmt: [] if stmt in dead else None) if forwarded else kernel.body
+
+
+def _entry(load: ir.Load, names: Sequence[ir.Var], value: ir.Expr) -> ir.Expr:
+    """What a load finds in a table."""
+    places = [ir.cast(index, ir.dtype_of(name)) for name, index in zip(names, load.indices, strict=True)]
+    return ir.substitute(value, dict(zip(names, places, strict=True)))
+
+
+def _table(stmt: ir.Stmt) -> _Table | None:
+    """The tile of integers that a statement sets whole."""
     if ir.op_of(stmt) is ops.COPY and tile_loads.is_plain_copy(stmt) and regions.is_whole(ir.args(stmt)[1]):
         source, target = ir.args(stmt)
         tile, names = target.source, regions.counters(ir.extents(target))

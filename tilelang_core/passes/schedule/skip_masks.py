@@ -2,6 +2,8 @@
 
 Before:  for i, j: S[i, j] = 0 if row + i >= column + j else -inf
 After:   if row < column + N - 1: the same loop;  else: fill(S, 0)
+
+The last tiles of a loop, of which a mask keeps nothing, are not computed at all: see `removed_tiles`.
 """
 
 from __future__ import annotations
@@ -13,7 +15,8 @@ from typing import Any, NamedTuple
 from ... import ir
 from ...ir import ops
 from ..analysis import loads
-from ..building import regions
+from ..analysis.grids import GridDependence
+from ..building import regions, removed_tiles
 from ..building.inlining import without_names
 from ..driver import Compilation, kernel_pass
 
@@ -22,9 +25,11 @@ _CONNECTIVES = {ir.And: ir.And, ir.BitwiseAnd: ir.And, ir.Or: ir.Or, ir.BitwiseO
 
 @kernel_pass
 def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
-    """Applies a mask on an accumulator only to the tiles that it cuts."""
+    """Applies a mask on an accumulator only to the tiles that it cuts, and does not compute those that it removes."""
     accumulators = {call.args[2].source for call in ir.calls(kernel.body, ops.GEMM)}
-    around = {stmt: loop for loop in loads.pipelined(kernel.body) for stmt in ir.statements(loop.body)}
+
+    def shorten(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
+        return _shortened(kernel, stmt, accumulators, here, compilation) if loads.stages_of(stmt) else None
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
         loop = ir.ParallelLoop.of(stmt)
@@ -39,36 +44,65 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
             if reason := _obstacle(mask.condition, loop, is_static, here):
                 compilation.remark(f"this mask is applied to every tile, even to those that it does not cut: {reason}")
             return stmt
-        if stmt in around and _removes_tiles(mask, loop, around[stmt], here):
-            compilation.remark(
-                "the tiles that this mask removes are loaded and multiplied all the same, since a NaN in them would "
-                "show; end the pipelined loop at the last tile that it keeps, as in T.ceildiv(length, block)"
-            )
         plain = _unmasked(loop, mask, compilation)
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)
 
-    return ir.rewrite_knowing(kernel.body, facts, visit) if accumulators else kernel.body
+    if not accumulators:
+        return kernel.body
+    return ir.rewrite_knowing(ir.rewrite_knowing(kernel.body, facts, shorten), facts, visit)
 
 
-def _removes_tiles(mask: _Mask, loop: ir.ParallelLoop, outer: ir.For, facts: ir.Facts) -> bool:
-    """Whether a loop of constant length may come to tiles of which the mask keeps nothing."""
-    removed = _throughout(mask.condition, not mask.holds, loop, facts) if ir.as_int(outer.extent) else None
-    return removed is not None and outer.loop_var in ir.variables(facts.decide(removed))
+def _shortened(
+    kernel: ir.Kernel, outer: ir.For, accumulators: set[ir.Buffer], facts: ir.Facts, compilation: Compilation
+) -> ir.Body:
+    """A loop that may come to tiles of which a mask keeps nothing, split at the first of them. Else None."""
+    here = facts.inside(outer)
+    for stmt in ir.statements(outer.body):
+        loop, here = ir.ParallelLoop.of(stmt), here.after(stmt)
+        mask = _mask(without_names(loop.body)) if loop and None not in map(ir.as_int, loop.extents) else None
+        if loop is None or mask is None or mask.store.buffer not in accumulators:
+            continue
+        removed = _throughout(mask.condition, not mask.holds, loop, here)
+        if removed is None or not _may_run_past(GridDependence(kernel), outer, removed := here.decide(removed)):
+            continue
+        both = None
+        if type(mask.replacement) in (ir.IntImm, ir.FloatImm) and regions.stores_whole(loop, mask.store):
+            with ir.at(stmt.span):
+                fill = ops.FILL.stmt(ir.whole(mask.store.buffer), mask.replacement)
+            both = removed_tiles.split(kernel, outer, stmt, removed, fill, facts, compilation)
+        cost = "are loaded and multiplied all the same"
+        if both:
+            cost = f"skip the GEMM into `{mask.store.buffer.name}`, but not the work after the mask"
+        compilation.remark(
+            f"the tiles that this mask removes {cost}, since a NaN in them would show; "
+            "end the pipelined loop at the last tile that it keeps, as in T.ceildiv(length, block)",
+            stmt.span,
+        )
+        if both:
+            return both
+    return None
+
+
+def _may_run_past(uses: GridDependence, loop: ir.For, removed: ir.Expr) -> bool:
+    """Whether a mask moves with a loop whose length takes no account of it: a constant, or a size beside data."""
+    by_data = [any(map(ir.is_buffer, uses.expanded(each))) for each in (loop.extent, removed)]
+    return loop.loop_var in uses.expanded(removed) and (bool(ir.as_int(loop.extent)) or by_data == [False, True])
 
 
 class _Mask(NamedTuple):
-    """A store that, wherever `condition` is `holds`, masks nothing and leaves `value`."""
+    """A store that, wherever `condition` is `holds`, masks nothing and leaves `value`. Elsewhere: `replacement`."""
 
     store: ir.Store
     condition: ir.Expr
     holds: bool
     value: ir.Expr
+    replacement: ir.Expr
 
 
 def _mask(body: ir.Stmt) -> _Mask | None:
     """A store under a condition, or of a choice. Of two arms, the constant of greater magnitude is the mask."""
     if type(body) is ir.IfThenElse and body.else_case is None and type(store := body.then_case) is ir.Store:
-        return _Mask(store, body.condition, False, ir.load(store.buffer, store.indices))
+        return _Mask(store, body.condition, False, ir.load(store.buffer, store.indices), store.value)
     if type(body) is not ir.Store:
         return None
     choice = body.value.value if type(body.value) is ir.Cast else body.value
@@ -80,8 +114,8 @@ def _mask(body: ir.Stmt) -> _Mask | None:
         return None
     weights = [abs(arm.value) if type(arm) in (ir.IntImm, ir.FloatImm) else -1 for arm in arms]
     holds = weights[0] < weights[1]
-    value = ir.cast(arms[0] if holds else arms[1], ir.dtype_of(body.buffer))
-    return _Mask(body, condition, holds, value) if max(weights) >= 0 else None
+    value, replacement = (ir.cast(arm, ir.dtype_of(body.buffer)) for arm in (arms if holds else arms[::-1]))
+    return _Mask(body, condition, holds, value, replacement) if max(weights) >= 0 else None
 
 
 def _obstacle(condition: ir.Expr, loop: ir.ParallelLoop, is_static: bool, facts: ir.Facts) -> str | None:
