@@ -43,7 +43,7 @@ def split(
         return None
     dtype = ir.dtype_of(k)
     count, kept, later = (ir.var(name, dtype) for name in ("tiles", "kept", k.name))
-    rest = [fill if stmt.same_as(mask) else stmt for stmt in stmts if stmt not in dead]
+    rest = [_anew(fill if stmt.same_as(mask) else stmt) for stmt in stmts if stmt not in dead]
     whole = loop.extent if ir.is_arithmetic(loop.extent) else count
     options = ir.attrs(loop).given
     with ir.at(loop.span):
@@ -53,6 +53,11 @@ def split(
             ir.loop(k, kept, loop.body, **options),
             ir.loop(later, ir.sub(whole, kept), compilation.clone(rest, {k: ir.add(later, kept)}), **options),
         ]
+
+
+def _anew(stmt: ir.Stmt) -> ir.Stmt:
+    """Later passes tell statements apart by identity, so the two loops may share none."""
+    return ir.map_exprs(ir.map_blocks(stmt, _anew), lambda value: value)
 
 
 def _first_removed(removed: ir.Expr, k: ir.Var, facts: ir.Facts) -> ir.Expr | None:
