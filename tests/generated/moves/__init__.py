@@ -63,6 +63,7 @@ _STREAMED = Theme(registers.streamed, 4, (32, 64, 96, 128))  # And this every tw
 _LONG_SUM = Theme(long_sums.long_sum, 2, (128,), plain=True)  # And this every fiftieth.
 #: These take longer. From seed 1000 on, each has the seeds that leave this remainder by 50.
 _LARGE = {45: Theme(schedules.backward, 1, (128, 256), plain=True), 46: Theme(schedules.latent, 1, (256,), plain=True)}
+_LARGE[39] = Theme(loads.padded, 1, (128,), plain=True)
 
 
 def _around(b, move):

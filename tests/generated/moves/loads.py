@@ -1,10 +1,10 @@
-"""A move about loads that can run ahead: tiles that are filled page by page, in branches, or by gathers."""
+"""Moves about loads that can run ahead: by pages, branches and gathers, and in long loops with tables and masks."""
 
 import contextlib
 import functools
 
-from ..model import Number, Operation
-from ..statements.control import Branch, Loop
+from ..model import Masked, Number, Operation
+from ..statements.control import Branch, Loop, StagedTable
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Gemm
 from .control import inside_loop
 
@@ -27,6 +27,28 @@ def in_pieces(b):
                 b.emit(
                     Elementwise(shape, (Assign(total, Operation("({} + {})", (total, tile.element("ij"))), "float32"),))
                 )
+
+
+def padded(b):
+    """Two products in a long loop. A table may give its length, pick its steps, and say where a mask starts."""
+    table, step, (m, n, depth) = "Table", b.fresh("k"), (64, b.pick([16, 32]), 16)
+    if b.chance(0.6):
+        b.emit(StagedTable(table := b.fresh("table"), b.pick(["shared", "fragment"])))
+    acc, scores = (b.tile((m, size), "float32", "fragment").whole() for size in (depth, n))
+    b.emit(Fill(b.written(acc), "0"))
+    stop, most = b.pick([("4", 4), ("7", 7), ("9", 9), ("count + 2", 7), (f"{table}[bx % 16] * 2 + 1", 7)])
+    with b.inside(Loop("Pipelined", step, b.pick([0, 0, 1]), stop, b.pick([1, 2, 2, 3])), {step: most - 1}):
+        with b.inside(Branch(f"{table}[{step}] != 1"), {}) if b.chance(0.25) else contextlib.nullcontext():
+            keys = b.loaded((n, depth), "float16", "shared")
+            b.emit(Gemm(b.loaded((m, depth), "float16", "shared", outside=True), keys, scores, False, True, "", "True"))
+            own, weights = scores.element("ij"), b.tile((m, n), "float16", "fragment").whole()
+            bound = b.pick([f"{b.pick(['Table', table])}[(bx + 1) % 16] * 40 - 8", "count * 16", f"bx * {m} + i", "50"])
+            keeps = b.pick([f"{step} * {n} + j {b.pick(['<', '<=', '<', '>'])} {bound}", f"{bound} > {step} * {n} + j"])
+            steps = [Elementwise((m, n), (Assign(own, Masked(keeps, (own,)), "float32"),)), Copy(scores, weights)]
+            for each in steps if b.chance(0.85) else steps[::-1]:
+                b.emit(each)
+            values = keys if b.chance(0.2) else b.loaded((n, depth), "float16", "shared")
+            b.emit(Gemm(weights, values, acc, False, False, "", ""))
 
 
 def _fill(b, parts, depth):

@@ -35,6 +35,20 @@ class Let(Statement):
 
 
 @dataclass(frozen=True)
+class StagedTable(Statement):
+    """A tile with a copy of the table, which indices and conditions can read in its place."""
+
+    name: str
+    scope: str
+
+    def lines(self):
+        return [f'{self.name} = T.alloc_{self.scope}((16,), "int32")', f"T.copy(Table, {self.name})"]
+
+    def run(self, state):
+        state.arrays[self.name] = state.index("Table")
+
+
+@dataclass(frozen=True)
 class Ticket(Statement):
     """Each thread takes the next number from a counter. The rest of the program must not care who got which."""
 
