@@ -3,6 +3,7 @@
 import tilelang_core.language as T
 from tests.faults.test_paged_loads import handshake, paged
 from tests.passes.listings import Matrix, assert_leaves_alone, assert_rewrites, gemm
+from tests.passes.test_spared_loads import picked
 
 Halves = T.Tensor((64, 64), "float16")
 
@@ -43,6 +44,14 @@ def test_separate_loads_gives_each_tile_a_loop_over_its_pages():
                   copy(V[page, :, :], v[p * 16 :+ 16, :])
     """
     assert_rewrites("sm_90a", "separate_loads", paged("pages"), diff)
+
+
+def test_deepen_pipelines_gives_a_lone_block_the_idle_shared_memory():
+    diff = """
+        - for step in range(...stages=2):
+        + for step in range(...stages=8):
+    """
+    assert_rewrites("sm_90a", "deepen_pipelines", picked(T.alloc_shared, steps=20), diff)
 
 
 def test_stage_handshakes_lets_the_programs_own_producer_run_ahead():
