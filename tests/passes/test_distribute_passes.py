@@ -171,3 +171,23 @@ def test_share_strided_loops_moves_only_iterations_that_no_thread_needs_as_its_o
     """
     assert_rewrites("sm_80", "share_strided_loops", strided(False), diff)
     assert_leaves_alone("sm_80", "share_strided_loops", strided(True))
+
+
+def test_align_rows_shifts_a_loop_to_where_its_rows_are_aligned():
+    def copied(length):
+        @T.prim_func
+        def copied(A: T.Tensor((64, length), "float16"), B: T.Tensor((64, length), "float16")):
+            with T.Kernel(64) as bx:
+                for j in T.Parallel(length):
+                    B[bx, j] = A[bx, j]
+
+        return copied
+
+    diff = """
+        - for j in parallel(1027):
+        + for j in parallel(1032):
+        +     if 8 <= j and j < 1024:
+        +         B[bx, j - bx % 8 * 3 % 8] = A[bx, j - bx % 8 * 3 % 8]
+    """
+    assert_rewrites("sm_80", "align_rows", copied(1027), diff)
+    assert_leaves_alone("sm_80", "align_rows", copied(1032))

@@ -195,3 +195,61 @@ def test_a_tensor_that_may_change_during_the_launch_is_not_streamed():
     assert streamed(program("never")) == {"A", "B"}
     assert streamed(program("by a bulk store")) == streamed(program("by a store")) == {"A"}
     assert streamed(program("by the kernel before")) == set()
+
+
+def test_spills_get_a_remark_at_the_largest_array():
+    @T.prim_func
+    def kernel(A: T.Tensor((65536,), "float32"), B: T.Tensor((65536,), "float32")):
+        with T.Kernel(1, threads=1024):
+            peak = T.alloc_fragment((1,), "float32")
+            values = T.alloc_fragment((65536,), "float32")
+            T.copy(B, values)
+            T.reduce_max(values, peak, dim=0)
+            for i in T.Parallel(65536):
+                B[i] = values[i] - peak[0]
+
+    compiled = HOPPER.compile(kernel)
+    (used,) = compiled.resources.values()
+    ((line, message),) = warnings(compiled)
+    assert line == line_of('values = T.alloc_fragment((65536,), "float32")')
+    assert f"spills {used.spill_bytes} bytes" in message and "`values` takes 64" in message
+
+
+def centred(length, scope, width=None, turns=1):
+    """Each row without its peak, plus the column's number. A block takes `turns` pairs of rows."""
+    Rows = T.Tensor((11, length if width is None else width), "float16")
+
+    @T.prim_func
+    def kernel(X: Rows, Y: Rows):
+        with T.Kernel(6 // turns, threads=64) as bx:
+            tile, peak = scope((2, length), "float16"), T.alloc_fragment((2,), "float16")
+            for turn in T.serial(turns):
+                first = (bx * turns + turn) * 2
+                for i, j in T.Parallel(2, length):
+                    tile[i, j] = X[first + i, j]
+                T.reduce_min(tile, peak, dim=1)
+                for i, j in T.Parallel(2, length):
+                    Y[first + i, j] = tile[i, j] - peak[i] + j
+
+    return kernel
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("length", "scope", "width", "turns", "is_wide"),
+    [
+        (515, T.alloc_fragment, None, 1, True),
+        (520, T.alloc_shared, 519, 1, True),
+        (520, T.alloc_fragment, T.dynamic("width"), 1, True),
+        (515, T.alloc_fragment, None, 3, False),
+    ],
+    ids=["odd", "shared", "run-time", "rows in turn"],
+)
+def test_rows_of_an_odd_length_take_wide_accesses(where, length, scope, width, turns, is_wide):
+    x = integers(11, 515 if width is None else 519, dtype="float16", limit=500).abs() + 1
+    kernel = where.compile(centred(length, scope, width, turns))
+    peak = x.amin(1, keepdim=True) * (width is None)  # Otherwise the tile reaches past the row, where it reads zeros.
+    assert_same(where.call(kernel, x), x - peak + torch.arange(x.shape[1]))
+    assert any("accesses are narrow" in remark.message for remark in kernel.remarks) != is_wide
+    if where.target.startswith("sm") and isinstance(width, int | None):
+        assert ("copy16(&Y[" in kernel.get_kernel_source()) == is_wide

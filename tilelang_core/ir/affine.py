@@ -7,6 +7,7 @@ Layouts split and join indices by `//`, `%` and `^`. Here those operators cancel
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -92,6 +93,20 @@ class Index:
     def multiple(self) -> int:
         """A number that always divides this one; 0 for zero."""
         return math.gcd(self.const, *(factor * atom.multiple for atom, factor in self.terms.items()))
+
+    def residue(self, modulus: int) -> Index:
+        """A value that equals this one modulo `modulus`, without the remainders that make no difference to that."""
+        total = Index({}, self.const)
+        for atom, factor in self.terms.items():
+            inner = modulus // math.gcd(factor, modulus)
+            if atom.kind is n.FloorMod and not atom.operands[1].terms and atom.operands[1].const % inner == 0:
+                total += atom.operands[0].residue(inner) * factor
+            elif atom.kind is n.Mul:
+                total += _expanded(*(operand.residue(inner) for operand in atom.operands)) * factor
+            else:
+                total += Index({atom: factor})
+        terms = {atom: factor % modulus for atom, factor in total.terms.items() if factor * atom.multiple % modulus}
+        return Index(terms, total.const % modulus)
 
     def split(self, variables: Iterable[n.Var]) -> tuple[Index, Index]:
         """The part that depends on these variables, and the rest."""
@@ -244,6 +259,14 @@ class Index:
         if total is None:
             return build.const(joined.const, dtype)
         return build.binary(n.Add if joined.const > 0 else n.Sub, total, build.const(abs(joined.const), dtype))
+
+
+def _expanded(a: Index, b: Index) -> Index:
+    """A product as a sum of products of atoms."""
+    total = a * b.const + (b - b.const) * a.const
+    for (left, times), (right, factor) in itertools.product(a.terms.items(), b.terms.items()):
+        total += Index({left: 1}) * Index({right: 1}) * (times * factor)
+    return total
 
 
 def _as_digit(atom: Atom) -> tuple[Index, int, int] | None:

@@ -185,6 +185,7 @@ class Facts:
     def _with(self, fact: Index) -> Facts:
         if fact.low >= 0 or any(map(n.is_buffer, fact.variables)):  # What a load gave may change.
             return self
+        fact -= fact.const % ((fact - fact.const).multiple or 1)  # `7 - 4 * i >= 0` means `4 - 4 * i >= 0`.
         facts = copy.copy(self)
         facts._nonnegative = (fact, *self._nonnegative[:_RECENT_FACTS])
         return facts if (undivided := _undivided(fact)) is None else facts._with(undivided)

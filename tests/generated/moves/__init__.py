@@ -61,6 +61,7 @@ _CROWDED = Theme(tiles.crowded, 2, (64, 128))  # It has every fiftieth seed.
 _IN_PIECES = Theme(loads.in_pieces, 2, (128,), plain=True)  # So has this.
 _STREAMED = Theme(registers.streamed, 4, (32, 64, 96, 128))  # And this every twenty-fifth.
 _LONG_SUM = Theme(long_sums.long_sum, 2, (128,), plain=True)  # And this every fiftieth.
+_ODD_ROWS = Theme(registers.odd_rows, 2, (32, 64, 96))  # So has this.
 #: These take longer. From seed 1000 on, each has the seeds that leave this remainder by 50.
 _LARGE = {45: Theme(schedules.backward, 1, (128, 256), plain=True), 46: Theme(schedules.latent, 1, (256,), plain=True)}
 _LARGE[39] = Theme(loads.padded, 1, (128,), plain=True)
@@ -90,6 +91,7 @@ def _built(b):
     theme = _IN_PIECES if b.seed % 50 == 47 else theme
     theme = _STREAMED if b.seed % 25 == 23 else theme
     theme = _LONG_SUM if b.seed % 50 == 41 else theme
+    theme = _ODD_ROWS if b.seed % 50 == 39 else theme
     theme = _LARGE.get(b.seed % 50, theme) if b.seed >= 1000 else theme
     b.start(theme.move.__name__, b.pick(theme.threads), theme.small, theme.plain, theme.large)
     b.guests = _GUESTS

@@ -1,6 +1,6 @@
 """Moves about one thread's registers: reused and neighbouring loads, loads under branches, and indexed arrays."""
 
-from ..model import Masked, Number, Operation
+from ..model import Masked, Number, Operation, Region
 from ..statements.control import Branch, Let, Loop, Strided
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Reduce
 from . import tiles
@@ -94,6 +94,24 @@ def _advancing(b):
     b.emit(Let(at, b.pick(["0", "bx * 8", "bx * 2"]), variable=True))
     step = Let(at, b.pick([f"{at} + 16", f"{at} + 4 * count", f"{at} // 2 + 8", f"{at} + 1"]))
     b.emit(Loop("serial", b.fresh("k"), 0, str(count), body=(update, step)))
+
+
+def odd_rows(b):
+    """Long rows that start anywhere, in a tile that is reduced, or that a loop may take out of order."""
+    dtype, (rows, length) = b.pick(["float16", "bfloat16"]), (b.pick([1, 2, 3]), b.pick([256, 259, 260, 263, 321]))
+    sizes = rows * (b.names["bx"] + 1) - b.pick([0, 0, rows > 1]), length + b.pick([0, 0, 1, 3, -3])
+    starts = f"bx * {rows}", b.pick(["0", "0", "0", "3", "bx * 8 - 5"])
+    source, out = (Region(each(sizes, dtype).buffer, starts, (rows, length)) for each in (b.input, b.output))
+    if b.chance(0.3):
+        value = _difference(source.element("ij"), Number("j % 7"))
+        b.emit(Elementwise((rows, length), (Assign(out.element("ij"), value, dtype, _perhaps(b)),)))
+        return
+    tile = b.tile((rows, length), b.pick([dtype, "float32"]), b.pick(["fragment", "fragment", "shared"])).whole()
+    peaks = b.tile((rows,), tile.buffer.dtype, "fragment").whole()
+    b.emit(Copy(source, tile))
+    b.emit(Reduce(b.pick(["max", "min"]), tile, peaks, 1, True))
+    value = _difference(tile.element(["i", b.pick(["j", "j", "j", "j // 2"])]), peaks.element("i"))
+    b.emit(Elementwise((rows, length), (Assign(out.element("ij"), value, dtype, _perhaps(b)),)))
 
 
 def streamed(b):

@@ -17,6 +17,12 @@ def widest_run(buffer: ir.Buffer) -> int:
     return 128 // ir.dtypes.bits(ir.dtype_of(buffer))
 
 
+def offset_of(buffer: ir.Buffer, leading: Sequence[ir.Expr], last: ir.Index, facts: ir.Facts) -> ir.Index:
+    """The distance of an element from the first, in a buffer whose last stride is 1."""
+    strides = map(facts.exact, ir.strides_of(buffer))
+    return sum((facts.index(index) * stride for index, stride in zip(leading, strides, strict=False)), last)
+
+
 def constant_tensors(kernel: ir.Kernel, compilation: Compilation) -> set[ir.Buffer]:
     """The tensors of which it is harmless to load elements that the program does not, or sooner than it does."""
     if compilation.configs.get("tl.disable_safe_memory_legalize") or compilation.variant.aliased:
@@ -41,7 +47,11 @@ class Widths:
         if strides[-1].value != 1 or not (self.compilation.is_aligned(owner) or owner in self.addresses):
             return 1
         rows = [(facts.index(index) * stride).multiple for index, stride in zip(leading, strides, strict=False)]
-        return math.gcd(widest_run(buffer), first.multiple, *rows)
+        widest = widest_run(buffer)
+        if (width := math.gcd(widest, first.multiple, *rows)) < widest and first.terms and math.gcd(*rows) % widest:
+            # The last index may make up for where the row starts.
+            return max(width, math.gcd(widest, offset_of(buffer, leading, first, facts).residue(widest).multiple))
+        return width
 
     def condition(self, buffer: ir.Buffer) -> ir.Expr:
         """What the kernel must test before a wide access of a buffer."""

@@ -2,6 +2,7 @@
 
 from ..stage import Pass, Stage
 from . import (
+    align_rows,
     expand_copies,
     expand_gemms,
     expand_reductions,
@@ -29,6 +30,7 @@ STAGE = Stage(
         Pass(normalize_loops.normalize_loops, needs=[_LOOPS], establishes=_CONSTANT),
         Pass(resolve_views.resolve_views, needs=[_CONSTANT], establishes=_DIRECT),
         Pass(merge_loops.merge_loops, needs=[_DIRECT], optional=True),
+        Pass(align_rows.align_rows, needs=[_DIRECT], optional=True),
         Pass(layout_inference.infer_layouts, needs=[_DIRECT]),
     ],
     removes=["copy", "fill", "reduce"],

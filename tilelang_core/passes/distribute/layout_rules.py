@@ -151,7 +151,8 @@ def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, wid
             width = widest_run(access.buffer)
             if is_global and is_whole:
                 is_free = widths.is_constant(access.buffer) and stride == 1 and not loop.options.asynchronous
-                width = widths.of(access, first - (first.const if is_free else first.const % stride), facts)
+                skipped = {first.const % stride, first.const if is_free else first.const % stride}
+                width = max(widths.of(access, first - each, facts) for each in skipped)
             weight = -math.prod(sizes[each] for each in indices), not is_global
             runs.append((weight, stride, not access.writes, dim, max(1, width // stride)))
     if not runs:

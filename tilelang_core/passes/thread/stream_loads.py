@@ -46,7 +46,7 @@ def stream_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -
         sizes, loaded = ir.variables(ir.shape_of(tensor)), elements * count(kernel.threads, *kernel.grid)
         # A size that sets no amount of work says nothing, as that of a table from which rows are gathered.
         is_large = not sizes.isdisjoint(deciding) if sizes else ir.bytes_of(tensor) >= _LEAST_BYTES
-        return is_large and loaded <= _MOST_READS * count(*ir.shape_of(tensor)) < math.inf
+        return is_large and loaded < _MOST_READS * count(*ir.shape_of(tensor)) < math.inf
 
     def visit(stmt: ir.Stmt) -> ir.Body:
         is_marked = ir.op_of(stmt) is ops.MOVE and storage.of(ir.args(stmt)[1].source) in streamed
