@@ -78,11 +78,11 @@ def _remarks(outcome: KernelOutcome) -> Iterator[str]:
     yield from (f"remark: {message}" for message in outcome.remarks)
     if (kernel := outcome.kernel) is None or outcome.failure is not None:
         return
-    found = [(each.lineno, each.message) for each in kernel.remarks if each.is_warning]
     if kernel.target.kind != "cpu" and (kernel.runnable or kernel.target.kind != "cutedsl"):
         with contextlib.suppress(TileError):
-            spills = (each.spill_bytes for each in kernel.resources.values())
-            found[:0] = [(None, f"each thread spills {size} bytes of registers") for size in spills if size]
+            _ = kernel.resources  # Spills are remarked on once the binary is built.
+    found = [(each.lineno, each.message) for each in kernel.remarks if each.is_warning]
+    found.sort(key=lambda remark: "spills" not in remark[1])
     for line in outcome.traffic or ():
         if line.conflicts and line.transactions >= _COSTLY_CONFLICTS * line.ideal:
             found.append((line.lineno, f"{line.ways}-way bank conflicts in {line.buffer}"))

@@ -222,5 +222,7 @@ def _shifted(
     elif padded > length:
         body = ir.seq([named, ir.if_then(ir.binary(ir.Or, is_inner, exists), body)])
     pairs = zip(rows.loop.indices, rows.loop.extents, strict=True)
-    indices, extents = zip(*((slot, padded) if name.same_as(index) else (name, size) for name, size in pairs), strict=True)
+    indices, extents = zip(
+        *((slot, padded) if name.same_as(index) else (name, size) for name, size in pairs), strict=True
+    )
     return dataclasses.replace(rows.loop, indices=indices, extents=extents, body=body).stmt()

@@ -8,6 +8,7 @@ import difflib
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from ...passes.driver import Compilation, NoBarrier, run_passes
 from ...passes.economy import Crowded, Economy
 from ...passes.records import Remark
 from ...targets.backends import Binary, Origin, Resources, backend_for
+from ...targets.signature import kernel_name
 from ...targets.waiting import finished, in_background, result_of
 from ..launch.plan import Plan, Traits
 from . import cache, code_size, options, planning
@@ -28,6 +30,7 @@ from .targets import resolve
 
 _INCLUDING = re.compile(r"(^|\s)(-I|-isystem|-iquote|--include)")
 _SERIALIZED = re.compile(r"instructions are serialized due to (.*?) (?:in|for) (?:the )?function '")
+_LEAST_SPILL = 32  # Bytes. A few spilled registers cost too little to tell.
 _OWN_HEADER = re.compile(r"#\s*include\s*(?!\s|<\w)")
 
 
@@ -85,6 +88,23 @@ def _relative(origins: list[Origin]) -> list[Any]:
     return relative
 
 
+def _spills(func: ir.PrimFunc, resources: dict[str, Resources]) -> Iterator[Remark]:
+    """A remark for each device function that spills, at the line of its largest array."""
+    for name, used in resources.items():
+        if used.spill_bytes < _LEAST_SPILL:
+            continue
+        kernels = ir.kernels(func)
+        named = [each for each in kernels if name == f"{kernel_name(func, each).removesuffix('_kernel')}_kernel"]
+        arrays = [stmt.buffer for each in named or kernels for stmt in ir.find(each.body, ir.AllocBuffer)]
+        largest = max((each for each in arrays if ir.scope_of(each) == "local"), key=ir.bytes_of, default=None)
+        share = "" if largest is None else f", and `{largest.name}` takes {-(-ir.bytes_of(largest) // 4)}"
+        message = (
+            f"each thread spills {used.spill_bytes} bytes of registers to local memory, which is as slow as a cached "
+            f"tensor: it has {used.registers} registers{share}; use smaller tiles, or keep one in shared memory"
+        )
+        yield Remark(*ir.location((func if largest is None else largest).span), message, True)
+
+
 class Variant:
     """Making one runs the passes and writes the source, unless the disk cache has their result."""
 
@@ -118,10 +138,14 @@ class Variant:
 
     @property
     def remarks(self) -> list[Remark]:
-        """Those of the passes and, once it has finished, the device compiler's about GEMMs that it serialized."""
+        """Those of the passes and, once it has finished, the device compiler's about spills and serialized GEMMs."""
         remarks, task = list(self.compilation.remarks), self._binaries.get(self.request.target.arch)
-        log = task.result().log if task and task.done() and not task.exception() else ""
-        if (found := _SERIALIZED.search(log)) and not any("ptxas serialize" in each.message for each in remarks):
+        if not task or not task.done() or task.exception():
+            return remarks
+        if not any("so it spills" in each.message for each in remarks):
+            remarks += _spills(self.compilation.func, task.result().resources)
+        found = _SERIALIZED.search(task.result().log)
+        if found and not any("ptxas serialize" in each.message for each in remarks):
             stmts = ir.walk(self.compilation.func.body)
             first = next((stmt for stmt in stmts if ir.does(stmt, ir.Effect.STARTS_GEMM)), self.request.func)
             message = f"ptxas serializes this kernel's WGMMAs, so each waits for the one before. Its reason: {found[1]}"
