@@ -141,4 +141,4 @@ def test_tiles_that_do_not_fit_with_one_stage_are_refused_as_written():
     with pytest.raises(tilelang.TileError, match=r"tile: 1048576 bytes \(4 stages of 262144\)") as caught:
         tilelang.compile(kernel, target="sm_90a")
     assert caught.value.lineno == line_of("tile = T.alloc_shared")
-    assert caught.value.trace[-1].name == "infer_layouts"
+    assert caught.value.trace[-1].name == "plan_tensor_memory"

@@ -282,7 +282,8 @@ def _add_pair(options: Options, names: tuple[str, ...], text: str, unpacks: bool
 def _set_flag(options: Options, flag: str, text: str) -> None:
     if flag not in FLAGS:
         as_pair = f" If it is the kernel's, write {flag.lstrip('-')}={text}." if text else ""
-        raise UsageError(f"%%tile has no flag {flag}.{suggestion(flag, FLAGS) or as_pair} Run %%tile? to see them all.")
+        advice = suggestion(flag, FLAGS) if len(flag.lstrip("-")) > 1 else ""  # One letter is near to too many flags.
+        raise UsageError(f"%%tile has no flag {flag}.{advice or as_pair} Run %%tile? to see them all.")
     if flag in _SWITCHES:
         if text:
             raise UsageError(f"{flag} takes no value, but {text!r} follows it.")
