@@ -38,7 +38,7 @@ def settle_pairs(bench: KernelBench, target: str | None) -> list[dict[Picks, lis
         }
     except TileError as error:
         raise without_our_caller(error) from None
-    values = {name: sorted({*itertools.chain(*(each.values[name] for each in spaces.values()))}) for name in names}
+    values = {name: sorted({each[name] for space in spaces.values() for each in space.configs}) for name in names}
     for position, name in zip(positions, names, strict=True):
         pairs.settle(position, values[name])
     problems: dict[str, dict[Picks, list[float]]] = {}
