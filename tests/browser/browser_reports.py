@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 from tilelang_core.layout.algebra import Layout
 
 STORED = json.loads((Path(__file__).parents[1] / "workbench" / "report_version_1.json").read_text())
+#: A profile from an H200, by record_profile.py.
+RECORDED = json.loads(Path(__file__).with_name("recorded_profile.json").read_text())
 SOURCE = ["def kernel(A):", "    x = A[0]", "    y = x * 2", "    A[1] = y"]
 HOSTILE = "</script><script>alert(1)</script><img src=x onerror=alert(2)>\"'`&amp;"
 

@@ -7,8 +7,10 @@ import nbconvert
 import nbformat
 import pytest
 from browser_lab import MIME_TYPE, hover_element, show
-from browser_reports import STORED, assert_opens_whole
+from browser_reports import RECORDED, STORED, assert_opens_whole
 from playwright.sync_api import expect
+
+from workbench.report.contents import unpack
 
 GEMM = """\
 %%tile --ref torch.matmul --target sm_90a M=128 N=128 K=128 block_N=64,128
@@ -295,4 +297,25 @@ def test_a_stored_report_of_version_1_opens_whole(lab):
     lab.write("stored.ipynb", [nbformat.v4.new_code_cell("", outputs=[output])])
     lab.open("stored.ipynb", kernel=False)
     assert_opens_whole(lab.report(0))
+    assert lab.alarms == []
+
+
+def test_the_editors_gutter_has_a_profiles_shares_until_the_cell_is_edited(lab):
+    source = "%%tile --profile\n" + unpack(RECORDED["kernels"][0]["detail"])["sources"][0]["text"]
+    output = nbformat.v4.new_output("display_data", {MIME_TYPE: RECORDED, "text/plain": ""})
+    lab.write("profiled.ipynb", [nbformat.v4.new_code_cell(source, outputs=[output]), source])
+    lab.open("profiled.ipynb", kernel=False)
+    shares = lab.cell(0).locator(".tw-editor-share")
+    in_tab = show(lab.report(0), "Profile").locator(".tw-margin", has_text="%")
+    expect(shares).to_have_text(in_tab.all_inner_texts())
+    product = lab.cell(0).locator(".tw-editor-share[title*='waiting for the product']").first
+    assert product.bounding_box()["y"] == pytest.approx(editor_line(lab, 0, "T.gemm").bounding_box()["y"], abs=3)
+    expect(lab.cell(1).locator(".tw-editor-share")).to_have_count(0)
+
+    editor_line(lab, 0, "T.clear").click()
+    lab.page.keyboard.press("End")
+    lab.page.keyboard.type("0")
+    expect(shares).to_have_count(0)
+    lab.page.keyboard.press("Backspace")
+    expect(shares).to_have_count(in_tab.count())
     assert lab.alarms == []

@@ -9,6 +9,7 @@ import tilelang_core as tilelang
 import workbench
 from tests.planted.slow import channel
 from tests.profiling.simulated import run_stamped
+from tilelang_core.runtime.profiling import interface
 from tilelang_core.runtime.profiling.results import HardwareCounters, Profile
 from workbench.options.parsing import parse
 from workbench.report import profiles
@@ -106,3 +107,11 @@ def test_on_a_gpu_the_time_that_is_shown_is_the_plain_builds():
     assert result.report["kernels"][-1]["timing"]["seconds"] == result.seconds
     assert result.detail["profile"]["verdict"] == result.profile.verdict
     assert f"  profile: {result.profile.verdict}" in str(result)
+
+
+@pytest.mark.parametrize(("last", "again", "runs"), [(1.05, [], 0), (3, [2, 1, 1], 2), (3, [2] * 20, 8)])
+def test_the_counters_are_not_left_from_a_run_that_was_disturbed(monkeypatch, last, again, runs):
+    left = list(again)
+    monkeypatch.setattr(interface, "time_in_turns", lambda *_, **__: [tilelang.Times([left.pop(0)])])
+    interface.end_on_a_typical_run(tilelang.Contender(print), tilelang.Times([1, 1, last]), "cpu")
+    assert len(again) - len(left) == runs

@@ -232,6 +232,7 @@ export function Profile(): VNode {
       {profile && launch && <Measured {...{ profile, launch }} />}
       {estimate && (profile ? <Estimated estimate={estimate} /> : <OnlyEstimated estimate={estimate} />)}
       {estimate && <Resources estimate={estimate} />}
+      {estimate?.launches?.map(text => <div class="tw-faint">{text}</div>)}
     </div>
   );
 }
