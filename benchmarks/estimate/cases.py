@@ -169,9 +169,9 @@ def contests() -> list[Contest]:
     large, attention = gemm_tiles((64, 128, 256), (64, 128, 256)), [
         {"block_M": rows, "threads": threads, **rest}
         for rows, threads in ((64, 128), (128, 128), (128, 256), (192, 384), (256, 256))
-        for rest in _product(block_N=(32, 64, 128), stages=(1, 2, 3))
+        for rest in _product(block_N=(64, 96, 128, 192), stages=(1, 2, 3))
     ]  # fmt: skip
-    rows = _product(block_M=(1, 2, 4, 8, 16), threads=(64, 128, 256, 512, 1024))
+    rows = _product(block_M=(1, 2, 4, 8, 16, 32, 64, 128), threads=(32, 64, 128, 256, 512, 1024))
     gemms = _named("M N K", (4096, 4096, 4096), (1024, 1024, 1024), (2304, 4096, 1024))
     heads = _named(_HEADS, (4, 16, 2048, 128, False), (2, 16, 4096, 128, True), (8, 16, 1024, 64, False))
     return [
