@@ -7,13 +7,12 @@ import contextlib
 import functools
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import torch
@@ -21,13 +20,13 @@ import torch
 import tilelang_core
 from tilelang_core.kernels import CATALOGUE
 
-from . import host
+from . import workers
 from .cases import CASES, LATENCY_BARS, MEANS, Case
 from .contender import Contender
 from .timing import device_ms
 from .vendors import VENDORS
 
-_ROUNDS, _MOST_WORKERS = 6, 16
+_ROUNDS = 6
 FAILED: list[str] = []  #: The rows that could not be measured.
 
 
@@ -70,18 +69,6 @@ def _whatever_fails(label: str) -> Iterator[None]:
     except Exception as error:
         FAILED.append(label)
         _row(label, f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
-
-
-def _hide_gpus() -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
-def _program(label: str, arch: str) -> bytes:
-    return bytes(Contender(tilelang_core, CATALOGUE).compile(label, target=arch).program().to_bytes())
-
-
-def _host_figures() -> list[str]:
-    return list(host.measure())
 
 
 def _loaded(built: Future[bytes]) -> Callable[[], Any]:
@@ -153,22 +140,18 @@ def _cell_waits() -> None:
         print(*(f"- {line}" for line in cells.measure()), sep="\n", end="\n\n", flush=True)
 
 
-def _on_gpu(cases: list[Case], site: str | None, is_whole: bool, pool: Executor) -> Future[list[str]] | None:
-    """The kernels are compiled while Jupyter starts, and the host's figures are taken while the GPU is timed."""
+def _on_gpu(cases: list[Case], site: str | None, is_whole: bool, pool: Executor) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
     ours, arch, labels = Contender(tilelang_core, CATALOGUE), tilelang_core.device_info().arch, [c.label for c in cases]
-    ours.kernels = {label: _loaded(pool.submit(_program, label, arch)) for label in labels}
-    if is_whole:
-        _cell_waits()
+    ours.kernels = {label: _loaded(pool.submit(workers.program, label, arch)) for label in labels}
     if upstream := Upstream(site) if site else None:
         upstream.ask("build", labels)
-    figures = pool.submit(_host_figures) if is_whole else None
     _speeds(cases, ours, upstream)
-    if figures:
+    if is_whole:
         print()
-        wait([figures])
         _waits(ours, upstream)
-    return figures
+        print()
+        _cell_waits()
 
 
 def main() -> None:
@@ -179,18 +162,15 @@ def main() -> None:
     parser.add_argument(
         "--only", metavar="TEXT", nargs="+", help="time only the rows whose labels contain one of these"
     )
-    arguments, figures = parser.parse_args(), None
+    arguments = parser.parse_args()
     os.environ["CUDA_CACHE_DISABLE"] = "1"
-    # A forked worker has the imports already. All start at the first task, which must come before CUDA does.
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _hide_gpus) as pool:
-        pool.submit(int).result()
+    with workers.pool() as pool:
         if torch.cuda.is_available():
             cases = [each for each in CASES if any(text in each.label for text in arguments.only or [""])]
-            figures = _on_gpu(cases, arguments.upstream, not arguments.only, pool)
+            _on_gpu(cases, arguments.upstream, not arguments.only, pool)
         if not arguments.only:
             with _whatever_fails("the figures that need no GPU"):
-                print("", *(f"- {line}" for line in (figures or pool.submit(_host_figures)).result()), sep="\n")
+                print(*(f"- {line}" for line in pool.submit(workers.host_figures).result()), sep="\n")
     if FAILED:
         sys.exit(f"failed: {', '.join(FAILED)}")
 

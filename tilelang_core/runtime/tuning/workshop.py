@@ -20,6 +20,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
+import torch
+
 from ...errors import TileError
 from ...hardware.target import Target
 from ...ir import serialization
@@ -151,6 +153,7 @@ def _detach() -> None:
         os._exit(0)
 
     gc.freeze()
+    torch.cuda.is_available = lambda: False  # torch raises at any other question about a GPU in a fork.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
 
