@@ -139,6 +139,33 @@ def test_two_sums_from_one_macro_stay_apart(where):
     assert "split-K" in said(kernel)
 
 
+@pytest.mark.parametrize("form", ["flag", "moved"])
+def test_rows_that_meet_in_a_tensor_are_not_split(form):
+    """Their bands would race, and the simulator does not look for races between blocks."""
+
+    @T.prim_func
+    def kernel(A: T.Tensor((64, DEPTH), "float16"), Seen: T.Tensor((1,), "int32"), C: T.Tensor((72, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            row = T.alloc_var("int32", init=0)
+            T.clear(c)
+            for k in T.Pipelined(T.ceildiv(DEPTH, 16), num_stages=2):
+                T.copy(A[0, k * 16], a)
+                T.gemm(a, a, c, transpose_B=True)
+            if form == "flag":
+                for i, j in T.Parallel(64, 64):
+                    C[i, j] = c[i, j] + Seen[0]
+                for i, j in T.Parallel(64, 64):
+                    if i == 0 and j == 0:
+                        Seen[0] = 1
+            else:
+                T.copy(c, C[row, 0])
+                row += 8
+                T.copy(c, C[row, 0])
+
+    assert "at several places" in said(tilelang.compile(kernel, target="sm_90a", pass_configs=FORCED))
+
+
 def test_a_narrow_sum_is_not_rounded_again():
     kernel = tilelang.compile(product("plain", dtype="float16"), target="sm_90a", pass_configs=FORCED)
     assert "`c` is summed in float16" in said(kernel)

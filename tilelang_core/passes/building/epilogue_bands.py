@@ -25,6 +25,18 @@ def with_inputs(before: list[ir.Stmt], after: list[ir.Stmt], given: list[ir.Buff
     return kept
 
 
+def _stays_in_its_row(tensor: ir.Buffer, body: list[ir.Stmt], storage: ir.Storage) -> bool:
+    """Whether each element of a result is used for one row of the tile only, since nothing orders the bands.
+
+    That holds in one parallel loop, and among copies of one fixed region.
+    """
+    uses = [each for each in ir.accesses(body) if storage.of(each.buffer).same_as(tensor)]
+    places = [[each.buffer, *each.starts, *(each.extents or ())] for each in uses]
+    is_fixed = all(each.extents is not None and ir.is_arithmetic(each.starts) for each in uses)
+    is_alone = sum(tensor in storage.touched(stmt) for stmt in ir.shared_work(body)) == 1
+    return (is_fixed or is_alone) and all(ir.same(place, places[0]) for place in places)
+
+
 def in_band(
     body: list[ir.Stmt], storage: ir.Storage, shape: tuple[int, int], first: ir.Expr, rows: int
 ) -> list[ir.Stmt] | str:
@@ -40,8 +52,7 @@ def in_band(
 
     results = {buffer for buffer in storage.written(body) if ir.scope_of(buffer) == "global"}
     for tensor in sorted(results, key=lambda buffer: buffer.name):
-        places = [[each.buffer, *each.starts] for each in ir.accesses(body) if storage.of(each.buffer).same_as(tensor)]
-        if not all(ir.same(place, places[0]) for place in places):
+        if not _stays_in_its_row(tensor, body, storage):
             return f"its epilogue uses `{tensor.name}` at several places"
 
     def part(region: ir.Region) -> ir.Region:
