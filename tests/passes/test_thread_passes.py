@@ -188,23 +188,3 @@ def test_promote_arrays_chooses_among_registers():
     """
     assert_rewrites("sm_80", "promote_arrays", alternate, diff)
     assert_leaves_alone("sm_80", "promote_arrays", double)
-
-
-def test_stream_loads_marks_a_large_tensor_that_is_read_once():
-    def biased(rows):
-        Rows = T.Tensor((rows, 512), "float32")
-
-        @T.prim_func
-        def biased(A: Rows, Bias: T.Tensor((2048, 512), "float32"), B: Rows):
-            with T.Kernel(rows) as bx:
-                for j in T.Parallel(512):
-                    B[bx, j] = A[bx, j] + Bias[bx % 2048, j]
-
-        return biased
-
-    diff = """
-        - move(A_run, A[... :+ 4])
-        + move(A_run, A[... :+ 4], streams=True)
-          move(Bias_run, Bias[... :+ 4])
-    """
-    assert_rewrites("sm_80", "stream_loads", biased(8192), diff)

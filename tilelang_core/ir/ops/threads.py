@@ -46,9 +46,8 @@ ATOMIC_VECTOR = define(
     _UPDATE, lowered=True,
 )  # fmt: skip
 MOVE = define(
-    "move", Kind.THREAD, "dst:w src:r",
-    "Copies 1 to 16 bytes of one dtype, aligned to their size, in one access. If it `streams`, caches may drop them.",
-    Effect.NONE, streams=bool,
+    "move", Kind.THREAD, "dst:w src:r", "Copies 1 to 16 bytes of one dtype, aligned to their size, in one access.",
+    Effect.NONE,
 )  # fmt: skip
 CONVERT_PAIR = define(
     "convert_pair", Kind.THREAD, "dst:w a b", "Casts two float32 values into an aligned local pair.",

@@ -10,7 +10,6 @@ from . import (
     hoist_loads,
     lower_to_threads,
     promote_arrays,
-    stream_loads,
     vectorize,
 )
 
@@ -33,7 +32,6 @@ STAGE = Stage(
         Pass(bounds_checks.guard_accesses, needs=[_LOWERED, _SHAPED], removes=_UNGUARDED),
         Pass(flatten_buffers.flatten_buffers, needs=[_ASSUMED], establishes=_FLAT, removes=_SHAPED),
         Pass(promote_arrays.promote_arrays, needs=[_FLAT, _ASSUMED], optional=True),
-        Pass(stream_loads.stream_loads, needs=[_FLAT], optional=True),
         Pass(dead_code.tidy, removes=_ASSUMED, optional=True),
     ],
     removes=["parallel loop", "fragment", "shared.layout", "barrier.counts", "reduce_update", *_TILE_OPERATIONS],

@@ -142,13 +142,6 @@ class CudaEmitter(CEmitter):
             raise ir.error(f"`{stem}` is not available on {self.target}.", "Compile for sm_90a.")
         return call(f"tl::{name}", *arguments)
 
-    def op_move(self, node: ir.Call) -> Code:
-        """The streaming load is also one of data that nothing changes while the kernel runs."""
-        length, source = size(node.args[0]), node.args[1].source
-        if ir.attrs(node).streams and length >= 8 and self.signature.is_exclusive(source):
-            return self.helper(f"stream{length}", *self.arguments(node))
-        return super().op_move(node)
-
     # Warps
 
     def _mask(self, node: ir.Expr) -> Code:

@@ -27,17 +27,6 @@ TL_DEVICE void copy8(void* to, const void* from) { *(uint2*)to = *(const uint2*)
 
 TL_DEVICE void copy16(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
 
-TL_DEVICE void stream8(void* to, const void* from) {
-  uint2& words = *(uint2*)to;
-  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(from));
-}
-
-TL_DEVICE void stream16(void* to, const void* from) {
-  uint4& words = *(uint4*)to;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from));
-}
-
 TL_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
