@@ -232,7 +232,9 @@ export function Profile(): VNode {
       {profile && launch && <Measured {...{ profile, launch }} />}
       {estimate && (profile ? <Estimated estimate={estimate} /> : <OnlyEstimated estimate={estimate} />)}
       {estimate && <Resources estimate={estimate} />}
-      {estimate?.launches?.map(text => <div class="tw-faint">{text}</div>)}
+      {estimate?.launches?.map(text => (
+        <div class="tw-faint">{text}</div>
+      ))}
     </div>
   );
 }
