@@ -319,3 +319,22 @@ def test_the_editors_gutter_has_a_profiles_shares_until_the_cell_is_edited(lab):
     lab.page.keyboard.press("Backspace")
     expect(shares).to_have_count(in_tab.count())
     assert lab.alarms == []
+
+
+def test_a_cells_own_shares_stay_in_its_gutter_when_another_cell_profiles_its_kernel(lab):
+    kernel = RECORDED["kernels"][0]
+    detail = unpack(kernel["detail"])
+    (source,) = detail["sources"]
+    later = detail | {"profile": None, "sources": [source | {"cell": False}]}
+    reports = {source["text"]: RECORDED, "layer": RECORDED | {"kernels": [kernel | {"detail": later}]}}
+    cells = [
+        nbformat.v4.new_code_cell(
+            f"%%tile --profile\n{text}", outputs=[nbformat.v4.new_output("display_data", {MIME_TYPE: report})]
+        )
+        for text, report in reports.items()
+    ]
+    lab.write("twice.ipynb", [*cells, source["text"]])
+    lab.open("twice.ipynb", kernel=False)
+    own, other = (show(lab.report(at), "Profile").locator(".tw-margin", has_text="%") for at in (0, 1))
+    expect(lab.cell(2).locator(".tw-editor-share")).to_have_text(other.all_inner_texts())
+    expect(lab.cell(0).locator(".tw-editor-share")).to_have_text(own.all_inner_texts())

@@ -104,7 +104,7 @@ def test_a_last_wave_shows_as_rows_that_end_early(draw):
     blocks |= {"starts": [0, 0, 0, 0, 1000], "lengths": [1000] * 5}
     launch = LAUNCH | {"seconds": 2e-6, "blocks": blocks}
     view = show(draw(changed(profile=PROFILE | {"launches": [launch]})), "Profile").get_by_label("Blocks", exact=True)
-    expect(view).to_contain_text("5 blocks on 4 of 4 multiprocessors, which are idle for 38%")
+    expect(view).to_contain_text(re.compile("5 blocks on 4 of 4 multiprocessors.* idle for the last 38%"))
     painted = """canvas => [1, 3, 5, 7].map(row => [1, 3].map(column => canvas.getContext('2d')
         .getImageData(canvas.width * column / 4, canvas.height * row / 8, 1, 1).data[3] > 0))"""
     assert view.locator("canvas[width]").evaluate(painted) == [[True, True], *[[True, False]] * 3]
@@ -112,7 +112,7 @@ def test_a_last_wave_shows_as_rows_that_end_early(draw):
 
 def test_the_pipeline_tab_shows_measured_iterations_where_there_are_any(draw):
     view = show(draw(RECORDED), "Pipeline")
-    expect(view).to_contain_text(re.compile("of the time is in this loop. Of that, .*waiting for the product"))
+    expect(view).to_contain_text(re.compile("of the time is in this loop. Of that, .*waiting for the loads"))
     start, end = window(view.get_by_label("Timeline").locator("canvas"))
     assert 0 < end - start < sum(LAUNCH["timelines"][0]["lanes"][0]["cycles"]) / 2
     expect(view.locator(".tw-schedule")).to_have_count(0)

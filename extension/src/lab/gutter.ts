@@ -37,20 +37,25 @@ class ShareMarker extends GutterMarker {
   }
 }
 
-/** By the position of their lines. Text that was edited since it ran has none, as it has no links. */
+/**
+ * By the position of their lines. Text that was edited since it ran has none, as it has no links.
+ * Where several cells ran a kernel, the editor's own cell wins, and otherwise the latest.
+ */
 function markersFor(editor: EditorView): Map<number, ShareMarker> {
   const markers = new Map<number, ShareMarker>();
   const text = shown.value.length ? bareLines(editor.state.doc.toString()) : [];
-  for (const [output, program] of shown.value) {
-    const isOwn = output.closest('.jp-Cell') === editor.dom.closest('.jp-Cell');
+  const isOwn = (output: Element): boolean => output.closest('.jp-Cell') === editor.dom.closest('.jp-Cell');
+  for (const [output, program] of shown.value.toSorted(([a], [b]) => Number(isOwn(a)) - Number(isOwn(b)))) {
     const isNear = output.closest('.jp-Notebook') === editor.dom.closest('.jp-Notebook');
     const { shares, estimated } = programShares(program);
-    for (const [line, share] of shares) {
-      const at = program.lines[line - 1];
+    for (const at of program.lines) {
       // Two cells may have one body, and differ in their pairs.
-      const offset = at && (at.inCell ? isOwn : isNear) ? offsetOf(at.source, text) : -1;
-      if (offset >= 0 && share.working + share.waiting >= LEAST_SHARE)
+      const offset = (at.inCell ? isOwn(output) : isNear) ? offsetOf(at.source, text) : -1;
+      if (offset < 0) continue;
+      const share = shares.get(at.line);
+      if (share && share.working + share.waiting >= LEAST_SHARE)
         markers.set(offset + at.index, new ShareMarker(share, estimated));
+      else markers.delete(offset + at.index);
     }
   }
   return markers;

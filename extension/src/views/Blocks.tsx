@@ -35,7 +35,7 @@ export function Blocks({ launch }: { launch: LaunchProfileData }): VNode {
     });
   }, [launch, width]);
 
-  const caption = `${plural(count, 'block')} on ${new Set(rows).size} of ${plural(multiprocessors, 'multiprocessor')}, which are idle for ${percent(idle)} of the launch after their last.`;
+  const caption = `${plural(count, 'block')} on ${new Set(rows).size} of ${plural(multiprocessors, 'multiprocessor')}. On average, a multiprocessor is idle for the last ${percent(idle)} of the launch.`;
   return (
     <section aria-label="Blocks">
       <div class="tw-heading">

@@ -101,13 +101,14 @@ export function Timeline({ launch, timeline, opening, children }: Props): VNode 
         const [site, size] = [launch.sites[number], lane.cycles[at] * scale];
         const [right, top] = [(ends[row][at] - from) * scale, row * LANE_HEIGHT + 2];
         if (right < 0 || right - size > width) return;
-        pen.globalAlpha = isLit && site.line !== line ? 0.3 : 1;
+        const isDim = isLit && site.line !== line;
+        pen.globalAlpha = isDim ? 0.3 : 1;
         pen.fillStyle = colours[number];
         pen.fillRect(right - size, top, size > 4 ? size - 0.5 : size, LANE_HEIGHT - 4);
         const [left, name] = [Math.max(0, right - size), describeLine(program, site.line)];
         const fits = (text: string): boolean => pen.measureText(text).width + 8 < Math.min(right, width) - left;
         const text = size > 24 && [`${name}: ${site.label}`, name, name.replace(/.*\D/, '')].find(fits);
-        pen.fillStyle = site.wait ? ink : '#000';
+        Object.assign(pen, { fillStyle: site.wait || isDim ? ink : '#000', globalAlpha: isDim ? 0.6 : 1 });
         if (text) pen.fillText(text, left + 4, top + LANE_HEIGHT / 2 - 2);
       }),
     );
