@@ -15,7 +15,8 @@ from tilelang_core import worker
 from tilelang_core.errors import DataRace, ExecutorError
 from tilelang_core.runtime.remote import interface, serving
 from tilelang_core.targets import cuda
-from workbench.run import running
+from workbench.options import settings
+from workbench.run import running, tuning
 
 OPERATOR = """\
 n, dtype = T.dynamic("n"), "float32"
@@ -149,6 +150,18 @@ def test_a_search(notebook, wire, times, more):
     assert "Tried 2 combinations.\n  fastest" in notebook.run(f"--on there --tune {more} block=64,128", ADD).text
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_auto_times_its_candidates_only_if_the_default_executor_has_a_gpu(notebook, wire, monkeypatch, device):
+    there, searches = interface.Destination("there", "cpu", device, None), []
+    monkeypatch.setattr(interface.Remote, "destination", lambda *_: there)
+    monkeypatch.setattr(interface.Remote, "builds_here", lambda *_: True)
+    monkeypatch.setattr(tuning.KernelSearch, "run", lambda search: searches.append(search.is_remote) or 1 / 0)
+    monkeypatch.setattr(settings, "_usual_executor", wire)
+    for flag in ("", "--on there", "--on None"):
+        notebook.run(f"{flag} --tune N=1000 block=auto", ADD, fails=True)
+    assert searches == [device == "cuda", device == "cuda", False]
+
+
 def test_the_default_executor_and_inspect(notebook, wire):
     notebook.run("N=64", ADD)
     a, b = torch.randn(2, 200)
@@ -170,6 +183,8 @@ def test_what_cannot_be_used_says_why(notebook, wire, monkeypatch):
     assert isinstance(error := failure("--on 'tcp://gpu:8786' + ''"), UsageError) and "distributed.Client(" in str(
         error
     )
+    assert "distributed.Client('tcp://127.0.0.1:8786')" in str(failure("--on tcp://127.0.0.1:8786"))
+    assert "needs a concurrent.futures.Executor" in str(failure("--on type('Client', (), {'get_executor': id})"))
     notebook.names["rows"] = (each for each in ())
     assert "cannot be sent" in failure("--on there --ref lambda a, b: next(rows)").message
     with concurrent.futures.ThreadPoolExecutor(1) as notebook.names["closed"]:

@@ -137,6 +137,9 @@ class RemoteKernelBench(KernelBench):
     def can_build(self, target: str | None) -> bool:
         return self._elsewhere.remote.builds_here(self._elsewhere.target_for(target))
 
+    def has_gpu_elsewhere(self, target: str | None) -> bool:
+        return self._elsewhere.remote.destination(target).device != "cpu"
+
     def _compile(self, supply: Any, target: str | None) -> JITKernel:
         """A kernel that names a target keeps it, unless it is compiled already, or leaves the card open."""
         source, there = self.subject.source, self._elsewhere.target_for(target)

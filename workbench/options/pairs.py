@@ -104,6 +104,8 @@ class Pairs:
             if pair.names[0] in known:
                 values.update({name: known[name] for name in pair.names})
             elif pair.choices[pick] == "auto" and not self.settings.defines("auto"):
+                if len(pair.choices) > 1:
+                    raise UsageError(f"{pair.label} takes either auto or a list of values, not both.")
                 advice = "It needs a cell that ends with the kernel's function, and whose body does not use that pair"
                 advice = advice if self.settings.options.tune else "Add --tune"
                 raise UsageError(

@@ -324,6 +324,10 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def _check_value(flag: str, text: str) -> None:
+    if flag == "--on" and re.fullmatch(r"(\w+://)?[\w.-]+:\d+", text):
+        raise UsageError(
+            f"--on takes an executor, not an address. Run gpu = distributed.Client({text!r}), and then write --on gpu."
+        )
     if flag == "--block":
         _expression(text, flag)
     elif flag not in _FUNCTIONS:

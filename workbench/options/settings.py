@@ -28,7 +28,8 @@ def run_on(executor: Any) -> None:
 
 
 def _checked(executor: Any, what: str) -> Any:
-    if executor is None or isinstance(executor, Executor) or hasattr(executor, "get_executor"):
+    is_client = hasattr(executor, "get_executor") and not isinstance(executor, type)
+    if executor is None or isinstance(executor, Executor) or is_client:
         return executor
     advice = f" For an address, write distributed.Client({executor!r})." * isinstance(executor, str)
     raise UsageError(f"{what} needs a concurrent.futures.Executor or Dask's Client, not {executor!r:.60}.{advice}")

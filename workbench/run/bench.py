@@ -72,6 +72,10 @@ class KernelBench:
         """Whether a search may build its candidates' binaries in this process."""
         return True
 
+    def has_gpu_elsewhere(self, target: str | None) -> bool:
+        """Whether a candidate that cannot run here is timed all the same."""
+        return False
+
     def bound_for(self, picks: Picks, kernel: JITKernel) -> dict[str, Any]:
         """A call of a candidate, which is not run."""
         given = self._supply(self.pairs.values(picks), kernel.target.kind).for_kernel(kernel)

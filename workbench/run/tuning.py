@@ -140,7 +140,7 @@ class PairSearch(autotuner.SearchLoop):
         if self.spaces:
             estimated = f"estimated {len(self.forecasts)} and " * bool(self.forecasts)
             cut = " before the interrupt" * self.is_interrupted
-            lines = [f"Of {total:,} combinations that may fit, {estimated}tried {self.done}{cut}."]
+            lines = [f"Of {total:,} combination{'s' * (total > 1)} that may fit, {estimated}tried {self.done}{cut}."]
         for picks, error in itertools.islice(self.failures.items(), _FAILURES_LISTED):
             reason = "the result is wrong" if isinstance(error, WrongResult) else getattr(error, "message", str(error))
             which = self.pairs.described(picks) or self.pairs.written(picks)
@@ -195,7 +195,7 @@ class KernelSearch(PairSearch):
             positions = {picks: position for position, picks in enumerate(self.configs)}
             self.spaces = [{positions[picks]: point for picks, point in space.items()} for space in spaces]
         self._bench, self._target = bench, target
-        self.is_remote = bench.pairs.settings.options.on is not None
+        self.is_remote = bench.has_gpu_elsewhere(target)
         self._mistake: UsageError | None = None
 
     def tries(self, is_timed: bool) -> Iterator[tuple[int, autotuner.Attempt]]:
