@@ -161,6 +161,8 @@ def test_a_hint_for_a_reduction_has_its_axes(few_estimates):
     assert [len(each) for each in (hint.block, hint.thread, hint.rstep, hint.reduce_thread)] == [2, 2, 1, 1]
     with pytest.raises(TileError, match="positive K"):
         template.MatmulTemplate(M=1, N=1)
+    with pytest.raises(TileError, match="not one of carver's architectures"):
+        reduction.with_arch("sm_80").recommend_hints()
 
 
 def test_each_template_computes_what_it_names():

@@ -77,6 +77,8 @@ class BaseTemplate:
     def get_hardware_aware_configs(self, arch: Any = None, topk: int = 10) -> list[Hint]:
         """At most `topk` tiles, the fastest by the estimate first."""
         arch = arch or self.arch or auto_infer_current_arch()
+        if not hasattr(arch, "target"):
+            raise at_caller(f"{arch!r} is not one of carver's architectures", fix='write with_arch(CUDA("sm_90a"))')
         tuner = AutoTuner(self._kernel, dict.fromkeys(self._tiles, "auto")).set_compile_args(target=arch.target)
         hints = []
         for tile, forecast in tuner.rank(topk):
