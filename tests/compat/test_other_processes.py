@@ -86,6 +86,10 @@ def test_names_of_the_other_tvm():
         substitute(None, {})
     assert caught.value.filename == __file__
 
+def test_a_variable_of_the_other_tvm_has_a_dtype():
+    import tvm.tirx as tx
+    assert tx.Var("operand", "float32").dtype == "float32"
+
 def test_markers_are_stripped():
     import tvm.tirx as tx
 
@@ -115,5 +119,5 @@ def test_markers_are_stripped():
 def test_a_librarys_gpu_tests_run_in_the_simulator(tmp_path):
     (tmp_path / "test_library.py").write_text(LIBRARY)
     done = run("-m", "pytest", "-p", "tilelang_core.without_gpu", "-q", "--tb=line", cwd=tmp_path)
-    assert "1 failed, 3 passed" in done.stdout and "FAILED test_library.py::test_reverse[2]" in done.stdout, done.stdout
+    assert "1 failed, 4 passed" in done.stdout and "FAILED test_library.py::test_reverse[2]" in done.stdout, done.stdout
     assert "DataRace" in done.stdout

@@ -69,8 +69,8 @@ def _extend(module: ModuleType) -> None:
     if path == "tvm.ir":
         module.Op.get = staticmethod(functools.partial(_operation, module.Op.get, module.register_op_attr))
         module.Expr.dtype = property(_dtype)
+    if path == "tvm.tirx":  # Importing it is what gives variables a `dtype`, for buffers alone.
         module.Var.dtype = property(functools.partial(_dtype, of_buffer=module.Var.dtype.fget))
-    if path == "tvm.tirx":
         module.PrimFunc.__new__ = staticmethod(_new_function)
 
 
