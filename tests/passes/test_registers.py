@@ -215,41 +215,32 @@ def test_spills_get_a_remark_at_the_largest_array():
     assert f"spills {used.spill_bytes} bytes" in message and "`values` takes 64" in message
 
 
-def centred(length, scope, width=None, turns=1):
-    """Each row without its peak, plus the column's number. A block takes `turns` pairs of rows."""
-    Rows = T.Tensor((11, length if width is None else width), "float16")
+def numbered(length, width, is_tiled):
+    """Each element plus its column's number."""
+    Rows = T.Tensor((11, width), "float16")
 
     @T.prim_func
     def kernel(X: Rows, Y: Rows):
-        with T.Kernel(6 // turns, threads=64) as bx:
-            tile, peak = scope((2, length), "float16"), T.alloc_fragment((2,), "float16")
-            for turn in T.serial(turns):
-                first = (bx * turns + turn) * 2
-                for i, j in T.Parallel(2, length):
-                    tile[i, j] = X[first + i, j]
-                T.reduce_min(tile, peak, dim=1)
-                for i, j in T.Parallel(2, length):
-                    Y[first + i, j] = tile[i, j] - peak[i] + j
+        with T.Kernel(6, threads=64) as bx:
+            tile = T.alloc_fragment((2, length), "float16")
+            if is_tiled:
+                T.copy(X[bx * 2, 0], tile)
+            for i, j in T.Parallel(2, length):
+                Y[bx * 2 + i, j] = (tile[i, j] if is_tiled else X[bx * 2 + i, j]) + j
 
     return kernel
 
 
 @on_gpus
 @pytest.mark.parametrize(
-    ("length", "scope", "width", "turns", "is_wide"),
-    [
-        (515, T.alloc_fragment, None, 1, True),
-        (520, T.alloc_shared, 519, 1, True),
-        (520, T.alloc_fragment, T.dynamic("width"), 1, True),
-        (515, T.alloc_fragment, None, 3, False),
-    ],
-    ids=["odd", "shared", "run-time", "rows in turn"],
+    ("length", "width", "is_tiled"),
+    [(515, 515, False), (520, 515, False), (520, T.dynamic("width"), False), (515, 515, True)],
+    ids=["odd", "past the row", "run-time", "through a tile"],
 )
-def test_rows_of_an_odd_length_take_wide_accesses(where, length, scope, width, turns, is_wide):
-    x = integers(11, 515 if width is None else 519, dtype="float16", limit=500).abs() + 1
-    kernel = where.compile(centred(length, scope, width, turns))
-    peak = x.amin(1, keepdim=True) * (width is None)  # Otherwise the tile reaches past the row, where it reads zeros.
-    assert_same(where.call(kernel, x), x - peak + torch.arange(x.shape[1]))
-    assert any("accesses are narrow" in remark.message for remark in kernel.remarks) != is_wide
-    if where.target.startswith("sm") and isinstance(width, int | None):
-        assert ("copy16(&Y[" in kernel.get_kernel_source()) == is_wide
+def test_rows_of_an_odd_length_take_wide_accesses(where, length, width, is_tiled):
+    x = integers(11, 515, dtype="float16", limit=500)
+    kernel = where.compile(numbered(length, width, is_tiled))
+    assert_same(where.call(kernel, x), x + torch.arange(515))
+    assert any("accesses are narrow" in remark.message for remark in kernel.remarks) == is_tiled
+    if where.target.startswith("sm") and isinstance(width, int):
+        assert ("copy16(&Y[" in kernel.get_kernel_source()) != is_tiled

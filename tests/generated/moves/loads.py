@@ -37,18 +37,20 @@ def padded(b):
     acc, scores = (b.tile((m, size), "float32", "fragment").whole() for size in (depth, n))
     b.emit(Fill(b.written(acc), "0"))
     stop, most = b.pick([("4", 4), ("7", 7), ("9", 9), ("count + 2", 7), (f"{table}[bx % 16] * 2 + 1", 7)])
-    with b.inside(Loop("Pipelined", step, b.pick([0, 0, 1]), stop, b.pick([1, 2, 2, 3])), {step: most - 1}):
-        with b.inside(Branch(f"{table}[{step}] != 1"), {}) if b.chance(0.25) else contextlib.nullcontext():
-            keys = b.loaded((n, depth), "float16", "shared")
-            b.emit(Gemm(b.loaded((m, depth), "float16", "shared", outside=True), keys, scores, False, True, "", "True"))
-            own, weights = scores.element("ij"), b.tile((m, n), "float16", "fragment").whole()
-            bound = b.pick([f"{b.pick(['Table', table])}[(bx + 1) % 16] * 40 - 8", "count * 16", f"bx * {m} + i", "50"])
-            keeps = b.pick([f"{step} * {n} + j {b.pick(['<', '<=', '<', '>'])} {bound}", f"{bound} > {step} * {n} + j"])
-            steps = [Elementwise((m, n), (Assign(own, Masked(keeps, (own,)), "float32"),)), Copy(scores, weights)]
-            for each in steps if b.chance(0.85) else steps[::-1]:
-                b.emit(each)
-            values = keys if b.chance(0.2) else b.loaded((n, depth), "float16", "shared")
-            b.emit(Gemm(weights, values, acc, False, False, "", ""))
+    with (
+        b.inside(Loop("Pipelined", step, b.pick([0, 0, 1]), stop, b.pick([1, 2, 2, 3])), {step: most - 1}),
+        b.inside(Branch(f"{table}[{step}] != 1"), {}) if b.chance(0.25) else contextlib.nullcontext(),
+    ):
+        keys = b.loaded((n, depth), "float16", "shared")
+        b.emit(Gemm(b.loaded((m, depth), "float16", "shared", outside=True), keys, scores, False, True, "", "True"))
+        own, weights = scores.element("ij"), b.tile((m, n), "float16", "fragment").whole()
+        bound = b.pick([f"{b.pick(['Table', table])}[(bx + 1) % 16] * 40 - 8", "count * 16", f"bx * {m} + i", "50"])
+        keeps = b.pick([f"{step} * {n} + j {b.pick(['<', '<=', '<', '>'])} {bound}", f"{bound} > {step} * {n} + j"])
+        steps = [Elementwise((m, n), (Assign(own, Masked(keeps, (own,)), "float32"),)), Copy(scores, weights)]
+        for each in steps if b.chance(0.85) else steps[::-1]:
+            b.emit(each)
+        values = keys if b.chance(0.2) else b.loaded((n, depth), "float16", "shared")
+        b.emit(Gemm(weights, values, acc, False, False, "", ""))
 
 
 def _fill(b, parts, depth):

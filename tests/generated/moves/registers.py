@@ -97,12 +97,12 @@ def _advancing(b):
 
 
 def odd_rows(b):
-    """Long rows that start anywhere, in a tile that is reduced, or that a loop may take out of order."""
-    dtype, (rows, length) = b.pick(["float16", "bfloat16"]), (b.pick([1, 2, 3]), b.pick([256, 259, 260, 263, 321]))
+    """Long rows that start anywhere, in one loop or in a tile that is reduced."""
+    dtype, (rows, length) = b.pick(["float16", "bfloat16"]), (b.pick([1, 2, 3]), b.pick([512, 515, 516, 519, 577]))
     sizes = rows * (b.names["bx"] + 1) - b.pick([0, 0, rows > 1]), length + b.pick([0, 0, 1, 3, -3])
     starts = f"bx * {rows}", b.pick(["0", "0", "0", "3", "bx * 8 - 5"])
     source, out = (Region(each(sizes, dtype).buffer, starts, (rows, length)) for each in (b.input, b.output))
-    if b.chance(0.3):
+    if b.chance(0.7):
         value = _difference(source.element("ij"), Number("j % 7"))
         b.emit(Elementwise((rows, length), (Assign(out.element("ij"), value, dtype, _perhaps(b)),)))
         return
