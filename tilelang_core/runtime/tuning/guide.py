@@ -35,7 +35,7 @@ class Guide:
 
     def survey(self, most: int | None = None) -> None:
         """Estimate so many, by default as many as the cores allow, going where the estimates so far are best."""
-        left, budget = list(self._points), most or min(256, max(64, 24 * cores()))
+        left, budget = list(self._points), most or min(128, max(64, 8 * cores()))
         while self._estimate and left and (len(self._points) - len(left) < budget or not self._forecasts):
             batch = left[:budget]
             if len(self._points) > budget:
