@@ -20,8 +20,8 @@ def _gemm(m: int, n: int, k: int, bar: float | None, *tiles: int) -> Case:
     return Case(f"GEMM {m}x{n}x{k}", "gemm", {"M": m, "N": n, "K": k, **chosen}, bar)
 
 
-def _softmax(rows: int, length: int, bar: float, **tiles: int) -> Case:
-    return Case(f"softmax {rows}x{length}", "softmax", {"M": rows, "N": length, **tiles}, bar)
+def _softmax(rows: int, length: int, bar: float) -> Case:
+    return Case(f"softmax {rows}x{length}", "softmax", {"M": rows, "N": length}, bar)
 
 
 _LARGE_GEMMS = [_gemm(4096, 4096, 4096, None), _gemm(8192, 8192, 8192, None), _gemm(2048, 14336, 4096, None)]
@@ -36,6 +36,7 @@ _MODEL_GEMMS = [
 ]
 #: Rows whose geometric mean has a bar.
 MEANS = {"the three large GEMMs": (_LARGE_GEMMS, 1.0), "the seven GEMMs of models": (_MODEL_GEMMS, 1.02)}
+_SOFTMAX_ROWS = (128, 129, 1001, 4099, 32768, 50257, 65536, 131071, 131072)
 _AGAINST_UPSTREAM = ("split_k_gemm", "block_sparse_gemm", "add", "cumsum", "topk_routing", "per_token_cast")
 CASES = [
     *_LARGE_GEMMS,
@@ -56,11 +57,8 @@ CASES = [
     Case("MLA decode", "mla_decode", least_rate=600),
     Case("paged decode", "paged_decode"),
     Case("gated delta rule", "gated_delta_rule"),
-    _softmax(2**20, 128, 0.85, block_M=32),
-    _softmax(32768, 4099, 0.85),
     _softmax(32768, 8192, 0.97),
-    _softmax(4096, 32768, 0.85, threads=1024),
-    _softmax(1024, 131072, 0.85, threads=1024),
+    *(_softmax(2**27 // length, length, 0.85) for length in _SOFTMAX_ROWS),
     Case("RMSNorm 32768x8192", "rms_norm", {}, 0.97),
     Case("W4A16 GEMV 8192x8192", "w4a16_gemv", {}, 2.5),
     *(Case(name, name, bar=1.0) for name in _AGAINST_UPSTREAM),

@@ -38,6 +38,9 @@ def module_of(factory):
     (own,) = [each for each in tree.body if getattr(each, "name", None) == factory.__name__]
     used = {each.id for each in ast.walk(own) if isinstance(each, ast.Name)} | {factory.__name__}
     kept = [each for each in tree.body[1:] if not isinstance(each, ast.FunctionDef) or each.name in used]
+    for each in kept:
+        if isinstance(each, ast.ImportFrom) and each.level:
+            each.module, each.level = f"{factory.func.__module__.rpartition('.')[0]}.{each.module}", 0
     return ast.Module([*kept, ast.Expr(ast.Name(factory.__name__))], [])
 
 

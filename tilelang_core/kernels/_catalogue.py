@@ -148,6 +148,7 @@ _HEADS = (
     {"batch": 4, "heads": 32, "length": 4096, "dim": 128, "causal": False},
 )
 
+_SOFTMAX = _entry("softmax", softmax, *_ROWS, _matrix, _chain_error)
 _GEMM = _entry("gemm", gemm, {"M": 136, "N": 120, "K": 272}, _CUBE, _operands, *_GEMM_RATING)
 _ATTENTION = _entry(
     "attention",
@@ -172,7 +173,10 @@ _ENTRIES = (
     _entry(
         "add", add, {"M": 6, "N": 600}, _SQUARE, lambda o, draw: _matrix(o, draw) + _matrix(o, draw), lambda o: _FLOAT32
     ),
-    _entry("softmax", softmax, *_ROWS, _matrix, _chain_error),
+    _SOFTMAX,
+    replace(
+        _SOFTMAX, name="softmax_long", small={"M": 3, "N": 16411, "block_bytes": 40960}, large={"M": 2048, "N": 50257}
+    ),
     _entry("rms_norm", rms_norm, *_ROWS, lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)], _chain_error),
     _entry("cumsum", cumsum, {"M": 6, "N": 700}, _SQUARE, _matrix, lambda o: _sum_error(o.N)),
     _entry(
@@ -225,7 +229,7 @@ _ENTRIES = (
         # The tensor cores sum one group at a time, and float32 sums the groups.
         lambda o: _sum_error(o.K) + _gemm_error(SimpleNamespace(K=128, dtype=o.dtype)),
         _gemm_flops,
-        {"block_M": 64, "block_K": 64, "stages": 2},
+        {"block_M": 64, "block_N": 128, "block_K": 64, "stages": 2},
     ),
     _entry(
         "grouped_gemm",

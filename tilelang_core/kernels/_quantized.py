@@ -126,15 +126,20 @@ def block_scaled_gemm(
     dtype: str = "float8_e4m3fn",
     out_dtype: str = "bfloat16",
     block_M: int = 128,
-    block_N: int = 128,
+    block_N: int = 256,
     block_K: int = 128,
-    stages: int = 5,
+    stages: int = 3,
     threads: int = 256,
 ) -> T.PrimFunc:
-    """C = A @ B.T in FP8, with a scale for each 1 x 128 block of A and for each 128 x 128 block of B."""
-    if 128 % block_K:
-        raise ValueError(f"block_K must divide 128, but it is {block_K}")
-    groups = tilelang.cdiv(K, 128)
+    """C = A @ B.T in FP8, with a scale for each 1 x 128 block of A and for each 128 x 128 block of B.
+
+    A wide tile is multiplied 128 columns at a time, since the registers cannot hold a second one of its size.
+    """
+    groups, width = tilelang.cdiv(K, 128), min(block_N, 128)
+    if 128 % block_K or 128 % width or block_N % width:
+        raise ValueError(
+            f"block_K and block_N must fit the scales' blocks of 128, but they are {block_K} and {block_N}"
+        )
 
     @T.prim_func
     def block_scaled_gemm(
@@ -147,18 +152,31 @@ def block_scaled_gemm(
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             A_shared = T.alloc_shared((block_M, block_K), dtype)
             B_shared = T.alloc_shared((block_N, block_K), dtype)
-            product = T.alloc_fragment((block_M, block_N), "float32")
+            product = T.alloc_fragment((block_M, width), "float32")
             acc = T.alloc_fragment((block_M, block_N), "float32")
+            A_scale = T.alloc_fragment((block_M,), "float32")
 
+            T.use_swizzle(8)
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
                 T.copy(A[by * block_M, k * block_K], A_shared)
                 T.copy(B[bx * block_N, k * block_K], B_shared)
-                T.gemm(A_shared, B_shared, product, transpose_B=True, clear_accum=True)
-                for i, j in T.Parallel(block_M, block_N):
-                    group = k * block_K // 128
-                    scale = A_scales[by * block_M + i, group] * B_scales[(bx * block_N + j) // 128, group]
-                    acc[i, j] += product[i, j] * scale
+                group = k * block_K // 128
+                for i in T.Parallel(block_M):
+                    A_scale[i] = A_scales[by * block_M + i, group]
+                for part in T.unroll(block_N // width):
+                    first = part * width
+                    B_scale = B_scales[(bx * block_N + first) // 128, group]
+                    T.gemm(
+                        A_shared,
+                        B_shared[first : first + width, :],
+                        product,
+                        transpose_B=True,
+                        clear_accum=True,
+                        policy=T.GemmWarpPolicy.FullRow,
+                    )
+                    for i, j in T.Parallel(block_M, width):
+                        acc[i, first + j] += product[i, j] * (A_scale[i] * B_scale)
             T.copy(acc, C[by * block_M, bx * block_N])
 
     return block_scaled_gemm

@@ -5,6 +5,8 @@ import math
 import tilelang_core as tilelang
 import tilelang_core.language as T
 
+from ._long_rows import streamed_softmax
+
 LOG2_E = math.log2(math.e)
 
 
@@ -25,9 +27,25 @@ def add(
     return add
 
 
-@tilelang.jit(out_idx=-1)
-def softmax(M: int, N: int, dtype: str = "bfloat16", block_M: int = 1, threads: int = 256) -> T.PrimFunc:
-    """The softmax of each row. A row stays in registers, so it is read once."""
+@tilelang.jit(out_idx=-1, pass_configs={tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+def softmax(
+    M: int,
+    N: int,
+    dtype: str = "bfloat16",
+    block_M: int | None = None,
+    threads: int | None = None,
+    block_bytes: int = 224 * 1024,
+) -> T.PrimFunc:
+    """The softmax of each row. A row stays in registers, so it is read once; by default a thread holds about 32 values.
+
+    Longer rows are streamed, unless `block_M` is given, and keep up to `block_bytes` in shared memory.
+    """
+    longest = 16384 if N % 8 == 0 else 8192
+    if block_M is None and longest < N:
+        return streamed_softmax(M, N, dtype, threads, block_bytes)
+    rounded = 1 << (N.bit_length() - 1)
+    threads = threads or min(max(rounded // 32, 128), 512)
+    block_M = block_M or max(threads * 16 // rounded, 1)
 
     @T.prim_func
     def softmax(X: T.Tensor((M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:

@@ -10,10 +10,10 @@ def sparse_gemm(
     N: int,
     K: int,
     dtype: str = "bfloat16",
-    block_M: int = 128,
-    block_N: int = 256,
+    block_M: int = 256,
+    block_N: int = 128,
     block_K: int = 128,
-    stages: int = 2,
+    stages: int = 3,
     threads: int = 256,
 ) -> T.PrimFunc:
     """C = A @ B.T, where A keeps two of every four elements along K. `Places` has two bits for each, lowest first."""

@@ -208,7 +208,8 @@ class JITImpl:
     def _default_tiles(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
         """The tile sizes that a call leaves at their defaults."""
         given = self.signature.bind_partial(*args, **kwargs).arguments if self._tile_sizes else {}
-        return {name: self.signature.parameters[name].default for name in self._tile_sizes if name not in given}
+        defaults = {name: self.signature.parameters[name].default for name in self._tile_sizes if name not in given}
+        return {name: size for name, size in defaults.items() if size}
 
     def _fitted(self, traced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, dict[str, Any]]:
         """The kernel, and the keywords that gave it. Until it fits, the largest default tile size is halved."""
