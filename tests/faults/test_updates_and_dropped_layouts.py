@@ -293,3 +293,29 @@ def test_the_compiler_is_not_blamed_for_a_false_assumption():
     with pytest.raises(TileError) as caught:
         tilelang.compile(kernel, out_idx=-1, target="sm_90a").simulate(VALUES + 500)
     assert "compiler is at fault" not in caught.value.message
+
+
+@on("sm_80")
+@pytest.mark.parametrize("thread", [lambda j: j % 128 // 2 * 2 + j // 128 % 2, lambda j: j // 4], ids=["near", "far"])
+@pytest.mark.parametrize("form", ["for", "while"])
+def test_a_converted_fragment_keeps_its_values_if_an_inner_loop_never_stores(where, thread, form):
+    @T.prim_func
+    def kernel(A: T.Tensor((512,), "int32"), count: T.int32, B: T.Tensor((512,), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((512,), "int32")
+            T.annotate_layout({tile: T.Fragment((512,), lambda j: (j % 128, j // 128))})
+            T.copy(A, tile)
+            for j in T.Parallel(512, loop_layout=T.Fragment((512,), forward_thread_fn=thread)):
+                if form == "for":
+                    for step in T.serial(count):
+                        tile[j] = step
+                else:
+                    done = T.alloc_var("int32", init=0)
+                    while done < count:
+                        tile[j] = done
+                        done += 1
+            T.copy(tile, B)
+
+    compiled, a = where.compile(kernel), torch.arange(512).int()
+    assert_same(where.call(compiled, a, 0), a)
+    assert_same(where.call(compiled, a, 3), torch.full((512,), 2))

@@ -135,7 +135,7 @@ class Converter:
         near = {use.buffer: found for use in astray if (found := self.within_warps(rule, layout, use, group))}
         astray = [use for use in astray if use.buffer not in near]
         written = {use.buffer for use in rule.uses if use.writes}
-        certain = not any(type(stmt) is ir.IfThenElse for stmt in ir.walk(rule.loop.body))
+        certain = not any(map(_may_skip, ir.walk(rule.loop.body)))
         replaced = {use.buffer for use in rule.uses if use.writes and use.mapping.is_identity and certain}
         needed = {use.buffer for use in rule.uses if use.reads or use.buffer not in replaced}
         if layout.replicas and written & needed & {use.buffer for use in astray}:  # They would race on the shared copy.
@@ -256,3 +256,10 @@ class Converter:
         name, dtype = f"{region.source.name}_warps", ir.dtype_of(region)
         scratch = self.compilation.scratch(name, [rows, writers], dtype, "shared")
         return [ir.allocate(scratch), ops.FINALIZE_REDUCER.stmt(region, ir.whole(scratch), **options)]
+
+
+def _may_skip(stmt: ir.Stmt) -> bool:
+    """Whether a statement can keep others from running, as a loop that may have no iterations does."""
+    if type(stmt) is ir.For:
+        return (ir.as_int(stmt.extent) or 0) < 1
+    return type(stmt) in (ir.IfThenElse, ir.While, ir.Break, ir.Continue)
