@@ -173,6 +173,13 @@ def test_threads_load_what_the_engine_cannot():
     assert_says(summed(width=65), "threads load `tile`, not TMA", "16 bytes", LOAD)
 
 
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a"])
+def test_a_load_from_rows_that_start_anywhere_says_what_it_costs_and_what_to_write(target):
+    advice = "only 4 of a possible 16 bytes at a time; pad them to a multiple of 4 elements"
+    assert_says(summed(width=65), "the rows of `A` are 260 bytes apart", advice, LOAD, target=target)
+    assert not [each for each in remarks(summed(), target) if each.is_warning]
+
+
 def test_registers_hold_only_one_tile():
     assert_says(summed(stages=3), "into registers", "gfx942 has no asynchronous copies", LOOP, target="gfx942")
 

@@ -7,6 +7,7 @@ one load's contents to the next, so each can have a stage of its own.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ..records import PipelineRecord
 from .tile_loads import loaded_region, loaded_tile
 
 _STAGE_ALIGNMENT = 128  # In bytes, so that every stage suits a bulk copy and meets the banks as the first does.
+_WORTH_A_WARNING = 4096  # The bytes of a tile whose narrow loads cost much.
 
 
 @dataclass
@@ -145,6 +147,23 @@ def remark_declined(declined: Iterable[Declined], compilation: Compilation) -> N
     for filling, why in declined:
         if stages_of(filling.loop) > 1:
             compilation.warn(f"`{filling.buffer.name}` is not loaded ahead: {why}", filling.copies[0].span)
+
+
+def warn_of_narrow(fillings: Iterable[Filling], compilation: Compilation) -> None:
+    """At each pipelined copy of a large tile from rows that do not all start on 16 bytes."""
+    large = (each for each in fillings if each.loop is not None and ir.bytes_of(each.buffer) >= _WORTH_A_WARNING)
+    for copy in (copy for each in large for copy in each.copies if ir.op_of(copy) is ops.COPY):
+        region = ir.args(copy)[0]
+        strides, bits = [*map(ir.as_int, ir.strides_of(region.source))], ir.dtypes.bits(ir.dtype_of(region))
+        *across, along = regions.long_axes(region) or [-1]
+        pitch = strides[across[-1]] if across and strides[along] == 1 and bits >= 8 else None
+        if pitch and (width := math.gcd(pitch * bits // 8, 16)) < 16:
+            compilation.warn(
+                f"the rows of `{region.source.name}` are {pitch * bits // 8} bytes apart, so this load moves only "
+                f"{width} of a possible 16 bytes at a time{', and not in the background' * (width < 4)}; "
+                f"pad them to a multiple of {128 // bits} elements",
+                copy.span,
+            )
 
 
 class Slicer:

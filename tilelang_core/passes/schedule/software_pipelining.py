@@ -39,6 +39,7 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     pipeliner = _Pipeliner(body, compilation)
     for fillings in streams.values():
         declined += pipeliner.take(fillings)
+        loads.warn_of_narrow(fillings, compilation)
     loads.remark_declined([(each, why) for each, why in declined if not _why_serial(each.loop)], compilation)
     body = ir.rewrite_knowing(body, facts, pipeliner.visit)
     for loop in pipelined:
@@ -95,7 +96,7 @@ def _why_serial(loop: ir.For | None) -> str | None:
     if call := loads.first_call(loop, _WAITS | _COUNTS_COPIES):
         return f"no load may move ahead of {call}"
     if ir.has_jump(loop.body):
-        return "a break, continue or return means that its iterations are not known ahead"
+        return "its iterations are not known ahead; work out its bound first, in place of a break, continue or return"
     return None if ir.is_pure(loop.extent) else "its bound has an effect; compute it before the loop"
 
 

@@ -102,6 +102,7 @@ class _Specializer:
         for buffer, why in self.plan.by_threads.items():
             message = f"the producer's threads load `{buffer.name}`, not {self.plan.family.name}: {why}"
             self.compilation.remark(message, self.plan.streams[buffer][0].copies[0].span)
+            loads.warn_of_narrow(self.plan.streams[buffer], self.compilation)
         loads.remark_declined(self.plan.left, self.compilation)
 
     def ring(self, buffers: list[ir.Buffer]) -> _Ring:
