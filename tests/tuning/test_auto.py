@@ -32,7 +32,8 @@ def space_of(function, names, is_checked=True, **given):
 
 @tilelang.jit(out_idx=-1)
 def doubled(size, width=None, warps=None, rounds_up=True, mode="auto"):
-    assert width != 16, "any width but this one"
+    if width == 16:  # Not `assert`, whose rewriting would make the function capture the changing state of pytest.
+        raise ValueError("any width but this one")
 
     @T.prim_func
     def doubled(X: T.Tensor((size,)), Y: T.Tensor((size,))):
