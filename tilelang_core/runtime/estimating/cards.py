@@ -34,7 +34,7 @@ class Constants:
     product_alone: float = 1.48  #: And over that, for one warp on its own.
     background: float = 1.08  #: The same for products that run in the background.
     background_latency: float = 110
-    background_issue: float = 0.0999  #: The share of their time for which they keep other instructions from the registers.
+    background_issue: float = 0.1  #: The share of their time for which they keep other instructions from the registers.
     power: float = 0.173  #: How far the clock drops while the tensor cores are always busy.
     cache_power: float = 0.0976  #: And while L2 is.
     cache_latency: float = 793

@@ -23,6 +23,7 @@ from .verdict import suspects
 
 #: A fault is named if mending it would save this share of the time, and a unit binds if it is busy for this share.
 _WORTH_MENDING, _BINDING = 0.12, 0.6
+_TIE = 0.03  # Of cures that save about as much, the first is named: waiting for loads, the last, is often a symptom.
 _LIMITS: dict[str, Limit] = {
     "tensor": "tensor", "memory": "memory", "cache": "cache", "port": "cache", "shared": "shared", "issue": "issue",
     "special": "issue", "atomics": "atomics",
@@ -88,8 +89,9 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
         bound = "latency"
     lines = _lines(runs, clock)
     found = [(each.saved * run[2] / clock / seconds, each) for run in runs for each in suspects(*run[:2])]
-    saved, suspect = max(found, key=lambda each: each[0], default=(0, None))
-    if suspect and saved >= _WORTH_MENDING:
+    most = max((saved for saved, _ in found), default=0)
+    saved, suspect = next((each for each in found if each[0] >= max(most - _TIE, _WORTH_MENDING)), (0, None))
+    if suspect:
         what = suspect.what[0].upper() + suspect.what[1:]
         verdict, cause, origin = f"{what}, which costs {saved:.0%} of the time: {suspect.advice}.", *suspect[:2]
     else:
