@@ -184,3 +184,22 @@ def test_a_contiguous_tma_copy_is_one_bulk_copy(where):
     assert len(re.findall(r"cp\.async\.bulk\.shared", compiled.ptx)) == 1
     assert "bulk.tensor" not in compiled.ptx
     assert re.findall(r"mbarrier_expect\(.*?, (\d+)", compiled.trace[-1].ir) == ["4096"]
+
+
+@on_hopper
+def test_a_pipeline_that_counts_its_own_bound_down_releases_its_last_stage(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 48), "float16"), steps: T.int32, C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for _ in T.serial(5):
+                left = T.alloc_var("int32", init=steps)
+                for k in T.Pipelined(left, num_stages=2):
+                    T.copy(A[0, k * 16], a)
+                    T.gemm(a, a, c, transpose_B=True)
+                    left -= 1
+            T.copy(c, C)
+
+    a = integers(64, 48, dtype="float16")
+    assert_same(where.run(kernel, a, 3), 5 * a.double() @ a.double().T)

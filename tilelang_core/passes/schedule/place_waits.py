@@ -200,14 +200,19 @@ class _Scheduler:
         def releases_before(iteration: ir.Expr) -> ir.Stmt:
             return ir.substitute(ir.seq(releases), {**saved, loop.loop_var: ir.sub(iteration, 1)})
 
-        late, last = releases_before(loop.loop_var), releases_before(loop.extent)
+        count, counted = loop.extent, None
+        if not ir.is_pure(count) or self.storage.read(count) & self.storage.written(loop):  # It is used again after it.
+            count = ir.var("iterations", ir.dtype_of(count))
+            counted = ir.bind(count, loop.extent)
+        late, last = releases_before(loop.loop_var), releases_before(count)
         step = [body, self.wait_op.stmt(pending=len(flying)), ir.if_then(ir.lt(0, loop.loop_var), late), stores]
         for group in flying:
             group.releases = []
-        ran = facts.decide(ir.lt(0, loop.extent))
+        ran = facts.decide(ir.lt(0, count))
         return [
             declarations,
-            ir.map_blocks(loop, lambda _: step),
+            counted,
+            ir.loop(loop.loop_var, count, step, loop.kind, **ir.attrs(loop).given),
             self.wait(flying, len(flying)),
             ir.if_then(ran, last),
         ]
