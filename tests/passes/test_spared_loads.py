@@ -124,3 +124,27 @@ def test_a_small_grid_gets_as_many_stages_as_go_round_twice(where, steps, stages
 def test_a_grid_whose_blocks_need_the_shared_memory_keeps_its_stages():
     kernel = tilelang.compile(picked(T.alloc_shared, blocks=132 * 24, steps=20), target="sm_90a")
     assert kernel.pipelines[0]["buffers"][0]["stages"] == 2
+
+
+@pytest.mark.parametrize(("wait", "stages"), [("none", 8), ("while", 2), ("in C", 2)])
+def test_blocks_that_wait_for_each_other_keep_their_stages(wait, stages):
+    """More shared memory could leave some of them unstarted on a smaller card, and the others would wait for ever."""
+
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 1024), "float16"), Done: T.Tensor((1,), "int32"), C: T.Tensor((128, 64, 64))):
+        with T.Kernel(128) as b:
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(16, num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.gemm(a, a, acc, transpose_B=True)
+            T.copy(acc, C[b, :, :])
+            if T.get_thread_binding() == 0:
+                T.atomic_add(Done[0], 1)
+                if wait == "while":
+                    while T.atomic_load(Done[0], memory_order="acquire") < 128:
+                        pass
+                elif wait == "in C":
+                    T.call_extern("handle", "wait_for_all", T.address_of(Done[0]))
+
+    assert tilelang.compile(kernel, target="sm_90a").pipelines[0]["buffers"][0]["stages"] == stages

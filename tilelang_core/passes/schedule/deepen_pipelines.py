@@ -25,6 +25,8 @@ def deepen_pipelines(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     target, rounds = compilation.target, waves(kernel, compilation)
     if not 0 < rounds <= target.resident_blocks or kernel.options.persistent or compilation.economy.no_staging:
         return kernel.body
+    if _may_wait_for_others(kernel):  # They must then all be resident, also on a card with fewer multiprocessors.
+        return kernel.body
     resident = max(math.ceil(rounds), kernel.options.min_blocks or 1)
     plan = producers.plan(kernel, facts, compilation)
     if not isinstance(plan, producers.ProducerPlan) or any(each.loop is not None for each, _ in plan.left):
@@ -54,6 +56,12 @@ def deepen_pipelines(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
         return ir.loop(stmt.loop_var, stmt.extent, ir.rewrite(stmt.body, visit), **options.given)
 
     return ir.rewrite(kernel.body, visit)
+
+
+def _may_wait_for_others(kernel: ir.Kernel) -> bool:
+    """Whether a block can spin on a tensor until another writes it: in a while loop, or in C."""
+    spinning = [*ir.find(kernel.body, ir.While), *ir.calls_that_may(kernel.body, ir.Effect.EXTERNAL)]
+    return any(access.scope == "global" for access in ir.accesses(spinning))
 
 
 def _iterations(filling: loads.Filling) -> int:
