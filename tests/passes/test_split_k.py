@@ -1,5 +1,7 @@
 """The tiles of a last wave are split among blocks where that means the same, and only there."""
 
+import re
+
 import pytest
 import torch
 
@@ -164,6 +166,24 @@ def test_rows_that_meet_in_a_tensor_are_not_split(form):
                 T.copy(c, C[row, 0])
 
     assert "at several places" in said(tilelang.compile(kernel, target="sm_90a", pass_configs=FORCED))
+
+
+def test_a_fragment_that_nothing_clears_starts_as_zeros_in_both_kernels():
+    @T.prim_func
+    def kernel(A: T.Tensor((64, DEPTH), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 16), "float16")
+            c, total = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(T.ceildiv(DEPTH, 16), num_stages=2):
+                T.copy(A[0, k * 16], a)
+                T.gemm(a, a, c, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                total[i, j] += c[i, j]
+            T.copy(total, C)
+
+    source = tilelang.compile(kernel, target="sm_90a", pass_configs=FORCED).get_kernel_source()
+    assert len(re.findall(r"float total\w*\[\d+\] = \{\};", source)) == 2
 
 
 def test_a_narrow_sum_is_not_rounded_again():

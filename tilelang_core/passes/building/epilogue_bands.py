@@ -85,7 +85,7 @@ def in_band(
     def visit(stmt: ir.Stmt) -> ir.Body:
         if type(stmt) is ir.AllocBuffer:
             is_free = stmt.buffer in tiles or ir.scope_of(stmt.buffer) == "fragment"
-            return ir.allocate(tiles.get(stmt.buffer, stmt.buffer)) if is_free else stmt
+            return ir.allocate(tiles.get(stmt.buffer, stmt.buffer), zeroed=ir.attrs(stmt).zeroed) if is_free else stmt
         if not storage.touched(stmt) & {*tiles, *results}:
             return stmt
         if type(stmt) is ir.IfThenElse and not storage.touched(stmt.condition) & {*tiles, *results}:
