@@ -29,6 +29,18 @@ template <int COUNT> TL_DEVICE void pin_words(void* registers) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(((uint32_t*)registers)[i]) :: "memory");
 }
 
+// Reads these registers, one by one, in a branch that is never taken. So ptxas keeps them up to here.
+template <int COUNT> TL_DEVICE void keep_words(const void* registers) {
+  uint32_t depth;
+  asm volatile("mov.u32 %0, %%nctaid.z;" : "=r"(depth));
+  if (depth == 0) {
+    #pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      asm volatile("st.volatile.shared.b32 [%0], %1;" :: "r"(depth), "r"(((const uint32_t*)registers)[i]));
+    }
+  }
+}
+
 // Fails the launch. ptxas serializes WGMMAs beside a call of assert, and beside `trap` it may ignore setmaxnreg.
 TL_DEVICE void stop_unless(bool holds) {
   if (!holds) asm volatile("brkpt;");

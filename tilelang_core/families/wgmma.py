@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from ..targets.writer import size
 from .mma import ADA, accumulator, factor, helper_name
 
 _THREADS, _ROWS, _MOST_COLUMNS = 128, 64, 256  # Of one instruction.
+_ORDERING = (ops.WGMMA_FENCE, ops.WGMMA_WAIT, ops.PIN_REGISTERS)
 
 
 class Wgmma(GemmFamily):
@@ -92,6 +95,25 @@ class Wgmma(GemmFamily):
                 lowering.compilation.warn(message, stmt.span)
         return None
 
+    def after_loop(self, loop: ir.Stmt, emitter: CudaEmitter) -> list[str]:
+        """Before 13.1, ptxas may give the registers of a left operand that a loop never changes to another operand.
+
+        The second iteration then multiplies the wrong numbers. It does not if the operand seems to be read later,
+        or if all the loop's GEMMs are in flight at once.
+        """
+        calls = ir.calls(loop, self.spells[0])
+        operands = dict.fromkeys(each.args[0].source for each in calls if type(each.args[0]) is ir.Region)
+        if not operands or not _starts_in_turns(loop):
+            return []
+        storage, inner = ir.Storage(emitter.kernel.body), set(ir.defined_in(loop))
+        everywhere, here = (
+            Counter(storage.of(each.buffer) for each in ir.accesses(body) if each.writes and each.op not in _ORDERING)
+            for body in (emitter.kernel.body, loop)
+        )
+        filled = everywhere - here  # A store in the loop may leave a part as it was.
+        fixed = (ir.whole(each) for each in operands if each not in inner and storage.of(each) in filled)
+        return [f"tl::keep_words<{size(each) // 4}>({emitter.address(each)});" for each in fixed]
+
     def op_device_assert(self, node: ir.Call, emitter: CudaEmitter) -> Code:
         """Printing is a call, so beside these instructions the compiler's own checks stop without a message."""
         if not ir.attrs(node).automatic or not _starts_gemms(emitter.kernel.body):
@@ -148,6 +170,14 @@ class Wgmma(GemmFamily):
 
 def _starts_gemms(body: ir.Body) -> bool:
     return surely_has(body, ir.Effect.STARTS_GEMM)
+
+
+def _starts_in_turns(loop: ir.Stmt) -> bool:
+    """Whether an iteration may start GEMMs on both sides of a wait."""
+    calls = [stmt for stmt in ir.walk(loop) if ir.op_of(stmt) is ops.WGMMA_WAIT or ir.does(stmt, ir.Effect.STARTS_GEMM)]
+    runs = [op is ops.WGMMA_WAIT for op, _ in itertools.groupby(map(ir.op_of, calls))]
+    repeats = any(ir.calls(each, ops.WGMMA_WAIT) for each in ir.find(loop.body, (ir.For, ir.While)))
+    return repeats or runs.count(False) > 1
 
 
 def _descriptor_refusal(operand: GemmOperand, dtype: str, rows: int, pins: GemmPins, facts: ir.Facts) -> str | None:

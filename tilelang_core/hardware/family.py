@@ -29,6 +29,10 @@ class Family:
         """One thread's part in a statement, or None to leave it to another family."""
         return None
 
+    def after_loop(self, loop: ir.Stmt, emitter: Any) -> list[str]:
+        """Lines of C++ that must follow a loop which is not unrolled."""
+        return []
+
     def prologue(self, lowering: Any) -> ir.Body:
         """What a kernel does first, once all its statements are lowered."""
         return None

@@ -14,6 +14,7 @@ from ..cfamily.operations import ACQUIRING
 from ..cfamily.syntax import TYPES, Code, bits_type, call, infix, integer
 from ..library import read_helpers
 from ..ranges import Purpose
+from ..statements import unroll_factor
 from ..writer import size
 from . import ptx
 
@@ -107,6 +108,20 @@ class CudaEmitter(CEmitter):
         if any(names & counters and names - counters == {self.kernel.thread} for names in tested):
             lines[self.kernel.thread] += f" __builtin_assume(threadIdx.x < {self.kernel.threads});"
         return lines
+
+    def for_loop(self, stmt: ir.Stmt) -> None:
+        super().for_loop(stmt)
+        if stmt.kind == ir.ForKind.SERIAL or unroll_factor(stmt):
+            self._after_loop(stmt)
+
+    def while_loop(self, stmt: ir.Stmt) -> None:
+        super().while_loop(stmt)
+        self._after_loop(stmt)
+
+    def _after_loop(self, loop: ir.Stmt) -> None:
+        for family in self.target.families if self.has_descriptors else ():
+            for line in family.after_loop(loop, self):
+                self.line(line)
 
     def selector(self, group: ir.ThreadGroup) -> ir.Var:
         """Once a branch on the thread index holds a barrier, ptxas keeps no GEMM's descriptor in uniform registers."""
