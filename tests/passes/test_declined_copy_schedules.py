@@ -256,7 +256,7 @@ def test_no_multicast(options, configs, reason):
     [
         ({"form": "published"}, "`atomic` at line"),
         ({"form": "barrier"}, "barriers of its own"),
-        ({"form": "read back"}, "another statement reads or writes"),
+        ({"form": "read back"}, "another statement or iteration reads or writes"),
         ({"form": "repeated"}, "inside a loop"),
         ({"form": "slice"}, "not a whole fragment"),
         ({"columns": 24}, "no swizzle fits a tile of 64 x 24 float16"),

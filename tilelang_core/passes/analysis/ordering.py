@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ... import ir
@@ -47,3 +48,29 @@ def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
 def is_proxied(access: ir.Access) -> bool:
     """Whether an engine makes this access. It does not read the indices of its own operands."""
     return ir.does(access.call, Effect.ASYNC_PROXY)
+
+
+def rewritten_tensors(body: ir.Stmt) -> set[ir.Buffer]:
+    """Those with a store that slides in a loop, by less than it covers. So other threads store its elements again."""
+    found, facts = set(), ir.Facts()
+    for loop in (each for each in ir.find(body, ir.For) if each.kind != ir.ForKind.PARALLEL):
+        spans = {each.loop_var: each.extent for each in ir.find(loop.body, ir.For) if each.kind == ir.ForKind.PARALLEL}
+        stores = [each for each in ir.accesses(loop.body) if each.scope == "global" and each.writes and not each.reads]
+        for bind in ir.find(loop.body, ir.Bind) if stores else ():
+            if ir.dtype_of(bind.var) in ("int32", "int64") and ir.is_arithmetic(bind.value):
+                facts.define(bind.var, facts.index(bind.value))
+        for store in stores:
+            steps, reaches = [], []
+            for axis, start in enumerate(map(facts.index, store.starts)):
+                steps.append(_step(start, loop.loop_var))
+                own = [(ir.as_int(count) or 1) for name, count in spans.items() if _step(start, name) == 1]
+                reaches.append((ir.as_int(store.extents[axis]) or 1) if store.extents else max(own, default=1))
+            if any(steps) and all(abs(step) < reach for step, reach in zip(steps, reaches, strict=True)):
+                found.add(store.buffer)
+    return found
+
+
+def _step(index: ir.Index, name: ir.Var) -> float:
+    """How far an index moves with a variable. It is infinite if that is not one number."""
+    moving = index.split([name])[0].terms
+    return sum(factor if atom.kind is None else math.inf for atom, factor in moving.items())

@@ -22,7 +22,7 @@ from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ..analysis import budgets, epilogues, loads
 from ..analysis.divergence import Divergence
-from ..analysis.ordering import synchronizes_by_hand
+from ..analysis.ordering import rewritten_tensors, synchronizes_by_hand
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 
@@ -39,6 +39,7 @@ class _Outputs:
         self.kernel, self.bulk, self.compilation = kernel, bulk, compilation
         self.storage = ir.Storage(kernel.body)
         self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
+        self.uses.update(map(self.storage.of, rewritten_tensors(kernel.body)))
         self.obstacle = None
         if call := loads.first_call(kernel.body, _OBSTACLES):
             self.obstacle = f"{call} may need the store to have landed"
@@ -60,7 +61,7 @@ class _Outputs:
     def why_ordered(self, tensor: ir.Buffer) -> str | None:
         """The kernel cannot observe when a tensor is written if one statement writes it and none reads."""
         is_alone = self.uses[self.storage.of(tensor)] == 1
-        return self.obstacle or (None if is_alone else "another statement reads or writes that tensor")
+        return self.obstacle or (None if is_alone else "another statement or iteration reads or writes that tensor")
 
     def why_unstaged(self, source: ir.Region, target: ir.Region, facts: ir.Facts) -> str | None:
         shape, dtype = ir.static_shape(source.source), ir.dtype_of(target)
