@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import inspect
 import os
 import statistics
 import tempfile
@@ -65,7 +64,7 @@ def error() -> None:
 def search(contest: cases.Contest) -> tuple[Any, float]:
     """What `auto` finds for a shape, and the seconds that it takes."""
     reference = REFERENCES[contest.name]
-    wanted = {name: value for name, value in contest.shape.items() if name in inspect.signature(_attention).parameters}
+    wanted = {name: value for name, value in contest.shape.items() if name == "causal"}
     configs = {**{name: [value] for name, value in contest.shape.items()}, **dict.fromkeys(contest.tiles[0], "auto")}
     tuner = tilelang.AutoTuner(CATALOGUE[contest.name].factory, configs)
     start = time.perf_counter()

@@ -22,8 +22,9 @@ def streamed_softmax(M: int, N: int, dtype: str, threads: int | None, held_bytes
     hold of other rows is masked.
     """
     reach, size = N + _RUN - math.gcd(N, _RUN), getattr(torch, dtype).itemsize
-    # Two blocks hide each other's waits, unless the rest of their rows would then overflow L2.
-    most = threads or (_RESIDENT_THREADS if N * size > held_bytes else _RESIDENT_THREADS // 2)
+    # Several blocks hide each other's waits, unless the rest of their rows would then overflow L2.
+    usual = 512 if reach == N or N > 2**16 else 320 if N > 2**14 else 128
+    most = threads or (_RESIDENT_THREADS if N * size > held_bytes else usual)
     tiles = tilelang.cdiv(reach, depth * most * _RUN)
     threads = threads or tilelang.cdiv(reach, tiles * depth * _RUN * 64) * 64
     width, resident = threads * _RUN, _RESIDENT_THREADS // threads

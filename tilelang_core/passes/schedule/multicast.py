@@ -10,7 +10,7 @@ import math
 
 from ... import ir
 from ...ir import ops
-from ..analysis import tile_loads
+from ..analysis import loads, tile_loads
 from ..analysis.grids import GridDependence
 from ..analysis.producers import ProducerPlan
 from ..building import allocations
@@ -29,8 +29,9 @@ def pair_blocks(
     choices = [(axis, _shared_loads(kernel, plan, uses, axis, compilation)) for axis in even]
     axis, shared = max(choices, key=lambda choice: sum(map(tile_loads.loaded_bytes, choice[1])), default=(0, []))
     is_large = math.prod(ir.as_int(size) or 1 for size in kernel.grid) >= _MANY_TILES
-    # Only rows that straddle cache lines in a large grid make L2 limit the loads.
-    strained = is_large and any(_straddles_lines(ir.args(copy)[0].source, compilation) for copy in shared)
+    # In a large grid, L2 limits the loads of rows that straddle cache lines, and delays the threads' own loads.
+    straddles = any(_straddles_lines(ir.args(copy)[0].source, compilation) for copy in shared)
+    strained = is_large and (straddles or _threads_load_too(kernel))
     asked = compilation.configs.get("tile.multicast")
     if shared and compilation.configs.get("tile.multicast", strained):
         marked = {copy: _marked(copy) for copy in shared}
@@ -41,7 +42,7 @@ def pair_blocks(
         return kernel, None, ""
     reason = "no tile that two neighbours both load, in the same iterations, can be halved"
     if shared:
-        reason = "it pays only where rows straddle cache lines"
+        reason = "it pays only where rows straddle cache lines, or the loop's arithmetic reads tensors too"
     elif not even:
         reason = "neither of the grid's first two axes has an even, constant size"
     return kernel, None, f"there is no multicast, since {reason}"
@@ -50,6 +51,14 @@ def pair_blocks(
 def _marked(copy: ir.Stmt) -> ir.Stmt:
     with ir.at(copy.span):
         return ops.COPY.stmt(*ir.args(copy), **ir.attrs(copy).given, multicast=True)
+
+
+def _threads_load_too(kernel: ir.Kernel) -> bool:
+    """Whether a loop of one GEMM reads tensors in its arithmetic, as it would its scales."""
+    loops = [loop for loop in loads.pipelined(kernel.body) if len(ir.calls(loop, ops.GEMM)) == 1]
+    steps = (stmt for loop in loops for stmt in ir.statements(loop.body) if ir.ParallelLoop.of(stmt))
+    arithmetic = [stmt for stmt in steps if tile_loads.loaded_tile(stmt) is None]
+    return any(each.scope == "global" and each.reads for each in ir.accesses(arithmetic))
 
 
 def _straddles_lines(tensor: ir.Buffer, compilation: Compilation) -> bool:

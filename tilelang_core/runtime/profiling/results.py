@@ -192,8 +192,8 @@ class Profile:
                         site for site, count in zip(launch.sites, cycles, strict=True) if count and site.place == place
                     )
                     others = tuple(dict.fromkeys(other for site in own for other in site.others))
-                    times = parts[None], sum(waits.values()), waits, share
-                    found.append(LineProfile(*place, role, number, *times, others))
+                    times = parts[None], sum(waits.values())
+                    found.append(LineProfile(*place, role, number, *times, waits, share, others))
         return found
 
     @property
