@@ -6,7 +6,9 @@ After:   mbarrier_wait(full); now = clock; held += now - then if tx % 32 == 3 el
 The first warp of each warp group and of each role is a lane, and has a row of counters in global memory for its block.
 Thread n of the warp holds the cycles of stamp n in a register, so a stamp has no branch and touches no memory, and adds
 them to the row at the end. Where a warp may split, as a producer's does, its first thread adds to the row at each stamp
-instead. That takes about 100 cycles. A counter has 32 bits, which last a block over a second. The host adds them up.
+instead. That takes about 100 cycles. In an innermost loop of background GEMMs, where each instruction counts, a stamp
+may have a register of its own, and is then one addition. A counter has 32 bits, which last a block over a second.
+The host adds them up.
 
 In the few blocks that are followed, each iteration of a loop stores what is held and starts a new row. The stamps of
 one row run in the order of the text, so those rows are a timeline.
@@ -72,11 +74,12 @@ class StampTable:
 
 
 def stamp(
-    compilation: Compilation, blocks: Sequence[int], left_out: Sequence[Collection[int]]
+    compilation: Compilation, blocks: Sequence[int], left_out: Sequence[Collection[int]], spare: int
 ) -> tuple[ir.PrimFunc, list[StampTable]]:
     """Makes each kernel time its own waits and work. `blocks` is the size of each grid.
 
-    A site of a kernel that is `left_out` gets no stamp, and so is timed with the next.
+    A site of a kernel that is `left_out` gets no stamp, and so is timed with the next. The stamps of a loop may take
+    `spare` registers.
     """
     func, params = compilation.func, list(compilation.func.params)
     tables: list[StampTable] = []
@@ -86,7 +89,7 @@ def stamp(
             return None
         names = [compilation.fresh(stem) for stem in ("counters", *["followed_block"] * FOLLOWED)]
         table = StampTable(names[0], names[1:], _lanes(kernel, compilation.target.warp_group))
-        stamper = _Stamper(kernel, table, compilation.target.warp_size, left_out[len(tables)])
+        stamper = _Stamper(kernel, table, compilation.target.warp_size, left_out[len(tables)], spare)
         body = stamper.body()
         counters = ir.buffer(table.tensor, [table.size(blocks[len(tables)])], "uint32", "global")
         params.extend([counters, *stamper.followed])
@@ -141,7 +144,9 @@ class _Held:
 
 
 class _Stamper:
-    def __init__(self, kernel: ir.Kernel, table: StampTable, warp_size: int, left_out: Collection[int]) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, table: StampTable, warp_size: int, left_out: Collection[int], spare: int
+    ) -> None:
         self.kernel, self.table, self.warp_size, self.left_out = kernel, table, warp_size, left_out
         self.uneven, self.divergence = _uneven_loops(kernel), Divergence.of(kernel)
         self.counters = ir.buffer(table.tensor, [1], "uint32", "global")
@@ -151,6 +156,8 @@ class _Stamper:
         self.row, self.then = ir.buffer("row", [1], "int32", "var"), ir.buffer("then", [1], "uint32", "var")
         self.split: set[int] = set()  #: The warps that may be split at a stamp.
         self.held: _Held | None = None
+        self.spare = spare
+        self.own: dict[int, ir.Buffer] | None = None  #: In a loop whose stamps have registers: those, by their numbers.
 
     def body(self) -> ir.Stmt:
         found, threads = stretches(ir.seq(self.kernel.body)), range(self.kernel.threads)
@@ -237,7 +244,7 @@ class _Stamper:
 
     def end_row(self, first: int, starts_next: bool) -> ir.Body:
         """In a timeline that has room, it moves the cycles of the stamps from `first` on from registers to the row."""
-        row, body = ir.load(self.row, [0]), []
+        row, body = ir.load(self.row, [0]), self.hand_in()
         for register, column in self.registers(first):
             cycles = ir.load(register, [0])
             body += [ir.if_then(ir.ne(cycles, 0), ir.store(self.counters, column, cycles)), ir.store(register, [0], 0)]
@@ -261,9 +268,27 @@ class _Stamper:
         if type(stmt) is ir.IfThenElse:
             return ir.map_blocks(stmt, lambda _: self.block(next(blocks), loops))
         with ir.at(stmt.span):
-            before, body = self.end_row(0, starts_next=False), self.block(next(blocks), (*loops, stmt))
+            before, is_tight = self.end_row(0, starts_next=False), self.held and _is_tight(stretch)
+            self.own = {} if is_tight else self.own
+            body = self.block(next(blocks), (*loops, stmt))
             iteration = [self.end_row(first, starts_next=True), body]
-        return [before, ir.map_blocks(stmt, lambda _: iteration)]
+            loop = ir.map_blocks(stmt, lambda _: iteration)
+            if not is_tight:
+                return [before, loop]
+            own, after, self.own = self.own or {}, self.hand_in(), None
+            return [before, [[ir.allocate(each), ir.store(each, [0], 0)] for each in own.values()], loop, after]
+
+    def hand_in(self) -> list[ir.Body]:
+        """Moves the cycles in the stamps' own registers to the threads that hold them."""
+        own = (self.own or {}).items()
+        return [[self.hold(number, ir.load(each, [0])), ir.store(each, [0], 0)] for number, each in own]
+
+    def hold(self, number: int, cycles: ir.Expr) -> ir.Stmt:
+        assert self.held is not None
+        position, thread = divmod(number - self.held.first, self.warp_size)
+        while position >= len(self.held.registers):
+            self.held.registers.append(ir.buffer("held", [1], "uint32", "var"))
+        return ops.TALLY.stmt(ir.region(self.held.registers[position], [0]), cycles, ir.eq(self.own_stamp, thread))
 
     def stamp(self, stretch: Stretch, loops: tuple[ir.Stmt, ...]) -> ir.Body:
         now, number = ir.var("now", "uint32"), len(self.table.sites)
@@ -274,13 +299,11 @@ class _Stamper:
         with ir.at(stretch.body[-1].span):
             if self.held is None:
                 count = ops.TALLY.stmt(ir.region(self.counters, self.column(HEADER + number)), cycles, self.is_first)
+            elif self.own is not None and len(self.own) < self.spare:
+                own = self.own[number] = ir.buffer("spent", [1], "uint32", "var")
+                count = ir.store(own, [0], ir.add(ir.load(own, [0]), cycles))
             else:
-                position, thread = divmod(number - self.held.first, self.warp_size)
-                while position >= len(self.held.registers):
-                    self.held.registers.append(ir.buffer("held", [1], "uint32", "var"))
-                count = ops.TALLY.stmt(
-                    ir.region(self.held.registers[position], [0]), cycles, ir.eq(self.own_stamp, thread)
-                )
+                count = self.hold(number, cycles)
             return [ir.bind(now, _cycles()), count, ir.store(self.then, [0], now)]
 
     def site(self, stretch: Stretch, loops: tuple[ir.Stmt, ...]) -> StampSite:
@@ -307,6 +330,16 @@ class _Stamper:
             if ir.does(each, copies) or (type(each) is ir.For and each.kind == ir.ForKind.SERIAL)
         )
         return {ir.location(each.span) for each in (self.kernel, *found)}
+
+
+def _is_tight(loop: Stretch) -> bool:
+    """Whether a loop starts background GEMMs, and has no other loop with stamps."""
+    return _only_branches(loop) and bool(ir.calls_that_may(loop.body, Effect.STARTS_GEMM))
+
+
+def _only_branches(stretch: Stretch) -> bool:
+    inner = (each for block in stretch.inner for each in block if each.inner)
+    return all(type(each.body[0]) is ir.IfThenElse and _only_branches(each) for each in inner)
 
 
 def _threads_of(stmt: ir.Stmt) -> range | None:

@@ -24,6 +24,7 @@ from ..launch.executable import Dispatcher
 from ..launch.plan import KernelParam, Program, Traits
 
 _MOST_COUNTERS = 2**28
+_SPARE_REGISTERS = 12
 
 
 class _StampedVariant(Variant):
@@ -52,8 +53,8 @@ class StampedBuild:
         #: The grid of each launch of each kernel. A loop or a branch of the host may make that several, or none.
         self.grids = [[each.grid for each in shapes if each.name == launch.symbol] for launch in self.launches]
         self.blocks = [max(map(math.prod, grids), default=0) for grids in self.grids]
-        skipped = [(left_out or {}).get(launch.symbol, ()) for launch in self.launches]
-        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks, skipped)
+        self._skipped = [(left_out or {}).get(launch.symbol, ()) for launch in self.launches]
+        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks, self._skipped, _SPARE_REGISTERS)
         for launch, table, blocks in zip(self.launches, self.tables, self.blocks, strict=True):
             if table.size(blocks) > _MOST_COUNTERS:
                 message = f"{blocks} blocks are too many to profile: their counters would take over 1 GiB"
@@ -67,18 +68,19 @@ class StampedBuild:
         self._dispatcher = Dispatcher(signature, kernel.target.kind, kernel.target.arch, self._program)
 
     def keep_occupancy(self) -> None:
-        """Stamps take a few registers. If that changes how many blocks fit, it builds again for the old number.
+        """Stamps take a few registers. If that changes how many blocks fit, it builds again with fewer, and
+        then for the old number.
 
         Spills would distort more than fewer blocks do, unless all blocks must be resident at once.
         """
-        resident, free = self.kernel.occupancy(), self.variant.binary().resources
-        wanted = {}
-        for each in self.launches:
-            now = occupancy(self.kernel.target, each.threads, free[each.symbol].registers, each.shared_bytes).blocks
-            if now != resident[each.symbol].blocks:
-                wanted[each.symbol] = resident[each.symbol].blocks
-        if wanted:
-            stamped = self.func
+        plain, free = self.kernel._shown, self.variant.binary().resources
+        if self._displaced() or any(
+            free[name].spill_bytes > each.spill_bytes for name, each in self.kernel.resources.items()
+        ):
+            self.func, _ = stamping.stamp(plain.compilation, self.blocks, self._skipped, spare=0)
+            self.variant = _StampedVariant(plain, self.func)
+        if wanted := self._displaced():
+            stamped, free = self.func, self.variant.binary().resources
             self._bound(stamped, wanted)
             used = self.variant.binary().resources
             spilling = [
@@ -88,6 +90,16 @@ class StampedBuild:
             ]
             if spilling:
                 self._bound(stamped, {name: blocks for name, blocks in wanted.items() if name not in spilling})
+
+    def _displaced(self) -> dict[str, int]:
+        """The plain build's resident blocks, for each launch that now has another number."""
+        resident, used = self.kernel.occupancy(), self.variant.binary().resources
+        return {
+            each.symbol: blocks
+            for each in self.launches
+            if (blocks := resident[each.symbol].blocks)
+            != occupancy(self.kernel.target, each.threads, used[each.symbol].registers, each.shared_bytes).blocks
+        }
 
     def _bound(self, func: ir.PrimFunc, resident: Mapping[str, int]) -> None:
         counts = (resident.get(each.symbol) for each in self.launches)
