@@ -65,3 +65,19 @@ def test_every_zero_of_a_scale_is_the_least_code(where, stages):
 
     ones = torch.ones(8, 32).to(torch.float8_e8m0fnu)
     assert not where.run(kernel, ones, ones[0, :1]).view(torch.uint8).any()
+
+
+def test_each_code_is_widened_whatever_its_neighbour(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((1024,), "float8_e4m3fn"), B: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            codes = T.alloc_fragment((1024,), "float8_e4m3fn")
+            T.copy(A, codes)
+            for i in T.Parallel(1024):
+                B[i] = codes[i] * T.float32(2)
+
+    every = torch.arange(256, dtype=torch.uint8)
+    codes = torch.cat([every, every.flip(0), every.roll(1), every * 37]).view(torch.float8_e4m3fn)
+    compiled = where.compile(kernel)
+    assert_same(where.call(compiled, codes), codes.float() * 2)
+    assert ("widen_in_pair" in compiled.get_kernel_source()) == (where.target == "sm_90a")

@@ -128,6 +128,13 @@ class CudaEmitter(CEmitter):
         whole_warps = group.first % 32 == 0 and group.count % 32 == 0
         return self.warp_start if whole_warps and self.has_descriptors else self.kernel.thread
 
+    def widened(self, node: ir.Expr, use: Purpose = Purpose.DATA) -> Code:
+        if type(node) is ir.Load and ir.dtype_of(node) == "float8_e4m3fn" and self.generation >= 89:
+            array, allocated = node.source, (each.buffer for each in ir.find(self.kernel.body, ir.AllocBuffer))
+            if ir.scope_of(array) == "local" and ir.bytes_of(array) % 2 == 0 and any(map(array.same_as, allocated)):
+                return call("tl::widen_in_pair", self.name(array), self.offset(array, node.indices[0]))
+        return super().widened(node, use)
+
     def narrow_arithmetic(self, kind: type | str, dtype: str) -> str | None:
         tables = (table for first, table in _NARROW.get(dtype, {}).items() if first <= self.generation)
         if (name := next((table[kind] for table in tables if kind in table), None)) is None:
