@@ -144,3 +144,19 @@ def test_a_result_that_depends_on_layouts_or_on_settled_threads_is_no_fault():
 
     change = compiled(kernel).first_change(integers(64))
     assert change.advice is None and change.message.startswith("B[")
+
+
+def test_a_race_that_the_threads_own_programs_do_not_have_is_no_change():
+    @T.prim_func
+    def kernel(A: T.Tensor((256,), "float16"), B: T.Tensor((256,), "float16")):
+        with T.Kernel(1, threads=32):
+            tile, tx = T.alloc_shared((256,), "float16"), T.get_thread_binding()
+            T.async_copy(A, tile)
+            T.ptx_wait_group(0)
+            for j in T.vectorized(8):
+                B[tx * 8 + j] = tile[tx * 8 + j]
+
+    unordered = {"tl.disable_thread_storage_sync": True}
+    compiled = tilelang.compile(kernel, out_idx=-1, target="sm_90a", pass_configs=unordered)
+    a = torch.arange(256).half()
+    assert torch.equal(compiled.simulate(a), a) and compiled.first_change(a) is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import ir
-from ..errors import TileError
+from ..errors import DataRace, TileError
 from ..hardware.target import Target
 from ..ir import ops
 from .program import run
@@ -55,6 +56,12 @@ def first_change(
     `rtol` of its own size plus the tensor's typical size, which by default follows from the dtypes.
     """
     expected, previous, written = None, None, written_by(steps[0].func)
+
+    @functools.cache
+    def races_in_the_end() -> bool:
+        last = first_change(steps[-1:], target, arguments, **options)
+        return last is not None and isinstance(last.error, DataRace)
+
     for step in steps:
         if previous is not None and ir.same(step.func, previous):
             continue
@@ -62,6 +69,10 @@ def first_change(
         try:
             simulation = run(step.func, target, tensors, **options)
         except TileError as error:
+            # Until each thread has its own program, an asynchronous copy counts as made by all of them.
+            is_between = step is not steps[0] and step is not steps[-1]
+            if isinstance(error, DataRace) and is_between and not races_in_the_end():
+                continue
             return Change(step.name, str(error), error)
         expected = expected or (tensors, simulation, _coarsest(step.func))
         if difference := _difference(tensors, simulation, *expected, rtol):
