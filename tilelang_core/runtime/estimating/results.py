@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Limit = Literal["tensor", "memory", "cache", "shared", "issue", "atomics", "latency", "launch"]
 Cause = Literal["stages", "bank conflicts", "strided", "spills", "partial wave", "epilogue", "uneven blocks", "atomics"]
@@ -49,7 +49,7 @@ class LaunchEstimate:
     def __str__(self) -> str:
         blocks = f"{self.blocks:,} block{'s' * (self.blocks > 1)}"
         room = f"{self.resident} on each of {self.multiprocessors} multiprocessors, limited by {self.limited_by}"
-        return f"The launch at line {self.lineno} runs {blocks} in {self.waves:,.2f} waves: {room}."
+        return f"The launch at line {self.lineno} runs {blocks} in {self.waves:,.2f} waves. There is room for {room}."
 
 
 @dataclass(frozen=True)
@@ -76,3 +76,6 @@ class Estimate:
         if self.assumed:
             text += f" The length of the loop at line {self.assumed[0]} is a guess, since the data decides it."
         return text
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

@@ -72,6 +72,8 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
         raise at_caller(
             f"device needs a DeviceInfo, but it is {device!r:.40}", "give what tilelang.device_info() returns"
         )
+    if device is not None and not device.arch.startswith(("sm_", "gfx")):
+        raise at_caller(f"device needs a GPU, but it is the {device.name}", "leave it out")
     if device is not None and not runs_source(device.arch, kernel.target.arch):
         raise at_caller(
             f"{kernel.name} is compiled for {kernel.target.arch}, which the {device.name} cannot run",
