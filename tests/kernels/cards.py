@@ -21,6 +21,8 @@ from tilelang_core.kernels import CATALOGUE
 
 README = Path(__file__).parents[2] / "README.md"
 MOST_SPILLED_BYTES = 512  #: Of a thread's stores to its stack.
+#: Both are built. The spills that count are those of the target that `auto` gives the card.
+_AS_ATTACHED = {"sm_100": "sm_100a", "sm_120": "sm_120a"}
 
 
 def readme_kernel(target):
@@ -59,7 +61,7 @@ def spilled_bytes(name, target):
 def _outcome(case):
     name, card = case
     try:
-        spilled = spilled_bytes(name, card)
+        spilled = [spilled_bytes(name, each) for each in dict.fromkeys([card, _AS_ATTACHED.get(card, card)])][-1]
         check_result(name, EVERY_PLACE[card])
     except (AssertionError, tilelang.TileError) as error:
         return False, f"{name} on {card}: {type(error).__name__}: {error}"

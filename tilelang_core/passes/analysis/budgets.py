@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ... import ir
+from ...errors import TileError
 from ...hardware.copies import BulkCopies
 from ...hardware.occupancy import occupancy
 from ...hardware.target import Target
@@ -91,7 +92,7 @@ def hint_line(kernel: ir.Kernel, option: str) -> ir.Span | None:
     return marks[-1].span if marks else None
 
 
-def unmet_residency(kernel: ir.Kernel, reason: str, fix: str) -> Exception:
+def unmet_residency(kernel: ir.Kernel, reason: str, fix: str) -> TileError:
     message = f"T.annotate_min_blocks_per_sm({kernel.options.min_blocks}) cannot be met: {reason}"
     return ir.error(message, fix, hint_line(kernel, "min_blocks"))
 

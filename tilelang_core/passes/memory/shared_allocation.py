@@ -187,7 +187,8 @@ def _refusal(kernel: ir.Kernel, ranges: list[_LiveRange], total: int, limit: int
     target = compilation.target
     if total <= target.shared_bytes:
         reason = f"a block needs {total} bytes of shared memory, and {target} has {limit} for each"
-        return budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles")
+        unmet = budgets.unmet_residency(kernel, reason, "ask for fewer blocks, or use smaller tiles")
+        return OutOfSharedMemory(unmet.message, unmet.filename, unmet.lineno, unmet.fix)
     ranges = sorted(ranges, key=lambda live: -live.size)
     lines = [f"this kernel needs {total} bytes of shared memory, and {target} allows {target.shared_bytes}:"]
     for live in ranges[:12]:
