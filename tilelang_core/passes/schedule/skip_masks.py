@@ -16,9 +16,10 @@ from ... import ir
 from ...ir import ops
 from ..analysis import loads
 from ..analysis.grids import GridDependence
-from ..building import regions, removed_tiles
+from ..building import regions
 from ..building.inlining import without_names
 from ..driver import Compilation, kernel_pass
+from . import removed_tiles
 
 _CONNECTIVES = {ir.And: ir.And, ir.BitwiseAnd: ir.And, ir.Or: ir.Or, ir.BitwiseOr: ir.Or}
 

@@ -13,8 +13,8 @@ from ...ir import ops
 from ..analysis import tile_loads
 from ..analysis.divergence import Divergence
 from ..analysis.ordering import synchronizations
+from ..building import regions
 from ..driver import Compilation
-from . import regions
 
 
 def split(
