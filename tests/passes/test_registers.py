@@ -1,14 +1,15 @@
 """What a thread keeps in registers, and the remarks where it cannot."""
 
 import linecache
-import re
 
 import pytest
 import torch
 
 import tilelang_core.language as T
 from tests.places import PLACES, assert_same, integers, line_of, on_gpus
+from tilelang_core import ir
 from tilelang_core.errors import OutOfBounds
+from tilelang_core.passes.analysis.vector_widths import constant_tensors
 
 HOPPER = PLACES["sm_90a"]
 
@@ -168,7 +169,7 @@ def test_a_conversion_within_warps_needs_no_shared_memory(where, name, dtype):
     assert any(size for _, size in kernel.block_sizes.values()) == (name == "other warps")
 
 
-def test_a_tensor_that_may_change_during_the_launch_is_not_streamed():
+def test_a_tensor_that_may_change_during_the_launch_is_not_taken_for_constant():
     Rows = T.Tensor((4096, 1024), "float16")
 
     def program(how):
@@ -189,12 +190,13 @@ def test_a_tensor_that_may_change_during_the_launch_is_not_streamed():
 
         return HOPPER.compile(kernel)
 
-    def streamed(kernel):
-        return set(re.findall(r"tl::stream16\((\w)_run", kernel.get_kernel_source()))
+    def constant(kernel):
+        compilation = kernel._shown.compilation
+        return {each.name for each in constant_tensors(ir.kernels(compilation.func)[0], compilation)}
 
-    assert streamed(program("never")) == {"A", "B"}
-    assert streamed(program("by a bulk store")) == streamed(program("by a store")) == {"A"}
-    assert streamed(program("by the kernel before")) == set()
+    assert constant(program("never")) == {"A", "B"}
+    assert constant(program("by a bulk store")) == constant(program("by a store")) == {"A"}
+    assert constant(program("by the kernel before")) == set()
 
 
 def test_spills_get_a_remark_at_the_largest_array():

@@ -175,7 +175,11 @@ _ENTRIES = (
     ),
     _SOFTMAX,
     replace(
-        _SOFTMAX, name="softmax_long", small={"M": 3, "N": 16411, "block_bytes": 40960}, large={"M": 2048, "N": 50257}
+        _SOFTMAX,
+        name="softmax_long",
+        small={"M": 3, "N": 16411, "block_bytes": 40960},
+        large={"M": 2048, "N": 50257},
+        compact={"threads": 256},
     ),
     _entry("rms_norm", rms_norm, *_ROWS, lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)], _chain_error),
     _entry("cumsum", cumsum, {"M": 6, "N": 700}, _SQUARE, _matrix, lambda o: _sum_error(o.N)),
