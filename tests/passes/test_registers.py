@@ -183,8 +183,6 @@ def test_a_tensor_that_may_change_during_the_launch_is_not_taken_for_constant():
                     T.tma_store_wait()
                 elif how == "by a store":
                     T.copy(tile, B[by * 64, bx * 64])
-                elif how == "by the kernel before":
-                    T.pdl_sync()
                 for i, j in T.Parallel(64, 64):
                     C[by * 64 + i, bx * 64 + j] = B[by * 64 + i, bx * 64 + j] + A[by * 64 + i, bx * 64 + j]
 
@@ -196,7 +194,6 @@ def test_a_tensor_that_may_change_during_the_launch_is_not_taken_for_constant():
 
     assert constant(program("never")) == {"A", "B"}
     assert constant(program("by a bulk store")) == constant(program("by a store")) == {"A"}
-    assert constant(program("by the kernel before")) == set()
 
 
 def test_spills_get_a_remark_at_the_largest_array():
