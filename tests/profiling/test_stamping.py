@@ -195,6 +195,19 @@ def test_a_kernel_keeps_its_own_code_and_the_stamped_one_compiles():
     assert "clock" not in kernel.kernel_source
 
 
+@pytest.mark.parametrize("harms", [(2, 1), (2, 2)], ids=["fewer registers help", "they do not"])
+def test_a_build_that_is_stamped_twice_takes_the_arguments_that_it_gives(monkeypatch, harms):
+    kernel = tilelang.compile(gemm(), out_idx=-1, target="sm_90a")
+    build = StampedBuild(kernel, kernel.bind(torch.empty(128, 128).half(), torch.empty(128, 64).half()))
+    left = [(count, 0) for count in harms]
+    monkeypatch.setattr(StampedBuild, "_harm", lambda _: left.pop(0))
+    build.keep_occupancy()
+    assert ("spent" in build.variant.text) == (harms == (2, 2))
+    added = {each.name for each in build.func.params} - {each.name for each in kernel.params}
+    assert added == set(build.arguments(build.counters("cpu"), [[]]))
+    assert added < {each.name for each in build._dispatcher.signature.params}
+
+
 @pytest.mark.parametrize(
     ("target", "message"),
     [("cpu", "times CUDA kernels"), pytest.param("sm_90a", "needs a GPU that runs sm_90a", marks=pytest.mark.no_gpu)],

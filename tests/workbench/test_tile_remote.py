@@ -102,6 +102,7 @@ def test_generated_tensors_stay_there(notebook, wire):
     assert "block=2048" in ran.text and "matches torch.add" in ran.text
 
 
+@pytest.mark.no_gpu
 def test_the_binary_is_built_once_and_the_other_side_names_the_target(notebook, wire, monkeypatch):
     def destination(target):
         return interface.Destination("far", "sm_80", "cpu", interface._toolchain(interface.resolve("sm_80")))

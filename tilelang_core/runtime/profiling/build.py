@@ -54,7 +54,11 @@ class StampedBuild:
         self.grids = [[each.grid for each in shapes if each.name == launch.symbol] for launch in self.launches]
         self.blocks = [max(map(math.prod, grids), default=0) for grids in self.grids]
         self._skipped = [(left_out or {}).get(launch.symbol, ()) for launch in self.launches]
-        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks, self._skipped, _SPARE_REGISTERS)
+        self._stamp(_SPARE_REGISTERS)
+
+    def _stamp(self, spare: int) -> None:
+        kernel, plain = self.kernel, self.kernel._shown
+        self.func, self.tables = stamping.stamp(plain.compilation, self.blocks, self._skipped, spare)
         for launch, table, blocks in zip(self.launches, self.tables, self.blocks, strict=True):
             if table.size(blocks) > _MOST_COUNTERS:
                 message = f"{blocks} blocks are too many to profile: their counters would take over 1 GiB"
@@ -68,17 +72,16 @@ class StampedBuild:
         self._dispatcher = Dispatcher(signature, kernel.target.kind, kernel.target.arch, self._program)
 
     def keep_occupancy(self) -> None:
-        """Stamps take a few registers. If that changes how many blocks fit, it builds again with fewer, and
-        then for the old number.
+        """Stamps take a few registers. If that changes how many blocks fit, it builds again for the old number.
 
-        Spills would distort more than fewer blocks do, unless all blocks must be resident at once.
+        It first tries stamps that take fewer. Spills would distort more than fewer blocks do, unless all blocks must be
+        resident at once.
         """
-        plain, free = self.kernel._shown, self.variant.binary().resources
-        if self._displaced() or any(
-            free[name].spill_bytes > each.spill_bytes for name, each in self.kernel.resources.items()
-        ):
-            self.func, _ = stamping.stamp(plain.compilation, self.blocks, self._skipped, spare=0)
-            self.variant = _StampedVariant(plain, self.func)
+        if (harm := self._harm()) > (0, sum(each.spill_bytes for each in self.kernel.resources.values())):
+            roomy = dict(vars(self))
+            self._stamp(spare=0)
+            if self._harm() >= harm:
+                vars(self).update(roomy)
         if wanted := self._displaced():
             stamped, free = self.func, self.variant.binary().resources
             self._bound(stamped, wanted)
@@ -90,6 +93,9 @@ class StampedBuild:
             ]
             if spilling:
                 self._bound(stamped, {name: blocks for name, blocks in wanted.items() if name not in spilling})
+
+    def _harm(self) -> tuple[int, int]:
+        return len(self._displaced()), sum(each.spill_bytes for each in self.variant.binary().resources.values())
 
     def _displaced(self) -> dict[str, int]:
         """The plain build's resident blocks, for each launch that now has another number."""

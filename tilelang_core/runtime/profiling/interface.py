@@ -48,7 +48,7 @@ def profile(kernel: CompiledKernel, bound: Mapping[str, Any], ncu: bool) -> Prof
     if found.overhead > _LITTLE_OVERHEAD and (brief := brief_sites(found.launches)):
         build = StampedBuild(kernel, call.bound, brief)
         build.keep_occupancy()
-        found = measure(build, call, guess)
+        found = min(found, measure(build, call, guess), key=lambda each: each.overhead)
     call.restore(everything=True)
     return replace(found, counters=nsight.measure(build.kernel, call.bound)) if ncu else found
 
