@@ -80,7 +80,7 @@ _BEST_KNOWN = {
     "gfx950": Figures("MI355X", 2.4e9, 8e12, 256 * _MIB),
 }
 #: The median error on kernels that the constants were not fitted to, by a word of the card's name.
-_ERRORS: dict[str, float] = {}
+_ERRORS = {"H200": 0.09}
 #: Later cards run the warps' own matrix instructions no faster than this, in operations for each clock.
 _FASTEST_WARP_GEMMS = 4096
 
