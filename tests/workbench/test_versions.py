@@ -90,8 +90,8 @@ def test_edits_controls_and_targets_make_versions_and_a_rerun_does_not(notebook,
 def test_an_operator_is_first_compared_with_itself(notebook, times):
     line = "--call both --ref torch.add --target cpu a=torch.randn(256) b=torch.randn(256)"
     body = f"{ADD}\nboth = lambda a, b: add(a, b)"
-    assert notebook.run(line, body, cell_id="operator").report["versions"] is None
-    ran = notebook.run(line, f"{body} + 0", cell_id="operator")
+    assert notebook.run(line, body, cell_id="an operator").report["versions"] is None
+    ran = notebook.run(line, f"{body} + 0", cell_id="an operator")
     assert labels(ran)[versions_of(ran)["snapshots"][-1]["against"]] == "version 1 · both"
 
 
