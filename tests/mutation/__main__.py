@@ -34,9 +34,9 @@ def main(bugs=200, seed=0):
         failed[found] += error is not None
         kinds[mutant.kind] += found == CHANGED
         # A mutant that is right on the CPU may still race on a GPU, or read what it never wrote.
-        is_needless = error is not None and (
-            found == RIGHT or (found == SAME and not isinstance(error, SimulationError))
-        )
+        # And the library's inputs may fit a narrower dtype where the cell's do not.
+        is_hidden = isinstance(error, SimulationError) or mutant.kind == "wrong dtype"
+        is_needless = error is not None and (found == RIGHT or (found == SAME and not is_hidden))
         is_mistake = is_needless or (found == CHANGED and error is None)
         mistakes += is_mistake
         print(f"{'MISTAKE ' * is_mistake}{mutant}: {found}; {type(error).__name__ if error else 'passes'}", flush=True)

@@ -1,5 +1,6 @@
 """A seeded sample of the planted bugs that `python -m tests.mutation` runs: one of each kind."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -29,6 +30,13 @@ def test_a_planted_bug_fails_its_cell(notebook, kind):
 @pytest.mark.parametrize("name", [*QUICK, "attention_causal"])
 def test_a_right_kernel_passes(notebook, name):
     assert cell_error(notebook.shell, original(name)) is None
+
+
+def test_a_slight_rounding_on_the_way_to_a_float32_output_fails(notebook):
+    right = original("topk_routing")
+    line = "powers = T.alloc_fragment((block_M, experts), 'float32')"
+    rounded = dataclasses.replace(right, source=right.source.replace(line, line.replace("float32", "float16")))
+    assert "rounds to float16" in str(cell_error(notebook.shell, rounded))
 
 
 @pytest.mark.gpu

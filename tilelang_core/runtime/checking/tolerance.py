@@ -141,6 +141,8 @@ def tolerance_for(output: torch.dtype, expected: torch.dtype, lineage: Lineage, 
             rough = max(rough, max(errors).size) * max(1, limits.roughness)
             errors.append(_Error(rough, 1.5 * rough))
         unit, steady = max(errors).size, max(error.steady for error in errors)
+        if unit == _UNITS["float32"] and not (is_given or limits.roughness) and unexcused(lineage, output, expected):
+            unit /= 4  # The room that is meant for sums must not hide a rounding which is not allowed.
         # Two values that are both rounded may fall on either side of a tie, which is a whole step.
         is_rounded = expected.is_floating_point and torch.finfo(expected).eps >= torch.finfo(output).eps
         derived = Tolerance(
