@@ -10,7 +10,7 @@ from tilelang_core.runtime.estimating.results import LineEstimate
 from tilelang_core.runtime.profiling.results import LaunchProfile, ProfileSite
 from tilelang_core.runtime.profiling.verdicts import judge
 
-KERNEL, LOOP, LOAD, PRODUCT, AFTER = 3, 10, 11, 12, 14
+KERNEL, LOOP, LOAD, PRODUCT, SCALE, AFTER = 3, 10, 11, 12, 13, 14
 UNITS = 132
 
 
@@ -60,6 +60,23 @@ def test_waiting_for_loads_is_blamed_on_the_stages_only_if_there_are_too_few():
 def test_stages_are_not_blamed_while_memory_is_at_its_limit():
     cause, _, text = verdict(gemm(load=60, product=30), stages=1, memory=0.9)
     assert cause is None and "its bytes alone need about 90%" in text
+
+
+def scaled_gemm(**more):
+    timed = (site(PRODUCT, "load", LOAD, LOOP), 5), (site(PRODUCT, "product", loop=LOOP), 65)
+    return launch(*timed, (site(SCALE, "load", SCALE, LOOP), 30), **more)
+
+
+def test_a_load_that_the_stages_leave_out_is_named_and_the_loop_is_not_asked_for_more():
+    cause, lineno, text = verdict(scaled_gemm(), stages=4)
+    assert (cause, lineno) == ("stages", SCALE)
+    assert "wait 30% of the time for the load at line 13, which the stages of the loop at line 10 do not" in text
+    cause, lineno, text = verdict(scaled_gemm(), stages=1)
+    assert (cause, lineno) == ("stages", LOOP) and "loads at lines 11 and 13, since the loop at line 10 has one" in text
+
+
+def test_a_wait_that_the_stamps_may_have_caused_is_no_fault():
+    assert verdict(scaled_gemm(lengths=[1.38] * UNITS), stages=4)[0] is None
 
 
 def test_a_long_epilogue():

@@ -55,6 +55,7 @@ class _LaunchFacts:
     #: The part of the call's time that its products and its bytes need, each at the card's rate.
     tensor_use: float
     memory_use: float
+    stamping: float  #: The part of the profiled build's time that the plain one does not take.
 
     @property
     def who(self) -> str:
@@ -89,8 +90,9 @@ def judge(
         return ProfileVerdict(0, "The call launched nothing that could be timed.", None, (None, None))
     facts = {(each.filename, each.lineno): each for each in estimate.lines} if estimate else {}
     uses = [min(1, estimate.times[unit] / seconds) if estimate else 0 for unit in ("tensor", "memory")]
-    cases = [_LaunchFacts(launch, pipelines, spill_bytes.get(launch.name, 0), facts, *uses) for launch in launches]
     whole = sum(launch.seconds for launch in launches)
+    parts = (*uses, max(0, 1 - seconds / whole))
+    cases = [_LaunchFacts(launch, pipelines, spill_bytes.get(launch.name, 0), facts, *parts) for launch in launches]
     found = [
         (verdict.cost * case.launch.seconds / whole, verdict, case)
         for case in cases
@@ -138,22 +140,34 @@ def _idle_multiprocessors(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
 
 def _too_few_stages(case: _LaunchFacts) -> Iterator[ProfileVerdict]:
     """Loads in a loop that also computes, which could have run behind that."""
-    stages = {each["lineno"]: each["stages"] for pipeline in case.pipelines for each in pipeline["buffers"]}
+    ahead = [(loop, each) for loop in case.pipelines for each in loop["buffers"] if each["stages"] != 1]
+    staged, deep = {each["lineno"] for _, each in ahead}, {loop["lineno"] for loop, _ in ahead}
     pipelined = {pipeline["lineno"] for pipeline in case.pipelines}
     with_products = {site.loops[-1] for site in case.launch.sites if site.activity == "product" and site.loops}
 
+    def late(site: ProfileSite) -> list[Place]:
+        return [place for place in site.awaited if place[1] not in staged]
+
     def is_starved(site: ProfileSite) -> bool:
         in_loop = site.loops and (site.loops[-1] in with_products or site.loops[-1][1] in pipelined)
-        depths = (stages.get(lineno, 1) for _, lineno in site.awaited)
-        return bool(site.is_wait and site.activity == "load" and in_loop and 1 in depths)
+        return bool(site.is_wait and site.activity == "load" and in_loop and late(site))
 
-    if found := case.sites(is_starved):
-        loop = found[0][1].loops[-1]
-        own = [(share, site) for share, site in found if site.loops[-1] == loop]
-        share, loads = sum(share for share, _ in own), {place for _, site in own for place in site.awaited}
+    if not (found := case.sites(is_starved)):
+        return
+    loop = found[0][1].loops[-1]
+    own = [(share, site) for share, site in found if site.loops[-1] == loop]
+    share, loads = sum(share for share, _ in own), {place for _, site in own for place in late(site)}
+    waiting = f"{case.who} wait {share:.0%} of the time for the load{'s' * (len(loads) > 1)} at {name_lines(loads)}"
+    if loop[1] in deep:
         text = (
-            f"{case.who} wait {share:.0%} of the time for the load{'s' * (len(loads) > 1)} at {name_lines(loads)}, "
-            f"since the loop at line {loop[1]} has one stage and loads nothing ahead; try T.Pipelined with "
+            f"{waiting}, which the stages of the loop at line {loop[1]} do not load ahead; copy those values into a "
+            "shared tile, in that loop or before it."
+        )
+        # The plain build may hide such a load behind the work that follows it, where a stamp must wait for it.
+        yield ProfileVerdict(case.at_most_idle(share - case.stamping), text, "stages", late(own[0][1])[0])
+    else:
+        text = (
+            f"{waiting}, since the loop at line {loop[1]} has one stage and loads nothing ahead; try T.Pipelined with "
             "num_stages=3."
         )
         yield ProfileVerdict(case.at_most_idle(share), text, "stages", loop)
