@@ -78,6 +78,21 @@ def test_reverse(blocks):
     assert torch.equal(reverse(blocks)(a), a.flip(0))
     torch.cuda.synchronize()
 
+@tilelang.testing.requires_cuda
+@tilelang.testing.requires_cuda_compute_version_ge(9, 0)
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_the_profiler(blocks):
+    profiler = reverse(blocks).get_profiler()
+    profiler.assert_allclose(lambda a: a.flip(0))
+    with pytest.raises(AssertionError):
+        profiler.assert_allclose(lambda a: a)
+    with pytest.warns(UserWarning, match="the simulator's"):
+        profiler.do_bench(n_warmup=1, n_repeat=1)
+
+@tilelang.testing.requires_cuda_compute_version_ge(10, 0)
+def test_a_later_card():
+    assert False
+
 def test_names_of_the_other_tvm():
     from tilelang import tvm
     assert isinstance(tvm.tirx.const(1), PrimExpr) and not isinstance(1, tvm.tirx.SBlock)
@@ -119,5 +134,6 @@ def test_markers_are_stripped():
 def test_a_librarys_gpu_tests_run_in_the_simulator(tmp_path):
     (tmp_path / "test_library.py").write_text(LIBRARY)
     done = run("-m", "pytest", "-p", "tilelang_core.without_gpu", "-q", "--tb=line", cwd=tmp_path)
-    assert "1 failed, 4 passed" in done.stdout and "FAILED test_library.py::test_reverse[2]" in done.stdout, done.stdout
+    assert "2 failed, 5 passed, 1 skipped" in done.stdout, done.stdout
+    assert all(f"FAILED test_library.py::{name}[2]" in done.stdout for name in ("test_reverse", "test_the_profiler"))
     assert "DataRace" in done.stdout

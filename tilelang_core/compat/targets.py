@@ -80,5 +80,10 @@ def target_is_gfx950(target: Any = None) -> bool:
     return resolve(target).arch == "gfx950"
 
 
+def gpu_kind() -> str | None:
+    """The kind of GPU that scripts and tests are told of. The plugin `without_gpu` puts its own in this place."""
+    return devices.gpu_kind()
+
+
 def check_cuda_availability() -> bool:
-    return devices.is_present("cuda")
+    return gpu_kind() == "cuda"

@@ -17,6 +17,7 @@ import torch
 
 from ..runtime.checking.compare import torch_assert_close
 from ..runtime.launch import devices
+from . import targets
 
 __all__ = [
     "main", "process_func", "regression", "requires_cdna", "requires_cuda", "requires_cuda_or_cdna",
@@ -59,11 +60,11 @@ def _requirement(test: Callable[[], bool], what: str) -> Any:
     return decorate
 
 
-requires_gpu = _requirement(lambda: devices.gpu_kind() is not None, "a GPU")
-requires_cuda = _requirement(lambda: devices.gpu_kind() == "cuda", "an NVIDIA GPU")
-requires_rocm = _requirement(lambda: devices.gpu_kind() == "hip", "an AMD GPU")
+requires_gpu = _requirement(lambda: targets.gpu_kind() is not None, "a GPU")
+requires_cuda = _requirement(lambda: targets.gpu_kind() == "cuda", "an NVIDIA GPU")
+requires_rocm = _requirement(lambda: targets.gpu_kind() == "hip", "an AMD GPU")
 requires_cdna, requires_cuda_or_cdna = requires_rocm, requires_gpu
-requires_gfx950 = _requirement(lambda: devices.gpu_kind() == "hip" and devices.gpu_arch() == "gfx950", "a gfx950")
+requires_gfx950 = _requirement(lambda: targets.gpu_kind() == "hip" and devices.gpu_arch() == "gfx950", "a gfx950")
 requires_metal = _requirement(lambda: False, "a Metal target, which this compiler does not have")
 requires_llvm = _requirement(lambda: True, "LLVM, which comes with TVM")
 
@@ -74,7 +75,7 @@ def requires_package(*packages: str) -> _Decorator:
 
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0, mode: str = "ge") -> _Decorator:
     wanted, compare = (major_version, minor_version), getattr(operator, mode)
-    is_met = devices.gpu_kind() == "cuda" and compare(tuple(torch.cuda.get_device_capability()), wanted)
+    is_met = targets.gpu_kind() == "cuda" and compare(tuple(torch.cuda.get_device_capability()), wanted)
     return _needs(is_met, f"an NVIDIA GPU of compute capability {_COMPARISONS[mode]} {major_version}.{minor_version}")
 
 

@@ -6,7 +6,7 @@ import abc
 import copy
 import linecache
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -207,7 +207,7 @@ class CompiledKernel(abc.ABC):
             result = self._dispatcher.attempt(args)
             if result is not MISS:
                 return result
-            if self.target.is_gpu and simulates_calls() and all(getattr(each, "is_cpu", True) for each in args):
+            if self._simulates_call(args):
                 return self.simulate(*args)
             if (suited := self._suited_to(args)) is not self:
                 return suited(*args)
@@ -219,6 +219,9 @@ class CompiledKernel(abc.ABC):
         except TileError as error:
             shortened(error)
             raise
+
+    def _simulates_call(self, values: Iterable[Any]) -> bool:
+        return self.target.is_gpu and simulates_calls() and all(getattr(each, "is_cpu", True) for each in values)
 
     def _suited_to(self, args: Sequence[Any]) -> Self:
         index = next((each.device.index for each in args if getattr(each, "is_cuda", False)), None)

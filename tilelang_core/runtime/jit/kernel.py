@@ -152,6 +152,8 @@ class JITKernel(ShippableKernel):
 
     @entry_point
     def runner(self, bound: Mapping[str, Any]) -> Callable[[], Any]:
+        if self._simulates_call(bound.values()):
+            return lambda: self.simulate_bound(bound)
         if not self.is_simulated:
             return super().runner(bound)
         binding.check_again(self._signature, bound)

@@ -7,6 +7,7 @@ import functools
 import resource
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ import psutil
 import torch
 
 from ..compiling.scope import observe
+from ..compiling.targets import simulates_calls
 from ..launch import devices
 from ..launch.blame import at_caller, entry_point
 
@@ -263,6 +265,8 @@ def do_bench(
     """
     if return_mode not in _SUMMARIES:
         raise at_caller(f"do_bench has no return_mode {return_mode!r}", fix=f"use one of {', '.join(_SUMMARIES)}")
+    if simulates_calls() and not devices.gpu_kind():
+        warnings.warn("With TILELANG_SIMULATE, a kernel's time is the simulator's and not a GPU's.", stacklevel=2)
     (measured,) = time_in_turns(
         [Contender(fn)],
         device,
