@@ -203,6 +203,19 @@ def test_the_headers_are_c(shipped, tmp_path):
     c_driver.compile_c("-x", "c", "-std=c99", "-pedantic", "-fsyntax-only", tmp_path / "use.c")
 
 
+@pytest.mark.parametrize("name", ["add.cu", "add.h"])
+def test_only_an_earlier_export_is_replaced(tmp_path, name):
+    kernel = tilelang.compile(kernels.add(8), target="sm_80")
+    (tmp_path / name).write_text("// My own.")
+    with pytest.raises(TileError, match=f"{name} exists"):
+        kernel.export_c(tmp_path / "add", fallback=False)
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {name: "// My own."}
+    (tmp_path / name).unlink()
+    for target in "sm_80", "sm_86":
+        kernel.export_c(tmp_path / "add", targets=target, fallback=False)
+    assert "on sm_86." in (tmp_path / "add.h").read_text()
+
+
 def test_what_c_cannot_launch_is_refused_and_nothing_is_written(tmp_path):
     for func, target, name, message in [
         (kernels.add(8), "cpu", "add", "for NVIDIA GPUs"),

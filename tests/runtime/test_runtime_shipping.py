@@ -206,6 +206,25 @@ def test_the_gpu_gets_code_that_it_can_run(driver, tmp_path, monkeypatch):
         loaded(a, a)
 
 
+@pytest.mark.parametrize("targets", ["sm_80 sm_90a", "cpu sm_80", "sm_80 cpu", "cuda hip"])
+def test_no_target_of_several_in_one_name_is_dropped(tmp_path, targets):
+    with pytest.raises(TileError, match="names several targets"):
+        exported(build(kernels.add(8), -1), tmp_path, targets=targets)
+
+
+def test_mistaken_arguments_are_named(tmp_path):
+    kernel = tilelang.compile(kernels.add(8), target="sm_80")
+    for export in kernel.export, kernel.export_c:
+        with pytest.raises(TileError, match="is a folder"):
+            export(f"{tmp_path}/build/", fallback=False)
+    assert not list(tmp_path.iterdir())
+    kernel.export(tmp_path / "add.zip", fallback=False)
+    with open(tmp_path / "add.zip") as file, pytest.raises(TileError, match="open as text"):
+        tilelang.load(file)
+    with pytest.raises(TileError, match="takes programs"):
+        tilelang.Executable(kernel)
+
+
 def test_one_file_serves_the_cpu_beside_a_gpu(tmp_path):
     loaded, a = exported(build(kernels.add(8), -1), tmp_path, targets=["sm_80", "cpu"], fallback=False), torch.randn(8)
     assert torch.equal(loaded(a, a), a + a) and torch.equal(loaded(a, -a), a - a)

@@ -40,6 +40,17 @@ def test_a_gpu_in_exclusive_mode_is_checked_in_this_process(capsys, monkeypatch)
     assert "1 of 1 are right" in capsys.readouterr().out
 
 
+@pytest.mark.no_gpu
+def test_a_target_from_the_environment_that_is_absent_or_misspelt(capsys, monkeypatch):
+    monkeypatch.setattr(_trial, "CATALOGUE", {"softmax": _trial.CATALOGUE["softmax"]})
+    monkeypatch.setenv("TILELANG_TARGET", "sm_86")
+    assert main(["doctor", "--kernels"]) == 0
+    assert "1 of 1 are right" in capsys.readouterr().out
+    monkeypatch.setenv("TILELANG_TARGET", "sm86")
+    assert main(["doctor", "--kernels"]) == 1
+    assert "TILELANG_TARGET: 'sm86' is not a target" in capsys.readouterr().out
+
+
 def test_a_clash_with_upstream_and_its_ffi(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "_installed", {**doctor.PINNED, "apache-tvm-ffi": "0.1.16", "tilelang": "0.1.16"}.get)
     status, states, lines = report(capsys)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from ..errors import TileError
+from ..hardware.target import Target
 from ..runtime.compiling.targets import resolve
 from ..runtime.launch import devices
 from ..runtime.trials import worker
@@ -14,8 +15,7 @@ from ._entry import Entry
 _TRIAL_SECONDS = 60
 
 
-def _outcome(entry: Entry) -> tuple[str, str]:
-    target = resolve("auto")
+def _outcome(entry: Entry, target: Target) -> tuple[str, str]:
     options = entry.options_for(target.arch, entry.small)
     try:
         kernel, inputs = entry.compile(options, target), entry.inputs(options, devices.torch_type(target.kind))
@@ -34,11 +34,13 @@ def _outcome(entry: Entry) -> tuple[str, str]:
 
 def main() -> int:
     """Print a row for each. The status is 1 if one that compiled was not right."""
-    print(f"\nThe library for {resolve('auto')}, at small and ragged sizes. Rounding alone can take all of a bound.")
+    if not devices.is_present((target := resolve("auto")).kind):
+        target = resolve(devices.gpu_kind() or "cpu")
+    print(f"\nThe library for {target}, at small and ragged sizes. Rounding alone can take all of a bound.")
     states, width = [], max(map(len, CATALOGUE))
     for name, entry in CATALOGUE.items():
         start = time.perf_counter()
-        state, text = _outcome(entry)
+        state, text = _outcome(entry, target)
         states.append(state)
         print(f"{state:<7} {name:<{width}} {time.perf_counter() - start:5.1f} s  {text.splitlines()[0]}", flush=True)
     is_broken = not {"right", "refused"}.issuperset(states)

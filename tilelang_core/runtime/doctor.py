@@ -167,6 +167,16 @@ def _cache() -> Finding:
     return Finding(OK, cache.cache_dir())
 
 
+def _target() -> Finding:
+    from .compiling.targets import resolve
+    from .launch import devices
+
+    target = resolve("auto")
+    if devices.is_present(target.kind):
+        return Finding(OK, f"kernels are compiled for {target} unless they name another")
+    return Finding(ABSENT, f"the environment asks for {target}, whose kernels can only be simulated here")
+
+
 def _doubling(target: str) -> Any:
     from .. import language as T
     from .jit.kernel import compile
@@ -209,6 +219,7 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 #: These use TVM, which the wrong ffi can crash.
 _COMPILING: dict[str, Callable[[], Finding]] = {
+    "target": _target,
     "NVRTC": lambda: _compiler("cuda"),
     "ROCm": _rocm,
     "CPU run": lambda: _runs(on_gpu=False),

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...errors import TileError
 from ...families import gpus
 from ...hardware.target import Target
 from ..launch import devices
@@ -63,7 +64,15 @@ def _tell_of_unsupported(name: str, arch: str) -> None:
 
 def resolve(target: Any = None) -> Target:
     """The description of a target. It needs no GPU."""
-    target = _chosen(target)
+    try:
+        return _described(_chosen(target))
+    except TileError as error:
+        if target in (None, "auto") and _chosen(target) != "auto":
+            raise at_caller(f"TILELANG_TARGET: {error.message}", error.fix) from None
+        raise
+
+
+def _described(target: Any) -> Target:
     if target == "auto" and torch.cuda.is_available() and not devices.gpu_kind():
         _tell_of_unsupported(torch.cuda.get_device_properties(0).name, devices.gpu_arch(0))
     if isinstance(target, Target):
@@ -104,8 +113,11 @@ def _parse(target: Any) -> tuple[str, str | None]:
         word = "cutedsl" if "cutedsl" in target.get("keys", ()) else str(target.get("kind"))
         arch = target.get("arch") or target.get("mcpu")
     else:
-        word, found = (str(target).split() or [""])[0], _ARCH.search(str(target))
-        arch = found and found.group()
+        words, archs = str(target).split() or [""], set(_ARCH.findall(str(target)))
+        kinds = {_KINDS[each] for each in words if each in _KINDS}
+        if len(kinds) > 1 or len(archs) + ("cpu" in kinds) > 1:
+            raise at_caller(f"{target!r} names several targets", "name one; an export takes a list of them")
+        word, arch = words[0], next(iter(archs), None)
         if word.partition(":")[0] == arch:
             word = "hip" if word.startswith("gfx") else "cuda"
     if word not in _KINDS:

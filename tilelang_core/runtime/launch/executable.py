@@ -52,7 +52,7 @@ class Dispatcher:
         if not devices.is_present(self.kind):
             raise at_caller(
                 f"{self.signature.name} was compiled for {self.arch}, and torch finds no such GPU here",
-                fix='use kernel.simulate(...) on CPU tensors, or compile with target="cpu"',
+                fix='compile or export it for "cpu", or use simulate(...) of the kernel that you compiled',
             )
         purpose = f"a kernel for {'cpu' if self.kind == 'cpu' else self.arch}"
         return devices.device_for(self.kind, binding.device_of(bound, devices.torch_type(self.kind), purpose))
@@ -126,6 +126,8 @@ class Executable:
     """
 
     def __init__(self, program: Program, *others: Program) -> None:
+        if not all(isinstance(each, Program) for each in (program, *others)):
+            raise at_caller("Executable takes programs", fix="use kernel.program(), or tilelang.load(path) for a file")
         self.program, self.programs, self._signature = program, (program, *others), program.signature
         if any(other.signature != program.signature for other in others):
             raise at_caller("these programs are not all of one kernel", fix="give each kernel an Executable")

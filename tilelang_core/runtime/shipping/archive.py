@@ -20,7 +20,7 @@ from ..launch import codegen
 from ..launch.blame import at_caller, entry_point
 from ..launch.executable import Executable, Rehearsal
 from ..launch.plan import Program
-from .files import replace_files
+from .files import file_path, replace_files
 
 FORMAT = 1
 _INDEX = "kernel.json"
@@ -39,7 +39,7 @@ def write(path: str | os.PathLike[str], programs: Sequence[Program]) -> None:
     with zipfile.ZipFile(data, "w") as archive:
         for name, content in {_INDEX: json.dumps({"format": FORMAT, "programs": listed}).encode(), **binaries}.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    replace_files({Path(path).expanduser(): data.getvalue()})
+    replace_files({file_path(path): data.getvalue()})
 
 
 @entry_point
@@ -48,6 +48,8 @@ def load(file: str | os.PathLike[str] | BinaryIO) -> Executable:
     is_path = isinstance(file, str | os.PathLike)
     if not is_path and not hasattr(file, "read"):
         raise at_caller(f"load takes a path or an open file, but {file!r:.40} came", "wrap bytes in io.BytesIO")
+    if isinstance(file, io.TextIOBase):
+        raise at_caller("this file is open as text", fix='open it with mode "rb", or give its path')
     name = str(file) if is_path else "this file"
     try:
         data = Path(file).expanduser().read_bytes() if isinstance(file, str | os.PathLike) else file.read()

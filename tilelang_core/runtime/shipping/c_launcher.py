@@ -24,7 +24,7 @@ from ..launch.executable import in_order_of_choice
 from ..launch.expressions import Expression
 from ..launch.plan import MULTIPROCESSORS, WIDE, KernelParam, Plan, Program, Signature, Traits, tensor_map_type
 from . import c_expressions
-from .files import replace_files
+from .files import file_path, replace_files
 
 SUPPORT = Path(__file__).with_name("launcher.hpp")
 _HEADER = """\
@@ -59,7 +59,7 @@ const char* {prefix}_error(void);
 
 
 def write(path: str | os.PathLike[str], programs: Sequence[Program]) -> None:
-    path = Path(path).expanduser()
+    path = file_path(path)
     stem = re.sub(r"\.(cu|h)$", "", path.name)
     if not re.fullmatch(r"[A-Za-z][\w.-]*", stem, re.ASCII):
         fix = "name the file with ASCII letters, digits and underscores, starting with a letter"
@@ -68,7 +68,14 @@ def write(path: str | os.PathLike[str], programs: Sequence[Program]) -> None:
         raise at_caller(f"a C launcher is for NVIDIA GPUs, not for {other.kind}", 'name some: targets=["sm_90a"]')
     writer = _LauncherWriter(in_order_of_choice(programs), re.sub(r"\W", "_", stem))
     source, header = writer.source(f"{stem}.h"), writer.header()
-    replace_files({path.with_name(f"{stem}.cu"): source.encode(), path.with_name(f"{stem}.h"): header.encode()})
+    contents = {path.with_name(f"{stem}.cu"): source.encode(), path.with_name(f"{stem}.h"): header.encode()}
+    if own := next((each for each in contents if each.is_file() and not _is_generated(each)), None):
+        raise at_caller(f"{own} exists, and export_c did not write it", fix="choose another name, or remove the file")
+    replace_files(contents)
+
+
+def _is_generated(path: Path) -> bool:
+    return path.read_bytes().startswith((b"// Generated: see ", b"/* Launches the kernel "))
 
 
 def _string(text: str) -> str:

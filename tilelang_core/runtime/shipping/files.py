@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..launch.blame import at_caller
+
+
+def file_path(path: str | os.PathLike[str]) -> Path:
+    """`Path` alone would take "build/" for a file named build."""
+    if os.fspath(path).endswith(os.sep):
+        raise at_caller(f"{path} is a folder", fix="name a file inside it")
+    return Path(path).expanduser()
 
 
 def replace_files(contents: Mapping[Path, bytes]) -> None:
