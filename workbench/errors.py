@@ -73,7 +73,9 @@ def at_declaration(error: Exception, kernel: JITKernel | None) -> Exception:
     if subject := re.match(r"(?:argument )?(\w+) (?:has the shape|must have (?:shape|rank))", error.message):
         error.filename, error.lineno = program.declaration(subject[1])
         error.fix = error.fix or f"correct the shape that {subject[1]} is declared with, if that is the wrong one"
-    elif re.match(r".+ raised \w+: ", error.message) and (names := _suspects(kernel, error.fix or "")):
+    elif re.match(r".+ raised (?!AttributeError|NameError)\w+: ", error.message) and (
+        names := _suspects(kernel, error.fix or "")
+    ):
         (error.filename, error.lineno), *others = dict.fromkeys(map(program.declaration, names))
         error.other_lines = tuple(line for file, line in others if file == error.filename)  # type: ignore[attr-defined]
         error.fix = f"{error.fix}. If one of them is wrong, correct its declaration"

@@ -123,6 +123,8 @@ def test_the_kernel_can_come_from_elsewhere(notebook):
         ("N=64", "x = 1", "no kernel"),
         ("", ADD.removeprefix("@tilelang.jit"), "Put @tilelang.jit above it"),
         ("N=64 --target H100", ADD, "Did you mean sm_90a?"),
+        ("N=64 --target T4", ADD, "Did you mean sm_75?"),
+        ("N=64 --target sm_70", ADD, "that we compile for. You can use"),
         ("N=64 --ref first + second", ADD, "It needs a function"),
         ("N=64.5", ADD, "whole number"),
         ("N=[64, 128]", ADD, "write N=*[64, 128]"),

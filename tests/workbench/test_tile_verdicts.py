@@ -92,6 +92,21 @@ def test_what_is_too_large_is_partly_checked(notebook, too_large):
 
 
 @pytest.mark.no_gpu
+def test_the_cpu_target_is_advised_only_where_it_would_help(notebook, too_large):
+    line, in_tensor_memory = (
+        "--ref torch.matmul M=N=1024 K=128 block=128",
+        MATMUL.replace("alloc_fragment", "alloc_tmem"),
+    )
+    assert "--target cpu" in notebook.run(f"{line} --target sm_100a", MATMUL).kernel["partly"]
+    assert "Smaller sizes compare" in notebook.run(f"{line} --target sm_100a", in_tensor_memory).kernel["partly"]
+
+
+def test_a_typo_in_the_reference_is_not_blamed_on_a_declaration(notebook):
+    error = notebook.run("--ref lambda a, b: a.mmm(b) M=N=K=128", MATMUL, fails=True).error
+    assert "no attribute 'mmm'" in error.message and error.lineno is None and "declaration" not in error.fix
+
+
+@pytest.mark.no_gpu
 def test_a_sample_does_not_hide_a_grid_that_is_too_small(notebook, too_large):
     body = MATMUL.replace("T.ceildiv(M, block)", "M // block")
     error = notebook.run("--ref torch.matmul M=N=1000 K=128", body, fails=True).error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ TARGETS = ("auto", "cpu", "sm_90a", "sm_80", "gfx942", "cutedsl")
 _CARDS = {
     "gpu": "cuda", "h100": "sm_90a", "h200": "sm_90a", "hopper": "sm_90a", "a100": "sm_80", "ampere": "sm_80",
     "3090": "sm_86", "4090": "sm_89", "5090": "sm_120", "b200": "sm_100a", "mi2": "gfx90a", "mi30": "gfx942",
-    "mi35": "gfx950",
+    "mi35": "gfx950", "t4": "sm_75", "turing": "sm_75", "l4": "sm_89", "a10": "sm_86", "a40": "sm_86",
 }  # fmt: skip
 
 
@@ -223,4 +224,6 @@ def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
         except TileError as error:
             card = next((arch for card, arch in _CARDS.items() if card in name.lower()), None)
             hint = suggestion(card or name, (*others, *TARGETS, *_CARDS.values(), "cuda", "hip"))
+            if re.fullmatch(r"sm_\d{2,3}|gfx\d\w{2,3}", name):  # A card that we lack is no typo.
+                hint = ""
             raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None

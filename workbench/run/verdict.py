@@ -135,9 +135,10 @@ class Verdict:
         covered = "Whether the others cover the rest is not known"
         if never is not None:
             covered = f"No block writes {missed}" if gaps else f"The grid covers every element of {', '.join(final)}"
+        runs_on_cpu = not self.kernel.retarget("cpu").is_simulated
         self.outcome.partly = (
             f"Only {simulated.blocks} were run, since the problem is too large for the CPU. {covered}. "
-            "Smaller sizes or --target cpu compare all of it."
+            f"Smaller sizes{' or --target cpu' * runs_on_cpu} compare all of it."
         )
 
     def _conclude(self, checks: Sequence[checking.Check]) -> None:

@@ -136,7 +136,7 @@ class Remote:
 
 
 def _unconnected() -> ExecutorError:
-    fix = "check the scheduler and any tunnel to it, and then make a new Client"
+    fix = "check the scheduler and any tunnel to it, and then make a new Client and give it to --on or run_on"
     return ExecutorError("Dask's client is not connected to its scheduler", fix=fix)
 
 
