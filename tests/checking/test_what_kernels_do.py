@@ -92,6 +92,27 @@ def test_kernels_that_are_nearly_right_fail(value, dtype, output, reference):
     assert not checks(elementwise(value, dtype, output), reference)[0].passed
 
 
+@pytest.mark.parametrize(
+    ("value", "rounding"),
+    [
+        ("T.floor(f * 16 + 0.5)", torch.round),
+        ("T.round(f * 16, 'ties-away-from-zero')", torch.round),
+        ("T.ceil(f / 0.25 - 0.5)", lambda x: (x / 4 + 0.5).floor()),
+    ],
+)
+def test_another_way_of_rounding_exact_ties_is_wrong(value, rounding):
+    (check,) = checks(elementwise(value, output="int32"), lambda x: rounding(x.float() * 16).int())
+    assert not check.passed and "exactly on ties" in check.remark
+
+
+def test_excused_ties_are_counted_in_the_verdict():
+    kernel = elementwise("T.nearbyint(f * (1 / 7) * 112)", output="int32")
+    (x,) = inputs = inputs_for(kernel)
+    (check,) = checks(kernel, lambda x: (x.float() * 16).round().int(), inputs)
+    count = int((kernel(x) != (x.float() * 16).round()).sum())
+    assert check.passed and count and str(check.tolerance) == f"exactly, apart from {count} on a tie"
+
+
 def test_each_output_has_the_tolerance_of_what_made_it():
     body = """
         for j in T.Parallel(256):

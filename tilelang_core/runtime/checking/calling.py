@@ -17,6 +17,7 @@ from .composite import Composite
 
 HALVES = (torch.float16, torch.bfloat16)
 _GEMMS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "conv2d"})
+_LEAVING_TORCH = ("numpy", "__array__", "tolist", "data_ptr")
 _INDICES = (torch.int32, torch.int64)
 #: They start with the parameters (input, dim, index).
 _ALONG_AN_AXIS = {"gather", "scatter", "scatter_add", "scatter_reduce"} | {
@@ -105,6 +106,26 @@ class WithoutByteFloats(TorchFunctionMode):
         if getattr(function, "__name__", "") != "view":
             args, kwargs = tree_map(lambda each: torch.float32 if is_byte_float(each) else each, (args, kwargs))
         return function(*args, **(kwargs or {}))
+
+
+class Exactness(TorchFunctionMode):
+    """Finds whether a call may have rounded in float32, which fills the last bit of about every second value."""
+
+    is_exact = True
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        value = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in _LEAVING_TORCH:
+            self.is_exact = False
+        self.is_exact = self.is_exact and not any(map(_fills_float32, tree_leaves((args, kwargs, value))))
+        return value
+
+
+def _fills_float32(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != torch.tensor(value, dtype=torch.float32).item()
+    is_wide = isinstance(value, torch.Tensor) and value.dtype in (torch.float32, torch.float64)
+    return is_wide and bool((value.detach().float().view(torch.int32) & 1).any())
 
 
 class _Allocations(TorchFunctionMode):

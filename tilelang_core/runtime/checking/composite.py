@@ -156,6 +156,7 @@ class DataFlow(TorchDispatchMode):
             Fact(Cause.SUM, terms=longest): torch.Tag.pointwise not in op.tags,
             Fact(Cause.DIFFERENCE): any(word in name for word in _CANCELLING),
             Fact(Cause.WHOLE): name in _TO_WHOLE,
+            Fact(Cause.INEXACT): name not in _TO_WHOLE,
             **{Fact(Cause.GEMM, tensors.dtype_name(each.dtype), line, each.shape[-1]): True for each in narrow[:1]},
         }
         facts = used(facts, Cause.MULTIPLIED if name in _PRODUCTS else Cause.COMPUTED)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ class Cause(enum.Enum):
     DIFFERENCE = "a subtraction, which may cancel"
     APPROXIMATED = "a function that is commonly approximated"
     WHOLE = "a rounding to a whole number"
+    INEXACT = "a step that rounds even values of few bits: a quotient, a function, or the use of a long constant"
 
 
 class Fact(NamedTuple):
@@ -36,7 +38,7 @@ class Fact(NamedTuple):
 
 Lineage = frozenset[Fact]
 _NOTHING: Lineage = frozenset()
-_SHORT_SUM = 16
+_SHORT_SUM, _FEW_BITS = 16, 12
 
 
 def _functions(names: str) -> frozenset[ir.Op]:
@@ -107,6 +109,7 @@ class _Tracer:
             Fact(Cause.DIFFERENCE): kind is ir.Sub and all(parts),
             Fact(Cause.APPROXIMATED, lineno=self.lineno): op in _APPROXIMATED,
             Fact(Cause.WHOLE): op in _TO_WHOLE,
+            Fact(Cause.INEXACT): _is_inexact(node),
         }
         return used(facts, Cause.COMPUTED) | self.rounded(dtype) | {fact for fact, holds in steps.items() if holds}
 
@@ -135,7 +138,9 @@ class _Tracer:
             rounded = _NOTHING.union(*(self.rounded(ir.dtype_of(each)) for each in (*targets, call)))
             facts |= rounded if op is ops.REDUCE and ir.attrs(call).clear else used(rounded, Cause.COMPUTED)
             facts |= used(rounded, Cause.GATHERED) if dim is None and op is not ops.CALL_EXTERN else _NOTHING
-            facts |= {Fact(Cause.APPROXIMATED, lineno=self.lineno)} if op in _APPROXIMATED else _NOTHING
+            facts |= (
+                {Fact(Cause.APPROXIMATED, lineno=self.lineno), Fact(Cause.INEXACT)} if op in _APPROXIMATED else _NOTHING
+            )
         else:
             facts = facts.union(*(self.cast(kind, ir.dtype_of(each)) for kind in kinds for each in targets))
         for target in targets:
@@ -162,6 +167,15 @@ class _Tracer:
         if source in (dtype, "handle", "void") or not dtypes.is_float(dtype):
             return _NOTHING
         return self.rounded(dtype) if dtypes.bits(source) >= dtypes.bits(dtype) else _NOTHING
+
+
+def _is_inexact(node: ir.Expr) -> bool:
+    if type(node) is ir.Call:
+        return ir.op_of(node) not in _TO_WHOLE
+    operands = ir.operands(node)
+    if type(node) is ir.Div:
+        return type(operands[1]) is not ir.FloatImm or abs(math.frexp(operands[1].value)[0]) != 0.5
+    return any(math.frexp(each.value)[0] * 2**_FEW_BITS % 1 for each in operands if type(each) is ir.FloatImm)
 
 
 def used(facts: Lineage, how: Cause) -> Lineage:

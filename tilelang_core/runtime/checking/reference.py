@@ -28,6 +28,7 @@ Tensors = Mapping[str, torch.Tensor]
 Checked = CompiledKernel | Composite
 _WIDENED = "The reference was computed in float32: in 16 bits its own error is too large."
 _NUDGES, _NUDGE, _MOST_TIES = 24, 2.0**-20, 0.05
+_NUDGE_SEED = 0x71E5  # With the seed of a generated input, every nudge of it would go the same way.
 _GRID_SAMPLE, _SHORT_SUM = 4096, 16
 #: Errors within so many times the tolerance may be those of a sum in a narrow dtype.
 _NEAR, _NARROW_SUMS = 8, (Cause.ACCUMULATED, Cause.GATHERED)
@@ -151,7 +152,8 @@ class Reference:
     def _settled(self, judge: _Judge, check: Check, expected: Tensors) -> Check:
         """A value that is rounded to a coarse step may lie on a tie, where the last bit before that decides.
 
-        Such an element is right if the reference gives it too, on inputs that differ in their last bits.
+        Such an element is right if the reference gives it too, on inputs that differ in their last bits. But if
+        both sides reach the tie with no rounding error, they differ in how they round, and that is wrong.
         """
         name, lineage = check.output, judge.lineage(check.output)
         roundings = unexcused(lineage, check.dtype, expected[name].dtype)
@@ -159,7 +161,11 @@ class Reference:
         if has_steps and not judge.parts and 0 < check.wrong <= max(4, _MOST_TIES * check.compared):
             with contextlib.suppress(Exception):
                 if (again := self._with_ties(judge, check, expected[name])).passed:
-                    return replace(again, remark=f"{check.wrong} elements of {name} lie on ties of a rounding.")
+                    if Fact(Cause.INEXACT) not in lineage and self._is_exact():
+                        remark = "they lie exactly on ties, which the reference rounds the other way"
+                        return replace(check, remark=f"{remark}: round as it does, or give a tolerance")
+                    remark = f"{check.wrong} elements of {name} lie on ties of a rounding."
+                    return replace(again, tolerance=replace(again.tolerance, ties=check.wrong), remark=remark)
         sums = sorted((fact for fact in lineage if fact.cause in _NARROW_SUMS), key=lambda fact: fact.lineno or 0)
         if sums and not roundings:
             wide = replace(check.tolerance, rtol=_NEAR * check.tolerance.rtol, share=_NEAR * check.tolerance.share)
@@ -172,8 +178,14 @@ class Reference:
         remark = f"line {roundings[0].lineno} {how} {roundings[0].dtype}, for which the tolerance does not allow"
         return replace(check, remark=f"{remark}: use float32 there, or give a tolerance")
 
+    def _is_exact(self) -> bool:
+        given = tree_map(wider, tensors.copied(self.inputs, self.inputs))
+        with observe(None), calling.Exactness() as watch:
+            self.function(*given.values())
+        return watch.is_exact
+
     def _with_ties(self, judge: _Judge, check: Check, expected: torch.Tensor) -> Check:
-        actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(0)
+        actual, generator = judge.results[check.output].double(), torch.Generator().manual_seed(_NUDGE_SEED)
         expected, tolerance = expected.to(actual.device).double(), judge.tolerance(check.output, expected, self.limits)
 
         def nudged(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,12 +33,14 @@ class Tolerance:
     #: Whether whole rows may cancel to nothing but rounding errors.
     cancels: bool = False
     basis: str | None = None  #: Why it is this wide.
+    ties: int = 0  #: The elements that were let off, since they lie on a tie of a rounding.
 
     def __str__(self) -> str:
+        apart = f", apart from {self.ties} on a tie" * bool(self.ties)
         if not (self.rtol or self.atol or self.share):
-            return "exactly"
+            return f"exactly{apart}"
         absolute = f"{self.share:.2g} × the row's median" if self.share else f"{self.atol:.2g}"
-        return f"within rtol {self.rtol:.2g}, atol {absolute}"
+        return f"within rtol {self.rtol:.2g}, atol {absolute}{apart}"
 
 
 @dataclass(frozen=True)
