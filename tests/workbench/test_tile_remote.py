@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 import workbench
 from tilelang_core import worker
 from tilelang_core.errors import DataRace, ExecutorError
-from tilelang_core.runtime.remote import interface, serving
+from tilelang_core.runtime.remote import interface, modules, serving
 from tilelang_core.targets import cuda
 from workbench.options import settings
 from workbench.run import running, tuning
@@ -64,6 +64,7 @@ class Wire(concurrent.futures.Executor):
 def wire(notebook, monkeypatch):
     """The other side is this process, but everything is pickled."""
     monkeypatch.setattr(worker, "apart", lambda function, _: function())
+    monkeypatch.setattr(modules, "_imported", {})
     return notebook.names.setdefault("there", Wire())
 
 

@@ -21,6 +21,7 @@ from ..compiling.targets import resolve
 from ..jit.kernel import JITKernel
 from ..launch import devices
 from ..trials import worker
+from . import modules
 from .pickling import Packer, Unpacker
 from .serving import Reply, edition, serve
 
@@ -73,7 +74,7 @@ class Remote:
         """
         packer = Packer(ships=self._ships)
         try:
-            request = packer.pack(function)
+            request = packer.pack((function, modules.digests(), modules.changed()))
         except ExecutorError:
             raise
         except Exception as error:

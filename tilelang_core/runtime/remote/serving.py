@@ -7,6 +7,7 @@ executor anything, and the next request finds a new child.
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import hashlib
 import importlib.util
@@ -20,6 +21,12 @@ from typing import Any, NamedTuple
 from ...errors import TileError
 
 _SOURCES = (".py", ".h", ".cuh")
+_MOST_TRIES = 5
+
+
+class _Again(enum.Enum):
+    IN_A_NEW_PROCESS = enum.auto()  #: This one has imported an earlier text of a module.
+    IN_THIS_PROCESS = enum.auto()  #: A module that the notebook has changed was imported only during the run.
 
 
 class Reply(NamedTuple):
@@ -51,27 +58,49 @@ def serve(packages: Sequence[str], expected: str, request: bytes, device: str, s
     from ..trials import worker  # Dask's scheduler imports this module too, and needs no torch.
 
     try:
-        return worker.apart(functools.partial(_perform, request, device), seconds)
+        for _ in range(_MOST_TRIES):
+            reply = worker.apart(functools.partial(_perform, request, device), seconds)
+            if isinstance(reply, Reply):
+                return reply
+            if reply is _Again.IN_A_NEW_PROCESS:
+                worker.end_apart()
+        raise TileError("modules changed during every try of the run", fix="run the cell again")
     except TileError as error:
         error.message = f"on {socket.gethostname()}, {error.message}"
         return error.with_traceback(None)
 
 
-def _perform(request: bytes, device: str) -> Reply:
+def _perform(request: bytes, device: str) -> Reply | _Again:
+    from . import modules
+
+    if modules.is_stale():
+        return _Again.IN_A_NEW_PROCESS
+    try:
+        return _perform_fresh(request, device)
+    finally:
+        modules.is_stale()  # It notes the modules that this request has imported.
+
+
+def _perform_fresh(request: bytes, device: str) -> Reply | _Again:
     from ..trials import worker
+    from . import modules
     from .pickling import Packer, Unpacker
 
     unpacker, value, failure = Unpacker(request, device), None, None
     try:
-        function = unpacker.unpack()
+        function, digests, settings = unpacker.unpack()
     except Exception as error:
         fix = "install what it needs there, or send a module along with cloudpickle.register_pickle_by_value(module)"
         raise TileError(f"what was sent cannot be loaded: {type(error).__name__}: {error}", fix=fix) from None
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    modules.require_same(digests)
+    with contextlib.redirect_stdout(io.StringIO()) as printed, modules.applied(settings) as absent:
         try:
             value = function()
         except Exception as error:
             failure = error
+    modules.require_same(digests)
+    if absent & sys.modules.keys():
+        return _Again.IN_THIS_PROCESS
     try:
         changes = {} if worker.is_gpu_lost() else unpacker.changes()
         return Reply(Packer(unpacker).pack((value, failure)), changes, printed.getvalue())

@@ -278,6 +278,12 @@ def apart(function: Callable[[], Any], seconds: float) -> Any:
     return answer.value
 
 
+def end_apart() -> None:
+    """The next function that runs `apart` gets a new process."""
+    with _deputy.lock:
+        _deputy.stop()
+
+
 class Trial:
     """Copies of a bound call's tensors on which the worker runs programs. Use it in a `with` statement.
 
