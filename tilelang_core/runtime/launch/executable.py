@@ -52,7 +52,7 @@ class Dispatcher:
         if not devices.is_present(self.kind):
             raise at_caller(
                 f"{self.signature.name} was compiled for {self.arch}, and torch finds no such GPU here",
-                fix='compile or export it for "cpu", or use simulate(...) of the kernel that you compiled',
+                fix='use kernel.simulate(...) on CPU tensors (a loaded kernel cannot), or compile with target="cpu"',
             )
         purpose = f"a kernel for {'cpu' if self.kind == 'cpu' else self.arch}"
         return devices.device_for(self.kind, binding.device_of(bound, devices.torch_type(self.kind), purpose))
