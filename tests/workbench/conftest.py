@@ -70,11 +70,12 @@ class Ran:
 
 
 class Notebook:
-    def __init__(self, shell):
-        self.shell, self.names = shell, shell.user_ns
+    def __init__(self, shell, title):
+        self.shell, self.names, self.title = shell, shell.user_ns, title
 
     def run(self, line, body="", fails=False, cell_id=None):
         self.shell.display_pub.shown = shown = []
+        cell_id = cell_id and f"{cell_id} of {self.title}"  # The shell outlives a test, and remembers its cells.
         result = self.shell.run_cell(f"%%tile {line}\n{textwrap.dedent(body).lstrip()}", cell_id=cell_id)
         if not fails:
             result.raise_error()
@@ -91,10 +92,10 @@ def shell():
 
 
 @pytest.fixture
-def notebook(shell):
+def notebook(shell, request):
     known = set(shell.user_ns)
     shell.user_ns["device"] = "cuda" if torch.cuda.is_available() else "cpu"
-    yield Notebook(shell)
+    yield Notebook(shell, request.node.nodeid)
     for name in set(shell.user_ns) - known:
         del shell.user_ns[name]
 
