@@ -223,7 +223,6 @@ def _check_targets(flag: str, names: Any, others: tuple[str, ...] = ()) -> None:
                 pass
         except TileError as error:
             card = next((arch for card, arch in _CARDS.items() if card in name.lower()), None)
-            hint = suggestion(card or name, (*others, *TARGETS, *_CARDS.values(), "cuda", "hip"))
-            if re.fullmatch(r"sm_\d{2,3}|gfx\d\w{2,3}", name):  # A card that we lack is no typo.
-                hint = ""
+            is_typo = not re.fullmatch(r"sm_\d{2,3}|gfx\d\w{2,3}", name)  # Otherwise it is a card that we lack.
+            hint = suggestion(card or name, (*others, *TARGETS, *_CARDS.values(), "cuda", "hip")) if is_typo else ""
             raise UsageError(f"{flag}: {error.message}.{hint} You can {error.fix}.") from None

@@ -59,7 +59,12 @@ def digests() -> dict[str, bytes]:
 
 def is_stale() -> bool:
     """Whether a file has changed since this process imported it."""
-    return any([_imported.setdefault(name, digest) != digest for name, digest in digests().items()])
+    return any(_imported.get(name, digest) != digest for name, digest in digests().items())
+
+
+def note_imported() -> None:
+    for name, digest in digests().items():
+        _imported.setdefault(name, digest)
 
 
 def require_same(theirs: Mapping[str, bytes]) -> None:
@@ -100,11 +105,9 @@ def changed() -> Settings:
     found: dict[str, dict[str, Any]] = {}
     for module, source in _sources().items():
         scope, constants = dict(vars(sys.modules[module])), _constants(source)
-        for name, value in scope.items():
+        for name, value in list(scope.items()):
             with contextlib.suppress(Exception):
-                is_set = (
-                    name in constants and _is_plain(value) and repr(value) != repr(eval(constants[name], {**scope}))
-                )
+                is_set = name in constants and _is_plain(value) and repr(value) != repr(eval(constants[name], scope))
                 if is_set or (callable(value) and value.__module__ == "__main__"):
                     found.setdefault(module, {})[name] = value
     return found

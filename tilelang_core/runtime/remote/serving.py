@@ -78,7 +78,7 @@ def _perform(request: bytes, device: str) -> Reply | _Again:
     try:
         return _perform_fresh(request, device)
     finally:
-        modules.is_stale()  # It notes the modules that this request has imported.
+        modules.note_imported()
 
 
 def _perform_fresh(request: bytes, device: str) -> Reply | _Again:
