@@ -514,6 +514,36 @@ def test_copies_in_an_async_scope_are_asynchronous_if_the_kernel_waits_for_them(
     assert ("cp_async16" in compiled.get_kernel_source()) == waits
 
 
+@on_hopper
+@pytest.mark.parametrize(("second", "copies"), [("apart", 2), ("converted", 1), ("unaligned", 1), ("overlapping", 0)])
+def test_an_arrival_covers_every_copy_of_a_loop_in_an_async_scope(where, second, copies):
+    dtype, shift, column = "float32" if second == "converted" else "float16", int(second == "unaligned"), 8
+    column = 0 if second == "overlapping" else column
+
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 8), "float16"), B: T.Tensor((128, 16), dtype), C: T.Tensor((128, 16), "float16")):
+        with T.Kernel(1, threads=256):
+            tile, full, tx = T.alloc_shared((128, 16), "float16"), T.alloc_barrier(128), T.get_thread_binding()
+            T.clear(tile)
+            if tx < 128:
+                with T.attr("default", "async_scope", 1):
+                    for e in T.vectorized(8):
+                        tile[tx, e] = A[tx, e]
+                        tile[tx, column + e] = B[tx, shift + e]
+                T.cp_async_barrier_noinc(full)
+            else:
+                T.barrier_wait(full, 0)
+                for e in T.serial(16):
+                    C[tx - 128, e] = tile[255 - tx, e]
+
+    a, b, expected = integers(128, 8, dtype="float16"), integers(128, 16, dtype=dtype), torch.zeros(128, 16).half()
+    expected[:, :8] = a
+    expected[:, column : column + 8] = b[:, shift : shift + 8]
+    compiled = where.compile(kernel)
+    assert_same(where.call(compiled, a, b), expected.flip(0))
+    assert compiled.get_kernel_source().count("tl::cp_async16(") == copies
+
+
 PRODUCT_IN_C = """
 #include <tl_templates/cuda/instruction/wgmma.h>
 template <bool FROM_REGISTERS> __device__ void product(float* c, half_t* held, half_t* a, half_t* b) {

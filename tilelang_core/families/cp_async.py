@@ -52,6 +52,10 @@ class CpAsync(ThreadCopies):
         helper = emitter.define(f"cp_async{count}_or_zero", "void", f"{parameters}, bool valid", body)
         return call(helper, *pointers, emitter.expr(valid, Purpose.GUARD))
 
+    def op_cp_async_arrive(self, node: ir.Call, emitter: CEmitter) -> Code:
+        suffix = "_with_stores" * ir.attrs(node).with_stores
+        return call(f"tl::cp_async_arrive{suffix}", emitter.address(node.args[0]))
+
     def op_cp_async_wait(self, node: ir.Call, emitter: CEmitter) -> Code:
         return call(f"tl::cp_async_wait<{ir.attrs(node).pending}>")
 

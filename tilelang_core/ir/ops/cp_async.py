@@ -15,6 +15,7 @@ CP_ASYNC_WAIT = define(
     Effect.AWAITS_COPIES, needs="cp_async", optional=True, pending=(int, 0),
 )  # fmt: skip
 CP_ASYNC_ARRIVE = define(
-    "cp_async_arrive", Kind.SYNC, "barrier", "One arrival (noinc), when this thread's copies land.",
-    Effect.SIGNALS | Effect.ARRIVES_AFTER_COPIES,
+    "cp_async_arrive", Kind.SYNC, "barrier",
+    "One arrival (noinc), when this thread's copies land. It releases its other writes only `with_stores`.",
+    Effect.SIGNALS | Effect.ARRIVES_AFTER_COPIES, with_stores=bool,
 )  # fmt: skip

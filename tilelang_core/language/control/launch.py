@@ -29,6 +29,15 @@ def _synchronous(stmt: ir.Stmt) -> ir.Body:
     return None
 
 
+def _with_stores(stmt: ir.Stmt) -> ir.Body:
+    """What an `async_scope` holds may have to be done by plain stores, so an arrival after it covers those too."""
+    return (
+        ir.ops.CP_ASYNC_ARRIVE.stmt(*ir.args(stmt), with_stores=True)
+        if ir.op_of(stmt) is ir.ops.CP_ASYNC_ARRIVE
+        else None
+    )
+
+
 class SignatureKnown(BaseException):
     """Ends the first run of an eager function, which is only to learn its parameters."""
 
@@ -119,8 +128,9 @@ class KernelLaunch:
         check_reads(body)
         check_lent(launch.lent, body)
         body = with_zeros(body)
-        if launch.state.get("async_scope") and not ir.calls(body, ir.ops.CP_ASYNC_WAIT, ir.ops.CP_ASYNC_ARRIVE):
-            body = ir.statements(ir.rewrite(body, _synchronous))
+        if launch.state.get("async_scope"):
+            waits = ir.calls(body, ir.ops.CP_ASYNC_WAIT, ir.ops.CP_ASYNC_ARRIVE)
+            body = ir.statements(ir.rewrite(body, _with_stores if waits else _synchronous))
         for old, shape in launch.grown.items():
             with ir.at(old.span):
                 body = [ir.substitute(ir.seq(body), {old: ir.buffer(old.name, shape, ir.dtype_of(old), "fragment")})]

@@ -59,11 +59,13 @@ def _wait(compiler: Compiler, call: ir.Call) -> Action:
 
 @handles(ops.CP_ASYNC_ARRIVE)
 def _cp_async_arrive(compiler: Compiler, call: ir.Call) -> Action:
-    operand = BarrierOperand(compiler, call.args[0], "arrival")
+    operand, with_stores = BarrierOperand(compiler, call.args[0], "arrival"), ir.attrs(call).with_stores
 
     def arrive(lanes: Lanes) -> None:
         for barrier, some in operand.each(lanes):
             barrier.check_ready(some, operand.site)
-            barrier.arrive(some.agents, operand.site, copies=True)
+            if with_stores:
+                barrier.await_copies(some.agents)
+            barrier.arrive(some.agents, operand.site, copies=not with_stores)
 
     return arrive

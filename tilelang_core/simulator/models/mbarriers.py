@@ -85,6 +85,10 @@ class MBarrier:
             self._pending -= len(batch)
             self._complete_if_due()
 
+    def await_copies(self, agents: Any) -> None:
+        """The phase also waits for these threads' cp.async copies, but needs as many arrivals as before."""
+        self._gather(agents + self.clocks.threads, self.clocks.tick(), None, "arrival")
+
     def expect(self, size: int, site: SourceSite) -> None:
         self._expected += size
         if self._expected - self._landed > _MBARRIER_LIMIT:

@@ -41,3 +41,9 @@ template <int PENDING> TL_DEVICE void cp_async_wait() {
 TL_DEVICE void cp_async_arrive(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
 }
+
+// Without .noinc the first instruction also raises the count, so the pair is one arrival.
+TL_DEVICE void cp_async_arrive_with_stores(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0]; mbarrier.arrive.shared.b64 _, [%0];"
+               :: "r"(shared_address(barrier)) : "memory");
+}

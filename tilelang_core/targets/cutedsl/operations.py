@@ -188,7 +188,10 @@ class CuteOperations(CuteExpressions):
         return call("cute.arch.cp_async_wait_group", ir.attrs(node).pending)
 
     def op_cp_async_arrive(self, node: ir.Call) -> Code:
-        return inline("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "", self._integer_address(node.args[0]))
+        text = "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];"
+        if ir.attrs(node).with_stores:
+            text = "cp.async.mbarrier.arrive.shared.b64 [$0]; mbarrier.arrive.shared.b64 _, [$0];"
+        return inline(text, "", self._integer_address(node.args[0]))
 
     def op_mbarrier_init(self, node: ir.Call) -> Code:
         barrier, count = node.args
