@@ -92,3 +92,20 @@ def test_a_tensor_made_from_an_address_is_wide_only_if_that_is_aligned(where, of
     compiled = where.compile(kernel)
     assert "copy16(A_run" in compiled.get_kernel_source()
     assert_same(where.call(compiled, torch.tensor([a.data_ptr()])), a.cpu() * 2)
+
+
+@on_nvidia
+@pytest.mark.parametrize(("rows", "step"), [(4, 1), (100, 1), (300, 3)])
+def test_an_asynchronous_copy_of_single_words_does_not_wait_for_them(where, rows, step):
+    @T.prim_func
+    def kernel(A: T.Tensor((rows - 1, step), "float32"), B: T.Tensor((rows,), "float32")):
+        with T.Kernel(1, threads=128):
+            column = T.alloc_shared((rows,), "float32")
+            T.async_copy(A[0:rows, step - 1], column)
+            T.ptx_wait_group(0)
+            for i in T.Parallel(rows):
+                B[i] = column[rows - 1 - i]
+
+    compiled, a = where.compile(kernel), torch.randn(rows - 1, step)
+    assert_same(where.call(compiled, a), torch.cat([torch.zeros(1), a[:, -1].flip(0)]))
+    assert "tl::cp_async4" in compiled.get_kernel_source()

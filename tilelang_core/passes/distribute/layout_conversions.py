@@ -28,6 +28,7 @@ from ..driver import Compilation
 from . import bands, roles
 from .bands import Band
 from .layout_rules import FragmentUse, LoopRule
+from .own_elements import OwnElements
 
 _MOST_UNROLLED = 16
 _MOST_SHUFFLES = 32  # For each thread. Wide accesses of shared memory and their barrier cost about as much.
@@ -42,7 +43,7 @@ class Converter:
         self.kernel, self.fragments, self.compilation = kernel, fragments, compilation
         self.owners, self.most_staged = owners(kernel.body, (0, kernel.threads)), compilation.target.shared_bytes // 4
         self.decisions = iter(decisions.items())
-        self.some_returned = False
+        self.some_returned, self.own_elements = False, OwnElements(kernel)
         self.folded_by = {use.buffer: decisions[rule][0] for rule in decisions for use in rule.uses if use.reduces}
 
     def run(self, facts: ir.Facts) -> ir.Stmt:
@@ -111,11 +112,17 @@ class Converter:
                     found.append(access.buffer)
         return list(dict.fromkeys(found))
 
+    def is_in_reach(self, buffer: ir.Buffer, stmt: ir.Stmt, group: Group) -> bool:
+        accesses = (access for access in ir.accesses(stmt) if access.buffer.same_as(buffer))
+        layout, is_owner = self.fragments[buffer], self.owners[buffer] == [group]
+        return is_owner and all(self.own_elements.include(access, layout, group) for access in accesses)
+
     def scalar(self, stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
         """Code that each thread runs alone, on shared copies of the fragments that it does not hold whole."""
         written = [access.buffer for access in ir.accesses(stmt) if access.scope == "fragment" and access.writes]
         uneven = bool(written) and (Divergence.of(self.kernel).varies(stmt) or bool(ir.find(stmt, ir.AttrStmt)))
-        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in self.misplaced(stmt, uneven)}
+        astray = (buffer for buffer in self.misplaced(stmt, uneven) if not self.is_in_reach(buffer, stmt, facts.group))
+        staged = {buffer: self.staging(buffer, "code outside T.Parallel") for buffer in astray}
         if staged and self.some_returned:
             raise ir.error(
                 f"this needs elements of the fragment `{next(iter(staged)).name}` from threads that may have returned",

@@ -157,20 +157,34 @@ class VectorLoop:
         if ir.scope_of(stmt.buffer) == "global" and self.overlaps.crosses(stmt.buffer, stmt.indices, True):
             return None
         target, source = self.run(stmt.buffer, stmt.indices), self.run(stmt.value.source, stmt.value.indices)
-        if target is None or source is None or not target.length == source.length == self.count:
+        runs = (target, source) if target and source and target.length == source.length == self.count else None
+        if (started := self.started(stmt, valid, runs)) is not None:
+            return started
+        if runs is None or ir.as_int(valid) != 1:
             return None
+        target, source = runs
         scopes = ir.scope_of(source.buffer), ir.scope_of(target.buffer)
-        copier = self.lanes.copier if scopes == ("global", "shared") else None
-        if copier and source.buffer.name not in self.compilation.safe_values:
-            width = math.gcd(target.width, source.width, self.facts.exact(ir.shape_of(source.buffer)[-1]).multiple)
-            if width * ir.dtypes.bits(ir.dtype_of(source.buffer)) >= copier.least_bits:
-                return self.moves(target, source, copier.op, valid, width=width)
-        if ir.as_int(valid) != 1:
-            return None
         if "local" not in scopes:
             held = self.registers(source)
             return [self.before, self.moves(held, source), self.moves(target, held)]
         return self.moves(target, source) if scopes.count("local") == 1 else None
+
+    def started(self, copy: ir.Stmt, valid: ir.Expr, runs: tuple[_Run, _Run] | None) -> ir.Body:
+        """A copy as asynchronous ones: of its runs, or else of each element. None if they would be too short."""
+        copier, load = self.lanes.copier, copy.value
+        is_fill = (ir.scope_of(load.source), ir.scope_of(copy.buffer)) == ("global", "shared")
+        if not (copier and is_fill) or load.source.name in self.compilation.safe_values:
+            return None
+        row = self.facts.exact(ir.shape_of(load.source)[-1]).multiple if runs else 1
+        width = math.gcd(row, *(run.width for run in runs or ()))
+        if width * ir.dtypes.bits(ir.dtype_of(load.source)) < copier.least_bits:
+            return None
+        if runs:
+            return self.moves(*runs, copier.op, valid, width=width)
+        if self.overlaps.crosses(copy.buffer, copy.indices, True) or not ir.is_pure([*copy.indices, *load.indices]):
+            return None
+        elements = ir.region(copy.buffer, list(copy.indices)), ir.region(load.source, list(load.indices))
+        return unrolled(self.lane, self.count, copier.op.stmt(*elements, valid))
 
     def unmasked(self, stmt: ir.Stmt) -> tuple[ir.Expr, ir.Stmt]:
         """A store of a run or else of zeros, as its condition and a plain store: an asynchronous copy can do both."""
@@ -319,7 +333,7 @@ class VectorLoop:
         """The scalar loop; two lanes at a time if all it does is narrow float32 values into registers."""
         run = self.run(body.buffer, body.indices) if _narrows_into_registers(body) else None
         if run is None or run.length != self.count:
-            return ir.loop(self.lane, self.count, body, ir.ForKind.UNROLLED)
+            return unrolled(self.lane, self.count, body)
         name, pair = self.facts.counter("pair", self.count // 2)
         lanes = [(pair * 2 + half).expr(ir.dtype_of(self.lane)) for half in (0, 1)]
         halves = [ir.substitute(body.value.value, {self.lane: lane}) for lane in lanes]

@@ -61,7 +61,9 @@ class _Vectorizer:
             )
         else:
             copier = ThreadCopies.of(self.compilation.target) if ir.attrs(stmt).asynchronous else None
-            result = self.loop(VectorLanes(stmt.loop_var, count, is_written, copier), stmt.body, facts.inside(stmt))
+            lane = stmt.loop_var
+            body = ir.substitute(stmt.body, {lane: ir.const(0, ir.dtype_of(lane))}) if count == 1 else stmt.body
+            result = self.loop(VectorLanes(lane, count, is_written, copier), body, facts.inside(stmt))
         if is_written and count != 1 and _has_runs(stmt.body, stmt.loop_var) and not _is_widened(result):
             reason = obstacle or "its accesses are not known to be adjacent, aligned and independent of each other"
             self.compilation.warn(f"this loop is not vectorized: {reason}")

@@ -42,8 +42,7 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
         else:
             checks.insert(0, first)
     body = lower(ir.if_then(ir.all_of(checks), body), facts)
-    if width > 1:
-        asynchronous = loop.options.asynchronous
+    if (asynchronous := loop.options.asynchronous) or width > 1:
         body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
     room = 1 if ir.find(loop.body, ir.Call) else 2  # Without functions the code is short, so more loads can fly.
     if rounds > _MOST_UNROLLED * room and not any(access.scope == "fragment" for access in found):
