@@ -110,6 +110,48 @@ def test_no_fault_is_found_in_paired_tiles_early_loads_or_interleaved_ones(name)
     assert max(each.saved for each in suspects(model, result)) < 0.12 * result.clocks
 
 
+def test_a_gemm_is_told_to_use_larger_tiles_only_if_they_are_small():
+    small = library("gemm", block_M=32, block_N=32, threads=128).estimate(device=H100)
+    assert small.bound == "shared" and "shared memory is busy" in small.verdict and "larger tiles" in small.verdict
+    assert library("gemm").estimate(device=H100).verdict.startswith("Nothing stands out: shared memory")
+
+
+def test_a_kernel_with_no_shared_memory_is_limited_by_l1():
+    @T.prim_func
+    def summed(X: T.Tensor((1 << 22,), "float32"), Y: T.Tensor((1 << 22,), "float32")):
+        with T.Kernel(1 << 15, threads=128) as bx:
+            total, tx = T.alloc_local((1,), "float32"), T.get_thread_binding()
+            total[0] = 0
+            for j in T.unroll(64):
+                total[0] += X[j * 128 + tx % 32]
+            Y[bx * 128 + tx] = total[0]
+
+    estimate = tilelang.compile(summed, target="sm_90a").estimate(device=H100)
+    assert estimate.bound == "shared" and "the L1 cache is busy" in estimate.verdict
+
+
+def copy_in_blocks(width, size):
+    @T.prim_func
+    def copied(X: T.Tensor((size,), "float32"), Y: T.Tensor((size,), "float32")):
+        with T.Kernel(T.ceildiv(size, width), threads=128) as bx:
+            for i in T.Parallel(width):
+                Y[bx * width + i] = X[bx * width + i]
+
+    return tilelang.compile(copied, target="sm_90a").estimate(device=H100)
+
+
+def test_tiny_blocks_are_told_to_do_more_and_not_to_be_more():
+    estimate = copy_in_blocks(1, 1 << 24)
+    assert estimate.bound == "latency" and "16,777,216 blocks" in estimate.verdict
+    assert "each block more work" in estimate.verdict and estimate.lineno == estimate.launches[0].lineno
+
+
+def test_more_blocks_are_not_asked_for_when_the_launch_is_most_of_the_time():
+    estimate = copy_in_blocks(1024, 100)
+    assert (estimate.bound, estimate.cause) == ("launch", None) and estimate.verdict.startswith("The launch itself")
+    assert copy_in_blocks(1 << 16, 1 << 18).cause == "partial wave"
+
+
 def test_a_loop_whose_length_is_not_known_is_owned_up_to():
     slow = next(each for each in SLOW if each.cause == "uneven blocks")
     estimate = slow.compile("sm_90a", size=16).estimate()

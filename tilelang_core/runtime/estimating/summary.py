@@ -24,6 +24,7 @@ from .verdict import suspects
 #: A fault is named if mending it would save this share of the time, and a unit binds if it is busy for this share.
 _WORTH_MENDING, _BINDING = 0.12, 0.6
 _TIE = 0.03  # Of cures that save about as much, the first is named: waiting for loads, the last, is often a symptom.
+_STARVED = 0.7  # Tiles are too small if the tensor cores work for less than this share of the time spent feeding them.
 _LIMITS: dict[str, Limit] = {
     "tensor": "tensor", "memory": "memory", "cache": "cache", "port": "cache", "shared": "shared", "issue": "issue",
     "special": "issue", "atomics": "atomics",
@@ -91,6 +92,8 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
         bound = "latency"
     lines = _lines(runs, clock)
     found = [(each.saved * run[2] / clock / seconds, each) for run in runs for each in suspects(*run[:2])]
+    if times["launch"] > seconds / 2:  # There is too little work to be worth spreading.
+        found = [each for each in found if each[1].cause != "partial wave"]
     most = max((saved for saved, _ in found), default=0)
     saved, suspect = next((each for each in found if each[0] >= max(most - _TIE, _WORTH_MENDING)), (0, None))
     if suspect:
@@ -99,19 +102,50 @@ def estimate(kernel: CompiledKernel, given: Mapping[str, Any], device: DeviceInf
     else:
         longest = max(lines, key=lambda line: line.seconds, default=None)
         origin = (longest.filename, longest.lineno) if longest else (None, None)
-        verdict, cause = _plain_verdict(bound, times.get(bound, 0) / seconds, origin[1]), None
+        shares = {limit: each / seconds for limit, each in times.items()}
+        (verdict, origin), cause = _plain_verdict(bound, shares, runs, origin), None
     launches = tuple(_launch(model, played.clocks * count / clock) for model, played, count in runs)
     assumed = tuple(sorted({line for model, *_ in runs for _, line in model.census.assumed if line}))
     named = card.figures.name, card.error
     return Estimate(seconds, bound, times, verdict, cause, *origin, *named, lines, launches, assumed)
 
 
-def _plain_verdict(bound: Limit, share: float, lineno: int | None) -> str:
+def _plain_verdict(
+    bound: Limit, shares: Mapping[Limit, float], runs: Sequence[tuple[LaunchModel, Played, float]], longest: Origin
+) -> tuple[str, Origin]:
+    """`shares` has each resource's part of the time, and `longest` is the line that takes most."""
     if bound == "launch":
-        return f"The launch itself takes {share:.0%} of the time: give each call more work, or use a CUDA graph."
+        advice = "give each call more work, or use a CUDA graph"
+        return f"The launch itself takes {shares[bound]:.0%} of the time: {advice}.", longest
+    model, played, _ = max(runs, key=lambda run: run[1].clocks * run[2])
     if bound == "latency":
-        return f"No unit is kept busy, and warps spend longest at line {lineno}: let more of them be resident."
-    return f"Nothing stands out: {_WORDS[bound]} busy for {share:.0%} of the time, and line {lineno} takes longest."
+        return _latency_verdict(model, played, longest)
+    is_l1 = bound == "shared" and _is_mostly_l1(model)
+    busy = f"{'the L1 cache is' if is_l1 else _WORDS[bound]} busy for {shares[bound]:.0%} of the time"
+    is_starved = shares["tensor"] > 0 and max(shares["tensor"], shares["memory"]) < _STARVED * shares[bound]
+    if is_starved and bound in ("shared", "cache") and not is_l1 and model.resident > 1:  # So there is room to grow.
+        what = f"The tensor cores work for only {shares['tensor']:.0%} of the time, while {busy}"
+        return f"{what}: use larger tiles, which load less for each product.", longest
+    return f"Nothing stands out: {busy}, and line {longest[1]} takes longest.", longest
+
+
+def _latency_verdict(model: LaunchModel, played: Played, longest: Origin) -> tuple[str, Origin]:
+    each = model.blocks / model.card.multiprocessors
+    if each > model.resident and each * model.card.constants.block_gap >= _BINDING * played.clocks:
+        origin = ir.location(model.kernel.span)
+        what = f"The launch at line {origin[1]} has {model.blocks:,} blocks, so small that starting them sets the pace"
+        return f"{what}: give each block more work.", origin
+    is_full = each >= model.resident and model.occupancy.limited_by in ("threads", "blocks")
+    advice = "no more blocks fit, so give each more to do at once" if is_full else "let more of them be resident"
+    return f"No unit is kept busy, and warps spend longest at line {longest[1]}: {advice}.", longest
+
+
+def _is_mostly_l1(model: LaunchModel) -> bool:
+    """The banks of shared memory are also the first cache, so accesses of global memory keep them busy too."""
+    parts = model.executions.items()
+    cached = sum(count * part.cost[Cost.PASSES] for part, count in parts if part.footprint)
+    every = sum(count * (part.cost[Cost.PASSES] + part.cost[Cost.OPERANDS]) for part, count in parts)
+    return not model.kernel.options.shared_bytes or bool(cached > every / 2)
 
 
 def _launch(model: LaunchModel, seconds: float) -> LaunchEstimate:
