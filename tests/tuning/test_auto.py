@@ -92,6 +92,14 @@ def test_the_guide_finds_the_best_although_the_estimate_is_skewed():
     assert len(asked) == 64 and len(times) == 12 and min(times.values()) == 1
 
 
+@pytest.mark.parametrize(("spilling", "order"), [(1 - 1e-12, [1, 0]), (0.99, [1, 0]), (0.9, [0, 1])])
+def test_a_tie_goes_to_the_tile_that_does_not_spill(spilling, order):
+    forecasts = [Forecast(spilling, 128, 0, 372, 1, "spills"), Forecast(1, 80, 0, 0, 6, "fits")]
+    chooser = guide.Guide({0: [0], 1: [1]}, lambda positions, _: {at: forecasts[at] for at in positions})
+    chooser.survey()
+    assert chooser.ranked(2) == order
+
+
 def test_autotune_times_a_dozen_and_drops_what_the_function_refuses(monkeypatch):
     record = SearchLoop._record
 
@@ -121,6 +129,14 @@ def test_with_no_gpu_the_cell_ranks_by_the_estimate():
         assert result.passed and notices[1].split() == ["estimate", "registers", "spills", "shared", "blocks/SM"]
         assert len(times) > 1 and times == sorted(times)
         assert f"width={result.kernel.config['width']} " in notices[-1] and "not measured" in notices[-1]
+
+
+def test_nothing_is_recommended_when_every_tile_that_was_checked_is_wrong():
+    options = {"size": 512, "target": "sm_120", "ref": lambda x: 3 * x, "tune": True, "raises": False}
+    result = inspect(doubled, width="auto", warps=1, **options)
+    notices = result.report["notices"]
+    assert not result.passed and "tried 3" in notices[0] and "fastest: none" in notices[-1]
+    assert not any("by the estimate" in line for line in notices)
 
 
 def test_a_search_of_thousands_is_asked_about():

@@ -168,6 +168,9 @@ class PairSearch(autotuner.SearchLoop):
         return lines
 
     def _table(self, ranking: list[int]) -> list[str]:
+        tried = [self.known[at] for at in ranking if at in self.known]
+        if tried and all(outcome.error for outcome in tried):
+            return ["  fastest: none, since every combination that was tried failed"]
         rows = [("estimate", "registers", "spills", "shared", "blocks/SM", "")]
         failed = self.failures
         for position in (ranking := [at for at in ranking if self.configs[at] not in failed])[:_RANKS_LISTED]:

@@ -16,6 +16,7 @@ _ESTIMATED_TOGETHER = 16
 #: Of the estimates between configurations, and of the true times around their estimates.
 _ESTIMATES, _TIMES = Belief(0.4, 2.5, 0.05, 1.5), Belief(0.1, 2, 0.02, 1)
 _HOPELESS = math.log(2.5)  # Times that are this much over the best all count the same.
+_TIE = 0.02  # A kernel that spills ranks ahead of one that does not only if its estimate is better by this share.
 
 
 class Guide:
@@ -88,7 +89,12 @@ class Guide:
         if not self._estimate:
             return list(self._points)
         first = {forecast.code: each for each, forecast in sorted(self._forecasts.items(), reverse=True)}
-        return sorted(first.values(), key=lambda each: (self._forecasts[each].seconds, each))
+        return sorted(first.values(), key=lambda each: (standing(self._forecasts[each]), each))
+
+
+def standing(forecast: Forecast) -> float:
+    """What a ranking sorts by."""
+    return forecast.seconds * (1 + _TIE * bool(forecast.spill_bytes))
 
 
 def _capped(logarithms: Mapping[int, float]) -> dict[int, float]:
