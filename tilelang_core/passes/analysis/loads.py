@@ -19,6 +19,7 @@ from ...layout.algebra import Layout
 from ..building import allocations, regions
 from ..driver import Compilation
 from ..records import PipelineRecord
+from .divergence import Divergence
 from .tile_loads import loaded_region, loaded_tile
 
 _STAGE_ALIGNMENT = 128  # In bytes, so that every stage suits a bulk copy and meets the banks as the first does.
@@ -77,7 +78,7 @@ def first_call(body: ir.Body, effects: ir.Effect) -> str | None:
     return None
 
 
-def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined]]:
+def find_streams(kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined]]:
     """The shared tiles that are streams, each with the places where it is filled; and the loads of other tiles."""
     fillings: Streams = defaultdict(list)
     covered: Counter[ir.Buffer] = Counter()
@@ -110,6 +111,8 @@ def find_streams(body: ir.Stmt, facts: ir.Facts) -> tuple[Streams, list[Declined
             return "a view shares its memory"
         if buffer in storage.by_address(body):
             return "an instruction goes by its addresses"
+        if any(ir.attrs(loop).layout and Divergence.of(kernel).shows_in(loop) for loop in ir.find(copies, ir.For)):
+            return "what it loads depends on which thread runs an iteration"
         if covered[buffer] != total[buffer]:
             return (
                 "something else writes it, or reads what an earlier iteration or another branch loaded; "

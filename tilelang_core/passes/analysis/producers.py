@@ -64,7 +64,7 @@ def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Produc
             return not name.same_as(kernel.thread)
         return ir.scope_of(name) in ir.PRIVATE or (ir.scope_of(name) == "global" and storage.of(name) not in written)
 
-    streams, others = loads.find_streams(body, facts)
+    streams, others = loads.find_streams(kernel, body, facts)
     found = ProducerPlan(bulk, loads.Slicer(body, storage, is_stable), others)
     for buffer, fillings in streams.items():
         feeds_pipeline = all(loads.pipelined(ir.statements(each.block)[each.readers[0] :]) for each in fillings)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from ... import ir
+from ..analysis.divergence import Divergence
 from ..analysis.gemm import automatic_gemm
 from ..analysis.ordering import synchronizations, synchronizes_by_hand
 from ..driver import Compilation, kernel_pass
@@ -30,7 +31,7 @@ def read_early(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         running: dict[ir.Buffer, int] = {}  # Each result that nothing has used yet, and where its GEMM is.
         for stmt in ir.statements(body):
             loop, touched = ir.ParallelLoop.of(stmt), storage.touched(stmt)
-            if loop and (results := touched & running.keys()):
+            if loop and (results := touched & running.keys()) and not Divergence.of(kernel).shows_in(stmt):
                 at = min(running[each] for each in results)
                 reader = _Reader(
                     loop, here, {*written, *ir.defined_in(ir.statements(result[at:]))}, storage, compilation

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ... import ir
 from ...ir import ops
 from ..analysis import loads
+from ..analysis.divergence import Divergence
 from ..analysis.grids import GridDependence
 from ..building import regions
 from ..building.inlining import without_names
@@ -44,6 +45,8 @@ def skip_masks(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         if untouched is None:
             if reason := _obstacle(mask.condition, loop, is_static, here):
                 compilation.remark(f"this mask is applied to every tile, even to those that it does not cut: {reason}")
+            return stmt
+        if Divergence.of(kernel).varies(untouched):  # Tile work must not lie in a branch at which threads part.
             return stmt
         plain = _unmasked(loop, mask, compilation)
         return ir.if_then(here.decide(ir.negate(untouched)), stmt, plain)

@@ -31,10 +31,10 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     body = ir.seq(kernel.body)
     if not (pipelined := loads.pipelined(body)):
         return body
-    streams, declined = ({}, []) if kernel.options.consumers else loads.find_streams(body, facts)
+    streams, declined = ({}, []) if kernel.options.consumers else loads.find_streams(kernel, body, facts)
     if not compilation.variant.aliased and (merged := _with_inner_loops(streams, body)):
         body = ir.rewrite(body, merged.get)
-        streams, declined = loads.find_streams(body, facts)
+        streams, declined = loads.find_streams(kernel, body, facts)
         pipelined = loads.pipelined(body)
     pipeliner = _Pipeliner(body, compilation)
     for fillings in streams.values():

@@ -18,6 +18,7 @@ from ...hardware.copies import BulkCopies
 from ...ir import Effect, ops
 from ..analysis import budgets, loads, tile_loads
 from ..analysis.dependences import is_shared_sum
+from ..analysis.divergence import Divergence
 from ..analysis.gemm import Gemm
 from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations, regions
@@ -46,6 +47,8 @@ def stage_sums(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> 
         tensor, shape = found.target.source, [size.value for size in regions.tile_shape(found.target)]
         tile = ir.buffer("staging", shape, ir.dtype_of(tensor), "shared")
         layout = sums.layouts[tile] = sums.bulk.staging_layout(shape, ir.dtype_of(tensor))
+        if Divergence.of(kernel).varies(ir.starts(found.target)):
+            return "its place may differ between threads"
         if reason := sums.refusal(ir.whole(tile), found.target, here):
             return reason
         if sums.resident(sum(map(ir.bytes_of, [tile, *(each.buffer for each in declarations)]))) < max(
