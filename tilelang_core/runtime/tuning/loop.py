@@ -15,7 +15,7 @@ from ..checking.agreement import Agreement
 from ..checking.tolerance import Limits
 from ..jit.kernel import JITKernel
 from ..launch import devices
-from .guide import TIMINGS, Guide
+from .guide import TIMINGS, Guide, standing
 from .steps import compile_all
 from .store import Winner, recall, remember, search_key
 from .workshop import Builder, Forecast, Question, Workshop, cores
@@ -124,7 +124,7 @@ class SearchLoop:
         try:
             for positions in problems.values():
                 found = self._forecast(positions, True, self._question(positions[0]))
-                self.rankings.append(sorted(found, key=lambda position: found[position].seconds))
+                self.rankings.append(sorted(found, key=lambda position: standing(found[position])))
         finally:
             self._workshop.close()
 
