@@ -149,10 +149,11 @@ def test_narrow_products_gives_the_scores_to_one_warp_group():
         + with threads(0 :+ 128):
         +     reduce(scores, peak, ...)
         +     copy(peak, peak_shared)
-        +     copy(scores, weights)
-        + for i, j in parallel(64, 256):
+          for i, j in parallel(64, 256):
         -     acc[i, j] = acc[i, j] - peak[i]
         +     acc[i, j] = acc[i, j] - peak_shared[i]
+        + with threads(0 :+ 128):
+        +     copy(scores, weights)
     """
     assert_rewrites("sm_90a", "narrow_products", latent(), diff)
     assert_leaves_alone("sm_90a", "narrow_products", latent(128))

@@ -109,3 +109,19 @@ def test_an_asynchronous_copy_of_single_words_does_not_wait_for_them(where, rows
     compiled, a = where.compile(kernel), torch.randn(rows - 1, step)
     assert_same(where.call(compiled, a), torch.cat([torch.zeros(1), a[:, -1].flip(0)]))
     assert "tl::cp_async4" in compiled.get_kernel_source()
+
+
+@on_gpus
+@pytest.mark.parametrize("limit", [200, 256])
+def test_a_clamp_falls_away_only_under_a_mask_that_makes_it_idle(where, limit):
+    @T.prim_func
+    def kernel(A: T.Tensor((256,), "float32"), B: T.Tensor((512,), "float32")):
+        with T.Kernel(2, threads=64) as bx:
+            for i in T.Parallel(256):
+                at = bx * 256 + i
+                B[at] = T.if_then_else(at < 256, A[T.min(at, limit - 1)], -1)
+
+    compiled, a = where.compile(kernel), integers(256)
+    expected = torch.cat([a[torch.arange(256).clamp(max=limit - 1)], torch.full((256,), -1)])
+    assert_same(where.call(compiled, a), expected)
+    assert ("min(" in compiled.get_kernel_source()) == (limit < 256)

@@ -73,7 +73,7 @@ class Facts:
             if kind is n.Mul:
                 return self.index(node.a) * self.index(node.b)
             if kind in (n.Min, n.Max):
-                return self.exact(node.a).extreme(kind, self.exact(node.b))
+                return self._extreme(kind, self.exact(node.a), self.exact(node.b))
             if kind in n.BINARY and (result := self._digits(kind, node)) is not None:
                 return result
             if kind is n.Cast and (n.dtype_of(node.value), dtype) == _INDEX_TYPES:
@@ -92,6 +92,13 @@ class Facts:
         if modest and low <= bounded.low and bounded.high <= high:
             return index
         return self._whole(node, low, high, math.gcd(index.multiple, 2**30))
+
+    def _extreme(self, kind: type, a: Index, b: Index) -> Index:
+        """A clamp falls away under the test that makes it idle, as in `X[min(i, n - 1)] if i < n else 0`."""
+        for low, high in ((a, b), (b, a)) if self._nonnegative else ():
+            if self.nonnegative(high - low):
+                return low if kind is n.Min else high
+        return a.extreme(kind, b)
 
     def _digits(self, kind: type, node: Any) -> Index | None:
         right = self.index(node.b)

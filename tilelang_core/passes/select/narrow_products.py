@@ -149,7 +149,7 @@ class _Roles:
         return [[ops.COPY.stmt(*map(ir.whole, pair)) for pair in copies.items()], ir.substitute(stmt, copies)]
 
     def ordered(self, stmts: list[ir.Stmt]) -> list[ir.Stmt]:
-        """What the first group writes for all goes together, before one barrier. What no other needs goes last."""
+        """The others get their work as early as they can, and do it beside the first's. What none needs goes last."""
         stmts, result = list(stmts), list[ir.Stmt]()
         last_gemm = max((at for at, stmt in enumerate(stmts) if Gemm.of(stmt) and not self.is_own(stmt)), default=0)
         for at in reversed(range(last_gemm)):
@@ -158,10 +158,11 @@ class _Roles:
                 stmts.insert(last_gemm, stmts.pop(at))
                 last_gemm -= 1
         for stmt in stmts:
-            at = len(result) if self.publishes(stmt) else 0
-            while at and not self.is_own(result[at - 1]) and self.commute(result[at - 1], stmt):
+            at = len(result)
+            is_urgent = ir.is_collective(stmt) and not self.storage.touched(stmt).isdisjoint(self.copies.values())
+            while is_urgent and at and self.is_own(result[at - 1]) and self.commute(result[at - 1], stmt):
                 at -= 1
-            result.insert(at if at and self.is_own(result[at - 1]) else len(result), stmt)
+            result.insert(at, stmt)
         return result
 
     def commute(self, first: ir.Stmt, second: ir.Stmt) -> bool:
