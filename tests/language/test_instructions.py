@@ -515,8 +515,8 @@ def test_copies_in_an_async_scope_are_asynchronous_if_the_kernel_waits_for_them(
 
 
 @on_hopper
-@pytest.mark.parametrize("second", ["apart", "converted", "unaligned", "overlapping"])
-def test_an_arrival_covers_every_copy_of_a_loop_in_an_async_scope(where, second):
+@pytest.mark.parametrize(("second", "copies"), [("apart", 2), ("converted", 1), ("unaligned", 1), ("overlapping", 0)])
+def test_an_arrival_covers_every_copy_of_a_loop_in_an_async_scope(where, second, copies):
     dtype, shift, column = "float32" if second == "converted" else "float16", int(second == "unaligned"), 8
     column = 0 if second == "overlapping" else column
 
@@ -539,7 +539,9 @@ def test_an_arrival_covers_every_copy_of_a_loop_in_an_async_scope(where, second)
     a, b, expected = integers(128, 8, dtype="float16"), integers(128, 16, dtype=dtype), torch.zeros(128, 16).half()
     expected[:, :8] = a
     expected[:, column : column + 8] = b[:, shift : shift + 8]
-    assert_same(where.run(kernel, a, b), expected.flip(0))
+    compiled = where.compile(kernel)
+    assert_same(where.call(compiled, a, b), expected.flip(0))
+    assert compiled.get_kernel_source().count("tl::cp_async16(") == copies
 
 
 PRODUCT_IN_C = """

@@ -114,6 +114,8 @@ class _Vectorizer:
                 rest.append(stmt)
         if not rest:
             return names
+        if lanes.copier and len(rest) > 1 and self.are_separate_fills(lanes, rest, facts):
+            return [names, *(self.loop(lanes, stmt, facts, splits) for stmt in rest)]
         copies = int(len(rest) > 1)
         for position, stmt in enumerate(rest):
             if type(stmt) is not ir.IfThenElse or (copies and (splits >= _MOST_SPLITS or not _has_memory(stmt))):
@@ -137,6 +139,21 @@ class _Vectorizer:
             at = next((at for at in loops if not copies or _has_runs(rest[at], lanes.lane)), None)
             staged = None if at is None else self.around(lanes, rest, at, facts, splits)
             return [names, staged or VectorLoop(lanes, rest, facts, self.widths).lower()]
+
+    def are_separate_fills(self, lanes: VectorLanes, stmts: list[ir.Stmt], facts: ir.Facts) -> bool:
+        """Whether each statement writes only its own part of shared memory, so that it can be a copy by itself."""
+        overlaps = Overlaps(lanes, stmts, facts, self.widths)
+        return (
+            ir.is_pure(stmts)
+            and not overlaps.defined
+            and all(
+                each.scope == "shared"
+                and not overlaps.may_meet(each.buffer, each.starts, ir.accesses(stmts[:at] + stmts[at + 1 :]))
+                for at, stmt in enumerate(stmts)
+                for each in ir.accesses(stmt)
+                if each.writes
+            )
+        )
 
     def around(self, lanes: VectorLanes, stmts: list[ir.Stmt], at: int, facts: ir.Facts, splits: int) -> ir.Body:
         """All lanes do what precedes an inner loop, then each of its iterations, then the rest; None if they cannot."""
