@@ -109,9 +109,9 @@ def test_on_a_gpu_the_time_that_is_shown_is_the_plain_builds():
     assert f"  profile: {result.profile.verdict}" in str(result)
 
 
-@pytest.mark.parametrize(("last", "again", "runs"), [(1.05, [], 0), (3, [2, 1, 1], 2), (3, [2] * 20, 8)])
-def test_the_counters_are_not_left_from_a_run_that_was_disturbed(monkeypatch, last, again, runs):
+@pytest.mark.parametrize(("again", "runs"), [([1.05, 1], 1), ([3, 2, 1, 1], 3), ([2] * 20, 8)])
+def test_the_counters_are_not_left_from_a_run_that_was_disturbed(monkeypatch, again, runs):
     left = list(again)
     monkeypatch.setattr(interface, "time_in_turns", lambda *_, **__: [tilelang.Times([left.pop(0)])])
-    interface.end_on_a_typical_run(tilelang.Contender(print), tilelang.Times([1, 1, last]), "cpu")
+    interface.run_undisturbed(tilelang.Contender(print), 1, "cpu")
     assert len(again) - len(left) == runs

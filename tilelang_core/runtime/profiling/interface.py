@@ -21,7 +21,7 @@ from ..estimating.results import Estimate
 from ..estimating.summary import estimate
 from ..launch import tensors
 from ..launch.blame import at_caller
-from ..timing.timer import Contender, Times, time_in_turns
+from ..timing.timer import Contender, time_in_turns
 from . import nsight
 from .build import StampedBuild, require_profilable
 from .reading import Recording
@@ -29,7 +29,7 @@ from .results import HardwareCounters, LaunchProfile, Profile
 from .verdicts import judge
 
 _TIMED_SECONDS, _MOST_RUNS = 0.05, 20
-_DISTURBED, _MOST_RETRIES = 1.1, 8
+_DISTURBED, _MOST_TRIES = 1.1, 8
 #: Above this overhead, the kernel is built again without the stamps of its brief sites.
 _LITTLE_OVERHEAD = 1.03
 _BRIEF_CYCLES, _BRIEF_SHARE, _MOST_LEFT_OUT = 80, 0.04, 0.12
@@ -71,43 +71,48 @@ def brief_sites(launches: Sequence[LaunchProfile]) -> dict[str, set[int]]:
 
 
 def measure(build: StampedBuild, call: Rerun, guess: Estimate | None) -> Profile:
-    """A first run checks the result and finds the blocks that are worth following."""
+    """The sums come from a timed run. The timelines come from another, since keeping one slows its block."""
     kernel = build.kernel
     device = kernel._dispatcher.device(call.bound).torch_device
     tallies, plain = build.counters(device), kernel.runner(call.bound)
-    agrees = call.agree(plain, build.runner({**call.bound, **build.arguments(tallies, [[]] * len(tallies))}))
-    followed = [
-        Recording(table, tally, {}).worth_following() if len(grids) == 1 else {}
-        for table, tally, grids in zip(build.tables, tallies, build.grids, strict=True)
-    ]
-    stamped = build.runner({**call.bound, **build.arguments(tallies, [list(each) for each in followed])})
 
     def start_afresh() -> None:
         call.restore()
         for each in tallies:
             tensors.clear(each)
 
-    contenders = [Contender(plain, call.restore, is_warm=True), Contender(stamped, start_afresh, is_warm=True)]
+    def following(blocks: Sequence[Mapping[int, str]]) -> Contender:
+        arguments = build.arguments(tallies, [list(each) for each in blocks])
+        return Contender(build.runner({**call.bound, **arguments}), start_afresh, is_warm=True)
+
+    stamped = following(nobody := [dict[int, str]() for _ in tallies])
+    agrees = call.agree(plain, stamped.run)
+    contenders = [Contender(plain, call.restore, is_warm=True), stamped]
     timed = time_in_turns(contenders, device, seconds=_TIMED_SECONDS, most_runs=_MOST_RUNS)
     seconds, slowed = (each.median for each in timed)
     if slowed > _LONGEST_SECONDS:
         message = f"a call of {kernel.name} takes {seconds:.1f} s, and the profiler's clocks last {_LONGEST_SECONDS} s"
         raise at_caller(message, fix="profile a smaller problem")
-    end_on_a_typical_run(contenders[1], timed[1], device)
-    launches = read(build, tallies, followed, slowed)
+    run_undisturbed(stamped, slowed, device)
+    sums = read(build, tallies, nobody, slowed)
+    followed = [
+        Recording(table, tally, {}).worth_following() if len(grids) == 1 else {}
+        for table, tally, grids in zip(build.tables, tallies, build.grids, strict=True)
+    ]
+    run_undisturbed(following(followed), slowed, device)
+    traced = read(build, tallies, followed, slowed)
+    launches = tuple(replace(each, timelines=other.timelines) for each, other in zip(sums, traced, strict=True))
     spills = {name: each.spill_bytes for name, each in kernel.resources.items()}
     verdict = judge(launches, seconds, kernel.pipelines, spills, guess)
     unasked = HardwareCounters("No stall reasons: they were not asked for.")
     return Profile(verdict.text, verdict.cause, *verdict.place, seconds, slowed / seconds, agrees, launches, unasked)
 
 
-def end_on_a_typical_run(stamped: Contender, times: Times, device: Any) -> None:
+def run_undisturbed(stamped: Contender, usual_seconds: float, device: Any) -> None:
     """The counters are those of the last run. If another program took the GPU during it, they hold that time too."""
-    last = times.samples[-1]
-    for _ in range(_MOST_RETRIES):
-        if last <= _DISTURBED * times.median:
+    for _ in range(_MOST_TRIES):
+        if time_in_turns([stamped], device, seconds=0, runs=1)[0].samples[-1] <= _DISTURBED * usual_seconds:
             return
-        last = time_in_turns([stamped], device, seconds=0, runs=1)[0].samples[-1]
 
 
 def read(

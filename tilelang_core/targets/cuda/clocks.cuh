@@ -1,9 +1,10 @@
 // What a profiled kernel times itself with. Being volatile, these keep their order among waits and products.
 
+// The top bit is 0. Using it keeps ptxas from reading the clock into a uniform register, which stalls the warp.
 TL_DEVICE uint32_t cycles() {
-  uint32_t now;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
-  return now;
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%clock64;" : "=l"(now));
+  return uint32_t(now) + uint32_t(now >> 63);
 }
 
 TL_DEVICE uint32_t nanoseconds() {
