@@ -181,6 +181,7 @@ _ENTRIES = (
         large={"M": 2048, "N": 50257},
         compact={"threads": 256},
     ),
+    replace(_SOFTMAX, name="softmax_odd", small={"M": 37, "N": 129}, large={"M": 2**20, "N": 129}),
     _entry("rms_norm", rms_norm, *_ROWS, lambda o, draw: [*_matrix(o, draw), draw.normal(o.dtype, o.N)], _chain_error),
     _entry("cumsum", cumsum, {"M": 6, "N": 700}, _SQUARE, _matrix, lambda o: _sum_error(o.N)),
     _entry(

@@ -1,13 +1,12 @@
 """Kernels that are bound by memory and work on elements or rows."""
 
-import math
+import torch
 
 import tilelang_core as tilelang
 import tilelang_core.language as T
 
-from ._long_rows import streamed_softmax
-
-LOG2_E = math.log2(math.e)
+from ._long_rows import LOG2_E, streamed_softmax
+from ._odd_rows import staged_softmax
 
 
 @tilelang.jit(out_idx=-1)
@@ -38,11 +37,14 @@ def softmax(
 ) -> T.PrimFunc:
     """The softmax of each row. A row stays in registers, so it is read once; by default a thread holds about 32 values.
 
-    Longer rows are streamed, unless `block_M` is given, and keep up to `block_bytes` in shared memory.
+    Unless `block_M` is given, longer rows are streamed, and keep up to `block_bytes` in shared memory. Short odd rows
+    are staged there, if `threads` is not given either.
     """
     longest = 16384 if N % 8 == 0 else 8192
     if block_M is None and longest < N:
         return streamed_softmax(M, N, dtype, threads, block_bytes)
+    if block_M is None and threads is None and N % 2 and N * getattr(torch, dtype).itemsize < 4096:
+        return staged_softmax(M, N, dtype)
     rounded = 1 << (N.bit_length() - 1)
     threads = threads or min(max(rounded // 32, 128), 512)
     block_M = block_M or max(threads * 16 // rounded, 1)
