@@ -29,7 +29,7 @@ def test_a_sum_goes_where_each_thread_says(where):
                     T.atomic_add(Sums[half, i, j], p[i, j])
 
     where.run(kernel, a := integers(64, 32, dtype="float16"), sums := torch.zeros(2, 64, 64), outputs=0)
-    assert_same(sums, torch.stack([2 * squared(a) * (N // 32 == half)[:, None] for half in (0, 1)]))
+    assert_same(sums, torch.stack([2 * squared(a) * (half == N // 32)[:, None] for half in (0, 1)]))
 
 
 @on_nvidia
@@ -63,7 +63,7 @@ def test_a_mask_by_warp_before_a_gemm(where):
             T.copy(p, C)
 
     a = integers(64, 32, dtype="float16")
-    assert_same(where.run(kernel, a), squared(a) + torch.where(N // 16 <= N[:, None] // 16, 0, -7))
+    assert_same(where.run(kernel, a), squared(a) + torch.where(N[:, None] // 16 >= N // 16, 0, -7))
 
 
 @on_nvidia

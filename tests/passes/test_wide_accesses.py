@@ -125,3 +125,21 @@ def test_a_clamp_falls_away_only_under_a_mask_that_makes_it_idle(where, limit):
     expected = torch.cat([a[torch.arange(256).clamp(max=limit - 1)], torch.full((256,), -1)])
     assert_same(where.call(compiled, a), expected)
     assert ("min(" in compiled.get_kernel_source()) == (limit < 256)
+
+
+@on_nvidia
+def test_an_operand_that_is_transposed_on_its_way_in_meets_few_bank_conflicts(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64, 64), "float32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            for i, j in T.Parallel(64, 64):
+                b[j, i] = B[i, j]
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    compiled, a, b = where.compile(kernel), integers(64, 64, dtype="float16"), integers(64, 64)
+    assert_same(where.call(compiled, a, b), a.float() @ b.T)
+    assert max(line.bank_conflicts or 1 for line in compiled.estimate().lines) <= 2

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+import tilelang_core as tilelang
+import tilelang_core.language as T
 from tests.targets.final_ir import (
     BLOCKS,
     TX,
@@ -131,3 +133,15 @@ def test_an_operation_that_the_target_lacks_is_an_error_at_its_line(target):
     with pytest.raises(TileError, match="mbarrier_expect") as caught:
         emit(program([], [ir.allocate(barrier, offset=0), expect]), target)
     assert caught.value.lineno == 9
+
+
+@pytest.mark.parametrize(("words", "bounds"), [(1024, "(32)"), (8192, "(32, 6)")])
+def test_a_kernel_that_shared_memory_limits_states_its_resident_blocks(words, bounds):
+    @T.prim_func
+    def kernel(A: T.Tensor((1024, words), "float32"), B: T.Tensor((1024, 32), "float32")):
+        with T.Kernel(1024, threads=32) as bx:
+            row = T.alloc_shared((words,), "float32")
+            T.copy(A[bx, :], row)
+            T.copy(row[:32], B[bx, :])
+
+    assert f"__launch_bounds__{bounds}" in tilelang.compile(kernel, target="sm_90a").get_kernel_source()

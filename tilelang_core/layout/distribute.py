@@ -22,26 +22,34 @@ def spread(
     fastest: int | None = None,
     replicas: bool = True,
     folded: frozenset[int] = frozenset(),
+    transposes: bool = False,
 ) -> Layout:
     """Share `shape` among `threads`, each taking runs of up to `width` along the `fastest` dimension.
 
     Threads left over hold replicas, or without `replicas` lie in padding and idle. As few threads as coalescing
-    allows go along the `folded` dimensions, since a reduction must then combine their parts.
+    allows go along the `folded` dimensions, since a reduction must then combine their parts. A loop that
+    `transposes` has half a line's worth along the fastest, since each of those stores to a row of its own.
     """
     fastest = len(shape) - 1 if fastest is None else fastest
     while width > 1 and (shape[fastest] % width or math.prod(shape) < width * threads):
         width //= 2
     order = sorted(range(len(shape)), key=lambda dim: (dim != fastest, -dim))
     sizes = [shape[dim] // (width if dim == fastest else 1) for dim in order]
+    enough = max(_COALESCED, _LANES_A_LINE * width) // (1 + transposes)
 
     def cost(counts: tuple[int, ...]) -> tuple[float, ...]:
         rounds = [-(-size // count) for size, count in zip(sizes, counts, strict=False)]
-        scattered = 1 - min(1, counts[0] * width / min(max(_COALESCED, _LANES_A_LINE * width), shape[fastest]))
+        scattered = 1 - min(1, counts[0] * width / min(enough, shape[fastest]))
         padded = math.prod(rounds) * math.prod(counts[:-1]) / math.prod(sizes)
         parts = math.prod(count for dim, count in zip(order, counts, strict=False) if dim in folded)
         results = math.prod(each for dim, each in zip(order, rounds, strict=True) if dim not in folded)
         exchanges = results * (math.log2(parts) + _THROUGH_MEMORY * (parts > _COALESCED)) / width
-        return math.prod(rounds) * (1 + 2 * scattered) + exchanges / 4, padded, *(-count for count in counts)
+        return (
+            math.prod(rounds) * (1 + 2 * scattered) + exchanges / 4,
+            padded,
+            transposes * counts[0],
+            *(-count for count in counts),
+        )
 
     *counts, spare = min(_shares(threads, sizes), key=cost)
     if not replicas:

@@ -36,13 +36,13 @@ _CONVERSION = 4096  # What its barriers cost, in elements moved.
 def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
     storage, rules = ir.Storage(kernel.body), []
-    widths = Widths(kernel, compilation)
+    widths, has_gemms = Widths(kernel, compilation), bool(ir.calls(kernel.body, ir.ops.GEMM))
     loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
     serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
 
     def collect(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
         if loop := ir.ParallelLoop.of(stmt):
-            rules.append(rule_for(loop, here, serial, widths))
+            rules.append(rule_for(loop, here, serial, widths, has_gemms))
         return stmt if loop else None
 
     ir.rewrite_knowing(kernel.body, facts, collect)
@@ -200,7 +200,13 @@ class _Solver:
             if layout and rule.allows(layout):
                 found.setdefault(layout, f"it follows `{use.buffer.name}`")
         free = distribute.spread(
-            rule.shape, rule.threads, self.width(rule), rule.fastest, rule.replicable, self.reduced[rule.shape]
+            rule.shape,
+            rule.threads,
+            self.width(rule),
+            rule.fastest,
+            rule.replicable,
+            self.reduced[rule.shape],
+            rule.transposes,
         )
         found.setdefault(free, "neighbouring threads take neighbouring elements")
         return list(found.items())

@@ -48,6 +48,7 @@ class LoopRule:
     fastest: int | None  #: The dimension along which its memory accesses are contiguous.
     replicable: bool  #: Several threads may run one iteration, if only one of them writes memory.
     stores: bool  #: It writes a tensor.
+    transposes: bool  #: It fills a shared tile by columns, beside GEMMs, which allow only swizzles that suit rows.
 
     @property
     def size(self) -> int:
@@ -57,7 +58,9 @@ class LoopRule:
         return layout.extent(THREAD) == self.threads and (self.replicable or not layout.replicas)
 
 
-def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], widths: Widths) -> LoopRule:
+def rule_for(
+    loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], widths: Widths, has_gemms: bool
+) -> LoopRule:
     """`serial` has the constant extents of the kernel's other loops."""
     shape, storage = tuple(extent.value for extent in loop.extents), widths.storage
     found = ir.accesses(loop.body)
@@ -83,7 +86,10 @@ def rule_for(loop: ir.ParallelLoop, facts: ir.Facts, serial: dict[ir.Var, int], 
     changes_fragments = any(use.writes or use.reduces for use in uses)
     replicable = not (changes_fragments and (reads_back or valued or _carries(loop, found)))
     width, stores = loop.options.coalesced_width or width, any(ir.scope_of(buffer) == "global" for buffer in written)
-    return LoopRule(loop, shape, facts.group[1], uses, width, fastest, replicable, stores)
+    along = None if fastest is None or not has_gemms else loop.indices[fastest]
+    filled = (access.starts for access in memory if access.writes and access.scope == "shared")
+    transposes = any(along in ir.variables(starts[:-1]) - ir.variables(starts[-1:]) for starts in filled)
+    return LoopRule(loop, shape, facts.group[1], uses, width, fastest, replicable, stores, transposes)
 
 
 def _carries(loop: ir.ParallelLoop, found: list[ir.Access]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import ir
+from ...hardware.occupancy import occupancy
 from ...ir import dtypes, ops
 from ..cfamily.emitter import CEmitter
 from ..cfamily.operations import ACQUIRING
@@ -19,6 +20,7 @@ from ..writer import size
 from . import ptx
 
 _HERE = Path(__file__).parent
+_AMPLE_REGISTERS = 160
 _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add.rn", ir.Sub: "sub.rn", ir.Mul: "mul.rn"}
 _SIGNS, _EXTREMES = {"abs": "abs", "neg": "neg"}, {ir.Min: "min", ir.Max: "max"}
@@ -80,6 +82,7 @@ class CudaEmitter(CEmitter):
         is_alone = grid <= self.target.multiprocessors and bool(ir.find(kernel.body, ir.For))
         is_alone = is_alone or (self.generation >= 100 and self._fills_the_registers(kernel))
         blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
+        blocks = blocks or self._few_resident(kernel)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.cluster
         if not cluster or (math.prod(cluster) == 1 and "clusters" not in self.target.features):
@@ -90,9 +93,14 @@ class CudaEmitter(CEmitter):
 
     def _fills_the_registers(self, kernel: ir.Kernel) -> bool:
         """For Blackwell, some versions of ptxas give a kernel that must spill only 32, unless it states one block."""
-        buffers = (stmt.buffer for stmt in ir.find(kernel.body, ir.AllocBuffer))
-        words = sum(ir.bytes_of(buffer) for buffer in buffers if ir.scope_of(buffer) == "local") // 4
-        return 2 * words >= min(self.target.register_file // kernel.threads, self.target.most_registers)
+        return 2 * _local_words(kernel) >= min(self.target.register_file // kernel.threads, self.target.most_registers)
+
+    def _few_resident(self, kernel: ir.Kernel) -> int | None:
+        """The blocks that fit shared memory, if they leave registers spare. Else ptxas saves them, and loads late."""
+        fit = occupancy(self.target, kernel.threads, shared_bytes=kernel.options.shared_bytes)
+        room = self.target.register_file // max(fit.warps * self.target.warp_size, 1)
+        multiplies_tiles = any(ir.any_attr(each, "shape") for each in ir.find(kernel.body, ir.Call))
+        return fit.blocks if room >= max(_AMPLE_REGISTERS, _local_words(kernel)) and not multiplies_tiles else None
 
     def coordinates(self) -> dict[ir.Var, str]:
         self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
@@ -265,3 +273,8 @@ class CudaEmitter(CEmitter):
 
 def _address(scope: str) -> str:
     return ptx.shared("address") if scope == "shared" else '"l"(address)'
+
+
+def _local_words(kernel: ir.Kernel) -> int:
+    buffers = (stmt.buffer for stmt in ir.find(kernel.body, ir.AllocBuffer))
+    return sum(ir.bytes_of(buffer) for buffer in buffers if ir.scope_of(buffer) == "local") // 4
