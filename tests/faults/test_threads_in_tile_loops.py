@@ -3,12 +3,17 @@
 import pytest
 import torch
 
+import tilelang_core as tilelang
 import tilelang_core.language as T
-from tests.places import assert_same, integers, on_nvidia
+from tests.places import assert_same, integers, line_of, on_nvidia
+from tilelang_core import TileError
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
 Operand, Square = T.Tensor((64, 32), "float16"), T.Tensor((64, 64), "float32")
 N = torch.arange(64)
+BY_HALVES = T.Fragment((64, 32), forward_thread_fn=lambda i, j: j // 16 * 64 + i)
+Tile = T.Tensor((64, 32), "float32")
+THREADS = N[:32] // 16 * 64 + N[:, None]
 
 
 def squared(a):
@@ -86,8 +91,6 @@ def test_each_thread_reads_its_own_scale_after_a_gemm(where):
 @on_nvidia
 @pytest.mark.parametrize("stages", [0, 2])
 def test_each_thread_loads_its_part_of_a_stage_from_its_own_place(where, stages):
-    by_halves = T.Fragment((64, 32), forward_thread_fn=lambda i, j: j // 16 * 64 + i)
-
     @T.prim_func
     def kernel(A: T.Tensor((2, 64, 96), "float16"), C: Square):
         with T.Kernel(1, threads=128):
@@ -95,10 +98,89 @@ def test_each_thread_loads_its_part_of_a_stage_from_its_own_place(where, stages)
             half = T.get_thread_binding() // 64
             T.clear(p)
             for k in T.Pipelined(3, num_stages=stages):
-                for i, j in T.Parallel(64, 32, loop_layout=by_halves):
+                for i, j in T.Parallel(64, 32, loop_layout=BY_HALVES):
                     a[i, j] = A[half, i, k * 32 + j]
                 T.gemm(a, a, p, transpose_B=True)
             T.copy(p, C)
 
     a = integers(2, 64, 96, dtype="float16")
     assert_same(where.run(kernel, a), squared(torch.where(torch.arange(96) % 32 < 16, a[0], a[1])))
+
+
+@on_nvidia
+def test_a_slice_of_a_fragment_that_each_thread_names_is_its_own(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 4), "float32"), B: T.Tensor((128, 4), "float32")):
+        with T.Kernel(1, threads=128):
+            x, tx = T.alloc_fragment((128, 4), "float32"), T.get_thread_binding()
+            x[tx, 0:4] = A[tx, 0:4]
+            for i, j in T.Parallel(128, 4):
+                x[i, j] += j
+            B[tx, 0:4] = x[127 - tx, 0:4] * 2
+
+    assert_same(where.run(kernel, a := integers(128, 4)), 2 * (a.flip(0) + N[:4]))
+
+
+@on_nvidia
+@pytest.mark.parametrize("by_thread", ["the table", "the gather", "a second tile"])
+def test_a_pipelined_gather_keeps_the_threads_of_its_table(where, by_thread):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 64, 32), "float16"), Rows: T.Tensor((2, 64, 32), "int32"), C: Square):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            p, rows = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 32), "int32")
+            half = T.get_thread_binding() // 64
+            T.annotate_layout({rows: BY_HALVES})
+            T.clear(p)
+            for _ in T.Pipelined(3, num_stages=2):
+                for i, j in T.Parallel(64, 32):
+                    rows[i, j] = Rows[half if by_thread == "the table" else 0, i, j]
+                for i, j in T.Parallel(64, 32):
+                    a[i, j] = A[half if by_thread == "the gather" else 0, rows[i, j], j]
+                    b[i, j] = A[half if by_thread == "a second tile" else 0, i, j]
+                T.gemm(a, b, p, transpose_B=True)
+            T.copy(p, C)
+
+    a, rows = integers(2, 64, 32, dtype="float16"), torch.randint(64, (2, 64, 32), dtype=torch.int32)
+    table, gather, second = (
+        THREADS // 64 * (by_thread == each) for each in ("the table", "the gather", "a second tile")
+    )
+    left, right = a[gather, rows[table, N[:, None], N[:32]], N[:32]], a[second, N[:, None], N[:32]]
+    assert_same(where.run(kernel, a, rows), 3 * left.float() @ right.float().T)
+
+
+@on_nvidia
+def test_a_sum_in_memory_counts_every_thread(where):
+    @T.prim_func
+    def kernel(A: Tile, Sums: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((64, 32), "float32")
+            T.annotate_layout({x: BY_HALVES})
+            T.copy(A, x)
+            for i, j in T.Parallel(64, 32):
+                Sums[i] += x[i, j] * T.get_thread_binding()
+
+    where.run(kernel, a := integers(64, 32), sums := torch.zeros(64), outputs=0)
+    assert_same(sums, (a * THREADS).sum(1))
+
+
+@pytest.mark.parametrize("loop", ["ordered", "shifted", "one row"])
+def test_a_loop_that_cannot_run_on_its_fragments_threads_is_refused(loop):
+    @T.prim_func
+    def kernel(A: Tile, B: Tile):
+        with T.Kernel(1, threads=128):
+            x, best = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64,), "float32")
+            tx = T.get_thread_binding()
+            T.annotate_layout({x: BY_HALVES})
+            T.copy(A, x)
+            T.clear(best)
+            for i, j in T.Parallel(1 if loop == "one row" else 64, 16 if loop == "shifted" else 32):
+                if loop == "ordered":
+                    best[i] = best[i] * 2 + x[i, j] * tx
+                else:
+                    B[i, j] = x[i, j + 16 * (loop == "shifted")] + tx
+            T.copy(best, B[:, 0])
+
+    with pytest.raises(TileError, match="depends on which thread runs an iteration") as caught:
+        tilelang.compile(kernel, target="sm_90a")
+    assert caught.value.lineno == line_of("T.Parallel(1 if")

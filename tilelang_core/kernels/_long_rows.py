@@ -90,7 +90,7 @@ def streamed_softmax(M: int, N: int, dtype: str, threads: int | None, held_bytes
                     load(X_flat, first, k, raw)
                 for i, t, e in T.Parallel(*tile):
                     if start <= place(k, i, t, e) < start + N:
-                        power = T.exp2((raw[i, t, e] - peak[0]) * LOG2_E)
+                        power = T.exp2((T.float32(raw[i, t, e]) - peak[0]) * LOG2_E)
                         Y_flat[first + place(k, i, t, e)] = power * (1.0 / total[0])
 
     return softmax

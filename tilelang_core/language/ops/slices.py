@@ -7,6 +7,7 @@ from typing import Any
 from ... import ir
 from ..control.loops import lanes, parallel
 from ..program.builder import current
+from ..program.dropped_layouts import shows_threads
 from ..values.buffers import Buffer, Region
 from ..values.scalars import constant, scalar
 from ..values.vectors import Vector, is_vector, spread
@@ -35,6 +36,10 @@ def assign(target: Region, value: Any) -> None:
         return
     read = [load.source for load in ir.find(scalar(source.lane(0)).expr, ir.Load)]
     is_tile = not builder.inside("parallel") and any(ir.scope_of(b) == "fragment" for b in (target.buffer.var, *read))
+    # The threads share the work on a fragment, unless each names other elements or values.
+    is_tile = is_tile and not any(
+        shows_threads(builder, ir.evaluate(scalar(each.lane(0)).expr)) for each in (place, source)
+    )
     if _may_overlap(target.buffer, read, place.count):
         staged = scratch("staged", [place.count], target.buffer.dtype.held, "fragment" if is_tile else "local")
         _store(staged.whole().as_vector(), source, is_tile)

@@ -14,6 +14,7 @@ import numpy as np
 
 from ... import ir
 from ...ir import ops
+from .divergence import Divergence
 
 _COMMUTATIVE = (ir.Add, ir.Mul, ir.Min, ir.Max, ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor)
 
@@ -93,6 +94,15 @@ def _progress(state: State) -> int:
         1 + (part.table is None) + part.own + (0 if part.classes is None else len(np.unique(part.classes)))
         for part in state.values()
     )
+
+
+def tells_threads_apart(kernel: ir.Kernel, loop: ir.Stmt, group: tuple[int, int], warp_size: int) -> bool:
+    """Whether a parallel loop surely uses a value that is each thread's own, and not one that its group shares."""
+    if not Divergence.of(kernel).shows_in(loop):
+        return False
+    uniformity, active = Uniformity(kernel, warp_size), np.arange(group[0], sum(group))
+    given = ir.variables(loop) - {*ir.defined_in(loop), *ir.Storage(kernel.body).written(loop)}
+    return any(each.own and each.differs(active) for each in (uniformity.of(name, loop) for name in given))
 
 
 class Uniformity:

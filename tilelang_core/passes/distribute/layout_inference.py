@@ -20,6 +20,7 @@ from ...layout.algebra import REGISTER, THREAD, Layout
 from ..analysis.budgets import most_registers
 from ..analysis.divergence import Divergence
 from ..analysis.fragment_owners import leaves, owners, refuse_if_layout_shows
+from ..analysis.uniformity import tells_threads_apart
 from ..analysis.vector_widths import Widths
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
@@ -35,7 +36,7 @@ _CONVERSION = 4096  # What its barriers cost, in elements moved.
 @kernel_pass
 def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Stmt:
     """Decides which thread holds each element of a fragment and runs each iteration of a parallel loop."""
-    storage, rules = ir.Storage(kernel.body), []
+    storage, rules, places = ir.Storage(kernel.body), [], []
     widths, has_gemms = Widths(kernel, compilation), bool(ir.calls(kernel.body, ir.ops.GEMM))
     loops = [loop for loop in ir.find(kernel.body, ir.For) if loop.kind != ir.ForKind.PARALLEL]
     serial = {loop.loop_var: loop.extent.value for loop in loops if (ir.as_int(loop.extent) or 0) > 0}
@@ -43,6 +44,7 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
     def collect(stmt: ir.Stmt, here: ir.Facts) -> ir.Stmt | None:
         if loop := ir.ParallelLoop.of(stmt):
             rules.append(rule_for(loop, here, serial, widths, has_gemms))
+            places.append((stmt, here.group))
         return stmt if loop else None
 
     ir.rewrite_knowing(kernel.body, facts, collect)
@@ -53,6 +55,7 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
         if buffer not in solver.fragments and buffer not in solver.partials:
             reason = f"has a layout for {layout.extent(THREAD)} threads, not {threads[buffer]}"
             refuse_if_layout_shows(buffer, reason, kernel.body, Divergence.of(kernel))
+    pinned = dict(solver.fragments)
     for part, _, collective in leaves(kernel.body, facts.group):
         for buffer in () if collective else storage.touched(part) & set(threads):
             shape = ir.static_shape(buffer)
@@ -60,12 +63,28 @@ def infer_layouts(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) 
                 where = part.span if isinstance(part, ir.Stmt) else buffer.span
                 solver.assign(buffer, distribute.everywhere(shape, threads[buffer]), "every thread reads it", where)
     solver = _best(solver)
+    for rule, (stmt, group) in zip(rules, places, strict=True):
+        unfollowed = _unfollowed(rule, solver.loops[rule][0], pinned)
+        if unfollowed is not None and tells_threads_apart(kernel, stmt, group, compilation.target.warp_size):
+            raise ir.error(
+                "this loop depends on which thread runs an iteration, but it cannot follow the layout of "
+                f"`{unfollowed.name}`",
+                "go over the whole fragment, and pick the elements that you want with an `if`",
+                stmt.span,
+            )
     for buffer, (reason, where) in solver.reasons.items():
         compilation.record(buffer, solver.fragments[buffer], reason, where)
     for buffer, layout in solver.fragments.items():
         _warn_if_it_spills(buffer, layout, most_registers(kernel, compilation.target), compilation)
     body = Converter(kernel, {rule: solver.loops[rule] for rule in rules}, solver.fragments, compilation).run(facts)
     return allocations.with_layouts(body, solver.fragments)
+
+
+def _unfollowed(rule: LoopRule, layout: Layout, pinned: dict[ir.Buffer, Layout]) -> ir.Buffer | None:
+    """A pinned fragment that should have said where a loop's iterations run, if none has."""
+    leading = [use for use in rule.uses if use.determines and use.buffer in pinned]
+    is_settled = rule.loop.options.layout or any(use.fits(layout, pinned[use.buffer]) for use in leading)
+    return leading[0].buffer if leading and not is_settled else None
 
 
 def _warn_if_it_spills(buffer: ir.Buffer, layout: Layout, most: int, compilation: Compilation) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ... import ir
 from ...ir import ops
 from ...layout import distribute, transfer
 from ..analysis.divergence import Divergence
+from ..analysis.uniformity import tells_threads_apart
 from ..building import regions
 from ..building.combiners import as_update
 from ..building.inlining import inline_indices
@@ -41,9 +42,11 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
             return None
         loop = dataclasses.replace(loop, body=inline_indices(loop.body, set(loop.indices)))
         summed, before, after = _summed_indices(loop, here), list[ir.Body](), list[ir.Body]()
-        if (in_memory := _summed_in_memory(loop)) and not Divergence.of(kernel).shows_in(stmt):
-            return _serialized(loop, in_memory.union(*summed.values()), compilation).stmt()
-        if not summed:
+        if in_memory := _summed_in_memory(loop):
+            if not Divergence.of(kernel).shows_in(stmt):
+                return _serialized(loop, set().union(*in_memory.values(), *summed.values()), compilation).stmt()
+            loop = _with_atomics(loop, in_memory.keys(), Divergence.of(kernel))
+        elif not summed:
             return stmt
         for fragment in list(summed):
             if combiner := _reducible(loop, fragment, storage, here.group[1]):
@@ -52,6 +55,8 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
                 del summed[fragment]
         serial = set().union(*summed.values())
         keeps_lanes = loop.options.layout or (serial >= set(loop.indices) and ir.calls(stmt, ops.SHUFFLE))
+        if serial and any(each.scope == "fragment" and each.buffer not in summed for each in ir.accesses(stmt)):
+            keeps_lanes = keeps_lanes or tells_threads_apart(kernel, stmt, here.group, compilation.target.warp_size)
         if serial and keeps_lanes and Divergence.of(kernel).shows_in(stmt):
             raise ir.error(
                 "this loop depends on which thread runs an iteration, but its iterations must run in order, "
@@ -63,23 +68,35 @@ def settle_updates(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     return ir.rewrite_knowing(kernel.body, facts, visit)
 
 
-def _summed_in_memory(loop: ir.ParallelLoop) -> set[ir.Var]:
-    """The indices along which iterations update the very same element of a shared tile or a tensor."""
+def _summed_in_memory(loop: ir.ParallelLoop) -> dict[ir.Stmt, set[ir.Var]]:
+    """The stores that update one element of a shared tile or a tensor again and again, and along which indices."""
     moving = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.as_int(extent) != 1}
     inner = set(ir.defined_in(loop.body))
 
-    def search(stmt: ir.Stmt, free: set[ir.Var]) -> set[ir.Var]:
+    def search(stmt: ir.Stmt, free: set[ir.Var]) -> dict[ir.Stmt, set[ir.Var]]:
         if type(stmt) is ir.IfThenElse:  # `if j == 0` leaves one iteration.
             picked = {index for index, _ in _equalities(stmt.condition)}
             return search(stmt.then_case, free - picked) | search(ir.seq(stmt.else_case), free)
         if type(stmt) is not ir.Store or ir.scope_of(stmt.buffer) not in ("shared", "global"):
-            return set().union(*(search(child, free) for child in ir.blocks_of(stmt)))
+            return {store: along for child in ir.blocks_of(stmt) for store, along in search(child, free).items()}
         indices = list(stmt.indices)
         is_fixed = ir.is_arithmetic(indices) and inner.isdisjoint(ir.variables(indices))
         is_update = any(ir.same(load, ir.load(stmt.buffer, indices)) for load in ir.find(stmt.value, ir.Load))
-        return free - ir.variables(indices) if is_fixed and is_update else set()
+        return {stmt: along} if is_fixed and is_update and (along := free - ir.variables(indices)) else {}
 
     return search(loop.body, moving)
+
+
+def _with_atomics(loop: ir.ParallelLoop, stores: Collection[ir.Stmt], divergence: Divergence) -> ir.ParallelLoop:
+    """A loop that tells its threads apart cannot run in order. Its sums are atomic, unless each thread has its own."""
+
+    def visit(stmt: ir.Stmt) -> ir.Body:
+        if stmt not in stores or divergence.varies(list(ir.variables(list(stmt.indices)) - set(loop.indices))):
+            return None
+        element, update = ir.region(stmt.buffer, list(stmt.indices)), as_update(stmt)
+        return update and ir.evaluate(ops.ATOMIC(element, update[1], dtype=ir.dtype_of(element), combiner=update[0]))
+
+    return dataclasses.replace(loop, body=ir.rewrite(loop.body, visit))
 
 
 def _summed_indices(loop: ir.ParallelLoop, facts: ir.Facts) -> dict[ir.Buffer, set[ir.Var]]:

@@ -45,7 +45,7 @@ def separate_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         return [parts[0], *map(compilation.clone, parts[1:])]
 
     def visit(stmt: ir.Stmt, here: ir.Facts) -> ir.Body:
-        if not loads.stages_of(stmt):
+        if not loads.stages_of(stmt) or _shows_threads(stmt, kernel):
             return None
         loop = ir.descend(stmt, here, lambda body, inner: _live(ir.rewrite_knowing(body, inner, split), storage))
         if compilation.variant.aliased or ir.calls(kernel.body, ops.FROM_ADDRESS) or synchronizations(loop):
@@ -56,10 +56,17 @@ def separate_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     if not loads.pipelined(kernel.body):
         return kernel.body
     kernel = dataclasses.replace(kernel, body=ir.rewrite_knowing(kernel.body, facts, visit))
+    if _shows_threads(kernel.body, kernel):
+        return kernel.body
     direct = dataclasses.replace(kernel, body=_with_tables_forwarded(kernel, compilation))
     if direct.body is kernel.body or isinstance(producers.plan(kernel, facts, compilation), producers.ProducerPlan):
         return kernel.body
     return (direct if isinstance(producers.plan(direct, facts, compilation), producers.ProducerPlan) else kernel).body
+
+
+def _shows_threads(body: ir.Stmt, kernel: ir.Kernel) -> bool:
+    """Such a parallel loop must stay whole, and keep the fragments whose layout it follows."""
+    return any(type(stmt) is ir.For and Divergence.of(kernel).shows_in(stmt) for stmt in ir.shared_work(body))
 
 
 def _only_loads(stmt: ir.Stmt) -> bool:
