@@ -70,7 +70,8 @@ class Batch:
     def _step(self):
         while self.waiting and len(self.workers) < self.jobs:
             ours, theirs = multiprocessing.Pipe()
-            context = multiprocessing.get_context("fork")
+            uses_gpu = any(name.startswith("gpu_") for name in self.names)  # A fork could not start CUDA.
+            context = multiprocessing.get_context("spawn" if uses_gpu else "fork")
             process = context.Process(target=_work, args=(theirs, self.names, self.build), daemon=True)
             process.start()
             theirs.close()
