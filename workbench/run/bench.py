@@ -151,10 +151,13 @@ class GeneratedCall:
     def _run(self, call: Call, generated: list[str], preview: Preview | None) -> None:
         kernel, device, on_copies = self.kernel, device_for(self.kernel), self.purpose is not RunPurpose.SHOWN
         given = arguments_for(kernel, {**self.defaults, **self.given}, device, self.settings.seed)
+        takes = reference.inputs_of(kernel, peer := self.settings.reference)
+        if peer:
+            given, call.swap_advice = checking.exposing_swaps(kernel, given, generated, peer.function, takes)
         written = [param.name for param in kernel.params if param.written and param.name in given]
         arguments = checking.copied(given, written if on_copies else (), device)
         own = {name: value for name, value in arguments.items() if name in generated}
-        checking.prepare(kernel, own, reference.inputs_of(kernel, self.settings.reference), generated)
+        checking.prepare(kernel, own, takes, generated)
         call.run([*arguments.values()], self.purpose is not RunPurpose.CANDIDATE, preview)
         for name in () if on_copies else set(written) & set(self.given):
             if isinstance(given[name], torch.Tensor):
@@ -180,6 +183,6 @@ def _with_advice(error: Exception, call: Call | None, values: dict[str, Any]) ->
     elif call.outcome.culprit is None and (
         isinstance(error, WrongResult | OutOfBounds) or "IndexError" in error.message
     ):
-        hints = error.fix, advice_on_integers(call.kernel, values)
+        hints = error.fix, call.swap_advice or advice_on_integers(call.kernel, values)
         error.fix = ". Also, ".join(filter(None, hints)) or None
     return error

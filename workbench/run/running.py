@@ -61,6 +61,7 @@ class Call:
         #: What the run left in each tensor that the kernel writes.
         self.results: dict[str, torch.Tensor] = {}
         self.mismatch: Mismatch | None = None
+        self.swap_advice: str | None = None  #: Set if the inputs were chosen to show two swapped indices.
         self.twin: Call | None = None  #: The call that was checked in this one's place.
         self.is_whole = True  #: False if the results are those of a sample of the blocks.
         #: The simulator's run of the call, if there was one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -58,9 +59,12 @@ class _Uses:
     kinds: set[str] = field(default_factory=set)
 
 
-def domains(flow: Flow) -> dict[str, Domain]:
-    """For each integer tensor by name: valid indices if it holds indices, and else as many bits as it can bear."""
-    uses = _Follower(flow).uses
+def domains(flow: Flow, stretched: Mapping[ir.Var, int] | None = None) -> dict[str, Domain]:
+    """For each integer tensor by name: valid indices if it holds indices, and else as many bits as it can bear.
+
+    In a `stretched` buffer, an axis of size 1 counts as so long.
+    """
+    uses = _Follower(flow, stretched or {}).uses
     return {param.name: _domain(param, found, flow) for param, found in uses.items()}
 
 
@@ -95,8 +99,8 @@ def _is_read_in_pairs(param: ir.Var, flow: Flow) -> bool:
 
 
 class _Follower:
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+    def __init__(self, flow: Flow, stretched: Mapping[ir.Var, int]) -> None:
+        self.flow, self.stretched = flow, stretched
         integers = [each for each in flow.func.params if ir.is_buffer(each) and dtypes.is_integer(ir.dtype_of(each))]
         self.uses = {param: _Uses() for param in integers}
         self.held = defaultdict[ir.Var, set[_Trace]](set, {each: {_Trace(each, Fraction(1))} for each in integers})
@@ -137,6 +141,7 @@ class _Follower:
     def index(self, buffer: ir.Buffer, indices: Any, use: str | None = None) -> None:
         for at, size in zip(indices, ir.shape_of(buffer), strict=False):
             traces, extent = self.of(at), self.flow.last(size)
+            extent = self.stretched.get(buffer, 1) if extent == 1 else extent
             for param, scale in traces:
                 if scale and extent:
                     first, last = sorted((self.flow.first(at) or 0, self.flow.last(at) or 0))

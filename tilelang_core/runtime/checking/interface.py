@@ -9,10 +9,11 @@ from .peeking import peek
 from .reference import Reference
 from .shortening import shortened
 from .supply import domain_of, generate, only_written, prepare
+from .swaps import exposing_swaps
 from .tolerance import Limits
 
 __all__ = [
     "Check", "Composite", "DataFlow", "Limits", "Reference", "as_real", "assign", "bytes_made", "copied", "domain_of",
-    "generate", "inputs_of", "is_shared", "memory_of", "never_written", "only_written", "peek", "poison",
-    "prepare", "shortened", "wide_products",
+    "exposing_swaps", "generate", "inputs_of", "is_shared", "memory_of", "never_written", "only_written", "peek",
+    "poison", "prepare", "shortened", "wide_products",
 ]  # fmt: skip

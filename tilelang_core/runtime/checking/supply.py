@@ -126,6 +126,16 @@ def _integers(domain: Domain, count: int, place: Mapping[str, Any]) -> torch.Ten
     return torch.where(torch.rand(count, **place) < 0.125, small, values)
 
 
+def integers_from(domain: Domain, like: torch.Tensor) -> torch.Tensor:
+    """A tensor like another, with values of a domain that are not all zero."""
+    values = _integers(domain, like.numel(), {"generator": torch.Generator().manual_seed(0), "device": "cpu"})
+    if not values.any():
+        values[-1:] = domain.high - 1
+    result = tensors.duplicate(like, None)
+    tensors.assign(result, values.view(like.shape))
+    return result
+
+
 def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[KernelParam], Any]:
     """A function from a parameter of static shape to an argument for it."""
     return lambda param: generate(None, param, kind=supply_type)

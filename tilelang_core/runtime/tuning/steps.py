@@ -19,6 +19,7 @@ from ...targets.waiting import result_of
 from ..checking.calling import inputs_of, written_tensors
 from ..checking.reference import Reference, returned_names
 from ..checking.supply import TensorSupplyType, generate, prepare
+from ..checking.swaps import exposing_swaps
 from ..checking.tolerance import Limits
 from ..jit.kernel import JITKernel
 from ..launch import devices, tensors
@@ -156,7 +157,11 @@ class Problem:
             )
         device = devices.torch_type(kernel.target.kind) if kernel.runnable else "cpu"
         kind = self.profile.supply_type
-        return [generate(kernel, param, {}, device, kind, place) for place, param in enumerate(params)]
+        inputs = {param.name: generate(kernel, param, {}, device, kind, place) for place, param in enumerate(params)}
+        if self.profile.checks and (function := self.profile.ref_prog):
+            takes = [param.name for param in inputs_of(kernel, function, prefers_all=True)]
+            inputs, _ = exposing_swaps(kernel, inputs, inputs, function, takes)
+        return list(inputs.values())
 
     def reference_latency(self) -> float:
         assert self.reference

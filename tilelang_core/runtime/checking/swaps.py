@@ -1,0 +1,85 @@
+"""Inputs that show an index which was swapped onto an axis of size 1.
+
+With a batch of 1, `table[page, b]` is `table[b, page]` for the only page in range, so generated indices hide the swap.
+The program alone cannot show it either: a right kernel may use one row of a larger cache. So the reference is asked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ... import ir
+from ..compiling.compiled import CompiledKernel
+from ..launch import tensors
+from .flow import Flow
+from .integers import domains
+from .reference import Reference
+from .supply import integers_from
+
+_CPU = torch.device("cpu")  # An index out of range does no harm there.
+_NOISE = 1e-2
+
+
+def exposing_swaps(
+    kernel: CompiledKernel,
+    arguments: Mapping[str, Any],
+    generated: Collection[str],
+    function: Callable[..., Any],
+    takes: Sequence[str],
+) -> tuple[dict[str, Any], str | None]:
+    """The arguments to check with, and what to tell the user if they are not the given ones.
+
+    `generated` integers are drawn again over a longer axis that the kernel never walks. They are kept only if the
+    reference accepts them, and its answer then depends on what the kernel cannot read.
+    """
+    if any("int" in each.dtype and each.read and each.name in generated for each in kernel.params):
+        flow = Flow(kernel, kernel.bind(*arguments.values()))
+        usual = domains(flow)
+        for buffer, axis, size in _unwalked(kernel, flow):
+            trial = dict(arguments)
+            wider = {name: each for name, each in domains(flow, {buffer: size}).items() if each != usual[name]}
+            for name in (names := [name for name in wider if name in generated and name in arguments]):
+                trial[name] = integers_from(wider[name], arguments[name])
+            if names and _depends_on_axis(function, trial, takes, buffer.name, axis):
+                advice = f"the reference reads along axis {axis} of {buffer.name}, where the kernel's index is always 0"
+                return trial, f"{advice}: are two indices of {buffer.name} swapped?"
+    return dict(arguments), None
+
+
+def _unwalked(kernel: CompiledKernel, flow: Flow) -> Iterator[tuple[ir.Var, int, int]]:
+    """Each axis, with its size, that is read only at 0, of the inputs that also have an axis of size 1."""
+    inputs = {each.name for each in kernel.params if each.is_tensor and each.read and not each.written}
+    for buffer in (each for each in flow.func.params if ir.is_buffer(each) and each.name in inputs):
+        if 1 not in (sizes := [flow.last(size) for size in ir.shape_of(buffer)]):
+            continue
+        reads = [each for each in ir.find(flow.func.body, (ir.Load, ir.Region)) if flow.root(each.source) == buffer]
+        for axis, size in enumerate(sizes):
+            if (
+                size
+                and size > 1
+                and all(each.source.same_as(buffer) and _is_at_zero(each, axis, flow) for each in reads)
+            ):
+                yield buffer, axis, size
+
+
+def _is_at_zero(read: Any, axis: int, flow: Flow) -> bool:
+    if type(read) is ir.Load:
+        return flow.is_zero(read.indices[axis])
+    return ir.as_int(ir.extents(read)[axis]) == 1 and flow.is_zero(ir.starts(read)[axis])
+
+
+def _depends_on_axis(
+    function: Callable[..., Any], arguments: Mapping[str, Any], takes: Sequence[str], name: str, axis: int
+) -> bool:
+    with contextlib.suppress(Exception):  # It refuses the wider values, as it should if the kernel is right.
+        given = tensors.copied(arguments, (), _CPU)
+        level = {**given, name: given[name].narrow(axis, 0, 1).expand_as(given[name]).contiguous()}
+        answers = (tree_leaves(Reference(function, each, takes).answer()[0]) for each in (given, level))
+        pairs = ((a.double(), b.double()) for a, b in zip(*answers, strict=True) if isinstance(a, torch.Tensor))
+        return any(not torch.allclose(a, b, _NOISE, _NOISE, equal_nan=True) for a, b in pairs)
+    return False
