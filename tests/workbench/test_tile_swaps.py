@@ -38,6 +38,9 @@ def test_a_swap_is_wrong_and_named(notebook, zero, form):
     [
         (gather("I[i], b"), "x[at, 0]"),
         (gather("I[i], b"), "x[at.clamp(max=0), 0]"),
+        (gather("I[i], b"), "x.view(-1, 4)[at]"),
+        (gather("I[i], b"), "x.double().transpose(0, 1).flatten(0, 1)[at].float()"),
+        (gather("I[i], b"), "torch.empty(8, 4).index_put_((at == 0,), x[0, 0])"),
         (gather("I[i], i % 7"), "x[0, torch.arange(8) % 7]"),
         (gather("I[i], b") + " + X[0, 1, d]", "(x[0, 0] + x[0, 1]).expand(8, 4)"),
         ("T.copy(X[I[i], 0:4, 0], Y[i, :])", "x[0, :4, 0].expand(8, 4)"),
@@ -45,6 +48,11 @@ def test_a_swap_is_wrong_and_named(notebook, zero, form):
 )
 def test_a_right_kernel_keeps_indices_in_range(notebook, statement, reference):
     assert notebook.run(f"--ref lambda at, x: {reference}", cell((1, 9, 4), statement)).kernel["checks"][0]["passed"]
+
+
+def test_indices_that_share_their_memory(notebook):
+    body = cell((1, 9, 4), gather("I[i], b")).replace('T.Tensor((8,), "int32")', 'T.StridedTensor((8,), (0,), "int32")')
+    assert notebook.run("--ref lambda at, x: x[at, 0]", body).kernel["checks"][0]["passed"]
 
 
 def test_the_tuner_rejects_a_swap():

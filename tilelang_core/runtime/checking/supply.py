@@ -128,12 +128,11 @@ def _integers(domain: Domain, count: int, place: Mapping[str, Any]) -> torch.Ten
 
 def integers_from(domain: Domain, like: torch.Tensor) -> torch.Tensor:
     """A tensor like another, with values of a domain that are not all zero."""
-    values = _integers(domain, like.numel(), {"generator": torch.Generator().manual_seed(0), "device": "cpu"})
+    count = tensors.span(like.shape, like.stride())
+    values = _integers(domain, count, {"generator": torch.Generator().manual_seed(0), "device": "cpu"})
     if not values.any():
         values[-1:] = domain.high - 1
-    result = tensors.duplicate(like, None)
-    tensors.assign(result, values.view(like.shape))
-    return result
+    return values.to(like).as_strided(like.shape, like.stride())
 
 
 def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[KernelParam], Any]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ... import ir
@@ -23,6 +24,19 @@ from .supply import integers_from
 
 _CPU = torch.device("cpu")  # An index out of range does no harm there.
 _NOISE = 1e-2
+#: After these, an index past the end of one axis may land further along another.
+_FLATTENING = (
+    "view",
+    "view_as",
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "ravel",
+    "take",
+    "as_strided",
+    "numpy",
+    "__array__",
+)
 
 
 def exposing_swaps(
@@ -46,8 +60,11 @@ def exposing_swaps(
             for name in (names := [name for name in wider if name in generated and name in arguments]):
                 trial[name] = integers_from(wider[name], arguments[name])
             if names and _depends_on_axis(function, trial, takes, buffer.name, axis):
-                advice = f"the reference reads along axis {axis} of {buffer.name}, where the kernel's index is always 0"
-                return trial, f"{advice}: are two indices of {buffer.name} swapped?"
+                return trial, (
+                    f"are two indices of {buffer.name} swapped? The reference reads along its axis {axis}, where the "
+                    f"kernel's index is always 0. To show that, {names[0]} holds {wider[names[0]]}, past the kernel's "
+                    f"range. If the kernel is right as it is, add {names[0]}=..."
+                )
     return dict(arguments), None
 
 
@@ -76,10 +93,29 @@ def _is_at_zero(read: Any, axis: int, flow: Flow) -> bool:
 def _depends_on_axis(
     function: Callable[..., Any], arguments: Mapping[str, Any], takes: Sequence[str], name: str, axis: int
 ) -> bool:
+    def watched(*values: Any) -> Any:
+        with _AxisByAxis(arguments[name].shape[axis]):
+            return function(*values)
+
     with contextlib.suppress(Exception):  # It refuses the wider values, as it should if the kernel is right.
         given = tensors.copied(arguments, (), _CPU)
         level = {**given, name: given[name].narrow(axis, 0, 1).expand_as(given[name]).contiguous()}
-        answers = (tree_leaves(Reference(function, each, takes).answer()[0]) for each in (given, level))
+        answers = (tree_leaves(Reference(watched, each, takes).answer()[0]) for each in (given, level))
         pairs = ((a.double(), b.double()) for a, b in zip(*answers, strict=True) if isinstance(a, torch.Tensor))
         return any(not torch.allclose(a, b, _NOISE, _NOISE, equal_nan=True) for a, b in pairs)
     return False
+
+
+class _AxisByAxis(TorchFunctionMode):
+    """Stops a reference that may merge an axis of this size with one of size 1. What it leaves unset is zero."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _FLATTENING and {1, self.size} <= set(args[0].shape):
+            raise IndexError(f"{name} hides which axis is read")
+        result = function(*args, **(kwargs or {}))
+        return result.zero_() if "empty" in name and isinstance(result, torch.Tensor) else result
