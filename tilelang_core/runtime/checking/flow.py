@@ -19,11 +19,9 @@ class Flow:
         func = self.func = kernel._func
         self.root = ir.Storage(func.body).of
         names = (name for name in (*func.params, *ir.symbols(func)) if not ir.is_buffer(name))
-        self._first = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int)}
-        self._last = dict(self._first)
+        self.known = {name: numbers[name.name] for name in names if isinstance(numbers.get(name.name), int)}
+        self._first, self._last = dict(self.known), dict(self.known)
         self._serial: dict[ir.Var, int] = {}
-        self._sizes = set(self._first)
-        self._ends: dict[ir.Var, int] = {}  # What a variable stays below, whatever the data.
         #: Each statement in order, and the iterations of the serial loops around it.
         self.statements: list[tuple[ir.Stmt, int]] = []
         self._visit(func.body, 1)
@@ -35,21 +33,6 @@ class Flow:
     def last(self, expr: ir.Expr) -> int | None:
         """The same in the last iteration."""
         return _value(expr, self._last)
-
-    def is_zero(self, expr: ir.Expr) -> bool:
-        """Whether an index is 0 in every iteration, whatever the data."""
-        return self._end(expr) == 1
-
-    def _end(self, expr: ir.Expr) -> int | None:
-        kind = type(expr)
-        if (value := self._fixed(expr)) is not None:
-            return value + 1 if value >= 0 else None
-        if kind in (ir.FloorDiv, ir.FloorMod) and (divisor := self._fixed(expr.b)) and divisor > 0:
-            return divisor if kind is ir.FloorMod else (end := self._end(expr.a)) and -(-end // divisor)
-        return self._ends.get(expr) if kind is ir.Var else None
-
-    def _fixed(self, expr: ir.Expr) -> int | None:
-        return self.first(expr) if self._sizes.issuperset(ir.variables(expr)) else None
 
     def spread(self, indices: Any) -> int:
         """Over how many elements the serial loops move these indices."""
@@ -67,8 +50,6 @@ class Flow:
                 if stmt.kind != ir.ForKind.PARALLEL:
                     inside *= self._serial.setdefault(stmt.loop_var, count or _ASSUMED_REPEATS)
             elif type(stmt) is ir.Bind:
-                if end := self._end(stmt.value):
-                    self._ends[stmt.var] = end
                 for values in (self._first, self._last):
                     if (value := _value(stmt.value, values)) is not None:
                         values[stmt.var] = value
@@ -78,8 +59,6 @@ class Flow:
     def _count(self, index: ir.Var, extent: ir.Expr) -> int:
         count = max(self.first(extent) or 0, self.last(extent) or 0, 0)
         self._first[index], self._last[index] = 0, max(count - 1, 0)
-        if self._fixed(extent):
-            self._ends[index] = count
         return count
 
 

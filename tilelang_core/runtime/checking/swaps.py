@@ -7,6 +7,7 @@ The program alone cannot show it either: a right kernel may use one row of a lar
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,43 +52,55 @@ def exposing_swaps(
     `generated` integers are drawn again over a longer axis that the kernel never walks. They are kept only if the
     reference accepts them, and its answer then depends on what the kernel cannot read.
     """
-    if any("int" in each.dtype and each.read and each.name in generated for each in kernel.params):
-        flow = Flow(kernel, kernel.bind(*arguments.values()))
-        usual = domains(flow)
-        for buffer, axis, size in _unwalked(kernel, flow):
-            trial = dict(arguments)
-            wider = {name: each for name, each in domains(flow, {buffer: size}).items() if each != usual[name]}
-            for name in (names := [name for name in wider if name in generated and name in arguments]):
-                trial[name] = integers_from(wider[name], arguments[name])
-            if names and _depends_on_axis(function, trial, takes, buffer.name, axis):
-                return trial, (
-                    f"are two indices of {buffer.name} swapped? The reference reads along its axis {axis}, where the "
-                    f"kernel's index is always 0. To show that, {names[0]} holds {wider[names[0]]}, past the kernel's "
-                    f"range. If the kernel is right as it is, add {names[0]}=..."
-                )
+    has_integers = any("int" in each.dtype and each.read and each.name in generated for each in kernel.params)
+    if not has_integers or not any(1 in each.shape for each in arguments.values() if isinstance(each, torch.Tensor)):
+        return dict(arguments), None
+    flow = Flow(kernel, kernel.bind(*arguments.values()))
+    usual = domains(flow)
+    for buffer, axis, size in _unwalked(kernel, flow):
+        wider = domains(flow, {buffer: size})
+        names = [name for name in wider if wider[name] != usual[name] and name in generated and name in arguments]
+        trial = {**arguments, **{name: integers_from(wider[name], arguments[name]) for name in names}}
+        if names and _depends_on_axis(function, trial, takes, buffer.name, axis):
+            return trial, (
+                f"are two indices of {buffer.name} swapped? The reference reads along its axis {axis}, where the "
+                f"kernel's index is always 0. To show that, {names[0]} holds {wider[names[0]]}, past the kernel's "
+                f"range. If the kernel is right as it is, add {names[0]}=..."
+            )
     return dict(arguments), None
 
 
 def _unwalked(kernel: CompiledKernel, flow: Flow) -> Iterator[tuple[ir.Var, int, int]]:
     """Each axis, with its size, that is read only at 0, of the inputs that also have an axis of size 1."""
     inputs = {each.name for each in kernel.params if each.is_tensor and each.read and not each.written}
+    walked = _walked(flow)
     for buffer in (each for each in flow.func.params if ir.is_buffer(each) and each.name in inputs):
-        if 1 not in (sizes := [flow.last(size) for size in ir.shape_of(buffer)]):
-            continue
-        reads = [each for each in ir.find(flow.func.body, (ir.Load, ir.Region)) if flow.root(each.source) == buffer]
+        sizes = [flow.last(size) or 0 for size in ir.shape_of(buffer)]
         for axis, size in enumerate(sizes):
-            if (
-                size
-                and size > 1
-                and all(each.source.same_as(buffer) and _is_at_zero(each, axis, flow) for each in reads)
-            ):
+            if 1 in sizes and size > 1 and axis not in walked[buffer]:
                 yield buffer, axis, size
 
 
-def _is_at_zero(read: Any, axis: int, flow: Flow) -> bool:
+def _walked(flow: Flow) -> Mapping[ir.Var, set[int]]:
+    """The axes of each buffer that may be read past 0. Through a view, that is all of them."""
+    walked, facts = defaultdict[ir.Var, set[int]](set), ir.Facts()
+    for name, value in flow.known.items():
+        facts.define(name, facts.index(ir.expr(value)))
+
+    def note(stmt: ir.Stmt, here: ir.Facts) -> None:
+        for read in ir.find(list(ir.own_exprs(stmt)), (ir.Load, ir.Region)):
+            root = flow.root(read.source)
+            axes = range(len(ir.shape_of(root)))
+            walked[root] |= {axis for axis in axes if not (read.source.same_as(root) and _is_at_zero(read, axis, here))}
+
+    ir.rewrite_knowing(flow.func.body, facts, note)
+    return walked
+
+
+def _is_at_zero(read: Any, axis: int, facts: ir.Facts) -> bool:
     if type(read) is ir.Load:
-        return flow.is_zero(read.indices[axis])
-    return ir.as_int(ir.extents(read)[axis]) == 1 and flow.is_zero(ir.starts(read)[axis])
+        return facts.exact(read.indices[axis]).bounds == (0, 0)
+    return ir.as_int(ir.extents(read)[axis]) == 1 and facts.exact(ir.starts(read)[axis]).bounds == (0, 0)
 
 
 def _depends_on_axis(
