@@ -145,3 +145,16 @@ def test_a_kernel_that_shared_memory_limits_states_its_resident_blocks(words, bo
             T.copy(row[:32], B[bx, :])
 
     assert f"__launch_bounds__{bounds}" in tilelang.compile(kernel, target="sm_90a").get_kernel_source()
+
+
+@needs_cute
+def test_cute_dsl_gets_the_helpers_after_a_division_and_keeps_stated_roundings():
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32"), n: T.int32):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                B[i] = T.fmul(A[i], A[(i & 63) // T.min(n & 7 | 1, 4)]) - A[0]
+
+    compiled = tilelang.compile(kernel, target={"kind": "cutedsl", "arch": "sm_80"})
+    assert "def minimum" in compiled.get_kernel_source() and '"fma.rn.f32' in compiled.get_kernel_source()
+    assert compiled.program().binary

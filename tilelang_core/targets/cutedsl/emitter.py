@@ -49,7 +49,7 @@ class CuteEmitter(CuteOperations, StatementWalker):
         return self.finish(self._header(), [entry for _, _, entry in launches])
 
     def _header(self) -> list[Line]:
-        body = "\n".join(text for text, _ in self.lines)
+        body = "\n".join(text for text, _ in self.lines).replace("//", "/")  # Here that starts no comment.
         helpers = library.select(self.helpers, library.words(body))
         mentioned = set(library.words("\n".join([body, *helpers.values()])))
         imports = ["import cutlass"] * ("cutlass" in mentioned)

@@ -16,6 +16,7 @@ from .expressions import TYPES, UNARY, CuteExpressions, bits_type, infix, method
 _HELPERS = {name: name for name in ("exp10", "hypot", "max_nan", "min_nan")}
 _HELPERS |= {"rint": "cute.math.roundeven", "fmod": "cute.math.rem"}
 _TESTS = {"isnan": "is_nan", "isinf": "is_inf", "isfinite": "is_finite"}
+_ROUNDED = {"fma": "fma", "divide": "div", "sqrt": "sqrt"}
 _LOG2_E, _LOG2_10 = 1.442695, 3.321928
 #: The approximate instruction behind a function, and the factors of its operand and result.
 _FAST = {
@@ -80,6 +81,9 @@ class CuteOperations(CuteExpressions):
         fast = dtype != "float64" and ir.attrs(node).fast
         if name in _TESTS:
             return call(_TESTS[name], *values)
+        if name in _ROUNDED and ir.attrs(node).unfused:  # The DSL would fuse it with its neighbours.
+            registers = ", ".join(f"${number}" for number in range(len(values) + 1))
+            return inline(f"{_ROUNDED[name]}.rn.f{dtypes.bits(dtype)} {registers};", TYPES[dtype], *values)
         if fast and name in _FAST:
             instruction, before, after = _FAST[name]
             value = _scaled(call("approximate", f'"{instruction}"', _scaled(values[0], before)), after)
