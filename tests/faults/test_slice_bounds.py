@@ -71,6 +71,31 @@ def test_loads_stop_at_the_bound(where, safe):
     assert_same(where.run(kernel, torch.tensor(BOUNDS).int(), a), expected)
 
 
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
+def test_a_tile_of_one_row_or_element_stops_at_the_bound_too(where, allocate):
+    @T.prim_func
+    def kernel(S: T.Tensor((BLOCKS, 2), "int32"), A: T.Tensor((ROWS, 16)), B: T.Tensor((2, BLOCKS, ROWS, 16))):
+        with T.Kernel(1, threads=64):
+            row, one = allocate((1, 16), "float32"), allocate((1,), "float32")
+            for k in T.Pipelined(BLOCKS, num_stages=2):
+                start, stop = S[k, 0], S[k, 1]
+                T.copy(A[start:stop, :], row)
+                T.copy(A[start:stop, 3], one)
+                T.copy(row, B[0, k, 0, :])
+                T.copy(row, B[0, k, start + 1 : stop, :])
+                T.copy(one, B[1, k, 0, 0:1])
+                T.copy(one, B[1, k, start:stop, 5])
+
+    a, b = integers(ROWS, 16) + 4, torch.full((2, BLOCKS, ROWS, 16), 9.0)
+    expected = b.clone()
+    for block, (start, stop) in enumerate(BOUNDS):
+        row = a[start] * (start < stop)
+        expected[0, block, 0], expected[1, block, 0, 0] = row, row[3]
+        expected[0, block, start + 1 : stop][:1], expected[1, block, start:stop, 5][:1] = row, row[3]
+    where.run(kernel, torch.tensor(BOUNDS).int(), a, b, outputs=0)
+    assert_same(b, expected)
+
+
 @on("cpu", "sm_80")
 def test_each_thread_stops_at_its_own_bound(where):
     @T.prim_func

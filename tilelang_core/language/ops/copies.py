@@ -93,9 +93,18 @@ def _paired(src: Any, dst: Any, what: str) -> Pairing:
         f"{shape_text(source.long_shape())} and {shape_text(target.long_shape())} differ",
         "slice the larger one, or give only the corner of the tile, as in A[row, column]",
     )
-    if len(source.long_axes()) != len(target.long_axes()) or (isinstance(src, Buffer) and isinstance(dst, Buffer)):
+    are_whole = isinstance(src, Buffer) and isinstance(dst, Buffer)
+    if are_whole or len(_paired_axes(source, target)) != len(_paired_axes(target, source)):
         raise mismatch
     return _reconcile(source, target, mismatch, what)
+
+
+def _paired_axes(region: Region, other: Region) -> list[int]:
+    """The long axes. A tile's axis of size 1 counts too, if it faces a slice whose length is known only at run time."""
+    faced, axes = other.long_shape(), region.long_axes()
+    if len(faced) != len(region.extents) or _NEARNESS[region.buffer.space] < _NEARNESS[other.buffer.space]:
+        return axes
+    return [axis for axis, extent in enumerate(faced) if axis in axes or constant(extent) is None]
 
 
 def _is_point(operand: Any) -> bool:
@@ -109,7 +118,7 @@ def _reconcile(source: Region, target: Region, mismatch: Exception, what: str) -
     source, target = source.fixed(), target.fixed()
     extents = list(source.extents), list(target.extents)
     tile = None
-    for a, b in zip(source.long_axes(), target.long_axes(), strict=True):
+    for a, b in zip(_paired_axes(source, target), _paired_axes(target, source), strict=True):
         read, written = constant(source.extents[a]), constant(target.extents[b])
         size, other, axis = (source.extents[a], target, b) if source_leads else (target.extents[b], source, a)
         stops = not _has_room(other, axis, size)
@@ -145,7 +154,7 @@ def _clamped(start: Value, length: Any, most: Any) -> Any:
 
 
 def _short_axes(part: Region, tile: Region) -> list[int]:
-    return [axis for axis in tile.long_axes() if not same_size(part.extents[axis], tile.extents[axis])]
+    return [axis for axis, extent in enumerate(tile.extents) if not same_size(part.extents[axis], extent)]
 
 
 def _pad(source: Buffer, part: Region, tile: Region) -> None:
@@ -220,7 +229,7 @@ def emit_copy(what: str, src: Any, dst: Any, *, width: Any = None, layout: Any =
         source, target = source.fixed(), target.fixed()  # The copy overwrites what says where it is.
     if tile is not None and not attributes.get("combiner"):
         is_stream = isinstance(dst, Buffer) and dst.space == "shared" and builder.block.kind == "loop"
-        if is_stream and not attributes.get("asynchronous"):
+        if is_stream and not attributes.get("asynchronous") and target.long_axes() == tile.long_axes():
             _gather(source, target, tile)
             return
         _pad(source.buffer, target, tile)
