@@ -96,13 +96,22 @@ def test_a_brief_site_that_loses_its_stamp_is_timed_with_the_next():
     whole = profiled_gemm(steps=8)
     brief = interface.brief_sites([whole])
     assert brief[whole.name] and all(
-        whole.shares[site] < 0.04 and whole.sites[site].loops for site in brief[whole.name]
+        whole.shares[site] < 0.06 and whole.sites[site].loops for site in brief[whole.name]
     )
-    fewer = profiled_gemm(steps=8, left_out=brief)
+    fewer = profiled_gemm(steps=8, left_out=brief, followed=())
     assert fewer.sites == whole.sites
     for role, cycles in fewer.cycles.items():
         assert set(np.flatnonzero(cycles)) == set(np.flatnonzero(whole.cycles[role])) - brief[whole.name]
     assert 0.8e9 < fewer.hertz <= 1e9
+
+
+def test_a_lean_build_times_the_same_sites_and_has_no_code_for_timelines():
+    whole, lean = profiled_gemm(steps=8, followed=()), profiled_gemm(steps=8, left_out={}, followed=())
+    for role, cycles in lean.cycles.items():
+        assert list(np.flatnonzero(cycles)) == list(np.flatnonzero(whole.cycles[role]))
+    kernel = tilelang.compile(gemm(), out_idx=-1, target="sm_90a")
+    bound = kernel.bind(torch.empty(128, 128).half(), torch.empty(128, 64).half())
+    assert ["< last_row" in StampedBuild(kernel, bound, each).variant.text for each in (None, {})] == [True, False]
 
 
 def test_a_long_loop_cuts_the_timeline_and_not_the_sums(monkeypatch):

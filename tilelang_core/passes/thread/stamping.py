@@ -74,12 +74,12 @@ class StampTable:
 
 
 def stamp(
-    compilation: Compilation, blocks: Sequence[int], left_out: Sequence[Collection[int]], spare: int
+    compilation: Compilation, blocks: Sequence[int], left_out: Sequence[Collection[int]] | None, spare: int
 ) -> tuple[ir.PrimFunc, list[StampTable]]:
     """Makes each kernel time its own waits and work. `blocks` is the size of each grid.
 
-    A site of a kernel that is `left_out` gets no stamp, and so is timed with the next. The stamps of a loop may take
-    `spare` registers.
+    With `left_out` the build is lean: it keeps no timelines, and those sites of each kernel get no stamp, so that they
+    are timed with the next. The stamps of a loop may take `spare` registers.
     """
     func, params = compilation.func, list(compilation.func.params)
     tables: list[StampTable] = []
@@ -89,7 +89,8 @@ def stamp(
             return None
         names = [compilation.fresh(stem) for stem in ("counters", *["followed_block"] * FOLLOWED)]
         table = StampTable(names[0], names[1:], _lanes(kernel, compilation.target.warp_group))
-        stamper = _Stamper(kernel, table, compilation.target.warp_size, left_out[len(tables)], spare)
+        skipped = None if left_out is None else left_out[len(tables)]
+        stamper = _Stamper(kernel, table, compilation.target.warp_size, skipped, spare)
         body = stamper.body()
         counters = ir.buffer(table.tensor, [table.size(blocks[len(tables)])], "uint32", "global")
         params.extend([counters, *stamper.followed])
@@ -145,7 +146,7 @@ class _Held:
 
 class _Stamper:
     def __init__(
-        self, kernel: ir.Kernel, table: StampTable, warp_size: int, left_out: Collection[int], spare: int
+        self, kernel: ir.Kernel, table: StampTable, warp_size: int, left_out: Collection[int] | None, spare: int
     ) -> None:
         self.kernel, self.table, self.warp_size, self.left_out = kernel, table, warp_size, left_out
         self.uneven, self.divergence = _uneven_loops(kernel), Divergence.of(kernel)
@@ -244,6 +245,8 @@ class _Stamper:
 
     def end_row(self, first: int, starts_next: bool) -> ir.Body:
         """In a timeline that has room, it moves the cycles of the stamps from `first` on from registers to the row."""
+        if self.left_out is not None:
+            return None
         row, body = ir.load(self.row, [0]), self.hand_in()
         for register, column in self.registers(first):
             cycles = ir.load(register, [0])
@@ -293,7 +296,7 @@ class _Stamper:
     def stamp(self, stretch: Stretch, loops: tuple[ir.Stmt, ...]) -> ir.Body:
         now, number = ir.var("now", "uint32"), len(self.table.sites)
         self.table.sites.append(self.site(stretch, loops))
-        if number in self.left_out:
+        if number in (self.left_out or ()):
             return None
         cycles = ir.sub(now, ir.load(self.then, [0]))
         with ir.at(stretch.body[-1].span):

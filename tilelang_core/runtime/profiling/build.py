@@ -25,6 +25,7 @@ from ..launch.plan import KernelParam, Program, Traits
 
 _MOST_COUNTERS = 2**28
 _SPARE_REGISTERS = 12
+_BEARABLE_SPILL = 32  # Bytes. So few cost less than the slower stamps that would avoid them.
 
 
 class _StampedVariant(Variant):
@@ -45,7 +46,7 @@ class StampedBuild:
     def __init__(
         self, kernel: CompiledKernel, bound: Mapping[str, Any], left_out: Mapping[str, Collection[int]] | None = None
     ) -> None:
-        """`left_out` has the sites that need no stamp, by the name of their launch."""
+        """`left_out` has the sites that need no stamp, by the name of their launch. Such a build keeps no timelines."""
         self.kernel = kernel = kernel.variant(bound)
         plain, shapes = kernel._shown, kernel.launches(bound)
         assert plain.plan is not None
@@ -53,7 +54,7 @@ class StampedBuild:
         #: The grid of each launch of each kernel. A loop or a branch of the host may make that several, or none.
         self.grids = [[each.grid for each in shapes if each.name == launch.symbol] for launch in self.launches]
         self.blocks = [max(map(math.prod, grids), default=0) for grids in self.grids]
-        self._skipped = [(left_out or {}).get(launch.symbol, ()) for launch in self.launches]
+        self._skipped = None if left_out is None else [left_out.get(launch.symbol, ()) for launch in self.launches]
         self._stamp(_SPARE_REGISTERS)
 
     def _stamp(self, spare: int) -> None:
@@ -77,7 +78,8 @@ class StampedBuild:
         It first tries stamps that take fewer. Spills would distort more than fewer blocks do, unless all blocks must be
         resident at once.
         """
-        if (harm := self._harm()) > (0, sum(each.spill_bytes for each in self.kernel.resources.values())):
+        bearable = _BEARABLE_SPILL + sum(each.spill_bytes for each in self.kernel.resources.values())
+        if (harm := self._harm()) > (0, bearable):
             roomy = dict(vars(self))
             self._stamp(spare=0)
             if self._harm() >= harm:

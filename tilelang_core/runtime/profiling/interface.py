@@ -30,9 +30,9 @@ from .verdicts import judge
 
 _TIMED_SECONDS, _MOST_RUNS = 0.05, 20
 _DISTURBED, _MOST_TRIES = 1.1, 8
-#: Above this overhead, the kernel is built again without the stamps of its brief sites.
+#: Above this overhead, the kernel is built again without timelines and the stamps of its brief sites.
 _LITTLE_OVERHEAD = 1.03
-_BRIEF_CYCLES, _BRIEF_SHARE, _MOST_LEFT_OUT = 80, 0.04, 0.12
+_BRIEF_CYCLES, _BRIEF_SHARE, _MOST_LEFT_OUT = 150, 0.06, 0.2
 _LONGEST_SECONDS = 1  # In this, 32 bits of cycles do not wrap on any GPU.
 
 
@@ -45,10 +45,10 @@ def profile(kernel: CompiledKernel, bound: Mapping[str, Any], ncu: bool) -> Prof
     with contextlib.suppress(TileError):  # Only some causes need it.
         guess = estimate(build.kernel, call.bound)
     found = measure(build, call, guess)
-    if found.overhead > _LITTLE_OVERHEAD and (brief := brief_sites(found.launches)):
-        build = StampedBuild(kernel, call.bound, brief)
+    if found.overhead > _LITTLE_OVERHEAD:
+        build = StampedBuild(kernel, call.bound, brief_sites(found.launches))
         build.keep_occupancy()
-        found = min(found, measure(build, call, guess), key=lambda each: each.overhead)
+        found = min(found, measure(build, call, guess, found.launches), key=lambda each: each.overhead)
     call.restore(everything=True)
     return replace(found, counters=nsight.measure(build.kernel, call.bound)) if ncu else found
 
@@ -70,8 +70,8 @@ def brief_sites(launches: Sequence[LaunchProfile]) -> dict[str, set[int]]:
     return found
 
 
-def measure(build: StampedBuild, call: Rerun, guess: Estimate | None) -> Profile:
-    """The sums come from a timed run. The timelines come from another, since keeping one slows its block."""
+def measure(build: StampedBuild, call: Rerun, guess: Estimate | None, traced: Sequence[LaunchProfile] = ()) -> Profile:
+    """The sums come from a timed run. A timeline slows its block, so those come from another, or are `traced`."""
     kernel = build.kernel
     device = kernel._dispatcher.device(call.bound).torch_device
     tallies, plain = build.counters(device), kernel.runner(call.bound)
@@ -95,12 +95,13 @@ def measure(build: StampedBuild, call: Rerun, guess: Estimate | None) -> Profile
         raise at_caller(message, fix="profile a smaller problem")
     run_undisturbed(stamped, slowed, device)
     sums = read(build, tallies, nobody, slowed)
-    followed = [
-        Recording(table, tally, {}).worth_following() if len(grids) == 1 else {}
-        for table, tally, grids in zip(build.tables, tallies, build.grids, strict=True)
-    ]
-    run_undisturbed(following(followed), slowed, device)
-    traced = read(build, tallies, followed, slowed)
+    if not traced:
+        followed = [
+            Recording(table, tally, {}).worth_following() if len(grids) == 1 else {}
+            for table, tally, grids in zip(build.tables, tallies, build.grids, strict=True)
+        ]
+        run_undisturbed(following(followed), slowed, device)
+        traced = read(build, tallies, followed, slowed)
     launches = tuple(replace(each, timelines=other.timelines) for each, other in zip(sums, traced, strict=True))
     spills = {name: each.spill_bytes for name, each in kernel.resources.items()}
     verdict = judge(launches, seconds, kernel.pipelines, spills, guess)
