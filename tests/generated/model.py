@@ -266,12 +266,14 @@ class Masked:
 
     condition: str
     operands: tuple
+    otherwise: int = -2
 
     def text(self, dtype):
-        return f"T.if_then_else({self.condition}, {self.operands[0].text(dtype)}, {Number('-2').text(dtype)})"
+        otherwise = Number(str(self.otherwise)).text(dtype)
+        return f"T.if_then_else({self.condition}, {self.operands[0].text(dtype)}, {otherwise})"
 
     def value(self, state, dtype, active):
-        return np.where(state.index(self.condition), self.operands[0].value(state, dtype, active), -2)
+        return np.where(state.index(self.condition), self.operands[0].value(state, dtype, active), self.otherwise)
 
 
 def _on_integers(function):

@@ -30,6 +30,8 @@ PATTERNS = {
     "a 64-bit index in a pipeline": (110, r'(?s)Idx\d+: [^\n]*"int64".*Pipelined.*T.gemm'),
     "a store past a fragment": (468, r"T.copy\(f\d+, .* # refused"),
     "a tile loaded page by page": (447, r"(?s)Pipelined.*for p\d+ in.*T.copy"),
+    "a long loop with no stages": (1043, r"(?s)T.serial\((8|9|10)\).*s\d+"),
+    "a window under a mask": (1087, r"T.if_then_else\(.* and .*//"),
     "conversions with little room": (49, r"(f\d+)\[i, j\].* - .*\1\["),
 }
 

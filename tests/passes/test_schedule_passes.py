@@ -4,6 +4,7 @@ import tilelang_core.language as T
 from tests.faults.test_paged_loads import handshake, paged
 from tests.passes.listings import Matrix, assert_leaves_alone, assert_rewrites, gemm
 from tests.passes.test_spared_loads import picked
+from tests.passes.test_unasked_stages import running_sum
 
 Halves = T.Tensor((64, 64), "float16")
 
@@ -52,6 +53,14 @@ def test_deepen_pipelines_gives_a_lone_block_the_idle_shared_memory():
         + for step in range(...stages=8):
     """
     assert_rewrites("sm_90a", "deepen_pipelines", picked(T.alloc_shared, steps=20), diff)
+
+
+def test_pipeline_plain_loops_gives_stages_to_a_small_grids_serial_loop():
+    diff = """
+        - for k in range(10):
+        + for k in range(10, stages=3):
+    """
+    assert_rewrites("sm_80", "pipeline_plain_loops", running_sum(), diff)
 
 
 def test_stage_handshakes_lets_the_programs_own_producer_run_ahead():

@@ -54,3 +54,20 @@ def test_any_other_cause_is_told_at_the_first_gemm():
 
 def test_a_tile_that_c_code_fills_for_wgmma_gemm_is_swizzled():
     assert products("addressed").layouts["a"].layout.swizzle
+
+
+def test_a_short_loop_around_a_loop_of_gemms_stays_rolled():
+    """NVRTC would write out both, and has then left an accumulator in local memory."""
+
+    @T.prim_func
+    def kernel(A: T.Tensor((192, 128), "float16"), C: T.Tensor((192, 64), "float32")):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for turn in T.serial(3):
+                for k in T.serial(2):
+                    T.copy(A[turn * 64, k * 64], a)
+                    T.gemm(a, a, acc, transpose_B=True, clear_accum=k == 0)
+                T.copy(acc, C[turn * 64, 0])
+
+    words = " ".join(tilelang.compile(kernel, target="sm_90a").get_kernel_source().split())
+    assert "#pragma unroll 1 for (int turn" in words and "#pragma unroll 1 for (int k" not in words

@@ -1,5 +1,7 @@
 """No barrier goes where each element stays with one thread, and one always goes where an element changes hands."""
 
+import re
+
 import pytest
 import torch
 
@@ -100,3 +102,24 @@ def test_roles_inside_one_loop_are_ordered_by_their_own_barriers_alone(where):
     a, b, compiled = integers(64, 160, dtype="float16"), integers(160, 64, dtype="float16"), where.compile(kernel)
     assert_same(where.call(compiled, a, b), torch.mm(a.float(), b.float()))
     assert barriers(compiled) == 1, "the one that publishes the mbarriers"
+
+
+@on_hopper
+@pytest.mark.parametrize(("own", "expected"), [(None, {1}), (1, {1, 2}), ("computed", {15})])
+def test_a_group_takes_the_lowest_barrier_that_is_known_to_be_free(where, own, expected):
+    """A block claims every barrier up to its highest, so number 15 leaves room for only four blocks."""
+
+    @T.prim_func
+    def kernel(A: Row, B: Row):
+        with T.Kernel(1, threads=128) as block:
+            tile = T.alloc_shared((2048,), "float32")
+            if T.get_thread_binding() < 64:
+                T.copy(A, tile)
+                for i in T.Parallel(2048):
+                    B[i] = tile[2047 - i]
+            elif own is not None:
+                T.sync_threads(T.int32(A[0] > 9) + block + 1 if own == "computed" else own, 64)
+
+    a, compiled = integers(2048), where.compile(kernel)
+    assert_same(where.call(compiled, a), a.flip(0))
+    assert set(map(int, re.findall(r"barrier_sync\((\d+),", compiled.get_kernel_source()))) == expected

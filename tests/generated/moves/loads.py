@@ -6,7 +6,7 @@ import functools
 from ..model import Masked, Number, Operation
 from ..statements.control import Branch, Loop, StagedTable
 from ..statements.tiles import Assign, Copy, Elementwise, Fill, Gemm
-from .control import inside_loop
+from .control import fill_body, inside_loop
 
 
 def in_pieces(b):
@@ -51,6 +51,37 @@ def padded(b):
             b.emit(each)
         values = keys if b.chance(0.2) else b.loaded((n, depth), "float16", "shared")
         b.emit(Gemm(weights, values, acc, False, False, "", ""))
+
+
+def unasked(b):
+    """A long loop that asks for no stages, and gets them in a small grid. Other work may stand around its load."""
+    shape, dtype, step = (b.pick([16, 32, 64]), b.pick([16, 32])), b.pick(["float16", "float32"]), b.fresh("k")
+    length, tile = b.pick([8, 9, 10]), b.tile(shape, dtype, "shared").whole()
+    total = b.accumulator(shape, "float32", "fragment").element("ij")
+    use = Elementwise(shape, (Assign(total, Operation("({} - {})", (tile.element("ij"), total)), "float32"),))
+    if is_read_early := b.chance(0.15):
+        b.emit(Fill(tile, "1"))
+    with b.inside(Loop("serial", step, 0, str(length)), {step: length - 1}):
+        if is_read_early:
+            b.emit(use)
+        _fill(b, [tile], b.pick([0, 0, 1]))
+        if b.chance(0.4):
+            fill_body(b, 1)
+        b.emit(use)
+
+
+def windows(b):
+    """A tile that is gathered as in a convolution: divisions find each row, and a mask may or may not be the bounds."""
+    shape, dtype = (b.pick([16, 32, 64]), b.pick([16, 32, 64])), b.pick(["float16", "float16", "float32", "int8"])
+    taps, width = b.pick([3, 5]), b.pick([7, 8, 12, 32])
+    with inside_loop(b, b.pick(["Pipelined", "serial"]), shortest=1):
+        tap, tile = f"({list(b.names)[-1]} * {shape[0]} + i)", b.tile(shape, dtype, "shared").whole()
+        row, column = f"j // {width} + {tap} // {taps} % {taps} - 1", f"j % {width} + {tap} % {taps} - 1"
+        tests = [f"{row} >= 0", f"{column} >= 0", f"{row} < 5", f"{column} < {width}", f"{tap} < count * 20"]
+        mask = " and ".join(b.random.sample(tests, b.pick([2, 4, 5])))
+        value = b.input((6, 5, width), dtype).element([f"{tap} // {taps * taps}", row, column])
+        b.emit(Elementwise(shape, (Assign(tile.element("ij"), Masked(mask, (value,), b.pick([0, 0, -2])), dtype),)))
+        b.emit(Copy(tile, b.destination(shape, dtype)))
 
 
 def _fill(b, parts, depth):

@@ -47,10 +47,13 @@ class ProducerPlan:
 
 def plan(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ProducerPlan | str | None:
     """What a producer would load, or why there can be none. None if one has nothing to do, or is turned off."""
+    return None if compilation.configs.get("tl.disable_warp_specialized") else possible(kernel, facts, compilation)
+
+
+def possible(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ProducerPlan | str | None:
+    """The plan even if producers are turned off. The threads that compute then start the same loads."""
     bulk = BulkCopies.of(compilation.target)
-    if not bulk or bulk.is_off(compilation) or compilation.configs.get("tl.disable_warp_specialized"):
-        return None
-    if loads.loading_loop(kernel.body) is None:
+    if not bulk or bulk.is_off(compilation) or loads.loading_loop(kernel.body) is None:
         return None
     if compilation.economy.no_producer:
         return "its stages could not share memory with earlier tiles, and the kernel would not fit"

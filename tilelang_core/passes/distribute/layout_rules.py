@@ -14,6 +14,7 @@ from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ..analysis.vector_widths import Widths, widest_run
 
+_MANY_DIVISIONS, _WORDS = 2, 4
 _STRIDES = (1, 2, 4)  # At which neighbouring iterations can still share a wide access.
 
 
@@ -130,7 +131,8 @@ def _tabulate(index: ir.Expr, known: dict[ir.Var, Any]) -> Any:
 def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, widths: Widths) -> tuple[int, int | None]:
     """The accesses that reach most elements decide: global ones before shared ones, and stores before loads.
 
-    A run is worth having only if it can go in one access. Otherwise neighbouring threads must take its elements.
+    A run is worth having only if it can go in one access. Otherwise neighbouring threads must take its elements,
+    unless they gather a tile and the run shares the divisions that find its row, as in a convolution.
     """
     sizes = {index: extent.value for index, extent in zip(loop.indices, loop.extents, strict=True) if extent.value > 1}
     sources = {index: {index} for index in sizes}
@@ -164,7 +166,12 @@ def _vector(loop: ir.ParallelLoop, memory: list[ir.Access], facts: ir.Facts, wid
     if not runs:
         return 1, None
     heaviest, _, _, fastest, _ = min(runs, key=lambda run: run[:3])
-    return min(width for weight, _, _, dim, width in runs if (weight, dim) == (heaviest, fastest)), fastest
+    width = min(width for weight, _, _, dim, width in runs if (weight, dim) == (heaviest, fastest))
+    divided = map(moving, ir.slow_divisions(loop.body))
+    if width == 1 and sum(bool(each) and loop.indices[fastest] not in each for each in divided) >= _MANY_DIVISIONS:
+        stored = (run for (_, is_shared), _, reads, dim, run in runs if is_shared and not reads and dim == fastest)
+        width = next((run for run in stored if run > _WORDS), 1)  # Whole words are copied in the background.
+    return width, fastest
 
 
 def _walk(access: ir.Access, index: ir.Var, extent: int, facts: ir.Facts) -> tuple[ir.Index, int] | None:

@@ -9,6 +9,7 @@ A large grid hides the time of a load behind other blocks. A small one has only 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from ... import ir
 from ..analysis import budgets, loads, producers
@@ -21,14 +22,10 @@ _KEPT = 8192  # The shared memory that each block keeps for reductions and conve
 
 @kernel_pass
 def deepen_pipelines(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> ir.Body:
-    """Gives a producer more stages, if a grid is so small that they take shared memory from no other block."""
-    target, rounds = compilation.target, waves(kernel, compilation)
-    if not 0 < rounds <= target.resident_blocks or kernel.options.persistent or compilation.economy.no_staging:
+    """Gives bulk copies more stages, if a grid is so small that they take shared memory from no other block."""
+    if not is_small(kernel, compilation):
         return kernel.body
-    if _may_wait_for_others(kernel):  # They must then all be resident, also on a card with fewer multiprocessors.
-        return kernel.body
-    resident = max(math.ceil(rounds), kernel.options.min_blocks or 1)
-    plan = producers.plan(kernel, facts, compilation)
+    plan = producers.possible(kernel, facts, compilation)
     if not isinstance(plan, producers.ProducerPlan) or any(each.loop is not None for each, _ in plan.left):
         return kernel.body
     # A ring goes round at least twice: with more stages, the first tile would only wait behind the others.
@@ -41,7 +38,7 @@ def deepen_pipelines(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
 
     def fits(depth: int) -> bool:
         stages = {tile: max(stages_in(each.loop, depth) for each in found) for tile, found in plan.streams.items()}
-        return budgets.spare_bytes(kernel.with_options(min_blocks=resident), target, stages) >= _KEPT
+        return has_room(kernel, stages, compilation)
 
     depth = next(filter(fits, range(_MOST_STAGES, 1, -1)), 1)
 
@@ -56,6 +53,21 @@ def deepen_pipelines(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
         return ir.loop(stmt.loop_var, stmt.extent, ir.rewrite(stmt.body, visit), **options.given)
 
     return ir.rewrite(kernel.body, visit)
+
+
+def is_small(kernel: ir.Kernel, compilation: Compilation) -> bool:
+    """Whether all blocks can be resident at once, and may be given more shared memory.
+
+    Blocks that wait for each other must all be resident also on a card with fewer multiprocessors, so they may not.
+    """
+    fits = 0 < waves(kernel, compilation) <= compilation.target.resident_blocks
+    return fits and not (kernel.options.persistent or compilation.economy.no_staging or _may_wait_for_others(kernel))
+
+
+def has_room(kernel: ir.Kernel, stages: Mapping[ir.Buffer, int], compilation: Compilation) -> bool:
+    """Whether a small grid's blocks all stay resident once these tiles have so many stages."""
+    resident = max(math.ceil(waves(kernel, compilation)), kernel.options.min_blocks or 1)
+    return budgets.spare_bytes(kernel.with_options(min_blocks=resident), compilation.target, stages) >= _KEPT
 
 
 def _may_wait_for_others(kernel: ir.Kernel) -> bool:

@@ -53,15 +53,33 @@ def separate_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
         rest = ir.rewrite(kernel.body, lambda each: [] if each.same_as(stmt) else None)
         return _with_indices_forwarded(loop, rest, storage)
 
-    if not loads.pipelined(kernel.body):
-        return kernel.body
-    kernel = dataclasses.replace(kernel, body=ir.rewrite_knowing(kernel.body, facts, visit))
+    body = ir.rewrite_knowing(kernel.body, facts, _unmasked)
+    if not loads.pipelined(body):
+        return body
+    kernel = dataclasses.replace(kernel, body=ir.rewrite_knowing(body, facts, visit))
     if _shows_threads(kernel.body, kernel):
         return kernel.body
     direct = dataclasses.replace(kernel, body=_with_tables_forwarded(kernel, compilation))
     if direct.body is kernel.body or isinstance(producers.plan(kernel, facts, compilation), producers.ProducerPlan):
         return kernel.body
     return (direct if isinstance(producers.plan(direct, facts, compilation), producers.ProducerPlan) else kernel).body
+
+
+def _unmasked(stmt: ir.Stmt, facts: ir.Facts) -> ir.Body:
+    """A parallel loop without the tests that always hold, if it then loads a part of a tile whole."""
+
+    def passed(inner: ir.Stmt, here: ir.Facts) -> ir.Body:
+        is_mask = type(inner) is ir.IfThenElse and inner.else_case is None and ir.is_arithmetic(inner.condition)
+        if is_mask and ir.as_int(here.decide(inner.condition)) == 1:
+            return ir.rewrite_knowing(inner.then_case, here, passed)
+        return None
+
+    if ir.ParallelLoop.of(stmt) is None:
+        return None
+    if not ir.find(stmt, ir.IfThenElse) or not _only_loads(stmt):
+        return stmt
+    whole = ir.rewrite_knowing(stmt, facts, passed)
+    return stmt if tile_loads.loaded_tile(whole) is None else whole
 
 
 def _shows_threads(body: ir.Stmt, kernel: ir.Kernel) -> bool:

@@ -53,6 +53,18 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     return [pipeliner.barriers, body]
 
 
+def loaded_ahead(
+    kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts, compilation: Compilation
+) -> list[loads.Filling] | None:
+    """What the pipelines of this body would load ahead. None if they would have to leave a load in its place."""
+    streams, declined = loads.find_streams(kernel, body, facts)
+    pipeliner = _Pipeliner(body, compilation)
+    declined += [each for fillings in streams.values() for each in pipeliner.take(fillings)]
+    if any(each.loop is not None for each, _ in declined):
+        return None
+    return [each for fillings in pipeliner.loops.values() for each in fillings]
+
+
 def _with_inner_loops(streams: loads.Streams, body: ir.Stmt) -> dict[ir.Stmt, ir.Stmt]:
     """Each pipelined loop whose tiles are all loaded and used in one inner loop, and the two as one."""
     by_loop: dict[ir.Stmt, list[loads.Filling]] = defaultdict(list)

@@ -38,7 +38,8 @@ def batch_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         if type(stmt) is not ir.For or not _is_candidate(stmt):
             return None
         count, bits = stmt.extent.value, _Fission(stmt, constant, storage, ir.buffer).bits
-        longest = min(count if stmt.kind == ir.ForKind.UNROLLED else _LONGEST_SERIAL, bits and room // bits)
+        most = max(_LONGEST_SERIAL, 2 * (ir.attrs(stmt).unroll_factor or 0))
+        longest = min(count if stmt.kind == ir.ForKind.UNROLLED else most, bits and room // bits)
         length = max((each for each in range(2, longest + 1) if count % each == 0), default=0)
         if not length:
             return None
@@ -66,7 +67,17 @@ def _is_candidate(loop: ir.For) -> bool:
     functions = ir.calls(loop.body, *(ops.MATH[name] for name in _BRANCHING))
     arms = (ir.blocks_of(each) for each in ir.find(loop.body, ir.IfThenElse))
     branches = any(len(ir.accesses(each)) > 2 for each in arms)  # A branch around one copy becomes a predicate.
+    branches |= any(map(_is_costly_mask, calls))
     return divides or branches or not all(ir.attrs(call).fast for call in functions)
+
+
+def _is_costly_mask(node: ir.Expr) -> bool:
+    """Whether this is a load or a constant, chosen by several tests with divisions. It is then a branch."""
+    if ir.op_of(node) is not ops.IF_THEN_ELSE:
+        return False
+    test, load, otherwise = node.args
+    divides = type(test) is ir.And and bool(ir.slow_divisions(test))
+    return divides and type(load) is ir.Load and ir.scope_of(load.source) == "global" and not ir.variables(otherwise)
 
 
 class _Fission:
@@ -133,6 +144,8 @@ class _Fission:
 
     def value(self, node: Any, condition: ir.Expr, loops: list[ir.For], loads: list[ir.Stmt]) -> Any:
         """An expression that is evaluated under `condition`, with registers for the loads that go into `loads`."""
+        if _is_costly_mask(node) and self.is_early(node):  # So that its tests are made once.
+            return self.started(node, node.args[1].source, condition, loops, loads)
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             test, *arms = self.value(node.args[0], condition, loops, loads), *list(node.args)[1:]
             if self.is_early(test):
@@ -144,7 +157,13 @@ class _Fission:
         node = ir.map_operands(node, lambda operand: self.value(operand, condition, loops, loads))
         if type(node) is not ir.Load or not self.can_start(node):
             return node
-        array, place = self.registers(node.source, 1, loops)
+        return self.started(node, node.source, condition, loops, loads)
+
+    def started(
+        self, node: ir.Expr, tensor: ir.Buffer, condition: ir.Expr, loops: list[ir.For], loads: list[ir.Stmt]
+    ) -> ir.Expr:
+        """The register for a value from a tensor, whose load goes into `loads`."""
+        array, place = self.registers(tensor, 1, loops)
         loads.append(ir.if_then(condition, ir.store(array, [place], node)))
         return ir.load(array, [place])
 

@@ -63,8 +63,12 @@ class _Guards:
         kind, op = type(node), ir.op_of(node)
         if op is ops.IF_THEN_ELSE:
             condition, a, b = node.args
-            arms = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
-            return ir.if_then_else(self.value(condition, facts), *arms)
+            first, second = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
+            test = self.value(condition, facts)
+            is_checked = type(a) is ir.Load and ir.op_of(first) is op and type(b) in (ir.IntImm, ir.FloatImm)
+            if is_checked and ir.same(first.args[2], second):  # The program's mask and the check are then one test.
+                test, first = ir.all_of([test, first.args[0]]), first.args[1]
+            return ir.if_then_else(test, first, second)
         if kind is ir.And:
             return ir.binary(kind, self.value(node.a, facts), self.value(node.b, facts.given(node.a)))
         node = ir.map_operands(node, lambda operand: self.value(operand, facts))

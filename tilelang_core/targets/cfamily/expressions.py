@@ -28,6 +28,13 @@ _FLOAT_FUNCTIONS = {ir.Min: "fmin", ir.Max: "fmax", ir.Mod: "fmod"}
 _FLOOR_HELPERS = {ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
 
 
+def _pays_eagerly(test: ir.Expr) -> bool:
+    """Whether a chain of `and` is better without branches, under which its divisions would not be shared."""
+    if type(test) is not ir.And or not ir.slow_divisions(test) or ir.find(test, (ir.Load, ir.Call)):
+        return False
+    return all((ir.as_int(each.b) or 0) > 0 for each in ir.find(test, (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)))
+
+
 class CExpressions(SourceWriter):
     library_prefix = ""  #: What the dialect puts before the name of a function of C's own library.
 
@@ -71,7 +78,12 @@ class CExpressions(SourceWriter):
         return self.narrowed(self._integer_operator(node, dtype, use), dtype)
 
     def choice(self, condition: ir.Expr, a: ir.Expr, b: ir.Expr, use: Purpose) -> Code:
-        return conditional(self.expr(condition, Purpose.GUARD), self.expr(a, use), self.expr(b, use))
+        test = self._all_of(condition) if _pays_eagerly(condition) else self.expr(condition, Purpose.GUARD)
+        return conditional(test, self.expr(a, use), self.expr(b, use))
+
+    def _all_of(self, node: ir.Expr) -> Code:
+        """Tests that are all made. One that an earlier test used to protect may overflow, so each wraps."""
+        return infix(self._all_of(node.a), "&", self._all_of(node.b)) if type(node) is ir.And else self.expr(node)
 
     # Types
 

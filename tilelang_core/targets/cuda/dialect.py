@@ -118,6 +118,8 @@ class CudaEmitter(CEmitter):
         return lines
 
     def for_loop(self, stmt: ir.Stmt) -> None:
+        if self.has_descriptors and _repeats_gemm_loops(stmt):
+            self.line("#pragma unroll 1")
         super().for_loop(stmt)
         if stmt.kind == ir.ForKind.SERIAL or unroll_factor(stmt):
             self._after_loop(stmt)
@@ -273,6 +275,19 @@ class CudaEmitter(CEmitter):
 
 def _address(scope: str) -> str:
     return ptx.shared("address") if scope == "shared" else '"l"(address)'
+
+
+def _repeats_gemm_loops(loop: ir.For) -> bool:
+    """Whether a plain loop holds a loop of background GEMMs, and may stay rolled.
+
+    NVRTC would write out both if they are short, and may then leave an accumulator in local memory.
+    """
+    inner = ir.find(loop.body, ir.For)
+    serial = [each for each in inner if each.kind == ir.ForKind.SERIAL]
+    if loop.kind != ir.ForKind.SERIAL or unroll_factor(loop) or not ir.calls_that_may(serial, ir.Effect.STARTS_GEMM):
+        return False
+    indices = [start for each in ir.accesses(loop.body) if each.scope == "local" for start in each.starts]
+    return ir.variables(indices) <= {each.loop_var for each in inner}
 
 
 def _local_words(kernel: ir.Kernel) -> int:

@@ -13,7 +13,7 @@ from ...building import allocations, regions
 from ...driver import Compilation, NoBarrier
 from ..flatten_buffers import with_check
 
-_BARRIER_IDS = range(15, 0, -1)
+_BARRIER_IDS = range(1, 16)
 
 
 class Lowering:
@@ -24,8 +24,7 @@ class Lowering:
         self.on_host: list[ir.Stmt] = []  #: What families bind before the launch.
         self.preamble: dict[str, ir.Stmt] = {}  #: What families compute once, at the start, by its purpose.
         self._physical: dict[ir.Buffer, ir.Buffer] = {}
-        taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
-        self._free_ids = [number for number in _BARRIER_IDS if number not in taken]
+        self._free_ids = _free_barriers(kernel)
         self._ids: dict[tuple[int, int], int] = {}
 
     def is_tile(self, buffer: ir.Buffer) -> bool:
@@ -78,6 +77,8 @@ class Lowering:
             return facts.simplify(node) if facts.is_defined(node) else node
         if kind in ir.COMPARISONS and ir.as_int(known := facts.decide(node)) is not None and ir.is_pure(node):
             return known
+        if kind in ir.COMPARISONS and ir.slow_divisions(node) and _compares_indices(node, facts):
+            return ir.map_operands(node, facts.simplify)  # In the form of the indices, so that both share their work.
         if ir.op_of(node) is ops.IF_THEN_ELSE:
             condition, a, b = node.args
             arms = self.value(a, facts.given(condition)), self.value(b, facts.given(condition, False))
@@ -113,6 +114,23 @@ class Lowering:
                 )
             self._ids[facts.group] = self._free_ids.pop(0)
         return ops.NAMED_BARRIER.stmt(self._ids[facts.group], count, wait=True)
+
+
+def _compares_indices(node: ir.Expr, facts: ir.Facts) -> bool:
+    """Whether both sides are plain arithmetic with known bounds, and so cannot wrap."""
+    if ir.dtype_of(node.a) != "int32" or ir.find(node, (ir.Load, ir.Call, ir.Cast, ir.Select)):
+        return False
+    return all(side.low > -(2**31) and side.high < 2**31 for side in map(facts.index, (node.a, node.b)))
+
+
+def _free_barriers(kernel: ir.Kernel) -> list[int]:
+    """The lowest first: a block takes all up to its highest, and an H100's multiprocessor has 64 for its blocks.
+
+    Numbers that the program computes, or uses in C, are most likely low. Beside those the highest go first.
+    """
+    taken = {ir.as_int(call.args[0]) for call in ir.calls(kernel.body, ops.NAMED_BARRIER)}
+    are_unknown = None in taken or bool(ir.calls_that_may(kernel.body, ir.Effect.EXTERNAL))
+    return sorted(set(_BARRIER_IDS) - taken, reverse=are_unknown)
 
 
 def unrolled(index: ir.Var, extent: int, body: ir.Body) -> ir.Stmt:

@@ -44,7 +44,8 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
     body = lower(ir.if_then(ir.all_of(checks), body), facts)
     if (asynchronous := loop.options.asynchronous) or width > 1:
         body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
-    room = 1 if ir.find(loop.body, ir.Call) else 2  # Without functions the code is short, so more loads can fly.
+    has_functions = any(ir.op_of(call) is not ir.ops.IF_THEN_ELSE for call in ir.find(loop.body, ir.Call))
+    room = 1 if has_functions else 2  # Without functions the code is short, so more loads can fly.
     if rounds > _MOST_UNROLLED * room and not any(access.scope == "fragment" for access in found):
         return ir.loop(outer, rounds, body, unroll_factor=4 * room)
     return unrolled(outer, rounds, body)
