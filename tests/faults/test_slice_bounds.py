@@ -77,10 +77,13 @@ def test_a_tile_of_one_row_or_element_stops_at_the_bound_too(where, allocate):
     def kernel(S: T.Tensor((BLOCKS, 2), "int32"), A: T.Tensor((ROWS, 16)), B: T.Tensor((2, BLOCKS, ROWS, 16))):
         with T.Kernel(1, threads=64):
             row, one = allocate((1, 16), "float32"), allocate((1,), "float32")
+            cell = allocate((1, 1), "float32")
             for k in T.Pipelined(BLOCKS, num_stages=2):
                 start, stop = S[k, 0], S[k, 1]
                 T.copy(A[start:stop, :], row)
                 T.copy(A[start:stop, 3], one)
+                T.copy(A[start:stop, 4:5], cell)
+                T.copy(cell, B[1, k, 0:1, 1:2])
                 T.copy(row, B[0, k, 0, :])
                 T.copy(row, B[0, k, start + 1 : stop, :])
                 T.copy(one, B[1, k, 0, 0:1])
@@ -90,7 +93,7 @@ def test_a_tile_of_one_row_or_element_stops_at_the_bound_too(where, allocate):
     expected = b.clone()
     for block, (start, stop) in enumerate(BOUNDS):
         row = a[start] * (start < stop)
-        expected[0, block, 0], expected[1, block, 0, 0] = row, row[3]
+        expected[0, block, 0], expected[1, block, 0, :2] = row, row[3:5]
         expected[0, block, start + 1 : stop][:1], expected[1, block, start:stop, 5][:1] = row, row[3]
     where.run(kernel, torch.tensor(BOUNDS).int(), a, b, outputs=0)
     assert_same(b, expected)

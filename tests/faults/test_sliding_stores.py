@@ -1,5 +1,6 @@
 """A loop's only store of a tensor overlaps itself, so a later iteration's threads must wait for the earlier one's."""
 
+import pytest
 import torch
 
 import tilelang_core.language as T
@@ -16,6 +17,29 @@ def test_the_later_iteration_wins(where):
                     Out[first + j] = t
 
     assert_same(where.call(where.compile(kernel)), (torch.arange(256) // 64).clamp(max=2))
+
+
+@pytest.mark.parametrize("form", ["table", "named", "carried", "square", "while"])
+def test_it_wins_wherever_the_windows_start(where, form):
+    starts = [0, 1, 4, 9]
+
+    @T.prim_func
+    def kernel(Starts: T.Tensor((4,), "int32"), Out: T.Tensor((137,), "int32")):
+        with T.Kernel(1):
+            at, turn = T.alloc_var("int32", init=0), T.alloc_var("int32", init=0)
+            if form == "while":
+                while turn < 4:
+                    T.fill(Out[Starts[turn] : Starts[turn] + 128], turn)
+                    turn += 1
+            else:
+                for t in T.serial(4):
+                    first = {"named": Starts[t], "carried": at}.get(form, t * t)
+                    for j in T.Parallel(128):
+                        Out[(Starts[t] if form == "table" else first) + j] = t
+                    at += 2 * t + 1
+
+    expected = torch.bucketize(torch.arange(137), torch.tensor(starts), right=True) - 1
+    assert_same(where.run(kernel, torch.tensor(starts).int()), expected)
 
 
 def test_the_later_product_wins(where):

@@ -273,7 +273,8 @@ class Masked:
         return f"T.if_then_else({self.condition}, {self.operands[0].text(dtype)}, {otherwise})"
 
     def value(self, state, dtype, active):
-        return np.where(state.index(self.condition), self.operands[0].value(state, dtype, active), self.otherwise)
+        holds = functools.reduce(np.logical_and, map(state.index, self.condition.split(" and ")))
+        return np.where(holds, self.operands[0].value(state, dtype, active), self.otherwise)
 
 
 def _on_integers(function):

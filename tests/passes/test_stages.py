@@ -59,7 +59,7 @@ def test_a_swap_of_neighbours_is_refused_by_name_or_harmless(first, second):
 @pytest.mark.parametrize(
     ("first", "message"),
     [
-        ("specialize_warps", "pipeline_loops must come after specialize_warps: it needs .* a producer"),
+        ("specialize_warps", "pipeline_plain_loops must come after specialize_warps: it needs .* a producer"),
         ("plan_shared", "insert_barriers must come after plan_shared: it needs the offset"),
         ("insert_barriers", "lower_to_threads must come after insert_barriers: it belongs to the stage thread"),
         ("lower_to_threads", "hoist_loads must come after lower_to_threads: it needs one thread's program"),

@@ -67,6 +67,56 @@ def test_a_call_in_place_gives_the_same_result(where):
     assert_same(both.cpu(), expected)
 
 
+@on_nvidia
+@pytest.mark.parametrize("count", [0, 3], ids=["plain", "pipelined"])
+def test_no_load_passes_a_store_through_another_address(where, count):
+    @T.prim_func
+    def kernel(Addresses: T.Tensor((2,), T.ptr)):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64,), "float32")
+            U, V = (T.make_tensor(Addresses[each], (9, 64)) for each in (0, 1))
+            for k in T.Pipelined(8, num_stages=count):
+                T.copy(U[k, :], tile)
+                for j in T.Parallel(64):
+                    V[k + 1, j] = tile[63 - j] + 1
+                T.sync_threads()
+
+    x = torch.zeros(9, 64, device=where.device)
+    where.run(kernel, torch.tensor([x.data_ptr()] * 2), outputs=0)
+    assert_same(x.cpu(), torch.arange(9.0)[:, None].expand(9, 64))
+
+
+@pytest.mark.parametrize("count", [0, 3], ids=["plain", "pipelined"])
+def test_no_load_passes_the_wait_for_the_launch_before(count):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 64)), Y: T.Tensor((8, 64))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64,), "float32")
+            for k in T.Pipelined(8, num_stages=count):
+                if k == 0:
+                    T.pdl_sync()
+                T.copy(X[k, :], tile)
+                T.copy(tile, Y[k, :])
+
+    listing = tilelang.compile(kernel, target="sm_90a").trace[-1].ir
+    assert listing.index("dependent_launch") < listing.index("X[")
+
+
+def test_the_stages_give_way_to_a_kernel_that_needs_the_memory():
+    @T.prim_func
+    def kernel(X: T.Tensor((384, 256)), Y: T.Tensor((384, 256)), Z: T.Tensor((32, 256))):
+        with T.Kernel(1, threads=256):
+            tile, sums = T.alloc_shared((48, 256), "float32"), T.alloc_fragment((32, 256), "float32")
+            T.copy(Z, sums)
+            for k in T.serial(8):
+                T.copy(X[k * 48, 0], tile)
+                T.cumsum(sums, dim=0)
+                T.copy(tile, Y[k * 48, 0])
+            T.copy(sums, Z)
+
+    assert not tilelang.compile(kernel, target="sm_80").pipelines
+
+
 @pytest.mark.parametrize("sizes", [{"blocks": 8192, "rows": 8192 * 16}, {"steps": 4}], ids=["large grid", "short loop"])
 def test_other_loops_stay_as_they_are(sizes):
     assert not tilelang.compile(running_sum(**sizes), target="sm_90a").pipelines

@@ -48,6 +48,7 @@ class Effect(enum.Flag):
     SIGNALS = enum.auto()  #: Though it is no barrier, another thread of the block may go on because of it.
     WAITS_FOR_GROUP = enum.auto()  #: It may wait for a group of threads that runs other code.
     WAITS_FOR_BLOCKS = enum.auto()  #: It may wait for any other block, alone or in a loop.
+    ORDERS_LAUNCHES = enum.auto()  #: The launch before this one may be writing until then, or the next may start.
     PUBLISHES = enum.auto()  #: After it, other blocks or launches may count on this one's global stores.
     COUNTS_THREADS = enum.auto()  #: It counts on the block's threads being those that the program launched.
     FENCES = enum.auto()  #: It orders this thread's accesses of memory, and waits for nobody.

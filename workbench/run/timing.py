@@ -20,6 +20,7 @@ from . import reference
 
 _MOST_RUNS = 100
 _FLUSH_MEGABYTES = 256
+_GPU_SECONDS, _CPU_SECONDS = 0.04, 0.08  # For each contender. A GPU's times scatter less.
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,9 @@ def in_turns(own: Contender, rivals: Sequence[Rival], device: Any) -> Timing:
     with contextlib.redirect_stdout(io.StringIO()):  # The first run showed what a kernel prints.
         contenders, on_gpu = [own, *map(_warmed, rivals)], str(device) != "cpu"
         flush = max(_FLUSH_MEGABYTES, 2 * tilelang.device_info().l2_bytes / 2**20) if on_gpu else 0
+        seconds = _GPU_SECONDS if on_gpu else _CPU_SECONDS
         ours, *theirs = tilelang.time_in_turns(
-            contenders, device, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=int(on_gpu)
+            contenders, device, seconds=seconds, most_runs=_MOST_RUNS, cache_size=flush, warmup_runs=int(on_gpu)
         )
     count = len(ours.samples)
     method = ("one run" if count == 1 else f"median of {count} runs") + ", L2 flushed" * on_gpu

@@ -55,5 +55,5 @@ SET_MAX_REGISTERS = define(
 )  # fmt: skip
 DEPENDENT_LAUNCH = define(
     "dependent_launch", Kind.SYNC, "", 'griddepcontrol, in `mode` "trigger" or "wait".',
-    Effect.PUBLISHES | Effect.COUNTS_THREADS, mode=Literal["trigger", "wait"],
+    Effect.ORDERS_LAUNCHES | Effect.PUBLISHES | Effect.COUNTS_THREADS, mode=Literal["trigger", "wait"],
 )  # fmt: skip

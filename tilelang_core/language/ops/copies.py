@@ -101,8 +101,11 @@ def _paired(src: Any, dst: Any, what: str) -> Pairing:
 
 def _paired_axes(region: Region, other: Region) -> list[int]:
     """The long axes. A tile's axis of size 1 counts too, if it faces a slice whose length is known only at run time."""
-    faced, axes = other.long_shape(), region.long_axes()
-    if len(faced) != len(region.extents) or _NEARNESS[region.buffer.space] < _NEARNESS[other.buffer.space]:
+    axes, space = region.long_axes(), region.buffer.space
+    if _NEARNESS[space] < _NEARNESS[other.buffer.space] or len(axes) >= len(other.long_axes()):
+        return axes
+    faced = other.extents if len(other.extents) == len(region.extents) else other.long_shape()
+    if len(faced) != len(region.extents):
         return axes
     return [axis for axis, extent in enumerate(faced) if axis in axes or constant(extent) is None]
 

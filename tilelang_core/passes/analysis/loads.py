@@ -152,21 +152,42 @@ def remark_declined(declined: Iterable[Declined], compilation: Compilation) -> N
             compilation.warn(f"`{filling.buffer.name}` is not loaded ahead: {why}", filling.copies[0].span)
 
 
-def warn_of_narrow(fillings: Iterable[Filling], compilation: Compilation) -> None:
-    """At each pipelined copy of a large tile from rows that do not all start on 16 bytes."""
+def narrow_copies(fillings: Iterable[Filling]) -> dict[ir.Stmt, int]:
+    """The pipelined copies of large tiles from rows that do not all start on 16 bytes, with the bytes between rows."""
     large = (each for each in fillings if each.loop is not None and ir.bytes_of(each.buffer) >= _WORTH_A_WARNING)
+    found = {}
     for copy in (copy for each in large for copy in each.copies if ir.op_of(copy) is ops.COPY):
         region = ir.args(copy)[0]
         strides, bits = [*map(ir.as_int, ir.strides_of(region.source))], ir.dtypes.bits(ir.dtype_of(region))
         *across, along = regions.long_axes(region) or [-1]
         pitch = strides[across[-1]] if across and strides[along] == 1 and bits >= 8 else None
-        if pitch and (width := math.gcd(pitch * bits // 8, 16)) < 16:
-            compilation.warn(
-                f"the rows of `{region.source.name}` are {pitch * bits // 8} bytes apart, so this load moves only "
-                f"{width} of a possible 16 bytes at a time{', and not in the background' * (width < 4)}; "
-                f"pad them to a multiple of {128 // bits} elements",
-                copy.span,
-            )
+        if pitch and pitch * bits // 8 % 16:
+            found[copy] = pitch * bits // 8
+    return found
+
+
+def warn_of_narrow(fillings: Iterable[Filling], compilation: Compilation) -> None:
+    for copy, pitch in narrow_copies(fillings).items():
+        tensor, width = ir.args(copy)[0].source, math.gcd(pitch, 16)
+        compilation.warn(
+            f"the rows of `{tensor.name}` are {pitch} bytes apart, so this load moves only "
+            f"{width} of a possible 16 bytes at a time{', and not in the background' * (width < 4)}; "
+            f"pad them to a multiple of {128 // ir.dtypes.bits(ir.dtype_of(tensor))} elements",
+            copy.span,
+        )
+
+
+def overwritten_by(written: set[ir.Buffer], compilation: Compilation) -> Callable[[ir.Buffer], bool]:
+    """A test of whether writing these buffers may change another. A tensor at an address may lie in any other."""
+    anywhere = {call.args[0] for call in ir.calls(compilation.func.body, ops.FROM_ADDRESS)}
+    tensors = {each for each in written if ir.scope_of(each) == "global"}
+    reach_all = bool(tensors & anywhere or (tensors and compilation.variant.aliased))
+
+    def may_change(buffer: ir.Buffer) -> bool:
+        is_reached = ir.scope_of(buffer) == "global" and (reach_all or (bool(tensors) and buffer in anywhere))
+        return buffer in written or is_reached
+
+    return may_change
 
 
 class Slicer:

@@ -50,22 +50,35 @@ def is_proxied(access: ir.Access) -> bool:
     return ir.does(access.call, Effect.ASYNC_PROXY)
 
 
-def rewritten_tensors(body: ir.Stmt) -> set[ir.Buffer]:
-    """Those with a store that slides in a loop, by less than it covers. So other threads store its elements again."""
-    found, facts = set(), ir.Facts()
-    for loop in (each for each in ir.find(body, ir.For) if each.kind != ir.ForKind.PARALLEL):
+def rewritten_tensors(kernel: ir.Kernel) -> set[ir.Buffer]:
+    """Those with a store that may slide in a loop by less than it covers. So other threads store its elements again."""
+    found, facts, storage = set(), ir.Facts(), ir.Storage(kernel.body)
+    loops = [each for each in ir.find(kernel.body, ir.For) if each.kind != ir.ForKind.PARALLEL]
+    if kernel.options.persistent:  # Its outermost loop goes over the program's blocks.
+        inner = set(ir.find([each.body for each in loops], ir.For))
+        loops = [each for each in loops if each in inner]
+    for loop in [*loops, *ir.find(kernel.body, ir.While)]:
         spans = {each.loop_var: each.extent for each in ir.find(loop.body, ir.For) if each.kind == ir.ForKind.PARALLEL}
         stores = [each for each in ir.accesses(loop.body) if each.scope == "global" and each.writes and not each.reads]
-        for bind in ir.find(loop.body, ir.Bind) if stores else ():
+        if not stores:
+            continue
+        counter = [loop.loop_var] if type(loop) is ir.For else []
+        changing = storage.written(loop)
+        for bind in ir.find(loop.body, ir.Bind):
             if ir.dtype_of(bind.var) in ("int32", "int64") and ir.is_arithmetic(bind.value):
                 facts.define(bind.var, facts.index(bind.value))
+            if not ir.variables(bind.value).isdisjoint([*counter, *changing]):
+                changing = changing | {bind.var}
         for store in stores:
-            steps, reaches = [], []
+            slides, leaves = False, False
             for axis, start in enumerate(map(facts.index, store.starts)):
-                steps.append(_step(start, loop.loop_var))
                 own = [(ir.as_int(count) or 1) for name, count in spans.items() if _step(start, name) == 1]
-                reaches.append((ir.as_int(store.extents[axis]) or 1) if store.extents else max(own, default=1))
-            if any(steps) and all(abs(step) < reach for step, reach in zip(steps, reaches, strict=True)):
+                reach = (ir.as_int(store.extents[axis]) or math.inf) if store.extents else max(own, default=1)
+                moving = start.split([*counter, *changing])[0]
+                is_steady = all(atom.kind is None and atom.variables == {*counter} for atom in moving.terms)
+                slides |= 0 < moving.multiple < reach
+                leaves |= is_steady and moving.multiple >= reach
+            if slides and not leaves:
                 found.add(store.buffer)
     return found
 

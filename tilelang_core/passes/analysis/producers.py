@@ -62,10 +62,16 @@ def possible(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) -> Pr
     body, storage = ir.seq(kernel.body), ir.Storage(kernel.body)
     written, layouts = storage.written(body), allocations.layouts(body, "shared")
 
+    # Each tile of a persistent kernel is a block of its own, which was judged before.
+    stmts = [] if kernel.options.persistent else ir.statements(body)
+    early = stmts[: max((count for count, stmt in enumerate(stmts, 1) if loads.pipelined(stmt)), default=0)]
+    may_change = loads.overwritten_by(storage.written(early), compilation)
+
     def is_stable(name: ir.Var) -> bool:
         if not ir.is_buffer(name):
             return not name.same_as(kernel.thread)
-        return ir.scope_of(name) in ir.PRIVATE or (ir.scope_of(name) == "global" and storage.of(name) not in written)
+        owner, scope = storage.of(name), ir.scope_of(name)
+        return scope in ir.PRIVATE or (scope == "global" and owner not in written and not may_change(owner))
 
     streams, others = loads.find_streams(kernel, body, facts)
     found = ProducerPlan(bulk, loads.Slicer(body, storage, is_stable), others)

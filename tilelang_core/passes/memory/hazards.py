@@ -57,7 +57,7 @@ class Hazards:
         self.managed = {each for each, notes in allocations.declared(kernel.body, "shared").items() if notes.managed}
         found = [access for access in ir.accesses(kernel.body) if access.scope == "global" and not _is_output(access)]
         uses = Counter(self.storage.of(access.buffer) for access in found)
-        uses.update(map(self.storage.of, rewritten_tensors(kernel.body)))
+        uses.update(map(self.storage.of, rewritten_tensors(kernel)))
         self.tensors = {buffer for buffer in self.storage.written(kernel.body) if automatic and uses[buffer] > 1}
         self.aliased = set(uses) if automatic and compilation.variant.aliased else set()  #: Any two may overlap.
         self.tensors |= self.aliased | (allocations.declared(kernel.body, "tmem").keys() if automatic else set())

@@ -21,7 +21,8 @@ from ..building import allocations
 from ..building.coalescing import coalesced
 from ..driver import Compilation, kernel_pass
 
-_WAITS = Effect.WAITS_FOR_GROUP | Effect.WAITS_FOR_BLOCKS | Effect.CLUSTER_BARRIER  # For what a load may then read.
+#: For what a load may then read.
+_WAITS = Effect.WAITS_FOR_GROUP | Effect.WAITS_FOR_BLOCKS | Effect.CLUSTER_BARRIER | Effect.ORDERS_LAUNCHES
 _COUNTS_COPIES = Effect.COMMITS_COPIES | Effect.AWAITS_COPIES  # The pipeline's groups would upset the count.
 
 
@@ -53,16 +54,13 @@ def pipeline_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation)
     return [pipeliner.barriers, body]
 
 
-def loaded_ahead(
-    kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts, compilation: Compilation
-) -> list[loads.Filling] | None:
-    """What the pipelines of this body would load ahead. None if they would have to leave a load in its place."""
+def loaded_ahead(kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts, compilation: Compilation) -> list[loads.Filling]:
+    """What the pipelines of this body would load ahead. Nothing, if any load would be late or narrow."""
     streams, declined = loads.find_streams(kernel, body, facts)
     pipeliner = _Pipeliner(body, compilation)
     declined += [each for fillings in streams.values() for each in pipeliner.take(fillings)]
-    if any(each.loop is not None for each, _ in declined):
-        return None
-    return [each for fillings in pipeliner.loops.values() for each in fillings]
+    taken = [each for fillings in pipeliner.loops.values() for each in fillings]
+    return [] if any(each.loop is not None for each, _ in declined) or loads.narrow_copies(taken) else taken
 
 
 def _with_inner_loops(streams: loads.Streams, body: ir.Stmt) -> dict[ir.Stmt, ir.Stmt]:
@@ -163,7 +161,7 @@ class _Pipeliner:
 
     def slicer(self, loop: ir.For) -> loads.Slicer:
         written, own = self.storage.written(loop), set(ir.defined_in(loop))
-        aliased = self.compilation.variant.aliased and any(ir.scope_of(buffer) == "global" for buffer in written)
+        may_change = loads.overwritten_by(written, self.compilation)
 
         def is_stable(name: ir.Var) -> bool:
             if not ir.is_buffer(name):
@@ -171,7 +169,7 @@ class _Pipeliner:
             scope = ir.scope_of(name)
             if scope == "var" or (scope == "local" and name in own):  # The loads get copies of their own.
                 return True
-            return self.storage.of(name) not in written and not (aliased and scope == "global")
+            return not may_change(self.storage.of(name))
 
         return loads.Slicer(loop.body, self.storage, is_stable)
 

@@ -39,7 +39,7 @@ class _Outputs:
         self.kernel, self.bulk, self.compilation = kernel, bulk, compilation
         self.storage = ir.Storage(kernel.body)
         self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
-        self.uses.update(map(self.storage.of, rewritten_tensors(kernel.body)))
+        self.uses.update(map(self.storage.of, rewritten_tensors(kernel)))
         self.obstacle = None
         if call := loads.first_call(kernel.body, _OBSTACLES):
             self.obstacle = f"{call} may need the store to have landed"
