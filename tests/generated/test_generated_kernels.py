@@ -32,6 +32,7 @@ PATTERNS = {
     "a tile loaded page by page": (447, r"(?s)Pipelined.*for p\d+ in.*T.copy"),
     "a long loop with no stages": (1043, r"(?s)T.serial\((8|9|10)\).*s\d+"),
     "a window under a mask": (1087, r"T.if_then_else\(.* and .*//"),
+    "a warp that stores a shared tile": (1035, r"(?s)alloc_barrier.*T.copy\(s\d+.*, Out"),
     "conversions with little room": (49, r"(f\d+)\[i, j\].* - .*\1\["),
 }
 

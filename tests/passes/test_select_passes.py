@@ -2,6 +2,7 @@
 
 import tilelang_core.language as T
 from tests.passes.listings import Matrix, assert_leaves_alone, assert_rewrites, gemm
+from tests.passes.test_role_stores import storing
 
 
 def test_choose_instructions_picks_the_target_s_own_and_pins_its_layouts():
@@ -19,6 +20,14 @@ def test_choose_instructions_picks_the_target_s_own_and_pins_its_layouts():
     assert_rewrites("sm_90a", "choose_instructions", gemm(), wgmma)
     mfma = diff.format(name="mfma", layout="2r16 2t64 16t1, 4r4 4t16 4r1")
     assert_rewrites("gfx942", "choose_instructions", gemm(), mfma)
+
+
+def test_send_role_stores_gives_a_lone_warps_store_to_the_copy_engine():
+    diff = """
+        + tma_copy(tile, Out[...])
+        + bulk_wait(...read=True)
+    """
+    assert_rewrites("sm_90a", "send_role_stores", storing(), diff)
 
 
 def test_lay_out_shared_swizzles_only_a_tile_that_is_read_down_its_columns():

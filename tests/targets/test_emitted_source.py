@@ -158,3 +158,19 @@ def test_cute_dsl_gets_the_helpers_after_a_division_and_keeps_stated_roundings()
     compiled = tilelang.compile(kernel, target={"kind": "cutedsl", "arch": "sm_80"})
     assert "def minimum" in compiled.get_kernel_source() and '"fma.rn.f32' in compiled.get_kernel_source()
     assert compiled.program().binary
+
+
+def test_a_thread_that_rewrites_a_long_run_in_place_may_take_the_registers_for_it():
+    def scaled(in_place):
+        @T.prim_func
+        def scaled(X: T.Tensor((4096, 8192), "float16"), Y: T.Tensor((4096, 8192), "float16")):
+            with T.Kernel(4096) as row:
+                x = T.alloc_fragment((8192,), "float16")
+                T.copy(X[row, :], x)
+                for i in T.Parallel(8192):
+                    x[i] *= 2
+                T.copy(x, (X if in_place else Y)[row, :])
+
+        return tilelang.compile(scaled, target="sm_90a").get_kernel_source()
+
+    assert "__launch_bounds__(128, 1)" in scaled(True) and "__launch_bounds__(128)" in scaled(False)

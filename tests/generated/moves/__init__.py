@@ -66,6 +66,7 @@ _ODD_ROWS = Theme(registers.odd_rows, 2, (32, 64, 96))  # So has this.
 _LARGE = {45: Theme(schedules.backward, 1, (128, 256), plain=True), 46: Theme(schedules.latent, 1, (256,), plain=True)}
 _LARGE[39] = Theme(loads.padded, 1, (128,), plain=True)
 _LARGE |= {43: Theme(loads.unasked, 1, (64, 128)), 37: Theme(loads.windows, 1, (64, 128))}
+_LARGE[35] = Theme(roles.storing_warps, 1, (96,), plain=True)
 
 
 def _around(b, move):

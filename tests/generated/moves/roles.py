@@ -98,7 +98,19 @@ def _consume(b, fed, common, turn, names, use):
             b.attempt(store, tile.whole())
 
 
-def roles(b):
+def _stored(b, fed, common):
+    """Straight from the shared tile, at times over an earlier store or under a later one."""
+    out = b.destination(fed.shape, fed.buffer.dtype)
+    steps = [Copy(fed, out), *[Fill(out.moved(-1, 0, 8), "1")] * b.chance(0.4), *[Copy(fed, out)] * b.chance(0.3)]
+    for each in b.random.sample(steps, len(steps)):
+        b.emit(each)
+
+
+def storing_warps(b):
+    roles(b, stores=True)
+
+
+def roles(b, stores=False):
     shares = list(enumerate(b.pick(SHARES[b.threads])))
     b.random.shuffle(shares)
     firsts = itertools.accumulate((count for _, count in shares), initial=0)
@@ -111,6 +123,8 @@ def roles(b):
     ]
     shape = (64, 16) if _multiplied in uses else b.pick([(8, 16), (16, 16), (8, 32), (16, 32)])
     dtype = "float16" if _multiplied in uses else b.pick(["float32", "float16"])
+    if stores:
+        uses, shape = [_stored] * len(uses), (32, 64)
     with b.changed(everyone=False):
         prepared = b.loaded(shape, dtype) if _compared in uses else None
         common = _Common(b.tile((1,), "float32", "fragment").whole(), prepared)

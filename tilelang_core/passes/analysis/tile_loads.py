@@ -7,7 +7,6 @@ elements each time that it runs, whatever the data.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,8 +44,7 @@ def loaded_tile(stmt: ir.Stmt) -> ir.Buffer | None:
 
 
 def loaded_bytes(load: ir.Stmt) -> int:
-    region = loaded_region(load)
-    return math.prod(extent.value for extent in ir.extents(region)) * ir.dtypes.bits(ir.dtype_of(region)) // 8
+    return regions.bytes_of(loaded_region(load))
 
 
 def is_plain_copy(stmt: ir.Stmt) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,3 +76,24 @@ def tile_loop(
         is_short = (ir.as_int(extent) or 2**31) <= 128
         body = ir.loop(index, extent, body, ir.ForKind.UNROLLED if is_short else ir.ForKind.SERIAL)
     return ir.seq(body)
+
+
+def bytes_of(region: ir.Region) -> int:
+    """Of a region with constant extents."""
+    return math.prod(extent.value for extent in ir.extents(region)) * ir.dtypes.bits(ir.dtype_of(region)) // 8
+
+
+def with_known_start(region: ir.Region, facts: ir.Facts) -> tuple[list[ir.Stmt], ir.Region, ir.Expr, ir.Facts]:
+    """A bulk store must know that it starts at no negative index.
+
+    Gives names that clamp the starts, the region with those, the test that it is the same, and the facts after them.
+    """
+    tensor, starts, binds, tests = region.source, ir.starts(region), [], []
+    for axis, size in enumerate(ir.shape_of(tensor)):
+        start = starts[axis]
+        if not (ir.is_arithmetic(start) and facts.nonnegative(facts.exact(start))):
+            last, starts[axis] = (ir.as_int(size) or 2**30) - 1, ir.var(f"{tensor.name}_start", ir.dtype_of(start))
+            binds.append(ir.bind(starts[axis], ir.maximum(ir.minimum(start, last), 0)))
+            tests.append(ir.eq(starts[axis], start))
+            facts = facts.after(binds[-1])
+    return binds, ir.region(tensor, starts, ir.extents(region)), ir.all_of(tests), facts

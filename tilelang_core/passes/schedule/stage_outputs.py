@@ -41,10 +41,10 @@ class _Outputs:
         self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
         self.uses.update(map(self.storage.of, rewritten_tensors(kernel)))
         self.obstacle = None
-        if call := loads.first_call(kernel.body, _OBSTACLES):
-            self.obstacle = f"{call} may need the store to have landed"
-        elif synchronizes_by_hand(kernel, compilation):
+        if synchronizes_by_hand(kernel, compilation):
             self.obstacle = "the kernel orders its threads with barriers of its own"
+        elif call := loads.first_call(kernel.body, _OBSTACLES):
+            self.obstacle = f"{call} may need the store to have landed"
         elif compilation.variant.aliased:
             self.obstacle = "in this call, a tensor that the kernel writes overlaps another"
 
@@ -143,7 +143,9 @@ class _Stager:
             if epilogue := epilogues.find(stmt, here, guarded, self.is_uniform):
                 return self.unless_declined(epilogue.target, lambda: self.split(epilogue, here)) or stmt
             if ir.blocks_of(stmt) and type(stmt) is not ir.IfThenElse and not is_tile_loop:
-                for store in filter(self.outputs.is_plain_store, ir.walk(stmt)):
+                sent = {ir.location(each.span) for each in ir.walk(stmt) if ir.op_of(each) is ops.BULK_COPY}
+                stores = filter(self.outputs.is_plain_store, ir.walk(stmt))
+                for store in (each for each in stores if ir.location(each.span) not in sent):
                     with ir.at(store.span):
                         self.unless_declined(ir.args(store)[1], lambda: "it is inside a loop or a group of threads")
                 return stmt
@@ -190,15 +192,8 @@ class _Stager:
             return f"`{epilogue.accumulator.name}` has no layout from a GEMM; store it with T.copy"
         values = self.compilation.scratch(f"{tensor.name}_values", layout.shape, ir.dtype_of(tensor), "fragment")
         self.fragments[values], source = layout, ir.whole(values)
-        starts, binds, tests = ir.starts(epilogue.target), [], [epilogue.is_whole]
-        for axis, size in enumerate(ir.shape_of(tensor)):
-            start = starts[axis]
-            if not (ir.is_arithmetic(start) and facts.nonnegative(facts.exact(start))):  # A bulk copy must know that.
-                last, starts[axis] = (ir.as_int(size) or 2**30) - 1, ir.var(f"{tensor.name}_start", ir.dtype_of(start))
-                binds.append(ir.bind(starts[axis], ir.maximum(ir.minimum(start, last), 0)))
-                tests.append(ir.eq(starts[axis], start))
-                facts = facts.after(binds[-1])
-        target, is_whole = ir.region(tensor, starts, ir.extents(epilogue.target)), ir.all_of(tests)
+        binds, target, is_inside, facts = regions.with_known_start(epilogue.target, facts)
+        is_whole = ir.all_of([epilogue.is_whole, is_inside])
         copy = self.outputs.why_unstaged(source, target, facts) or self.staged(source, target)
         if isinstance(copy, str):
             return copy

@@ -38,7 +38,7 @@ def batch_loads(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation) ->
         if type(stmt) is not ir.For or not _is_candidate(stmt):
             return None
         count, bits = stmt.extent.value, _Fission(stmt, constant, storage, ir.buffer).bits
-        most = max(_LONGEST_SERIAL, 2 * (ir.attrs(stmt).unroll_factor or 0))
+        most = 2 * (ir.attrs(stmt).unroll_factor or 0) or _LONGEST_SERIAL
         longest = min(count if stmt.kind == ir.ForKind.UNROLLED else most, bits and room // bits)
         length = max((each for each in range(2, longest + 1) if count % each == 0), default=0)
         if not length:

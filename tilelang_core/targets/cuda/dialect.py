@@ -21,6 +21,7 @@ from . import ptx
 
 _HERE = Path(__file__).parent
 _AMPLE_REGISTERS = 160
+_MANY_WAITS, _MANY_WORDS = 10, 32
 _CONSTRAINTS = {8: "h", 16: "h", 32: "r", 64: "l"}
 _ARITHMETIC = {ir.Add: "add.rn", ir.Sub: "sub.rn", ir.Mul: "mul.rn"}
 _SIGNS, _EXTREMES = {"abs": "abs", "neg": "neg"}, {ir.Min: "min", ir.Max: "max"}
@@ -39,7 +40,6 @@ _HELPERS: dict[ir.Op, Callable[[Any], str]] = {
     ops.SYNC_CLUSTER: lambda sync: "cluster_sync_relaxed" if sync.relaxed else f"cluster_{sync.only or 'sync'}",
     ops.NAMED_BARRIER: lambda barrier: "barrier_sync" if barrier.wait else "barrier_arrive",
     ops.MBARRIER_INIT: lambda _: "mbarrier_init",
-    ops.MBARRIER_WAIT: lambda _: "mbarrier_wait",
     ops.MBARRIER_EXPECT: lambda expect: "mbarrier_expect_and_arrive" if expect.arrive else "mbarrier_expect",
     ops.SET_MAX_REGISTERS: lambda trade: f"{'raise' if trade.increase else 'lower'}_registers<{trade.count}>",
     ops.DEPENDENT_LAUNCH: lambda launch: f"dependent_launch_{launch.mode}",
@@ -81,7 +81,8 @@ class CudaEmitter(CEmitter):
         grid = math.prod(ir.as_int(ir.expr(count)) or math.inf for count in kernel.grid)
         is_alone = grid <= self.target.multiprocessors and bool(ir.find(kernel.body, ir.For))
         is_alone = is_alone or (self.generation >= 100 and self._fills_the_registers(kernel))
-        blocks = kernel.options.min_blocks or (1 if is_alone or ir.calls(kernel.body, ops.SET_MAX_REGISTERS) else None)
+        is_alone = is_alone or bool(ir.calls(kernel.body, ops.SET_MAX_REGISTERS)) or _updates_in_place(kernel)
+        blocks = kernel.options.min_blocks or (1 if is_alone else None)
         blocks = blocks or self._few_resident(kernel)
         bounds = call("__launch_bounds__", kernel.threads, *([blocks] if blocks else [])).text
         cluster = kernel.options.cluster
@@ -105,6 +106,7 @@ class CudaEmitter(CEmitter):
     def coordinates(self) -> dict[ir.Var, str]:
         self.warp_start = ir.var("warp_start", ir.dtype_of(self.kernel.thread))
         self.has_descriptors = bool(ir.calls_that_may(self.kernel.body, ir.Effect.STARTS_GEMM))
+        self.has_phases = _has_phases(self.kernel)
         self.ranges.set(self.warp_start, self.ranges.of(self.kernel.thread))
         return {**super().coordinates(), self.warp_start: "__shfl_sync(0xffffffffu, threadIdx.x, 0)"}
 
@@ -113,6 +115,8 @@ class CudaEmitter(CEmitter):
         counters = {loop.loop_var for loop in ir.find(self.kernel.body, ir.For) if loop.kind == ir.ForKind.UNROLLED}
         tested = (ir.variables(branch.condition) for branch in ir.find(self.kernel.body, ir.IfThenElse))
         lines = dict(super().prologue(arguments))
+        if self.has_phases:
+            lines[self.kernel.thread] = lines[self.kernel.thread].removeprefix("const ")
         if any(names & counters and names - counters == {self.kernel.thread} for names in tested):
             lines[self.kernel.thread] += f" __builtin_assume(threadIdx.x < {self.kernel.threads});"
         return lines
@@ -215,6 +219,12 @@ class CudaEmitter(CEmitter):
         kind = ir.attrs(node).kind
         return call("__threadfence") if kind == "device" else self.helper(f"fence_{kind}")
 
+    def op_mbarrier_wait(self, node: ir.Call) -> Code:
+        if not self.has_phases:
+            return call("tl::mbarrier_wait", *self.arguments(node))
+        mask = (1 << (self.kernel.threads - 1).bit_length()) - 1
+        return call(f"tl::mbarrier_wait_afresh<{mask}>", *self.arguments(node), self.name(self.kernel.thread))
+
     def op_mbarrier_arrive(self, node: ir.Call) -> Code:
         return self.helper("mbarrier_arrive" if len(node.args) == 1 else "mbarrier_arrive_in", *self.arguments(node))
 
@@ -275,6 +285,27 @@ class CudaEmitter(CEmitter):
 
 def _address(scope: str) -> str:
     return ptx.shared("address") if scope == "shared" else '"l"(address)'
+
+
+def _has_phases(kernel: ir.Kernel) -> bool:
+    """Whether a role with rationed registers has a loop of so many steps that their addresses would not all fit."""
+    waits = (len(ir.calls(loop, ops.MBARRIER_WAIT)) for loop in ir.find(kernel.body, ir.For))
+    is_by_hand = ir.calls(kernel.body, ops.SET_MAX_REGISTERS) and not kernel.options.consumers
+    return bool(is_by_hand) and max(waits, default=0) >= _MANY_WAITS
+
+
+def _updates_in_place(kernel: ir.Kernel) -> bool:
+    """Whether each thread rewrites a long run of a tensor in one go.
+
+    To save registers, ptxas would put its later loads behind its first stores, where they wait for those.
+    """
+    moves = ir.accesses(ir.calls(kernel.body, ops.MOVE))
+    read, written = (
+        {each.buffer for each in moves if each.scope == "global" and each.writes is w} for w in (False, True)
+    )
+    loops = ir.find(kernel.body, (ir.For, ir.While))
+    is_straight = all(type(loop) is ir.For and loop.kind != ir.ForKind.SERIAL for loop in loops)
+    return is_straight and bool(read & written) and _local_words(kernel) >= _MANY_WORDS
 
 
 def _repeats_gemm_loops(loop: ir.For) -> bool:

@@ -32,6 +32,13 @@ TL_DEVICE void mbarrier_wait(uint64_t* barrier, int parity) {
                :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// It also hides the thread's number. The addresses that follow are then computed here, and not before the loop.
+template <int MASK> TL_DEVICE void mbarrier_wait_afresh(uint64_t* barrier, int parity, int& thread) {
+  mbarrier_wait(barrier, parity);
+  asm volatile("" : "+r"(thread));
+  thread &= MASK;
+}
+
 TL_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> TL_DEVICE void cp_async_wait() {

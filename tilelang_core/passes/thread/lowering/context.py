@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,18 @@ class Lowering:
         self._physical: dict[ir.Buffer, ir.Buffer] = {}
         self._free_ids = _free_barriers(kernel)
         self._ids: dict[tuple[int, int], int] = {}
+
+    @functools.cached_property
+    def _register_counts(self) -> list[tuple[ir.ThreadGroup, int]]:
+        groups = filter(None, map(ir.ThreadGroup.of, ir.find(self.kernel.body, ir.AttrStmt)))
+        settings = ((group, stmt) for group in groups for stmt in ir.statements(group.body))
+        return [(group, ir.attrs(stmt).count) for group, stmt in settings if ir.op_of(stmt) is ops.SET_MAX_REGISTERS]
+
+    def registers(self, facts: ir.Facts) -> int:
+        """The most that a thread of the current group has, as far as its role says."""
+        first = facts.group[0]
+        counts = (count for group, count in self._register_counts if group.first <= first < group.first + group.count)
+        return max(counts, default=self.compilation.target.most_registers)
 
     def is_tile(self, buffer: ir.Buffer) -> bool:
         return ir.scope_of(buffer) in ("fragment", "shared")

@@ -10,6 +10,8 @@ from .context import Lowering, unrolled
 from .exchanges import lower_exchange
 
 _MOST_UNROLLED = 16  # Rounds of a loop that touches no fragment; a longer one is unrolled in part.
+#: A role with so few registers would spill what it loads in more rounds than this, if all were written out.
+_FEW_REGISTERS, _RATIONED_ROUNDS = 32, 4
 Lower = Callable[[ir.Body, ir.Facts], ir.Stmt]
 
 
@@ -46,7 +48,12 @@ def lower_loop(loop: ir.ParallelLoop, lowering: Lowering, facts: ir.Facts, lower
         body = ir.loop(inner, width, body, ir.ForKind.VECTORIZED, independent=True, asynchronous=asynchronous)
     has_functions = any(ir.op_of(call) is not ir.ops.IF_THEN_ELSE for call in ir.find(loop.body, ir.Call))
     room = 1 if has_functions else 2  # Without functions the code is short, so more loads can fly.
-    if rounds > _MOST_UNROLLED * room and not any(access.scope == "fragment" for access in found):
+    if any(access.scope == "fragment" for access in found):
+        return unrolled(outer, rounds, body)
+    loads = not asynchronous and any(access.scope == "global" and access.reads for access in found)
+    if loads and rounds > _RATIONED_ROUNDS and lowering.registers(facts) <= _FEW_REGISTERS:
+        return ir.loop(outer, rounds, body, unroll_factor=2)
+    if rounds > _MOST_UNROLLED * room:
         return ir.loop(outer, rounds, body, unroll_factor=4 * room)
     return unrolled(outer, rounds, body)
 
