@@ -42,6 +42,34 @@ def test_it_wins_wherever_the_windows_start(where, form):
     assert_same(where.run(kernel, torch.tensor(starts).int()), expected)
 
 
+WINDOWS = {
+    "two axes": lambda start, t, u, i, j: start * 32 + i * 32 + j,
+    "an inner loop": lambda start, t, u, i, j: t * 192 + u * 128 + i * 32 + j,
+    "backwards": lambda start, t, u, i, j: start + 127 - i * 32 - j,
+    "strided": lambda start, t, u, i, j: start * 2 + (i * 32 + j) * 2,
+    "a ring": lambda start, t, u, i, j: (t * 33 + i * 32 + j) % 128,
+}
+
+
+@pytest.mark.parametrize("form", WINDOWS)
+def test_it_wins_whatever_the_windows_shape(where, form):
+    starts, place = [0, 1, 4, 9], WINDOWS[form]
+
+    @T.prim_func
+    def kernel(Starts: T.Tensor((4,), "int32"), Out: T.Tensor((1024,), "int32")):
+        with T.Kernel(1):
+            for t in T.serial(4):
+                for u in T.serial(2):
+                    for i, j in T.Parallel(4, 32):
+                        Out[place(Starts[t], t, u, i, j)] = t + 1
+
+    out, expected = torch.zeros(2, 1024, dtype=torch.int32)
+    for t, u in torch.cartesian_prod(torch.arange(4), torch.arange(2)).tolist():
+        expected[place(starts[t], t, u, torch.arange(4)[:, None], torch.arange(32))] = t + 1
+    where.run(kernel, torch.tensor(starts).int(), out, outputs=0)
+    assert_same(out, expected)
+
+
 def test_the_later_product_wins(where):
     @T.prim_func
     def kernel(A: T.Tensor((2, 64, 64), "float16"), Out: T.Tensor((96, 64), "float32")):

@@ -75,3 +75,23 @@ def test_a_role_with_few_registers_loads_a_tile_a_little_at_a_time(where, regist
     a, compiled = integers(64, 64), where.compile(kernel)
     assert_same(where.call(compiled, a), a)
     assert ("#pragma unroll 2" in compiled.get_kernel_source()) == is_rationed
+
+
+@on_hopper
+def test_a_store_has_landed_when_the_cluster_meets(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 16, 64)), Out: T.Tensor((16, 64))):
+        with T.ClusterKernel(2, threads=128, cluster_dims=2) as block:
+            tile, tx, full = T.alloc_shared((16, 64), "float32"), T.get_thread_binding(), T.alloc_barrier(64)
+            for turn in T.serial(2):
+                if block == turn:
+                    if tx >= 64:
+                        T.copy(A[block, :, :], tile)
+                        T.barrier_arrive(full)
+                    elif tx < 32:
+                        T.barrier_wait(full, 0)
+                        T.copy(tile, Out)
+                T.cluster_sync()
+
+    a = integers(2, 16, 64)
+    assert_same(where.run(kernel, a), a[1])

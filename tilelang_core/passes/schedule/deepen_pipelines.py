@@ -69,7 +69,7 @@ def pipeline_plain_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compil
         return kernel.body
     chosen = {each.loop.loop_var: each.loop.span for each in fillings if each.loop is not None}
     for span in chosen.values():
-        compilation.remark(f"{_IDLE}, so this loop gets {_UNASKED_STAGES} stages", span)
+        compilation.remark(f"{_IDLE}, so this loop gets {_UNASKED_STAGES} stages; T.Pipelined may gain more", span)
     return _with_stages(kernel.body, dict.fromkeys(chosen, _UNASKED_STAGES))
 
 

@@ -30,7 +30,7 @@ def send_role_stores(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilatio
     bulk, body = BulkCopies.of(compilation.target), ir.seq(kernel.body)
     if not bulk or not synchronizes_by_hand(kernel, compilation) or ir.calls_that_may(body, _OBSTACLES):
         return body
-    if compilation.variant.aliased or ir.calls(compilation.func.body, ops.FROM_ADDRESS):
+    if kernel.options.cluster or compilation.variant.aliased or ir.calls(compilation.func.body, ops.FROM_ADDRESS):
         return body
     storage, layouts = ir.Storage(body), allocations.layouts(body, "shared")
     own, sent = _tensors_of_one_warp(kernel, storage, compilation.target.warp_size), set[ir.Buffer]()
