@@ -9,6 +9,8 @@ import signal
 import time
 from dataclasses import dataclass
 
+import torch
+
 from .moves import generate
 
 _SECONDS_PER_SEED = 300
@@ -70,8 +72,8 @@ class Batch:
     def _step(self):
         while self.waiting and len(self.workers) < self.jobs:
             ours, theirs = multiprocessing.Pipe()
-            uses_gpu = any(name.startswith("gpu_") for name in self.names)  # A fork could not start CUDA.
-            context = multiprocessing.get_context("spawn" if uses_gpu else "fork")
+            # A fork could not start CUDA, which even a simulated place asks about the card.
+            context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
             process = context.Process(target=_work, args=(theirs, self.names, self.build), daemon=True)
             process.start()
             theirs.close()

@@ -148,6 +148,16 @@ def test_a_kernel_that_shared_memory_limits_states_its_resident_blocks(words, bo
 
 
 @needs_cute
+def test_cute_dsl_stores_at_an_index_from_a_checked_load():
+    @T.prim_func
+    def kernel(Places: T.Tensor((4,), "int32"), Out: T.Tensor((64,), "int32"), n: T.int32):
+        with T.Kernel(1, threads=1):
+            Out[Places[n]] = 1
+
+    assert tilelang.compile(kernel, target={"kind": "cutedsl", "arch": "sm_80"}).program().binary
+
+
+@needs_cute
 def test_cute_dsl_gets_the_helpers_after_a_division_and_keeps_stated_roundings():
     @T.prim_func
     def kernel(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32"), n: T.int32):

@@ -252,7 +252,10 @@ class CuteOperations(CuteExpressions):
         dtype = ir.dtype_of(buffer)
         if dtypes.bits(dtype) == 4:
             return call("store_nibble", self.name(buffer), self.index(index), self.to_bits(value, dtype)).text
-        return f"{self.name(buffer)}[{self.index(index)}] = {call('Uint8', value) if dtype == 'bool' else value}"
+        name, offset, stored = self.name(buffer), self.index(index), call("Uint8", value) if dtype == "bool" else value
+        if " if " in offset.text:  # The DSL cannot trace a conditional expression on the left of an assignment.
+            return call("store_at", name, offset, stored).text
+        return f"{name}[{offset}] = {stored}"
 
     def op_atomic_load(self, node: ir.Call) -> Code:
         region, order = node.args[0], ir.attrs(node).order

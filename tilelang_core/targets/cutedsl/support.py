@@ -180,6 +180,10 @@ def load_nibble(pairs, index):
     return wrap_uint4(Int32(Uint8(pairs[index >> 1])) >> Int32(index & 1) * 4)
 
 
+def store_at(memory, offset, value):
+    memory[offset] = value
+
+
 def store_nibble(pairs, index, bits):
     shift = Int32(index & 1) * 4
     pairs[index >> 1] = Uint8(Int32(pairs[index >> 1]) & ~(Int32(15) << shift) | Int32(bits) << shift)
