@@ -41,10 +41,11 @@ class _Outputs:
         self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
         self.uses.update(map(self.storage.of, rewritten_tensors(kernel)))
         self.obstacle = None
-        if synchronizes_by_hand(kernel, compilation):
-            self.obstacle = "the kernel orders its threads with barriers of its own"
-        elif call := loads.first_call(kernel.body, _OBSTACLES):
+        call = loads.first_call(kernel.body, _OBSTACLES)
+        if call and not synchronizes_by_hand(kernel, compilation, surely=True):
             self.obstacle = f"{call} may need the store to have landed"
+        elif synchronizes_by_hand(kernel, compilation):
+            self.obstacle = "the kernel orders its threads with barriers of its own"
         elif compilation.variant.aliased:
             self.obstacle = "in this call, a tensor that the kernel writes overlaps another"
 
