@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilelang_core as tilelang
 import tilelang_core.language as T
 from tests.places import assert_same, integers
 
@@ -83,3 +84,43 @@ def test_the_later_product_wins(where):
     a = integers(2, 64, 64, dtype="float16", limit=3)
     first, second = a.float() @ a.float()
     assert_same(where.call(where.compile(kernel), a), torch.cat([first[:32], second]))
+
+
+BY_THREAD = {
+    "a step": lambda start, t, tx: t * 40 + tx,
+    "a table": lambda start, t, tx: start + tx,
+    "backwards": lambda start, t, tx: start + 127 - tx,
+    "runs": lambda start, t, tx: tx * 2 + t,
+    "a ring": lambda start, t, tx: (t * 33 + tx) % 128,
+}
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize("form", BY_THREAD)
+def test_it_wins_where_each_thread_stores_its_own_element(where, form, is_guarded):
+    starts, place, count = [0, 1, 40, 90], BY_THREAD[form], 100 if is_guarded else 128
+
+    @T.prim_func
+    def kernel(Starts: T.Tensor((4,), "int32"), Out: T.Tensor((512,), "int32"), n: T.int32):
+        with T.Kernel(1, threads=128):
+            swapped = T.get_thread_binding() ^ 1
+            for t in T.serial(4):
+                if not is_guarded or swapped < n:
+                    Out[place(Starts[t], t, swapped)] = t + 1
+
+    out, expected = torch.zeros(2, 512, dtype=torch.int32)
+    for t in range(4):
+        expected[place(starts[t], t, torch.arange(count))] = t + 1
+    where.run(kernel, torch.tensor(starts).int(), out, count, outputs=0)
+    assert_same(out, expected)
+
+
+@pytest.mark.parametrize("place", [lambda t, tx: t * 128 + tx, lambda t, tx: tx * 500 + t], ids=["rows", "columns"])
+def test_stores_that_never_meet_need_no_barrier(place):
+    @T.prim_func
+    def kernel(Out: T.Tensor((500 * 128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for t in T.serial(500):
+                Out[place(t, T.get_thread_binding())] = t
+
+    assert "__syncthreads" not in tilelang.compile(kernel, target="sm_80").get_kernel_source()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ... import ir
@@ -48,51 +47,3 @@ def late_accesses(body: ir.Stmt, wait: Effect) -> list[ir.Access]:
 def is_proxied(access: ir.Access) -> bool:
     """Whether an engine makes this access. It does not read the indices of its own operands."""
     return ir.does(access.call, Effect.ASYNC_PROXY)
-
-
-def rewritten_tensors(kernel: ir.Kernel) -> set[ir.Buffer]:
-    """Those with a store that may slide in a loop by less than it covers. So other threads store its elements again."""
-    found, storage = set(), ir.Storage(kernel.body)
-    loops = [each for each in ir.find(kernel.body, ir.For) if each.kind != ir.ForKind.PARALLEL]
-    if kernel.options.persistent:  # Its outermost loop goes over the program's blocks.
-        inner = set(ir.find([each.body for each in loops], ir.For))
-        loops = [each for each in loops if each in inner]
-    for loop in [*loops, *ir.find(kernel.body, ir.While)]:
-        stores = [each for each in ir.accesses(loop.body) if each.scope == "global" and each.writes and not each.reads]
-        found |= {store.buffer for store in filter(_Iteration(loop, storage).slides, stores)} if stores else set()
-    return found
-
-
-class _Iteration:
-    """What changes from one iteration of a loop to the next, and what within one."""
-
-    def __init__(self, loop: ir.Stmt, storage: ir.Storage) -> None:
-        self.counter = {loop.loop_var} if type(loop) is ir.For else set()
-        self.changing, self.facts = self.counter | storage.written(loop), ir.Facts()
-        inner = ir.find(loop.body, ir.For)
-        self.within = {each.loop_var for each in inner}
-        self.parallel = {each.loop_var for each in inner if each.kind == ir.ForKind.PARALLEL}
-        for stmt in ir.find(loop.body, (ir.For, ir.Bind)):
-            if type(stmt) is ir.For:
-                self.facts = self.facts.inside(stmt)
-                continue
-            if ir.dtype_of(stmt.var) in ("int32", "int64") and ir.is_arithmetic(stmt.value):
-                self.facts.define(stmt.var, self.facts.index(stmt.value))
-            if ir.variables(stmt.value) & self.changing:
-                self.changing.add(stmt.var)
-
-    def slides(self, store: ir.Access) -> bool:
-        """Indices that each parallel iteration takes from data are not followed."""
-        starts, slides = list(map(self.facts.index, store.starts)), False
-        if not store.extents and not any(start.variables & self.parallel for start in starts):
-            return False
-        for start, extent in zip(starts, store.extents or [ir.const(1)] * len(starts), strict=True):
-            moving, rest = start.split(self.changing)
-            spread, mixed = rest.split(self.within)[0], moving.split(self.parallel)[0]
-            reach = spread.high - spread.low + (ir.as_int(extent) or math.inf)
-            is_steady = all(atom.kind is None and atom.variables == self.counter for atom in moving.terms)
-            if is_steady and moving.multiple >= reach:
-                return False
-            wraps = bool(mixed.terms) and not any(map(ir.is_buffer, mixed.variables))
-            slides |= wraps or 0 < moving.multiple < reach
-        return slides

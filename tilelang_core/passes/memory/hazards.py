@@ -13,7 +13,8 @@ from ... import ir
 from ...ir import ops
 from ..analysis.divergence import Divergence
 from ..analysis.lane_exchanges import may_move_matrices
-from ..analysis.ordering import rewritten_tensors, synchronizes_by_hand
+from ..analysis.ordering import synchronizes_by_hand
+from ..analysis.sliding_stores import rewritten_tensors
 from ..building import allocations
 from ..driver import Compilation
 from .ownership import AccessRelation, Ownership

@@ -22,7 +22,8 @@ from ...layout import transfer
 from ...layout.algebra import THREAD, Layout
 from ..analysis import budgets, epilogues, loads
 from ..analysis.divergence import Divergence
-from ..analysis.ordering import rewritten_tensors, synchronizes_by_hand
+from ..analysis.ordering import synchronizes_by_hand
+from ..analysis.sliding_stores import rewritten_tensors
 from ..building import allocations, regions
 from ..driver import Compilation, kernel_pass
 
@@ -41,11 +42,10 @@ class _Outputs:
         self.uses = Counter(self.storage.of(access.buffer) for access in ir.accesses(kernel.body))
         self.uses.update(map(self.storage.of, rewritten_tensors(kernel)))
         self.obstacle = None
-        call = loads.first_call(kernel.body, _OBSTACLES)
-        if call and not synchronizes_by_hand(kernel, compilation, surely=True):
-            self.obstacle = f"{call} may need the store to have landed"
-        elif synchronizes_by_hand(kernel, compilation):
+        if synchronizes_by_hand(kernel, compilation, surely=True):
             self.obstacle = "the kernel orders its threads with barriers of its own"
+        elif call := loads.first_call(kernel.body, _OBSTACLES | Effect.GROUP_BARRIER):
+            self.obstacle = f"{call} may need the store to have landed"
         elif compilation.variant.aliased:
             self.obstacle = "in this call, a tensor that the kernel writes overlaps another"
 
