@@ -7,7 +7,7 @@ Only this package (and the CPU target's call into LLVM) imports TVM.
 from .. import scalars as dtypes
 from . import intervals, ops
 from .affine import Index
-from .analysis import Facts, descend, is_arithmetic, is_pure, rewrite_knowing, slow_divisions
+from .analysis import Facts, descend, divisions, is_arithmetic, is_pure, rewrite_knowing, slow_divisions
 from .attributes import Attributes, layout_class
 from .build import *
 from .effects import *

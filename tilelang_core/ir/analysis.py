@@ -293,9 +293,14 @@ def is_pure(node: Any) -> bool:
     return all(kind_of(call) is Kind.PURE for call in traverse.find(node, n.Call))
 
 
+def divisions(node: Any) -> list[n.Expr]:
+    """The divisions and remainders in it."""
+    return traverse.find(node, (n.FloorDiv, n.FloorMod, n.Div, n.Mod))
+
+
 def slow_divisions(node: Any) -> list[n.Expr]:
     """The divisions and remainders of indices in it that are no shift or mask."""
-    found = traverse.find(node, (n.FloorDiv, n.FloorMod, n.Div, n.Mod))
+    found = divisions(node)
     return [each for each in found if n.dtype_of(each) in _INDEX_TYPES and (n.as_int(each.b) or 0).bit_count() != 1]
 
 

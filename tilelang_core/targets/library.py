@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-#: Strings and comments. The group holds one of Python's formatted strings, in which helpers may be called.
-_NOT_CODE = re.compile(r'(\bf"[^"]*")|"(?:\\.|[^"\\\n])*"|//.*|# .*')
+#: Strings. The group holds one of Python's formatted strings, in which helpers may be called.
+_STRING = r'(\bf"[^"]*")|"(?:\\.|[^"\\\n])*"'
 _COMMENT = re.compile(r"//.*")
 _DEFINED = re.compile(r"(?:struct|using) (\w+)|^constexpr \w+ (\w+)|TL_DEVICE [^(]*?(\w+)\(", re.MULTILINE)
 
@@ -24,12 +24,13 @@ def read_helpers(path: Path) -> Mapping[str, str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def words(text: str) -> tuple[str, ...]:
-    """The identifiers in a piece of code."""
-    return tuple(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", _NOT_CODE.sub(r"\1", text))))
+def words(text: str, comment: str = "//") -> tuple[str, ...]:
+    """The identifiers in a piece of code, whose comments start with `comment`."""
+    code = re.sub(f"{_STRING}|{comment}.*", r"\1", text)
+    return tuple(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", code)))
 
 
-def select(helpers: Mapping[str, str], wanted: Iterable[str]) -> dict[str, str]:
+def select(helpers: Mapping[str, str], wanted: Iterable[str], comment: str = "//") -> dict[str, str]:
     """The wanted helpers and all that they call, each after those that it needs."""
     seen: set[str] = set()
     chosen: dict[str, str] = {}
@@ -37,7 +38,7 @@ def select(helpers: Mapping[str, str], wanted: Iterable[str]) -> dict[str, str]:
     def visit(name: str) -> None:
         if name in helpers and name not in seen:
             seen.add(name)
-            for word in words(helpers[name]):
+            for word in words(helpers[name], comment):
                 visit(word)
             chosen[name] = helpers[name]
 

@@ -32,7 +32,7 @@ def _pays_eagerly(test: ir.Expr) -> bool:
     """Whether a chain of `and` is better without branches, under which its divisions would not be shared."""
     if type(test) is not ir.And or not ir.slow_divisions(test) or ir.find(test, (ir.Load, ir.Call)):
         return False
-    return all((ir.as_int(each.b) or 0) > 0 for each in ir.find(test, (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)))
+    return all((ir.as_int(each.b) or 0) > 0 for each in ir.divisions(test))
 
 
 class CExpressions(SourceWriter):

@@ -49,9 +49,9 @@ class CuteEmitter(CuteOperations, StatementWalker):
         return self.finish(self._header(), [entry for _, _, entry in launches])
 
     def _header(self) -> list[Line]:
-        body = "\n".join(text for text, _ in self.lines).replace("//", "/")  # Here that starts no comment.
-        helpers = library.select(self.helpers, library.words(body))
-        mentioned = set(library.words("\n".join([body, *helpers.values()])))
+        body = "\n".join(text for text, _ in self.lines)
+        helpers = library.select(self.helpers, library.words(body, "#"), "#")
+        mentioned = set(library.words("\n".join([body, *helpers.values()]), "#"))
         imports = ["import cutlass"] * ("cutlass" in mentioned)
         imports.append(f"from cutlass import {', '.join([*sorted(mentioned & set(TYPES.values())), 'cute'])}")
         modules = {"ir": "cutlass._mlir", "llvm": "cutlass._mlir.dialects", "nullptr": "cutlass.cute.runtime"}

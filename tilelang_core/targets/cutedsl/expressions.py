@@ -201,5 +201,5 @@ class CuteExpressions(SourceWriter):
 def is_harmless(node: ir.Expr) -> bool:
     """Whether a value may be computed even where the program skips it."""
     loads = any(ir.scope_of(load.source) != "var" for load in ir.find(node, ir.Load))
-    divides = any(not ir.as_int(each.b) for each in ir.find(node, (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)))
+    divides = any(not ir.as_int(each.b) for each in ir.divisions(node))
     return ir.is_pure(node) and not (loads or divides)

@@ -11,7 +11,7 @@ from ..cfamily.operations import ACQUIRING, RELEASING, assertion_message, intege
 from ..cfamily.syntax import Code, call
 from ..cuda import ptx
 from ..writer import Symbol, element, length, size
-from .expressions import TYPES, UNARY, CuteExpressions, bits_type, infix, method, number
+from .expressions import TYPES, UNARY, CuteExpressions, bits_type, infix, is_harmless, method, number
 
 _HELPERS = {name: name for name in ("exp10", "hypot", "max_nan", "min_nan")}
 _HELPERS |= {"rint": "cute.math.roundeven", "fmod": "cute.math.rem"}
@@ -253,7 +253,7 @@ class CuteOperations(CuteExpressions):
         if dtypes.bits(dtype) == 4:
             return call("store_nibble", self.name(buffer), self.index(index), self.to_bits(value, dtype)).text
         name, offset, stored = self.name(buffer), self.index(index), call("Uint8", value) if dtype == "bool" else value
-        if " if " in offset.text:  # The DSL cannot trace a conditional expression on the left of an assignment.
+        if not is_harmless(index):  # It may hold a conditional, which the DSL cannot trace left of an assignment.
             return call("store_at", name, offset, stored).text
         return f"{name}[{offset}] = {stored}"
 
