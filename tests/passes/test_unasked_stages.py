@@ -129,3 +129,9 @@ def test_threads_that_start_their_own_bulk_copies_get_more_stages_too(where):
     a, b = integers(2, 64, 1024, dtype="bfloat16", limit=1)
     assert_same(where.call(kernel, a, b), (a.double() @ b.double().T).bfloat16())
     assert stages(kernel) == [8, 8] and kernel.pipelines[0]["kind"] == "tma"
+
+
+def test_no_stages_are_promised_when_pipelining_is_off():
+    configs = {"tile.disable_passes": ["pipeline_loops"]}
+    kernel = tilelang.compile(running_sum(), target="sm_80", pass_configs=configs)
+    assert not stages(kernel) and not any("gets 3 stages" in each.message for each in kernel.remarks)

@@ -246,7 +246,8 @@ class Slicer:
             if not is_load and not self._can_run_alone(stmt, own):
                 return f"it depends on line {line}, which cannot run ahead"
             pending += [self.parents[stmt], *self.jumps.get(stmt, ())]
-            for name in ir.variables(own) - (self.storage.written(stmt) if is_load else set()):
+            names = ir.variables(own) - (self.storage.written(stmt) if is_load else set())
+            for name in sorted(names, key=lambda each: each.name):
                 if not self.is_stable(name):
                     return f"it depends on `{name.name}` at line {line}, which is not known ahead"
                 pending += self.sources.get(name, [])

@@ -59,6 +59,8 @@ def pipeline_plain_loops(kernel: ir.Kernel, facts: ir.Facts, compilation: Compil
     """Pipelines a small grid's long loops that load shared tiles, though the program did not ask for it."""
     if kernel.options.consumers or not ThreadCopies.of(compilation.target) or loads.pipelined(kernel.body):
         return kernel.body
+    if "pipeline_loops" in compilation.configs.get("tile.disable_passes", ()):
+        return kernel.body
     wanted = {loop.loop_var: _UNASKED_STAGES for loop in ir.find(kernel.body, ir.For) if _is_long_and_loads(loop)}
     if not wanted or any(compilation.economy) or not _is_small(kernel, compilation):
         return kernel.body
