@@ -182,3 +182,14 @@ def test_a_slice_that_may_end_early_is_still_loaded_ahead():
                 T.copy(tile, B[k, :, :])
 
     assert "cp.async" in tilelang.compile(kernel, target="sm_80").get_kernel_source()
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_variable_does_not_pair_with_a_slice_of_unknown_length(loads):
+    with pytest.raises(tilelang.TileError, match="a variable holds one value"):
+
+        @T.prim_func
+        def kernel(A: T.Tensor((8, 8), "int32"), start: T.int32, stop: T.int32):
+            with T.Kernel(1):
+                value = T.alloc_var("int32")
+                T.copy(A[start:stop, 0], value) if loads else T.copy(value, A[start:stop, 0])

@@ -82,6 +82,8 @@ def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
 
 def _paired(src: Any, dst: Any, what: str) -> Pairing:
     source, target = region_of(src, f"the source of {what}"), region_of(dst, f"the destination of {what}")
+    if "var" in (source.buffer.space, target.buffer.space) and (source.long_axes() or target.long_axes()):
+        raise reject(f"{what} cannot pair {src} with {dst}: a variable holds one value", "index a single element")
     if _is_point(src) and not _is_point(dst):
         return Pairing(_from_corner(source, target, what), target)
     if _is_point(dst) and not _is_point(src):
