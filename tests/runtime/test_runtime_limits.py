@@ -41,6 +41,7 @@ def test_the_cpu_has_no_such_limits():
 
 
 N = T.dynamic("n")
+FAST = {"tl.enable_fast_math": True}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,31 @@ def large(kind):
 def test_a_kernel_that_would_take_minutes_to_build_is_refused(target, kind, line):
     with pytest.raises(TileError, match=f"(?s){line}"):
         tilelang.compile(large(kind), target=target)
+
+
+def waves(rows, loop=None):
+    @T.prim_func
+    def main(A: T.Tensor((rows, 128))):
+        with T.Kernel(1, threads=128):
+            if loop:
+                for i in loop(rows):
+                    A[i, T.get_thread_binding()] = T.sin(T.float32(i))
+            else:
+                tile = T.alloc_fragment((rows, 128), "float32")
+                for i, j in T.Parallel(rows, 128):
+                    tile[i, j] = T.sin(A[i, j])
+                T.copy(tile, A)
+
+    return main
+
+
+def test_exact_functions_count_as_the_code_that_they_become():
+    with pytest.raises(TileError, match=r"(?s)would take minutes.*T.Parallel"):
+        tilelang.compile(waves(1024), target="sm_90a")
+    assert "__sinf" in tilelang.compile(waves(1024), target="sm_90a", pass_configs=FAST).kernel_source
+    for configs, is_rolled in ((None, True), (FAST, False)):
+        kernel = tilelang.compile(waves(1024, T.unroll), target="sm_90a", pass_configs=configs)
+        assert any("not unrolled" in remark.message for remark in kernel.remarks) == is_rolled
 
 
 def test_too_many_statements_for_the_cpu_are_refused(monkeypatch):

@@ -18,6 +18,13 @@ _HEAVIEST_ON_CPU = 3 * _HEAVIEST_KERNEL
 _HEAVIEST_UNROLL = _HEAVIEST_KERNEL // 4
 #: An operation weighs 1. The compilers spend far longer on ordering accesses to global memory, most of all wide ones.
 _GLOBAL_WEIGHT, _MOVE_WEIGHT = 8, 24
+#: A GPU's exact functions are written out at each call. With float64 they weigh twice as much.
+_FUNCTION_WEIGHTS = {
+    **dict.fromkeys(("sin", "cos", "tan", "fmod"), 64),
+    **dict.fromkeys(("pow", "atan2", "asinh", "acosh", "atanh"), 32),
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "erf", "asin", "acos", "atan", "sinh", "cosh"), 16),
+    **dict.fromkeys(("exp", "exp2", "exp10", "expm1", "tanh", "sqrt"), 4),
+}
 
 
 def _elements(buffer: ir.Buffer) -> int:
@@ -52,7 +59,7 @@ def check_for_cpu(func: ir.PrimFunc) -> None:
     for kernel in ir.kernels(func):
         weights = Counter[tuple[str | None, int | None]]()
         for stmt in ir.walk(kernel.body):
-            weights[ir.location(stmt.span)] += 0 if ir.blocks_of(stmt) else _weight(stmt)
+            weights[ir.location(stmt.span)] += 0 if ir.blocks_of(stmt) else _own_weight(stmt)
         if weights.total() > _HEAVIEST_ON_CPU:
             raise TileError(
                 "this kernel has so many statements, most of all from here, that LLVM would take minutes",
@@ -71,12 +78,24 @@ def _copies(stmt: ir.Stmt) -> int:
     return 1 if stmt.kind == ir.ForKind.SERIAL or extent is None else extent
 
 
-def _weight(stmt: ir.Stmt, threads: int = 1) -> int:
-    """Of one thread's part of a statement, if so many share its parallel loops."""
+def _weight(stmt: ir.Stmt, threads: int = 1, is_fast: bool = False) -> int:
+    """Of one thread's part of a statement, if so many share its parallel loops. `is_fast` is for fast math."""
     if loop := ir.ParallelLoop.of(stmt):
-        return -(-math.prod(ir.as_int(extent) or 1 for extent in loop.extents) // threads) * _weight(loop.body)
+        share = -(-math.prod(ir.as_int(extent) or 1 for extent in loop.extents) // threads)
+        return share * _weight(loop.body, 1, is_fast)
     if ir.blocks_of(stmt) or type(stmt) is ir.SeqStmt:
-        return _copies(stmt) * sum(_weight(inner, threads) for inner in ir.blocks_of(stmt))
+        return _copies(stmt) * sum(_weight(inner, threads, is_fast) for inner in ir.blocks_of(stmt))
+    return _own_weight(stmt) + (0 if is_fast else sum(map(_function_weight, ir.find(stmt, ir.Call))))
+
+
+def _function_weight(call: ir.Call) -> int:
+    op = ir.op_of(call)
+    if op is None or op.name not in _FUNCTION_WEIGHTS or ir.attrs(call).fast:
+        return 0
+    return _FUNCTION_WEIGHTS[op.name] * (2 if ir.dtype_of(call) == "float64" else 1)
+
+
+def _own_weight(stmt: ir.Stmt) -> int:
     tensors = sum(ir.is_buffer(name) and ir.scope_of(name) == "global" for name in ir.variables(stmt))
     each = _MOVE_WEIGHT if ir.op_of(stmt) is ir.ops.MOVE else _GLOBAL_WEIGHT
     return len(ir.find(stmt, (ir.Load, ir.Store, ir.Call))) + tensors * (each - 1)
@@ -88,15 +107,16 @@ def roll_long_loops(func: ir.PrimFunc, compilation: Compilation) -> ir.PrimFunc:
     def visit(stmt: ir.Stmt) -> ir.Body:
         if type(stmt) is not ir.For or stmt.kind != ir.ForKind.UNROLLED:
             return None
-        if _weight(stmt, threads) <= _HEAVIEST_UNROLL:
+        if _weight(stmt, threads, is_fast) <= _HEAVIEST_UNROLL:
             return stmt
         body = ir.rewrite(stmt.body, visit)
-        if _copies(stmt) * _weight(body, threads) <= _HEAVIEST_UNROLL:
+        if _copies(stmt) * _weight(body, threads, is_fast) <= _HEAVIEST_UNROLL:
             return ir.map_blocks(stmt, lambda _: body)
         compilation.remark("This loop is not unrolled: written out, it would take too long to compile.", stmt.span)
         return ir.loop(stmt.loop_var, stmt.extent, body, ir.ForKind.SERIAL, rolled=True)
 
     threads = min((kernel.threads for kernel in ir.kernels(func)), default=1)
+    is_fast = bool(compilation.configs.get("tl.enable_fast_math"))
     is_asked = any(loop.kind == ir.ForKind.UNROLLED for loop in ir.find(func.body, ir.For))
     return ir.with_body(func, ir.rewrite(func.body, visit)) if is_asked else func
 
