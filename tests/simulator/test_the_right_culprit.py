@@ -160,3 +160,36 @@ def test_a_race_that_the_threads_own_programs_do_not_have_is_no_change():
     compiled = tilelang.compile(kernel, out_idx=-1, target="sm_90a", pass_configs=unordered)
     a = torch.arange(256).half()
     assert torch.equal(compiled.simulate(a), a) and compiled.first_change(a) is None
+
+
+def test_a_race_within_a_statement_is_not_sent_to_a_barrier():
+    @T.prim_func
+    def kernel(A: T.Tensor((128,)), B: T.Tensor((1,))):
+        with T.Kernel(1, threads=128):
+            B[0] = A[T.get_thread_binding()]
+
+    with pytest.raises(DataRace, match="give each element one writer") as caught:
+        tilelang.compile(kernel, target="sm_80").simulate(torch.arange(128.0), torch.zeros(1))
+    assert caught.value.culprit is None
+
+
+@pytest.mark.parametrize("form", ["loaded", "named", "parallel", "variable"])
+def test_indices_from_data_that_meet_are_the_programs_race(form):
+    @T.prim_func
+    def kernel(Places: T.Tensor((2, 128), "int32"), Out: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            carried = T.alloc_var("int32", init=tx)
+            for t in T.serial(2):
+                named = Places[t, tx]
+                if form == "parallel":
+                    for j in T.Parallel(128):
+                        Out[Places[t, j]] = t
+                else:
+                    Out[Places[t, tx] if form == "loaded" else named if form == "named" else carried] = t
+                carried += 40
+
+    places = (torch.arange(128) + torch.tensor([[0], [40]])).int()
+    with pytest.raises(DataRace, match="in different turns of a serial loop") as caught:
+        tilelang.compile(kernel, target="sm_80").simulate(places, torch.zeros(256).int())
+    assert caught.value.culprit is None

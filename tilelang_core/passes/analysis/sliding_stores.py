@@ -24,6 +24,21 @@ def rewritten_tensors(kernel: ir.Kernel) -> set[ir.Buffer]:
     return found
 
 
+def scattering_lines(kernel: ir.Kernel) -> set[int | None]:
+    """The lines of the stores that nothing orders with themselves, since they take their indices from data."""
+    from_data, ordered = set(filter(ir.is_buffer, ir.variables(kernel.body))), rewritten_tensors(kernel)
+    for stmt in ir.find(kernel.body, ir.Bind):
+        if ir.variables(stmt.value) & from_data:
+            from_data.add(stmt.var)
+    return {
+        ir.location(stmt.span)[1]
+        for stmt in ir.walk(kernel.body)
+        for access in ([] if ir.blocks_of(stmt) else ir.accesses(stmt))
+        if access.scope == "global" and access.writes and access.buffer not in ordered
+        if ir.variables(access.starts) & from_data
+    }
+
+
 def _names_an_index(stmt: ir.Bind) -> bool:
     return ir.dtype_of(stmt.var) in ("int32", "int64") and ir.is_arithmetic(stmt.value)
 

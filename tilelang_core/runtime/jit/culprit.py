@@ -20,6 +20,7 @@ from ...errors import DataRace, Deadlock, OutOfBounds, TileError, UninitializedR
 from ...ir import Effect, ops
 from ...passes import order
 from ...passes.analysis.divergence import Divergence
+from ...passes.analysis.sliding_stores import scattering_lines
 from ...passes.records import Step
 from ...passes.thread.plain_lowering import plainly
 from ...simulator.comparison import copies, written_by
@@ -87,8 +88,13 @@ class _Case:
         if isinstance(error, OutOfBounds | UninitializedRead):
             return not configs.get("tl.disable_safe_memory_legalize") and not self.depends_on_layouts()
         is_ordered_by_us = not (_orders_by_hand(body) or configs.get("tl.disable_thread_storage_sync"))
-        is_in_doubt = error is None or (isinstance(error, DataRace) and is_ordered_by_us)
+        is_in_doubt = error is None or (isinstance(error, DataRace) and is_ordered_by_us and not self.scatters(error))
         return is_in_doubt and not self.depends_on_layouts() and not self.races_as_written()
+
+    def scatters(self, race: DataRace) -> bool:
+        """Whether it is that of a store whose data send it to one element twice."""
+        lines = (line for kernel in ir.kernels(self.steps[0].func) for line in scattering_lines(kernel))
+        return race.other_lines == (race.lineno,) and race.lineno in lines
 
     def assumes(self) -> bool:
         """Whether passes may rely on a fact that nothing checks."""

@@ -230,6 +230,11 @@ class Array:
         else:
             problem = f"nothing orders {later} and {earlier}"
             fix = "put a barrier between them: T.sync_threads(), T.sync_warp() within a warp, or an mbarrier"
+            if (other.filename, other.lineno) == (site.filename, site.lineno):
+                fix = (
+                    "give each element one writer, use an atomic or a reduction, or write to a second buffer; "
+                    "a barrier helps only if the two are in different turns of a serial loop"
+                )
         return site.error(DataRace, f"data race on {where}: {problem}", fix, [other])
 
 
