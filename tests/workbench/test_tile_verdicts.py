@@ -136,6 +136,35 @@ def test_a_kernel_too_large_for_the_gpu_is_still_checked_on_the_cpu(notebook):
     assert ran.kernel["clean"] is None and any("could not look for races" in n["message"] for n in ran.detail["notes"])
 
 
+ROWS = """\
+@tilelang.jit
+def rows(X, blocks, held):
+    X: T.Tensor((blocks, held), "float32")
+    Y = T.empty((blocks, held), "float32")
+    with T.Kernel(1, blocks, threads=32) as (_, by):
+        row = T.alloc_fragment((held,), "float32")
+        T.copy(X[by, :], row)
+        for i in T.Parallel(held):
+            Y[by, i] = T.sqrt(T.abs(row[i]))
+    return Y
+"""
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("sizes", "words"),
+    [("blocks=70000 held=4", "line 6: the grid"), ("blocks=1 held=140000", "line 7: `row`"), ("blocks=2 held=4", None)],
+)
+def test_the_cpu_says_what_a_gpu_would_refuse(notebook, sizes, words):
+    ran = notebook.run(f"--ref lambda x: x.abs().sqrt() {sizes}", ROWS)
+    assert f"sm_90a would refuse {words}" in ran.text if words else "would refuse" not in ran.text
+
+
+def test_a_nan_of_the_reference_is_not_called_unwritten(notebook):
+    error = notebook.run("--ref torch.sqrt blocks=2 held=64", ROWS, fails=True).error
+    assert "are NaN only in torch.sqrt" in str(error) and "written" not in str(error)
+
+
 @pytest.mark.parametrize("reference", ["lambda x: 2 * x", "lambda x, y: 2 * x", "lambda x, y: y.copy_(2 * x)"])
 def test_right_values_left_in_an_output_do_not_pass(notebook, reference):
     assert "is WRONG: 8 of 200" in notebook.run(f"--ref {reference}", DOUBLE + "double(x, y)", fails=True).text

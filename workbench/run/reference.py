@@ -88,7 +88,9 @@ def wrong_result(
 ) -> WrongResult:
     """The error, with the likely cause if the values show one."""
     param, fix = next(each for each in kernel.params if each.name == check.output), check.remark
-    if check.unwritten:
+    if check.unwritten and check.unwritten == check.nan_expected:
+        fix = f"if these inputs are not meant for {reference.name}, give ones that it can take, with pairs"
+    elif check.unwritten:
         fix = UNWRITTEN_HINT
         if param.is_output and param.read:
             fix = "an output starts as NaN, and this one is also read: to accumulate, make it an argument"

@@ -84,6 +84,9 @@ class Verdict:
             self.outcome.remarks.append(f"The simulator could not look for races: {error.message}.")
         else:
             self.outcome.note_clean(self._simulated)
+            if self.kernel.target.kind == "cpu" and (refusal := checking.refusal_on_gpu(self.kernel, self.before)):
+                where = f"{self._simulated.target} would refuse line {refusal.lineno}"
+                self.outcome.remarks.append(f"The CPU runs this, but {where}: {refusal.message}.")
 
     def _check(
         self, results: Tensors, final: Tensors | None, where: str = "", cause: str | None = None

@@ -41,6 +41,7 @@ class Check:
     remark: str | None = None  #: What had to be done to the reference, or the likely cause of a failure.
     #: What the whole output should be. It is kept only if that was compared, and differs.
     expected: torch.Tensor | None = field(default=None, repr=False, compare=False)
+    nan_expected: int = 0  #: Those of `unwritten` that the kernel wrote, and that are NaN in the reference.
 
     @property
     def passed(self) -> bool:
@@ -59,7 +60,9 @@ class Check:
         """What is wrong, in sentences."""
         if self.worst is None:
             return f"{self.output} differs from {reference}: {self.bias}."
-        unwritten = f"; {self.unwritten} are NaN or were never written" if self.unwritten else ""
+        own = self.unwritten - self.nan_expected
+        unwritten = f"; {own} are NaN or were never written" * (own > 0)
+        unwritten += f"; {self.nan_expected} are NaN only in {reference}" * bool(self.nan_expected)
         return (
             f"{self.output} differs from {reference} in {self.wrong} of {self.compared} elements{unwritten}. "
             f"The worst is {self.output}{self.worst['index']}: {self.worst['actual']}, "
@@ -145,6 +148,7 @@ def compare(
         tally.picture() if tally.wrong or part is not None else None,
         bias,
         expected=whole if tally.wrong or bias else None,
+        nan_expected=tally.nan_expected,
     )
 
 
@@ -252,6 +256,7 @@ class _Tally:
         self.shape, self.part = shape, part
         self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
         self.wrong, self.unwritten, self.nans, self.max_error, self.excess = 0, 0, 0, 0.0, 0.0
+        self.nan_expected = 0
         self.worst: dict[str, Any] | None = None
         #: For each cell of the picture: the elements compared, the wrong ones, and those that are NaN.
         self.cells = torch.zeros(3, min(self.rows, _MAP_SIDE), min(self.columns, _MAP_SIDE), dtype=torch.float64)
@@ -280,7 +285,9 @@ class _Tally:
         if not count:
             return
         poisoned = wrong & tensors.is_poison(actual)
-        self.unwritten += int((poisoned | (wrong & expected.double().isnan())).count_nonzero())
+        nan_expected = int((wrong & ~poisoned & expected.double().isnan()).count_nonzero())
+        self.unwritten += int(poisoned.count_nonzero()) + nan_expected
+        self.nan_expected += nan_expected
         self._draw(1, wrong, rows, columns)
         self._draw(2, poisoned, rows, columns)
         excess = torch.where(wrong, error, 0)
