@@ -50,6 +50,7 @@ BAD = [
     ("T.copy(A[0:8:2], r)  #!", "step 2"),
     ("T.copy(s, f)  #!", "(16, 8) and (16, 16) differ"),
     ("T.copy(r, Out[0:4])  #!", "(8,) and (4,) differ"),
+    ("T.copy(s, T.alloc_shared((8, 16), 'float32'))  #!", "use T.transpose"),
     ("T.copy(A[0], s)  #!", "too few axes"),
     ("T.gemm(s, s, f)  #!", "`s` (16x8) by `s` (16x8) into `f` (16x16)"),
     ("T.gemm(A, s, f)  #!", "global memory"),

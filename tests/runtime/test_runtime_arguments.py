@@ -35,6 +35,11 @@ def refusal(kernel, *args):
     return caught.value
 
 
+def test_a_written_view_is_not_told_to_become_a_temporary():
+    error = refusal(build(kernels.add(8), out_idx=None), torch.ones(8), torch.ones(8), torch.zeros(16)[::2])
+    assert "copy the result back" in error.fix
+
+
 @pytest.mark.parametrize("size", [None, 8])
 @pytest.mark.parametrize(
     ("bad", "words"),

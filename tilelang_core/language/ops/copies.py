@@ -83,17 +83,20 @@ def pair(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
 def _paired(src: Any, dst: Any, what: str) -> Pairing:
     source, target = region_of(src, f"the source of {what}"), region_of(dst, f"the destination of {what}")
     if "var" in (source.buffer.space, target.buffer.space) and (source.long_axes() or target.long_axes()):
-        raise reject(f"{what} cannot pair {src} with {dst}: a variable holds one value", "index a single element")
+        raise reject(f"{what} cannot pair {src} with {dst}: a variable holds one value", "index one element")
     if _is_point(src) and not _is_point(dst):
         return Pairing(_from_corner(source, target, what), target)
     if _is_point(dst) and not _is_point(src):
         return Pairing(source, _from_corner(target, source, what))
     if same_shape(source.long_shape(), target.long_shape()):
         return Pairing(source, target)
+    is_transposed = same_shape(source.long_shape()[::-1], target.long_shape())
     mismatch = reject(
         f"{what} cannot pair {src} with {dst}: the shapes "
         f"{shape_text(source.long_shape())} and {shape_text(target.long_shape())} differ",
-        "slice the larger one, or give only the corner of the tile, as in A[row, column]",
+        "use T.transpose, or exchange the sizes of one"
+        if is_transposed
+        else "slice the larger one, or give only the corner of the tile, as in A[row, column]",
     )
     are_whole = isinstance(src, Buffer) and isinstance(dst, Buffer)
     if are_whole or len(_paired_axes(source, target)) != len(_paired_axes(target, source)):

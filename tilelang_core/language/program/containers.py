@@ -42,7 +42,7 @@ _DATA = (list, tuple, dict, set, deque, SimpleNamespace, np.ndarray)
 _CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, type, ModuleType)
 _HOLDERS: tuple[Any, ...] = (*_DATA, *_CODE, GeneratorType, itertools.count, *_ITERATORS, *_ADAPTERS)
 _ADDERS = ("append", "extend", "add")
-_FIX = "keep it in a T.alloc_var or a T.alloc_local array, or loop over a Python list, which is unrolled"
+_FIX = "keep it in a T.alloc_var or a T.alloc_local array, or unroll the loop with a Python list, as list(range(4))"
 _WHOLE, _ABSENT = object(), object()
 
 

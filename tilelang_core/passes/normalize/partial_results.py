@@ -22,12 +22,14 @@ def check(kernel: ir.Kernel) -> None:
             continue
         outer = storage.written(stmt) - set(ir.defined_in(stmt)) - generators
         for buffer in sorted((each for each in outer if ir.scope_of(each) in ir.PRIVATE), key=lambda each: each.name):
-            is_share = _reads_first(loop.body, buffer, storage) or _is_flag(loop.body, buffer, storage)
+            is_sum = _reads_first(loop.body, buffer, storage)
+            is_share = is_sum or _is_flag(loop.body, buffer, storage)
             if is_share and (use := _Share(kernel, stmt, buffer).misuse()) is not None:
                 raise ir.error(
                     f"each thread has its own `{buffer.name}`, which after line {ir.location(stmt.span)[1]} holds only "
                     "the iterations that the thread ran, but this takes it for the result of all of them",
-                    "accumulate into a T.alloc_reducer, or store the values in a fragment and reduce that",
+                    ("accumulate into a T.alloc_reducer" if is_sum else "combine flags with x = T.syncthreads_or(x)")
+                    + ", or store the values in a fragment and reduce that",
                     use.span,
                 )
 

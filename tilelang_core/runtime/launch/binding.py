@@ -291,10 +291,11 @@ def _find_sizes(params: Sequence[KernelParam], bound: Bound) -> None:
         _check_slot(slot, bound, sources)
     for param in tensors:
         if param.stride_expressions is None and not (tensor := bound[param.name]).is_contiguous():
+            way = "a contiguous copy and copy the result back" if param.written else f"{param.name}.contiguous()"
             raise at_caller(
                 f"argument {param.name} must be contiguous, but with shape {tuple(tensor.shape)} "
                 f"it has strides {tensor.stride()}",
-                fix=f"pass {param.name}.contiguous(), or declare it with T.StridedTensor",
+                fix=f"pass {way}, or declare it with T.StridedTensor",
             )
 
 
