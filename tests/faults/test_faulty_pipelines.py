@@ -203,3 +203,32 @@ def test_a_pipeline_that_counts_its_own_bound_down_releases_its_last_stage(where
 
     a = integers(64, 48, dtype="float16")
     assert_same(where.run(kernel, a, 3), 5 * a.double() @ a.double().T)
+
+
+@pytest.mark.parametrize(
+    "written", ["never", "before the load", "under a condition", "after the product", "afterwards"]
+)
+def test_a_tile_that_is_loaded_before_the_loop_that_loads_it(where, written):
+    @T.prim_func
+    def kernel(A: T.Tensor((256, 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(B, b)
+            T.clear(c)
+            T.copy(A[0, 0], a)
+            for k in T.Pipelined(4, num_stages=2):
+                if written == "before the load":
+                    T.clear(a)
+                T.copy(A[k * 64, 0], a)
+                T.gemm(a, b, c)
+                if written == "under a condition" and k == 2:
+                    a[3, 5] = 2
+                if written == "after the product":
+                    T.copy(c, a)
+            if written == "afterwards":
+                T.copy(c, a)
+            T.copy(c, C)
+
+    a, b = (integers(rows, 64, dtype="float16", limit=2) for rows in (256, 64))
+    assert_same(where.run(kernel, a, b), a.float().view(4, 64, 64).sum(0) @ b.float())

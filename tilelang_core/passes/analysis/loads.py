@@ -82,6 +82,7 @@ def find_streams(kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts) -> tuple[Str
     """The shared tiles that are streams, each with the places where it is filled; and the loads of other tiles."""
     fillings: Streams = defaultdict(list)
     covered: Counter[ir.Buffer] = Counter()
+    rewritten: set[ir.Buffer] = set()  # Written within a filling, perhaps by another whose reads then count twice.
 
     def search(block: ir.Stmt, around: tuple[ir.Stmt, ...], here: ir.Facts) -> None:
         current: dict[ir.Buffer, Filling] = {}
@@ -97,6 +98,8 @@ def find_streams(kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts) -> tuple[Str
                     positions = filling.loads if access.writes else filling.readers
                     if position not in positions:
                         positions.append(position)
+                elif filling:
+                    rewritten.add(access.buffer)
             if tile is None and not ir.is_collective(stmt):
                 for child in ir.blocks_of(stmt):
                     search(child, (*around, stmt), here.inside(stmt))
@@ -113,7 +116,7 @@ def find_streams(kernel: ir.Kernel, body: ir.Stmt, facts: ir.Facts) -> tuple[Str
             return "an instruction goes by its addresses"
         if any(ir.attrs(loop).layout and Divergence.of(kernel).shows_in(loop) for loop in ir.find(copies, ir.For)):
             return "what it loads depends on which thread runs an iteration"
-        if covered[buffer] != total[buffer]:
+        if buffer in rewritten or covered[buffer] != total[buffer]:
             return (
                 "something else writes it, or reads what an earlier iteration or another branch loaded; "
                 "load all of it in every iteration, with zeros where there is nothing to load"
