@@ -6,6 +6,8 @@ T.copy(f, B)                    if tx < 32: T.copy(f, B)
 
 from __future__ import annotations
 
+import math
+
 from ... import ir
 from ...ir import ops
 from ..analysis.divergence import Divergence
@@ -32,7 +34,7 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     # Confining can give a fragment several owners where `separate_copies` saw one.
     if moved and (apart := one_for_each_owner(body, moved, block, compilation)) is not body:
         body, moved = apart, _unplaceable(apart, block)
-    return _demote(body, moved, kernel, compilation)
+    return _demote(body, _out_of_reach(body, kernel) | moved, kernel, compilation)
 
 
 def _pooled(body: ir.Stmt, block: Group) -> _Reasons:
@@ -69,6 +71,34 @@ def _unplaceable(body: ir.Stmt, block: Group) -> _Reasons:
                 found[buffer] = "needs an address", where
             elif not _can_use(held[buffer], group, collective):
                 found[buffer] = "is used by threads other than those that computed it", where
+    return found
+
+
+def _out_of_reach(body: ir.Stmt, kernel: ir.Kernel) -> _Reasons:
+    """The fragments that scalar code uses where no owner comes by whole, to hand over the elements of other threads."""
+    block, found = (0, kernel.threads), {}
+    held, storage = owners(body, block), ir.Storage(body)
+    if all(groups == [block] for groups in held.values()):
+        return {}
+    divergence = Divergence(body, kernel.thread, kernel.threads)
+
+    def search(stmt: ir.Stmt, whole: set[Group], is_uneven: bool) -> None:
+        if ir.is_collective(stmt):
+            return
+        for access in ir.accesses(ir.own_exprs(stmt) if ir.blocks_of(stmt) else stmt):
+            buffer = storage.of(access.buffer)
+            is_apart = buffer in held and whole.isdisjoint(held[buffer])
+            if is_apart and (access.writes or math.prod(ir.static_shape(buffer)) > 1):
+                found[buffer] = "is used by only some of the threads that computed it", stmt.span
+        if group := ir.ThreadGroup.of(stmt):
+            whole = whole if is_uneven else whole | {(group.first, group.count)}
+        elif ir.blocks_of(stmt):
+            is_uneven = is_uneven or (divergence.splits(stmt) and not ir.shared_work(stmt))
+        for child in ir.statements(ir.blocks_of(stmt)):
+            search(child, whole, is_uneven)
+
+    for stmt in ir.statements(body):
+        search(stmt, {block}, False)
     return found
 
 
