@@ -33,6 +33,8 @@ PATTERNS = {
     "a long loop with no stages": (1043, r"(?s)T.serial\((8|9|10)\).*s\d+"),
     "a window under a mask": (1087, r"T.if_then_else\(.* and .*//"),
     "a warp that stores a shared tile": (1035, r"(?s)alloc_barrier.*T.copy\(s\d+.*, Out"),
+    "a tile loaded before the loop that loads it": (1983, r"(?s)T.copy\(In\d+[^\n]*, s1\).*Pipelined.*T.fill\(s1"),
+    "an element that one thread takes from its group": (1381, r"(?s)if tx.*T.Parallel.*if tx == "),
     "conversions with little room": (49, r"(f\d+)\[i, j\].* - .*\1\["),
 }
 

@@ -67,6 +67,7 @@ _LARGE = {45: Theme(schedules.backward, 1, (128, 256), plain=True), 46: Theme(sc
 _LARGE[39] = Theme(loads.padded, 1, (128,), plain=True)
 _LARGE |= {43: Theme(loads.unasked, 1, (64, 128)), 37: Theme(loads.windows, 1, (64, 128))}
 _LARGE[35] = Theme(roles.storing_warps, 1, (96,), plain=True)
+_LARGE |= {33: Theme(loads.reused, 1, (128,), plain=True), 31: Theme(threads.handed_over, 1, (64, 96, 128))}
 
 
 def _around(b, move):

@@ -70,6 +70,31 @@ def unasked(b):
         b.emit(use)
 
 
+def reused(b):
+    """A tile that a pipelined loop loads, and that is also loaded or written before, inside or after that loop."""
+    shape = (64, b.pick([16, 32, 64]))
+    tile, right = b.tile(shape, "float16", "shared").whole(), b.loaded((shape[1], 16), "float16", "shared")
+    use = Gemm(tile, right, b.accumulator((64, 16), "float32", "fragment"), False, False, "", "")
+
+    def perhaps(load=0.0, write=0.25):
+        if b.chance(load):
+            _fill(b, [tile], 0)
+        if b.chance(write):
+            b.emit(Fill(b.pick([tile, tile.moved(0, 0, 32)]), "1"))
+
+    perhaps(load=0.8, write=0.1)
+    if b.chance(0.2):
+        b.emit(use)
+    with inside_loop(b, "Pipelined", shortest=2):
+        perhaps()
+        _fill(b, [tile], 0)
+        b.emit(use)
+        perhaps()
+    perhaps(load=0.1)
+    if b.chance(0.2):
+        b.emit(use)
+
+
 def windows(b):
     """A tile that is gathered as in a convolution: divisions find each row, and a mask may or may not be the bounds."""
     shape, dtype = (b.pick([16, 32, 64]), b.pick([16, 32, 64])), b.pick(["float16", "float16", "float32", "int8"])

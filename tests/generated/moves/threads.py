@@ -136,6 +136,19 @@ def subset(b):
                 b.attempt(tiles.store, tile.whole())
 
 
+def handed_over(b):
+    """A fragment that one group of threads updates, and of which other threads then want single elements."""
+    shape, dtype = (b.pick([4, 8]), b.pick([8, 16])), b.pick(["int32", "float32"])
+    tile = b.written(b.loaded(shape, dtype, "fragment"))
+    own, writers = tile.element("ij"), b.pick(["tx < 32", f"tx >= {b.threads - 32}", "tx < 64"])
+    with b.inside(Branch(writers), {}):
+        b.emit(Elementwise(shape, (Assign(own, Operation("({} + {})", (own, Number("1"))), dtype),)))
+    for _ in range(b.pick([1, 2])):
+        wanted, dst = tile.element([b.pick(["1", "count % 4"]), "5"]), b.destination((1,), dtype).element("0")
+        with b.inside(Branch(b.pick(["tx == 0", "tx == 0", f"tx == {b.threads - 1}", "tx == count"])), {}):
+            b.emit(Assign(dst, wanted, dtype))
+
+
 def leaving(b):
     """Shared work after some threads have returned, or have gone on to the next iteration."""
     _prepare(b)
