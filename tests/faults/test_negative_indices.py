@@ -72,3 +72,13 @@ def test_a_minus_sign_wraps_and_an_axis_of_one_thread_does_not(where):
             Out[1, tx] = A[ty - 1]
 
     assert_same(where.run(kernel, LINE), [[1, 8, 7, 6], [0, 0, 0, 0]])
+
+
+def test_a_quotient_that_is_rounded_up_does_not_count_from_the_end(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((4,), "int32"), Out: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                Out[i] = A[T.ceildiv(i, -2)]
+
+    assert_same(where.run(kernel, torch.tensor([5, 6, 7, 8]).int()), torch.tensor([5, 5, 0, 0]))

@@ -165,7 +165,7 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
     is_size = isinstance(rhs, Value) and type(rhs.expr) is ir.Var and is_symbol(rhs.expr)
     if is_unsigned or is_size or (constant(rhs) or 0) > 0:
         return (lhs + (rhs - 1)) // rhs
-    return -(-lhs // rhs)
+    return 0 - -lhs // rhs  # With a leading minus sign, an index would count from the end.
 
 
 def align_up(x: Any, y: Any) -> Any:

@@ -98,6 +98,7 @@ class Untyped(NamedTuple):
 
     numbers: frozenset[literals.Number]
     widened: Callable[[], Value]  #: The same computation in 64 bits.
+    is_whole: bool = False  #: It is a float that comes from a power of integers, whose every digit may be wanted.
 
 
 class Value(Operand):
@@ -222,7 +223,15 @@ def _numbers(operands: Any) -> list[literals.Number]:
     return plain + [n for each in operands if isinstance(each, Value) and each.untyped for n in each.untyped.numbers]
 
 
-def untyped(value: Value, widen: Callable[[], Value], *operands: Any) -> Value:
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Value) and value.untyped is not None and value.untyped.is_whole
+
+
+def _is_typed_float(value: Any) -> bool:
+    return isinstance(value, Value) and value.untyped is None and ir.dtypes.is_float(value.held)
+
+
+def untyped(value: Value, widen: Callable[[], Value], *operands: Any, is_whole: bool = False) -> Value:
     """A value that `widen` computes again, as of now, if it meets a type of 64 bits."""
     moment = moments.now()
 
@@ -232,7 +241,7 @@ def untyped(value: Value, widen: Callable[[], Value], *operands: Any) -> Value:
             return widen()
 
     made = Value(value.expr) if type(value) is not Value else copy.copy(value)
-    made.untyped = Untyped(frozenset(_numbers(operands)), widened)
+    made.untyped = Untyped(frozenset(_numbers(operands)), widened, is_whole or any(map(_is_whole, operands)))
     return made
 
 
@@ -310,7 +319,8 @@ def _is_outgrown(value: Value, held: str) -> bool:
     """Whether an untyped value would lose something that the type `held` has room for."""
     if value.held != "float32":
         return value.held == "int32" and ir.dtypes.bits(held) == 64
-    return held == "float64" or (ir.dtypes.is_integer(held) and any(map(literals.is_long_integer, _numbers([value]))))
+    is_long = _is_whole(value) or any(map(literals.is_long_integer, _numbers([value])))
+    return held == "float64" or (ir.dtypes.is_integer(held) and is_long)
 
 
 def cast(value: Any, dtype: Any) -> Any:
@@ -380,6 +390,8 @@ def _binary(kind: type, left: Any, right: Any) -> Value:
         is_exact = kind in _MIRRORED and isinstance(value, Value) and is_literal(number) and abs(number) < math.inf
         if is_exact and value.held in ir.dtypes.NAMES and ir.dtypes.is_integer(value.held):
             return _compared(test, value, literals.plain(number))
+    if kind in _MIRRORED and not any(map(_is_typed_float, (left, right))):
+        left, right = (convert(each, "float64") if _is_whole(each) else each for each in (left, right))
     a, b = _unified_for(kind, left, right)
     if a.held == "bool":
         if kind in _BITWISE:
@@ -474,8 +486,9 @@ def as_float(value: Value) -> Value:
 
 
 def power(base: Any, exponent: Any) -> Value:
-    """Small constant powers are products, which keeps integers exact."""
-    known = constant(exponent)
+    """Small constant powers are products. Other powers of integers are floats, but exact where they become integers."""
+    base, exponent = once(base), once(exponent)
+    known, held = constant(exponent), [scalar(each).held for each in (base, exponent)]
 
     def product(factor: Value) -> Value:
         factors = [factor] * (known or 0)
@@ -485,8 +498,14 @@ def power(base: Any, exponent: Any) -> Value:
         a, b = map(as_float, unify(*operands))
         return call(ir.ops.MATH["pow"], a, b, dtype=a.held)
 
-    is_small = known is not None and 0 <= known <= 8
-    return computed(product, scalar(base)) if is_small else computed(general, base, exponent)
+    def exactly() -> Value:
+        near = general(convert(base, "float64"), convert(exponent, "float64"))
+        return choose(scalar(exponent) < 0, near, call(ir.ops.MATH["rint"], near, dtype="float64"))
+
+    if known is not None and 0 <= known <= (64 if held[0] in ("int64", "uint64") else 8):
+        return computed(product, scalar(base))
+    result = computed(general, base, exponent)
+    return result if any(map(ir.dtypes.is_float, held)) else untyped(result, exactly, base, exponent, is_whole=True)
 
 
 def logical_not(operand: Any) -> Value:
