@@ -56,6 +56,9 @@ def make(Y, arg):
 def run(y): make(y, arg)
 """
 FROZEN = "@dataclasses.dataclass(frozen=True)\nclass F:\n scale: float = 2.0\n def get(self): return self.scale\n"
+MATCHED = (
+    "class C:\n __match_args__ = ('x',)\n def x(self): return G\ndef f(c):\n match c:\n  case C({}): return found()"
+)
 CACHED = "@functools.lru_cache({})\ndef f(): return {}"
 
 #: What is set up, what the kernel reads, and what changes that from 2 to 3.
@@ -87,6 +90,10 @@ WATCHED = [
     ("C = dataclasses.make_dataclass('C', ['x']); c = C(2)", "dataclasses.asdict(c)['x']", "c.x = 3"),
     (FROZEN + "arg = F()", "same(arg).get()", "arg = F(3)"),
     (FROZEN + "c = F()", "dataclasses.replace(c).scale", "c = F(3)"),
+    ("class C:\n def keys(self): return 'abc'[:int(G)]\n def __getitem__(*_): pass\nc = C()", "len({**c})", "G = 3"),
+    (MATCHED.format("x=found"), "f(same(C()))", "G = 3"),
+    (MATCHED.format("found"), "f(same(C()))", "G = 3"),
+    ("class A: x = 2\nclass B: x = 3\nclass C(A): pass\nc = C()", "same(c).x", "C.__bases__ = (B,)"),
     ("arg = cfg", "arg.table['a'][0]", "cfg.table['a'] = [3]"),
     ("arg = cfg.method", "arg()", "cfg.scale = 3"),
     ("arg = [lambda: G]", "arg[0]()", "G = 3"),

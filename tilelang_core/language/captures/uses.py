@@ -108,11 +108,17 @@ def _imports(steps: Sequence[dis.Instruction], position: int) -> Iterator[Import
         yield Import(module, level, None, variable(store), line)
 
 
+def _strings(constants: tuple[Any, ...]) -> Iterator[str]:
+    """Also within tuples, where a class pattern keeps the names of its attributes."""
+    for each in constants:
+        yield from _strings(each) if isinstance(each, tuple) else [each] * isinstance(each, str)
+
+
 def _scan(code: CodeType, found: Uses, is_outermost: bool) -> None:
     steps = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOP")]
     imports = [each for at, step in enumerate(steps) if step.opname == "IMPORT_NAME" for each in _imports(steps, at)]
     found.imports.extend(imports)
-    found.mentioned.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+    found.mentioned.update(code.co_names, _strings(code.co_consts))
     for position, step in enumerate(steps):
         if step.opname in _GLOBAL or step.opname in _CELL:
             found.uses.append(_use(steps, position, step.argval, "global" if step.opname in _GLOBAL else "variable"))

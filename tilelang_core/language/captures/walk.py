@@ -93,7 +93,7 @@ class _Survey(Guards):
         self._seen: dict[Any, Any] = {}
         self._work: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
         self._where = ""
-        self._mentioned: set[str] = set()
+        self._mentioned = {"keys"}  # `dict(x)` and `**x` call it without naming it.
         self._methods: list[tuple[str, Any]] = []  #: Of classes that were met. They run only if some code names them.
 
     def start(
@@ -424,7 +424,9 @@ class _Survey(Guards):
         if all(libraries.home(base) in ("builtins", "abc") or not libraries.is_library(base) for base in kind.__mro__):
             named = [name for name, value in values.items() if isinstance(value, _METHODS) and name[-2:] != "__"]
             self._methods += [(name, values.pop(name)) for name in named]
+        self._mentioned.update(vars(kind).get("__match_args__", ()))
         self._namespace(kind, values)
+        self.guard(f"{self.name(kind)}.__mro__ is {self.name(kind.__mro__)}")
         for other in (*kind.__bases__, type(kind)):
             self.meet(other)
 
