@@ -101,6 +101,29 @@ def test_one_threads_share_is_not_the_result(is_flag):
     assert error.lineno == line_of("T.copy(held")
 
 
+def searching(reports_absence):
+    @T.prim_func
+    def kernel(A: Numbers, Result: One):
+        with T.Kernel(1, threads=64):
+            found = T.alloc_var("int32")
+            for i in T.Parallel(128):
+                if A[i] == 77:
+                    found = 1
+            if found == (0 if reports_absence else 1):
+                Result[0] = 5
+
+    return kernel
+
+
+def test_one_threads_flag_does_not_tell_that_no_iteration_set_it():
+    error = refusal(lambda: searching(reports_absence=True))
+    assert "each thread has its own `found`" in error.message and "T.syncthreads_or" in error.fix
+
+
+def test_it_does_tell_that_one_did(where):
+    assert_same(where.run(searching(reports_absence=False), torch.arange(128).int()), torch.tensor([5]))
+
+
 @on("cpu", "sm_90a")
 def test_an_inverted_index_counts_from_the_end(where):
     @T.prim_func

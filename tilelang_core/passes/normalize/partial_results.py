@@ -9,6 +9,7 @@ import math
 
 from ... import ir
 from ...ir import Effect, ops
+from ..analysis.divergence import Divergence
 
 _EXCHANGES = Effect.ATOMIC | Effect.CROSS_LANE | Effect.BLOCK_BARRIER | Effect.EXTERNAL
 
@@ -103,8 +104,23 @@ class _Share:
             threads = group.count
         if self.holders & ir.variables(ir.own_exprs(stmt)):
             self.note(stmt, loop, iterations <= threads)
+        if type(stmt) is ir.IfThenElse and loop is None and threads > 1:
+            for store in ir.find(self.arm_without_share(stmt), ir.Store):
+                is_common = ir.scope_of(store.buffer) in ("global", "shared")
+                if is_common and not Divergence.of(self.kernel).varies(list(store.indices)):
+                    self.stores.append(store)
         for child in ir.blocks_of(stmt):
             self.visit(child, loop, iterations, threads)
+
+    def arm_without_share(self, branch: ir.Stmt) -> list[ir.Stmt]:
+        """What a thread runs if its iterations changed nothing, as after `if not found`. Another's may have."""
+        outside = set(ir.find(self.kernel.body, ir.Store)) - set(ir.find(self.loop, ir.Store))
+        starts = [store.value for store in outside if store.buffer.same_as(self.buffer)]
+        if len(starts) != 1 or ir.variables(starts) or ir.variables(branch.condition) != {self.buffer}:
+            return []
+        tests = ir.replace(branch.condition, ir.Load, lambda _: starts[0])
+        taken = ir.as_int(ir.Facts().decide(tests))
+        return [] if taken is None else ir.blocks_of(branch)[not taken :][:1]
 
     def note(self, stmt: ir.Stmt, loop: ir.Stmt | None, one_each: bool) -> None:
         calls = ir.calls_that_may(ir.own_exprs(stmt), _EXCHANGES) + ir.calls(ir.own_exprs(stmt), ops.REDUCE_UPDATE)
