@@ -41,6 +41,27 @@ AS_IN_PYTHON = {
     "negative indices": "for i in range(4):\n    Out[-1 - i] = A[-2]",
     "floor division": "for i in range(8):\n    Out[i] = (I[i] - 4) // 3 * 10 + (I[i] - 4) % 3",
     "early return": "for i in range(8):\n    if I[i] == 5:\n        return\n    Out[i] = i",
+    "is True": "for i in range(8):\n    Out[i] = ((I[i] > 3) is True) + 2 * ((I[i] > 5) is not False)",
+    "a table of the kernel's own values": "for i in range(8):\n    Out[i] = {i: 3, 1: 3}.get(i, 4)",
+    "a function for each arm": """
+        if I[0] > 3:
+            def f():
+                return 1
+            Out[0] = f()
+        else:
+            def f():
+                return 2
+            Out[0] = f()
+        """,
+    "a loop inside try": """
+        try:
+            for i in range(8):
+                if I[i] == 3:
+                    break
+                Out[i] = 1
+        finally:
+            Out[7] = 2
+        """,
     "slices": "Out[2:6] = A[0:4]\nOut[3:7] = Out[2:6]",
 }
 

@@ -1,11 +1,13 @@
 """Python's own state cannot follow a device loop or branch, and a global never stands in for an outer variable."""
 
+import collections
 import itertools
 import linecache
 import textwrap
 
 import numpy as np
 import pytest
+import torch
 from kernel_text import cell, run, traced
 
 from tilelang_core.errors import TileError
@@ -29,6 +31,39 @@ def count():
 def count_in_table():
     table[0] += 1
     return table[0]
+
+class Tally(Counter):
+    __slots__ = ("__last",)
+    total = 0
+
+    def __call__(self):
+        return count()
+
+    def note(self):
+        self.__last = getattr(self, "_Tally__last", 0) + 1
+        return self.__last
+
+    @classmethod
+    def bump(cls):
+        Tally.total += 1
+        return Tally.total
+
+class Heir(Tally):
+    pass
+
+def count_on_itself():
+    count_on_itself.n += 1
+    return count_on_itself.n
+
+count_on_itself.n = 0
+
+def count_in_default(*, held=[0]):
+    held[0] += 1
+    return held[0]
+
+def counts():
+    while True:
+        yield count()
 
 def cached(n):
     return cache.setdefault(n, n * 2)
@@ -82,13 +117,23 @@ REFUSED = [
     ),
     f"x = 0\n{LOOP}Out[0] = x\n    if i < 2:\n        Out[i] = x\n    else:\n        x = I[i]  #!",
     f"s = np.zeros(1)\n{LOOP}s[0] += 1  #!",
+    *(f"s = Heir()\n{LOOP}Out[i] = {step}  #!" for step in ("s()", "s.note()", "Heir.bump()")),
+    *(f"{LOOP}Out[i] = {helper}()  #!" for helper in ("count_on_itself", "count_in_default")),
+    f"s = counts()\nnext(s)\n{LOOP}Out[i] = next(s)  #!",
+    f"s = itertools.cycle([1])\nnext(s), next(s)\n{LOOP}Out[i] = next(s)  #!",
+    f"s = itertools.product([1, 2], [3, 4])\n{LOOP}Out[i] = next(s)[1]  #!",
+    *(f"s = {made}\n{LOOP}s[0] += 1  #!" for made in ("bytearray(1)", "collections.UserDict({0: 0})")),
+    f"s = torch.zeros(1)\n{LOOP}s.add_(1)  #!",
+    f"s = collections.OrderedDict(a=1, b=2)\n{LOOP}s.move_to_end('a')  #!",
+    "def f():\n    return 1\nif I[0]:\n    def f():  #!\n        return 2\nOut[0] = f()",
+    "from math import floor as f\nif I[0]:\n    from math import ceil as f  #!\nOut[0] = f(1.5)",
 ]
 
 
 @pytest.mark.parametrize("body", REFUSED, ids=range(len(REFUSED)))
 def test_state_that_the_device_would_have_to_carry_is_refused(body):
     with pytest.raises(TileError, match="T.alloc_var") as caught:
-        cell(HELPERS + kernel(body), itertools=itertools, np=np)
+        cell(HELPERS + kernel(body), collections=collections, itertools=itertools, np=np, torch=torch)
     assert "#!" in linecache.getline(caught.value.filename, caught.value.lineno)
 
 

@@ -12,7 +12,8 @@ import gc
 import itertools
 import operator
 import sys
-from collections import deque
+from array import array
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import (
@@ -21,6 +22,7 @@ from types import (
     CodeType,
     FunctionType,
     GeneratorType,
+    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -28,6 +30,7 @@ from types import (
 from typing import Any
 
 import numpy as np
+import torch
 
 from ... import ir
 from ...errors import TileError
@@ -37,13 +40,22 @@ _LIBRARIES = sys.stdlib_module_names | {"tilelang_core", "torch", "numpy", "tvm"
 _ITERATORS: tuple[Any, ...] = tuple(type(iter(each)) for each in ([0], (0,), range(1), "0", {0: 0}, {0}))
 _ITERATORS += tuple(type(each) for each in (reversed([0]), reversed((0,)), iter({0: 0}.values()), iter({0: 0}.items())))
 #: Iterators whose state lies in other iterators.
-_ADAPTERS = (map, filter, zip, enumerate, itertools.chain, itertools.islice, itertools.cycle, itertools.accumulate)
-_DATA = (list, tuple, dict, set, deque, SimpleNamespace, np.ndarray)
+_ADAPTERS = (map, filter, zip, enumerate, itertools.chain, itertools.islice, itertools.accumulate)
+#: Iterators that do not show their state.
+_OPAQUE = tuple(
+    kind
+    for kind in vars(itertools).values()
+    if isinstance(kind, type)
+    and issubclass(kind, Iterator)
+    and kind not in (*_ADAPTERS, itertools.count, itertools.repeat)
+)
+_PLAIN_OBJECTS = (SimpleNamespace, UserDict, UserList, ChainMap)
+_DATA = (list, tuple, dict, set, deque, bytearray, array, np.ndarray, torch.Tensor, *_PLAIN_OBJECTS)
 _CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, type, ModuleType)
-_HOLDERS: tuple[Any, ...] = (*_DATA, *_CODE, GeneratorType, itertools.count, *_ITERATORS, *_ADAPTERS)
+_HOLDERS: tuple[Any, ...] = (*_DATA, *_CODE, GeneratorType, itertools.count, *_ITERATORS, *_ADAPTERS, *_OPAQUE)
 _ADDERS = ("append", "extend", "add")
 _FIX = "keep it in a T.alloc_var or a T.alloc_local array, or unroll the loop with a Python list, as list(range(4))"
-_WHOLE, _ABSENT = object(), object()
+_WHOLE, _ABSENT, _ORDER = object(), object(), object()
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -73,32 +85,51 @@ def _surroundings(function: FunctionType) -> dict[str, Any]:
     return found | {name: cell.cell_contents for name, cell in cells if cell != CellType()}
 
 
+def _members(owner: type | ModuleType) -> dict[str, Any]:
+    """What the user's code put in a module, or in a class and its bases."""
+    spaces = filter(_is_users, owner.__mro__[::-1] if isinstance(owner, type) else [owner])
+    return {name: each for space in spaces for name, each in vars(space).items()}
+
+
 def _entries(thing: Any) -> dict[Any, Any]:
     """What can change in an object itself."""
     if isinstance(thing, list | deque):
         return dict(enumerate(thing))
+    if isinstance(thing, OrderedDict):
+        return {**thing, **{(_ORDER, position): key for position, key in enumerate(thing)}}
     if isinstance(thing, dict | set):
         return dict(thing) if isinstance(thing, dict) else dict.fromkeys(thing)
     if isinstance(thing, FunctionType):
-        assigned = _assigned(thing.__code__) if _is_users(thing) else frozenset()
-        return {name: value for name, value in _surroundings(thing).items() if name in assigned} if assigned else {}
+        if not _is_users(thing):
+            return {}
+        assigned = _assigned(thing.__code__)
+        outer = {name: value for name, value in _surroundings(thing).items() if name in assigned} if assigned else {}
+        return outer | {f".{name}": value for name, value in vars(thing).items()}
     if isinstance(thing, GeneratorType):
         return {"at": thing.gi_frame.f_lasti, **thing.gi_frame.f_locals} if thing.gi_frame else {}
     if isinstance(thing, np.ndarray | itertools.count):
         return {"": thing.flat[:65536].tobytes() if isinstance(thing, np.ndarray) else repr(thing)}
+    if isinstance(thing, bytearray | array):
+        return {"": bytes(thing)}
+    if isinstance(thing, torch.Tensor):
+        return {} if thing.is_inference() else {"": thing._version}
     if isinstance(thing, _ITERATORS):
         return {"": operator.length_hint(thing)}
     if isinstance(thing, type | ModuleType):
-        return {name: each for name, each in vars(thing).items() if name[:2] != "__"} if _is_users(thing) else {}
-    if not isinstance(thing, SimpleNamespace) and not _is_users(type(thing)):
+        return {name: each for name, each in _members(thing).items() if name[:2] != "__"}
+    if not isinstance(thing, _PLAIN_OBJECTS) and not _is_users(type(thing)):
         return {}
-    slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
+    members = _members(type(thing)).items()
+    slots = {name: getattr(thing, name, None) for name, each in members if isinstance(each, MemberDescriptorType)}
     return slots | dict(getattr(thing, "__dict__", {}))
 
 
 def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, FunctionType):
-        return [*_surroundings(thing).values(), thing.__defaults__] if _is_users(thing) else []
+        held = [*_surroundings(thing).values(), *vars(thing).values(), thing.__defaults__, thing.__kwdefaults__]
+        return held if _is_users(thing) else []
+    if isinstance(thing, GeneratorType) and (frame := thing.gi_frame):
+        return [*frame.f_locals.values(), *map(frame.f_globals.get, thing.gi_code.co_names)]
     if isinstance(thing, MethodType | BuiltinMethodType):
         return [thing.__self__, getattr(thing, "__func__", None)]
     if isinstance(thing, functools.partial):
@@ -107,8 +138,10 @@ def _parts(thing: Any) -> list[Any]:
         return [getattr(thing, "__wrapped__", None)]
     if isinstance(thing, _ADAPTERS):
         return [part for part in gc.get_referents(thing) if isinstance(part, Iterator | tuple)]
-    if isinstance(thing, type | ModuleType):  # Its data. All of its code would lead through whole packages.
-        return [each for each in _entries(thing).values() if isinstance(each, list | dict | set | deque | Iterator)]
+    if isinstance(thing, type | ModuleType):  # All of a module's code would lead through whole packages.
+        data = [each for each in _entries(thing).values() if isinstance(each, list | dict | set | deque | Iterator)]
+        methods = (getattr(each, "__func__", each) for each in _members(thing).values() if isinstance(thing, type))
+        return [*data, *(each for each in methods if isinstance(each, FunctionType))]
     return [*thing] if isinstance(thing, tuple) else [*_entries(thing).values(), type(thing)]
 
 
@@ -182,6 +215,8 @@ class Containers:
             for scope in self._scopes:
                 if id(thing) not in scope.own and id(thing) not in scope.records:
                     scope.records[id(thing)] = _Record(thing, name, ir.current_span.get(), _entries(thing), may_grow)
+        for scope, record in self._records(value) if isinstance(value, _OPAQUE) else ():
+            raise self._changed(scope, record, None)
         self._scopes[-1].named[id(value)] = value
 
     def _records(self, thing: Any) -> list[tuple[_Scope, _Record]]:

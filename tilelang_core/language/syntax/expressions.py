@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +23,31 @@ from .readings import reading
 Thunk = Callable[[], Any]
 
 
-def _is(a: Any, b: Any) -> bool:
+def _is(a: Any, b: Any) -> Any:
+    for value, flag in ((a, b), (b, a)):
+        if isinstance(flag, bool) and isinstance(value, Value) and value.held == "bool":
+            return simplest(value == flag)
     return a is b or (b is None and isinstance(a, Buffer) and a.is_none)
+
+
+def _is_late(key: Any) -> bool:
+    """Whether it is, or holds, a value that only the running kernel has."""
+    return any(map(_is_late, key)) if isinstance(key, tuple) else is_symbolic(key)
+
+
+def check_key(container: Any, key: Any) -> None:
+    """Python finds a value of the kernel in a dict or a set only as the same object, and would take it for absent."""
+    is_missed = isinstance(container, dict | set | frozenset) and _is_late(key) and key not in container
+    if is_missed and any(isinstance(each, numbers.Number | tuple) for each in container):
+        raise reject(
+            f"`{key}` is known only when the kernel runs, so Python cannot look it up in a {type(container).__name__}",
+            "compare it in an `if`, or put the table in a tensor",
+        )
 
 
 def _in(item: Any, group: Any) -> Any:
     if not is_symbolic(item):
+        check_key(group, item)
         return item in group
     item = once(item)
     return functools.reduce(functools.partial(scalars.logical, ir.Or), (item == each for each in group), scalar(False))
@@ -39,7 +59,7 @@ def _not(value: Any) -> Any:
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt,
-    "GtE": operator.ge, "Is": _is, "IsNot": lambda a, b: not _is(a, b), "In": _in,
+    "GtE": operator.ge, "Is": _is, "IsNot": lambda a, b: _not(_is(a, b)), "In": _in,
     "NotIn": lambda a, b: _not(_in(a, b)),
 }  # fmt: skip
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import BuiltinMethodType
 from typing import Any
 
 from ... import ir
@@ -19,7 +21,7 @@ from ..values import scalars
 from ..values.buffers import Buffer, Element, Region
 from ..values.scalars import Value, is_symbolic, scalar, simplest
 from ..values.vectors import Vector
-from .expressions import Expressions, Thunk, decided
+from .expressions import Expressions, Thunk, check_key, decided
 from .names import Names
 from .readings import is_place, reading
 
@@ -28,6 +30,12 @@ _UPDATES = {
     "FloorDiv": operator.ifloordiv, "Pow": operator.ipow, "LShift": operator.ilshift, "RShift": operator.irshift,
     "BitAnd": operator.iand, "BitOr": operator.ior, "BitXor": operator.ixor, "MatMult": operator.imatmul,
 }  # fmt: skip
+_LOOKUPS = ("get", "pop", "setdefault")
+
+
+def _look_up(method: Any, key: Any, *default: Any) -> Any:
+    check_key(method.__self__, key)
+    return method(key, *default)
 
 
 class _StaticBranch:
@@ -125,13 +133,16 @@ class Frame(Expressions):
         return entry
 
     def entry(self, key: Any) -> Any:
-        self.builder.containers.read_entry(self._opened.pop(), key)
+        check_key(container := self._opened.pop(), key)
+        self.builder.containers.read_entry(container, key)
         return key
 
     def used(self, value: Any, is_part: bool) -> Any:
         """The value of a name, or of an entry or attribute. A variable that has no name yet stays a variable."""
         self.builder.containers.read_whole(value)
         self.names.read_through(value)
+        if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, dict) and value.__name__ in _LOOKUPS:
+            return functools.partial(_look_up, value)
         return value if not is_part and is_place(value) and not value.is_named else reading(value)
 
     @staticmethod
@@ -186,6 +197,10 @@ class Frame(Expressions):
             value.is_named = True
         return self.names.write(name, value)
 
+    def define(self, name: str, value: Any) -> None:
+        """`def`, `class` or `import`."""
+        self.names.write(name, value)
+
     def forget(self, *names: str) -> None:
         for name in names:
             self.names.forget(name)
@@ -234,6 +249,7 @@ class Frame(Expressions):
 
     def update(self, container: Any, key: Any, symbol: str) -> Callable[[Any], None]:
         """`container[key] += value`: read the old value, and then take the other operand."""
+        check_key(container, key)
         self.builder.containers.read_entry(container, key)
         old = container[key]
         if not isinstance(old, Element | Region) or isinstance(container, list | dict):
@@ -309,7 +325,19 @@ class Frame(Expressions):
             raise reject("this loop never ends: its condition is always true", "add a `break`")
         self.builder.append(ir.while_loop(condition, body))
 
-    def jump(self, word: str) -> bool:
+    @staticmethod
+    def subject(value: Any) -> Any:
+        """Of a `match` with a case of True or False, which Python tests by identity."""
+        if any(map(is_symbolic, value if isinstance(value, tuple | list) else [value])):
+            raise reject(f"`{value}` is known only when the kernel runs, so `match` cannot choose by it", "use `if`")
+        return value
+
+    def _emit_jump(self, word: str, is_in_try: bool) -> None:
+        if is_in_try:
+            raise reject(f"`{word}` on the device would skip the `finally` clause", "put the rest under an `if`")
+        emit_jump(word)
+
+    def jump(self, word: str, is_in_try: bool) -> bool:
         """`break` or `continue`. True means that Python should do it, in a loop that runs while tracing."""
         loop = self._loops[-1]
         if not loop.on_device:
@@ -324,10 +352,10 @@ class Frame(Expressions):
             raise reject("a device loop with a `break` cannot have an `else` clause", "keep a flag in a T.alloc_var")
         if word == "break" and not loop.allows_break:
             raise reject("`break` is not allowed in T.vectorized or T.grid", "put the rest under an `if`")
-        emit_jump(word)
+        self._emit_jump(word, is_in_try)
         return False
 
-    def leaves(self, has_value: bool) -> bool:
+    def leaves(self, has_value: bool, is_in_try: bool) -> bool:
         """`return`. True means that Python should do it; under device control flow it ends the thread instead."""
         if not any(block.kind in CONDITIONAL for block in self.builder.stack[self._depth :]):
             return True
@@ -337,7 +365,7 @@ class Frame(Expressions):
             )
         if has_value or self.builder.open_launch is None:
             raise reject("the function cannot return from inside a device branch or loop", "return at its end")
-        emit_jump("return")
+        self._emit_jump("return", is_in_try)
         return False
 
     def result(self, value: Any) -> Any:

@@ -8,7 +8,7 @@ Line numbers are kept, so Python's own errors and tracebacks still point at the 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...errors import TileError
@@ -54,6 +54,21 @@ def _targets(target: ast.expr) -> list[str]:
     if isinstance(target, ast.Tuple | ast.List):
         return [name for part in target.elts for name in _targets(part)]
     return [target.id] if isinstance(target, ast.Name) else []
+
+
+def _defined(node: ast.AST) -> list[str]:
+    """The names that a definition or an import binds."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return [each.asname or each.name.partition(".")[0] for each in node.names]
+    return [node.name] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) else []
+
+
+def _leaving(node: ast.AST, in_loop: bool = False) -> Iterator[ast.AST]:
+    """The jumps that can leave a statement."""
+    if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not in_loop):
+        yield node
+    for child in () if _defined(node) else ast.iter_child_nodes(node):
+        yield from _leaving(child, in_loop or (isinstance(node, ast.For | ast.While) and child in node.body))
 
 
 def own_nodes(function: ast.FunctionDef) -> list[ast.AST]:
@@ -174,6 +189,10 @@ class Rewriter:
     def __init__(self, function: ast.FunctionDef, filename: str) -> None:
         nodes = own_nodes(function)
         stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        stored |= {name for node in nodes for name in _defined(node)}
+        cleaned = [node for node in nodes if isinstance(node, ast.Try) and node.finalbody]
+        parts = [part for node in cleaned for part in (*node.body, *node.handlers, *node.orelse)]
+        self.in_try = {jump for part in parts for jump in _leaving(part)}  #: Those that a `finally` clause follows.
         self.parameters = {arg.arg for arg in parameters(function)}
         self.outer = {name for node in nodes if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
         inline = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
@@ -210,8 +229,12 @@ class Rewriter:
         if isinstance(stmt, ast.FunctionDef):
             stmt.args.defaults = list(map(self.expr, stmt.args.defaults))
             stmt.args.kw_defaults = [default and self.expr(default) for default in stmt.args.kw_defaults]
-        if isinstance(stmt, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            return [stmt]
+        if names := _defined(stmt):
+            return [stmt, *(ast.Expr(_hook("define", name, _name(name))) for name in names)]
+        if isinstance(stmt, ast.Match):
+            flags = [each for case in stmt.cases for each in ast.walk(case.pattern) if type(each) is ast.MatchSingleton]
+            if any(each.value is not None for each in flags):
+                stmt.subject = _hook("subject", self.expr(stmt.subject))
         if isinstance(stmt, ast.Nonlocal | ast.Global):
             return [stmt, *(ast.Expr(_hook("inherit", name, _thunk(_name(name)))) for name in stmt.names)]
         for part in [stmt, *getattr(stmt, "handlers", ()), *getattr(stmt, "cases", ())]:
@@ -295,13 +318,13 @@ class Rewriter:
         return [ast.For(turn, turns, self.block(stmt.body), self.block(stmt.orelse))]
 
     def _Break(self, stmt: ast.Break | ast.Continue) -> list[ast.stmt]:
-        return [ast.If(_hook("jump", ast.unparse(stmt)), [stmt], [])]
+        return [ast.If(_hook("jump", ast.unparse(stmt), stmt in self.in_try), [stmt], [])]
 
     _Continue = _Break
 
     def _Return(self, stmt: ast.Return) -> list[ast.stmt]:
         value = None if stmt.value is None else _hook("result", self.expr(stmt.value))
-        return [ast.If(_hook("leaves", value is not None), [ast.Return(value)], [])]
+        return [ast.If(_hook("leaves", value is not None, stmt in self.in_try), [ast.Return(value)], [])]
 
     def _Assert(self, stmt: ast.Assert) -> list[ast.stmt]:
         message = ast.Constant(ast.unparse(stmt.test)) if stmt.msg is None else self.expr(stmt.msg)
