@@ -25,9 +25,9 @@ from dataclasses import dataclass, field, replace
 from ... import ir
 from ...ir import Effect, ops
 from ..analysis.divergence import Divergence
-from ..analysis.waits import Place
 from ..driver import Compilation
 from .stretches import Stretch, is_role, stretches
+from .waits import Place
 
 #: The first columns of a row. The times are in nanoseconds, and wrap.
 MULTIPROCESSOR, START, END, HEADER = range(4)

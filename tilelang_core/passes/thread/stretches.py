@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from ... import ir
 from ...ir import Effect, ops
-from ..analysis.waits import Awaited, Place, waits
+from .waits import Awaited, Place, waits
 
 #: The instructions from which arithmetic is timed apart from other arithmetic, and from waits, copies and products.
 HEAVY, NOTABLE = 48, 16
