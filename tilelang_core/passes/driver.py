@@ -80,6 +80,16 @@ class Compilation:
             if ir.dtype_of(view) != ir.dtype_of(base) or not known_at_launch:
                 self._unmappable.add(view.name)
 
+    def no_barrier(self, group: tuple[int, int]) -> NoBarrier:
+        """The error for a group that needs a barrier at the current line."""
+        error = NoBarrier(
+            f"threads {group[0]} to {sum(group) - 1} need a barrier here, and {self.target} has none for that group",
+            *ir.location(ir.current_span.get()),
+            f"move this line out of the branch, or give the branch one whole warp of {self.target.warp_size} threads",
+        )
+        error.group = group
+        return error
+
     def has(self, feature: str) -> bool:
         return feature in self.target.features
 

@@ -181,12 +181,19 @@ class _Placer:
         predicated = _predicated(stmt, self.hazards.divergence)
         if predicated is not None:
             return self.block(predicated, facts)
+        if ir.ThreadGroup.of(stmt) and ir.shared_work(stmt) and self.uses_scratch(stmt):
+            raise self.compilation.no_barrier(facts.inside(stmt).group)
         if not surely_has(stmt, Effect.WARP_BARRIER | Effect.WAITS_FOR_GROUP):
             self.compilation.warn(
                 "threads take different paths here, so no barrier can go inside; if they exchange data through memory, "
                 "order it yourself and check with the simulator"
             )
         return _Summary(stmt, *self.everything(stmt, facts))
+
+    def uses_scratch(self, stmt: ir.Stmt) -> bool:
+        """Whether it writes shared memory of the compiler's own, which the program has no way to order."""
+        written = self.hazards.storage.written(stmt)
+        return any(ir.scope_of(each) == "shared" and each.name in self.compilation.own_buffers for each in written)
 
 
 def _anywhere(access: ir.Access) -> ir.Access:
@@ -255,6 +262,8 @@ class _Predicator:
                 self.block(stmt.then_case, inner),
                 self.block(stmt.else_case, ir.all_of([condition, ir.negate(inner)])),
             ]
+        if self.group and condition is self.taken and ir.ThreadGroup.of(stmt):
+            return _predicated(stmt, self.divergence) or stmt
         if self.group and condition is self.taken:
             return ir.ThreadGroup(self.group.first, self.group.count, stmt).stmt()
         return ir.if_then(condition, stmt)

@@ -11,7 +11,7 @@ from ....ir import ops
 from ....layout.algebra import OFFSET, REGISTER, Layout
 from ....layout.shared import row_major
 from ...building import allocations, regions
-from ...driver import Compilation, NoBarrier
+from ...driver import Compilation
 from ..flatten_buffers import with_check
 
 _BARRIER_IDS = range(1, 16)
@@ -112,14 +112,7 @@ class Lowering:
         if first // lanes == (first + count - 1) // lanes:
             return ops.SYNC_WARP.stmt(-1 if count == lanes else ir.const((2**count - 1) << first % lanes, "uint64"))
         if first % lanes or count % lanes or not self.compilation.has("named_barriers"):
-            error = NoBarrier(
-                f"threads {first} to {first + count - 1} need a barrier here, "
-                f"and {self.compilation.target} has none for that group",
-                *ir.location(ir.current_span.get()),
-                f"move this line out of the branch, or give the branch one whole warp of {lanes} threads",
-            )
-            error.group = facts.group
-            raise error
+            raise self.compilation.no_barrier(facts.group)
         if facts.group not in self._ids:
             if not self._free_ids:
                 raise ir.error(
