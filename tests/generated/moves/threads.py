@@ -137,12 +137,19 @@ def subset(b):
 
 
 def handed_over(b):
-    """A fragment that one group of threads updates, and of which other threads then want single elements."""
+    """A fragment that one group of threads updates, and which then meets another group's, or gives single elements."""
     shape, dtype = (b.pick([4, 8]), b.pick([8, 16])), b.pick(["int32", "float32"])
     tile = b.written(b.loaded(shape, dtype, "fragment"))
     own, writers = tile.element("ij"), b.pick(["tx < 32", f"tx >= {b.threads - 32}", "tx < 64"])
     with b.inside(Branch(writers), {}):
         b.emit(Elementwise(shape, (Assign(own, Operation("({} + {})", (own, Number("1"))), dtype),)))
+    if b.chance(0.5):
+        other = b.written(b.tile(shape, dtype, "fragment").whole())
+        with b.inside(Branch(b.pick(["tx < 32", "tx >= 32", f"tx >= {b.threads - 32}"])), {}):
+            b.emit(Fill(other, "2"))
+        source, target = b.random.sample([tile, other], 2)
+        total = Operation("({} + {})", (target.element("ij"), source.element("ij")))
+        b.emit(b.pick([Copy(source, target), Elementwise(shape, (Assign(target.element("ij"), total, dtype),))]))
     for _ in range(b.pick([1, 2])):
         wanted, dst = tile.element([b.pick(["1", "count % 4"]), "5"]), b.destination((1,), dtype).element("0")
         with b.inside(Branch(b.pick(["tx == 0", "tx == 0", f"tx == {b.threads - 1}", "tx == count"])), {}):

@@ -62,6 +62,43 @@ def _owners_for(uses: list[tuple[ir.Access, Group, bool]], block: Group) -> list
     return sorted(g for g in writers if not any(g != other and contains(g, other) for other in writers)) or [block]
 
 
+def handed_over(body: ir.Stmt, block: Group, by_hand: bool) -> dict[ir.Buffer, ir.Span]:
+    """The fragments with several owners that must be one all the same, since values pass from one group to another.
+
+    A group reads what only another has written; or, unless they run side by side, writes what only another reads.
+    """
+    held = {buffer: groups for buffer, groups in owners(body, block).items() if len(groups) > 1}
+    storage, found = ir.Storage(body), {}
+    writers: dict[ir.Buffer, dict[Group, ir.Span]] = defaultdict(dict)
+    readers: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    for stmt, group, _ in leaves(body, block) if held else ():
+        for buffer in storage.read(stmt) & held.keys():
+            readers[buffer].add(group)
+            if writers[buffer] and not _meets(group, writers[buffer]) and not _is_cleared_first(stmt, buffer):
+                found[buffer] = getattr(stmt, "span", buffer.span)
+        for buffer in storage.written(stmt) & held.keys():
+            writers[buffer].setdefault(group, getattr(stmt, "span", buffer.span))
+    accumulators = {storage.of(call.args[2].source) for call in ir.calls(body, ir.ops.GEMM)}
+    for buffer in () if by_hand else held.keys() - accumulators:
+        for group, where in writers[buffer].items():
+            owner = next((each for each in held[buffer] if contains(each, group)), group)
+            if readers[buffer] and not _meets(owner, readers[buffer]):
+                found[buffer] = where
+    return found
+
+
+def _meets(group: Group, others: Iterable[Group]) -> bool:
+    return any(group[0] < sum(other) and other[0] < sum(group) for other in others)
+
+
+def _is_cleared_first(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
+    """Whether a statement that reads a fragment may give it its values itself."""
+    if ir.op_of(stmt) is ir.ops.GEMM:
+        return stmt.value.args[2].source.same_as(buffer)
+    first = next((access for access in ir.accesses(stmt) if access.buffer.same_as(buffer)), None)
+    return first is not None and first.writes and (first.call is not None or not first.reads)
+
+
 def refuse_if_layout_shows(fragment: ir.Buffer, reason: str, body: ir.Body, divergence: Divergence) -> None:
     """A fragment loses its annotated layout. The loops that would have followed that must not depend on it."""
     storage = ir.Storage(body)

@@ -11,11 +11,23 @@ import math
 from ... import ir
 from ...ir import ops
 from ..analysis.divergence import Divergence
-from ..analysis.fragment_owners import Group, contains, in_shared, is_within, leaves, owners, refuse_if_layout_shows
+from ..analysis.fragment_owners import (
+    Group,
+    contains,
+    handed_over,
+    in_shared,
+    is_within,
+    leaves,
+    owners,
+    refuse_if_layout_shows,
+)
+from ..analysis.ordering import synchronizes_by_hand
 from ..building import allocations
 from ..driver import Compilation, kernel_pass
-from .privatization import confined_to_owners, one_for_each_owner
+from .privatization import confined_to_owners, one_for_each_owner, several_owners
 
+_MOST_ROUNDS = 8
+_SEPARATE = "is written by separate groups of threads"
 _Reasons = dict[ir.Buffer, tuple[str, ir.Span]]  #: Why each fragment leaves the registers, and at which line.
 
 
@@ -25,16 +37,44 @@ def place_fragments(kernel: ir.Kernel, facts: ir.Facts, compilation: Compilation
     body, block = ir.seq(kernel.body), facts.group
     if not allocations.declared(body, "fragment"):
         return body
-    if ir.find(body, ir.AttrStmt):
-        body, divergence = _demote(body, _pooled(body, block), kernel, compilation), Divergence.of(kernel)
-        for _ in range(8):
-            if body is (body := confined_to_owners(body, owners(body, block), block, divergence)):
-                break
-    moved = _unplaceable(body, block)
-    # Confining can give a fragment several owners where `separate_copies` saw one.
-    if moved and (apart := one_for_each_owner(body, moved, block, compilation)) is not body:
-        body, moved = apart, _unplaceable(apart, block)
-    return _demote(body, _out_of_reach(body, kernel) | moved, kernel, compilation)
+    if not ir.find(body, ir.AttrStmt):
+        return _demote(body, _unplaceable(body, block), kernel, compilation)
+    joint = handed_over(body, block, synchronizes_by_hand(kernel, compilation))
+    torn = {buffer: (_SEPARATE, where) for buffer, where in joint.items()} | _pooled(body, block)
+    while True:
+        body = _demote(body, torn, kernel, compilation)
+        confined = _confined(body, kernel)
+        moved = _out_of_reach(confined, kernel) | _unplaceable(confined, block)
+        if not (torn := _torn(body, confined, moved, block)):
+            break
+    # One that each group keeps for itself needs a shared buffer for each.
+    if moved and (apart := one_for_each_owner(confined, moved, block, compilation)) is not confined:
+        confined, moved = apart, _out_of_reach(apart, kernel) | _unplaceable(apart, block)
+    return _demote(confined, moved, kernel, compilation)
+
+
+def _confined(body: ir.Stmt, kernel: ir.Kernel) -> ir.Stmt:
+    block, divergence = (0, kernel.threads), Divergence.of(kernel)
+    for _ in range(_MOST_ROUNDS):
+        if body is (body := confined_to_owners(body, owners(body, block), block, divergence)):
+            break
+    return body
+
+
+def _torn(body: ir.Stmt, confined: ir.Stmt, moved: _Reasons, block: Group) -> _Reasons:
+    """The fragments that confining gave to several groups, though they are to stay one. It must start again."""
+    held, storage = owners(body, block), ir.Storage(body)
+    own = {buffer: groups for buffer, groups in held.items() if len(groups) > 1}
+    for stmt, group, collective in leaves(body, block):  # What each group computes from its own is its own too.
+        for buffer in storage.read(stmt) & own.keys() if collective else ():
+            if sum(contains(group, owner) for owner in own[buffer]) > 1:
+                own |= dict.fromkeys(storage.written(stmt) & held.keys(), own[buffer])
+    separable = several_owners(confined, block, storage.touched)
+    return {
+        buffer: moved.get(buffer, (_SEPARATE, buffer.span))
+        for buffer, groups in owners(confined, block).items()
+        if len(groups) > 1 and (buffer not in own or (buffer in moved and buffer not in separable))
+    }
 
 
 def _pooled(body: ir.Stmt, block: Group) -> _Reasons:
@@ -50,7 +90,7 @@ def _pooled(body: ir.Stmt, block: Group) -> _Reasons:
                 message = f"separate groups of threads update the reducer `{buffer.name}`, which this would combine"
                 raise ir.error(message, "give each group a reducer, and finalize it in that group", stmt.span)
             if storage.written(stmt) != {buffer}:
-                found[buffer] = "is written by separate groups of threads", stmt.span
+                found[buffer] = _SEPARATE, stmt.span
     return found
 
 
