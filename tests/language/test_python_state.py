@@ -36,9 +36,6 @@ class Tally(Counter):
     __slots__ = ("__last",)
     total = 0
 
-    def __call__(self):
-        return count()
-
     def note(self):
         self.__last = getattr(self, "_Tally__last", 0) + 1
         return self.__last
@@ -117,7 +114,7 @@ REFUSED = [
     ),
     f"x = 0\n{LOOP}Out[0] = x\n    if i < 2:\n        Out[i] = x\n    else:\n        x = I[i]  #!",
     f"s = np.zeros(1)\n{LOOP}s[0] += 1  #!",
-    *(f"s = Heir()\n{LOOP}Out[i] = {step}  #!" for step in ("s()", "s.note()", "Heir.bump()")),
+    *(f"s = Heir()\n{LOOP}Out[i] = {step}  #!" for step in ("s.note()", "Heir.bump()")),
     *(f"{LOOP}Out[i] = {helper}()  #!" for helper in ("count_on_itself", "count_in_default")),
     f"s = counts()\nnext(s)\n{LOOP}Out[i] = next(s)  #!",
     f"s = itertools.cycle([1])\nnext(s), next(s)\n{LOOP}Out[i] = next(s)  #!",
@@ -223,3 +220,11 @@ def test_a_lost_outer_variable_is_an_error_whatever_else_has_its_name(text):
 )
 def test_an_annotation_finds_the_name_that_python_would(text, rows):
     assert int(cell(text, rows=4)["made"].params[0].ty.shape[0]) == rows
+
+
+def test_a_library_may_set_itself_up_under_a_device_branch():
+    library = cell(
+        "state = None\ndef ready():\n    global state\n    state = state or {}\n"
+        "class Log:\n    def note(self):\n        Entry().add()\nclass Entry:\n    def add(self):\n        ready()"
+    )
+    assert run("if I[0] < 9:\n    log.note()\n    Out[0] = 1", log=library["Log"]())[0] == 1

@@ -263,7 +263,7 @@ class Branch:
 
     def finish(self) -> None:
         self.builder.close(self.arms[-1])
-        bodies = [arm.statements if np.any(arm.active) else [] for arm in self.arms]
+        bodies = [arm.statements if self.chosen is None or np.any(arm.active) else [] for arm in self.arms]
         if self.chosen is None or not any(_contiguous(arm.active) for arm in self.arms):
             if any(bodies):
                 self.builder.append(ir.if_then(self.test, *bodies))

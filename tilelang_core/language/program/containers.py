@@ -138,10 +138,8 @@ def _parts(thing: Any) -> list[Any]:
         return [getattr(thing, "__wrapped__", None)]
     if isinstance(thing, _ADAPTERS):
         return [part for part in gc.get_referents(thing) if isinstance(part, Iterator | tuple)]
-    if isinstance(thing, type | ModuleType):  # All of a module's code would lead through whole packages.
-        data = [each for each in _entries(thing).values() if isinstance(each, list | dict | set | deque | Iterator)]
-        methods = (getattr(each, "__func__", each) for each in _members(thing).values() if isinstance(thing, type))
-        return [*data, *(each for each in methods if isinstance(each, FunctionType))]
+    if isinstance(thing, type | ModuleType):  # Its data. Its code would lead to whole packages, and their own tallies.
+        return [each for each in _entries(thing).values() if isinstance(each, list | dict | set | deque | Iterator)]
     return [*thing] if isinstance(thing, tuple) else [*_entries(thing).values(), type(thing)]
 
 
