@@ -49,6 +49,25 @@ def test_roles_meet_at_their_barriers_in_a_kernel_with_no_single_instructions(wh
 
 
 @on_hopper
+def test_a_role_stores_a_tile_that_it_has_just_written(where):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), C: T.Tensor((2, 64, 64), "float16")):
+        with T.Kernel(1, threads=256):
+            a, staged = T.alloc_shared((64, 64), "float16"), T.alloc_shared((2, 64, 64), "float16")
+            T.copy(A, a)
+            T.sync_threads()
+            for role in [0, 1]:
+                with T.ws(role):
+                    c = T.alloc_fragment((64, 64), "float32")
+                    T.gemm(a, a, c, clear_accum=True)
+                    T.copy(c, staged[role, :, :])
+                    T.copy(staged[role, :, :], C[role, :, :])
+
+    a, unaided = integers(64, 64, dtype="float16", limit=3), {"tl.disable_thread_storage_sync": True}
+    assert_same(where.run(kernel, a, pass_configs=unaided), (a.float() @ a.float()).expand(2, 64, 64))
+
+
+@on_hopper
 @pytest.mark.parametrize("waits", [True, False])
 def test_copies_in_an_async_scope_are_asynchronous_if_the_kernel_waits_for_them(where, waits):
     @T.prim_func
